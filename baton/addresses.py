@@ -1,0 +1,41 @@
+"""`host:port` addresses."""
+
+import socket
+
+ANY_LOOPBACK_PORT = "127.0.0.1:0"
+_WILDCARDS = ("0.0.0.0", "::")
+
+
+def split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{address!r} is not an address of the form host:port")
+    return host.strip("[]"), int(port)
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def advertised(listening: str, advertise: str | None) -> str:
+    """The address that peers dial to reach a listener."""
+    host, port = split(listening)
+    return join(advertise or (socket.gethostname() if host in _WILDCARDS else host), port)
+
+
+def listen(address: str) -> socket.socket:
+    host, port = split(address)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
+
+
+def local_host_toward(address: str) -> str:
+    """This machine's IP address on the route to a peer. Connecting a UDP socket sends nothing."""
+    routes = socket.getaddrinfo(*split(address), type=socket.SOCK_DGRAM)
+    family, kind, _, _, peer = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(peer)
+        return str(probe.getsockname()[0])

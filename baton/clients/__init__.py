@@ -1,0 +1,1 @@
+"""Clients of the balancer, the trainer and the coordinator."""

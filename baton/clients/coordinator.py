@@ -1,0 +1,47 @@
+"""Reading the fleet from the coordinator, once or for as long as a service runs."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from baton import rpc
+from baton.timeouts import timeouts
+from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+
+async def fleet_status(coordinator: str) -> common_pb2.FleetStatus:
+    async with rpc.channel(coordinator) as channel:
+        with rpc.calling(f"coordinator {coordinator}"):
+            stub = coordinator_pb2_grpc.CoordinatorStub(channel)
+            return await stub.Status(common_pb2.Empty(), timeout=timeouts().control)
+
+
+async def watch_fleet(
+    coordinator: str,
+    role: "coordinator_pb2.WatchRequest.Role.ValueType",
+    address: str,
+    floor: Callable[[], int] = lambda: 0,
+) -> AsyncIterator[common_pb2.FleetStatus]:
+    """Registers the caller and yields the fleet at each change and heartbeat, across coordinator restarts.
+
+    Asking for the next item acknowledges `floor()`.
+    """
+    revision, reachable = 0, True
+    async with rpc.channel(coordinator) as channel:
+        stub = coordinator_pb2_grpc.CoordinatorStub(channel)
+        while True:
+            request = coordinator_pb2.WatchRequest(role=role, address=address, floor=floor(), revision=revision)
+            try:
+                fleet = await stub.Watch(request, timeout=timeouts().control)
+            except grpc.RpcError:
+                if reachable:
+                    log.warning("waiting for the coordinator at %s", coordinator)
+                reachable = False
+                await asyncio.sleep(timeouts().heartbeat_interval / 2)
+                continue
+            revision, reachable = fleet.revision, True
+            yield fleet

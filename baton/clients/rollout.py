@@ -1,0 +1,155 @@
+"""The client for generation. A call outlives the balancer that it was sent to."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import grpc
+
+from baton import addresses, rpc, tasks, wire
+from baton.errors import BatonError, Code
+from baton.request import GenerateRequest, SamplingParams
+from baton.timeouts import timeouts
+from baton.types import Generation
+from baton.v1 import common_pb2, rollout_pb2, rollout_pb2_grpc
+
+Messages = Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Messages
+
+_RETRY_PAUSE_SECONDS = 0.1
+_BATCH_CONCURRENCY = 1024
+
+
+class RolloutClient:
+    """Generates through a balancer's gRPC address, or any of several, or one replica's."""
+
+    def __init__(self, address: str | Sequence[str]) -> None:
+        self._addresses = [address] if isinstance(address, str) else list(address)
+        if not self._addresses:
+            raise ValueError("RolloutClient needs at least one address")
+        for each in self._addresses:
+            addresses.split(each)
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._stubs: dict[str, rollout_pb2_grpc.RolloutAsyncStub] = {}
+        self._turn = 0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._stubs.clear()
+        while self._channels:
+            await self._channels.popitem()[1].close()
+
+    async def generate(
+        self,
+        *,
+        request_id: str | None = None,
+        session_id: str | None = None,
+        prompt_ids: Sequence[int] | None = None,
+        prompt: str | None = None,
+        messages: Messages | None = None,
+        generated_ids: Sequence[int] = (),
+        sampling_params: SamplingParams | Mapping[str, Any] | None = None,
+        resume: bool = True,
+        min_version: int = 0,
+    ) -> Generation:
+        """One whole response. If its balancer dies, the request starts again on one that answers."""
+        request = GenerateRequest.parse(
+            {
+                "request_id": request_id or uuid.uuid4().hex,
+                "session_id": session_id,
+                "prompt_ids": prompt_ids,
+                "prompt": prompt,
+                "messages": messages,
+                "generated_ids": generated_ids,
+                "sampling_params": sampling_params or {},
+                "resume": resume,
+                "min_version": min_version,
+            }
+        )
+        return wire.decode_generation(await self._send(wire.encode_request(request)))
+
+    async def abort(self, request_id: str) -> bool:
+        """Makes a running `generate` return what it has. False if it was not in flight."""
+        request = rollout_pb2.AbortRequest(request_id=request_id)
+        replies = await asyncio.gather(
+            *(self._stub(address).Abort(request, timeout=timeouts().control) for address in self._addresses),
+            return_exceptions=True,
+        )
+        answers = [reply.aborted for reply in replies if not isinstance(reply, BaseException)]
+        if not answers and isinstance(replies[0], BaseException):
+            with rpc.calling(f"balancer {self._addresses[0]}"):
+                raise replies[0]
+        return any(answers)
+
+    async def status(self) -> dict[str, Any]:
+        """What `GET /status` returns, from the first address."""
+        with rpc.calling(f"balancer {self._addresses[0]}"):
+            stub = self._stub(self._addresses[0])
+            return wire.to_dict(await stub.Status(common_pb2.Empty(), timeout=timeouts().control))
+
+    def generate_batch(
+        self, prompts: Sequence[Prompt], sampling_params: SamplingParams | Mapping[str, Any] | None = None
+    ) -> list[Generation]:
+        """Blocks until every prompt (text, token ids or chat messages) has its response, in order."""
+        if isinstance(prompts, str):
+            raise ValueError("prompts must be a list of prompts, not one string")
+
+        async def generate_all() -> list[Generation]:
+            slots = asyncio.Semaphore(_BATCH_CONCURRENCY)
+
+            async def generate_one(prompt: Prompt) -> Generation:
+                async with slots:
+                    return await client.generate(sampling_params=sampling_params, **_as_argument(prompt))
+
+            async with RolloutClient(self._addresses) as client:
+                calls = [asyncio.create_task(generate_one(prompt)) for prompt in prompts]
+                try:
+                    return await asyncio.gather(*calls)
+                finally:
+                    await tasks.cancel(*calls)
+
+        with ThreadPoolExecutor(1) as thread:  # The caller's thread may run a loop already, as in a notebook.
+            return thread.submit(asyncio.run, generate_all()).result()
+
+    async def _send(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
+        self._turn += 1
+        turn, failures, give_up_at = self._turn, 0, 0.0
+        while True:
+            address = self._addresses[(turn + failures) % len(self._addresses)]
+            sent_at = time.monotonic()
+            try:
+                with rpc.calling(f"balancer {address}"):
+                    return await self._stub(address).Generate(request)
+            except BatonError as error:
+                # After a broken connection, the balancer may hold our earlier try for a moment.
+                own_duplicate = failures > 0 and error.code is Code.DUPLICATE_REQUEST
+                if error.code is not Code.UNREACHABLE and not own_duplicate:
+                    raise
+                now = time.monotonic()
+                if failures == 0 or now - sent_at > timeouts().reconnect:  # A new outage.
+                    give_up_at = now + timeouts().reconnect
+                if now > give_up_at:
+                    raise
+            failures += 1
+            if failures % len(self._addresses) == 0:
+                await asyncio.sleep(_RETRY_PAUSE_SECONDS)
+
+    def _stub(self, address: str) -> "rollout_pb2_grpc.RolloutAsyncStub":
+        if address not in self._stubs:
+            self._channels[address] = rpc.channel(address)
+            self._stubs[address] = rollout_pb2_grpc.RolloutStub(self._channels[address])
+        return self._stubs[address]
+
+
+def _as_argument(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    return {"messages" if len(prompt) and isinstance(prompt[0], Mapping) else "prompt_ids": prompt}

@@ -1,0 +1,55 @@
+"""The one exception that Baton's calls raise, and its stable codes."""
+
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Any
+
+
+class Code(StrEnum):
+    INVALID_REQUEST = "invalid_request"
+    DUPLICATE_REQUEST = "duplicate_request"
+    NO_REPLICA = "no_replica"
+    STALE_REPLICA = "stale_replica"
+    UNREACHABLE = "unreachable"
+    BUSY = "busy"
+    REFUSED = "refused"
+    SUPERSEDED = "superseded"
+    TRANSFER_FAILED = "transfer_failed"
+    OUTCOME_UNKNOWN = "outcome_unknown"
+    INTERNAL = "internal"
+
+
+_PERMANENT = {Code.INVALID_REQUEST, Code.DUPLICATE_REQUEST, Code.REFUSED, Code.INTERNAL}
+
+
+class BatonError(Exception):
+    """A call failed. `code` is stable; the message names the cause."""
+
+    def __init__(self, message: str, code: Code = Code.INTERNAL) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def retryable(self) -> bool:
+        """Whether the same call may succeed later."""
+        return self.code not in _PERMANENT
+
+
+def one_line(error: BaseException) -> str:
+    """Says what went wrong, with the exception's type where its message may not stand alone."""
+    message = " ".join(str(error).split())
+    if isinstance(error, BatonError | ValueError) and message:
+        return message
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
+    """Turns pydantic's list of errors into one line that names the first few fields."""
+    lines = []
+    for problem in list(problems)[:3]:
+        field = ".".join(str(part) for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            message = "unknown key"
+        lines.append(f"{field}: {message}" if field else message)
+    return "; ".join(lines)

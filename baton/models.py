@@ -1,0 +1,89 @@
+"""What Baton asks of transformers: a model's config, tokenizer and weights, with errors that name the model."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@contextlib.contextmanager
+def _reading(model: str, part: str) -> Iterator[None]:
+    if model.startswith(("/", ".", "~")) and not Path(model).is_dir():
+        raise ValueError(f"model {model!r}: no such folder")
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # The hub, the file system and three parsers each have their own types.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise ValueError(f"model {model!r}: cannot read its {part}: {cause}") from error
+
+
+def load_config(model: str) -> Any:
+    with _reading(model, "config"):
+        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+
+
+def load_tokenizer(model: str) -> Any:
+    with _reading(model, "tokenizer"):
+        return transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+
+
+def load_model(model: str, dtype: torch.dtype | str = "auto") -> Any:
+    model_type = model_class(load_config(model))
+    with _reading(model, "weights"):
+        loaded, report = model_type.from_pretrained(model, dtype=dtype, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random.
+        raise ValueError(f"model {model!r}: its weights lack {missing[0]}")
+    return loaded
+
+
+def model_class(config: Any) -> Any:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"model {config.name_or_path!r}: {config.model_type} is not a causal language model")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def eos_token_ids(model: str, config: Any, tokenizer: Any) -> frozenset[int]:
+    """Every id that the tokenizer or the generation config calls the end."""
+    try:
+        listed = transformers.GenerationConfig.from_pretrained(model).eos_token_id
+    except OSError:
+        listed = getattr(config.get_text_config(), "eos_token_id", None)
+    ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
+    return frozenset(each for each in ids if each is not None)
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def bfloat16_is_fast() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def gpu_uuids(count: int) -> list[str]:
+    """Those of the first `count` visible GPUs."""
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(min(count, visible))]
+
+
+def encode_prompt(tokenizer: Any, prompt: str | list[dict[str, str]]) -> list[int]:
+    """Text gets the tokenizer's special tokens, but never a second BOS. A chat gets only its template's."""
+    if isinstance(prompt, str):
+        has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+        return list(tokenizer.encode(prompt, add_special_tokens=not has_bos))
+    if tokenizer.chat_template is None:
+        raise ValueError("the model has no chat template, so it cannot take messages")
+    try:
+        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # A template raises what it likes.
+        raise ValueError(f"the chat template refused the messages: {error}") from error
+    return list(tokenizer.encode(text, add_special_tokens=False))

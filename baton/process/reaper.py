@@ -1,0 +1,60 @@
+"""Ends a process's descendants once it is gone, however it went.
+
+vLLM and Ray start processes that survive their parent's SIGKILL. Descendants are recognised by a
+random variable that they inherit, since their parent links are gone by then. This file also runs
+as a script, and imports nothing of Baton's so that it stays small.
+"""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+
+_GRACE_SECONDS = 5
+
+
+@functools.cache
+def reap_descendants_on_exit() -> "subprocess.Popen[bytes]":
+    """Covers every process started after this call."""
+    mark = f"BATON_OWNER_{uuid.uuid4().hex}"
+    reaper = subprocess.Popen(
+        [sys.executable, "-P", __file__, mark],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    os.environ[mark] = "1"
+    os.environ["SPT_NOENV"] = "1"  # Or setproctitle overwrites the environment that we read.
+    return reaper
+
+
+def _marked(mark: str) -> list[psutil.Process]:
+    return [each for each in psutil.process_iter(["environ"]) if mark in (each.info["environ"] or ())]
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _reap(mark: str) -> None:
+    sys.stdin.buffer.read()  # Returns when the owner's end of the pipe closes.
+    for process in _marked(mark):
+        with contextlib.suppress(psutil.Error):
+            process.terminate()  # First, so that they can remove their shared-memory files.
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while (survivors := _marked(mark)) and time.monotonic() < deadline + _GRACE_SECONDS:
+        if time.monotonic() > deadline:
+            _kill(survivors)
+        time.sleep(0.1)
+
+
+if __name__ == "__main__":
+    _reap(sys.argv[1])

@@ -1,0 +1,91 @@
+"""Small asyncio tools."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Signal:
+    """Says that something changed, to whoever waits for a condition on it."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None) -> bool:
+        """Whether the condition came to hold in time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())
+
+    async def next(self, seconds: float | None) -> None:
+        """Returns at the next change, or after `seconds`."""
+        current = self._event
+        await self.until(current.is_set, seconds)
+
+
+async def cancel(*tasks: "asyncio.Future[Any]") -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def race(*contenders: Awaitable[T]) -> T:
+    """The result of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(contender) for contender in contenders]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        await cancel(*tasks)
+
+
+@contextlib.asynccontextmanager
+async def background(work: Coroutine[Any, Any, None]) -> AsyncIterator["asyncio.Task[None]"]:
+    task = asyncio.create_task(work)
+    try:
+        yield task
+    finally:
+        await cancel(task)
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """Runs work to its end even if the caller is cancelled."""
+    task = asyncio.create_task(work)
+    _detached.add(task)
+    task.add_done_callback(_forget)
+    return await asyncio.shield(task)
+
+
+_detached: set["asyncio.Task[Any]"] = set()  # The event loop holds tasks only weakly.
+
+
+def _forget(task: "asyncio.Task[Any]") -> None:
+    _detached.discard(task)
+    if not task.cancelled():
+        task.exception()
+
+
+async def in_daemon_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, for a call that may hang: the process can exit without it."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

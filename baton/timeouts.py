@@ -1,0 +1,48 @@
+"""Every deadline, in seconds. `BATON_<NAME>_SECONDS` in the environment overrides one."""
+
+import functools
+import math
+import os
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    heartbeat: float = 10  # Silence after which a peer counts as lost.
+    settle: float = 2  # A new coordinator listens this long before it says anything.
+    control: float = 15  # A call that does no real work.
+    replica_wait: float = 30  # A request or an update waits for a replica.
+    reconnect: float = 60  # A client waits for its server.
+    rendezvous: float = 60  # Helper processes start and form a group.
+    transfer: float = 30  # One bucket arrives.
+    update_idle: float = 120  # An update that makes no progress expires.
+    drain: float = 60  # `interrupt="drain"` turns into "abort".
+    load: float = 600  # A replica verifies a snapshot, or loads it.
+    stall: float = 120  # An engine has requests and makes no token.
+    startup: float = 1800  # A model is downloaded and loaded.
+    trainer: float = 3600  # One call to the trainer.
+
+    @property
+    def heartbeat_interval(self) -> float:
+        return min(self.heartbeat / 10, 0.5)
+
+    @property
+    def missed_heartbeats(self) -> int:
+        """Silence is counted in intervals, so a watcher that was itself frozen blames nobody."""
+        return math.ceil(self.heartbeat / self.heartbeat_interval)
+
+
+@functools.cache
+def timeouts() -> Timeouts:
+    overrides = {}
+    for field in fields(Timeouts):
+        variable = f"BATON_{field.name.upper()}_SECONDS"
+        if text := os.environ.get(variable):
+            try:
+                seconds = float(text)
+            except ValueError:
+                seconds = math.nan
+            if not 0 < seconds < 1e6:
+                raise ValueError(f"{variable} must be a number of seconds between 0 and 1e6, not {text!r}")
+            overrides[field.name] = seconds
+    return Timeouts(**overrides)

@@ -1,0 +1,91 @@
+"""The vocabulary that users and services share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from baton.errors import BatonError, Code
+
+StopReason = Literal["stop", "length", "aborted"]
+
+
+class Interrupt(StrEnum):
+    """What a commit does to running requests."""
+
+    ABORT = "abort"
+    KEEP = "keep"
+    DRAIN = "drain"
+
+    @classmethod
+    def parse(cls, text: str) -> "Interrupt":
+        try:
+            return cls(text or cls.ABORT)
+        except ValueError:
+            message = f"interrupt must be abort, keep or drain, not {text!r}"
+            raise BatonError(message, Code.INVALID_REQUEST) from None
+
+
+class ReplicaState(StrEnum):
+    STARTING = "starting"
+    SERVING = "serving"
+    CATCHING_UP = "catching_up"
+    RECOVERING = "recovering"
+    DRAINING = "draining"
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens `start` to `end` (exclusive), all from one version on one replica."""
+
+    start: int
+    end: int
+    version: int
+    global_steps: int | None
+    replica: str
+    stale_kv: bool
+
+
+@dataclass(frozen=True)
+class Generation:
+    request_id: str
+    token_ids: list[int]
+    log_probs: list[float]
+    text: str
+    stop_reason: StopReason
+    global_steps: int | None
+    min_global_steps: int | None
+    max_global_steps: int | None
+    spans: list[Span]
+    prompt_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A sequence for the trainer. The last three fields have one value for each response token."""
+
+    prompt_ids: Sequence[int]
+    response_ids: Sequence[int]
+    log_probs: Sequence[float] = ()
+    advantages: Sequence[float] = ()
+    loss_mask: Sequence[bool] = ()
+
+
+@dataclass(frozen=True)
+class ReplicaOutcome:
+    id: str
+    outcome: Literal["committed", "failed"]
+    error: str
+    stage_seconds: float
+    pause_seconds: float
+
+
+@dataclass(frozen=True)
+class UpdateReport:
+    version: int
+    global_steps: int | None
+    bytes_sent: int
+    transport: str
+    replicas: list[ReplicaOutcome]
+    unacknowledged_balancers: list[str]

@@ -1,0 +1,130 @@
+"""Checks tensors against a layout, hashes them, and packs them into buckets.
+
+Each tensor of the layout is packed exactly once, or packing raises an error that names it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+import xxhash
+
+from baton.errors import BatonError, Code
+from baton.v1 import weights_pb2
+from baton.weights import delta
+from baton.weights.buffers import Bytes
+from baton.weights.layout import Layout, TensorSpec, align
+
+# Small enough to be copied, hashed and compared while it is in the CPU's cache.
+_PIECE_BYTES = 4 << 20
+
+
+class DeltaBase:
+    """The publisher's copy of the last snapshot that it sent. `digest` is empty while it is not a whole one."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.array = np.empty(layout.nbytes, np.uint8)
+        self.digest = ""
+
+
+class Packer:
+    """Fills the buffers in turn. A yielded bucket must be sent before the one after next is asked for."""
+
+    def __init__(
+        self, layout: Layout, buffers: Sequence[Bytes], base: DeltaBase | None = None, as_delta: bool = False
+    ) -> None:
+        self._layout = layout
+        self._buffers = buffers
+        self._base = base
+        self._base_digest = base.digest if base and as_delta else ""
+        self._piece_bytes = min(_PIECE_BYTES, len(buffers[0]))
+        self._digests: dict[int, int] = {}
+        self._names: dict[str, None] = {}
+        self._turn = 0
+        self._bucket = weights_pb2.Bucket(base_digest=self._base_digest)
+
+    @property
+    def digests(self) -> list[int]:
+        return [self._digests[index] for index in range(len(self._layout.specs))]
+
+    def pack(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[weights_pb2.Bucket, int]]:
+        """Yields each bucket with the index of the buffer that holds its bytes."""
+        for name, tensor in tensors:
+            index = self._admit(name)
+            flat = _served_bytes(name, tensor, self._layout.specs[index])
+            if index in self._digests:
+                self._check_tie(name, index, flat)
+            else:
+                yield from self._pack_tensor(index, flat)
+        missing = [spec.name for index, spec in enumerate(self._layout.specs) if index not in self._digests]
+        if missing:
+            others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise _refusal(missing[0], f"is missing{others}")
+        if self._bucket.pieces:
+            yield self._bucket, self._turn
+
+    def _admit(self, name: str) -> int:
+        if name not in self._layout.index:
+            example = self._layout.specs[0].name
+            raise _refusal(name, f"is not in the served model, whose names are like {example!r}")
+        if name in self._names:
+            raise _refusal(name, "was given twice")
+        self._names[name] = None
+        return self._layout.index[name]
+
+    def _check_tie(self, name: str, index: int, flat: torch.Tensor) -> None:
+        if xxhash.xxh3_64_intdigest(flat.cpu().numpy()) != self._digests[index]:
+            twin = next(other for other in self._names if self._layout.index[other] == index)
+            raise _refusal(name, f"differs from {twin!r}, but the served model ties the two")
+
+    def _pack_tensor(self, index: int, flat: torch.Tensor) -> Iterator[tuple[weights_pb2.Bucket, int]]:
+        digest = xxhash.xxh3_64()
+        for start in range(0, len(flat), self._piece_bytes):
+            length = min(self._piece_bytes, len(flat) - start)
+            if align(self._bucket.size) + length > len(self._buffers[self._turn]):
+                yield self._bucket, self._turn
+                self._turn = (self._turn + 1) % len(self._buffers)
+                self._bucket = weights_pb2.Bucket(base_digest=self._base_digest)
+            offset = align(self._bucket.size)
+            space = self._buffers[self._turn][offset : offset + length]
+            torch.from_numpy(space).copy_(flat[start : start + length])
+            digest.update(space.data)
+            piece = self._bucket.pieces.add(tensor=index, start=start, length=length, bucket_offset=offset)
+            self._bucket.size = offset + self._shrink(piece, space)
+        self._digests[index] = digest.intdigest()
+
+    def _shrink(self, piece: weights_pb2.Piece, space: Bytes) -> int:
+        """Records the piece in the base and, where it pays, leaves only its changes. Returns its size."""
+        if self._base is None:
+            return piece.length
+        self._base.digest = ""
+        old = self._layout.bytes_of(self._base.array, piece.tensor)[piece.start : piece.start + piece.length]
+        itemsize = self._layout.specs[piece.tensor].dtype.itemsize
+        changes = delta.encode(old, space, itemsize) if self._base_digest else None
+        old[:] = space
+        if changes is None:
+            return piece.length
+        space[: len(changes)] = np.frombuffer(changes, np.uint8)
+        piece.delta_bytes = len(changes)
+        return len(changes)
+
+
+def _served_bytes(name: str, tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    if tuple(tensor.shape) != spec.shape:
+        raise _refusal(name, f"has shape {list(tensor.shape)}, but the served model has {list(spec.shape)}")
+    if tensor.is_floating_point() != spec.dtype.is_floating_point:
+        raise _refusal(name, f"is {tensor.dtype}, but the served model has {spec.dtype}")
+    if tensor.is_meta:
+        raise _refusal(name, "is on the meta device and has no values")
+    if tensor.numel() == 0:
+        return torch.empty(0, dtype=torch.uint8)
+    flat = tensor.to(spec.dtype).contiguous().as_strided((tensor.numel(),), (1,))
+    # After the cast, which can overflow. The extremes are one pass, and carry any NaN.
+    if flat.is_floating_point() and not torch.stack(flat.aminmax()).isfinite().all():
+        raise _refusal(name, f"holds NaN or infinity as {spec.dtype}")
+    return flat.view(torch.uint8)
+
+
+def _refusal(name: str, problem: str) -> BatonError:
+    return BatonError(f"tensor {name!r} {problem}", Code.REFUSED)

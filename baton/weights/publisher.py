@@ -1,0 +1,149 @@
+"""Publishing weights from any PyTorch program.
+
+Rank 0 talks to the fleet and tells the other ranks what comes next: read the model, return, or raise.
+Every read is finished on every rank, even after a failure, so no rank is left in a collective.
+"""
+
+import logging
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from baton import addresses, wire
+from baton.errors import BatonError, Code, one_line
+from baton.types import Interrupt, UpdateReport
+from baton.weights import ranks
+from baton.weights.layout import align
+from baton.weights.sending import Sending
+from baton.weights.session import UpdateSession
+from baton.weights.sources import TensorReader, Weights, is_one_shot
+from baton.weights.transports import TRANSPORTS
+
+log = logging.getLogger(__name__)
+
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class _Read:
+    dtype: torch.dtype | None
+
+
+class WeightPublisher:
+    """Sends weights to every replica of a fleet. Under `torch.distributed`, every rank makes the same calls.
+
+    With `delta`, it keeps one host copy of the weights and sends only the elements that changed.
+    """
+
+    def __init__(
+        self, coordinator: str, transport: str = "auto", bucket_megabytes: float = 256, delta: bool = False
+    ) -> None:
+        addresses.split(coordinator)
+        if transport != "auto" and transport not in TRANSPORTS:
+            raise ValueError(f"transport must be auto, {', '.join(TRANSPORTS)}, not {transport!r}")
+        if not 0 < bucket_megabytes <= 16384:
+            raise ValueError(f"bucket_megabytes must be above 0 and at most 16384, not {bucket_megabytes}")
+        self._coordinator = coordinator
+        self._transport = transport
+        self._bucket_bytes = align(max(int(bucket_megabytes * 2**20), 1))
+        self._delta = delta
+        self._reader = TensorReader()
+        self._sending: Sending | None = None
+        self._one_at_a_time = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._sending is not None:
+            self._sending.close()
+            self._sending = None
+
+    def update_weights(
+        self, model: Weights, global_steps: int | None = None, interrupt: str = "abort"
+    ) -> UpdateReport:
+        """Stages, verifies and commits. Once it returns, no new request sees older weights.
+
+        `model` is a module, or (name, tensor) pairs named as `save_pretrained` names them.
+        """
+        wire.check_label(global_steps)
+        Interrupt.parse(interrupt)
+        if not self._one_at_a_time.acquire(blocking=False):
+            raise BatonError("busy: another thread is publishing through this WeightPublisher", Code.BUSY)
+        try:
+            if not ranks.is_leader():
+                return self._follow(model)
+            try:
+                report = self._lead(model, global_steps, interrupt)
+            except Exception as error:
+                ranks.from_leader(_shareable(error))
+                raise
+            ranks.from_leader(report)
+            return report
+        finally:
+            self._one_at_a_time.release()
+
+    def _follow(self, model: Weights) -> UpdateReport:
+        while isinstance(order := ranks.from_leader(), _Read):
+            try:
+                deque(self._reader.read(model, order.dtype), maxlen=0)
+                failure = None
+            except Exception as error:
+                failure = one_line(error)
+            ranks.from_all(failure)
+        if isinstance(order, BatonError):
+            raise order
+        assert isinstance(order, UpdateReport)
+        return order
+
+    def _lead(self, model: Weights, global_steps: int | None, interrupt: str) -> UpdateReport:
+        if self._sending is None:
+            self._sending = Sending(self._coordinator, self._bucket_bytes, self._delta)
+        sending, failure = self._sending, None
+        for tries_left in reversed(range(_TRIES)):
+            # If two groups failed, the fault may be the collective's own.
+            transport = "grpc" if self._transport == "auto" and not tries_left else self._transport
+            was_read = False
+            try:
+                with sending.begin(retry=failure is not None) as session:
+                    sending.connect(session, transport)
+                    was_read = True
+                    self._stage(sending, session, model)
+                    return wire.decode_report(sending.commit(session, global_steps, interrupt))
+            except BatonError as error:
+                if error.code is Code.NO_REPLICA and failure is not None:
+                    raise failure from None  # It says what became of the replicas.
+                if error.code not in (Code.TRANSFER_FAILED, Code.SUPERSEDED):
+                    raise
+                if was_read and is_one_shot(model):
+                    raise BatonError(f"{error}; call again with a fresh iterator", error.code) from None
+                failure = error
+                log.warning("the update failed, %d more tries: %s", tries_left, error)
+        assert failure is not None
+        raise failure
+
+    def _stage(self, sending: Sending, session: UpdateSession, model: Weights) -> None:
+        ranks.from_leader(_Read(sending.served_dtype))
+        tensors = self._reader.read(model, sending.served_dtype)
+        try:
+            sending.stage(session, tensors)
+        except Exception:
+            try:
+                if ranks.count() > 1:
+                    deque(tensors, maxlen=0)
+            finally:
+                ranks.from_all(None)
+            raise
+        for rank, failure in enumerate(ranks.from_all(None)):
+            if failure is not None:
+                raise BatonError(f"stage: rank {rank} could not read the weights: {failure}", Code.REFUSED)
+
+
+def _shareable(error: Exception) -> BatonError:
+    return error if isinstance(error, BatonError) else BatonError(f"rank 0 failed: {one_line(error)}")

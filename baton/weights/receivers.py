@@ -1,0 +1,116 @@
+"""The replicas of one update, as its publisher calls them. One that fails is dropped, with the cause."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import grpc
+
+from baton import rpc
+from baton.errors import BatonError, Code, one_line
+from baton.v1 import weights_pb2, weights_pb2_grpc
+
+RequestFor = Callable[[weights_pb2.Receiver], Any]
+
+
+class Receivers:
+    """Keeps its channels from one update to the next."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.live: list[weights_pb2.Receiver] = []
+        self.dropped: dict[str, str] = {}
+        self._channels: dict[str, grpc.Channel] = {}
+
+    def start(self, version: int, receivers: Iterable[weights_pb2.Receiver]) -> None:
+        self.version, self.live = version, list(receivers)
+        wanted = {receiver.address for receiver in self.live}
+        for address in self._channels.keys() - wanted:
+            self._channels.pop(address).close()
+        for address in wanted - self._channels.keys():
+            self._channels[address] = rpc.blocking_channel(address)
+
+    def close(self) -> None:
+        self.start(0, [])
+
+    def ask_any(self, method: str, request: Any, timeout: float) -> Any:
+        while True:
+            receiver = self.live[0]
+            try:
+                return self._method(receiver, method)(request, timeout=timeout)
+            except grpc.RpcError as error:
+                self._drop(receiver, error)
+                self._require_one()
+
+    def call_each(self, method: str, request_for: RequestFor, timeout: float) -> None:
+        """Independent calls: the update goes on as long as one replica is left."""
+        for receiver, call in self._start_calls(method, request_for, timeout):
+            if error := call.exception():
+                self._drop(receiver, error)
+        self._require_one()
+
+    def call_together(
+        self,
+        method: str,
+        request_for: RequestFor,
+        timeout: float,
+        own_part: Callable[[], None],
+        interrupt: Callable[[], None],
+    ) -> None:
+        """A collective step. The first failure ends it for all; `interrupt` must make `own_part` return."""
+        ended: queue.SimpleQueue[tuple[weights_pb2.Receiver | None, Any]] = queue.SimpleQueue()
+
+        def run_own_part() -> None:
+            try:
+                own_part()
+                ended.put((None, None))
+            except Exception as error:
+                ended.put((None, error))
+
+        def report(receiver: weights_pb2.Receiver) -> Callable[[Any], None]:
+            return lambda call: None if call.cancelled() else ended.put((receiver, call.exception()))
+
+        calls = self._start_calls(method, request_for, timeout)
+        for receiver, call in calls:
+            call.add_done_callback(report(receiver))
+        thread = threading.Thread(target=run_own_part, daemon=True)
+        thread.start()
+        try:
+            for _ in range(len(calls) + 1):
+                self._check_member(*ended.get())  # Each call and the own part have a deadline.
+        except BaseException:
+            for _, call in calls:
+                call.cancel()
+            interrupt()
+            raise
+        finally:
+            thread.join()
+
+    def _check_member(self, receiver: weights_pb2.Receiver | None, error: Any) -> None:
+        if error is None:
+            return
+        if receiver is None:
+            raise BatonError(f"stage: the publisher's helper failed: {one_line(error)}", Code.TRANSFER_FAILED)
+        cause = rpc.to_baton_error(error, "it")
+        # One member's failure fails all the others too, so only a broken connection proves guilt.
+        if cause.code is Code.UNREACHABLE and error.code() is grpc.StatusCode.UNAVAILABLE:
+            self._drop(receiver, error)
+        raise BatonError(f"stage: replica {receiver.id}: {cause}", Code.TRANSFER_FAILED)
+
+    def _start_calls(
+        self, method: str, request_for: RequestFor, timeout: float
+    ) -> list[tuple[weights_pb2.Receiver, Any]]:
+        return [(each, self._method(each, method).future(request_for(each), timeout=timeout)) for each in self.live]
+
+    def _method(self, receiver: weights_pb2.Receiver, method: str) -> Any:
+        return getattr(weights_pb2_grpc.WeightsStub(self._channels[receiver.address]), method)
+
+    def _drop(self, receiver: weights_pb2.Receiver, error: grpc.RpcError) -> None:
+        self.live.remove(receiver)
+        self.dropped[receiver.id] = f"stage: {rpc.to_baton_error(error, 'it')}"
+
+    def _require_one(self) -> None:
+        if not self.live:
+            causes = "; ".join(f"replica {name}: {cause}" for name, cause in self.dropped.items())
+            raise BatonError(f"every replica dropped out of the update: {causes}", Code.TRANSFER_FAILED)

@@ -1,0 +1,111 @@
+"""One try at an update, from the rank that talks to the fleet: connect, stage, commit."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from baton import rpc
+from baton.errors import BatonError, Code
+from baton.timeouts import timeouts
+from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
+from baton.weights.layout import Layout
+from baton.weights.packing import DeltaBase, Packer
+from baton.weights.receivers import Receivers
+from baton.weights.session import UpdateSession
+from baton.weights.sources import NamedTensor
+from baton.weights.transports import TRANSPORTS, Sender, auto_transport, nccl_obstacle
+
+
+
+class Sending:
+    """Holds what is worth keeping between updates: channels, the group, the layout and the delta base."""
+
+    def __init__(self, coordinator: str, bucket_bytes: int, delta: bool) -> None:
+        self._address = coordinator
+        self._channel = rpc.blocking_channel(coordinator)
+        self._bucket_bytes = bucket_bytes
+        self._delta = delta
+        self._receivers = Receivers()
+        self._senders: dict[str, Sender] = {}
+        self._layout = Layout([])
+        self._base: DeltaBase | None = None
+        self._transport = ""
+        self._digests: list[int] = []
+        self._bytes_sent = 0
+
+    def close(self) -> None:
+        for sender in self._senders.values():
+            sender.close()
+        self._receivers.close()
+        self._channel.close()
+
+    @property
+    def served_dtype(self) -> torch.dtype | None:
+        """The dtype of the model's floating-point tensors, if they share one."""
+        dtypes = {spec.dtype for spec in self._layout.specs if spec.dtype.is_floating_point}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    def begin(self, retry: bool) -> UpdateSession:
+        """A retry leaves out the replicas that earlier tries found dead."""
+        if not retry:
+            self._receivers.dropped.clear()
+        session = UpdateSession(self._channel, self._address, self._receivers.dropped)
+        self._receivers.dropped.update({each.id: each.error for each in session.plan.absent})
+        self._receivers.start(session.plan.version, session.plan.receivers)
+        return session
+
+    def connect(self, session: UpdateSession, transport: str) -> None:
+        if self._layout.digest != session.plan.layout_digest:
+            manifest = self._receivers.ask_any("Describe", common_pb2.Empty(), timeouts().control)
+            self._layout = Layout.from_manifest(manifest)
+            self._base = DeltaBase(self._layout) if self._delta else None
+        self._transport = self._resolve(transport)
+        if self._transport not in self._senders:
+            self._senders[self._transport] = TRANSPORTS[self._transport](self._bucket_bytes)
+        self._senders[self._transport].connect(self._receivers)
+
+    def stage(self, session: UpdateSession, tensors: Iterable[NamedTensor]) -> None:
+        sender, base = self._senders[self._transport], self._base
+        # A broadcast is the same for all, so one replica without the base means a full snapshot for all.
+        as_delta = base is not None and all(each.snapshot_digest == base.digest for each in self._receivers.live)
+        packer = Packer(self._layout, sender.buffers, base, as_delta)
+        self._bytes_sent = 0
+
+        def with_progress() -> Iterable[NamedTensor]:
+            for named_tensor in tensors:
+                session.note_progress()
+                yield named_tensor
+
+        in_flight: Future[None] = Future()
+        in_flight.set_result(None)
+        with ThreadPoolExecutor(1, "baton-send") as thread:
+            for bucket, buffer in packer.pack(with_progress()):
+                in_flight.result()
+                session.note_progress()
+                bucket.version = session.plan.version
+                self._bytes_sent += bucket.size
+                in_flight = thread.submit(sender.send, self._receivers, bucket, buffer)
+            in_flight.result()
+        self._digests = packer.digests
+        if base is not None:
+            base.digest = self._layout.snapshot_digest(self._digests)
+
+    def commit(self, session: UpdateSession, global_steps: int | None, interrupt: str) -> common_pb2.UpdateReport:
+        info = weights_pb2.SnapshotInfo(version=session.plan.version, global_steps=global_steps, digests=self._digests)
+        staged = [receiver.id for receiver in self._receivers.live]
+        report = session.commit(coordinator_pb2.CommitRequest(snapshot=info, interrupt=interrupt, staged=staged))
+        report.bytes_sent, report.transport = self._bytes_sent, self._transport
+        for replica_id, cause in self._receivers.dropped.items():
+            report.replicas.add(id=replica_id, outcome="failed", error=cause)
+        return report
+
+    def _resolve(self, transport: str) -> str:
+        own_gpu = None
+        if torch.cuda.is_available() and (torch.cuda.is_initialized() or transport == "nccl"):
+            own_gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+        if transport == "auto":
+            return auto_transport(own_gpu, self._receivers.live)
+        if transport == "nccl" and (obstacle := nccl_obstacle(own_gpu, self._receivers.live)):
+            raise BatonError(f"cannot use nccl: {obstacle}; use transport 'auto' or 'grpc'", Code.REFUSED)
+        return transport

@@ -1,0 +1,63 @@
+"""Conversions between Baton's types and their protobuf messages, whose fields have the same names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf.message import Message
+
+from baton.errors import BatonError, Code
+from baton.request import GenerateRequest
+from baton.types import Generation, ReplicaOutcome, Span, UpdateReport
+from baton.v1 import common_pb2, rollout_pb2
+
+
+def to_dict(message: Message) -> dict[str, Any]:
+    """Every field as plain Python; one that is optional and unset is None."""
+    fields: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.is_repeated:
+            value = [to_dict(item) for item in value] if field.message_type else list(value)
+        elif field.has_presence and not message.HasField(field.name):
+            value = None
+        elif field.message_type:
+            value = to_dict(value)
+        fields[field.name] = value
+    return fields
+
+
+def label_of(message: Message) -> int | None:
+    """The message's `global_steps`, which may be unset."""
+    return getattr(message, "global_steps") if message.HasField("global_steps") else None  # noqa: B009
+
+
+def check_label(global_steps: object) -> None:
+    if global_steps is not None and not (type(global_steps) is int and abs(global_steps) < 2**63):
+        message = f"global_steps must be a 64-bit integer or None, not {global_steps!r}"
+        raise BatonError(message, Code.INVALID_REQUEST)
+
+
+def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
+    return rollout_pb2.GenerateRequest(**request.model_dump(exclude={"stream"}))
+
+
+def decode_request(message: rollout_pb2.GenerateRequest) -> GenerateRequest:
+    fields = to_dict(message)
+    fields["sampling_params"] = _without_none(fields["sampling_params"] or {})
+    return GenerateRequest.parse(_without_none(fields))
+
+
+def decode_generation(message: rollout_pb2.GenerateResponse) -> Generation:
+    fields = to_dict(message)
+    fields["spans"] = [Span(**span) for span in fields["spans"]]
+    return Generation(**fields)
+
+
+def decode_report(message: common_pb2.UpdateReport) -> UpdateReport:
+    fields = to_dict(message)
+    fields["replicas"] = [ReplicaOutcome(**outcome) for outcome in fields["replicas"]]
+    return UpdateReport(**fields)
+
+
+def _without_none(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Routing, resume and failover. Balancers share nothing, so several can serve one fleet."""

@@ -1,0 +1,81 @@
+"""The balancer's view of the fleet.
+
+Its floor only rises, and goes out as `min_version` with every attempt.
+"""
+
+import asyncio
+
+from baton import tasks, wire
+from baton.clients.coordinator import watch_fleet
+from baton.serving.call import Call
+from baton.serving.dispatcher import Dispatcher
+from baton.types import ReplicaState
+from baton.v1 import common_pb2, coordinator_pb2
+from baton_balancer.link import Link
+from baton_balancer.routing import Routing
+
+
+class Balancer:
+    def __init__(self) -> None:
+        self.dispatcher = Dispatcher(self)
+        self._floor = 0
+        self._fleet = common_pb2.FleetStatus()
+        self._links: dict[Link, asyncio.Task[None]] = {}
+        self._routing = Routing()
+
+    async def follow(self, coordinator: str, own_address: str) -> None:
+        """Tracks membership and the floor until cancelled."""
+        role = coordinator_pb2.WatchRequest.BALANCER
+        try:
+            async for fleet in watch_fleet(coordinator, role, own_address, lambda: self._floor):
+                self._floor = max(self._floor, fleet.version)
+                self._fleet = fleet
+                self._link_members()
+        finally:
+            await tasks.cancel(*self._links.values())
+
+    def choose(self, call: Call) -> Link | None:
+        call.min_version = max(call.min_version, self._floor)
+        candidates = [link for link in self._links if link.serves(call.min_version)]
+        return self._routing.pick(candidates, call.request.session_id) if candidates else None
+
+    def can_serve(self) -> bool:
+        return any(link.serves(self._floor) for link in self._links)
+
+    def explain_wait(self) -> str:
+        if self._fleet.needs_publish:
+            return f"no replica holds version {self._floor} any more; publish weights again"
+        states = [f"{link.id} is {link.status.state} at version {link.status.version}" for link in self._links]
+        return ", ".join(states[:8]) or "no replica has registered"
+
+    def fleet_status(self) -> common_pb2.FleetStatus:
+        status = common_pb2.FleetStatus(
+            version=self._floor,
+            global_steps=wire.label_of(self._fleet),
+            needs_publish=self._fleet.needs_publish,
+            balancers=self._fleet.balancers,
+            trainers=self._fleet.trainers,
+            revision=self._fleet.revision,
+            replicas=[link.status for link in self._links],
+        )
+        for replica, link in zip(status.replicas, self._links, strict=True):
+            replica.in_flight = link.load
+        return status
+
+    def _link_members(self) -> None:
+        members = {
+            (member.id, member.address): member
+            for member in self._fleet.replicas
+            if member.state != ReplicaState.LOST
+        }
+        for link in self._links:
+            link.listed = members.pop((link.id, link.address), None) is not None
+        for member in members.values():
+            link = Link(member, self.dispatcher)
+            self._links[link] = asyncio.create_task(self._keep(link))
+
+    async def _keep(self, link: Link) -> None:
+        try:
+            await link.run()
+        finally:
+            del self._links[link]

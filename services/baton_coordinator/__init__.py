@@ -1,0 +1,1 @@
+"""Membership and the update protocol. Moves no weights, no tokens."""

@@ -1,0 +1,171 @@
+"""Who is alive: replicas, balancers and trainers, each kept a member by calling in."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import grpc
+
+from baton import rpc, tasks, wire
+from baton.errors import BatonError, Code
+from baton.timeouts import timeouts
+from baton.types import ReplicaState
+from baton.v1 import common_pb2, coordinator_pb2, weights_pb2_grpc
+from baton_coordinator.ledger import Ledger
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# A lost member stays listed for this many heartbeat timeouts, so that reports can name it.
+_REMEMBERED_FOR = 6
+
+
+@dataclass
+class Member:
+    silent_intervals: int = field(default=0, kw_only=True)
+
+    @property
+    def alive(self) -> bool:
+        return self.silent_intervals <= timeouts().missed_heartbeats
+
+    def lose(self) -> None:
+        self.silent_intervals = timeouts().missed_heartbeats + 1
+
+
+@dataclass
+class Replica(Member):
+    status: common_pb2.ReplicaStatus
+    channel: grpc.aio.Channel
+
+    @property
+    def weights(self) -> "weights_pb2_grpc.WeightsAsyncStub":
+        return weights_pb2_grpc.WeightsStub(self.channel)
+
+    @property
+    def state(self) -> str:
+        return self.status.state if self.alive else ReplicaState.LOST
+
+    @property
+    def can_update(self) -> bool:
+        return self.state in (ReplicaState.SERVING, ReplicaState.CATCHING_UP)
+
+
+@dataclass
+class Watcher(Member):
+    role: int
+    floor: int
+
+
+class Fleet:
+    def __init__(self, ledger: Ledger) -> None:
+        self.replicas: dict[str, Replica] = {}
+        self.watchers: dict[str, Watcher] = {}
+        self.changed = tasks.Signal()
+        self.revision = random.getrandbits(48)  # So that none of an earlier coordinator's matches.
+        self._ledger = ledger
+        self._labels: dict[int, int | None] = {}
+        self._retired: list[grpc.aio.Channel] = []
+
+    def note_change(self) -> None:
+        self.revision += 1
+        self.changed.notify()
+
+    def hear_replica(self, status: common_pb2.ReplicaStatus) -> None:
+        known = self.replicas.get(status.id)
+        if known is None or known.status.address != status.address:
+            for other in list(self.replicas.values()):
+                if other.status.id == status.id or other.status.address == status.address:
+                    self.remove_replica(other.status.id)
+            known = self.replicas[status.id] = Replica(common_pb2.ReplicaStatus(), rpc.channel(status.address))
+            log.info("replica %s joined from %s", status.id, status.address)
+        before = (known.state, known.status.version)
+        known.silent_intervals = 0
+        if status.version >= known.status.version:  # Else a heartbeat that the reply to a load overtook.
+            known.status = status
+        self._ledger.learn(status.version)
+        self._labels = {version: label for version, label in self._labels.items() if version >= self.floor}
+        self._labels[status.version] = wire.label_of(status)
+        if before != (known.state, known.status.version):
+            self.note_change()
+
+    def remove_replica(self, replica_id: str) -> None:
+        if replica := self.replicas.pop(replica_id, None):
+            replica.lose()
+            self._retired.append(replica.channel)
+            self.note_change()
+
+    def hear_watcher(self, request: coordinator_pb2.WatchRequest) -> Watcher:
+        known = self.watchers.get(request.address)
+        watcher = self.watchers[request.address] = Watcher(request.role, request.floor)
+        floor_before = self.floor
+        self._ledger.learn(request.floor)
+        if known is None or not known.alive or self.floor != floor_before:
+            self.note_change()
+        elif known.floor != watcher.floor:
+            self.changed.notify()
+        return watcher
+
+    @property
+    def floor(self) -> int:
+        return self._ledger.floor
+
+    def holders(self) -> list[str]:
+        """Addresses from which the floor, or something later, can be copied."""
+        return [
+            replica.status.address
+            for replica in self.replicas.values()
+            if replica.alive and replica.status.version >= self.floor
+        ]
+
+    def balancers_below(self, version: int) -> dict[str, Watcher]:
+        return {
+            address: watcher
+            for address, watcher in self.watchers.items()
+            if watcher.role == coordinator_pb2.WatchRequest.BALANCER and watcher.floor < version
+        }
+
+    def status(self) -> common_pb2.FleetStatus:
+        status = common_pb2.FleetStatus(
+            version=self.floor,
+            global_steps=self._labels.get(self.floor),
+            replicas=[replica.status for replica in self.replicas.values()],
+            needs_publish=self.floor > 0 and not self.holders(),
+            balancers=self._addresses(coordinator_pb2.WatchRequest.BALANCER),
+            trainers=self._addresses(coordinator_pb2.WatchRequest.TRAINER),
+            revision=self.revision,
+        )
+        for listed, replica in zip(status.replicas, self.replicas.values(), strict=True):
+            listed.state = replica.state
+        return status
+
+    async def ask(self, replica: Replica, call: Awaitable[T]) -> T:
+        """The replica's answer, waited for only as long as the replica is alive."""
+
+        async def loss() -> T:
+            await self.changed.until(lambda: not replica.alive, None)
+            raise BatonError("it stopped sending heartbeats", Code.UNREACHABLE)
+
+        with rpc.calling("it"):
+            return await tasks.race(call, loss())
+
+    async def count_silence(self) -> None:
+        """Runs for ever, marking silent members lost and, later, forgetting them."""
+        limit = timeouts().missed_heartbeats
+        while True:
+            await asyncio.sleep(timeouts().heartbeat_interval)
+            for name, member in [*self.replicas.items(), *self.watchers.items()]:
+                member.silent_intervals += 1
+                if member.silent_intervals == limit + 1:
+                    log.warning("%s was silent for %g s and counts as lost", name, timeouts().heartbeat)
+                    self.note_change()
+                elif member.silent_intervals > limit * _REMEMBERED_FOR:
+                    self.watchers.pop(name, None)
+                    self.remove_replica(name)
+            while self._retired:
+                await self._retired.pop().close(grace=timeouts().heartbeat_interval)
+
+    def _addresses(self, role: int) -> list[str]:
+        return [address for address, each in self.watchers.items() if each.role == role and each.alive]

@@ -1,0 +1,88 @@
+"""Version numbers, the floor, and the one update that may run.
+
+Nothing here is stored. A new ledger learns from what replicas and balancers report, and the clock
+keeps it from reusing a version that nobody reports.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baton.errors import BatonError, Code
+from baton.timeouts import timeouts
+
+
+@dataclass
+class Update:
+    version: int
+    began_at: float
+    renewed_at: float
+    committing: bool = False
+
+
+class Ledger:
+    def __init__(
+        self, unix_time: Callable[[], float] = time.time, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._unix_time = unix_time
+        self._clock = clock
+        self._highest = 0
+        self._committed = 0
+        self._floor = 0
+        self._update: Update | None = None
+
+    @property
+    def update(self) -> Update | None:
+        """The running update. One that has made no progress for too long is over."""
+        update = self._update
+        if update and not update.committing and self._clock() - update.renewed_at > timeouts().update_idle:
+            self._update = None
+        return self._update
+
+    @property
+    def floor(self) -> int:
+        """The highest committed version. It stays put during a commit, while the others still load."""
+        if not (self._update and self._update.committing and self._committed == self._update.version):
+            self._floor = self._committed
+        return self._floor
+
+    @property
+    def settled(self) -> int:
+        """Every update up to this version has ended."""
+        return self._update.version - 1 if self.update and self._update else self._highest
+
+    def learn(self, committed: int, heard_of: int = 0) -> None:
+        self._committed = max(self._committed, committed)
+        self._highest = max(self._highest, committed, heard_of)
+
+    def begin(self) -> Update:
+        if running := self.update:
+            age = self._clock() - running.began_at
+            message = f"busy: another publisher's update (version {running.version}) has run for {age:.1f} s"
+            raise BatonError(message, Code.BUSY)
+        self._highest = max(self._highest + 1, int(self._unix_time() * 1000))
+        self._update = Update(self._highest, began_at=self._clock(), renewed_at=self._clock())
+        return self._update
+
+    def renew(self, version: int) -> Update:
+        update = self.update
+        if update is None or update.version != version or update.committing:
+            message = f"update {version} is no longer open: it expired, or the coordinator restarted"
+            raise BatonError(message, Code.SUPERSEDED)
+        update.renewed_at = self._clock()
+        return update
+
+    def start_commit(self, version: int) -> Update:
+        update = self.renew(version)
+        self._floor = self._committed
+        update.committing = True
+        return update
+
+    def cancel(self, version: int) -> None:
+        """Ends an update, unless its commit has begun."""
+        if self._update and not self._update.committing:
+            self.end(version)
+
+    def end(self, version: int) -> None:
+        if self._update and self._update.version == version:
+            self._update = None

@@ -1,0 +1,104 @@
+"""The coordinator as a service."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from baton import addresses, rpc, tasks
+from baton.errors import BatonError, Code
+from baton.serving.announce import announce
+from baton.serving.listeners import grpc_listener
+from baton.timeouts import timeouts
+from baton.types import Interrupt
+from baton.v1 import common_pb2, coordinator_pb2
+from baton_coordinator.fleet import Fleet
+from baton_coordinator.ledger import Ledger
+from baton_coordinator.updates import Updates
+
+
+class CoordinatorService:
+    def __init__(self) -> None:
+        self._ledger = Ledger()
+        self._fleet = Fleet(self._ledger)
+        self._updates = Updates(self._ledger, self._fleet)
+        # Until every member has had time to call in, our floor may be lower than the true one.
+        self._settled = asyncio.Event()
+
+    async def run(self) -> None:
+        asyncio.get_running_loop().call_later(timeouts().settle, self._settled.set)
+        await self._fleet.count_silence()
+
+    @rpc.unary
+    async def Heartbeat(self, request: coordinator_pb2.HeartbeatRequest) -> coordinator_pb2.Directive:
+        try:
+            addresses.split(request.status.address)
+        except ValueError as error:
+            raise BatonError(str(error), Code.INVALID_REQUEST) from None
+        self._ledger.learn(request.floor, request.highest_version)
+        if request.leaving:
+            self._fleet.remove_replica(request.status.id)
+        else:
+            self._fleet.hear_replica(request.status)
+        await self._settled.wait()
+        return coordinator_pb2.Directive(
+            floor=self._ledger.floor,
+            holders=self._fleet.holders() if request.status.version < self._ledger.floor else (),
+            settled_version=self._ledger.settled,
+        )
+
+    @rpc.unary
+    async def Watch(self, request: coordinator_pb2.WatchRequest) -> common_pb2.FleetStatus:
+        fleet = self._fleet
+        watcher = fleet.hear_watcher(request)
+        try:
+            await self._settled.wait()
+            await fleet.changed.until(lambda: fleet.revision != request.revision, timeouts().heartbeat_interval)
+        except asyncio.CancelledError:  # Its connection closed: no update should wait for it.
+            watcher.lose()
+            fleet.note_change()
+            raise
+        return fleet.status()
+
+    @rpc.unary
+    async def Status(self, _: common_pb2.Empty) -> common_pb2.FleetStatus:
+        await self._settled.wait()
+        return self._fleet.status()
+
+    async def Begin(
+        self, request: coordinator_pb2.BeginRequest, context: rpc.Context
+    ) -> AsyncIterator[coordinator_pb2.UpdatePlan]:
+        async with rpc.answering(context):
+            await self._settled.wait()
+            await self._updates.wait_for_replica()
+            update = self._ledger.begin()
+            context.add_done_callback(lambda _: self._ledger.cancel(update.version))
+            try:
+                plan = await self._updates.prepare(update.version, request.exclude)
+            except BatonError:
+                self._ledger.cancel(update.version)  # Now, before the publisher can hear of it and retry.
+                raise
+            yield plan
+            while self._ledger.update is update:  # noqa: ASYNC110  The publisher hangs up when it is done.
+                await asyncio.sleep(timeouts().heartbeat_interval)
+
+    @rpc.unary
+    async def Renew(self, request: coordinator_pb2.UpdateId) -> common_pb2.Empty:
+        self._ledger.renew(request.version)
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def Cancel(self, request: coordinator_pb2.UpdateId) -> common_pb2.Empty:
+        self._ledger.cancel(request.version)
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def Commit(self, request: coordinator_pb2.CommitRequest) -> common_pb2.UpdateReport:
+        Interrupt.parse(request.interrupt)
+        return await tasks.uninterrupted(self._updates.commit(request))
+
+
+async def serve(grpc: str) -> None:
+    """Serves until cancelled."""
+    service = CoordinatorService()
+    async with grpc_listener(grpc, {"Coordinator": service}) as grpc:
+        announce("coordinator", grpc=grpc)
+        await service.run()

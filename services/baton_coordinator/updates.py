@@ -1,0 +1,111 @@
+"""The coordinator's part of an update: prepare the replicas, then verify, load, and raise the floor.
+
+Replicas go through a commit independently, so a slow or dead one delays no other's.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Collection
+
+from baton import wire
+from baton.errors import BatonError, Code
+from baton.timeouts import timeouts
+from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
+from baton_coordinator.fleet import Fleet, Replica
+from baton_coordinator.ledger import Ledger, Update
+
+log = logging.getLogger(__name__)
+
+
+class Updates:
+    def __init__(self, ledger: Ledger, fleet: Fleet) -> None:
+        self._ledger = ledger
+        self._fleet = fleet
+
+    async def wait_for_replica(self) -> None:
+        replicas = self._fleet.replicas
+        seconds = timeouts().replica_wait
+        if not await self._fleet.changed.until(lambda: any(r.can_update for r in replicas.values()), seconds):
+            states = ", ".join(f"{name} is {each.state}" for name, each in replicas.items()) or "none registered"
+            raise BatonError(f"begin: no replica was ready within {seconds:g} s ({states})", Code.NO_REPLICA)
+
+    async def prepare(self, version: int, exclude: Collection[str]) -> coordinator_pb2.UpdatePlan:
+        members = [each for name, each in self._fleet.replicas.items() if name not in exclude]
+        layouts = Counter(each.status.layout_digest for each in members if each.can_update)
+        digest = layouts.most_common(1)[0][0] if layouts else ""
+        plan = coordinator_pb2.UpdatePlan(version=version, layout_digest=digest)
+        request = weights_pb2.PrepareRequest(version=version, layout_digest=digest)
+
+        async def prepare_one(replica: Replica) -> None:
+            try:
+                if not replica.can_update:
+                    raise BatonError(f"it is {replica.state}")
+                call = replica.weights.Prepare(request, timeout=timeouts().control)
+                plan.receivers.append(await self._fleet.ask(replica, call))
+            except BatonError as error:
+                plan.absent.add(id=replica.status.id, outcome="failed", error=f"begin: {error}")
+
+        await asyncio.gather(*map(prepare_one, members))
+        if not plan.receivers:
+            raise BatonError(f"no replica could take the update: {_causes(plan.absent)}", Code.NO_REPLICA)
+        plan.receivers.sort(key=lambda receiver: receiver.id)
+        return plan
+
+    async def commit(self, request: coordinator_pb2.CommitRequest) -> common_pb2.UpdateReport:
+        version = request.snapshot.version
+        update = self._ledger.start_commit(version)
+        try:
+            results = await asyncio.gather(*(self._commit_one(name, update, request) for name in request.staged))
+        finally:
+            self._ledger.end(version)
+            self._fleet.note_change()
+        outcomes = [outcome for outcome, _ in results]
+        failures = {code for _, code in results}
+        if None not in failures:
+            if Code.OUTCOME_UNKNOWN in failures:
+                message = f"the outcome of update {version} is unknown: {_causes(outcomes)}"
+                raise BatonError(message, Code.OUTCOME_UNKNOWN)
+            code = Code.REFUSED if Code.REFUSED in failures else Code.TRANSFER_FAILED
+            raise BatonError(f"no replica took update {version}: {_causes(outcomes)}", code)
+
+        def acknowledged() -> bool:
+            return not any(balancer.alive for balancer in self._fleet.balancers_below(version).values())
+
+        await self._fleet.changed.until(acknowledged, timeouts().control)
+        log.info("version %d committed (global_steps %s)", version, wire.label_of(request.snapshot))
+        return common_pb2.UpdateReport(
+            version=version,
+            global_steps=wire.label_of(request.snapshot),
+            replicas=outcomes,
+            unacknowledged_balancers=self._fleet.balancers_below(version),
+        )
+
+    async def _commit_one(
+        self, replica_id: str, update: Update, request: coordinator_pb2.CommitRequest
+    ) -> tuple[common_pb2.ReplicaOutcome, Code | None]:
+        outcome = common_pb2.ReplicaOutcome(id=replica_id, outcome="failed")
+        phase = "verify"
+        try:
+            replica = self._fleet.replicas.get(replica_id)
+            if replica is None:
+                raise BatonError("it left the fleet", Code.UNREACHABLE)
+            await self._fleet.ask(replica, replica.weights.Verify(request.snapshot, timeout=timeouts().load))
+            outcome.stage_seconds = time.monotonic() - update.began_at
+            phase = "load"
+            load = weights_pb2.LoadRequest(version=update.version, interrupt=request.interrupt)
+            seconds = timeouts().drain + timeouts().load + timeouts().control
+            loaded = await self._fleet.ask(replica, replica.weights.Load(load, timeout=seconds))
+        except BatonError as error:
+            outcome.error = f"{phase}: {error}"
+            log.warning("replica %s missed version %d: %s", replica_id, update.version, outcome.error)
+            may_have_loaded = phase == "load" and error.code is Code.UNREACHABLE
+            return outcome, Code.OUTCOME_UNKNOWN if may_have_loaded else error.code
+        self._fleet.hear_replica(loaded.status)
+        outcome.outcome, outcome.pause_seconds = "committed", loaded.pause_seconds
+        return outcome, None
+
+
+def _causes(outcomes: Collection[common_pb2.ReplicaOutcome]) -> str:
+    return "; ".join(f"replica {each.id}: {each.error}" for each in outcomes) or "none was reachable"

@@ -1,0 +1,3 @@
+from baton_launcher.cli import main
+
+main()

@@ -1,0 +1,36 @@
+"""The entry point. A user's mistake ends in one line; only Baton's own get a traceback."""
+
+import os
+import sys
+import traceback
+
+import typer
+
+from baton.errors import BatonError, one_line
+from baton_launcher import fleet_commands, lifetime, service_commands
+
+app = typer.Typer(
+    help="Reinforcement learning on language models, without stopping generation for training.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _group in (fleet_commands, service_commands):
+    app.add_typer(_group.commands)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="baton")
+    except (BatonError, ValueError, OSError) as error:
+        if os.environ.get("BATON_TRACEBACK"):
+            traceback.print_exc()
+        print(lifetime.ERROR_PREFIX + one_line(error), file=sys.stderr)
+        lifetime.leave(1)
+    except SystemExit as end:
+        lifetime.leave(end.code if isinstance(end.code, int) else 0)
+    except Exception:
+        traceback.print_exc()
+        lifetime.leave(70)

@@ -1,0 +1,66 @@
+"""Commands that act on a running fleet."""
+
+import asyncio
+import json
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from baton import wire
+from baton.clients.coordinator import fleet_status
+from baton.types import Interrupt
+from baton_launcher.service_commands import Coordinator
+
+commands = typer.Typer()
+
+
+@commands.command()
+def push(
+    model: Annotated[str, typer.Argument(help="A folder or a Hugging Face name.")],
+    coordinator: Coordinator,
+    global_steps: Annotated[int | None, typer.Option(help="The label for these weights.")] = None,
+    interrupt: Annotated[str, typer.Option(help="abort, keep or drain.")] = "abort",
+    transport: Annotated[str, typer.Option(help="auto, nccl, gloo or grpc.")] = "auto",
+) -> None:
+    """Publish a saved model's weights to every replica."""
+    Interrupt.parse(interrupt)
+    from baton.models import load_model
+    from baton.weights.publisher import WeightPublisher
+
+    with WeightPublisher(coordinator, transport) as publisher:
+        report = publisher.update_weights(load_model(model), global_steps, interrupt)
+    print(f"version {report.version}: sent {report.bytes_sent / 1e6:.1f} MB over {report.transport}")
+    for replica in report.replicas:
+        timing = f"staged in {replica.stage_seconds:.2f} s, paused for {replica.pause_seconds:.2f} s"
+        print(f"  {replica.id} {replica.outcome}: {replica.error or timing}")
+    for address in report.unacknowledged_balancers:
+        print(f"  balancer {address} did not acknowledge it")
+
+
+@commands.command()
+def status(
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="ADDR", help="Default: that of the latest `baton up` under runs/.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Show the fleet: its version, and each replica's state and load."""
+    from baton_launcher.run_addresses import latest_coordinator
+
+    fleet = wire.to_dict(asyncio.run(fleet_status(coordinator or latest_coordinator())))
+    if as_json:
+        print(json.dumps(fleet, indent=2))
+        return
+    print(f"version {fleet['version']}, global_steps {json.dumps(fleet['global_steps'])}")
+    if fleet["needs_publish"]:
+        print("no replica holds this version; nothing is served until weights are published again")
+    for role in ("balancers", "trainers"):
+        print(f"{role}: {', '.join(fleet[role]) or 'none'}")
+    columns = ("id", "state", "version", "global_steps", "in_flight", "engine")
+    table = Table(*columns, box=None, pad_edge=False)
+    for replica in fleet["replicas"]:
+        table.add_row(*(Text("-" if replica[column] is None else str(replica[column])) for column in columns))
+    Console().print(table)

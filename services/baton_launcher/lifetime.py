@@ -1,0 +1,61 @@
+"""How a `baton` process starts and ends: logs, signals, one-line errors, and no process left behind."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+from baton.process.reaper import reap_descendants_on_exit
+from baton.timeouts import timeouts
+
+ERROR_PREFIX = "baton: error: "
+
+
+def run(work: Coroutine[Any, Any, None], *, spawns: bool = False, service: bool = True) -> None:
+    """The first SIGINT or SIGTERM cancels `work`, which may clean up; a second ends the process at once.
+
+    For a service, being stopped is success. For a job it is not.
+    """
+    try:
+        timeouts()
+    except ValueError:
+        work.close()
+        raise
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("baton", "baton_balancer", "baton_coordinator", "baton_rollout", "baton_trainer"):
+        logging.getLogger(package).setLevel(logging.INFO if service else logging.WARNING)
+    if spawns:
+        reap_descendants_on_exit()
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+    received: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        if received:
+            leave(128 + number)
+        received.append(number)
+        loop.call_soon_threadsafe(task.cancel)
+
+    def take_signals() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+
+    take_signals()
+    # Only for its wake-up pipe: a signal may land on another thread while the loop sleeps.
+    loop.add_signal_handler(signal.SIGWINCH, lambda: None)
+    try:
+        loop.run_until_complete(task)
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        leave(0 if service else 128 + received[0])
+
+
+def leave(status: int) -> NoReturn:
+    """Exits without waiting for threads, since one may be stuck in a load or a dead collective."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

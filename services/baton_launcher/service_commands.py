@@ -1,0 +1,77 @@
+"""Commands that run one service. Each imports only what it runs, so the light ones load no torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from baton.addresses import ANY_LOOPBACK_PORT
+from baton_launcher import lifetime
+
+commands = typer.Typer()
+
+Coordinator = Annotated[str, typer.Option(metavar="ADDR", help="The coordinator's host:port.")]
+Grpc = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for gRPC. Port 0 is any free one.")]
+Http = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for HTTP. Port 0 is any free one.")]
+Advertise = Annotated[str | None, typer.Option(metavar="HOST", help="The host that peers dial.")]
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or an example's name.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key.path=value ...]", show_default=False)]
+
+
+@commands.command()
+def coordinator(grpc: Grpc = ANY_LOOPBACK_PORT) -> None:
+    """Run the coordinator: membership and the update protocol."""
+    from baton_coordinator.server import serve
+
+    lifetime.run(serve(grpc))
+
+
+@commands.command()
+def balancer(
+    coordinator: Coordinator,
+    http: Http = ANY_LOOPBACK_PORT,
+    grpc: Grpc = ANY_LOOPBACK_PORT,
+    advertise: Advertise = None,
+) -> None:
+    """Run a balancer: routing, resume and failover."""
+    from baton_balancer.server import serve
+
+    lifetime.run(serve(coordinator, grpc, http, advertise))
+
+
+@commands.command()
+def rollout(
+    model: Annotated[str, typer.Option(help="A folder or a Hugging Face name.")],
+    coordinator: Annotated[str | None, typer.Option(metavar="ADDR", help="Without it, serve alone.")] = None,
+    engine: Annotated[str, typer.Option(help="auto, vllm or transformers.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    max_model_len: Annotated[int | None, typer.Option(help="Default: the model's context.")] = None,
+    default_max_tokens: Annotated[int | None, typer.Option(help="For requests without max_tokens.")] = None,
+    tensor_parallel_size: int = 1,
+    vllm: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A vLLM option. Repeatable.")] = None,
+    store_dir: Annotated[Path | None, typer.Option(help="Keep snapshots in files here, not in memory.")] = None,
+    grpc: Grpc = ANY_LOOPBACK_PORT,
+    http: Http = ANY_LOOPBACK_PORT,
+    advertise: Advertise = None,
+    replica_id: Annotated[str | None, typer.Option("--id", help="Unique in the fleet. Default: random.")] = None,
+) -> None:
+    """Run one replica."""
+    from baton_launcher.overrides import parse_overrides, validated
+    from baton_rollout.config import ReplicaConfig
+
+    settings = {
+        "engine": engine,
+        "dtype": dtype,
+        "max_model_len": max_model_len,
+        "default_max_tokens": default_max_tokens,
+        "tensor_parallel_size": tensor_parallel_size,
+        "vllm": parse_overrides(vllm or ()),
+        "store_dir": store_dir,
+    }
+    config = validated(ReplicaConfig, settings)
+    from baton_rollout.server import serve
+
+    serving = serve(
+        model, config, coordinator=coordinator, grpc=grpc, http=http, advertise=advertise, replica_id=replica_id
+    )
+    lifetime.run(serving, spawns=True)

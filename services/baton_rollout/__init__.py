@@ -1,0 +1,1 @@
+"""One replica: an engine, a store of snapshots, and the HTTP and gRPC listeners."""

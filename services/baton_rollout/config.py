@@ -1,0 +1,38 @@
+"""A replica's settings."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt, field_validator
+
+# Baton's guarantees rest on these, or they have a setting of their own.
+_RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls"}
+
+
+class ReplicaConfig(BaseModel, extra="forbid"):
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_model_len: PositiveInt | None = None
+    default_max_tokens: PositiveInt | None = None
+    tensor_parallel_size: PositiveInt = 1
+    # Passed to vLLM's `AsyncEngineArgs`.
+    vllm: dict[str, Any] = Field(default_factory=dict)
+    # Keeps the two snapshots in files here, not in memory.
+    store_dir: Path | None = None
+
+    @field_validator("vllm")
+    @classmethod
+    def _not_reserved(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if reserved := sorted(options.keys() & _RESERVED_OPTIONS):
+            raise ValueError(f"{reserved[0]} is set by Baton")
+        return options
+
+    @property
+    def vllm_options(self) -> dict[str, Any]:
+        return {"tensor_parallel_size": self.tensor_parallel_size, **self.vllm}
+
+    @property
+    def gpus(self) -> int:
+        """How many one replica takes, where there are any."""
+        sizes = [self.vllm_options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")]
+        return int(sizes[0] * sizes[1] * sizes[2])

@@ -1,0 +1,100 @@
+"""The one interface that every engine offers, and the choice between them.
+
+An engine samples tokens and names the version that made them. Text, stop strings, labels and
+resumption are the replica's work, so they are the same on every engine.
+"""
+
+import importlib.metadata
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from baton_rollout.config import ReplicaConfig
+
+if TYPE_CHECKING:
+    from baton.weights.buffers import SharedBuffer
+    from baton_rollout.served_model import ServedModel
+    from baton_rollout.store import Snapshot
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    id: int
+    token_ids: list[int]
+    max_tokens: int
+    # Until this many, neither `stop_ids` nor the model's EOS can be sampled.
+    min_tokens: int
+    stop_ids: frozenset[int]
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int | None
+
+
+class EngineListener(Protocol):
+    """Called on the event loop. News of a cancelled request may still arrive."""
+
+    def on_tokens(self, request_id: int, token_ids: list[int], log_probs: list[float], version: int) -> None: ...
+
+    def on_request_failed(self, request_id: int, cause: str, invalid: bool) -> None:
+        """`invalid`: the request is at fault, and would fail anywhere."""
+
+
+class Engine(Protocol):
+    @property
+    def failure(self) -> str | None:
+        """Why the engine died, if it did."""
+
+    async def start(self) -> None:
+        """Loads the model's own weights, as version 0."""
+
+    def submit(self, request: EngineRequest) -> None:
+        """Never uses cached state of an earlier version than the one loaded now."""
+
+    def cancel(self, request_id: int) -> None: ...
+
+    async def pause(self) -> None:
+        """Returns when no step runs. Requests keep their KV cache."""
+
+    async def load(self, snapshot: "Snapshot") -> None:
+        """Only while paused. After a failure the engine is fit only for `close`."""
+
+    async def resume(self) -> None: ...
+
+    async def close(self) -> None:
+        """Works on a dead or frozen engine too."""
+
+
+def choose_engine(config: ReplicaConfig) -> str:
+    builds = importlib.metadata.packages_distributions().get("vllm", [])
+    if not builds:
+        obstacle = "vLLM is not installed (it comes with the `vllm` extra)"
+    elif not torch.cuda.is_available() and not any("cpu" in b + importlib.metadata.version(b) for b in builds):
+        obstacle = "this vLLM is built for CUDA, and no GPU is visible"
+    else:
+        obstacle = None
+    if config.engine == "vllm" and obstacle:
+        raise ValueError(f"engine vllm cannot run: {obstacle}")
+    engine = config.engine if config.engine != "auto" else "transformers" if obstacle else "vllm"
+    if engine == "transformers" and config.gpus > 1:
+        raise ValueError("tensor_parallel_size above 1 needs engine vllm")
+    if config.engine == "auto":
+        log.info("engine auto picked %s%s", engine, f": {obstacle}" if obstacle else "")
+    return engine
+
+
+def create_engine(
+    name: str, model: "ServedModel", config: ReplicaConfig, slots: "Sequence[SharedBuffer]", listener: EngineListener
+) -> Engine:
+    if name == "vllm":
+        from baton_rollout.engines.vllm_engine import VllmEngine
+
+        return VllmEngine(model, config, slots, listener)
+    from baton_rollout.engines.embedded import EmbeddedEngine
+
+    return EmbeddedEngine(model, listener)

@@ -1,0 +1,65 @@
+"""The embedded engine's running batch: one KV cache, padded on the left, that rows join and leave."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+from transformers import DynamicCache
+
+
+class KvBatch:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # Made without the config, it keeps every position in every layer; sliding windows are masked.
+        self._cache = DynamicCache()
+        self._mask = torch.zeros(0, 0, dtype=torch.long, device=model.device)
+
+    def add(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Appends a row for each prompt, and returns their logits. Equal prompts are computed once."""
+        distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        width = max(map(len, distinct))
+        token_ids = self._mask.new_tensor([[0] * (width - len(each)) + list(each) for each in distinct])
+        mask = self._mask.new_tensor([[0] * (width - len(each)) + [1] * len(each) for each in distinct])
+        cache = DynamicCache()
+        logits = self._forward(token_ids, mask, cache)
+        rows = self._mask.new_tensor([distinct[tuple(prompt)] for prompt in prompts])
+        cache.batch_select_indices(rows)
+        if len(self._mask):
+            for old, new in zip(self._cache.layers, cache.layers, strict=True):
+                new.keys, new.values = _stack(old.keys, new.keys, -2), _stack(old.values, new.values, -2)
+        self._cache, self._mask = cache, _stack(self._mask, mask[rows], -1)
+        return logits[rows]
+
+    def step(self, last_tokens: Sequence[int]) -> torch.Tensor:
+        self._mask = pad(self._mask, (0, 1), value=1)
+        return self._forward(self._mask.new_tensor(last_tokens)[:, None], self._mask, self._cache)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if not rows:
+            self._cache, self._mask = DynamicCache(), self._mask[:0, :0]
+            return
+        index = self._mask.new_tensor(rows)
+        width = int(self._mask[index].sum(-1).max())
+        self._mask = self._mask[index, -width:]
+        for layer in self._cache.layers:
+            layer.keys, layer.values = layer.keys[index, :, -width:], layer.values[index, :, -width:]
+
+    def _forward(self, token_ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -token_ids.shape[1] :]
+        output = self._model(
+            input_ids=token_ids,
+            attention_mask=mask,
+            position_ids=positions,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits
+
+
+def _stack(upper: torch.Tensor, lower: torch.Tensor, time_axis: int) -> torch.Tensor:
+    width = max(upper.shape[time_axis], lower.shape[time_axis])
+    inner = (0, 0) * (-time_axis - 1)
+    return torch.cat([pad(part, (*inner, width - part.shape[time_axis], 0)) for part in (upper, lower)])

@@ -1,0 +1,160 @@
+"""The embedded engine: continuous batching over a transformers model.
+
+One thread owns the model. It runs commands between steps, so a pause or a load never meets a half-done one.
+"""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from baton import models
+from baton.errors import one_line
+from baton_rollout.engines import EngineListener, EngineRequest
+from baton_rollout.engines.batch import KvBatch
+from baton_rollout.engines.sampling import Row, sample
+from baton_rollout.served_model import ServedModel
+from baton_rollout.store import Snapshot
+
+log = logging.getLogger(__name__)
+
+MAX_ROWS = 64
+_PREFILL_TOKENS = 2048
+
+
+class EmbeddedEngine:
+    def __init__(self, served: ServedModel, listener: EngineListener) -> None:
+        self.failure: str | None = None
+        self._served = served
+        self._listener = listener
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="baton-engine", daemon=True)
+        self._closed = False
+        # The rest belongs to the thread.
+        self._model: Any = None
+        self._batch: KvBatch | None = None
+        self._version = 0
+        self._paused = False
+        self._waiting: dict[int, Row] = {}
+        self._rows: list[Row] = []
+        self._live: set[int] = set()
+
+    async def start(self) -> None:
+        self._thread.start()
+        await self._call(self._load_model)
+
+    def submit(self, request: EngineRequest) -> None:
+        self._commands.put(lambda: self._waiting.update({request.id: Row(request)}))
+
+    def cancel(self, request_id: int) -> None:
+        self._commands.put(lambda: self._waiting.pop(request_id, None) or self._live.discard(request_id))
+
+    async def pause(self) -> None:
+        await self._call(lambda: setattr(self, "_paused", True))
+
+    async def load(self, snapshot: Snapshot) -> None:
+        await self._call(lambda: self._load_snapshot(snapshot))
+
+    async def resume(self) -> None:
+        await self._call(lambda: setattr(self, "_paused", False))
+
+    async def close(self) -> None:
+        self._closed = True
+        self._commands.put(lambda: None)
+        if self._thread.is_alive():
+            await asyncio.to_thread(self._thread.join, 2)  # A stalled thread cannot be ended, only left.
+
+    async def _call(self, command: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                command()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        self._commands.put(run)
+        await asyncio.wrap_future(done)
+
+    @torch.no_grad()
+    def _run(self) -> None:
+        while not self._closed:
+            idle = self._paused or self.failure or not (self._rows or self._waiting)
+            if idle or not self._commands.empty():
+                self._commands.get()()
+                continue
+            try:
+                self._step()
+            except Exception as error:
+                log.exception("the embedded engine failed")
+                self.failure = one_line(error)
+        self._model = self._batch = None
+
+    def _step(self) -> None:
+        assert self._batch is not None
+        running = [index for index, row in enumerate(self._rows) if row.request.id in self._live]
+        if len(running) < len(self._rows):
+            self._batch.keep(running)
+            self._rows = [self._rows[index] for index in running]
+        if self._rows:
+            self._emit(self._rows, self._batch.step([row.sampled[-1] for row in self._rows]))
+        if joining := self._take_waiting():
+            self._rows += joining
+            self._live.update(row.request.id for row in joining)
+            self._emit(joining, self._batch.add([row.request.token_ids for row in joining]))
+
+    def _take_waiting(self) -> list[Row]:
+        joining: list[Row] = []
+        prompts: set[tuple[int, ...]] = set()
+        for row in list(self._waiting.values())[: MAX_ROWS - len(self._rows)]:
+            prompts.add(tuple(row.request.token_ids))
+            if joining and len(prompts) * max(map(len, prompts)) > _PREFILL_TOKENS:
+                break
+            joining.append(self._waiting.pop(row.request.id))
+        return joining
+
+    def _emit(self, rows: list[Row], logits: torch.Tensor) -> None:
+        log_probs = sample(logits, rows, self._served.eos_ids)
+        self._live.difference_update(row.request.id for row in rows if row.finished)
+        news = [(row.request.id, [row.sampled[-1]], [value]) for row, value in zip(rows, log_probs, strict=True)]
+        version = self._version
+
+        def deliver() -> None:
+            for request_id, token_ids, values in news:
+                self._listener.on_tokens(request_id, token_ids, values, version)
+
+        with contextlib.suppress(RuntimeError):  # The loop closed while this step ran.
+            self._loop.call_soon_threadsafe(deliver)
+
+    def _load_model(self) -> None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._model = models.load_model(self._served.name, self._served.dtype).to(device).eval()
+        self._batch = KvBatch(self._model)
+        try:
+            self._batch.add([[0, 0]])
+            self._batch.step([0])
+            self._batch.keep([])
+        except Exception as error:
+            message = f"engine transformers cannot run {self._served.name!r} ({one_line(error)}); use vllm"
+            raise ValueError(message) from error
+
+    def _load_snapshot(self, snapshot: Snapshot) -> None:
+        tensors = dict(self._served.layout.tensors(snapshot.slot.array, aliases=False))
+        own = self._model.state_dict(keep_vars=True)
+        if not all(name in own and own[name].shape == tensor.shape for name, tensor in tensors.items()):
+            # Saved names differ from those in memory, as with fused experts: let transformers convert.
+            tensors = type(self._model).from_pretrained(
+                None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype
+            ).state_dict()
+        for name, tensor in tensors.items():
+            own[name].copy_(tensor)
+        self._version = snapshot.info.version

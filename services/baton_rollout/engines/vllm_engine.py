@@ -1,0 +1,174 @@
+"""The vLLM engine, through `AsyncLLM`.
+
+The engine core stamps each step with the weight version, and tokens are split by those stamps, so spans are
+exact however late an output arrives. Each version has its own cache salt, so none sees another's prefix cache.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+import torch
+
+from baton import tasks
+from baton.errors import one_line
+from baton.weights.buffers import SharedBuffer
+from baton_rollout.config import ReplicaConfig
+from baton_rollout.engines import EngineListener, EngineRequest
+from baton_rollout.served_model import ServedModel
+from baton_rollout.store import Snapshot
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # A replica lies on one node.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork would inherit gRPC's threads half-made.
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_CPU_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A lone worker then runs inside the engine core.
+}
+_SHUTDOWN_SECONDS = 3
+
+
+class VllmEngine:
+    def __init__(
+        self, served: ServedModel, config: ReplicaConfig, slots: Sequence[SharedBuffer], listener: EngineListener
+    ) -> None:
+        self._served = served
+        self._config = config
+        self._slots = slots
+        self._listener = listener
+        self._llm: Any = None
+        self._version = 0
+        self._requests: dict[int, asyncio.Task[None]] = {}
+
+    @property
+    def failure(self) -> str | None:
+        return "vLLM's engine core died" if self._llm is not None and self._llm.errored else None
+
+    async def start(self) -> None:
+        self._llm = await tasks.in_daemon_thread(self._build)
+        manifest = self._served.layout.to_manifest().SerializeToString()
+        paths = [slot.path for slot in self._slots]
+        await self._llm.collective_rpc("baton_attach", args=(manifest, paths, self._config.store_dir is None))
+        await self._llm.update_weight_version("0")
+
+    def submit(self, request: EngineRequest) -> None:
+        task = self._requests[request.id] = asyncio.create_task(self._generate(request, self._version))
+        task.add_done_callback(lambda _: self._requests.pop(request.id))
+
+    def cancel(self, request_id: int) -> None:
+        if task := self._requests.get(request_id):
+            task.cancel()
+
+    async def pause(self) -> None:
+        # Not `pause_generation`, which adds a 20 ms sleep that the version stamps make needless.
+        await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
+
+    async def load(self, snapshot: Snapshot) -> None:
+        await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path,))
+        await self._llm.update_weight_version(str(snapshot.info.version))
+        self._version = snapshot.info.version
+
+    async def resume(self) -> None:
+        await self._llm.resume_generation()
+
+    async def close(self) -> None:
+        llm, self._llm = self._llm, None
+        processes = _engine_processes()
+        await tasks.cancel(*self._requests.values())
+        if llm is not None:
+            await tasks.in_daemon_thread(lambda: llm.shutdown(_SHUTDOWN_SECONDS))
+        for process in processes:  # A frozen worker ignores the shutdown and would keep its GPU.
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def _build(self) -> Any:
+        on_cpu = not torch.cuda.is_available()
+        for name, value in (_ENVIRONMENT | (_CPU_ENVIRONMENT if on_cpu else {})).items():
+            os.environ.setdefault(name, value)
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+        if unknown := sorted(self._config.vllm.keys() - known):
+            raise ValueError(f"vLLM has no option {unknown[0]!r}")
+        options = {
+            "enforce_eager": on_cpu,
+            "disable_log_stats": True,
+            "seed": int.from_bytes(os.urandom(3)),  # With vLLM's fixed default, replicas would sample alike.
+            **self._config.vllm_options,
+            "model": self._served.name,
+            "dtype": str(self._served.dtype).removeprefix("torch."),
+            "max_model_len": self._served.max_len,
+            "logprobs_mode": "processed_logprobs",
+            "worker_extension_cls": "baton_rollout.engines.vllm_worker.SnapshotLoader",
+        }
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
+
+    async def _generate(self, request: EngineRequest, version: int) -> None:
+        from vllm.exceptions import VLLMClientError
+
+        llm, name, finished = self._llm, str(request.id), False
+        prompt = {"type": "token", "prompt_token_ids": request.token_ids, "cache_salt": f"v{version}"}
+        try:
+            outputs = await llm.add_request(name, prompt, _sampling_params(request))
+            # The public `weight_versions` is made from this list, but only once the request has ended.
+            stamps = llm.output_processor.request_states[outputs.request_id].weight_version_starts
+            delivered = 0
+            while not finished:
+                output = await outputs.get()
+                finished, [completion] = output.finished, output.outputs
+                self._deliver(request.id, completion, stamps, delivered)
+                delivered += len(completion.token_ids)
+            if completion.finish_reason not in ("stop", "length"):
+                self._listener.on_request_failed(request.id, f"vLLM ended it with {completion.finish_reason!r}", False)
+        except Exception as error:
+            if not llm.errored:  # Else the replica hands every request back when it restarts the engine.
+                self._listener.on_request_failed(request.id, one_line(error), isinstance(error, VLLMClientError))
+        finally:
+            if not finished and not llm.errored:
+                await llm.abort(name)
+
+    def _deliver(self, request_id: int, completion: Any, stamps: list[tuple[str, int]], delivered: int) -> None:
+        token_ids = list(completion.token_ids)
+        log_probs = [top[token].logprob for token, top in zip(token_ids, completion.logprobs or (), strict=True)]
+        starts = [max(start - delivered, 0) for _, start in stamps]
+        for (version, _), start, end in zip(stamps, starts, [*starts[1:], len(token_ids)], strict=False):
+            if token_ids[start:end]:
+                self._listener.on_tokens(request_id, token_ids[start:end], log_probs[start:end], int(version))
+
+
+def _sampling_params(request: EngineRequest) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        min_tokens=request.min_tokens,
+        stop_token_ids=sorted(request.stop_ids),
+        ignore_eos=True,  # `stop_ids` holds the EOS ids, if they count.
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=request.top_k,
+        seed=request.seed,
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _engine_processes() -> list[psutil.Process]:
+    """Our descendants that vLLM started, by the titles that it gives them."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.name().startswith("VLLM::"):
+                found.append(process)
+    return found

@@ -1,0 +1,34 @@
+"""Runs inside each vLLM worker, as a worker extension: loads a snapshot from the replica's shared memory."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from baton.v1 import weights_pb2
+from baton.weights.buffers import Bytes, map_bytes, page_lock
+from baton.weights.layout import Layout
+
+
+@functools.cache
+def _slot(path: str) -> Bytes:
+    with Path(path).open("r+b") as file:
+        return map_bytes(file.fileno())
+
+
+class SnapshotLoader:
+    """vLLM mixes this into its Worker, hence the prefixed names."""
+
+    reload_weights: Any
+
+    def baton_attach(self, manifest: bytes, slots: list[str], lock_pages: bool) -> None:
+        self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
+        if lock_pages and torch.cuda.is_available():
+            for path in slots:
+                page_lock(_slot(path))
+
+    def baton_load(self, slot: str) -> None:
+        self.reload_weights(weights_iterator=self._baton_layout.tensors(_slot(slot)), is_checkpoint_format=True)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()

@@ -1,0 +1,104 @@
+"""How requests reach a replica: on a balancer's stream, or directly, through a dispatcher of its own."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from baton import rpc, tasks
+from baton.errors import BatonError, Code
+from baton.serving.call import Call
+from baton.serving.dispatcher import Dispatcher
+from baton.serving.front import RolloutService
+from baton.timeouts import timeouts
+from baton.types import ReplicaState
+from baton.v1 import common_pb2, rollout_pb2
+from baton_rollout.replica import Replica
+
+
+class DirectFront:
+    """A fleet of one, so that direct callers are resumed as a balancer's are."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.dispatcher = Dispatcher(self)
+        self._replica = replica
+
+    @property
+    def id(self) -> str:
+        return self._replica.identity.id
+
+    async def wake_on_changes(self) -> None:
+        while True:
+            await self._replica.changed.next(None)
+            self.dispatcher.on_backends_changed()
+
+    def choose(self, call: Call) -> "DirectFront | None":
+        status = self._replica.status()
+        if status.state == ReplicaState.DRAINING:
+            raise BatonError(self.explain_wait(), Code.UNREACHABLE)
+        if status.state != ReplicaState.SERVING:
+            return None
+        if status.version < call.min_version and not status.paused:
+            message = f"replica {self.id} holds version {status.version}, below min_version {call.min_version}"
+            raise BatonError(message, Code.STALE_REPLICA)
+        return self
+
+    def start(self, attempt: rollout_pb2.Attempt) -> None:
+        self._replica.jobs.start(attempt, self._report)
+
+    def cancel(self, attempt_id: int) -> None:
+        self._replica.jobs.cancel(attempt_id, self._report)
+
+    def can_serve(self) -> bool:
+        return self._replica.state is ReplicaState.SERVING
+
+    def explain_wait(self) -> str:
+        return f"replica {self.id} is {self._replica.state}"
+
+    def fleet_status(self) -> common_pb2.FleetStatus:
+        jobs = self._replica.jobs
+        return common_pb2.FleetStatus(
+            version=jobs.version, global_steps=jobs.global_steps, replicas=[self._replica.status()]
+        )
+
+    def _report(self, progress: rollout_pb2.Progress) -> None:
+        asyncio.get_running_loop().call_soon(self.dispatcher.on_progress, progress)
+
+
+class ReplicaRolloutService(RolloutService):
+    def __init__(self, front: DirectFront, replica: Replica) -> None:
+        super().__init__(front)
+        self._replica = replica
+
+    async def Stream(self, frames: AsyncIterator[rollout_pb2.BalancerFrame], context: rpc.Context) -> None:
+        replica, outbox = self._replica, list[rollout_pb2.Progress]()
+        has_mail = asyncio.Event()
+
+        def sink(progress: rollout_pb2.Progress) -> None:
+            outbox.append(progress)
+            has_mail.set()
+
+        async def read() -> None:
+            async for frame in frames:
+                for attempt in frame.starts:
+                    replica.jobs.start(attempt, sink)
+                for attempt_id in frame.cancels:
+                    replica.jobs.cancel(attempt_id, sink)
+
+        async def beat() -> None:
+            while True:
+                has_mail.set()
+                await replica.changed.next(timeouts().heartbeat_interval)
+
+        async def write() -> None:
+            draining = False
+            while not draining:
+                await has_mail.wait()
+                has_mail.clear()
+                frame = rollout_pb2.ReplicaFrame(status=replica.status(), progress=outbox)
+                outbox.clear()
+                draining = frame.status.state == ReplicaState.DRAINING
+                await context.write(frame)
+
+        try:
+            await tasks.race(read(), beat(), write())
+        finally:
+            replica.jobs.cancel_all(sink)

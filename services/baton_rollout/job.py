@@ -1,0 +1,107 @@
+"""One attempt on this replica: a checked request, and the rules that end it.
+
+Budget, `min_tokens`, stop strings and the seed all count from the start of the response, not of the attempt.
+"""
+
+import math
+from collections.abc import Callable
+
+import xxhash
+
+from baton import models
+from baton.request import GenerateRequest
+from baton.v1.rollout_pb2 import Progress
+from baton_rollout.engines import EngineRequest
+from baton_rollout.served_model import ServedModel
+from baton_rollout.text import TextStream
+
+Sink = Callable[[Progress], None]
+
+# vLLM raises any lower temperature to this, short of 0.
+_MIN_TEMPERATURE = 0.01
+
+
+class Job:
+    def __init__(self, attempt: int, request: GenerateRequest, model: ServedModel, sink: Sink) -> None:
+        """Raises ValueError if the model cannot serve the request."""
+        self.attempt = attempt
+        self.sink = sink
+        self.min_version = request.min_version
+        self.tokenized_here = not request.prompt_ids
+        self.prompt_ids = request.prompt_ids or models.encode_prompt(
+            model.tokenizer, request.prompt or [message.model_dump() for message in request.messages or ()]
+        )
+        self.engine_id: int | None = None
+        self.cache_version = 0  # The version that began its KV cache.
+        self.has_tokens = False
+        self._params = params = request.sampling_params
+        self._earlier = request.generated_ids
+        self._count = len(self._earlier)
+        self._vocab_size = model.vocab_size
+        self._max_tokens = _checked_budget(request, self.prompt_ids, model)
+        self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
+        self._text = TextStream(model.tokenizer, params.stop)
+        for token in self._earlier:
+            self._text.feed(token)
+
+    @property
+    def spent(self) -> bool:
+        return self._count >= self._max_tokens
+
+    def engine_request(self, engine_id: int) -> EngineRequest:
+        assert not self.has_tokens
+        params, seed = self._params, self._params.seed
+        if seed is not None and self._earlier:  # Or the continuation would replay the first random numbers.
+            seed = xxhash.xxh3_64_intdigest(f"{seed}/{self._count}".encode())
+        return EngineRequest(
+            id=engine_id,
+            token_ids=self.prompt_ids + self._earlier,
+            max_tokens=self._max_tokens - self._count,
+            min_tokens=max(params.min_tokens - self._count, 0),
+            stop_ids=self._stop_ids,
+            temperature=params.temperature and max(params.temperature, _MIN_TEMPERATURE),
+            top_p=params.top_p,
+            top_k=params.top_k if params.top_k < self._vocab_size else 0,
+            seed=None if seed is None else seed % 2**63,  # To vLLM, -1 means no seed.
+        )
+
+    def advance(self, token_ids: list[int], log_probs: list[float], progress: Progress) -> None:
+        """Adds tokens to `progress`, up to and including one that ends the response."""
+        self.has_tokens = True
+        for token, log_prob in zip(token_ids, log_probs, strict=True):
+            if not math.isfinite(log_prob):
+                progress.end, progress.error = Progress.HANDED_BACK, "the model's logits are not finite"
+                return
+            self._count += 1
+            progress.token_ids.append(token)
+            if self._params.logprobs:
+                progress.log_probs.append(log_prob)
+            text, trim = self._text.feed(token)
+            progress.text += text
+            if trim and self._count > self._params.min_tokens:
+                progress.end, progress.trim = Progress.STOP, trim
+                return
+            if token in self._stop_ids or self.spent:
+                progress.end = Progress.STOP if token in self._stop_ids else Progress.LENGTH
+                progress.text += self._text.flush()
+                return
+
+
+def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: ServedModel) -> int:
+    params = request.sampling_params
+    fields = {"prompt_ids": prompt_ids, "generated_ids": request.generated_ids, "stop_token_ids": params.stop_token_ids}
+    for field, token_ids in fields.items():
+        if (largest := max(token_ids, default=0)) >= model.vocab_size:
+            raise ValueError(f"{field}: token id {largest} is outside the vocabulary of {model.vocab_size}")
+    if not prompt_ids:
+        raise ValueError("prompt: it has no tokens")
+    room = model.max_len - len(prompt_ids)
+    if room < 1:
+        raise ValueError(f"prompt: its {len(prompt_ids)} tokens leave no room in a context of {model.max_len}")
+    budget = params.max_tokens or min(model.default_max_tokens or room, room)
+    if budget > room:
+        raise ValueError(f"max_tokens: {budget} after a prompt of {len(prompt_ids)} exceeds the context of {model.max_len}")
+    for field, count in {"generated_ids": len(request.generated_ids), "min_tokens": params.min_tokens}.items():
+        if count > budget:
+            raise ValueError(f"{field}: {count} tokens are more than max_tokens, {budget}")
+    return budget

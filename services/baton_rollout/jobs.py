@@ -1,0 +1,154 @@
+"""The attempts on a replica, between their callers and the engine.
+
+Every attempt gets exactly one ending. While admission is closed, new ones are held, not refused.
+"""
+
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+from baton import tasks, wire
+from baton.errors import BatonError
+from baton.v1 import rollout_pb2
+from baton.v1.rollout_pb2 import Progress
+from baton_rollout.engines import Engine
+from baton_rollout.job import Job, Sink
+from baton_rollout.served_model import ServedModel
+
+# Tokens can arrive just after the next version is loaded, never several versions late.
+_LABELS_KEPT = 8
+
+
+class Jobs:
+    def __init__(self, model: ServedModel, refusal: Callable[[], str | None]) -> None:
+        """`refusal` says why the replica takes no requests now, if it does not."""
+        self.version = 0
+        self.decoding = 0
+        self.changed = tasks.Signal()
+        self.last_progress = time.monotonic()
+        self._model = model
+        self._refusal = refusal
+        self._labels: OrderedDict[int, int | None] = OrderedDict({0: None})
+        self._engine: Engine | None = None  # None while admission is closed.
+        self._jobs: dict[tuple[Sink, int], Job] = {}
+        self._running: dict[int, tuple[Job, Engine]] = {}
+        self._engine_ids = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def admitting(self) -> bool:
+        return self._engine is not None
+
+    @property
+    def global_steps(self) -> int | None:
+        return self._labels[self.version]
+
+    def start(self, attempt: rollout_pb2.Attempt, sink: Sink) -> None:
+        if cause := self._refusal():
+            sink(Progress(attempt=attempt.id, end=Progress.HANDED_BACK, error=cause))
+            return
+        try:
+            job = Job(attempt.id, wire.decode_request(attempt.request), self._model, sink)
+        except (BatonError, ValueError) as error:
+            sink(Progress(attempt=attempt.id, end=Progress.INVALID, error=str(error)))
+            return
+        self.cancel(attempt.id, sink)
+        self._jobs[sink, attempt.id] = job
+        if self._engine is not None:
+            self._admit(job, self._engine)
+
+    def cancel(self, attempt_id: int, sink: Sink) -> None:
+        if job := self._jobs.pop((sink, attempt_id), None):
+            self._withdraw(job)
+
+    def cancel_all(self, sink: Sink) -> None:
+        for job in [job for job in self._jobs.values() if job.sink == sink]:
+            self.cancel(job.attempt, sink)
+
+    def close_admission(self) -> None:
+        self._engine = None
+
+    def open_admission(self, engine: Engine, version: int, global_steps: int | None) -> None:
+        self._engine, self.version, self.last_progress = engine, version, time.monotonic()
+        self._labels[version] = global_steps
+        if len(self._labels) > _LABELS_KEPT:
+            self._labels.popitem(last=False)
+        for job in [job for job in self._jobs.values() if job.engine_id is None]:
+            self._admit(job, engine)
+
+    def interrupt_running(self) -> None:
+        for job, _ in list(self._running.values()):
+            self._end(job, self._progress(job, self.version, end=Progress.INTERRUPTED))
+
+    def hold_those_without_tokens(self) -> None:
+        """They start again after the load, and so owe nothing to the old weights."""
+        for job, _ in list(self._running.values()):
+            if not job.has_tokens:
+                self._withdraw(job)
+
+    def hand_back_all(self, cause: str) -> None:
+        for job in list(self._jobs.values()):
+            self._hand_back(job, cause)
+
+    def on_tokens(self, request_id: int, token_ids: list[int], log_probs: list[float], version: int) -> None:
+        self.last_progress = time.monotonic()
+        if request_id not in self._running:
+            return
+        job, _ = self._running[request_id]
+        progress = self._progress(job, version)
+        progress.stale_kv = version != job.cache_version
+        self.decoding += not job.has_tokens
+        job.advance(token_ids, log_probs, progress)
+        if progress.end:
+            self._end(job, progress)
+        else:
+            job.sink(progress)
+
+    def on_request_failed(self, request_id: int, cause: str, invalid: bool) -> None:
+        if request_id in self._running:
+            job, _ = self._running[request_id]
+            end = Progress.INVALID if invalid else Progress.HANDED_BACK
+            self._end(job, Progress(attempt=job.attempt, end=end, error=cause))
+
+    def _admit(self, job: Job, engine: Engine) -> None:
+        if self.version < job.min_version:
+            self._hand_back(job, f"it holds version {self.version}, below min_version {job.min_version}")
+            return
+        taken = self._progress(job, self.version, end=Progress.LENGTH if job.spent else Progress.RUNNING)
+        if job.tokenized_here:
+            taken.prompt_ids.extend(job.prompt_ids)
+        if taken.end:
+            self._end(job, taken)
+            return
+        if not self._running:
+            self.last_progress = time.monotonic()
+        job.engine_id, job.cache_version = next(self._engine_ids), self.version
+        self._running[job.engine_id] = job, engine
+        engine.submit(job.engine_request(job.engine_id))
+        job.sink(taken)
+
+    def _progress(self, job: Job, version: int, end: "Progress.End.ValueType" = Progress.RUNNING) -> Progress:
+        return Progress(attempt=job.attempt, version=version, global_steps=self._labels[version], end=end)
+
+    def _hand_back(self, job: Job, cause: str) -> None:
+        self._end(job, Progress(attempt=job.attempt, end=Progress.HANDED_BACK, error=cause))
+
+    def _end(self, job: Job, progress: Progress) -> None:
+        self.cancel(job.attempt, job.sink)
+        job.sink(progress)
+
+    def _withdraw(self, job: Job) -> None:
+        if job.engine_id is not None:
+            _, engine = self._running.pop(job.engine_id)
+            engine.cancel(job.engine_id)
+            job.engine_id = None
+            self.decoding -= job.has_tokens
+            if not self._running:
+                self.changed.notify()

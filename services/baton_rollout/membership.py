@@ -1,0 +1,46 @@
+"""A replica's heartbeat to the coordinator. Serving does not depend on it, once the floor is known."""
+
+import contextlib
+import logging
+
+import grpc
+
+from baton import rpc
+from baton.timeouts import timeouts
+from baton.v1 import coordinator_pb2, coordinator_pb2_grpc
+from baton_rollout.replica import Replica
+from baton_rollout.staging import WeightsService
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_SECONDS = 1
+
+
+async def stay_member(coordinator: str, replica: Replica, weights: WeightsService) -> None:
+    """Beats at every interval and at every change of state, until cancelled."""
+
+    def heartbeat(leaving: bool = False) -> coordinator_pb2.HeartbeatRequest:
+        return coordinator_pb2.HeartbeatRequest(
+            status=replica.status(), highest_version=weights.highest_version, floor=replica.floor, leaving=leaving
+        )
+
+    async def next_beat(sent_state: str) -> None:
+        await replica.changed.until(lambda: replica.state != sent_state, timeouts().heartbeat_interval)
+
+    async with rpc.channel(coordinator) as channel:
+        stub = coordinator_pb2_grpc.CoordinatorStub(channel)
+        reachable = True
+        try:
+            while True:
+                request = heartbeat()
+                try:
+                    weights.follow(await stub.Heartbeat(request, timeout=timeouts().control))
+                    reachable = True
+                except grpc.RpcError:
+                    if reachable:
+                        log.warning("waiting for the coordinator at %s", coordinator)
+                    reachable = False
+                await next_beat(request.status.state)
+        finally:
+            with contextlib.suppress(grpc.RpcError):
+                await stub.Heartbeat(heartbeat(leaving=True), timeout=_GOODBYE_SECONDS)

@@ -1,0 +1,177 @@
+"""A replica's engine and its state. The engine only ever serves one whole version.
+
+Whatever goes wrong with it (a failed load, a death, a stall), the cure is the same: hand the requests
+back, start a new engine, and load the served snapshot.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from baton import tasks, wire
+from baton.errors import BatonError, Code, one_line
+from baton.timeouts import timeouts
+from baton.types import Interrupt, ReplicaState
+from baton.v1 import common_pb2
+from baton_rollout.engines import Engine, EngineListener
+from baton_rollout.jobs import Jobs
+from baton_rollout.served_model import ServedModel
+from baton_rollout.store import Snapshot, SnapshotStore
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Replica:
+    def __init__(
+        self,
+        identity: common_pb2.ReplicaStatus,
+        model: ServedModel,
+        store: SnapshotStore,
+        make_engine: Callable[[EngineListener], Engine],
+        floor: int | None,
+    ) -> None:
+        """`floor` is None until a coordinator names it, and nothing is served before then."""
+        self.identity = identity
+        self.store = store
+        self.jobs = Jobs(model, self.refusal)
+        self.floor = floor
+        self.changed = tasks.Signal()
+        self.engine_lock = asyncio.Lock()  # Held while the engine reads a slot.
+        self._make_engine = make_engine
+        self._engine: Engine | None = None
+        self._condition = ReplicaState.STARTING
+        self._store_thread = ThreadPoolExecutor(1, "baton-store")
+
+    @property
+    def state(self) -> ReplicaState:
+        if self._condition is not ReplicaState.SERVING:
+            return self._condition
+        if self.floor is None:
+            return ReplicaState.STARTING
+        return ReplicaState.CATCHING_UP if self.jobs.version < self.floor else ReplicaState.SERVING
+
+    def refusal(self) -> str | None:
+        return None if self.state is ReplicaState.SERVING else f"replica {self.identity.id} is {self.state}"
+
+    def status(self) -> common_pb2.ReplicaStatus:
+        status = common_pb2.ReplicaStatus(
+            state=self.state,
+            version=self.jobs.version,
+            global_steps=self.jobs.global_steps,
+            in_flight=len(self.jobs),
+            decoding=self.jobs.decoding,
+            paused=self.state is ReplicaState.SERVING and not self.jobs.admitting,
+            layout_digest=self.store.layout.digest,
+        )
+        status.MergeFrom(self.identity)
+        return status
+
+    def raise_floor(self, floor: int) -> None:
+        if self.floor is None or floor > self.floor:
+            self.floor = floor
+            self.changed.notify()
+
+    def in_store_thread(self, change: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
+        """Changes to the store run one at a time, in order, off the event loop."""
+        return asyncio.get_running_loop().run_in_executor(self._store_thread, change, *args)
+
+    async def run(self) -> None:
+        """Keeps an engine running until cancelled. Raises if one cannot be started."""
+        try:
+            while True:
+                async with self.engine_lock:
+                    await self._start_engine()
+                await self._watch_engine()
+        finally:
+            self._stop_serving(ReplicaState.DRAINING, "it is shutting down")
+
+    async def close(self) -> None:
+        if self._engine is not None:
+            engine, self._engine = self._engine, None
+            await engine.close()
+
+    async def commit(self, version: int, interrupt: Interrupt) -> float:
+        """Serves the sealed snapshot. Returns how long the engine stood still."""
+        async with self.engine_lock:
+            if self._condition is not ReplicaState.SERVING:
+                raise BatonError(f"it is {self.state}", Code.TRANSFER_FAILED)
+            snapshot = await self.in_store_thread(self.store.require_sealed, version)
+            self.jobs.close_admission()
+            self.changed.notify()
+            try:
+                return await tasks.race(self._swap_weights(snapshot, interrupt), self._engine_loss())
+            except Exception as error:
+                cause = "it timed out" if isinstance(error, TimeoutError) else one_line(error)
+                self._stop_serving(ReplicaState.RECOVERING, f"loading version {version} failed: {cause}")
+                message = f"{cause}; it restarts its engine on version {self.store.version}"
+                raise BatonError(message, Code.TRANSFER_FAILED) from error
+
+    async def _swap_weights(self, snapshot: Snapshot, interrupt: Interrupt) -> float:
+        engine = self._engine
+        assert engine is not None
+        if interrupt is Interrupt.DRAIN:
+            await self.jobs.changed.until(lambda: not self.jobs.running, timeouts().drain)
+        async with asyncio.timeout(timeouts().stall):
+            await engine.pause()
+        paused_at = time.monotonic()
+        if interrupt is Interrupt.KEEP:
+            self.jobs.hold_those_without_tokens()
+        else:
+            self.jobs.interrupt_running()
+        async with asyncio.timeout(timeouts().load):
+            await engine.load(snapshot)
+            await self.in_store_thread(self.store.promote, snapshot.info.version)
+            self._admit_to(engine)
+            await engine.resume()
+        return time.monotonic() - paused_at
+
+    async def _engine_loss(self) -> float:
+        await self.changed.until(lambda: self._condition is not ReplicaState.SERVING, None)
+        raise BatonError("its engine stopped during the commit")
+
+    async def _start_engine(self) -> None:
+        await self.close()
+        self._engine = engine = self._make_engine(self.jobs)
+        try:
+            async with asyncio.timeout(timeouts().startup):
+                await engine.start()
+                if self.store.served is not None:
+                    await engine.pause()
+                    await engine.load(self.store.served)
+                    await engine.resume()
+        except TimeoutError:
+            raise BatonError(f"the engine did not start within {timeouts().startup:g} s") from None
+        self._condition = ReplicaState.SERVING
+        self._admit_to(engine)
+        log.info("engine %s is ready on version %d", self.identity.engine, self.store.version)
+
+    def _admit_to(self, engine: Engine) -> None:
+        label = wire.label_of(self.store.served.info) if self.store.served else None
+        self.jobs.open_admission(engine, self.store.version, label)
+        self.changed.notify()
+
+    async def _watch_engine(self) -> None:
+        """Returns when the engine must be replaced."""
+        assert self._engine is not None
+        interval, stalled_for, seen = timeouts().heartbeat_interval / 2, 0.0, 0.0
+        while not await self.changed.until(lambda: self._condition is not ReplicaState.SERVING, interval):
+            waiting = self.jobs.running and self.jobs.admitting and self.jobs.last_progress == seen
+            stalled_for, seen = stalled_for + interval if waiting else 0.0, self.jobs.last_progress
+            if self._engine.failure:
+                self._stop_serving(ReplicaState.RECOVERING, self._engine.failure)
+            elif stalled_for > timeouts().stall:
+                self._stop_serving(ReplicaState.RECOVERING, f"its engine made no token for {timeouts().stall:g} s")
+
+    def _stop_serving(self, condition: ReplicaState, cause: str) -> None:
+        if self._condition in (condition, ReplicaState.DRAINING):
+            return
+        if condition is ReplicaState.RECOVERING:
+            log.error("restarting the engine: %s", cause)
+        self._condition = condition
+        self.jobs.close_admission()
+        self.jobs.hand_back_all(f"replica {self.identity.id}: {cause}")
+        self.changed.notify()

@@ -1,0 +1,56 @@
+"""A replica as a service."""
+
+import contextlib
+import functools
+import uuid
+
+from baton import addresses, models, tasks
+from baton.serving.announce import announce
+from baton.serving.http import create_app
+from baton.serving.listeners import grpc_listener, http_listener
+from baton.v1 import common_pb2
+from baton_rollout.config import ReplicaConfig
+from baton_rollout.engines import choose_engine, create_engine
+from baton_rollout.front import DirectFront, ReplicaRolloutService
+from baton_rollout.membership import stay_member
+from baton_rollout.replica import Replica
+from baton_rollout.served_model import ServedModel
+from baton_rollout.staging import WeightsService
+from baton_rollout.store import SnapshotStore
+
+
+async def serve(
+    model: str,
+    config: ReplicaConfig,
+    *,
+    coordinator: str | None,
+    grpc: str,
+    http: str,
+    advertise: str | None,
+    replica_id: str | None,
+) -> None:
+    """Serves until cancelled, then hands its requests on."""
+    if coordinator is not None:
+        addresses.split(coordinator)
+    engine = choose_engine(config)
+    served = await tasks.in_daemon_thread(lambda: ServedModel.read(model, config))
+    store = SnapshotStore(served.layout, config.store_dir)
+    identity = common_pb2.ReplicaStatus(id=replica_id or f"r-{uuid.uuid4().hex[:6]}", engine=engine, model=model)
+    make_engine = functools.partial(create_engine, engine, served, config, store.slots)
+    replica = Replica(identity, served, store, make_engine, floor=None if coordinator else 0)
+    front = DirectFront(replica)
+    weights = WeightsService(replica, models.gpu_uuids(config.gpus))
+    services = {"Rollout": ReplicaRolloutService(front, replica), "Weights": weights}
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(replica.close)
+        stack.push_async_callback(weights.close)
+        grpc = await stack.enter_async_context(grpc_listener(grpc, services, front.can_serve))
+        http = await stack.enter_async_context(http_listener(http, create_app(front, "Baton replica")))
+        identity.address = addresses.advertised(grpc, advertise)
+        await stack.enter_async_context(tasks.background(front.wake_on_changes()))
+        if coordinator is not None:
+            await stack.enter_async_context(tasks.background(stay_member(coordinator, replica, weights)))
+        stack.callback(front.dispatcher.abort_all)
+        announce("rollout", grpc=grpc, http=http)
+        await replica.run()

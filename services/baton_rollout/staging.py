@@ -1,0 +1,144 @@
+"""The Weights service: what fills a replica's spare slot, from a publisher or from a peer.
+
+The slot has one owner at a time. An update takes it from a catch-up, and a newer update from an older one.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator, Sequence
+
+import numpy as np
+
+from baton import rpc, tasks
+from baton.errors import BatonError, Code
+from baton.timeouts import timeouts
+from baton.types import Interrupt, ReplicaState
+from baton.v1 import common_pb2, coordinator_pb2, weights_pb2, weights_pb2_grpc
+from baton.weights.buffers import Bytes
+from baton.weights.transports.collective import CollectiveReceiver
+from baton_rollout.replica import Replica
+
+log = logging.getLogger(__name__)
+
+
+class WeightsService:
+    def __init__(self, replica: Replica, gpus: Sequence[str]) -> None:
+        self.highest_version = 0  # Of any update that it has been prepared for.
+        self._replica = replica
+        self._store = replica.store
+        self._gpus = gpus
+        self._collective = CollectiveReceiver()
+        self._last_write: asyncio.Future[None] | None = None
+        self._catch_up: asyncio.Task[None] | None = None
+
+    async def close(self) -> None:
+        await self._stop_catch_up()
+        self._collective.close()
+
+    @rpc.unary
+    async def Describe(self, _: common_pb2.Empty) -> weights_pb2.Manifest:
+        return self._store.layout.to_manifest()
+
+    @rpc.unary
+    async def Prepare(self, request: weights_pb2.PrepareRequest) -> weights_pb2.Receiver:
+        if request.layout_digest != self._store.layout.digest:
+            raise BatonError("it serves another architecture or dtype than the rest of the fleet", Code.REFUSED)
+        if request.version <= self.highest_version:
+            raise BatonError(f"update {self.highest_version} supersedes {request.version}", Code.SUPERSEDED)
+        self.highest_version = request.version
+        await self._stop_catch_up()
+        await self._open(request.version)
+        return weights_pb2.Receiver(
+            id=self._replica.identity.id,
+            address=self._replica.identity.address,
+            gpus=self._gpus,
+            snapshot_digest=self._store.served.digest if self._store.served else "",
+            group=self._collective.group,
+        )
+
+    @rpc.unary
+    async def Join(self, request: weights_pb2.JoinRequest) -> common_pb2.Empty:
+        self._store.require_open(request.version)
+        await self._collective.join(request)
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def Put(self, bucket: weights_pb2.Bucket) -> common_pb2.Empty:
+        self._store.require_open(bucket.version)
+        payload = await self._collective.receive(bucket) if bucket.group else _inline_bytes(bucket)
+        await self._finish_writing()
+        # Answering before this bucket is written lets the next one arrive meanwhile.
+        self._last_write = self._replica.in_store_thread(self._store.write, bucket, payload)
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def Verify(self, info: weights_pb2.SnapshotInfo) -> common_pb2.Empty:
+        await self._finish_writing()
+        await self._replica.in_store_thread(self._store.seal, info)
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def Load(self, request: weights_pb2.LoadRequest) -> weights_pb2.LoadResponse:
+        pause = await tasks.uninterrupted(self._replica.commit(request.version, Interrupt.parse(request.interrupt)))
+        return weights_pb2.LoadResponse(pause_seconds=pause, status=self._replica.status())
+
+    async def Fetch(self, _: common_pb2.Empty, context: rpc.Context) -> AsyncIterator[weights_pb2.SnapshotPart]:
+        async with rpc.answering(context):
+            snapshot = self._store.served
+            if snapshot is None:
+                raise BatonError("it holds no published snapshot", Code.STALE_REPLICA)
+            yield weights_pb2.SnapshotPart(info=snapshot.info)
+            for bucket in self._store.buckets(snapshot):
+                yield weights_pb2.SnapshotPart(bucket=bucket)
+
+    def follow(self, directive: coordinator_pb2.Directive) -> None:
+        """Starts a catch-up if the replica is behind and no running update is about to mend that."""
+        self._replica.raise_floor(directive.floor)
+        in_update = self.highest_version > directive.settled_version
+        busy = in_update or (self._catch_up is not None and not self._catch_up.done())
+        if self._replica.state is ReplicaState.CATCHING_UP and directive.holders and not busy:
+            self._catch_up = asyncio.create_task(self._copy(directive.floor, random.choice(directive.holders)))
+
+    async def _copy(self, floor: int, holder: str) -> None:
+        try:
+            sealed = self._store.sealed
+            version = sealed.info.version if sealed and sealed.info.version == floor else await self._fetch(holder)
+            await tasks.uninterrupted(self._replica.commit(version, Interrupt.ABORT))
+            log.info("caught up to version %d", version)
+        except (BatonError, TimeoutError) as error:
+            log.warning("could not catch up from %s, and will try again: %s", holder, error or "it timed out")
+
+    async def _fetch(self, holder: str) -> int:
+        async with rpc.channel(holder) as channel, asyncio.timeout(timeouts().transfer) as deadline:
+            info = weights_pb2.SnapshotInfo()
+            with rpc.calling(f"peer {holder}"):
+                async for part in weights_pb2_grpc.WeightsStub(channel).Fetch(common_pb2.Empty()):
+                    if part.HasField("info"):
+                        info = part.info
+                        await self._open(info.version)
+                    else:
+                        await self._replica.in_store_thread(self._store.write, part.bucket, _inline_bytes(part.bucket))
+                    deadline.reschedule(asyncio.get_running_loop().time() + timeouts().transfer)
+        await self._replica.in_store_thread(self._store.seal, info)
+        return info.version
+
+    async def _open(self, version: int) -> None:
+        if self._last_write is not None:
+            self._last_write.cancel()  # Its failure, if any, belongs to an update that is over.
+            self._last_write = None
+        async with self._replica.engine_lock:
+            await self._replica.in_store_thread(self._store.open, version)
+
+    async def _finish_writing(self) -> None:
+        write, self._last_write = self._last_write, None
+        if write is not None:
+            await write
+
+    async def _stop_catch_up(self) -> None:
+        if self._catch_up is not None:
+            await tasks.cancel(self._catch_up)
+
+
+def _inline_bytes(bucket: weights_pb2.Bucket) -> Bytes:
+    return np.frombuffer(bucket.payload, np.uint8)

@@ -1,0 +1,42 @@
+"""Tokens to text, one at a time, and the stop strings in it.
+
+Feeding the tokens of an earlier attempt restores the state exactly, so a cut may fall anywhere: inside
+a character or inside a stop string.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+
+class TextStream:
+    def __init__(self, tokenizer: Any, stop: Sequence[str]) -> None:
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._pending: list[int] = []
+        self._stop = stop
+        self._overlap = max(map(len, stop), default=1) - 1
+        self._tail = ""
+
+    def feed(self, token: int) -> tuple[str, int]:
+        """The characters that this token completes, and how many to cut if they complete a stop string."""
+        self._pending.append(token)
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # A few decoders rewrite earlier text, which a stream cannot take back.
+            self._stream = DecodeStream(skip_special_tokens=True)
+            text = self.flush()
+        if not text:
+            return "", 0
+        self._pending.clear()
+        window = self._tail + text
+        found = [window.find(stop, max(len(self._tail) - len(stop) + 1, 0)) for stop in self._stop]
+        self._tail = window[-self._overlap :] if self._overlap else ""
+        return text, max((len(window) - at for at in found if at >= 0), default=0)
+
+    def flush(self) -> str:
+        """What is left when the response ends inside a character."""
+        text: str = self._tokenizer.decode(self._pending, skip_special_tokens=True)
+        self._pending.clear()
+        return text

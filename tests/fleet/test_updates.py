@@ -1,0 +1,201 @@
+"""Updates over every transport to real replicas, with nothing killed."""
+
+import copy
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from baton import BatonError, WeightPublisher
+from baton.weights import transports
+from baton.weights.sources import TensorReader
+from tests.support import models
+from tests.support.checks import TRANSPORTS, assert_serves, generate, outcomes
+from tests.support.parity import assert_no_parity
+from tests.support.services import BATON, ROOT, Fleet, assert_same_bits, held_tensors
+
+pytestmark = pytest.mark.slow
+
+Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
+BOTH = {"r0": "committed", "r1": "committed"}
+
+
+@pytest.fixture(scope="module")
+def fleet(llama, tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("fleet"), llama).with_replicas(2) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module", params=TRANSPORTS)
+def publisher(request, fleet):
+    with WeightPublisher(fleet.address, request.param, bucket_megabytes=0.02, delta=True) as publisher:
+        yield publisher
+
+
+def assert_all_serve(fleet, report, model):
+    assert outcomes(report) == BOTH
+    for replica in fleet.replicas.values():
+        assert_serves(replica, report.version, model)
+
+
+def test_an_update_arrives_bit_for_bit_and_the_report_says_how(fleet, publisher, base):
+    model = models.perturbed(base, 1)
+    report = publisher.update_weights(model, global_steps=7)
+    assert_all_serve(fleet, report, model)
+    assert report.bytes_sent == sum(parameter.nbytes for parameter in model.parameters())
+    assert all(0 < each.pause_seconds and 0 < each.stage_seconds for each in report.replicas)
+    assert (report.global_steps, report.unacknowledged_balancers) == (7, [])
+    assert (fleet.balancer.status()["version"], fleet.balancer.status()["global_steps"]) == (report.version, 7)
+    assert_no_parity(generate(fleet.balancer), base)
+
+
+def test_labels_may_be_null_repeat_or_fall_while_versions_rise(fleet, publisher, base):
+    versions = []
+    for label in (5, 5, None, 0, -1):
+        versions.append(publisher.update_weights(base, label).version)
+        assert generate(fleet.balancer).global_steps == label
+    assert versions == sorted(set(versions))
+
+
+def test_the_group_is_kept_between_updates(fleet, publisher, base):
+    publisher.update_weights(base)
+    helpers = [replica.helper for replica in fleet.replicas.values()]
+    groups = [getattr(sender, "_helper", None) and sender._helper.group for sender in publisher._sending._senders.values()]
+    publisher.update_weights(base)
+    assert helpers == [replica.helper for replica in fleet.replicas.values()]
+    assert groups == [getattr(s, "_helper", None) and s._helper.group for s in publisher._sending._senders.values()]
+
+
+def test_a_delta_is_small_and_exact_and_a_changed_tensor_goes_whole(fleet, publisher, base):
+    whole = publisher.update_weights(first := models.perturbed(base, 2)).bytes_sent
+    report = publisher.update_weights(second := models.perturbed(first, 3, share=0.002))
+    assert report.bytes_sent < whole / 25
+    assert_all_serve(fleet, report, second)
+    assert publisher.update_weights(second).bytes_sent == 0
+    report = publisher.update_weights(third := models.perturbed(second, 4, only=Q_PROJ))
+    assert report.bytes_sent == third.get_parameter(Q_PROJ).nbytes
+    assert_all_serve(fleet, report, third)
+
+
+def test_replicas_with_another_base_get_a_full_snapshot(fleet, publisher, base):
+    whole = publisher.update_weights(first := models.perturbed(base, 5)).bytes_sent
+    with WeightPublisher(fleet.address, "grpc") as other:
+        other.update_weights(models.perturbed(base, 6))
+    report = publisher.update_weights(second := models.perturbed(first, 7, share=0.002))
+    assert report.bytes_sent == whole
+    assert_all_serve(fleet, report, second)
+
+
+@pytest.mark.parametrize("names", ["embedding only", "head only", "both"])
+def test_tied_weights_arrive_under_either_name(fleet, publisher, base, names):
+    model = models.perturbed(base, len(names), only="embed_tokens")
+    left_out = {"embedding only": "lm_head.weight", "head only": "model.embed_tokens.weight"}.get(names)
+    tensors = [(name, tensor) for name, tensor in model.state_dict().items() if name != left_out]
+    assert_all_serve(fleet, publisher.update_weights(iter(reversed(tensors))), model)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({Q_PROJ: None}, f"{Q_PROJ}' is missing"),
+        ({"model.extra": torch.ones(1)}, "'model.extra' is not in the served model"),
+        ({Q_PROJ: torch.ones(64, 128)}, f"{Q_PROJ}' has shape"),
+        ({Q_PROJ: torch.ones(128, 64).index_fill(0, torch.tensor(77), torch.nan)}, f"{Q_PROJ}' holds NaN"),
+        ({Q_PROJ: torch.full((128, 64), 1e300, dtype=torch.float64)}, f"{Q_PROJ}' holds NaN or infinity"),
+        ({"lm_head.weight": torch.ones(320, 64)}, "'lm_head.weight' differs from 'model.embed_tokens.weight'"),
+    ],
+)
+def test_a_bad_tensor_is_refused_by_name_and_the_old_version_serves(fleet, publisher, base, change, cause):
+    before = publisher.update_weights(base)
+    tensors = models.perturbed(base, 8).state_dict() | change
+    with pytest.raises(BatonError, match=cause) as refusal:
+        publisher.update_weights({name: tensor for name, tensor in tensors.items() if tensor is not None})
+    assert (refusal.value.code, refusal.value.retryable) == ("refused", False)
+    assert_all_serve(fleet, before, base)
+
+
+@pytest.mark.parametrize("share", [1, 0.01], ids=["whole", "delta"])
+def test_bytes_altered_on_the_way_are_refused_by_name(fleet, publisher, base, monkeypatch, share):
+    before = publisher.update_weights(base)
+    [sender] = publisher._sending._senders.values()
+    victim, send = publisher._sending._layout.index[Q_PROJ], sender.send
+
+    def flip_a_bit(receivers, bucket, buffer):
+        for piece in bucket.pieces:
+            if piece.tensor == victim:
+                sender.buffers[buffer][piece.bucket_offset + 40] ^= 1
+        send(receivers, bucket, buffer)
+
+    monkeypatch.setattr(sender, "send", flip_a_bit)
+    with pytest.raises(BatonError, match=f"{Q_PROJ}' did not arrive whole"):
+        # A failed delta is tried again whole; a one-shot iterator shows the first failure.
+        publisher.update_weights(TensorReader().read(models.perturbed(base, 9, share=share)))
+    assert_all_serve(fleet, before, base)
+
+
+def test_a_second_publisher_is_told_busy_and_the_first_is_unharmed(fleet, publisher, base):
+    model, errors = models.perturbed(base, 10), []
+
+    def intrude():
+        with WeightPublisher(fleet.address, "grpc") as second, pytest.raises(BatonError, match="busy") as busy:
+            second.update_weights(base)
+        errors.append(busy.value)
+
+    def tensors():
+        for name, tensor in model.named_parameters():
+            if name == Q_PROJ:
+                (thread := threading.Thread(target=intrude)).start()
+                thread.join(60)
+            yield name, tensor
+
+    assert_all_serve(fleet, publisher.update_weights(tensors()), model)
+    assert [(error.code, error.retryable) for error in errors] == [("busy", True)]
+
+
+def test_a_compiled_model_in_another_dtype_is_cast(fleet, base):
+    half = models.perturbed(base, 11).bfloat16()
+    with WeightPublisher(fleet.address, "grpc") as publisher:
+        report = publisher.update_weights(torch.compile(half))
+    expected = copy.deepcopy(base)
+    expected.load_state_dict(half.state_dict())
+    assert_all_serve(fleet, report, expected)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without GPUs")
+def test_nccl_without_gpus_is_refused_with_the_fix(fleet, base):
+    with WeightPublisher(fleet.address, "nccl") as publisher, pytest.raises(BatonError, match=r"no GPU.*'auto'"):
+        publisher.update_weights(base)
+
+
+def test_auto_falls_back_to_grpc_when_groups_keep_failing(fleet, base, monkeypatch):
+    def broken(self, receivers):
+        raise BatonError("no route", transports.collective.Code.TRANSFER_FAILED)
+
+    monkeypatch.setattr(transports.CollectiveSender, "connect", broken)
+    with WeightPublisher(fleet.address) as publisher:
+        assert publisher.update_weights(base).transport == "grpc"
+
+
+def test_push_and_status_commands(fleet, base, tmp_path):
+    (model := models.perturbed(base, 12)).save_pretrained(tmp_path)
+    to_fleet = ["--coordinator", fleet.address]
+    subprocess.run([*BATON, "push", tmp_path, *to_fleet, "--global-steps", "41"], check=True, timeout=200)
+    status = json.loads(subprocess.check_output([*BATON, "status", *to_fleet, "--json"], timeout=60))
+    assert [replica["global_steps"] for replica in status["replicas"]] == [41, 41]
+    assert "global_steps 41" in subprocess.check_output([*BATON, "status", *to_fleet], text=True, timeout=60)
+    assert_serves(fleet.replicas["r0"], status["version"], model)
+    assert_same_bits(held_tensors(fleet.replicas["r1"]), load_file(tmp_path / "model.safetensors"))
+
+
+def test_every_rank_of_a_torchrun_script_returns_or_raises(fleet, llama):
+    """The script checks each wrapper's weights at the replica, and that failures reach both ranks."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    script = ["-m", "tests.fleet.torchrun_script", fleet.address, fleet.replicas["r0"].grpc, llama]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run([*torchrun, *rendezvous, *script], cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert done.stdout.count("all cases passed") == 2

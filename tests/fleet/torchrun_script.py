@@ -1,0 +1,68 @@
+"""A user's own script under plain torchrun, with no Ray. `test_updates` runs it on two ranks."""
+
+import copy
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+from baton import BatonError, WeightPublisher
+from tests.support import models
+from tests.support.services import assert_same_bits, held_tensors
+
+
+def fsdp2(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for index, layer in enumerate(model.model.layers):
+        model.model.layers[index] = fully_shard(checkpoint_wrapper(layer), mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
+
+
+def fsdp1(model, **options):
+    policy = ModuleWrapPolicy([type(model.model.layers[0])])
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+
+
+def main(coordinator, replica, folder):
+    dist.init_process_group("gloo")
+    base = models.load(folder)
+    wrappers = [
+        fsdp2,
+        fsdp1,
+        lambda model: fsdp1(model, use_orig_params=True),
+        lambda model: torch.nn.parallel.DistributedDataParallel(torch.compile(model)),
+    ]
+    with WeightPublisher(coordinator, transport="gloo", bucket_megabytes=0.05) as publisher:
+        for step, wrap in enumerate(wrappers):
+            model = models.perturbed(base, 100 + step)
+            wrapped = wrap(copy.deepcopy(model))
+            for _ in range(2):  # Before the first forward pass, and after one.
+                assert publisher.update_weights(wrapped, global_steps=step).global_steps == step
+                assert_same_bits(held_tensors(SimpleNamespace(grpc=replica)), dict(model.named_parameters()))
+                wrapped(torch.tensor([[0, 5, 6]]), use_cache=False).logits.sum().backward()
+
+        broken = copy.deepcopy(base)
+        broken.model.layers[0].mlp.up_proj.weight.data[-1] = torch.nan  # In rank 1's shard.
+        with pytest.raises(BatonError, match=r"layers\.0\.mlp\.up_proj"):
+            publisher.update_weights(fsdp2(broken))
+
+        def fails_on_rank_1():
+            yield from base.named_parameters()
+            assert dist.get_rank() == 0, "out of memory"
+
+        with pytest.raises(BatonError, match=r"rank 1 .*out of memory"):
+            publisher.update_weights(fails_on_rank_1())
+        assert publisher.update_weights(fsdp2(base).named_parameters(), 9).global_steps == 9
+    print("all cases passed", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,79 @@
+"""Makes Baton's processes report each phase of an update to the test, and wait for its answer.
+
+Python imports this in every process that has this folder on PYTHONPATH. See `tests.support.phases`.
+"""
+
+import importlib.abc
+import importlib.machinery
+import os
+import socket
+import sys
+
+
+def _reach(phase):
+    with socket.create_connection(("127.0.0.1", int(os.environ["PHASES_PORT"])), timeout=600) as connection:
+        connection.sendall(f"{phase} {os.getpid()}\n".encode())
+        if connection.recv(16) == b"fail":
+            raise RuntimeError(f"injected failure in {phase}")
+
+
+def _before(owner, method, phase, when=lambda *_: True):
+    original = getattr(owner, method)
+
+    def hooked(*arguments):
+        if when(*arguments):
+            _reach(phase)
+        return original(*arguments)
+
+    setattr(owner, method, hooked)
+
+
+def _hook_load(module):
+    """Between q_proj and k_proj, with the first already in the engine."""
+    original = module.Layout.tensors
+
+    def tensors(self, *arguments, **options):
+        ordered = sorted(original(self, *arguments, **options), key=lambda item: "k_proj" in item[0])
+        reached = False
+        for name, tensor in ordered:
+            if "k_proj" in name and not reached:
+                reached = True
+                _reach("load")
+            yield name, tensor
+
+    module.Layout.tensors = tensors
+
+
+def _new_floor(balancer):
+    floor, balancer.hooked_floor = getattr(balancer, "hooked_floor", None), balancer._floor
+    return floor not in (None, balancer._floor)
+
+
+_HOOKS = {
+    "baton.weights.sending": lambda module: _before(module.Sending, "connect", "begin"),
+    "baton.weights.packing": lambda module: _before(
+        module.Packer, "_pack_tensor", "stage", lambda packer, *_: len(packer._digests) == len(packer._layout.specs) // 2
+    ),
+    "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
+    "baton.weights.layout": _hook_load,
+    "baton_balancer.balancer": lambda module: _before(module.Balancer, "_link_members", "return", _new_floor),
+}
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if name not in _HOOKS:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_hook(module):
+            execute(module)
+            _HOOKS[name](module)
+
+        spec.loader.exec_module = execute_and_hook
+        return spec
+
+
+if "PHASES_PORT" in os.environ:
+    sys.meta_path.insert(0, _Finder())

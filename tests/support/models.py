@@ -1,0 +1,83 @@
+"""Tiny random models, with a byte-level tokenizer in which many characters take several tokens."""
+
+import copy
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers.models import BPE
+
+BOS, EOS, SECOND_EOS = 0, 1, 2
+VOCAB_SIZE = 320  # The rows past the tokenizer's last id are padding.
+CONTEXT = 8192
+
+_SPECIALS = ["<s>", "</s>", "<|end|>"]
+_MERGES = [("a", "b"), ("t", "h"), ("th", "e")]
+_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+_SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.1,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+_KINDS = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {"tie_word_embeddings": False},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+}
+
+
+def tiny_tokenizer():
+    """Tokenizer and template both add BOS, and pad is EOS, as in many real models."""
+    tokens = [*_SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in _MERGES)]
+    backend = Tokenizer(BPE({token: index for index, token in enumerate(tokens)}, _MERGES))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        extra_special_tokens=["<|end|>"],
+        chat_template=_TEMPLATE,
+    )
+
+
+def tiny_model(kind, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_SIZES | _KINDS[kind] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.generation_config.eos_token_id = [EOS, SECOND_EOS]
+    return model
+
+
+def save_tiny(kind, folder, **changes):
+    tiny_model(kind, **changes).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def perturbed(model, seed, only="", share=1.0):
+    """A copy in which `share` of the elements differ, in every tensor whose name holds `only`."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if only in name:
+            chosen = torch.rand(parameter.shape, generator=generator) < share
+            parameter += 0.05 * chosen * torch.randn(parameter.shape, generator=generator)
+    return model

@@ -1,0 +1,47 @@
+"""Acting at an exact phase of an update, in whichever process reaches it."""
+
+import contextlib
+import os
+import socketserver
+import threading
+from pathlib import Path
+
+PHASES = ("begin", "stage", "verify", "load", "return")
+
+
+class Phases(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.armed = {}
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    @property
+    def env(self):
+        paths = [str(Path(__file__).parent / "hooks"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return {"PYTHONPATH": os.pathsep.join(paths), "PHASES_PORT": str(self.server_address[1])}
+
+    def once(self, phase, action):
+        """The next process in `phase` waits for `action(pid)`, and fails if it returns "fail".
+
+        Returns an event that is set when it has happened.
+        """
+        done = threading.Event()
+        self.armed[phase] = action, done
+        return done
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    def handle(self):
+        words = self.rfile.readline().decode().split()
+        action, done = self.server.armed.pop(words[0], (None, None)) if words else (None, None)
+        answer = action and action(int(words[1]))
+        if done:
+            done.set()
+        with contextlib.suppress(OSError):
+            self.wfile.write(b"fail" if answer == "fail" else b"go")

@@ -16,10 +16,11 @@ class Code(StrEnum):
     SUPERSEDED = "superseded"
     TRANSFER_FAILED = "transfer_failed"
     OUTCOME_UNKNOWN = "outcome_unknown"
+    TRAINER_RESTARTED = "trainer_restarted"
     INTERNAL = "internal"
 
 
-_PERMANENT = {Code.INVALID_REQUEST, Code.DUPLICATE_REQUEST, Code.REFUSED, Code.INTERNAL}
+_PERMANENT = {Code.INVALID_REQUEST, Code.DUPLICATE_REQUEST, Code.REFUSED, Code.TRAINER_RESTARTED, Code.INTERNAL}
 
 
 class BatonError(Exception):

@@ -42,7 +42,18 @@ def load_model(model: str, dtype: torch.dtype | str = "auto") -> Any:
     return loaded
 
 
+def load_processor(model: str) -> Any:
+    with _reading(model, "image processor (is the `vision` extra installed?)"):
+        return transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False)
+
+
+def sees_images(config: Any) -> bool:
+    return hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def model_class(config: Any) -> Any:
+    if sees_images(config):
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"model {config.name_or_path!r}: {config.model_type} is not a causal language model")
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -62,7 +73,15 @@ def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def bfloat16_is_fast() -> bool:
+def compute_dtype(setting: str, config: Any) -> torch.dtype:
+    """`auto` is bfloat16 on a GPU; on a CPU, only for a bfloat16 model and where it is fast."""
+    if setting != "auto":
+        return DTYPES[setting]
+    wanted = torch.cuda.is_available() or config.dtype == torch.bfloat16
+    return torch.bfloat16 if wanted and _bfloat16_is_fast() else torch.float32
+
+
+def _bfloat16_is_fast() -> bool:
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
@@ -73,17 +92,3 @@ def gpu_uuids(count: int) -> list[str]:
     """Those of the first `count` visible GPUs."""
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [str(torch.cuda.get_device_properties(index).uuid) for index in range(min(count, visible))]
-
-
-def encode_prompt(tokenizer: Any, prompt: str | list[dict[str, str]]) -> list[int]:
-    """Text gets the tokenizer's special tokens, but never a second BOS. A chat gets only its template's."""
-    if isinstance(prompt, str):
-        has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
-        return list(tokenizer.encode(prompt, add_special_tokens=not has_bos))
-    if tokenizer.chat_template is None:
-        raise ValueError("the model has no chat template, so it cannot take messages")
-    try:
-        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # A template raises what it likes.
-        raise ValueError(f"the chat template refused the messages: {error}") from error
-    return list(tokenizer.encode(text, add_special_tokens=False))

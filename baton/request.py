@@ -1,8 +1,9 @@
 """A generate request, and what makes one valid whatever the model."""
 
+import base64
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from baton.errors import BatonError, Code, describe_invalid
 
@@ -13,6 +14,16 @@ def _encodable(text: str) -> str:
     except UnicodeEncodeError:
         raise ValueError("holds a lone surrogate, which is not text") from None
     return text
+
+
+def image_bytes(image: object) -> object:
+    """Decodes base64, bare or in a data: URL. A server fetches nothing."""
+    if not isinstance(image, str):
+        return image
+    try:
+        return base64.b64decode(image.partition(",")[2] if image.startswith("data:") else image, validate=True)
+    except ValueError:
+        raise ValueError("an image must be base64 or a data: URL; links are not fetched") from None
 
 
 Text = Annotated[str, AfterValidator(_encodable)]
@@ -48,6 +59,7 @@ class GenerateRequest(_Closed):
     prompt_ids: list[Count] | None = None
     prompt: Text | None = None
     messages: list[ChatMessage] | None = None
+    images: list[Annotated[bytes, BeforeValidator(image_bytes)]] = Field(default_factory=list)
     generated_ids: list[Count] = Field(default_factory=list)
     sampling_params: SamplingParams = Field(default_factory=SamplingParams)
     resume: bool = True

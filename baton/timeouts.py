@@ -19,6 +19,7 @@ class Timeouts:
     drain: float = 60  # `interrupt="drain"` turns into "abort".
     load: float = 600  # A replica verifies a snapshot, or loads it.
     stall: float = 120  # An engine has requests and makes no token.
+    placement: float = 120  # Ray finds room for a pool.
     startup: float = 1800  # A model is downloaded and loaded.
     trainer: float = 3600  # One call to the trainer.
 

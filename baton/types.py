@@ -1,7 +1,7 @@
 """The vocabulary that users and services share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
@@ -63,13 +63,18 @@ class Generation:
 
 @dataclass(frozen=True)
 class Sample:
-    """A sequence for the trainer. The last three fields have one value for each response token."""
+    """A sequence for the trainer. Fields from `log_probs` on have a value for each response token, or none."""
 
     prompt_ids: Sequence[int]
     response_ids: Sequence[int]
     log_probs: Sequence[float] = ()
     advantages: Sequence[float] = ()
     loss_mask: Sequence[bool] = ()
+    anchor_log_probs: Sequence[float] = ()
+    reference_log_probs: Sequence[float] = ()
+    values: Sequence[float] = ()
+    returns: Sequence[float] = ()
+    images: Sequence[bytes] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -44,33 +45,58 @@ class TrainerClient:
         *,
         temperature: float = 1.0,
         learning_rate: float | None = None,
-        clip_low: float | None = None,
-        clip_high: float | None = None,
+        loss: Mapping[str, Any] | None = None,
+        kl_coefficient: float = 0.0,
+        kl_estimator: str = "k3",
     ) -> dict[str, float]:
-        """Takes one optimizer step and returns its metrics. A setting left None is the trainer's own."""
+        """Takes one optimizer step and returns its metrics. `loss` overrides keys of the trainer's `loss`."""
         request = trainer_pb2.TrainStepRequest(
             samples=_encode(samples),
             temperature=temperature,
             learning_rate=learning_rate,
-            clip_low=clip_low,
-            clip_high=clip_high,
+            loss=_encode_loss(loss),
+            kl_coefficient=kl_coefficient,
+            kl_estimator=kl_estimator,
         )
         return dict((await self._call(self._stub.TrainStep, request)).metrics)
 
     async def compute_log_probs(
-        self, samples: Sequence[Sample], *, temperature: float = 1.0
+        self, samples: Sequence[Sample], *, temperature: float = 1.0, reference: bool = False
     ) -> list[list[float]]:
-        """For each sample, the log-probabilities of its response tokens under the current weights."""
-        request = trainer_pb2.ComputeLogProbsRequest(samples=_encode(samples), temperature=temperature)
-        response = await self._call(self._stub.ComputeLogProbs, request)
-        return [list(row.values) for row in response.log_probs]
+        """For each sample, the log-probabilities of its response tokens under the policy or the reference."""
+        request = trainer_pb2.ComputeLogProbsRequest(
+            samples=_encode(samples), temperature=temperature, reference=reference
+        )
+        return [list(row.values) for row in (await self._call(self._stub.ComputeLogProbs, request)).rows]
+
+    async def train_critic(
+        self, samples: Sequence[Sample], *, learning_rate: float | None = None, loss: Mapping[str, Any] | None = None
+    ) -> dict[str, float]:
+        """Takes one optimizer step toward the samples' `returns`."""
+        request = trainer_pb2.TrainCriticRequest(
+            samples=_encode(samples), learning_rate=learning_rate, loss=_encode_loss(loss)
+        )
+        return dict((await self._call(self._stub.TrainCritic, request)).metrics)
+
+    async def compute_values(self, samples: Sequence[Sample]) -> list[list[float]]:
+        """For each sample, the critic's value of the state before each response token."""
+        request = trainer_pb2.ComputeValuesRequest(samples=_encode(samples))
+        return [list(row.values) for row in (await self._call(self._stub.ComputeValues, request)).rows]
 
     async def save_model(self, path: str | os.PathLike[str]) -> None:
         """Writes weights and tokenizer to a new folder on the trainer's machine."""
-        await self._call(self._stub.SaveModel, trainer_pb2.SaveModelRequest(path=os.fspath(path)))
+        await self._call(self._stub.SaveModel, trainer_pb2.Folder(path=os.fspath(path)))
+
+    async def save_checkpoint(self, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None) -> None:
+        """Writes trained weights, optimizer state and your JSON `notes` to a new folder, all or nothing."""
+        request = trainer_pb2.SaveCheckpointRequest(path=os.fspath(path), notes=json.dumps(notes or {}))
+        await self._call(self._stub.SaveCheckpoint, request)
+
+    async def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        await self._call(self._stub.LoadCheckpoint, trainer_pb2.Folder(path=os.fspath(path)))
 
     async def describe(self) -> dict[str, Any]:
-        """The trainer's `model`, `ranks` and `optimizer_steps`."""
+        """The trainer's `model`, `ranks`, `roles`, `lora_rank` and `optimizer_steps`."""
         return wire.to_dict(await self._call(self._stub.Describe, common_pb2.Empty()))
 
     @functools.cached_property
@@ -101,3 +127,10 @@ def _encode(samples: Sequence[Sample]) -> list[trainer_pb2.Sample]:
         except (TypeError, ValueError) as error:
             raise BatonError(f"sample {index}: {error}", Code.INVALID_REQUEST) from None
     return messages
+
+
+def _encode_loss(settings: Mapping[str, Any] | None) -> trainer_pb2.LossSettings:
+    try:
+        return trainer_pb2.LossSettings(**settings or {})
+    except (TypeError, ValueError) as error:
+        raise BatonError(f"loss: {error}", Code.INVALID_REQUEST) from None

@@ -127,6 +127,7 @@ class GenerateRequest(_message.Message):
     SAMPLING_PARAMS_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     MIN_VERSION_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Optional. A duplicate in flight is refused."""
     session_id: _builtins.str
@@ -148,6 +149,10 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def sampling_params(self) -> Global___SamplingParams: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Encoded images (PNG, JPEG, WebP, GIF or BMP), one for each placeholder in the prompt."""
+
     def __init__(
         self,
         *,
@@ -160,10 +165,11 @@ class GenerateRequest(_message.Message):
         sampling_params: Global___SamplingParams | None = ...,
         resume: _builtins.bool | None = ...,
         min_version: _builtins.int = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "resume", b"resume", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "generated_ids", b"generated_ids", "messages", b"messages", "min_version", b"min_version", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resume", b"resume", "sampling_params", b"sampling_params", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "generated_ids", b"generated_ids", "images", b"images", "messages", b"messages", "min_version", b"min_version", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resume", b"resume", "sampling_params", b"sampling_params", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__resume: _TypeAlias = _typing.Literal["resume"]  # noqa: Y015
     _WhichOneofArgType__resume: _TypeAlias = _typing.Literal["_resume", b"_resume"]  # noqa: Y015

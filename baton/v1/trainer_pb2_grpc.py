@@ -43,16 +43,36 @@ class TrainerStub:
         self.TrainStep = channel.unary_unary(
                 '/baton.v1.Trainer/TrainStep',
                 request_serializer=baton_dot_v1_dot_trainer__pb2.TrainStepRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_trainer__pb2.TrainStepResponse.FromString,
+                response_deserializer=baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
                 _registered_method=True)
         self.ComputeLogProbs = channel.unary_unary(
                 '/baton.v1.Trainer/ComputeLogProbs',
                 request_serializer=baton_dot_v1_dot_trainer__pb2.ComputeLogProbsRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_trainer__pb2.ComputeLogProbsResponse.FromString,
+                response_deserializer=baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
+                _registered_method=True)
+        self.TrainCritic = channel.unary_unary(
+                '/baton.v1.Trainer/TrainCritic',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.TrainCriticRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
+                _registered_method=True)
+        self.ComputeValues = channel.unary_unary(
+                '/baton.v1.Trainer/ComputeValues',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.ComputeValuesRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
                 _registered_method=True)
         self.SaveModel = channel.unary_unary(
                 '/baton.v1.Trainer/SaveModel',
-                request_serializer=baton_dot_v1_dot_trainer__pb2.SaveModelRequest.SerializeToString,
+                request_serializer=baton_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
+        self.SaveCheckpoint = channel.unary_unary(
+                '/baton.v1.Trainer/SaveCheckpoint',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
+        self.LoadCheckpoint = channel.unary_unary(
+                '/baton.v1.Trainer/LoadCheckpoint',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
                 _registered_method=True)
         self.Describe = channel.unary_unary(
@@ -66,14 +86,14 @@ class TrainerServicer:
     """Missing associated documentation comment in .proto file."""
 
     def UpdateWeights(self, request, context):
-        """Publishes the current weights. Safe to repeat: each call makes a new version.
+        """Publishes the policy's current weights. Safe to repeat: each call makes a new version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def TrainStep(self, request, context):
-        """One optimizer step on a batch.
+        """One optimizer step of the policy. A step whose gradient is not finite is skipped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -85,9 +105,35 @@ class TrainerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def SaveModel(self, request, context):
-        """Writes weights and tokenizer for `from_pretrained`.
+    def TrainCritic(self, request, context):
+        """One optimizer step of the critic.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ComputeValues(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveModel(self, request, context):
+        """Writes the policy and its tokenizer, for `from_pretrained`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveCheckpoint(self, request, context):
+        """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadCheckpoint(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -109,16 +155,36 @@ def add_TrainerServicer_to_server(servicer, server):
             'TrainStep': grpc.unary_unary_rpc_method_handler(
                     servicer.TrainStep,
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.TrainStepRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_trainer__pb2.TrainStepResponse.SerializeToString,
+                    response_serializer=baton_dot_v1_dot_trainer__pb2.Metrics.SerializeToString,
             ),
             'ComputeLogProbs': grpc.unary_unary_rpc_method_handler(
                     servicer.ComputeLogProbs,
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.ComputeLogProbsRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_trainer__pb2.ComputeLogProbsResponse.SerializeToString,
+                    response_serializer=baton_dot_v1_dot_trainer__pb2.PerToken.SerializeToString,
+            ),
+            'TrainCritic': grpc.unary_unary_rpc_method_handler(
+                    servicer.TrainCritic,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.TrainCriticRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_trainer__pb2.Metrics.SerializeToString,
+            ),
+            'ComputeValues': grpc.unary_unary_rpc_method_handler(
+                    servicer.ComputeValues,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.ComputeValuesRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_trainer__pb2.PerToken.SerializeToString,
             ),
             'SaveModel': grpc.unary_unary_rpc_method_handler(
                     servicer.SaveModel,
-                    request_deserializer=baton_dot_v1_dot_trainer__pb2.SaveModelRequest.FromString,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.Folder.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            ),
+            'SaveCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveCheckpoint,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            ),
+            'LoadCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadCheckpoint,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.Folder.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
@@ -180,7 +246,7 @@ class Trainer:
             target,
             '/baton.v1.Trainer/TrainStep',
             baton_dot_v1_dot_trainer__pb2.TrainStepRequest.SerializeToString,
-            baton_dot_v1_dot_trainer__pb2.TrainStepResponse.FromString,
+            baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
             options,
             channel_credentials,
             insecure,
@@ -207,7 +273,61 @@ class Trainer:
             target,
             '/baton.v1.Trainer/ComputeLogProbs',
             baton_dot_v1_dot_trainer__pb2.ComputeLogProbsRequest.SerializeToString,
-            baton_dot_v1_dot_trainer__pb2.ComputeLogProbsResponse.FromString,
+            baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TrainCritic(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Trainer/TrainCritic',
+            baton_dot_v1_dot_trainer__pb2.TrainCriticRequest.SerializeToString,
+            baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ComputeValues(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Trainer/ComputeValues',
+            baton_dot_v1_dot_trainer__pb2.ComputeValuesRequest.SerializeToString,
+            baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
             options,
             channel_credentials,
             insecure,
@@ -233,7 +353,61 @@ class Trainer:
             request,
             target,
             '/baton.v1.Trainer/SaveModel',
-            baton_dot_v1_dot_trainer__pb2.SaveModelRequest.SerializeToString,
+            baton_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Trainer/SaveCheckpoint',
+            baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Trainer/LoadCheckpoint',
+            baton_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
             baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,
             channel_credentials,

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from baton.errors import BatonError, Code
+from baton.weights import lora
 
 NamedTensor = tuple[str, torch.Tensor]
 Weights = nn.Module | Mapping[str, torch.Tensor] | Iterable[NamedTensor]
@@ -38,14 +39,17 @@ class TensorReader:
         for item in weights.items() if isinstance(weights, Mapping) else weights:
             if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
                 raise BatonError(f"expected (name, tensor) pairs, got {type(item).__name__}", Code.REFUSED)
-            yield _WRAPPER_NAMES.sub("", item[0]), _whole(item[1], dtype)
+            yield _plain_name(item[0]), _whole(item[1], dtype)
 
     def _read_module(self, wrapped: nn.Module, dtype: torch.dtype | None) -> Iterator[NamedTensor]:
         module = _unwrap(wrapped)
         layers = _fsdp1_layers(module) if FullyShardedDataParallel.fsdp_modules(module) else _layers(module)
         config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
+        adapters = lora.scales(module, _plain_name)
         for layer in layers:
-            tensors = {_WRAPPER_NAMES.sub("", name): _whole(tensor, dtype) for name, tensor in layer}
+            # An adapter is merged before any rounding, or a small change would vanish.
+            tensors = {_plain_name(name): _whole(tensor, None if adapters else dtype) for name, tensor in layer}
+            tensors = lora.merged(tensors, adapters) if adapters else tensors
             yield from (self._saved_names(config).convert(tensors) if config else tensors).items()
 
     def _saved_names(self, config: Any) -> Any:
@@ -56,12 +60,18 @@ class TensorReader:
         return self._converter[1]
 
 
+def _plain_name(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
+
+
 def _unwrap(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
         elif "_orig_mod" in module._modules:
             module = module.get_submodule("_orig_mod")
+        elif hasattr(type(module), "get_base_model"):  # peft
+            module = module.get_submodule("base_model.model")
         else:
             return module
 
@@ -84,7 +94,7 @@ def _layers(module: nn.Module) -> Iterator[Iterable[NamedTensor]]:
 
     def layer_of(item: NamedTensor) -> str:
         match = _LAYER.match(item[0])
-        return match[1] if match else item[0].rpartition(".")[0]
+        return match[1] if match else lora.owner_of(item[0])
 
     for _, layer in itertools.groupby(distinct.values(), layer_of):
         yield layer

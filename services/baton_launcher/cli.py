@@ -7,7 +7,7 @@ import traceback
 import typer
 
 from baton.errors import BatonError, one_line
-from baton_launcher import fleet_commands, lifetime, service_commands
+from baton_launcher import fleet_commands, lifetime, run_commands, service_commands
 
 app = typer.Typer(
     help="Reinforcement learning on language models, without stopping generation for training.",
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _group in (fleet_commands, service_commands):
+for _group in (run_commands, fleet_commands, service_commands):
     app.add_typer(_group.commands)
 
 
@@ -27,6 +27,8 @@ def main() -> None:
     except (BatonError, ValueError, OSError) as error:
         if os.environ.get("BATON_TRACEBACK"):
             traceback.print_exc()
+        for note in getattr(error, "__notes__", ()):  # The traceback of a user's own code.
+            print(note, file=sys.stderr)
         print(lifetime.ERROR_PREFIX + one_line(error), file=sys.stderr)
         lifetime.leave(1)
     except SystemExit as end:

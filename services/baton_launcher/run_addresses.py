@@ -12,7 +12,7 @@ FILE_NAME = "addresses.json"
 @dataclass(frozen=True)
 class Addresses:
     coordinator: str
-    balancer_grpc: str
+    balancer_grpc: str | None
     balancer_http: str | None
     trainer: str | None
 

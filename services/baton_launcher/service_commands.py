@@ -14,8 +14,6 @@ Coordinator = Annotated[str, typer.Option(metavar="ADDR", help="The coordinator'
 Grpc = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for gRPC. Port 0 is any free one.")]
 Http = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for HTTP. Port 0 is any free one.")]
 Advertise = Annotated[str | None, typer.Option(metavar="HOST", help="The host that peers dial.")]
-ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or an example's name.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key.path=value ...]", show_default=False)]
 
 
 @commands.command()
@@ -49,6 +47,7 @@ def rollout(
     default_max_tokens: Annotated[int | None, typer.Option(help="For requests without max_tokens.")] = None,
     tensor_parallel_size: int = 1,
     vllm: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A vLLM option. Repeatable.")] = None,
+    image_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the image processor. Repeatable.")] = None,
     store_dir: Annotated[Path | None, typer.Option(help="Keep snapshots in files here, not in memory.")] = None,
     grpc: Grpc = ANY_LOOPBACK_PORT,
     http: Http = ANY_LOOPBACK_PORT,
@@ -66,6 +65,7 @@ def rollout(
         "default_max_tokens": default_max_tokens,
         "tensor_parallel_size": tensor_parallel_size,
         "vllm": parse_overrides(vllm or ()),
+        "image_options": parse_overrides(image_option or ()),
         "store_dir": store_dir,
     }
     config = validated(ReplicaConfig, settings)

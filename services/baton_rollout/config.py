@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, PositiveInt, field_validator
 
 # Baton's guarantees rest on these, or they have a setting of their own.
-_RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls"}
+_RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
 
 
 class ReplicaConfig(BaseModel, extra="forbid"):
@@ -17,6 +17,8 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     tensor_parallel_size: PositiveInt = 1
     # Passed to vLLM's `AsyncEngineArgs`.
     vllm: dict[str, Any] = Field(default_factory=dict)
+    # Passed to a vision model's processor.
+    image_options: dict[str, Any] = Field(default_factory=dict)
     # Keeps the two snapshots in files here, not in memory.
     store_dir: Path | None = None
 

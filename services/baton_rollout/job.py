@@ -5,10 +5,10 @@ Budget, `min_tokens`, stop strings and the seed all count from the start of the 
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import xxhash
 
-from baton import models
 from baton.request import GenerateRequest
 from baton.v1.rollout_pb2 import Progress
 from baton_rollout.engines import EngineRequest
@@ -28,9 +28,10 @@ class Job:
         self.sink = sink
         self.min_version = request.min_version
         self.tokenized_here = not request.prompt_ids
-        self.prompt_ids = request.prompt_ids or models.encode_prompt(
-            model.tokenizer, request.prompt or [message.model_dump() for message in request.messages or ()]
+        self.prompt_ids = request.prompt_ids or model.prompts.encode(
+            request.prompt or [message.model_dump() for message in request.messages or ()], len(request.images)
         )
+        self._expanded = model.prompts.expand(self.prompt_ids, request.images)
         self.engine_id: int | None = None
         self.cache_version = 0  # The version that began its KV cache.
         self.has_tokens = False
@@ -38,7 +39,7 @@ class Job:
         self._earlier = request.generated_ids
         self._count = len(self._earlier)
         self._vocab_size = model.vocab_size
-        self._max_tokens = _checked_budget(request, self.prompt_ids, model)
+        self._max_tokens = _checked_budget(request, self._expanded.token_ids, model)
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
         self._text = TextStream(model.tokenizer, params.stop)
         for token in self._earlier:
@@ -56,6 +57,7 @@ class Job:
         return EngineRequest(
             id=engine_id,
             token_ids=self.prompt_ids + self._earlier,
+            with_images=replace(self._expanded, token_ids=self._expanded.token_ids + self._earlier) if self._expanded.images else None,
             max_tokens=self._max_tokens - self._count,
             min_tokens=max(params.min_tokens - self._count, 0),
             stop_ids=self._stop_ids,
@@ -93,6 +95,8 @@ def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: Serv
     for field, token_ids in fields.items():
         if (largest := max(token_ids, default=0)) >= model.vocab_size:
             raise ValueError(f"{field}: token id {largest} is outside the vocabulary of {model.vocab_size}")
+    if model.prompts.placeholder_ids.intersection(request.generated_ids):
+        raise ValueError("generated_ids: a response cannot hold an image placeholder")
     if not prompt_ids:
         raise ValueError("prompt: it has no tokens")
     room = model.max_len - len(prompt_ids)

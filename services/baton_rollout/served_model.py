@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 
 from baton import models
+from baton.prompts import PromptEncoder
 from baton.weights.layout import Layout
 from baton.weights.saved_names import SavedNames
 from baton_rollout.config import ReplicaConfig
@@ -16,6 +17,7 @@ class ServedModel:
     name: str
     config: Any
     tokenizer: Any
+    prompts: PromptEncoder
     dtype: torch.dtype
     layout: Layout
     vocab_size: int
@@ -25,8 +27,9 @@ class ServedModel:
 
     @classmethod
     def read(cls, name: str, settings: ReplicaConfig) -> Self:
-        config, tokenizer = models.load_config(name), models.load_tokenizer(name)
-        dtype = _served_dtype(settings.dtype, config)
+        prompts = PromptEncoder(name, settings.image_options)
+        config, tokenizer = prompts.config, prompts.tokenizer
+        dtype = models.compute_dtype(settings.dtype, config)
         limit = models.context_length(config)
         max_len = settings.max_model_len or limit
         if max_len is None:
@@ -37,6 +40,7 @@ class ServedModel:
             name=name,
             config=config,
             tokenizer=tokenizer,
+            prompts=prompts,
             dtype=dtype,
             layout=SavedNames(config).layout(dtype),
             vocab_size=config.get_text_config().vocab_size,
@@ -44,12 +48,3 @@ class ServedModel:
             max_len=max_len,
             default_max_tokens=settings.default_max_tokens,
         )
-
-
-def _served_dtype(setting: str, config: Any) -> torch.dtype:
-    if setting != "auto":
-        return models.DTYPES[setting]
-    saved: torch.dtype = config.dtype or torch.float32
-    if saved == torch.bfloat16 and models.bfloat16_is_fast():
-        return saved
-    return torch.float16 if saved == torch.float16 and torch.cuda.is_available() else torch.float32

@@ -256,7 +256,7 @@ async def _through_fifty_updates(bench, clients, interrupts, max_tokens):
         await bench.update(interrupt=interrupt)
     updating = False
     await asyncio.gather(*running)
-    assert len(bench.replica.jobs) == 0
+    await until(lambda: len(bench.replica.jobs) == 0)
     assert any(len(response.spans) > 1 for _, response in responses)
     for budget, response in responses:
         assert (len(response.token_ids), response.stop_reason) == (budget, "length")

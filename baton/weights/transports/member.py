@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from baton import addresses
+from baton.rendezvous import dial_store, host_store
 from baton.timeouts import timeouts
 from baton.weights.buffers import map_bytes, page_lock
 
@@ -19,14 +19,9 @@ class Member:
         self._timeout = timedelta(seconds=max(timeouts().rendezvous, timeouts().transfer))
 
     def open_store(self, host: str) -> int:
-        """Rank 0 hosts the rendezvous. It gets a bound socket, or it would listen on every interface."""
         self._leave()
-        listener = addresses.listen(addresses.join(host, 0))
-        port: int = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            host, port, is_master=True, timeout=self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return port
+        self._store = host_store(host, timeouts().rendezvous)
+        return self._store.port
 
     def join(
         self, backend: str, device: int, fds: list[int], store: str, rank: int, size: int, interface: str | None
@@ -37,7 +32,7 @@ class Member:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if rank != 0:
             self._leave()
-            self._store = dist.TCPStore(*addresses.split(store), is_master=False, timeout=self._timeout)
+            self._store = dial_store(store, timeouts().rendezvous)
         dist.init_process_group(
             backend,
             store=self._store,

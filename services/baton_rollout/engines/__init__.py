@@ -15,6 +15,7 @@ import torch
 from baton_rollout.config import ReplicaConfig
 
 if TYPE_CHECKING:
+    from baton.prompts import Expanded
     from baton.weights.buffers import SharedBuffer
     from baton_rollout.served_model import ServedModel
     from baton_rollout.store import Snapshot
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 class EngineRequest:
     id: int
     token_ids: list[int]
+    # The same tokens with their placeholders expanded, if there are images.
+    with_images: "Expanded | None"
     max_tokens: int
     # Until this many, neither `stop_ids` nor the model's EOS can be sampled.
     min_tokens: int

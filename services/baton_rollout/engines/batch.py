@@ -7,6 +7,8 @@ import torch
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
+from baton.prompts import Expanded, PromptEncoder
+
 
 class KvBatch:
     def __init__(self, model: Any) -> None:
@@ -14,6 +16,8 @@ class KvBatch:
         # Made without the config, it keeps every position in every layer; sliding windows are masked.
         self._cache = DynamicCache()
         self._mask = torch.zeros(0, 0, dtype=torch.long, device=model.device)
+        # An image may take fewer positions than tokens, which shifts all that follows it.
+        self._shifts = self._mask.new_zeros(0, 1)
 
     def add(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
         """Appends a row for each prompt, and returns their logits. Equal prompts are computed once."""
@@ -22,38 +26,46 @@ class KvBatch:
         token_ids = self._mask.new_tensor([[0] * (width - len(each)) + list(each) for each in distinct])
         mask = self._mask.new_tensor([[0] * (width - len(each)) + [1] * len(each) for each in distinct])
         cache = DynamicCache()
-        logits = self._forward(token_ids, mask, cache)
+        logits = self._forward(token_ids, mask, cache, position_ids=(mask.cumsum(-1) - 1).clamp(min=0))
         rows = self._mask.new_tensor([distinct[tuple(prompt)] for prompt in prompts])
         cache.batch_select_indices(rows)
+        self._append(cache, mask[rows], self._mask.new_zeros(len(rows), 1))
+        return logits[rows]
+
+    def add_with_images(self, prompt: Expanded, encoder: PromptEncoder) -> torch.Tensor:
+        token_ids, cache = self._mask.new_tensor([prompt.token_ids]), DynamicCache()
+        mask = torch.ones_like(token_ids)
+        logits = self._forward(token_ids, mask, cache, **encoder.image_inputs([prompt], token_ids))
+        shift = getattr(self._model.base_model, "rope_deltas", None)
+        self._append(cache, mask, self._mask.new_zeros(1, 1) if shift is None else shift.long().view(1, 1))
+        return logits
+
+    def _append(self, cache: Any, mask: torch.Tensor, shifts: torch.Tensor) -> None:
         if len(self._mask):
             for old, new in zip(self._cache.layers, cache.layers, strict=True):
                 new.keys, new.values = _stack(old.keys, new.keys, -2), _stack(old.values, new.values, -2)
-        self._cache, self._mask = cache, _stack(self._mask, mask[rows], -1)
-        return logits[rows]
+        self._cache, self._mask = cache, _stack(self._mask, mask, -1)
+        self._shifts = torch.cat([self._shifts, shifts])
 
     def step(self, last_tokens: Sequence[int]) -> torch.Tensor:
+        positions = self._mask.sum(-1, keepdim=True) + self._shifts
         self._mask = pad(self._mask, (0, 1), value=1)
-        return self._forward(self._mask.new_tensor(last_tokens)[:, None], self._mask, self._cache)
+        token_ids = self._mask.new_tensor(last_tokens)[:, None]
+        return self._forward(token_ids, self._mask, self._cache, position_ids=positions)
 
     def keep(self, rows: Sequence[int]) -> None:
         if not rows:
-            self._cache, self._mask = DynamicCache(), self._mask[:0, :0]
+            self._cache, self._mask, self._shifts = DynamicCache(), self._mask[:0, :0], self._shifts[:0]
             return
         index = self._mask.new_tensor(rows)
         width = int(self._mask[index].sum(-1).max())
-        self._mask = self._mask[index, -width:]
+        self._mask, self._shifts = self._mask[index, -width:], self._shifts[index]
         for layer in self._cache.layers:
             layer.keys, layer.values = layer.keys[index, :, -width:], layer.values[index, :, -width:]
 
-    def _forward(self, token_ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -token_ids.shape[1] :]
+    def _forward(self, token_ids: torch.Tensor, mask: torch.Tensor, cache: Any, **inputs: Any) -> torch.Tensor:
         output = self._model(
-            input_ids=token_ids,
-            attention_mask=mask,
-            position_ids=positions,
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
+            input_ids=token_ids, attention_mask=mask, past_key_values=cache, use_cache=True, logits_to_keep=1, **inputs
         )
         logits: torch.Tensor = output.logits[:, -1]
         return logits

@@ -110,20 +110,24 @@ class EmbeddedEngine:
         if joining := self._take_waiting():
             self._rows += joining
             self._live.update(row.request.id for row in joining)
-            self._emit(joining, self._batch.add([row.request.token_ids for row in joining]))
+            if prompt := joining[0].request.with_images:
+                self._emit(joining, self._batch.add_with_images(prompt, self._served.prompts))
+            else:
+                self._emit(joining, self._batch.add([row.request.token_ids for row in joining]))
 
     def _take_waiting(self) -> list[Row]:
         joining: list[Row] = []
         prompts: set[tuple[int, ...]] = set()
         for row in list(self._waiting.values())[: MAX_ROWS - len(self._rows)]:
             prompts.add(tuple(row.request.token_ids))
-            if joining and len(prompts) * max(map(len, prompts)) > _PREFILL_TOKENS:
+            alone = row.request.with_images or (joining and joining[0].request.with_images)
+            if joining and (alone or len(prompts) * max(map(len, prompts)) > _PREFILL_TOKENS):
                 break
             joining.append(self._waiting.pop(row.request.id))
         return joining
 
     def _emit(self, rows: list[Row], logits: torch.Tensor) -> None:
-        log_probs = sample(logits, rows, self._served.eos_ids)
+        log_probs = sample(logits, rows, self._served.eos_ids, self._served.prompts.placeholder_ids)
         self._live.difference_update(row.request.id for row in rows if row.finished)
         news = [(row.request.id, [row.sampled[-1]], [value]) for row, value in zip(rows, log_probs, strict=True)]
         version = self._version

@@ -25,11 +25,12 @@ class Row:
         return len(self.sampled) >= self.request.max_tokens or self.sampled[-1] in self.request.stop_ids
 
 
-def sample(logits: torch.Tensor, rows: Sequence[Row], eos_ids: frozenset[int]) -> list[float]:
+def sample(logits: torch.Tensor, rows: Sequence[Row], eos_ids: frozenset[int], banned_ids: frozenset[int]) -> list[float]:
     """Appends a token to each row. Returns their log-probabilities under the distributions sampled."""
     temperatures = torch.tensor([row.request.temperature for row in rows], device=logits.device)
     greedy = temperatures == 0
     logits = logits.float() / temperatures.masked_fill(greedy, 1)[:, None]
+    logits[:, list(banned_ids)] = -torch.inf
     for row, row_logits in zip(rows, logits, strict=True):
         if len(row.sampled) < row.request.min_tokens:
             row_logits[list(row.request.stop_ids | eos_ids)] = -torch.inf

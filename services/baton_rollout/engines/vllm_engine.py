@@ -74,6 +74,8 @@ class VllmEngine:
 
     async def load(self, snapshot: Snapshot) -> None:
         await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path,))
+        if self._served.prompts.processor:  # The worker forgot its encoded images; the scheduler must too.
+            await self._llm.reset_encoder_cache()
         await self._llm.update_weight_version(str(snapshot.info.version))
         self._version = snapshot.info.version
 
@@ -89,6 +91,7 @@ class VllmEngine:
         for process in processes:  # A frozen worker ignores the shutdown and would keep its GPU.
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        await asyncio.to_thread(psutil.wait_procs, processes, 10 * _SHUTDOWN_SECONDS)
 
     def _build(self) -> Any:
         on_cpu = not torch.cuda.is_available()
@@ -108,6 +111,7 @@ class VllmEngine:
             "model": self._served.name,
             "dtype": str(self._served.dtype).removeprefix("torch."),
             "max_model_len": self._served.max_len,
+            "mm_processor_kwargs": self._config.image_options or None,
             "logprobs_mode": "processed_logprobs",
             "worker_extension_cls": "baton_rollout.engines.vllm_worker.SnapshotLoader",
         }
@@ -117,9 +121,13 @@ class VllmEngine:
         from vllm.exceptions import VLLMClientError
 
         llm, name, finished = self._llm, str(request.id), False
-        prompt = {"type": "token", "prompt_token_ids": request.token_ids, "cache_salt": f"v{version}"}
+        prompt: dict[str, Any] = {"prompt_token_ids": request.token_ids, "cache_salt": f"v{version}"}
+        if request.with_images:  # vLLM expands the placeholders itself.
+            prompt["multi_modal_data"] = {"image": request.with_images.images}
+        else:
+            prompt["type"] = "token"  # Skips its preprocessing.
         try:
-            outputs = await llm.add_request(name, prompt, _sampling_params(request))
+            outputs = await llm.add_request(name, prompt, _sampling_params(request, self._served.prompts.placeholder_ids))
             # The public `weight_versions` is made from this list, but only once the request has ended.
             stamps = llm.output_processor.request_states[outputs.request_id].weight_version_starts
             delivered = 0
@@ -146,7 +154,7 @@ class VllmEngine:
                 self._listener.on_tokens(request_id, token_ids[start:end], log_probs[start:end], int(version))
 
 
-def _sampling_params(request: EngineRequest) -> Any:
+def _sampling_params(request: EngineRequest, banned_ids: frozenset[int]) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     return SamplingParams(
@@ -158,6 +166,7 @@ def _sampling_params(request: EngineRequest) -> Any:
         top_p=request.top_p,
         top_k=request.top_k,
         seed=request.seed,
+        logit_bias=dict.fromkeys(banned_ids, -100.0) or None,
         logprobs=0,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,

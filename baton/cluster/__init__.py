@@ -1,0 +1,1 @@
+"""Ray: pools of places, and groups of workers on them."""

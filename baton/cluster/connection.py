@@ -1,0 +1,59 @@
+"""Starting a private Ray on this machine, or joining a cluster. Enter this before anything imports Ray."""
+
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+LOOPBACK = "127.0.0.1"
+_OBJECT_STORE_BYTES = 1 << 30  # It carries batches of token ids, never weights.
+
+
+@contextlib.contextmanager
+def ray_connection(address: str | None) -> Iterator[str]:
+    """Yields the host at which the cluster's other nodes reach this one. Call it on the main thread."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    if address is None:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On every system, this means loopback only.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address is None:
+            with no_api_server():
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    resources={"TPU": 0},  # Or Ray asks a cloud metadata address.
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _node_ip_address=LOOPBACK,
+                    **quiet,
+                )
+        else:
+            try:
+                ray.init(address=address, **quiet)
+            except ConnectionError as error:
+                raise ValueError(f"ray.address: no cluster answered at {address}: {error}") from None
+        signal.signal(signal.SIGTERM, handler)  # Ray put in its own, which exits without saving.
+        yield LOOPBACK if address is None else ray.util.get_node_ip_address()
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def no_api_server() -> Iterator[None]:
+    """Ray's API server starts even without a dashboard, and probes cloud metadata addresses.
+
+    There is no switch for it, so this is Baton's one use of Ray's private names.
+    """
+    from ray._private import node, ray_constants
+
+    assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before it was confined to loopback"
+    with mock.patch.object(node.Node, "start_api_server"):
+        yield

@@ -1,0 +1,143 @@
+"""Text, chats and images as token ids, the same in a replica and in a trainer.
+
+A prompt holds one placeholder token for each image. Only next to the model is it expanded to the
+image's real length, so the ids that callers keep and send back are always the short ones.
+"""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import PIL.Image
+import torch
+
+from baton import models
+
+IMAGE_MARK = "<image>"
+_IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_MAX_PIXELS = 50_000_000
+_PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
+
+Chat = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Expanded:
+    """A prompt as the model takes it."""
+
+    token_ids: list[int]
+    images: list[PIL.Image.Image] = field(default_factory=list)
+    pixels: dict[str, torch.Tensor] = field(default_factory=dict)
+    # Inputs in which the model wants image tokens marked.
+    marks: tuple[str, ...] = ()
+
+
+class PromptEncoder:
+    def __init__(self, model: str, image_options: Mapping[str, Any] | None = None) -> None:
+        self.config = models.load_config(model)
+        self.tokenizer = models.load_tokenizer(model)
+        self.processor = models.load_processor(model) if models.sees_images(self.config) else None
+        self.image_options = dict(image_options or {})
+        self.image_id: int | None = self.config.image_token_id if self.processor else None
+        # A response that held one could be neither resumed nor trained on, so they are never sampled.
+        self.placeholder_ids = frozenset(
+            token
+            for token in (self.image_id, getattr(self.config, "video_token_id", None))
+            if self.processor and token is not None
+        )
+
+    @property
+    def chat_template(self) -> Any:
+        return getattr(self.processor, "chat_template", None) or self.tokenizer.chat_template
+
+    def encode(self, prompt: str | Chat, images: int = 0, **template_arguments: Any) -> list[int]:
+        """Text gets the tokenizer's special tokens, but never a second BOS. A chat gets only its template's."""
+        text = self.render(prompt, images, **template_arguments)
+        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        return list(self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str) and not has_bos))
+
+    def render(self, prompt: str | Chat, images: int = 0, chat_template: str | None = None, **arguments: Any) -> str:
+        if images and self.processor is None:
+            raise ValueError("images: the model takes no images")
+        if isinstance(prompt, str):
+            return prompt.replace(IMAGE_MARK, self._image_token) if images else prompt
+        template = chat_template or self.chat_template
+        if template is None:
+            raise ValueError("the model has no chat template, so it cannot take messages")
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                _in_parts(prompt, images) if self.processor else list(prompt),
+                chat_template=template if isinstance(template, str) else None,
+                add_generation_prompt=True,
+                tokenize=False,
+                **arguments,
+            )
+        except Exception as error:  # A template raises what it likes.
+            raise ValueError(f"the chat template refused the messages: {error}") from error
+        return text
+
+    def expand(self, prompt_ids: Sequence[int], images: Sequence[bytes]) -> Expanded:
+        if self.processor is None:
+            if images:
+                raise ValueError("images: the model takes no images")
+            return Expanded(list(prompt_ids))
+        placeholders = sum(token in self.placeholder_ids for token in prompt_ids)
+        if placeholders != len(images) or placeholders != list(prompt_ids).count(self.image_id or -1):
+            raise ValueError(f"images: got {len(images)}, but the prompt has {placeholders} placeholders")
+        if not images:
+            return Expanded(list(prompt_ids))
+        pictures = [_open_image(index, data) for index, data in enumerate(images)]
+        # Only the placeholders go through the processor, so the caller's ids are never tokenized again.
+        end, end_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
+        text = (self._image_token + end) * len(images)
+        inputs = self.processor(
+            text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt", **self.image_options
+        )
+        expansions = iter(inputs["input_ids"][0].tolist())
+        token_ids: list[int] = []
+        for token in prompt_ids:
+            token_ids += iter(expansions.__next__, end_id) if token == self.image_id else [token]
+        pixels = {name: value for name, value in inputs.items() if name not in _PER_TOKEN_INPUTS}
+        return Expanded(token_ids, pictures, pixels, tuple(name for name in _PER_TOKEN_INPUTS[2:] if name in inputs))
+
+    def image_inputs(self, prompts: Sequence[Expanded], token_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What the model needs beside `token_ids`, given the prompts of those rows that have images."""
+        pixels = {name: _joined([prompt.pixels[name] for prompt in prompts]) for name in prompts[0].pixels}
+        inputs = {name: value.to(token_ids.device) for name, value in pixels.items()}
+        return inputs | {name: (token_ids == self.image_id).long() for name in prompts[0].marks}
+
+    @property
+    def _image_token(self) -> str:
+        return str(self.tokenizer.convert_ids_to_tokens(self.image_id))
+
+
+def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:
+    """Vision templates want lists of parts. Images go where `<image>` stands, else before the first user text."""
+    messages = [dict(message) for message in chat]
+    texts = [message for message in messages if isinstance(message["content"], str)]
+    if images and len(texts) == len(messages) and not any(IMAGE_MARK in each["content"] for each in texts):
+        first = next((each for each in texts if each["role"] == "user"), texts[0])
+        first["content"] = IMAGE_MARK * images + first["content"]
+    for message in texts:
+        pieces = message["content"].split(IMAGE_MARK) if images else [message["content"]]
+        parts = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
+        message["content"] = [part for part in parts if part.get("text") != ""] or parts
+    return messages
+
+
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Concatenates on the first axis and pads the others with zeros, as processors do for a batch."""
+    shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+    paddings = [[side for axis in range(part.ndim - 1, 0, -1) for side in (0, shape[axis] - part.shape[axis])] for part in parts]
+    return torch.cat([torch.nn.functional.pad(part, padding) for part, padding in zip(parts, paddings, strict=True)])
+
+
+def _open_image(index: int, data: bytes) -> PIL.Image.Image:
+    try:
+        image = PIL.Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
+        if image.width * image.height > _MAX_PIXELS:
+            raise ValueError(f"images.{index}: {image.width} x {image.height} is over {_MAX_PIXELS} pixels")
+        return image.convert("RGB")
+    except (OSError, SyntaxError, PIL.Image.DecompressionBombError):
+        raise ValueError(f"images.{index}: not a whole image in {', '.join(_IMAGE_FORMATS)}") from None

@@ -1,0 +1,30 @@
+"""Functions that a config names as `file.py:function`."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from baton.errors import one_line
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    file, _, name = reference.rpartition(":")
+    path = Path(file)
+    if path.suffix != ".py" or not name.isidentifier():
+        raise ValueError(f"{reference!r} is not of the form file.py:function")
+    if not path.is_file():
+        raise ValueError(f"{file}: no such file")
+    spec = importlib.util.spec_from_file_location(f"baton_user_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # It may import its neighbours.
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise ValueError(f"{file} could not be imported: {one_line(error)}") from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise ValueError(f"{file} has no function {name!r}")
+    return function

@@ -1,0 +1,140 @@
+"""What `baton train`, `eval`, `up` and `trainer` do, once their config is read."""
+
+import asyncio
+import contextlib
+import dataclasses
+import fcntl
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+from baton import RolloutClient, TrainerClient, models, tasks
+from baton.clients.coordinator import fleet_status
+from baton.errors import BatonError
+from baton.timeouts import timeouts
+from baton_launcher import run_addresses
+from baton_launcher.config import RunConfig
+from baton_launcher.plan import describe_plan
+from baton_launcher.stack import Stack, stack
+from baton_rollout.engines import choose_engine
+from baton_trainer import loop
+from baton_trainer.checkpoints import RunCheckpoints
+from baton_trainer.display import Display
+from baton_trainer.environment import SingleTurn
+from baton_trainer.inputs import Inputs
+from baton_trainer.rewards.pool import RewardPool
+from baton_trainer.trackers import tracking
+from baton_trainer.validation import validate
+
+
+async def train(config: RunConfig, dry_run: bool) -> None:
+    display = Display()
+    if config.trainer.ranks == 0 and config.coordinator is None:
+        raise ValueError("trainer.ranks: training needs at least 1")
+    inputs = await tasks.in_daemon_thread(lambda: Inputs.read(config, config.rollout.max_model_len, training=True))
+    assert inputs.train is not None
+    train_tasks = inputs.train
+    if checkpoint := RunCheckpoints(config.run_dir).last():
+        checkpoint.require_fit(config.service_spec())
+    async with RewardPool.running(config.reward) as rewards:
+        for line in describe_plan(config, inputs, estimates=dry_run):
+            display.say(line)
+        if dry_run:
+            return
+        with _owning(config.run_dir), tracking(config) as track:
+            async with _clients(config, trainer=True) as (services, rollouts, trainer):
+                assert trainer is not None
+                environment = SingleTurn(rollouts, rewards)
+                training = loop.train(
+                    lambda: loop.Run(config, train_tasks, inputs.held_out, environment, trainer, display, track)
+                )
+                await tasks.race(training, services.watch())
+    display.say(f"the trained model is in {config.run_dir / 'model'}")
+
+
+async def evaluate(config: RunConfig) -> None:
+    inputs = await tasks.in_daemon_thread(lambda: Inputs.read(config, config.rollout.max_model_len, training=False))
+    assert inputs.held_out is not None
+    async with RewardPool.running(config.reward) as rewards, _clients(config, trainer=False) as (_, rollouts, _):
+        result = await validate(config, inputs.held_out, SingleTurn(rollouts, rewards), min_version=0)
+        Display().validation(f"held-out, version {result.version}", result)
+
+
+async def serve(config: RunConfig, advertise: str | None = None) -> None:
+    """All services, or with `config.coordinator` only a trainer, until cancelled."""
+    await tasks.in_daemon_thread(lambda: models.model_class(models.load_config(config.model)))
+    async with stack(config) as services:
+        if config.coordinator is not None:
+            addresses = await services.start(trainer=True, advertise=advertise)
+            print(f"baton trainer listening: grpc={addresses.trainer}", flush=True)
+            await services.watch()
+        print(f"engine: {choose_engine(config.rollout)}", flush=True)
+        with _owning(config.run_dir):
+            addresses = await services.start(trainer=config.trainer.ranks > 0)
+            with run_addresses.published(addresses, config.run_dir):
+                for name, address in dataclasses.asdict(addresses).items():
+                    print(f"{name}: {address or 'none'}", flush=True)
+                print(f"ready; addresses and logs are in {config.run_dir}", flush=True)
+                await services.watch()
+
+
+@contextlib.asynccontextmanager
+async def _clients(config: RunConfig, trainer: bool) -> AsyncIterator[tuple[Stack, RolloutClient, TrainerClient | None]]:
+    """Starts whatever the fleet at `config.coordinator` lacks; without one, everything."""
+    async with stack(config) as services, contextlib.AsyncExitStack() as exits:
+        if config.coordinator is None:
+            addresses = await services.start(trainer)
+            exits.enter_context(run_addresses.published(addresses, config.run_dir))
+            balancers, trainers = [addresses.balancer_grpc or ""], [addresses.trainer or ""]
+        else:
+            balancers, trainers = await _registered(config.coordinator)
+            if trainer and not trainers:
+                if config.trainer.ranks == 0:
+                    raise ValueError(f"trainer.ranks is 0, and the fleet at {config.coordinator} has no trainer")
+                trainers = [(await services.start(trainer=True)).trainer or ""]
+        rollouts = await exits.enter_async_context(RolloutClient(balancers))
+        client = await exits.enter_async_context(TrainerClient(trainers[0])) if trainer else None
+        if client is not None:
+            await _require_fit(client, config)
+        yield services, rollouts, client
+
+
+async def _registered(coordinator: str) -> tuple[list[str], list[str]]:
+    """The fleet's balancers and trainers, once it has a balancer."""
+    problem = f"the fleet at {coordinator} has no balancer"
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeouts().reconnect):
+            while True:
+                try:
+                    if (fleet := await fleet_status(coordinator)).balancers:
+                        return list(fleet.balancers), list(fleet.trainers)
+                except BatonError as error:
+                    problem = str(error)
+                await asyncio.sleep(timeouts().heartbeat_interval)
+    raise BatonError(problem)
+
+
+async def _require_fit(trainer: TrainerClient, config: RunConfig) -> None:
+    """A trainer that was already running must be the one that this config describes."""
+    found, spec = await trainer.describe(), config.service_spec()
+    wanted = {"model": spec.model, "lora_rank": spec.trainer.lora.rank}
+    for key, value in wanted.items():
+        if found[key] != value:
+            raise ValueError(f"the fleet's trainer has {key} {found[key]!r}, but the config has {value!r}")
+    for role, needed in {"reference": spec.needs_reference, "critic": spec.needs_critic}.items():
+        if needed and role not in found["roles"]:
+            raise ValueError(f"the fleet's trainer has no {role}; start it with this config")
+    if found["optimizer_steps"] and RunCheckpoints(config.run_dir).last() is None:
+        raise ValueError(f"the fleet's trainer has taken {found['optimizer_steps']} steps; restart it for a new run")
+
+
+@contextlib.contextmanager
+def _owning(run_dir: Path) -> Iterator[None]:
+    """The lock goes with the process, however it ends."""
+    run_dir.mkdir(parents=True, exist_ok=True)
+    with (run_dir / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"run_dir: another run is using {run_dir}") from None
+        (run_dir / run_addresses.FILE_NAME).unlink(missing_ok=True)  # A killed run's.
+        yield

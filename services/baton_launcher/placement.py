@@ -1,0 +1,64 @@
+"""Which role gets which GPUs. Roles are kept apart where there are enough, else replicas and trainer share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton_launcher.config import RunConfig
+
+# vLLM's part of a GPU that the trainer uses too.
+SHARED_GPU_BUDGET = 0.35
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Numbers are indices into one pool, which is reserved as `nodes`."""
+
+    nodes: list[int]
+    gpus: bool
+    replicas: list[range]
+    roles: dict[str, range]
+
+    @property
+    def shared(self) -> bool:
+        return self.gpus and bool(self.replicas and self.roles) and self.roles["policy"][0] <= self.replicas[-1][-1]
+
+    @property
+    def processes(self) -> int:
+        """Those that compute at the same time. The trainer's roles take turns."""
+        return sum(map(len, self.replicas)) + max(map(len, self.roles.values()), default=0)
+
+    def describe(self) -> list[str]:
+        def where(places: range) -> str:
+            if not self.gpus:
+                return f"{len(places)} CPU process{'es' * (len(places) > 1)}"
+            return f"GPU {places[0]}" if len(places) == 1 else f"GPUs {places[0]}-{places[-1]}"
+
+        lines = [f"replica r{index}: {where(places)}" for index, places in enumerate(self.replicas)]
+        lines += [f"{role}: {where(places)}" for role, places in self.roles.items()]
+        return lines + ["replicas and trainer share GPUs"] * self.shared
+
+
+def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, trainer: bool) -> Placement:
+    width = config.rollout.gpus
+    count = config.rollout.replicas if replicas else 0
+    own = {role: each.ranks for role, each in config.service_spec().roles.items()} if trainer else {}
+    sizes = [size for size in own.values() if size]
+    for_replicas, for_trainer, available = count * width, sum(sizes), sum(gpus_per_node)
+    largest = max(gpus_per_node) if available else max(for_replicas + for_trainer, 1)
+    if not available or for_replicas + for_trainer <= available:
+        if count and width > largest:
+            raise ValueError(f"a replica needs {width} GPUs on one node, but the largest node has {largest}")
+        start = for_replicas
+        nodes = [width] * count + [min(largest, size - done) for size in sizes for done in range(0, size, largest)]
+    elif len(gpus_per_node) == 1 and max(for_replicas, for_trainer) <= available:
+        start, nodes = available - for_trainer, [available]
+    else:
+        raise ValueError(
+            f"the replicas need {for_replicas} GPUs and the trainer {for_trainer}, but there are {available}; "
+            "lower rollout.replicas, rollout.tensor_parallel_size or trainer.ranks"
+        )
+    roles: dict[str, range] = {}
+    for role, size in own.items():
+        roles[role] = range(start, start + size) if size else roles["policy"]
+        start += size or 0
+    return Placement(nodes, bool(available), [range(i * width, (i + 1) * width) for i in range(count)], roles)

@@ -1,0 +1,83 @@
+"""What a run is about to do, and a rough estimate of what it will need."""
+
+import math
+import os
+from collections.abc import Iterator
+
+import torch
+
+from baton import models
+from baton.weights.saved_names import SavedNames
+from baton_launcher.config import RunConfig
+from baton_launcher.placement import SHARED_GPU_BUDGET, place
+from baton_rollout.engines import choose_engine
+from baton_trainer.inputs import Inputs
+from baton_trainer.service.scorer import LOGITS_PER_CHUNK
+
+
+def describe_plan(config: RunConfig, inputs: Inputs, estimates: bool) -> Iterator[str]:
+    """Raises ValueError if the run could not start on this machine."""
+    assert inputs.train is not None
+    batch = config.batch
+    yield f"model: {config.model}"
+    for name, found in {"train": inputs.train, "held-out": inputs.held_out}.items():
+        if found is not None:
+            yield f"{name}: {len(found)} prompts" + f", {found.overlong} overlong ones dropped" * bool(found.overlong)
+    optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))
+    yield (
+        f"steps: {config.total_steps(len(inputs.train))}, each of {batch.prompts} prompts, "
+        f"{batch.prompts * batch.group_size} samples and {optimizer_steps} optimizer step{'s' * (optimizer_steps > 1)}"
+    )
+    yield f"algorithm: {config.advantage.function} with the {config.loss.function} loss, max_staleness {config.max_staleness}"
+    yield f"run_dir: {config.run_dir}"
+    _require_writable(config)
+    limit, wanted = models.context_length(inputs.model_config), config.rollout.max_model_len
+    if limit and wanted and wanted > limit and "hf_overrides" not in config.rollout.vllm:
+        raise ValueError(f"rollout.max_model_len is {wanted}, but the model has a context of {limit}")
+    if estimates:
+        yield from _estimates(config, inputs)
+    if config.coordinator is not None:
+        yield f"fleet: {config.coordinator}"
+    elif config.ray.address is not None:
+        yield f"placement: by the Ray cluster at {config.ray.address}"
+    else:
+        placement = place(config, [torch.cuda.device_count()], replicas=True, trainer=True)
+        yield f"placement: {'; '.join(placement.describe())}"
+        yield f"engine: {choose_engine(config.rollout)}" + f", with {SHARED_GPU_BUDGET:.0%} of a GPU unless set" * placement.shared
+
+
+def _require_writable(config: RunConfig) -> None:
+    nearest = next(folder for folder in (config.run_dir, *config.run_dir.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ValueError(f"run_dir: {nearest} is not a folder that can be written to")
+
+
+def _estimates(config: RunConfig, inputs: Inputs) -> Iterator[str]:
+    """For GPUs in bfloat16. A trained weight takes 16 bytes: float32 value, gradient and two moments."""
+    text, trainer, spec = inputs.model_config.get_text_config(), config.trainer, config.service_spec()
+    weights = SavedNames(inputs.model_config).layout(torch.bfloat16).nbytes / 2
+    layers, hidden, tokens = text.num_hidden_layers, text.hidden_size, trainer.micro_batch_tokens
+    trained = {"policy": 18 * hidden * trainer.lora.rank * layers or weights, "reference": 0, "critic": weights}
+    state = {role: 16 * trained[role] + 2 * weights * (trained[role] != weights) for role in spec.roles}
+    per_layer = 40 * hidden * tokens
+    activations = (2 * hidden * tokens * layers + per_layer) if trainer.gradient_checkpointing else per_layer * layers
+    gathered = 4 * weights / layers + 6 * 2 * text.vocab_size * hidden
+    passing = activations + gathered + 12 * min(LOGITS_PER_CHUNK, tokens * text.vocab_size)
+    yield f"estimate, {weights / 1e9:.2f} billion weights:"
+    offloaded = 0.0
+    for role, each in spec.roles.items():
+        ranks = each.ranks or trainer.ranks or 1
+        offloaded += state[role] * each.cpu_offload
+        resting = 0 if each.cpu_offload else state[role] / ranks
+        yield f"  GPU memory, {role}: {_gb(resting + (gathered if role == 'reference' else passing))} on each of {ranks}"
+    yield f"  GPU memory, replica: {_gb(2 * weights / config.rollout.gpus)} on each of {config.rollout.gpus}, and the KV cache"
+    stores = 0 if config.rollout.store_dir else 4 * weights * config.rollout.replicas
+    buckets = 2 * config.update.bucket_megabytes * 2**20 * (config.rollout.replicas + 1)
+    yield f"  host memory: {_gb(stores + buckets + offloaded + 2 * weights * config.update.delta)}, and about 1 GB a process"
+    checkpoint = 12 * sum(trained[role] for role in spec.roles)
+    kept = config.checkpoint.keep + 2 if config.checkpoint.every else 1  # With the best, and one being written.
+    yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + 2 * weights)} at most"
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"

@@ -1,0 +1,102 @@
+"""Commands that take a config or a run. The config is read first, so that a mistake in it shows at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from baton.addresses import ANY_LOOPBACK_PORT
+from baton_launcher import lifetime
+from baton_launcher.service_commands import Advertise, Coordinator, Grpc
+
+commands = typer.Typer()
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or an example's name.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key.path=value ...]", show_default=False)]
+
+
+@commands.command()
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check config and data, print the plan.")] = False,
+) -> None:
+    """Train. Starts the services, unless `coordinator=ADDR` is set."""
+    from baton_launcher.config import load_config
+
+    settings = load_config(config, overrides)
+    from baton_launcher import jobs
+
+    lifetime.run(jobs.train(settings, dry_run), spawns=True, service=False)
+
+
+@commands.command()
+def up(config: ConfigName, overrides: Overrides = None) -> None:
+    """Run all services until interrupted. `trainer.ranks=0` leaves out the trainer."""
+    from baton_launcher.config import load_config
+
+    settings = load_config(config, overrides)
+    if settings.coordinator is not None:
+        raise ValueError("coordinator: `baton up` starts its own; set listen.coordinator to choose its address")
+    from baton_launcher import jobs
+
+    lifetime.run(jobs.serve(settings), spawns=True)
+
+
+@commands.command()
+def trainer(
+    config: ConfigName,
+    coordinator: Coordinator,
+    overrides: Overrides = None,
+    grpc: Grpc = ANY_LOOPBACK_PORT,
+    advertise: Advertise = None,
+) -> None:
+    """Run the trainer service."""
+    from baton_launcher.config import load_config
+
+    settings = load_config(config, [*(overrides or ()), f"coordinator='{coordinator}'", f"listen.trainer='{grpc}'"])
+    if settings.trainer.ranks == 0:
+        raise ValueError("trainer.ranks: a trainer needs at least 1")
+    from baton_launcher import jobs
+
+    lifetime.run(jobs.serve(settings, advertise), spawns=True)
+
+
+@commands.command("eval")
+def evaluate(config: ConfigName, overrides: Overrides = None) -> None:
+    """Score `model`, or what the fleet at `coordinator=ADDR` serves, on `data.validation`."""
+    from baton_launcher.config import load_config
+
+    settings = load_config(config, overrides)
+    from baton_launcher import jobs
+
+    lifetime.run(jobs.evaluate(settings), spawns=True, service=False)
+
+
+@commands.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run_dir.")],
+    step: Annotated[str, typer.Option(help="best, last or a number.")] = "last",
+    output: Annotated[Path | None, typer.Option(help="Default: RUN/export/step-N.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not merged weights.")] = False,
+    dtype: Annotated[str, typer.Option(help="Default: the base model's.")] = "auto",
+) -> None:
+    """Write a checkpoint as a model for transformers and vLLM."""
+    from baton_trainer import export as exporting
+
+    checkpoint = exporting.find_checkpoint(run, step)
+    output = output or run / "export" / (checkpoint.folder.name + "-adapter" * adapter)
+    exporting.export(checkpoint, output, dtype, adapter)
+    print(output)
+
+
+@commands.command()
+def import_config(file: Annotated[Path, typer.Argument(help="An EasyR1 YAML file.")], overrides: Overrides = None) -> None:
+    """Print an EasyR1 config as Baton's. Keys that have no counterpart are listed."""
+    from baton_launcher.easyr1 import convert_file
+
+    text, remarks = convert_file(file, overrides or ())
+    print(text, end="")
+    for remark in remarks:
+        print(remark, file=sys.stderr)

@@ -1,0 +1,157 @@
+"""Starts a run's services, watches them, and ends them.
+
+Replicas and trainer ranks are placed by Ray. The coordinator, the balancer and the trainer's listener need no
+GPU, and stay on the launcher's node.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
+from baton import RolloutClient, addresses, tasks
+from baton.clients.coordinator import fleet_status
+from baton.cluster.connection import ray_connection
+from baton.errors import BatonError
+from baton.timeouts import timeouts
+from baton_launcher.config import RunConfig
+from baton_launcher.placement import SHARED_GPU_BUDGET, Placement, place
+from baton_launcher.run_addresses import Addresses
+from baton_launcher.supervisor import Supervisor
+
+Ask = Callable[[str], Awaitable[Any]]  # Calls a method of a supervisor, wherever it is.
+_POLL_SECONDS = 0.25
+
+
+class Stack:
+    def __init__(self, config: RunConfig, exits: contextlib.AsyncExitStack) -> None:
+        self._config = config
+        self._exits = exits
+        self._fronts: list[Ask] = []
+        self._replicas: list[Ask] = []
+
+    async def start(self, trainer: bool, advertise: str | None = None) -> Addresses:
+        """With `config.coordinator`, joins that fleet and starts at most a trainer."""
+        config = self._config
+        self._host = self._exits.enter_context(ray_connection(config.ray.address))
+        self._exits.push_async_callback(self._stop)
+        from baton.cluster.pool import ResourcePool, gpus_per_node
+
+        placement = place(config, gpus_per_node(), replicas=config.coordinator is None, trainer=trainer)
+        self._pool = await ResourcePool.reserve(placement.nodes, placement.gpus)
+        self._env = _worker_environment(config, placement)
+        coordinator = config.coordinator or (await self._start_front("coordinator", config.listen.coordinator))["grpc"]
+        parts = [asyncio.ensure_future(self._start_fleet(coordinator, placement))]
+        if trainer:
+            parts.append(asyncio.ensure_future(self._start_trainer(coordinator, placement, advertise)))
+        try:
+            balancer, *others = await asyncio.gather(*parts)
+        finally:
+            await tasks.cancel(*parts)
+        return Addresses(coordinator, balancer.get("grpc"), balancer.get("http"), others[0]["grpc"] if others else None)
+
+    async def watch(self) -> None:
+        """Raises when the coordinator, the balancer or the last replica is gone for good."""
+        while True:
+            await asyncio.sleep(1)
+            failures = await _failures(self._replicas)
+            fatal = await _failures(self._fronts) or (failures if len(failures) == len(self._replicas) else [])
+            if fatal:
+                raise BatonError(fatal[0])
+
+    async def _start_fleet(self, coordinator: str, placement: Placement) -> dict[str, str]:
+        config = self._config
+        if config.coordinator is not None:
+            return {}
+        http = config.listen.balancer_http or addresses.join(self._host, 0)
+        arguments = (f"--coordinator={coordinator}", f"--http={http}")
+        balancer, *_ = await asyncio.gather(
+            self._start_front("balancer", config.listen.balancer_grpc, *arguments),
+            *(self._start_replica(f"r{i}", places, coordinator, placement) for i, places in enumerate(placement.replicas)),
+        )
+        async with RolloutClient(balancer["grpc"]) as client, asyncio.timeout(2 * timeouts().startup):
+            while True:
+                if failures := await _failures(self._fronts + self._replicas):
+                    raise BatonError(failures[0])
+                states = [replica["state"] for replica in (await client.status())["replicas"]]
+                if states.count("serving") == len(self._replicas):
+                    break
+                await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.gather(*(ask("restart_from_now_on") for ask in self._fronts + self._replicas))
+        return balancer
+
+    async def _start_front(self, role: str, grpc: str | None, *arguments: str) -> dict[str, str]:
+        supervisor = Supervisor()
+        self._fronts.append(lambda method: asyncio.to_thread(getattr(supervisor, method)))
+        command = [role, f"--grpc={grpc or addresses.join(self._host, 0)}", *arguments]
+        listeners = await tasks.in_daemon_thread(lambda: supervisor.start(role, command, {}, self._config.run_dir / "logs"))
+        return {kind: addresses.advertised(address, None) for kind, address in listeners.items()}
+
+    async def _start_replica(self, name: str, places: range, coordinator: str, placement: Placement) -> None:
+        """Each of its GPUs is held by a worker. The first runs the replica, and shows it all of them."""
+        from baton.cluster.group import WorkerGroup
+
+        group = WorkerGroup(f"replica {name}", self._pool.part(places), self._env)
+        await group.start("baton_launcher.supervisor:Supervisor")
+        seconds = 2 * timeouts().control
+        self._replicas.append(lambda method: group.on_first(method, seconds=seconds))
+        gpus = await group.on_all("visible_gpus", seconds=seconds)
+        listen = addresses.join(await group.on_first("node_host", seconds=seconds), 0)
+        command = [*_rollout_command(self._config, placement), f"--coordinator={coordinator}", f"--grpc={listen}"]
+        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if placement.gpus else {}
+        await group.on_first("start", name, command, env, self._config.run_dir / "logs", seconds=timeouts().startup)
+
+    async def _start_trainer(self, coordinator: str, placement: Placement, advertise: str | None) -> dict[str, str]:
+        from baton_trainer.service.roles import Roles
+        from baton_trainer.service.server import trainer_service
+
+        pools = {role: self._pool.part(places) for role, places in placement.roles.items()}
+        roles = Roles(self._config.service_spec(), pools, coordinator, self._env)
+        listen = self._config.listen.trainer or addresses.join(self._host, 0)
+        if placement.shared:  # vLLM measures free memory as it starts, and must see it hold still.
+            await _until_serving(coordinator, len(placement.replicas))
+        return {"grpc": await self._exits.enter_async_context(trainer_service(roles, coordinator, listen, advertise))}
+
+    async def _stop(self) -> None:
+        for supervisors in (self._replicas, self._fronts):
+            await asyncio.gather(*(ask("stop") for ask in supervisors), return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def stack(config: RunConfig) -> AsyncIterator[Stack]:
+    async with contextlib.AsyncExitStack() as exits:
+        yield Stack(config, exits)
+
+
+async def _failures(supervisors: Sequence[Ask]) -> list[str]:
+    answers = await asyncio.gather(*(ask("failure") for ask in supervisors), return_exceptions=True)
+    return [str(answer) for answer in answers if answer]
+
+
+async def _until_serving(coordinator: str, count: int) -> None:
+    async with asyncio.timeout(2 * timeouts().startup):
+        while sum(each.state == "serving" for each in (await fleet_status(coordinator)).replicas) < count:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _worker_environment(config: RunConfig, placement: Placement) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name.startswith("BATON_") and name.endswith("_SECONDS")}
+    if config.ray.address is None:  # Ray would give each process one thread.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(cores // placement.processes, 1)))
+    return env
+
+
+def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
+    rollout = config.rollout
+    budget = {"gpu_memory_utilization": SHARED_GPU_BUDGET} if placement.shared else {}
+    flags = rollout.model_dump(exclude={"replicas", "vllm", "image_options"}, exclude_none=True)
+    return [
+        "rollout",
+        f"--model={config.model}",
+        *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items()),
+        *(f"--vllm={name}={json.dumps(value)}" for name, value in (budget | rollout.vllm).items()),
+        *(f"--image-option={name}={json.dumps(value)}" for name, value in config.image_options.items()),
+    ]

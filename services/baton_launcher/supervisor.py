@@ -1,0 +1,113 @@
+"""One service as a child process, started again when it dies. It runs in the launcher, or as a Ray worker."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from baton.serving.announce import parse_announcement
+from baton.timeouts import timeouts
+from baton_launcher.lifetime import ERROR_PREFIX
+
+# A service that dies this often, each time soon after it started, is given up.
+MAX_QUICK_DEATHS = 5
+_QUICK_SECONDS = 600
+_STOP_SECONDS = 15
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._restarting = False
+        self._failure: str | None = None
+
+    def visible_gpus(self) -> str:
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+    def node_host(self) -> str:
+        import ray
+
+        return str(ray.util.get_node_ip_address())
+
+    def start(self, name: str, arguments: Sequence[str], env: Mapping[str, str], log_dir: Path) -> dict[str, str]:
+        """Returns the addresses of its listeners. Raises ValueError with its last words if it exits first."""
+        log_dir.mkdir(parents=True, exist_ok=True)
+        self._name, self._arguments, self._env, self._log = name, list(arguments), env, log_dir / f"{name}.log"
+        process = self._spawn(0)
+        deadline = time.monotonic() + timeouts().startup
+        while not (listeners := next(filter(None, map(parse_announcement, self._lines())), None)):
+            if process.poll() is not None:
+                raise ValueError(self._last_words(process))
+            if time.monotonic() > deadline:
+                raise ValueError(f"{name} did not start within {timeouts().startup:g} s; see {self._log}")
+            time.sleep(0.05)
+        if arguments[0] != "rollout":  # Its peers know it by its address. A replica registers anew.
+            self._arguments += [f"--{kind}={address}" for kind, address in listeners.items()]
+        threading.Thread(target=self._watch, args=(process,), daemon=True).start()
+        return listeners
+
+    def restart_from_now_on(self) -> None:
+        """Until the whole fleet is up, a death is a mistake in the config and is only reported."""
+        self._restarting = True
+
+    def failure(self) -> str | None:
+        return self._failure
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped, process = True, self._process
+        if process is not None:
+            process.send_signal(signal.SIGTERM)
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+    def _spawn(self, restarts: int) -> "subprocess.Popen[bytes]":
+        identity = [f"--id={self._name}.{restarts}" if restarts else f"--id={self._name}"]
+        with self._log.open("ab") as log:
+            self._log_start = log.tell()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "baton_launcher", *self._arguments]
+                + (identity if self._arguments[0] == "rollout" else []),
+                env={**os.environ, **self._env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the launcher, which still needs it while it saves.
+            )
+        return self._process
+
+    def _watch(self, process: "subprocess.Popen[bytes]") -> None:
+        restarts = quick_deaths = 0
+        while True:
+            began = time.monotonic()
+            process.wait()
+            quick_deaths = quick_deaths + 1 if time.monotonic() - began < _QUICK_SECONDS else 1
+            if not self._restarting or quick_deaths > MAX_QUICK_DEATHS:
+                self._failure = self._last_words(process)
+                return
+            time.sleep(0.25 * (2 ** (quick_deaths - 1) - 1))
+            with self._lock:
+                if self._stopped:
+                    return
+                restarts += 1
+                process = self._spawn(restarts)
+
+    def _lines(self) -> list[str]:
+        with self._log.open("rb") as log:
+            log.seek(self._log_start)
+            return log.read().decode(errors="replace").split("\n")[:-1]
+
+    def _last_words(self, process: "subprocess.Popen[bytes]") -> str:
+        lines = [line for line in self._lines() if line.strip()]
+        errors = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
+        if errors:
+            return f"{self._name}: {errors[-1]}"
+        return f"{self._name} exited with status {process.returncode} ({(lines or ['no output'])[-1][:300]}); see {self._log}"

@@ -1,0 +1,1 @@
+"""The mathematics of a step, as pure functions of typed inputs."""

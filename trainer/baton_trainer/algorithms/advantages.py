@@ -1,0 +1,117 @@
+"""Advantage estimators. Places outside the mask are skipped, whatever they hold."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from baton.user_code import load_function
+from baton_trainer.algorithms.config import AdvantageConfig
+
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class AdvantageInputs:
+    """Tensors are [samples, response tokens] unless noted."""
+
+    rewards: torch.Tensor  # A sample's score lies on its last token; a KL penalty, on each.
+    mask: torch.Tensor
+    groups: torch.Tensor  # [samples]: equal for the samples of one prompt.
+    config: AdvantageConfig
+    values: torch.Tensor | None = None  # The critic's.
+    baselines: torch.Tensor | None = None  # [samples]: the score of the prompt's greedy response.
+
+
+Estimator = Callable[[AdvantageInputs], torch.Tensor]
+
+
+def grpo(batch: AdvantageInputs) -> torch.Tensor:
+    return _per_group(batch, lambda scores: (scores - scores.mean()) / _spread(scores, batch.config))
+
+
+def grpo_passk(batch: AdvantageInputs) -> torch.Tensor:
+    """Only the best sample of a group gains: its lead over the second."""
+
+    def lead(scores: torch.Tensor) -> torch.Tensor:
+        best, second = scores.topk(2).values
+        return (scores == best) * (best - second) / _spread(scores, batch.config)
+
+    return _per_group(batch, lead)
+
+
+def rloo(batch: AdvantageInputs) -> torch.Tensor:
+    """The baseline is the mean of the group's other samples."""
+    return _per_group(batch, lambda scores: scores - (scores.sum() - scores) / (len(scores) - 1))
+
+
+def reinforce_plus_plus(batch: AdvantageInputs) -> torch.Tensor:
+    return _whiten(_discounted_sums(batch.rewards, batch.mask, batch.config.gamma), batch.mask)
+
+
+def remax(batch: AdvantageInputs) -> torch.Tensor:
+    assert batch.baselines is not None
+    return (_discounted_sums(batch.rewards, batch.mask, 1.0) - batch.baselines[:, None]).where(batch.mask, 0)
+
+
+def gae(batch: AdvantageInputs) -> torch.Tensor:
+    return _whiten(_raw_gae(batch), batch.mask)
+
+
+def gae_returns(batch: AdvantageInputs) -> torch.Tensor:
+    """The critic's targets."""
+    assert batch.values is not None
+    return (_raw_gae(batch) + batch.values).where(batch.mask, 0)
+
+
+_BUILT_IN: dict[str, Estimator] = {
+    each.__name__: each for each in (grpo, grpo_passk, rloo, reinforce_plus_plus, remax, gae)
+}
+
+
+def estimator(name: str) -> Estimator:
+    return _BUILT_IN.get(name) or load_function(name)
+
+
+def _per_group(batch: AdvantageInputs, advantage: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A group of one, or of equal scores, has nothing to compare and gets exactly 0."""
+    scores = batch.rewards.where(batch.mask, 0).sum(-1)
+    result = torch.zeros_like(scores)
+    for members in _members(batch.groups):
+        if scores[members].min() < scores[members].max():
+            result[members] = advantage(scores[members])
+    return result[:, None] * batch.mask
+
+
+def _members(groups: torch.Tensor) -> Iterator[torch.Tensor]:
+    return (groups == group for group in groups.unique())
+
+
+def _spread(scores: torch.Tensor, config: AdvantageConfig) -> torch.Tensor | float:
+    return scores.std() + _EPSILON if config.divide_by_std else 1.0
+
+
+def _raw_gae(batch: AdvantageInputs) -> torch.Tensor:
+    assert batch.values is not None
+    config, mask = batch.config, batch.mask
+    next_values, following = torch.zeros_like(batch.values), batch.values.new_zeros(len(mask))
+    for place in reversed(range(mask.shape[1])):
+        next_values[:, place] = following
+        following = batch.values[:, place].where(mask[:, place], following)
+    surprises = batch.rewards + config.gamma * next_values - batch.values
+    return _discounted_sums(surprises, mask, config.gamma * config.lam)
+
+
+def _discounted_sums(terms: torch.Tensor, mask: torch.Tensor, discount: float) -> torch.Tensor:
+    sums, running = torch.zeros_like(terms), terms.new_zeros(len(terms))
+    for place in reversed(range(terms.shape[1])):
+        running = (terms[:, place] + discount * running).where(mask[:, place], running)
+        sums[:, place] = running
+    return sums.where(mask, 0)
+
+
+def _whiten(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    counted = values[mask]
+    if len(counted) < 2:
+        return torch.zeros_like(values)
+    return ((values - counted.mean()) * (counted.var() + 1e-8).rsqrt()).where(mask, 0)

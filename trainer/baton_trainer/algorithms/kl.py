@@ -1,0 +1,26 @@
+"""Per-token estimates of the KL divergence from the reference, and a coefficient that steers it."""
+
+import torch
+
+from baton_trainer.algorithms.config import KlConfig, KlEstimator
+
+
+def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
+    difference = log_probs - reference_log_probs
+    match estimator:
+        case "k1":
+            return difference
+        case "abs":
+            return difference.abs()
+        case "k2":
+            return difference.square() / 2
+        case "k3":
+            difference = difference.clamp(-20, 20)
+            return (torch.expm1(-difference) + difference).clamp(max=10)
+
+
+def adapted_coefficient(coefficient: float, measured_kl: float, samples: int, config: KlConfig) -> float:
+    if config.target is None:
+        return coefficient
+    error = min(max(measured_kl / config.target - 1, -0.2), 0.2)
+    return coefficient * (1 + error * min(samples / config.horizon, 1))

@@ -1,0 +1,96 @@
+"""Losses. Each gives a value for every token; `average` alone decides how tokens are weighed.
+
+Inputs are 0 outside the mask by the time a loss sees them.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from baton.user_code import load_function
+from baton_trainer.algorithms.config import LossConfig
+
+_MAX_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """Tensors are [samples, response tokens]. Only `log_probs` carries a gradient."""
+
+    log_probs: torch.Tensor
+    anchor_log_probs: torch.Tensor
+    advantages: torch.Tensor
+    mask: torch.Tensor
+    config: LossConfig
+
+    @property
+    def ratio(self) -> torch.Tensor:
+        return bounded_ratio(self.log_probs, self.anchor_log_probs)
+
+
+Loss = Callable[[LossInputs], torch.Tensor]
+
+
+def ppo(batch: LossInputs) -> torch.Tensor:
+    """The clipped objective. The dual clip also bounds the loss of a bad token that grew far likelier."""
+    loss = _pessimistic(batch.ratio, batch)
+    return torch.where(batch.advantages < 0, loss.minimum(-batch.advantages * batch.config.clip_dual), loss)
+
+
+def gspo(batch: LossInputs) -> torch.Tensor:
+    """Clips one ratio for the whole sequence: the geometric mean of its tokens'."""
+    log_ratio = (batch.log_probs - batch.anchor_log_probs).sum(-1, keepdim=True)
+    log_ratio = log_ratio / batch.mask.sum(-1, keepdim=True).clamp(min=1)
+    per_token = log_ratio.detach() + (batch.log_probs - batch.log_probs.detach())
+    return _pessimistic(per_token.clamp(max=10).exp(), batch)
+
+
+def cispo(batch: LossInputs) -> torch.Tensor:
+    """Clips the weight of a token, never its gradient."""
+    return -_clip(batch.ratio, batch.config).detach() * batch.advantages * batch.log_probs
+
+
+def sapo(batch: LossInputs) -> torch.Tensor:
+    """A smooth gate in place of the clip."""
+    tau = torch.where(batch.advantages > 0, batch.config.tau_positive, batch.config.tau_negative)
+    return -batch.advantages * 4 / tau * torch.sigmoid(tau * (batch.ratio - 1))
+
+
+@functools.cache
+def policy_loss(name: str) -> Loss:
+    return {each.__name__: each for each in (ppo, gspo, cispo, sapo)}.get(name) or load_function(name)
+
+
+def value_loss(values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor, clip: float) -> torch.Tensor:
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
+
+
+def bounded_ratio(log_probs: torch.Tensor, other_log_probs: torch.Tensor) -> torch.Tensor:
+    return (log_probs - other_log_probs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The size of the whole batch, over every rank and micro-batch."""
+
+    tokens: int
+    sequences: int
+
+
+def average(per_token: torch.Tensor, mask: torch.Tensor, totals: Totals, mode: str) -> torch.Tensor:
+    """This part's share of the batch's mean, so that the shares add up however the batch is cut."""
+    sums = per_token.where(mask, 0).sum(-1)
+    if mode == "token":
+        return sums.sum() / max(totals.tokens, 1)
+    return (sums / mask.sum(-1).clamp(min=1)).sum() / max(totals.sequences, 1)
+
+
+def _clip(ratio: torch.Tensor, config: LossConfig) -> torch.Tensor:
+    return ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+
+
+def _pessimistic(ratio: torch.Tensor, batch: LossInputs) -> torch.Tensor:
+    return torch.maximum(-batch.advantages * ratio, -batch.advantages * _clip(ratio, batch.config))

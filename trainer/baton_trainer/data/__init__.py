@@ -1,0 +1,1 @@
+"""From files to tasks, and the order in which a run takes them."""

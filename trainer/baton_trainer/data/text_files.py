@@ -1,0 +1,116 @@
+"""JSONL, JSON and CSV, as people save them.
+
+These are not read through `datasets`: it guesses column types, so that `007` becomes 7 and a date becomes a
+timestamp, and its errors do not say which line is broken.
+"""
+
+import codecs
+import csv
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_LINES = 20
+
+
+class Decimal(float):
+    """A number that remembers how it was written, so that an answer of 1.50 stays "1.50"."""
+
+    literal: str
+
+    def __new__(cls, literal: str) -> "Decimal":
+        number = super().__new__(cls, literal)
+        number.literal = literal
+        return number
+
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        return float, (float(self),)
+
+
+def read_rows(path: Path, prompt_key: str) -> Iterator[tuple[str, Row]]:
+    """Each row, with its place for an error message."""
+    text = _decode(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _csv_rows(path, text, prompt_key)
+    if text.lstrip().startswith("["):
+        rows = _parse(text, path, 1)
+        return (_object(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    # Not `splitlines`, which also splits at characters that a JSON string may hold.
+    lines = enumerate(io.StringIO(text, newline=None), 1)
+    return (_object(f"{path}, line {n}", _parse(line.rstrip(), path, n)) for n, line in lines if line.strip())
+
+
+def normal_name(column: str) -> str:
+    return "_".join(column.casefold().replace("-", " ").split())
+
+
+def _decode(path: Path) -> str:
+    data = path.read_bytes()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).removesuffix("\x1a")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+_DECODER = json.JSONDecoder(parse_float=Decimal)
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return _DECODER.decode(text.removeprefix("\ufeff"))  # Joined files have a BOM in the middle.
+    except json.JSONDecodeError as error:
+        place = f"{path}, line {first_line + error.lineno - 1}"
+        hint = "give one object a line, or one list of objects"
+        raise ValueError(f"{place}: not JSON ({error.msg}, column {error.colno}); {hint}") from None
+
+
+def _object(place: str, row: Any) -> tuple[str, Row]:
+    if not isinstance(row, dict):
+        raise ValueError(f"{place}: a row must be a JSON object, not {type(row).__name__}")
+    return place, row
+
+
+def _csv_rows(path: Path, text: str, prompt_key: str) -> Iterator[tuple[str, Row]]:
+    csv.field_size_limit(2**31 - 1)
+    delimiter, header_line = _find_header(text, prompt_key)
+    lines = io.StringIO(text, newline=None)
+    for _ in range(header_line):
+        lines.readline()
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    line = header_line + 1
+    try:
+        for cells in reader:
+            place, line = f"{path}, line {line}", header_line + reader.line_num + 1
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or cells == header:
+                continue
+            if not header:
+                header = cells
+                if repeated := [name for name in header if name and header.count(name) > 1]:
+                    raise ValueError(f"{place}: the header has {repeated[0]!r} twice")
+            elif any(cells[len(header) :]):
+                raise ValueError(f"{place}: {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}")
+            else:
+                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line}: not CSV ({error})") from None
+
+
+def _find_header(text: str, prompt_key: str) -> tuple[str, int]:
+    """The header is the first line that names the prompt's column. A title or `sep=;` may stand above it."""
+    lines = io.StringIO(text, newline=None)
+    first_lines = [lines.readline() for _ in range(_HEADER_SEARCH_LINES)]
+    for number, line in enumerate(first_lines):
+        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if normal_name(prompt_key) in map(normal_name, cells):
+                return delimiter, number
+    return max(_DELIMITERS, key=first_lines[0].count), 0

@@ -1,0 +1,58 @@
+"""A checkpoint as a model that transformers and vLLM load. It runs on a CPU, in one process."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from baton import models
+from baton.weights.sources import TensorReader
+from baton_trainer.checkpoints import Checkpoint, RunCheckpoints, replacing
+from baton_trainer.data.tasks import template_text
+from baton_trainer.service import saving
+from baton_trainer.service.scorer import Scorer, add_lora
+
+
+def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
+    checkpoints = RunCheckpoints(run_dir)
+    by_step = {str(each.notes["step"]): each for each in checkpoints.all()}
+    if not by_step:
+        raise ValueError(f"{run_dir} has no checkpoints")
+    if step == "best" and checkpoints.best() is None:
+        raise ValueError(f"no checkpoint of {run_dir} was validated, so none is best; use --step last")
+    found = (by_step | {"last": checkpoints.last(), "best": checkpoints.best()}).get(step)
+    if found is None:
+        raise ValueError(f"--step must be best, last or one of {', '.join(by_step)}, not {step!r}")
+    return found
+
+
+def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> None:
+    if output.exists() and any(output.iterdir()):
+        raise ValueError(f"{output} is not empty")
+    if adapter and not checkpoint.lora.rank:
+        raise ValueError("--adapter: the run did not use LoRA")
+    if dtype_name != "auto" and dtype_name not in models.DTYPES:
+        raise ValueError(f"--dtype must be auto, {', '.join(models.DTYPES)}, not {dtype_name!r}")
+    dtype = models.DTYPES.get(dtype_name) or models.load_config(checkpoint.model).dtype or torch.float32
+    model = models.load_model(checkpoint.model, torch.float32)
+    settings = add_lora(model, checkpoint.lora) if checkpoint.lora.rank else None
+    saving.load_weights(dict(Scorer(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy")
+    with replacing(output) as folder:
+        if settings is not None and adapter:
+            tensors = {
+                f"base_model.model.{name.replace('.default.', '.')}": each.detach().contiguous()
+                for name, each in model.named_parameters()
+                if ".lora_" in name
+            }
+            save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+            dataclasses.replace(settings, base_model_name_or_path=checkpoint.model).save_pretrained(str(folder))
+        else:
+            saving.save_model(TensorReader().read(model), folder, checkpoint.model, dtype)
+        keep_chat_template(folder, checkpoint.notes.get("config", {}).get("data", {}).get("chat_template"))
+
+
+def keep_chat_template(folder: Path, setting: str | None) -> None:
+    """Prompts to the trained model must look as they did in training."""
+    if template := template_text(setting):
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -1,0 +1,82 @@
+"""Reward workers. One that hangs or exits is replaced, and its cases go without a score."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+from baton import tasks
+from baton.errors import BatonError
+from baton.process.worker import WorkerLost, WorkerProcess, WorkerRaised
+from baton.timeouts import timeouts
+from baton_trainer.rewards.config import RewardConfig
+from baton_trainer.rewards.worker import Case, Score
+
+# The function counts as broken when this many groups in a row fail on every case.
+MAX_FAILED_GROUPS = 5
+# An async function is timed inside its worker, which needs a moment to say so.
+_GRACE_SECONDS = 1
+
+
+class RewardPool:
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        self._workers: set[WorkerProcess] = set()
+        self._idle: asyncio.Queue[WorkerProcess | None] = asyncio.Queue()  # None is room for a new one.
+        self._takes_groups = False
+        self._failed_groups = 0
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def running(cls, config: RewardConfig) -> AsyncIterator["RewardPool"]:
+        """Raises ValueError if the function cannot be loaded."""
+        pool = cls(config)
+        try:
+            for worker in [await pool._start_worker(), *[None] * (config.workers - 1)]:
+                pool._idle.put_nowait(worker)
+            yield pool
+        finally:
+            for worker in pool._workers:
+                worker.kill()
+
+    async def score(self, group: Sequence[Case]) -> list[Score]:
+        calls = [list(group)] if self._takes_groups else [[case] for case in group]
+        scores = [score for part in await asyncio.gather(*map(self._call, calls)) for score in part]
+        self._failed_groups = self._failed_groups + 1 if all(score.failure for score in scores) else 0
+        if self._failed_groups >= MAX_FAILED_GROUPS:
+            raise RewardBroken(self._config.function, scores[-1].failure or "")
+        return scores
+
+    async def _call(self, cases: list[Case]) -> list[Score]:
+        worker, finished = await self._idle.get(), False
+        try:
+            worker = running = worker or await self._start_worker()
+            seconds = self._config.timeout + _GRACE_SECONDS
+            scores: list[Score] = await tasks.in_daemon_thread(lambda: running.call("score", cases, timeout=seconds))
+            finished = True
+            return scores
+        except (WorkerLost, WorkerRaised) as error:
+            return [Score(None, failure=f"its worker {error}")] * len(cases)
+        finally:
+            if worker and not finished:
+                worker.kill()
+                self._workers.discard(worker)
+            self._idle.put_nowait(worker if finished else None)
+
+    async def _start_worker(self) -> WorkerProcess:
+        config, worker = self._config, WorkerProcess("baton_trainer.rewards.worker:RewardWorker")
+        self._workers.add(worker)
+        settings = (config.function, config.arguments, config.batch, config.timeout)
+        try:
+            self._takes_groups = await tasks.in_daemon_thread(
+                lambda: worker.call("load", *settings, timeout=timeouts().startup)
+            )
+        except (WorkerLost, WorkerRaised) as error:
+            raise ValueError(f"reward.function: {error}") from None
+        return worker
+
+
+class RewardBroken(BatonError):
+    def __init__(self, function: str, failure: str) -> None:
+        cause = failure.strip().splitlines()[-1]
+        super().__init__(f"reward {function} failed on {MAX_FAILED_GROUPS} groups in a row: {cause}")
+        self.add_note(failure.rstrip())

@@ -83,7 +83,7 @@ def compute_dtype(setting: str, config: Any) -> torch.dtype:
 
 def _bfloat16_is_fast() -> bool:
     if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 

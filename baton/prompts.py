@@ -105,7 +105,7 @@ class PromptEncoder:
         """What the model needs beside `token_ids`, given the prompts of those rows that have images."""
         pixels = {name: _joined([prompt.pixels[name] for prompt in prompts]) for name in prompts[0].pixels}
         inputs = {name: value.to(token_ids.device) for name, value in pixels.items()}
-        return inputs | {name: (token_ids == self.image_id).long() for name in prompts[0].marks}
+        return inputs | {name: token_ids.eq(self.image_id or -1).long() for name in prompts[0].marks}
 
     @property
     def _image_token(self) -> str:
@@ -129,7 +129,9 @@ def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:
 def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     """Concatenates on the first axis and pads the others with zeros, as processors do for a batch."""
     shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
-    paddings = [[side for axis in range(part.ndim - 1, 0, -1) for side in (0, shape[axis] - part.shape[axis])] for part in parts]
+    paddings = [
+        [side for axis in range(part.ndim - 1, 0, -1) for side in (0, shape[axis] - part.shape[axis])] for part in parts
+    ]
     return torch.cat([torch.nn.functional.pad(part, padding) for part, padding in zip(parts, paddings, strict=True)])
 
 

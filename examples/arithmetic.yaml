@@ -1,6 +1,6 @@
-# The demo: a small chat model learns to answer a sum with the bare number. It runs on two CPU cores.
+# The demo: a small chat model learns to answer a sum rightly and briefly. It runs on two CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 20
+steps: 16
 max_staleness: 1
 
 data:
@@ -20,7 +20,10 @@ batch:
   group_size: 8
 
 optimizer:
-  learning_rate: 2e-5
+  learning_rate: 3e-5
+
+trainer:
+  attention: eager  # Faster than sdpa on a CPU, for samples this short.
 
 rollout:
   max_model_len: 256

@@ -107,9 +107,7 @@ class TrainerClient:
     def _stub(self) -> "trainer_pb2_grpc.TrainerAsyncStub":
         return trainer_pb2_grpc.TrainerStub(self._channel)
 
-    async def _call(
-        self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request
-    ) -> Response:
+    async def _call(self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
         try:
             await asyncio.wait_for(self._channel.channel_ready(), timeouts().reconnect)
         except TimeoutError:

@@ -13,9 +13,7 @@ class Call:
         self.request = request
         self.min_version = request.min_version
         self.setbacks = 0  # Attempts that a replica took and lost, since the last token.
-        self._response = rollout_pb2.GenerateResponse(
-            request_id=request.request_id, prompt_ids=request.prompt_ids
-        )
+        self._response = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
         self._text: list[str] = []
         self._taken = False
         self._first_label: int | None = None

@@ -74,7 +74,7 @@ class Packer:
         return self._layout.index[name]
 
     def _check_tie(self, name: str, index: int, flat: torch.Tensor) -> None:
-        if xxhash.xxh3_64_intdigest(flat.cpu().numpy()) != self._digests[index]:
+        if xxhash.xxh3_64_intdigest(flat.cpu().numpy().data) != self._digests[index]:
             twin = next(other for other in self._names if self._layout.index[other] == index)
             raise _refusal(name, f"differs from {twin!r}, but the served model ties the two")
 

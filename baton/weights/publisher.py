@@ -65,9 +65,7 @@ class WeightPublisher:
             self._sending.close()
             self._sending = None
 
-    def update_weights(
-        self, model: Weights, global_steps: int | None = None, interrupt: str = "abort"
-    ) -> UpdateReport:
+    def update_weights(self, model: Weights, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
         """Stages, verifies and commits. Once it returns, no new request sees older weights.
 
         `model` is a module, or (name, tensor) pairs named as `save_pretrained` names them.

@@ -17,7 +17,6 @@ from baton.weights.sources import NamedTensor
 from baton.weights.transports import TRANSPORTS, Sender, auto_transport, nccl_obstacle
 
 
-
 class Sending:
     """Holds what is worth keeping between updates: channels, the group, the layout and the delta base."""
 

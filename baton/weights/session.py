@@ -28,7 +28,7 @@ class UpdateSession:
         except grpc.RpcError:
             message = f"begin: no coordinator answered at {address} within {timeouts().reconnect:g} s"
             raise BatonError(message, Code.UNREACHABLE) from None
-        self._begin = self._stub.Begin(coordinator_pb2.BeginRequest(exclude=exclude))
+        self._begin: Any = self._stub.Begin(coordinator_pb2.BeginRequest(exclude=exclude))
         # The call outlives its first message, so that message needs a deadline of its own.
         deadline = threading.Timer(timeouts().replica_wait + 2 * timeouts().control, self._begin.cancel)
         deadline.start()

@@ -1,4 +1,4 @@
-"""The demo's reward. The untrained model never answers with a bare number, so it gets partial credit."""
+"""The demo's reward. The untrained model rambles, so a right answer that is cut off gets partial credit."""
 
 import re
 from typing import Any

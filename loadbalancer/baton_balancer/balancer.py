@@ -64,9 +64,7 @@ class Balancer:
 
     def _link_members(self) -> None:
         members = {
-            (member.id, member.address): member
-            for member in self._fleet.replicas
-            if member.state != ReplicaState.LOST
+            (member.id, member.address): member for member in self._fleet.replicas if member.state != ReplicaState.LOST
         }
         for link in self._links:
             link.listed = members.pop((link.id, link.address), None) is not None

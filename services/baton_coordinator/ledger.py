@@ -21,9 +21,7 @@ class Update:
 
 
 class Ledger:
-    def __init__(
-        self, unix_time: Callable[[], float] = time.time, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, unix_time: Callable[[], float] = time.time, clock: Callable[[], float] = time.monotonic) -> None:
         self._unix_time = unix_time
         self._clock = clock
         self._highest = 0

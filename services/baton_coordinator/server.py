@@ -1,7 +1,6 @@
 """The coordinator as a service."""
 
 import asyncio
-from collections.abc import AsyncIterator
 
 from baton import addresses, rpc, tasks
 from baton.errors import BatonError, Code
@@ -63,22 +62,17 @@ class CoordinatorService:
         await self._settled.wait()
         return self._fleet.status()
 
-    async def Begin(
-        self, request: coordinator_pb2.BeginRequest, context: rpc.Context
-    ) -> AsyncIterator[coordinator_pb2.UpdatePlan]:
+    async def Begin(self, request: coordinator_pb2.BeginRequest, context: rpc.Context) -> None:
         async with rpc.answering(context):
             await self._settled.wait()
             await self._updates.wait_for_replica()
             update = self._ledger.begin()
-            context.add_done_callback(lambda _: self._ledger.cancel(update.version))
             try:
-                plan = await self._updates.prepare(update.version, request.exclude)
-            except BatonError:
-                self._ledger.cancel(update.version)  # Now, before the publisher can hear of it and retry.
-                raise
-            yield plan
-            while self._ledger.update is update:  # noqa: ASYNC110  The publisher hangs up when it is done.
-                await asyncio.sleep(timeouts().heartbeat_interval)
+                await context.write(await self._updates.prepare(update.version, request.exclude))
+                while self._ledger.update is update:  # noqa: ASYNC110  The publisher hangs up when it is done.
+                    await asyncio.sleep(timeouts().heartbeat_interval)
+            finally:
+                self._ledger.cancel(update.version)
 
     @rpc.unary
     async def Renew(self, request: coordinator_pb2.UpdateId) -> common_pb2.Empty:

@@ -78,7 +78,9 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _clients(config: RunConfig, trainer: bool) -> AsyncIterator[tuple[Stack, RolloutClient, TrainerClient | None]]:
+async def _clients(
+    config: RunConfig, trainer: bool
+) -> AsyncIterator[tuple[Stack, RolloutClient, TrainerClient | None]]:
     """Starts whatever the fleet at `config.coordinator` lacks; without one, everything."""
     async with stack(config) as services, contextlib.AsyncExitStack() as exits:
         if config.coordinator is None:

@@ -52,11 +52,13 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         path, equals, text = argument.partition("=")
         if not equals or not all(path.split(".")):
             raise ValueError(f"{argument!r} is not of the form key.path=value")
-        value = _parse_value(text)
-        for key in reversed(path.split(".")):
-            value = {key: value}
-        settings = merged(settings, value)
+        settings = merged(settings, nested(path, _parse_value(text)))
     return settings
+
+
+def nested(path: str, value: Any) -> dict[str, Any]:
+    key, dot, rest = path.partition(".")
+    return {key: nested(rest, value) if dot else value}
 
 
 def _parse_value(text: str) -> Any:

@@ -28,7 +28,7 @@ def describe_plan(config: RunConfig, inputs: Inputs, estimates: bool) -> Iterato
         f"steps: {config.total_steps(len(inputs.train))}, each of {batch.prompts} prompts, "
         f"{batch.prompts * batch.group_size} samples and {optimizer_steps} optimizer step{'s' * (optimizer_steps > 1)}"
     )
-    yield f"algorithm: {config.advantage.function} with the {config.loss.function} loss, max_staleness {config.max_staleness}"
+    yield f"advantage: {config.advantage.function}; loss: {config.loss.function}; max_staleness: {config.max_staleness}"
     yield f"run_dir: {config.run_dir}"
     _require_writable(config)
     limit, wanted = models.context_length(inputs.model_config), config.rollout.max_model_len
@@ -43,7 +43,10 @@ def describe_plan(config: RunConfig, inputs: Inputs, estimates: bool) -> Iterato
     else:
         placement = place(config, [torch.cuda.device_count()], replicas=True, trainer=True)
         yield f"placement: {'; '.join(placement.describe())}"
-        yield f"engine: {choose_engine(config.rollout)}" + f", with {SHARED_GPU_BUDGET:.0%} of a GPU unless set" * placement.shared
+        yield (
+            f"engine: {choose_engine(config.rollout)}"
+            + f", with {SHARED_GPU_BUDGET:.0%} of a GPU unless set" * placement.shared
+        )
 
 
 def _require_writable(config: RunConfig) -> None:
@@ -69,11 +72,14 @@ def _estimates(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         ranks = each.ranks or trainer.ranks or 1
         offloaded += state[role] * each.cpu_offload
         resting = 0 if each.cpu_offload else state[role] / ranks
-        yield f"  GPU memory, {role}: {_gb(resting + (gathered if role == 'reference' else passing))} on each of {ranks}"
-    yield f"  GPU memory, replica: {_gb(2 * weights / config.rollout.gpus)} on each of {config.rollout.gpus}, and the KV cache"
+        peak = resting + (gathered if role == "reference" else passing)
+        yield f"  GPU memory, {role}: {_gb(peak)} on each of {ranks}"
+    width = config.rollout.gpus
+    yield f"  GPU memory, replica: {_gb(2 * weights / width)} on each of {width}, and the KV cache"
     stores = 0 if config.rollout.store_dir else 4 * weights * config.rollout.replicas
     buckets = 2 * config.update.bucket_megabytes * 2**20 * (config.rollout.replicas + 1)
-    yield f"  host memory: {_gb(stores + buckets + offloaded + 2 * weights * config.update.delta)}, and about 1 GB a process"
+    delta_base = 2 * weights * config.update.delta
+    yield f"  host memory: {_gb(stores + buckets + offloaded + delta_base)}, and about 1 GB a process"
     checkpoint = 12 * sum(trained[role] for role in spec.roles)
     kept = config.checkpoint.keep + 2 if config.checkpoint.every else 1  # With the best, and one being written.
     yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + 2 * weights)} at most"

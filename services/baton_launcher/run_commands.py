@@ -92,7 +92,9 @@ def export(
 
 
 @commands.command()
-def import_config(file: Annotated[Path, typer.Argument(help="An EasyR1 YAML file.")], overrides: Overrides = None) -> None:
+def import_config(
+    file: Annotated[Path, typer.Argument(help="An EasyR1 YAML file.")], overrides: Overrides = None
+) -> None:
     """Print an EasyR1 config as Baton's. Keys that have no counterpart are listed."""
     from baton_launcher.easyr1 import convert_file
 

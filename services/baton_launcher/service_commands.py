@@ -47,7 +47,9 @@ def rollout(
     default_max_tokens: Annotated[int | None, typer.Option(help="For requests without max_tokens.")] = None,
     tensor_parallel_size: int = 1,
     vllm: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A vLLM option. Repeatable.")] = None,
-    image_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the image processor. Repeatable.")] = None,
+    image_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the image processor. Repeatable.")
+    ] = None,
     store_dir: Annotated[Path | None, typer.Option(help="Keep snapshots in files here, not in memory.")] = None,
     grpc: Grpc = ANY_LOOPBACK_PORT,
     http: Http = ANY_LOOPBACK_PORT,

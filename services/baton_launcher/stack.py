@@ -67,9 +67,12 @@ class Stack:
             return {}
         http = config.listen.balancer_http or addresses.join(self._host, 0)
         arguments = (f"--coordinator={coordinator}", f"--http={http}")
-        balancer, *_ = await asyncio.gather(
-            self._start_front("balancer", config.listen.balancer_grpc, *arguments),
-            *(self._start_replica(f"r{i}", places, coordinator, placement) for i, places in enumerate(placement.replicas)),
+        balancer = await self._start_front("balancer", config.listen.balancer_grpc, *arguments)
+        await asyncio.gather(
+            *(
+                self._start_replica(f"r{i}", places, coordinator, placement)
+                for i, places in enumerate(placement.replicas)
+            )
         )
         async with RolloutClient(balancer["grpc"]) as client, asyncio.timeout(2 * timeouts().startup):
             while True:
@@ -86,7 +89,9 @@ class Stack:
         supervisor = Supervisor()
         self._fronts.append(lambda method: asyncio.to_thread(getattr(supervisor, method)))
         command = [role, f"--grpc={grpc or addresses.join(self._host, 0)}", *arguments]
-        listeners = await tasks.in_daemon_thread(lambda: supervisor.start(role, command, {}, self._config.run_dir / "logs"))
+        listeners = await tasks.in_daemon_thread(
+            lambda: supervisor.start(role, command, {}, self._config.run_dir / "logs")
+        )
         return {kind: addresses.advertised(address, None) for kind, address in listeners.items()}
 
     async def _start_replica(self, name: str, places: range, coordinator: str, placement: Placement) -> None:

@@ -38,7 +38,7 @@ class Supervisor:
     def start(self, name: str, arguments: Sequence[str], env: Mapping[str, str], log_dir: Path) -> dict[str, str]:
         """Returns the addresses of its listeners. Raises ValueError with its last words if it exits first."""
         log_dir.mkdir(parents=True, exist_ok=True)
-        self._name, self._arguments, self._env, self._log = name, list(arguments), env, log_dir / f"{name}.log"
+        self._name, self._arguments, self._env, self._log = (name, list(arguments), env, log_dir / f"{name}.log")
         process = self._spawn(0)
         deadline = time.monotonic() + timeouts().startup
         while not (listeners := next(filter(None, map(parse_announcement, self._lines())), None)):
@@ -110,4 +110,5 @@ class Supervisor:
         errors = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
         if errors:
             return f"{self._name}: {errors[-1]}"
-        return f"{self._name} exited with status {process.returncode} ({(lines or ['no output'])[-1][:300]}); see {self._log}"
+        last = lines[-1][:300] if lines else "no output"
+        return f"{self._name} exited with status {process.returncode} ({last}); see {self._log}"

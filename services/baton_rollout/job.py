@@ -57,7 +57,9 @@ class Job:
         return EngineRequest(
             id=engine_id,
             token_ids=self.prompt_ids + self._earlier,
-            with_images=replace(self._expanded, token_ids=self._expanded.token_ids + self._earlier) if self._expanded.images else None,
+            with_images=replace(self._expanded, token_ids=self._expanded.token_ids + self._earlier)
+            if self._expanded.images
+            else None,
             max_tokens=self._max_tokens - self._count,
             min_tokens=max(params.min_tokens - self._count, 0),
             stop_ids=self._stop_ids,
@@ -104,7 +106,9 @@ def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: Serv
         raise ValueError(f"prompt: its {len(prompt_ids)} tokens leave no room in a context of {model.max_len}")
     budget = params.max_tokens or min(model.default_max_tokens or room, room)
     if budget > room:
-        raise ValueError(f"max_tokens: {budget} after a prompt of {len(prompt_ids)} exceeds the context of {model.max_len}")
+        raise ValueError(
+            f"max_tokens: {budget} after a prompt of {len(prompt_ids)} exceeds the context of {model.max_len}"
+        )
     for field, count in {"generated_ids": len(request.generated_ids), "min_tokens": params.min_tokens}.items():
         if count > budget:
             raise ValueError(f"{field}: {count} tokens are more than max_tokens, {budget}")

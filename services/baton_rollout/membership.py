@@ -21,7 +21,7 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
 
     def heartbeat(leaving: bool = False) -> coordinator_pb2.HeartbeatRequest:
         return coordinator_pb2.HeartbeatRequest(
-            status=replica.status(), highest_version=weights.highest_version, floor=replica.floor, leaving=leaving
+            status=replica.status(), highest_version=weights.highest_version, floor=replica.floor or 0, leaving=leaving
         )
 
     async def next_beat(sent_state: str) -> None:

@@ -69,7 +69,9 @@ class Scene:
         """Four requests that are decoding on entry, and must end whole and with parity."""
         async with client or self.fleet.client() as client:
             settings = {"max_tokens": 1000, "ignore_eos": True}
-            calls = [asyncio.create_task(client.generate(prompt_ids=PROMPT, sampling_params=settings)) for _ in range(4)]
+            calls = [
+                asyncio.create_task(client.generate(prompt_ids=PROMPT, sampling_params=settings)) for _ in range(4)
+            ]
             await until(lambda: self.fleet.decoding() == 4)
             responses = []
             yield responses

@@ -3,7 +3,6 @@
 import copy
 import json
 import subprocess
-import sys
 import threading
 
 import pytest
@@ -16,7 +15,7 @@ from baton.weights.sources import TensorReader
 from tests.support import models
 from tests.support.checks import TRANSPORTS, assert_serves, generate, outcomes
 from tests.support.parity import assert_no_parity
-from tests.support.services import BATON, ROOT, Fleet, assert_same_bits, held_tensors
+from tests.support.services import BATON, Fleet, assert_same_bits, held_tensors, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +46,7 @@ def test_an_update_arrives_bit_for_bit_and_the_report_says_how(fleet, publisher,
     report = publisher.update_weights(model, global_steps=7)
     assert_all_serve(fleet, report, model)
     assert report.bytes_sent == sum(parameter.nbytes for parameter in model.parameters())
-    assert all(0 < each.pause_seconds and 0 < each.stage_seconds for each in report.replicas)
+    assert all(each.pause_seconds > 0 and each.stage_seconds > 0 for each in report.replicas)
     assert (report.global_steps, report.unacknowledged_balancers) == (7, [])
     assert (fleet.balancer.status()["version"], fleet.balancer.status()["global_steps"]) == (report.version, 7)
     assert_no_parity(generate(fleet.balancer), base)
@@ -64,7 +63,9 @@ def test_labels_may_be_null_repeat_or_fall_while_versions_rise(fleet, publisher,
 def test_the_group_is_kept_between_updates(fleet, publisher, base):
     publisher.update_weights(base)
     helpers = [replica.helper for replica in fleet.replicas.values()]
-    groups = [getattr(sender, "_helper", None) and sender._helper.group for sender in publisher._sending._senders.values()]
+    groups = [
+        getattr(sender, "_helper", None) and sender._helper.group for sender in publisher._sending._senders.values()
+    ]
     publisher.update_weights(base)
     assert helpers == [replica.helper for replica in fleet.replicas.values()]
     assert groups == [getattr(s, "_helper", None) and s._helper.group for s in publisher._sending._senders.values()]
@@ -193,9 +194,6 @@ def test_push_and_status_commands(fleet, base, tmp_path):
 
 def test_every_rank_of_a_torchrun_script_returns_or_raises(fleet, llama):
     """The script checks each wrapper's weights at the replica, and that failures reach both ranks."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    script = ["-m", "tests.fleet.torchrun_script", fleet.address, fleet.replicas["r0"].grpc, llama]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = subprocess.run([*torchrun, *rendezvous, *script], cwd=ROOT, capture_output=True, text=True, timeout=400)
+    done = torchrun(2, "tests.fleet.torchrun_script", fleet.address, fleet.replicas["r0"].grpc, llama)
     assert done.returncode == 0, done.stderr[-5000:]
     assert done.stdout.count("all cases passed") == 2

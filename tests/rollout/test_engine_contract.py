@@ -68,9 +68,7 @@ async def undecided(bench):
 
 
 async def test_either_eos_stops_and_is_returned(bench, undecided):
-    responses = await asyncio.gather(
-        *(bench.start(max_tokens=4000, ignore_eos=False, seed=seed) for seed in range(16))
-    )
+    responses = await asyncio.gather(*(bench.start(max_tokens=4000, ignore_eos=False, seed=seed) for seed in range(16)))
     assert {response.token_ids[-1] for response in responses} == {models.EOS, models.SECOND_EOS}
     for response in responses:
         assert response.stop_reason == "stop"

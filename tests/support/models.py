@@ -17,7 +17,7 @@ _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
-_SIZES = {
+SIZES = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -56,7 +56,7 @@ def tiny_tokenizer():
 
 def tiny_model(kind, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_SIZES | _KINDS[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | _KINDS[kind] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.generation_config.eos_token_id = [EOS, SECOND_EOS]
     return model

@@ -47,7 +47,9 @@ def _main(coordinator, folder):
         if (transport, delta) not in publishers:
             publishers[transport, delta] = WeightPublisher(coordinator, transport, BUCKET_MEGABYTES, delta)
         try:
-            report = publishers[transport, delta].update_weights(weights_for(base, global_steps), global_steps, interrupt)
+            report = publishers[transport, delta].update_weights(
+                weights_for(base, global_steps), global_steps, interrupt
+            )
             print(json.dumps(dataclasses.asdict(report)), flush=True)
         except BatonError as error:
             print(json.dumps({"code": error.code, "error": str(error), "retryable": error.retryable}), flush=True)

@@ -189,6 +189,14 @@ class Fleet:
         return dict.fromkeys(("GPUS", "CUDA_VISIBLE_DEVICES"), ",".join(free)) if len(free) == count else {}
 
 
+def torchrun(ranks, module, *arguments):
+    """On CPUs, also where there are GPUs."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, "-m", module]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run([*command, *arguments], cwd=ROOT, env=env, capture_output=True, text=True, timeout=400)
+
+
 def held_tensors(replica):
     """What a replica's store holds, as a peer would copy it."""
     with rpc.blocking_channel(replica.grpc) as channel:

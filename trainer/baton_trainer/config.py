@@ -100,7 +100,9 @@ class TrainingConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.batch.group_size == 1 and (self.advantage.function in GROUP_ADVANTAGES or self.filter.equal_rewards):
-            raise ValueError(f"batch.group_size: {self.advantage.function} and the filter compare samples, so they need at least 2")
+            raise ValueError(
+                f"batch.group_size: {self.advantage.function} and the filter compare samples, so they need at least 2"
+            )
         if self.reward.overlong_tokens > self.sampling.max_tokens:
             raise ValueError("reward.overlong_tokens is more than sampling.max_tokens")
         if self.kl.target and not self.kl.coefficient:

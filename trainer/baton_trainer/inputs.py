@@ -42,5 +42,7 @@ class Inputs:
         return cls(
             encoder.config,
             open_tasks(config.data.train if training else None, "train", config.sampling.max_tokens),
-            open_tasks(config.data.validation, "validation", config.validation.max_tokens or config.sampling.max_tokens),
+            open_tasks(
+                config.data.validation, "validation", config.validation.max_tokens or config.sampling.max_tokens
+            ),
         )

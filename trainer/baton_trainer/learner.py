@@ -46,7 +46,9 @@ class Learner:
             samples = _with(samples, "anchor_log_probs", anchor)
             metrics["logprob_gap/mean"] = (anchor - sampled)[mask].abs().mean().item()
         if self.kl_coefficient:
-            rows = await self._trainer.compute_log_probs(samples, temperature=config.sampling.temperature, reference=True)
+            rows = await self._trainer.compute_log_probs(
+                samples, temperature=config.sampling.temperature, reference=True
+            )
             divergence = kl_estimate(anchor, _padded(rows), config.kl.estimator).where(mask, 0)
             metrics |= {"kl/mean": (divergence.sum(-1) / lengths).mean().item(), "kl/coefficient": self.kl_coefficient}
             if config.kl.into == "reward":
@@ -95,7 +97,11 @@ class Learner:
         ]
         if not results:  # The critic is warming up, but wrong weights must still be noticed.
             own = await self._trainer.compute_log_probs(samples, temperature=config.sampling.temperature)
-            gaps = [abs(a - b) for row, each in zip(own, samples, strict=True) for a, b in zip(row, each.log_probs, strict=True)]
+            gaps = [
+                abs(a - b)
+                for row, each in zip(own, samples, strict=True)
+                for a, b in zip(row, each.log_probs, strict=True)
+            ]
             return {"logprob_gap/mean": statistics.fmean(gaps), "optimizer/steps": 0, "optimizer/skipped": 0}
         skipped = sum(each["skipped"] for each in results)
         return _means(results, "") | {

@@ -95,7 +95,7 @@ class Run:
     async def _start(self) -> None:
         """Restores the last checkpoint, if any, and publishes before anything is generated."""
         checkpoint = self._checkpoints.last()
-        self._records.cut_back_to(checkpoint and checkpoint.notes["step"])
+        self._records.cut_back_to(checkpoint.notes["step"] if checkpoint else None)
         if checkpoint is not None:
             notes = checkpoint.notes
             self.display.say(f"resuming from step {notes['step']}")
@@ -187,7 +187,9 @@ class Run:
         if self._held_out is None or self.step in self._scores:
             return
         self.display.doing("validating")
-        result = await validate(self._config, self._held_out, self._environment, version or self._buffer.versions.latest)
+        result = await validate(
+            self._config, self._held_out, self._environment, version or self._buffer.versions.latest
+        )
         self._scores[self.step] = result.metrics.get("reward/mean")
         row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
         self._records.append("validation", row)

@@ -31,7 +31,9 @@ def summarize(groups: Collection[Group]) -> dict[str, float]:
 
 def of_step(batch: Batch, report: UpdateReport | None) -> dict[str, float]:
     """Rewards count filtered groups too, or the filter would hide how the policy is doing."""
-    metrics = summarize([*batch.groups.values(), *(group for group, reason in batch.dropped.values() if reason != "stale")])
+    metrics = summarize(
+        [*batch.groups.values(), *(group for group, reason in batch.dropped.values() if reason != "stale")]
+    )
     metrics |= {
         "staleness/max": max(batch.ages),
         "staleness/mean": statistics.fmean(batch.ages),

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import xxhash
 
@@ -58,7 +59,7 @@ def _tensorboard(config: TrainingConfig) -> Iterator[Tracker]:
 def _wandb(config: TrainingConfig) -> Iterator[Tracker]:
     import wandb
 
-    settings = {"project": config.logging.wandb, "name": config.run_dir.name, "dir": config.run_dir}
+    settings: dict[str, Any] = {"project": config.logging.wandb, "name": config.run_dir.name, "dir": config.run_dir}
     with wandb.init(id=_run_id(config), resume="allow", config=config.model_dump(mode="json"), **settings) as run:
         run.define_metric("*", step_metric="step")  # Its own counter cannot go back, and a resumed run does.
         yield lambda step, metrics: run.log({"step": step, **metrics})

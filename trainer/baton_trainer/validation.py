@@ -36,7 +36,9 @@ async def validate(config: TrainingConfig, held_out: Tasks, environment: SingleT
             return Group(task, await environment.play(task, settings, min_version))
 
     for _ in range(_TRIES):
-        playing = [asyncio.create_task(play(index)) for index in range(min(len(held_out), rules.limit or len(held_out)))]
+        playing = [
+            asyncio.create_task(play(index)) for index in range(min(len(held_out), rules.limit or len(held_out)))
+        ]
         try:
             groups = await asyncio.gather(*playing)
         finally:

@@ -54,7 +54,11 @@ class EmbeddedEngine:
         self._commands.put(lambda: self._waiting.update({request.id: Row(request)}))
 
     def cancel(self, request_id: int) -> None:
-        self._commands.put(lambda: self._waiting.pop(request_id, None) or self._live.discard(request_id))
+        def forget() -> None:
+            self._waiting.pop(request_id, None)
+            self._live.discard(request_id)
+
+        self._commands.put(forget)
 
     async def pause(self) -> None:
         await self._call(lambda: setattr(self, "_paused", True))
@@ -156,9 +160,11 @@ class EmbeddedEngine:
         own = self._model.state_dict(keep_vars=True)
         if not all(name in own and own[name].shape == tensor.shape for name, tensor in tensors.items()):
             # Saved names differ from those in memory, as with fused experts: let transformers convert.
-            tensors = type(self._model).from_pretrained(
-                None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype
-            ).state_dict()
+            tensors = (
+                type(self._model)
+                .from_pretrained(None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype)
+                .state_dict()
+            )
         for name, tensor in tensors.items():
             own[name].copy_(tensor)
         self._version = snapshot.info.version

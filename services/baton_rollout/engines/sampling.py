@@ -25,7 +25,9 @@ class Row:
         return len(self.sampled) >= self.request.max_tokens or self.sampled[-1] in self.request.stop_ids
 
 
-def sample(logits: torch.Tensor, rows: Sequence[Row], eos_ids: frozenset[int], banned_ids: frozenset[int]) -> list[float]:
+def sample(
+    logits: torch.Tensor, rows: Sequence[Row], eos_ids: frozenset[int], banned_ids: frozenset[int]
+) -> list[float]:
     """Appends a token to each row. Returns their log-probabilities under the distributions sampled."""
     temperatures = torch.tensor([row.request.temperature for row in rows], device=logits.device)
     greedy = temperatures == 0

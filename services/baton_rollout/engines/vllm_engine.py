@@ -127,7 +127,9 @@ class VllmEngine:
         else:
             prompt["type"] = "token"  # Skips its preprocessing.
         try:
-            outputs = await llm.add_request(name, prompt, _sampling_params(request, self._served.prompts.placeholder_ids))
+            outputs = await llm.add_request(
+                name, prompt, _sampling_params(request, self._served.prompts.placeholder_ids)
+            )
             # The public `weight_versions` is made from this list, but only once the request has ended.
             stamps = llm.output_processor.request_states[outputs.request_id].weight_version_starts
             delivered = 0

@@ -52,7 +52,10 @@ def _new_floor(balancer):
 _HOOKS = {
     "baton.weights.sending": lambda module: _before(module.Sending, "connect", "begin"),
     "baton.weights.packing": lambda module: _before(
-        module.Packer, "_pack_tensor", "stage", lambda packer, *_: len(packer._digests) == len(packer._layout.specs) // 2
+        module.Packer,
+        "_pack_tensor",
+        "stage",
+        lambda packer, *_: len(packer._digests) == len(packer._layout.specs) // 2,
     ),
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
     "baton.weights.layout": _hook_load,

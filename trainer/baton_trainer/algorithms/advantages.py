@@ -35,7 +35,7 @@ def grpo_passk(batch: AdvantageInputs) -> torch.Tensor:
 
     def lead(scores: torch.Tensor) -> torch.Tensor:
         best, second = scores.topk(2).values
-        return (scores == best) * (best - second) / _spread(scores, batch.config)
+        return torch.where(scores == best, best - second, 0) / _spread(scores, batch.config)
 
     return _per_group(batch, lead)
 

@@ -54,5 +54,5 @@ class Cursor:
         if any(state[key] != self.state()[key] for key in ("size", "seed", "shuffle")):
             self._next = -(-state["next"] // state["size"]) * self._size
             return False
-        self._next, self._unsettled, self._again = state["next"], set(state["unsettled"]), deque(state["unsettled"])
+        self._next, self._unsettled, self._again = (state["next"], set(state["unsettled"]), deque(state["unsettled"]))
         return True

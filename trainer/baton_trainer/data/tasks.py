@@ -72,7 +72,10 @@ class Tasks:
             length = len(self._encoder.expand(prompt_ids, images).token_ids)
             if length > max_tokens:
                 if self._config.overlong == "error":
-                    raise ValueError(f"the prompt has {length} tokens, over the limit of {max_tokens}; set data.overlong=drop to skip such rows")
+                    raise ValueError(
+                        f"the prompt has {length} tokens, over the limit of {max_tokens}; "
+                        "set data.overlong=drop to skip such rows"
+                    )
                 self.overlong += 1
                 return
         self._kept.append(number)
@@ -80,7 +83,10 @@ class Tasks:
     def _prompt(self, row: Row) -> str | Chat:
         value = _cell(row, self._config.prompt_key, "data.prompt_key")
         if isinstance(value, list):
-            if not value or not all(isinstance(each, dict) and each.get("role") and isinstance(each.get("content"), str | list) for each in value):
+            if not value or not all(
+                isinstance(each, dict) and each.get("role") and isinstance(each.get("content"), str | list)
+                for each in value
+            ):
                 raise ValueError(f"{self._config.prompt_key!r} must be text, or messages with a role and content")
             messages = [{name: part for name, part in each.items() if part is not None} for each in value]
             if self._template and messages[-1]["role"] == "user":

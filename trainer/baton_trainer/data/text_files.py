@@ -97,7 +97,9 @@ def _csv_rows(path: Path, text: str, prompt_key: str) -> Iterator[tuple[str, Row
                 if repeated := [name for name in header if name and header.count(name) > 1]:
                     raise ValueError(f"{place}: the header has {repeated[0]!r} twice")
             elif any(cells[len(header) :]):
-                raise ValueError(f"{place}: {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}")
+                raise ValueError(
+                    f"{place}: {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
+                )
             else:
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:

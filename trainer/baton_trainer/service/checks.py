@@ -31,7 +31,10 @@ def checked_samples(
         raise invalid("samples: there are none")
     samples = [Sample(**wire.to_dict(message)) for message in messages]
     # What one sample has, all must have; only a mask can be left out.
-    required = [*required, *(name for name in _PER_TOKEN if name != "loss_mask" and any(getattr(s, name) for s in samples))]
+    required = [
+        *required,
+        *(name for name in _PER_TOKEN if name != "loss_mask" and any(getattr(s, name) for s in samples)),
+    ]
     prompt_lengths: dict[tuple[Any, ...], int] = {}
     for index, sample in enumerate(samples):
         with refusing(f"sample {index}: "):

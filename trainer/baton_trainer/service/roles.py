@@ -49,7 +49,9 @@ class Roles:
 
     async def score(self, role: str, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
         adapter_off = role == "reference" and bool(self.spec.trainer.lora.rank)
-        plan, results = await self._on_shares("policy" if adapter_off else role, "score", samples, temperature, adapter_off)
+        plan, results = await self._on_shares(
+            "policy" if adapter_off else role, "score", samples, temperature, adapter_off
+        )
         indices = [index for share in plan for batch in share for index in batch]
         rows = dict(zip(indices, (row for share in results for batch in share for row in batch), strict=True))
         return [rows[index] for index in range(len(samples))]

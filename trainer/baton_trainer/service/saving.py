@@ -20,9 +20,7 @@ _SHARD_BYTES = 4 << 30
 Parameters = Mapping[str, torch.Tensor]
 
 
-def save_model(
-    tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, base_model: str, dtype: torch.dtype
-) -> None:
+def save_model(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, base_model: str, dtype: torch.dtype) -> None:
     """Holds one file's worth of tensors at a time. Config, tokenizer and templates are the base model's."""
     prompts = PromptEncoder(base_model)
     layout = SavedNames(prompts.config).layout(dtype)
@@ -32,7 +30,9 @@ def save_model(
     size = 0
 
     def write_shard() -> None:
-        file = "model.safetensors" if layout.nbytes <= _SHARD_BYTES else f"model-{len(set(files.values())):05}.safetensors"
+        file = (
+            "model.safetensors" if layout.nbytes <= _SHARD_BYTES else f"model-{len(set(files.values())):05}.safetensors"
+        )
         save_file(shard, folder / file, {"format": "pt"})
         files.update(dict.fromkeys(shard, file))
         shard.clear()

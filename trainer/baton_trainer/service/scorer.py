@@ -32,7 +32,12 @@ class Scorer(nn.Module):
             nn.init.zeros_(self.value_head.bias)
 
     def forward(
-        self, inputs: dict[str, Any], places: torch.Tensor, targets: torch.Tensor, temperature: float, entropy_grad: bool
+        self,
+        inputs: dict[str, Any],
+        places: torch.Tensor,
+        targets: torch.Tensor,
+        temperature: float,
+        entropy_grad: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Log-probabilities and entropies of the targets; for a critic, values and zeros."""
         hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)[places]

@@ -143,7 +143,10 @@ class TrainerService:
         return self._last_update
 
     async def _score(
-        self, role: str, request: trainer_pb2.ComputeLogProbsRequest | trainer_pb2.ComputeValuesRequest, temperature: float
+        self,
+        role: str,
+        request: trainer_pb2.ComputeLogProbsRequest | trainer_pb2.ComputeValuesRequest,
+        temperature: float,
     ) -> trainer_pb2.PerToken:
         self._require(role)
         samples = checks.checked_samples(request.samples, self._prompts)

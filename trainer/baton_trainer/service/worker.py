@@ -50,7 +50,9 @@ class RoleWorker:
         for parameter in (*frozen, *(self.scorer.vision_parameters() if config.freeze_vision else ())):
             parameter.requires_grad_(False)
         shard(self.scorer, self._dtype, self._device, spec.roles[role].cpu_offload, config.gradient_checkpointing)
-        self._trained = {name: each for name, each in self.scorer.named_parameters() if each.requires_grad}
+        self._trained: dict[str, Any] = {
+            name: each for name, each in self.scorer.named_parameters() if each.requires_grad
+        }
         if self._trained:
             settings = spec.optimizer_of(role)
             self._optimizer = torch.optim.AdamW(

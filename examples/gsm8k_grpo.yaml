@@ -1,0 +1,21 @@
+# GRPO on GSM8K with Qwen3-8B, for a node of 8 H100s: four generate while four train.
+model: Qwen/Qwen3-8B
+epochs: 4
+max_staleness: 1
+
+data:
+  train: openai/gsm8k:main@train
+  validation: openai/gsm8k:main@test
+  prompt_key: question
+  prompt_template: "{{ content }}\nReason step by step, and put the final answer in \\boxed{}."
+  chat_template_arguments: {enable_thinking: false}
+
+reward: {function: math, workers: 16}
+sampling: {max_tokens: 1024}
+batch: {prompts: 128, group_size: 8, mini_batch_prompts: 32}
+optimizer: {learning_rate: 1e-6, warmup_steps: 5}
+rollout: {replicas: 4, max_model_len: 2048}
+trainer: {ranks: 4, micro_batch_tokens: 16384, gradient_checkpointing: true}
+update: {delta: true}
+validation: {every: 10}
+checkpoint: {every: 20}

@@ -1,0 +1,196 @@
+"""An EasyR1 config as Baton's, with the same meaning.
+
+EasyR1's defaults differ from Baton's, so they are written out. It is synchronous, its batch sizes count
+prompts, and its importance ratio is taken to the trainer's own log-probabilities.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from baton_launcher.config import RunConfig
+from baton_launcher.overrides import merged, nested, parse_overrides, parse_yaml, validated
+from baton_trainer.resume import flattened
+
+# EasyR1's key: Baton's key, and EasyR1's default.
+_RENAMED: dict[str, tuple[str, Any]] = {
+    "worker.actor.model.model_path": ("model", None),
+    "data.train_files": ("data.train", None),
+    "data.val_files": ("data.validation", None),
+    "data.prompt_key": ("data.prompt_key", "prompt"),
+    "data.answer_key": ("data.answer_key", "answer"),
+    "data.format_prompt": ("data.prompt_template", None),
+    "data.override_chat_template": ("data.chat_template", None),
+    "data.max_prompt_length": ("data.max_prompt_tokens", 512),
+    "data.max_response_length": ("sampling.max_tokens", 512),
+    "data.rollout_batch_size": ("batch.prompts", 512),
+    "data.shuffle": ("data.shuffle", True),
+    "data.seed": ("seed", 1),
+    "algorithm.adv_estimator": ("advantage.function", "grpo"),
+    "algorithm.gamma": ("advantage.gamma", 1.0),
+    "algorithm.lam": ("advantage.lam", 1.0),
+    "worker.actor.global_batch_size": ("batch.mini_batch_prompts", 256),
+    "worker.actor.ppo_epochs": ("batch.ppo_epochs", 1),
+    "worker.actor.clip_ratio_low": ("loss.clip_low", 0.2),
+    "worker.actor.clip_ratio_high": ("loss.clip_high", 0.3),
+    "worker.actor.clip_ratio_dual": ("loss.clip_dual", 3.0),
+    "worker.actor.tau_positive": ("loss.tau_positive", None),
+    "worker.actor.tau_negative": ("loss.tau_negative", None),
+    "worker.actor.model.enable_gradient_checkpointing": ("trainer.gradient_checkpointing", True),
+    "worker.actor.model.freeze_vision_tower": ("trainer.freeze_vision", None),
+    "worker.actor.model.lora.rank": ("trainer.lora.rank", None),
+    "worker.actor.model.lora.alpha": ("trainer.lora.alpha", None),
+    "worker.actor.fsdp.enable_cpu_offload": ("trainer.cpu_offload", None),
+    "worker.ref.fsdp.enable_cpu_offload": ("trainer.reference.cpu_offload", None),
+    "worker.critic.fsdp.enable_cpu_offload": ("trainer.critic.cpu_offload", None),
+    "worker.critic.model.model_path": ("trainer.critic.model", None),
+    "worker.critic.cliprange_value": ("loss.value_clip", None),
+    "worker.rollout.n": ("batch.group_size", 1),
+    "worker.rollout.temperature": ("sampling.temperature", 1.0),
+    "worker.rollout.tensor_parallel_size": ("rollout.tensor_parallel_size", 2),
+    "worker.rollout.enforce_eager": ("rollout.vllm.enforce_eager", None),
+    "worker.rollout.val_override_config.n": ("validation.samples", None),
+    "worker.rollout.val_override_config.temperature": ("validation.temperature", None),
+    "worker.rollout.val_override_config.top_p": ("validation.top_p", None),
+    "worker.reward.reward_function_kwargs": ("reward.arguments", None),
+    "trainer.max_steps": ("steps", None),
+    "trainer.critic_warmup": ("trainer.critic.warmup_steps", None),
+    "trainer.val_before_train": ("validation.before", True),
+    "trainer.val_generations_to_log": ("validation.show", 0),
+}
+_OPTIMIZER = {
+    "max_grad_norm": ("max_grad_norm", 1.0),
+    "optim.lr": ("learning_rate", 1e-6),
+    "optim.betas": ("betas", None),
+    "optim.weight_decay": ("weight_decay", 0.01),
+    "optim.lr_warmup_ratio": ("warmup_ratio", None),
+    "optim.lr_warmup_steps": ("warmup_steps", None),
+    "optim.lr_scheduler_type": ("schedule", None),
+    "optim.min_lr_ratio": ("final_ratio", None),
+}
+_KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3"}
+_LOSSES = {"default": "ppo", "gspo": "gspo", "gspo_token": "gspo", "cispo": "cispo", "sapo": "sapo"}
+_KEEP_ALL = 1_000_000
+
+
+class _Conversion:
+    def __init__(self, source: dict[str, Any]) -> None:
+        self.unread = dict(flattened(source, whole=("worker.reward.reward_function_kwargs",)))
+        self.result: dict[str, Any] = {"max_staleness": 0, "batch.anchor": "trainer"}
+        self.remarks: list[str] = []
+
+    def take(self, key: str, default: Any = None) -> Any:
+        value = self.unread.pop(key, None)
+        return default if value is None or value == "" else value
+
+    def choose(self, key: str, default: str, choices: dict[str, str]) -> str:
+        value = self.take(key, default)
+        if value not in choices:
+            raise ValueError(f"{key}: Baton has no counterpart of {value!r}")
+        return choices[value]
+
+    def run(self) -> dict[str, Any]:
+        result = self.result
+        result |= {target: self.take(key, default) for key, (target, default) in _RENAMED.items()}
+        roles = {"actor": "optimizer"} | (
+            {"critic": "trainer.critic.optimizer"} if result["advantage.function"] == "gae" else {}
+        )
+        for role, section in roles.items():
+            result |= {f"{section}.{new}": self.take(f"worker.{role}.{old}", d) for old, (new, d) in _OPTIMIZER.items()}
+        for part in (self._algorithm, self._data_and_reward, self._sampling, self._cluster, self._schedule_and_logs):
+            part()
+        self.remarks += [f"not mapped: {key} = {value}" for key, value in self.unread.items() if value is not None]
+        return {key: value for key, value in result.items() if value not in (None, {})}
+
+    def _algorithm(self) -> None:
+        result = self.result
+        result["loss.function"] = self.choose("worker.actor.loss_type", "default", _LOSSES)
+        result["loss.average"] = self.choose(
+            "worker.actor.loss_avg_mode", "token", {"token": "token", "seq": "sequence"}
+        )
+        kl = {
+            "kl.coefficient": self.take("algorithm.kl_coef", 1e-3),
+            "kl.into": "loss" if self.take("algorithm.use_kl_loss") else "reward",
+        }
+        adaptive = {
+            "kl.target": self.take("algorithm.kl_target", 0.1),
+            "kl.horizon": self.take("algorithm.kl_horizon", 1e4),
+        }
+        kl |= adaptive if self.take("algorithm.kl_type") == "adaptive" else {}
+        if not self.take("algorithm.disable_kl"):
+            result |= kl | {"kl.estimator": self.choose("algorithm.kl_penalty", "kl", _KL_ESTIMATORS)}
+        defaults = {"key": "overall", "low": 0.01, "high": 0.99}
+        bounds = {f"filter.{name}": self.take(f"algorithm.filter_{name}", value) for name, value in defaults.items()}
+        result |= bounds if self.take("algorithm.online_filtering") else {}
+
+    def _data_and_reward(self) -> None:
+        result = self.result
+        result["data.overlong"] = "drop" if self.take("data.filter_overlong_prompts", True) else "error"
+        image_key = self.take("data.image_key", "images")
+        self.remarks.append(f"if the rows have images, add data.image_key={image_key}")
+        function = self.take("worker.reward.reward_function") or self.take("worker.reward.score_function")
+        if function:
+            result["reward.function"] = function if ":" in function else f"{function}:main"
+            result["reward.batch"] = self.take("worker.reward.reward_type", "batch") == "batch"
+        targets = self.take("worker.actor.model.lora.target_modules", "all-linear")
+        result["trainer.lora.targets"] = (
+            None if targets == "all-linear" else [each.strip() for each in targets.split(",")]
+        )
+
+    def _sampling(self) -> None:
+        """Validation inherits what it does not override."""
+        result, top_p = self.result, self.take("worker.rollout.top_p", 1.0)
+        inherited = {
+            "temperature": result["sampling.temperature"],
+            "top_p": top_p,
+            "samples": result["batch.group_size"],
+        }
+        for name, value in inherited.items():
+            if result[f"validation.{name}"] is None:
+                result[f"validation.{name}"] = value
+        if top_p != 1:
+            self.remarks.append(
+                f"not mapped: worker.rollout.top_p = {top_p}; in training it would bias every importance ratio"
+            )
+        result["rollout.max_model_len"] = self.take(
+            "worker.rollout.max_model_len", result["data.max_prompt_tokens"] + result["sampling.max_tokens"]
+        )
+
+    def _cluster(self) -> None:
+        """EasyR1 lets trainer and engines take turns on every GPU. Baton runs both at once, each on half."""
+        gpus = self.take("trainer.nnodes", 1) * self.take("trainer.n_gpus_per_node", 8)
+        width = self.result["rollout.tensor_parallel_size"] = min(self.result["rollout.tensor_parallel_size"], gpus)
+        replicas = self.result["rollout.replicas"] = max(gpus // 2 // width, 1)
+        ranks = self.result["trainer.ranks"] = gpus - replicas * width or gpus
+        self.remarks.append(f"the {gpus} GPUs become {replicas} replicas of {width} and {ranks} trainer ranks")
+
+    def _schedule_and_logs(self) -> None:
+        result = self.result
+        epochs = self.take("trainer.total_epochs") or self.take("trainer.total_episodes", 15)
+        result["epochs"] = None if result["steps"] else epochs
+        for key, target in {"trainer.val_freq": "validation.every", "trainer.save_freq": "checkpoint.every"}.items():
+            result[target] = max(self.take(key, -1), 0) or None
+        result["checkpoint.keep"] = max(self.take("trainer.save_limit", -1), 0) or _KEEP_ALL
+        project, name = (self.take("trainer.project_name", "easy_r1"), self.take("trainer.experiment_name", "demo"))
+        result["run_dir"] = self.take("trainer.save_checkpoint_path", f"checkpoints/{project}/{name}")
+        for logger in self.take("trainer.logger", ["console", "wandb"]):
+            if logger in ("tensorboard", "wandb", "mlflow"):
+                result[f"logging.{logger}"] = logger == "tensorboard" or project
+            elif logger not in ("console", "file"):
+                self.remarks.append(f"not mapped: trainer.logger = {logger}")
+
+
+def convert_file(path: Path, overrides: Sequence[str]) -> tuple[str, list[str]]:
+    """Baton's YAML, and remarks for the user. `overrides` are in EasyR1's keys, as its launch scripts have them."""
+    source = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(source, dict) or "worker" not in source:
+        raise ValueError(f"{path} is not an EasyR1 config: it has no `worker` section")
+    conversion = _Conversion(merged(source, parse_overrides(overrides)))
+    settings: dict[str, Any] = {}
+    for key, value in conversion.run().items():
+        settings = merged(settings, nested(key, value))
+    validated(RunConfig, settings)
+    ordered = {key: settings[key] for key in RunConfig.model_fields if key in settings}
+    return yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True), conversion.remarks

@@ -1,0 +1,232 @@
+"""A seeded chaos run: `python -m tests.fleet.chaos --help`, or `make chaos`.
+
+Clients generate without pause through a series of updates. In most updates one process is killed, frozen or
+drained at an exact phase. Then every response is checked against the promises.
+"""
+
+import argparse
+import asyncio
+import bisect
+import contextlib
+import functools
+import itertools
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import torch
+
+from baton import BatonError, RolloutClient
+from tests.support import models, parity
+from tests.support.checks import COLLECTIVE
+from tests.support.phases import PHASES, Phases
+from tests.support.publisher_process import PublisherProcess, weights_for
+from tests.support.services import Fleet
+from tests.support.waiting import until, wait_until
+
+HEARTBEAT_SECONDS = 4
+TIMEOUTS = {
+    "BATON_HEARTBEAT_SECONDS": str(HEARTBEAT_SECONDS),
+    "BATON_TRANSFER_SECONDS": "8",
+    "BATON_REPLICA_WAIT_SECONDS": "180",
+}
+FAULTS = [
+    *itertools.product(("kill", "freeze"), ("replica", "helper", "balancer", "coordinator", "publisher")),
+    ("drain", "replica"),
+]
+SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
+CLIENTS = 16
+
+
+class Chaos:
+    def __init__(self, fleet, phases, options):
+        self.fleet, self.phases, self.options = fleet, phases, options
+        self.random = random.Random(options.seed)
+        self.publisher = PublisherProcess(fleet)
+        self.balancers = [fleet.balancer, fleet.start("balancer", "--coordinator", fleet.address)]
+        self.counts, self.failures, self.handovers = Counter(), [], {"kill": [], "freeze": []}
+        self.responses, self.returns = [], []  # With the time of sending, and of returning.
+        self.labels, self.threads, self.updating = itertools.count(1), [], True
+
+    @property
+    def replicas(self):
+        return [replica for replica in self.fleet.replicas.values() if replica.alive]
+
+    async def run(self):
+        async with RolloutClient([balancer.grpc for balancer in self.balancers]) as client:
+            clients = [asyncio.create_task(self.generate(client, index)) for index in range(CLIENTS)]
+            for fault in self.schedule():
+                await self.update(fault)
+            self.updating = False
+            await asyncio.wait_for(asyncio.gather(*clients), 1800)
+
+    def schedule(self):
+        """Every kind of fault and every phase comes up before any pair repeats."""
+        kinds, phases = (self.random.sample(each, len(each)) for each in (FAULTS, [*PHASES, "between"]))
+        faults = list(itertools.islice(zip(itertools.cycle(kinds), itertools.cycle(phases)), self.options.faults))
+        plan = faults + [None] * (self.options.updates - len(faults) - 1)
+        return [None, *self.random.sample(plan, len(plan))]
+
+    async def generate(self, client, index):
+        choices = random.Random(f"{self.options.seed}/{index}")
+        while self.updating or self.counts["requests"] < self.options.requests:
+            self.counts["requests"] += 1
+            name, sent_at = f"q{self.counts['requests']}", time.monotonic()
+            settings = {"max_tokens": choices.randint(8, self.options.max_tokens), "ignore_eos": True}
+            prompt = [0, *(choices.randrange(3, 250) for _ in range(choices.randint(1, 8)))]
+            try:
+                response = await client.generate(request_id=name, prompt_ids=prompt, sampling_params=settings)
+                self.responses.append((name, sent_at, settings["max_tokens"], response))
+            except BatonError as error:
+                self.failures.append(f"request {name} failed: {error}")
+                await asyncio.sleep(0.1)
+
+    async def update(self, fault):
+        """Publishes until an update returns, as a training loop would, then mends the fleet."""
+        interrupt = self.random.choice(["abort", "abort", "keep", "drain"])
+        transport, delta = self.random.choice([COLLECTIVE, "grpc"]), self.random.random() < 0.6
+        if fault:
+            (verb, target), phase = fault
+            if target == "helper":
+                transport = COLLECTIVE
+                await asyncio.to_thread(self.publisher.publish, next(self.labels), interrupt, transport, delta)
+            strike = functools.partial(self.strike, verb, target, phase, self.random.random())
+            await asyncio.to_thread(strike, None) if phase == "between" else self.phases.once(phase, strike)
+        for _ in range(10):
+            if not self.publisher.alive:
+                self.publisher = PublisherProcess(self.fleet)
+            report = await asyncio.to_thread(self.publisher.publish, next(self.labels), interrupt, transport, delta)
+            if "version" in report:
+                break
+            self.counts[f"updates that raised {report['code']}"] += 1
+            assert report["code"] == "killed" or report["retryable"], report
+            await asyncio.sleep(0.5)
+        else:
+            raise AssertionError(f"no update succeeded in 10 tries: {report}")
+        self.returns.append((time.monotonic(), report["version"]))
+        self.counts.update(["updates", f"updates with {interrupt}", f"updates over {report['transport']}"])
+        self.counts["updates sent as deltas"] += report["bytes_sent"] < self.options.model_bytes
+        print(f"update {self.counts['updates']}: {fault or 'no fault'}", flush=True)
+        await asyncio.to_thread(self.mend)
+        answered = len(self.responses) + len(self.failures)
+        await until(lambda: len(self.responses) + len(self.failures) >= answered + CLIENTS)
+
+    def strike(self, verb, target, phase, dice, pid):
+        """Of replicas, it picks the one that is in the phase, if one is."""
+        in_phase = [each for each in self.replicas if pid in (each.pid, *(c.pid for c in each.descendants()))]
+        victims = {
+            "replica": in_phase or self.replicas,
+            "helper": [helper for each in (self.publisher, *self.replicas) if (helper := each.helper)],
+            "balancer": [each for each in self.balancers if each.pid == pid] or self.balancers,
+            "coordinator": [self.fleet.coordinator],
+            "publisher": [self.publisher],
+        }[target]
+        victim = victims[int(dice * len(victims))]
+        process = psutil.Process(victim.pid)
+        process.send_signal(SIGNALS[verb])
+        self.counts.update(["faults", f"fault: {verb} {target}", f"phase: {phase}"])
+        self.threads.append(threading.Thread(target=self.aftermath, args=(verb, target, victim, process)))
+        self.threads[-1].start()
+
+    def aftermath(self, verb, target, victim, process):
+        struck_at = time.monotonic()
+        if target == "replica" and verb in self.handovers:
+            self.time_handover(verb, victim, struck_at)
+        if verb == "freeze":
+            time.sleep(max(struck_at + (10 if target == "helper" else HEARTBEAT_SECONDS + 2) - time.monotonic(), 0))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+        elif target == "coordinator":
+            self.fleet.coordinator = self.fleet.restart(victim)
+        elif target == "balancer":
+            self.balancers[self.balancers.index(victim)] = self.fleet.restart(victim)
+            self.fleet.balancer = self.balancers[0]
+        elif target != "helper":
+            victim.popen.wait(120)
+
+    def time_handover(self, verb, victim, struck_at):
+        """Until the balancers have sent its requests to another replica."""
+
+        def left_on_victim():
+            statuses = [each for balancer in self.balancers for each in balancer.status()["replicas"]]
+            return sum(each["in_flight"] for each in statuses if each["id"] == victim.id)
+
+        wait_until(lambda: not left_on_victim())
+        self.handovers[verb].append(time.monotonic() - struck_at)
+
+    def mend(self):
+        wait_until(lambda: not self.phases.armed, 30)
+        while self.threads:
+            self.threads.pop().join(200)
+        while len(self.replicas) < self.options.replicas:
+            self.fleet.add_replica()
+        self.fleet.wait_serving(*self.replicas)
+        wait_until(lambda: all(len(each.status()["balancers"]) == 2 for each in self.balancers))
+
+    def check(self, base):
+        """Returns the broken promises."""
+        broken = Counter({"no request fails": len(self.failures)})
+        broken["each request ends exactly once"] = abs(
+            len(self.responses) + len(self.failures) - self.counts["requests"]
+        )
+        model_of = functools.cache(functools.partial(weights_for, base))
+        labels = {}
+        for name, sent_at, budget, response in self.responses:
+            spans, versions = response.spans, [span.version for span in response.spans]
+            whole = (response.request_id, response.stop_reason, len(response.token_ids)) == (name, "length", budget)
+            broken["each request ends exactly once"] += not whole
+            broken["versions never fall"] += versions != sorted(versions)
+            returned = bisect.bisect_left(self.returns, (sent_at, 0))
+            broken["no older weights after an update"] += (
+                bool(returned) and min(versions, default=0) < self.returns[returned - 1][1]
+            )
+            gaps = parity.gaps(response, lambda span: model_of(span.global_steps))
+            one_label = all(labels.setdefault(span.version, span.global_steps) == span.global_steps for span in spans)
+            broken["every token has parity"] += not (one_label and max(gaps, default=0) < parity.TOLERANCE)
+            self.counts["tokens"] += len(response.token_ids)
+            self.counts["resumed across versions"] += len(set(versions)) > 1
+            self.counts["resumed across replicas"] += len({span.replica for span in spans}) > 1
+            self.counts["kept on a stale cache"] += any(span.stale_kv for span in spans)
+        wanted = [f"fault: {verb} {target}" for verb, target in FAULTS] + [f"phase: {each}" for each in PHASES]
+        for name in [*wanted, "resumed across versions", "resumed across replicas"]:
+            broken[f"never occurred: {name}"] = not self.counts[name]
+        return +broken
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", default="transformers", choices=["transformers", "vllm"])
+    defaults = {"seed": 0, "requests": 5000, "updates": 50, "faults": 44, "replicas": 2, "max-tokens": 160}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args(arguments)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, Phases() as phases:
+        model = models.save_tiny("llama", Path(folder) / "model")
+        base = models.load(model)
+        options.model_bytes = sum(parameter.nbytes for parameter in base.parameters())
+        env = TIMEOUTS | phases.env | {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+        with Fleet(folder, model, options.engine, env).with_replicas(options.replicas) as fleet:
+            chaos = Chaos(fleet, phases, options)
+            asyncio.run(chaos.run())
+        broken = chaos.check(base)
+    for name, count in sorted(chaos.counts.items()):
+        print(f"{count:8}  {name}")
+    for verb, seconds in chaos.handovers.items():
+        if seconds:
+            spread = f"median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s, of {len(seconds)}"
+            print(f"requests went on after a replica's {verb}: {spread} (heartbeat timeout {HEARTBEAT_SECONDS} s)")
+    for line in [*chaos.failures[:5], *(f"BROKEN: {promise} ({count})" for promise, count in broken.items())]:
+        print(line)
+    return 1 if broken else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,132 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from baton_launcher.config import RunConfig, load_config
+from baton_launcher.easyr1 import convert_file
+from baton_launcher.placement import place
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides):
+        (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(str(tmp_path / "c.yaml"), overrides)
+
+    return load
+
+
+def test_defaults_then_yaml_then_the_command_line(load):
+    text = "\ufeffmodel: m\r\nsteps: 5\r\nkl:\r\noptimizer: {learning_rate: 1e-5, warmup_steps: 2}\r\n"
+    text += "data: {answer_key: no}"
+    config = load(text, "steps=7", "optimizer.warmup_steps=3", "data.system_prompt=Note: a # b", "sampling.stop=[a, b]")
+    assert (config.steps, config.seed, config.optimizer.learning_rate, config.optimizer.warmup_steps) == (7, 0, 1e-5, 3)
+    assert (config.data.answer_key, config.data.system_prompt, config.sampling.stop) == (
+        "no",
+        "Note: a # b",
+        ["a", "b"],
+    )
+
+
+def test_paths_in_the_file_are_found_beside_it(load, tmp_path):
+    (tmp_path / "r.py").touch()
+    (tmp_path / "d").mkdir()
+    config = load("model: org/name\nreward: {function: 'r.py:f'}\ndata: {train: d@train, validation: org/set@test}")
+    assert (config.model, config.reward.function) == ("org/name", f"{tmp_path}/r.py:f")
+    assert (config.data.train, config.data.validation) == (f"{tmp_path}/d@train", "org/set@test")
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "cause"),
+    [
+        ("model: m", "rollout.replica=2", "^rollout.replica: unknown key$"),
+        ("model: m", "steps=many", "^steps: "),
+        ("model: m", "steps", "key.path=value"),
+        ("model: m", "optimizer.learning_rate=nan", "^optimizer.learning_rate: "),
+        ("model: m", "loss.function=pop", "^loss.function: 'pop' is neither"),
+        ("model: m", "coordinator=localhost", "host:port"),
+        ("model: m", "rollout.vllm.logprobs_mode=raw_logits", "logprobs_mode is set by Baton"),
+        ("model: m", "batch.group_size=1", "at least 2"),
+        ("steps: 1", "seed=1", "^model: "),
+        ("model: m\nsteps: 1\nsteps: 2", "seed=1", "line 3: steps is set twice"),
+        ("model: m\n\tsteps: 1", "seed=1", r"c\.yaml, line 2"),
+        ("model: é".encode("latin-1"), "seed=1", "not UTF-8"),
+    ],
+)
+def test_a_mistake_is_named(load, text, override, cause):
+    with pytest.raises(ValueError, match=cause):
+        load(text, override)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_example_is_valid_by_name_and_fits_eight_gpus(path):
+    config = load_config(path.stem, [])
+    assert config.reward.function == "math" or Path(config.reward.function.rpartition(":")[0]).is_file()
+    assert place(config, [8], replicas=True, trainer=True).roles["policy"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "nodes", "replicas", "roles", "shared"),
+    [
+        ([], [1], [1], [[0]], {"policy": [0]}, True),
+        (["rollout.replicas=2", "trainer.ranks=2"], [0], [1, 1, 2], [[0], [1]], {"policy": [2, 3]}, False),
+        (["rollout.tensor_parallel_size=2", "trainer.ranks=3"], [4], [4], [[0, 1]], {"policy": [1, 2, 3]}, True),
+        (
+            ["trainer.ranks=3", "kl.coefficient=1"],
+            [2, 2],
+            [1, 2, 1],
+            [[0]],
+            {"policy": [1, 2, 3], "reference": [1, 2, 3]},
+            False,
+        ),
+        (
+            ["advantage.function=gae", "trainer.critic.ranks=2"],
+            [8],
+            [1, 1, 2],
+            [[0]],
+            {"policy": [1], "critic": [2, 3]},
+            False,
+        ),
+    ],
+)
+def test_roles_are_apart_where_there_are_enough_gpus(load, overrides, gpus, nodes, replicas, roles, shared):
+    found = place(load("model: m", *overrides), gpus, replicas=True, trainer=True)
+    assert (found.nodes, [list(each) for each in found.replicas], found.shared) == (nodes, replicas, shared)
+    assert {role: list(places) for role, places in found.roles.items()} == roles
+
+
+def test_too_few_gpus_are_named_with_the_fix(load):
+    with pytest.raises(ValueError, match=r"trainer 4, but there are 2; lower"):
+        place(load("model: m", "trainer.ranks=4"), [2], replicas=True, trainer=True)
+
+
+def test_an_easyr1_config_keeps_its_meaning(tmp_path):
+    source = {
+        "data": {"train_files": "org/maths@train", "prompt_key": "problem", "rollout_batch_size": 64, "video_fps": 2},
+        "algorithm": {"use_kl_loss": True, "kl_penalty": "low_var_kl", "kl_coef": 0.01, "online_filtering": True},
+        "worker": {
+            "actor": {"global_batch_size": 16, "model": {"model_path": "org/model"}, "optim": {"lr": 2e-6}},
+            "rollout": {"n": 5, "top_p": 0.99, "val_override_config": {"temperature": 0.6, "n": 1}},
+            "reward": {"reward_function": "./r.py:compute_score", "reward_function_kwargs": {"weight": 0.1}},
+        },
+        "trainer": {"total_epochs": 3, "val_freq": -1, "save_freq": 5, "logger": ["console", "swanlab"]},
+    }
+    (tmp_path / "e.yaml").write_text(yaml.safe_dump(source))
+    text, remarks = convert_file(tmp_path / "e.yaml", ["worker.actor.loss_avg_mode=seq"])
+    config = RunConfig(**yaml.safe_load(text))
+    assert (config.max_staleness, config.loss.clip_low, config.loss.clip_high, config.loss.average) == (
+        0,
+        0.2,
+        0.3,
+        "sequence",
+    )
+    assert (config.batch.prompts, config.batch.mini_batch_prompts, config.batch.group_size) == (64, 16, 5)
+    assert (config.kl.coefficient, config.kl.estimator, config.kl.into) == (0.01, "k3", "loss")
+    assert (config.optimizer.learning_rate, config.optimizer.weight_decay, config.epochs) == (2e-6, 0.01, 3)
+    assert (config.validation.temperature, config.validation.top_p, config.validation.every) == (0.6, 0.99, None)
+    assert (config.reward.batch, config.reward.arguments, config.filter.high) == (True, {"weight": 0.1}, 0.99)
+    unmapped = [remark.split()[2] for remark in remarks if remark.startswith("not mapped")]
+    assert sorted(unmapped) == ["data.video_fps", "trainer.logger", "worker.rollout.top_p"]

@@ -1,0 +1,182 @@
+"""How commands fail and end: one line, and nothing left behind."""
+
+import contextlib
+import ipaddress
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.checks import PROMPT
+from tests.support.runs import Launch, write_config
+from tests.support.services import BATON, Service
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
+
+
+class Traces:
+    """The processes and shared-memory files of one command, found by a variable that they inherit."""
+
+    def __init__(self):
+        self.env = {"BATON_TEST_MARK": uuid.uuid4().hex, "SPT_NOENV": "1"}
+        self._segments = set(Path("/dev/shm").iterdir())
+
+    def processes(self, part=""):
+        every = psutil.process_iter(["environ", "cmdline"])
+        ours = [
+            each for each in every if (each.info["environ"] or {}).get("BATON_TEST_MARK") == self.env["BATON_TEST_MARK"]
+        ]
+        return [each for each in ours if part in " ".join(each.info["cmdline"] or ())]
+
+    def assert_gone(self):
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not self.processes(), 30)
+        assert not self.processes()
+        assert set(Path("/dev/shm").iterdir()) <= self._segments
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["train", "{config}", "trainer.rank=2"], "trainer.rank: unknown key"),
+        (["train", "absent.yaml"], "'absent.yaml' is neither a file nor an example"),
+        (["train", "{config}", "model=./absent"], "model './absent': no such folder"),
+        (["train", "{config}", "model=not a name"], "model 'not a name'"),
+        (["train", "{config}", "data.prompt_key=question", "--dry-run"], "train.jsonl, line 1: no column 'question'"),
+        (["train", "{config}", "reward.function=reward.py:absent", "--dry-run"], "has no function 'absent'"),
+        (["train", "{config}", "model={no_weights}"], "cannot read its weights"),
+        (
+            ["up", "{config}", "trainer.ranks=0", "rollout.engine=vllm", "rollout.vllm.typo=1"],
+            "r0: vLLM has no option 'typo'",
+        ),
+        (["rollout", "--model", "./absent"], "model './absent': no such folder"),
+        (["coordinator", "--grpc", "{taken}"], "cannot listen on 127.0.0.1:"),
+        (["balancer", "--coordinator", "nonsense"], "'nonsense' is not an address"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_process(llama, tmp_path, arguments, cause):
+    traces = Traces()
+    no_weights = shutil.copytree(llama, tmp_path / "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        values = {
+            "config": write_config(tmp_path, llama),
+            "no_weights": no_weights,
+            "taken": f"127.0.0.1:{taken.getsockname()[1]}",
+        }
+        command = [*BATON, *(each.format(**values) for each in arguments)]
+        done = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=psutil.Process().environ() | traces.env,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+    assert done.returncode == 1
+    [line] = done.stderr.splitlines()
+    assert line.startswith("baton: error: ")
+    assert cause in line
+    traces.assert_gone()
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(llama, tmp_path):
+    with Launch("train", write_config(tmp_path, llama), "--dry-run", "batch.mini_batch_prompts=2") as run:
+        run.finish()
+    for part in (
+        "steps: 10, each of 4 prompts, 32 samples and 2 optimizer steps",
+        "placement: replica r0",
+        "GPU memory, policy",
+        "host memory",
+        "disk",
+    ):
+        assert part in run.log
+    assert not run.run_dir.exists()
+
+
+@pytest.mark.parametrize("number", SIGNALS, ids=lambda each: each.name)
+@pytest.mark.parametrize("when", ["loading", "running"])
+def test_nothing_outlives_the_launcher(llama, tmp_path, when, number):
+    traces, config = Traces(), write_config(tmp_path, llama)
+    with Launch("up", config, env=traces.env) as up:
+        up.addresses() if when == "running" else up.wait_for(lambda: traces.processes("baton_launcher rollout"))
+        up.signal(number)
+        up.finish(-number if number == signal.SIGKILL else 0)
+        traces.assert_gone()
+        assert "Traceback" not in up.log
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("number", SIGNALS, ids=lambda each: each.name)
+@pytest.mark.parametrize("when", ["loading", "running"])
+def test_nothing_outlives_a_vllm_replica(qwen3, tmp_path, when, number):
+    """Killed while running, it has two workers, which talk through files in /dev/shm."""
+    traces, width = Traces(), 2 if (when, number) == ("running", signal.SIGKILL) else 1
+    replica = Service(
+        "rollout", ["--model", qwen3, "--engine", "vllm", "--tensor-parallel-size", width], tmp_path, traces.env
+    )
+    try:
+        if when == "loading":
+            wait_until(lambda: traces.processes("spawn_main"))
+        else:
+            wait_until(lambda: httpx.get(f"{replica.url}/health", timeout=60, trust_env=False).is_success, 400)
+        replica.signal(number)
+        assert replica.popen.wait(30) == (-number if number == signal.SIGKILL else 0)
+        traces.assert_gone()
+    finally:
+        replica.stop()
+
+
+def test_up_stays_on_loopback_restarts_what_dies_and_can_be_launched_again(llama, tmp_path):
+    traces, config = Traces(), write_config(tmp_path, llama)
+    with Launch("up", config, "trainer.ranks=0") as killed:
+        assert killed.addresses()["trainer"] is None
+        killed.kill()
+    (killed.run_dir / "addresses.json").unlink()
+    with Launch("up", config, env=traces.env) as up:
+        addresses = up.addresses()
+        with Launch("up", config) as second:
+            assert "another run is using" in second.finish(1).log
+        update = (
+            "import asyncio, baton, sys\n"
+            "async def main():\n    await baton.TrainerClient(sys.argv[1]).update_weights(3)\n"
+            "asyncio.run(main())\nassert 'torch' not in sys.modules"
+        )
+        subprocess.run([sys.executable, "-c", update, addresses["trainer"]], check=True, timeout=200)
+
+        assert not traces.processes("dashboard/dashboard.py")
+        for process in traces.processes():
+            for connection in process.net_connections("inet"):
+                for end in filter(None, (connection.laddr, connection.raddr)):
+                    address = ipaddress.ip_address(end.ip)
+                    assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, (
+                        process.cmdline(),
+                        connection,
+                    )
+        for role in ("coordinator", "balancer"):
+            [process] = traces.processes(f"baton_launcher {role}")
+            assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
+
+        def generate():
+            with contextlib.suppress(httpx.TransportError):
+                body = {"prompt_ids": PROMPT, "sampling_params": {"max_tokens": 2}}
+                return (
+                    httpx.post(f"http://{addresses['balancer_http']}/generate", json=body, timeout=100, trust_env=False)
+                    .json()
+                    .get("spans")
+                )
+
+        # The only holder of the weights dies, so the trainer must publish again by itself.
+        for role in ("rollout", "coordinator", "balancer"):
+            [process] = traces.processes(f"baton_launcher {role}")
+            process.kill()
+            [span] = up.wait_for(generate)
+            assert (span["replica"], span["global_steps"]) == ("r0.1", 3)

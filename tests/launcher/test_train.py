@@ -1,0 +1,159 @@
+"""Whole training runs on a tiny model."""
+
+import json
+import os
+import signal
+from collections import Counter
+
+import peft
+import pytest
+import torch
+
+from baton import RolloutClient
+from baton_trainer.checkpoints import RunCheckpoints
+from tests.support import models, parity
+from tests.support.checks import PROMPT
+from tests.support.runs import REWARD, Launch, reward_gain, train, write_config
+from tests.support.services import BATON, Fleet, Process
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def export(run, *options):
+    process = Process([*BATON, "export", run.run_dir, *options], run.run_dir.parent)
+    assert process.popen.wait(200) == 0, process.log
+    return process.log.splitlines()[-1]
+
+
+@pytest.mark.vllm
+def test_asynchronous_grpo_on_vllm_and_two_ranks_raises_reward(llama, tmp_path):
+    overrides = ["rollout.engine=vllm", "trainer.ranks=2", "steps=24", "max_staleness=2", "update.delta=true"]
+    run = train(
+        write_config(tmp_path, llama), *overrides, "update.interrupt=keep", "validation.every=8", "checkpoint.every=8"
+    )
+    rows = run.rows()
+    assert [row["step"] for row in rows] == list(range(1, 25))
+    assert reward_gain(rows) > 0.3
+    assert 1 <= max(row["staleness/max"] for row in rows) <= 2
+    assert (rows[0]["logprob_gap/mean"], rows[0]["ratio/first"]) == pytest.approx((0, 1), abs=parity.TOLERANCE)
+    assert all(row["time/trainer_wait"] >= 0 and row["time/replica_wait"] >= 0 for row in rows)
+    validations = run.rows("validation")
+    assert [(row["step"], row["version"]) for row in validations[1:]] == [
+        (s, rows[s - 1]["version"]) for s in (8, 16, 24)
+    ]
+    assert "held-out, before training: accuracy" in run.log
+    final, exported = models.load(run.run_dir / "model"), models.load(export(run, "--step", "24"))
+    torch.testing.assert_close(exported.state_dict(), final.state_dict(), atol=0, rtol=0)
+    with Launch(
+        "eval", tmp_path / "config.yaml", f"model={run.run_dir / 'model'}", f"run_dir={tmp_path / 'eval'}"
+    ) as evaluation:
+        assert f"reward {validations[-1]['reward/mean']:.3f}" in evaluation.finish().log
+
+
+def test_ppo_with_a_critic_and_a_reference_raises_reward(llama, tmp_path):
+    overrides = [
+        "advantage.function=gae",
+        "trainer.critic.warmup_steps=2",
+        "trainer.critic.optimizer.learning_rate=2e-3",
+    ]
+    overrides += ["kl={coefficient: 0.001, into: reward}", "batch.anchor=trainer", "batch.mini_batch_prompts=2"]
+    rows = train(write_config(tmp_path, llama), *overrides, "steps=24", "optimizer.learning_rate=2e-3").rows()
+    assert [row["optimizer/steps"] for row in rows[:3]] == [0, 0, 2]
+    assert rows[0]["version"] == rows[1]["version"] < rows[2]["version"]
+    assert rows[0]["kl/mean"] < 1e-6 < rows[-1]["kl/mean"]
+    assert rows[-1]["critic/value/mean"] > rows[0]["critic/value/mean"] + 0.2
+    assert reward_gain(rows) > 0.2
+
+
+@pytest.mark.vllm
+def test_lora_raises_reward_and_exports_for_stock_vllm_and_peft(qwen3, tmp_path):
+    overrides = ["trainer.lora.rank=8", "optimizer.learning_rate=1e-2", "kl.coefficient=0.001", "steps=24"]
+    run = train(write_config(tmp_path, qwen3), *overrides)
+    assert reward_gain(run.rows()) > 0.2
+    assert run.rows()[0]["kl/mean"] < 1e-6 < run.rows()[-1]["kl/mean"]
+    adapted = peft.PeftModel.from_pretrained(models.load(qwen3), export(run, "--adapter", "--step", "best"))
+    with Fleet(tmp_path, export(run), "vllm").with_replicas(1) as fleet:  # At version 0, vLLM reads the files itself.
+        [response] = RolloutClient(fleet.balancer.grpc).generate_batch(
+            [[{"role": "user", "content": "hi"}]], {"max_tokens": 16}
+        )
+    parity.assert_parity(response, {0: adapted})
+    parity.assert_no_parity(response, models.load(qwen3))
+
+
+def test_two_synchronous_runs_give_the_same_metrics(llama, tmp_path):
+    """Also a user's own loss. The second run stops on SIGINT and goes on, which must change nothing."""
+    settings = ["max_staleness=0", "steps=12", "seed=5", "loss.function=loss.py:plain", "optimizer.schedule=cosine"]
+    settings.append("kl={coefficient: 0.01, target: 0.001, horizon: 100}")
+    configs = []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "loss.py").write_text("def plain(batch): return -batch.advantages * batch.log_probs")
+        configs.append(write_config(tmp_path / name, llama))
+    with Launch("train", configs[0], *settings) as first, Launch("train", configs[1], *settings) as second:
+        second.wait_for(lambda: len(second.rows()) >= 3)
+        second.signal(signal.SIGINT)
+        second.finish(130)
+        assert RunCheckpoints(second.run_dir).last().notes["step"] == len(second.rows()) < 12
+        second = train(configs[1], *settings)
+        first.finish()
+    for ours, theirs in zip(first.rows(), second.rows(), strict=True):
+        same = [key for key in ours if not key.startswith(("time/", "update/", "version"))]
+        assert {key: theirs[key] for key in same} == pytest.approx({key: ours[key] for key in same}, abs=1e-3)
+        assert theirs["reward/mean"] == ours["reward/mean"]
+
+
+def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llama, tmp_path):
+    """Rows whose answer ends in 0 never get a score, so that some prompts are dropped."""
+    reward = REWARD.replace("    letters =", "    if case['ground_truth'].endswith('0'): return None\n    letters =")
+    config = write_config(tmp_path, llama, rows=60, reward=reward, epochs=2, checkpoint={"every": 2, "keep": 1})
+    with Launch("train", config, "trainer.ranks=2", "optimizer.learning_rate=1e-3") as run:
+        run.wait_for(lambda: len(run.rows()) >= 3)
+        replica = run.descendant("baton_launcher rollout")
+        ranks = [each for each in run.descendants() if "ray::_Host" in each.name() and each.memory_info().rss > 4e8]
+        ranks[-1].kill()
+        run.wait_for(lambda: "resuming from step" in run.log)
+        assert "died; the trainer started again from" in run.log
+        assert replica.is_running()
+
+        def frozen_in_a_save():
+            run.signal(signal.SIGSTOP)
+            partial = [
+                each for each in run.run_dir.glob("checkpoints/*.partial") if not (each / "checkpoint.json").exists()
+            ]
+            if not (partial and int(partial[0].stem[5:]) > RunCheckpoints(run.run_dir).last().notes["step"]):
+                return os.kill(run.pid, signal.SIGCONT)
+            return partial[0]
+
+        partial, survivors = run.wait_for(frozen_in_a_save), run.descendants()
+        run.kill()
+        wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in survivors), 30)
+    saved = int(partial.stem[5:]) - 2
+
+    run = train(config, "trainer.ranks=1", "optimizer.learning_rate=1e-3")
+    assert f"resuming from step {saved}\n  changed: trainer.ranks: 2 -> 1\n" in run.log
+    rows = run.rows()
+    assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
+    assert (rows[saved]["staleness/max"], rows[saved]["logprob_gap/mean"]) == pytest.approx(
+        (0, 0), abs=parity.TOLERANCE
+    )
+    settled = [each for row in run.rows("prompts") for each in row["trained"] + row["dropped"]]
+    assert Counter((each["epoch"], each["row"]) for each in settled) == {(e, r): 1 for e in range(2) for r in range(60)}
+    assert all("reason" in each for each in settled if each["row"] % 10 == 0)
+    assert not list(run.run_dir.glob("checkpoints/*.partial"))
+
+    with Launch("train", config, f"model={run.run_dir / 'model'}") as other:
+        assert "was trained from model" in other.finish(1).log
+
+
+def test_training_against_a_running_fleet_then_more_steps(llama, tmp_path):
+    config = write_config(tmp_path, llama)
+    with Launch("up", config) as up:
+        addresses = up.addresses()
+        settings = [f"coordinator={addresses['coordinator']}", f"run_dir={tmp_path / 'job'}"]
+        train(config, *settings, "steps=2")
+        assert "changed: steps: 2 -> 3" in train(config, *settings, "steps=3").log
+        [response] = RolloutClient(addresses["balancer_grpc"]).generate_batch([PROMPT], {"max_tokens": 8})
+    assert [json.loads(line)["step"] for line in (tmp_path / "job/metrics.jsonl").read_text().splitlines()] == [1, 2, 3]
+    assert response.global_steps == 3
+    parity.assert_parity(response, {response.spans[0].version: models.load(tmp_path / "job/model")})

@@ -1,0 +1,77 @@
+"""A tiny random Qwen3-VL, images, and parity through transformers' own processor."""
+
+import io
+
+import PIL.Image
+import torch
+import transformers
+
+from tests.support import models
+
+_MARKS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}\n"
+    "{% endfor %}assistant: "
+)
+
+
+def save_tiny_qwen3_vl(folder):
+    tokenizer = models.tiny_tokenizer()
+    tokenizer.add_tokens(_MARKS, special_tokens=True)
+    tokenizer.chat_template = _TEMPLATE
+    start, end, image, video = tokenizer.convert_tokens_to_ids(_MARKS)
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    tower = {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3VLConfig(
+        text_config=models.SIZES | {"rope_parameters": rope},
+        vision_config=tower
+        | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16, "initializer_range": 0.1},
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+        image_token_id=image,
+        video_token_id=video,
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+    patches = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}}
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**patches),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(**patches),
+        chat_template=_TEMPLATE,
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def load(folder):
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def png(seed, width=96, height=64):
+    pixels = torch.randint(256, (height, width, 3), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
+    PIL.Image.fromarray(pixels.numpy()).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@torch.no_grad()
+def gap(response, model_of, processor, text, images, **options):
+    """The largest over all spans. The prompt is built the plain way, from a chat with the images first."""
+    parts = [{"type": "image"}] * len(images) + [{"type": "text", "text": text}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    pictures = [[PIL.Image.open(io.BytesIO(each)) for each in images]] if images else None
+    inputs = dict(processor(text=[prompt], images=pictures, add_special_tokens=False, return_tensors="pt", **options))
+    tokens, length = torch.tensor(response.token_ids), inputs["input_ids"].shape[1]
+    for name, tail in {"input_ids": tokens, "attention_mask": 1 + 0 * tokens, "mm_token_type_ids": 0 * tokens}.items():
+        if name in inputs:
+            inputs[name] = torch.cat([inputs[name], tail[None]], 1)
+    gaps = []
+    for span in response.spans:
+        model = model_of(span)
+        logits = model(**inputs).logits[0, length - 1 : -1]
+        logits[
+            :, [model.config.image_token_id, getattr(model.config, "video_token_id", model.config.image_token_id)]
+        ] = -torch.inf
+        expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        gaps.append((expected - torch.tensor(response.log_probs))[span.start : span.end].abs().max().item())
+    return max(gaps)

@@ -1,0 +1,84 @@
+"""What a run leaves on disk, and in the trackers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from baton_trainer.checkpoints import Checkpoint, RunCheckpoints
+from baton_trainer.config import TrainingConfig
+from baton_trainer.records import Records
+from baton_trainer.service.config import ServiceSpec, TrainerConfig
+from baton_trainer.trackers import tracking
+
+
+def save(checkpoints, step, score=None):
+    with Checkpoint.writing(checkpoints.folder(step), ServiceSpec("m"), {"step": step, "score": score}):
+        pass
+
+
+def test_the_last_and_the_best_are_kept(tmp_path):
+    checkpoints = RunCheckpoints(tmp_path)
+    for step, score in enumerate([0.1, 0.9, None, 0.5, 0.2], 1):
+        save(checkpoints, step, score)
+        checkpoints.prune(keep=2)
+    assert sorted(each.name for each in (tmp_path / "checkpoints").iterdir()) == [
+        "step-000002",
+        "step-000004",
+        "step-000005",
+    ]
+    assert (checkpoints.best().notes["step"], checkpoints.last().notes["step"]) == (2, 5)
+
+
+def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
+    save(checkpoints := RunCheckpoints(tmp_path), 1)
+    misfits = {
+        "from model 'm', not 'other'": ServiceSpec("other"),
+        "trainer.lora": ServiceSpec("m", TrainerConfig(lora={"rank": 2})),
+        "holds no critic": ServiceSpec("m", needs_critic=True),
+    }
+    for cause, spec in misfits.items():
+        with pytest.raises(ValueError, match=cause):
+            checkpoints.last().require_fit(spec)
+    (checkpoints.folder(1) / "checkpoint.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="format 2"):
+        checkpoints.last()
+
+
+def test_rows_are_strict_json_and_a_restart_cuts_them_back(tmp_path):
+    records = Records(tmp_path)
+    for step in (1, 2, 3):
+        records.append("metrics", {"step": step, "loss": float("nan")})
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    records.cut_back_to(2)
+    assert (tmp_path / "metrics.jsonl").read_text() == "".join(
+        json.dumps({"step": s, "loss": None}) + "\n" for s in (1, 2)
+    )
+
+
+@pytest.mark.slow
+def test_the_real_trackers_get_the_metrics(tmp_path, monkeypatch):
+    """Each writes to files here."""
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    for name, value in (
+        offline | {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    ).items():
+        monkeypatch.setenv(name, value)
+    import mlflow
+    import wandb
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    config = TrainingConfig(model="m", run_dir=tmp_path, logging={"tensorboard": True, "wandb": "p", "mlflow": "e"})
+    for step in (1, 2):  # The second time is a resumed run.
+        with tracking(config) as track:
+            track(step, {"reward/mean": step / 4, "validation/pass@1": 1.0})
+    wandb.teardown()
+    scalars = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("reward/mean")
+    assert [(each.step, each.value) for each in scalars] == [(1, 0.25), (2, 0.5)]
+    [run] = mlflow.search_runs(output_format="list")
+    assert run.data.metrics == {"reward/mean": 0.5, "validation/pass_at_1": 1.0}
+    assert all(
+        b"reward/mean" in file.read_bytes()
+        for file in [*Path(tmp_path).glob("wandb/offline-run-*/*.wandb")] or [Path("absent")]
+    )

@@ -1,5 +1,6 @@
 """The entry point. A user's mistake ends in one line; only Baton's own get a traceback."""
 
+import io
 import os
 import sys
 import traceback
@@ -22,6 +23,8 @@ for _group in (run_commands, fleet_commands, service_commands):
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can say what the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="baton")
     except (BatonError, ValueError, OSError) as error:

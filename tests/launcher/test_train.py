@@ -58,7 +58,7 @@ def test_ppo_with_a_critic_and_a_reference_raises_reward(llama, tmp_path):
         "trainer.critic.optimizer.learning_rate=2e-3",
     ]
     overrides += ["kl={coefficient: 0.001, into: reward}", "batch.anchor=trainer", "batch.mini_batch_prompts=2"]
-    rows = train(write_config(tmp_path, llama), *overrides, "steps=24", "optimizer.learning_rate=2e-3").rows()
+    rows = train(write_config(tmp_path, llama), *overrides, "steps=30").rows()
     assert [row["optimizer/steps"] for row in rows[:3]] == [0, 0, 2]
     assert rows[0]["version"] == rows[1]["version"] < rows[2]["version"]
     assert rows[0]["kl/mean"] < 1e-6 < rows[-1]["kl/mean"]
@@ -68,7 +68,7 @@ def test_ppo_with_a_critic_and_a_reference_raises_reward(llama, tmp_path):
 
 @pytest.mark.vllm
 def test_lora_raises_reward_and_exports_for_stock_vllm_and_peft(qwen3, tmp_path):
-    overrides = ["trainer.lora.rank=8", "optimizer.learning_rate=1e-2", "kl.coefficient=0.001", "steps=24"]
+    overrides = ["trainer.lora.rank=8", "optimizer.learning_rate=4e-3", "kl.coefficient=0.001", "steps=24"]
     run = train(write_config(tmp_path, qwen3), *overrides)
     assert reward_gain(run.rows()) > 0.2
     assert run.rows()[0]["kl/mean"] < 1e-6 < run.rows()[-1]["kl/mean"]
@@ -107,7 +107,7 @@ def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llam
     """Rows whose answer ends in 0 never get a score, so that some prompts are dropped."""
     reward = REWARD.replace("    letters =", "    if case['ground_truth'].endswith('0'): return None\n    letters =")
     config = write_config(tmp_path, llama, rows=60, reward=reward, epochs=2, checkpoint={"every": 2, "keep": 1})
-    with Launch("train", config, "trainer.ranks=2", "optimizer.learning_rate=1e-3") as run:
+    with Launch("train", config, "trainer.ranks=2") as run:
         run.wait_for(lambda: len(run.rows()) >= 3)
         replica = run.descendant("baton_launcher rollout")
         ranks = [each for each in run.descendants() if "ray::_Host" in each.name() and each.memory_info().rss > 4e8]
@@ -130,7 +130,7 @@ def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llam
         wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in survivors), 30)
     saved = int(partial.stem[5:]) - 2
 
-    run = train(config, "trainer.ranks=1", "optimizer.learning_rate=1e-3")
+    run = train(config, "trainer.ranks=1")
     assert f"resuming from step {saved}\n  changed: trainer.ranks: 2 -> 1\n" in run.log
     rows = run.rows()
     assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))

@@ -29,7 +29,7 @@ def write_config(folder, model, rows=40, reward=REWARD, **changes):
         "reward": {"function": "reward.py:score", "workers": 1},
         "sampling": {"max_tokens": 8},
         "batch": {"prompts": 4, "group_size": 8},
-        "optimizer": {"learning_rate": 5e-3},
+        "optimizer": {"learning_rate": 1e-3},
         "trainer": {"dtype": "float32"},
         "rollout": {"engine": "transformers", "dtype": "float32"},
     }

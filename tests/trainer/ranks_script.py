@@ -108,9 +108,11 @@ def a_step_that_is_not_finite_or_is_empty_changes_nothing_on_any_rank(folder, _)
 
 
 def tiny_steps_from_a_bfloat16_checkpoint_track_float32(folder, scratch):
-    half = scratch / f"half-{dist.get_rank()}"
-    models.load(folder).bfloat16().save_pretrained(half)
-    models.tiny_tokenizer().save_pretrained(half)
+    half = scratch / "half"
+    if dist.get_rank() == 0:
+        models.load(folder).bfloat16().save_pretrained(half)
+        models.tiny_tokenizer().save_pretrained(half)
+    dist.barrier()
     worker, model = make_worker(str(half), dtype="bfloat16"), models.load(half)
     samples, start = uneven_samples(model, (20, 30)), weights(worker)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0)

@@ -104,7 +104,7 @@ class Protocol(RuleBasedStateMachine):
         assert running is None
         assert version > max(self.issued, default=0)
         self.issued.append(version)
-        self.now += 0.001
+        self.now += 0.01
         buffers = [np.empty(512, np.uint8) for _ in range(2)]
         packer, buckets = Packer(LAYOUT, buffers, self.base, delta), []
         for bucket, buffer in packer.pack(weights_of(version).items()):

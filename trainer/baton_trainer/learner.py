@@ -37,7 +37,7 @@ class Learner:
         lengths = torch.tensor([len(each.response_ids) for each in samples])
         mask = torch.arange(sampled.shape[1]) < lengths[:, None]
         rewards = torch.zeros_like(sampled)
-        rewards[range(len(samples)), lengths - 1] = torch.tensor([self._shaped(each) for _, _, each in members])
+        rewards[range(len(samples)), lengths - 1] = rewards.new_tensor([self._shaped(each) for _, _, each in members])
         metrics: Metrics = {}
 
         anchor = sampled

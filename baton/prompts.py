@@ -115,11 +115,10 @@ class PromptEncoder:
 def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:
     """Vision templates want lists of parts. Images go where `<image>` stands, else before the first user text."""
     messages = [dict(message) for message in chat]
-    texts = [message for message in messages if isinstance(message["content"], str)]
-    if images and len(texts) == len(messages) and not any(IMAGE_MARK in each["content"] for each in texts):
-        first = next((each for each in texts if each["role"] == "user"), texts[0])
+    if images and not any(IMAGE_MARK in each["content"] for each in messages):
+        first = next((each for each in messages if each["role"] == "user"), messages[0])
         first["content"] = IMAGE_MARK * images + first["content"]
-    for message in texts:
+    for message in messages:
         pieces = message["content"].split(IMAGE_MARK) if images else [message["content"]]
         parts = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
         message["content"] = [part for part in parts if part.get("text") != ""] or parts

@@ -42,7 +42,8 @@ class SamplingParams(_Closed):
     top_k: Count = 0
     seed: Int64 | None = None
     stop: list[Annotated[str, Field(min_length=1), AfterValidator(_encodable)]] = Field(default_factory=list)
-    stop_token_ids: list[Count] = Field(default_factory=list)
+    # With over 128, EOS ids included, vLLM's CUDA worker dies.
+    stop_token_ids: list[Count] = Field(default_factory=list, max_length=100)
     min_tokens: Count = 0
     ignore_eos: bool = False
     logprobs: bool = True

@@ -20,6 +20,9 @@ Messages = Sequence[Mapping[str, str]]
 Prompt = str | Sequence[int] | Messages
 
 _RETRY_PAUSE_SECONDS = 0.1
+# A try that lasted this long had a balancer, so its failure begins a new outage.
+_ACCEPTED_SECONDS = 2
+_MAX_OUTAGES = 20
 _BATCH_CONCURRENCY = 1024
 
 
@@ -123,7 +126,7 @@ class RolloutClient:
 
     async def _send(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
         self._turn += 1
-        turn, failures, give_up_at = self._turn, 0, 0.0
+        turn, failures, outages, give_up_at = self._turn, 0, 0, 0.0
         while True:
             address = self._addresses[(turn + failures) % len(self._addresses)]
             sent_at = time.monotonic()
@@ -136,9 +139,9 @@ class RolloutClient:
                 if error.code is not Code.UNREACHABLE and not own_duplicate:
                     raise
                 now = time.monotonic()
-                if failures == 0 or now - sent_at > timeouts().reconnect:  # A new outage.
-                    give_up_at = now + timeouts().reconnect
-                if now > give_up_at:
+                if failures == 0 or now - sent_at > _ACCEPTED_SECONDS:
+                    outages, give_up_at = outages + 1, now + timeouts().reconnect
+                if now > give_up_at or outages > _MAX_OUTAGES:
                     raise
             failures += 1
             if failures % len(self._addresses) == 0:

@@ -13,7 +13,7 @@ _OBJECT_STORE_BYTES = 1 << 30  # It carries batches of token ids, never weights.
 
 
 @contextlib.contextmanager
-def ray_connection(address: str | None) -> Iterator[str]:
+def ray_connection(address: str | None, local_gpus: int) -> Iterator[str]:
     """Yields the host at which the cluster's other nodes reach this one. Call it on the main thread."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
@@ -30,6 +30,7 @@ def ray_connection(address: str | None) -> Iterator[str]:
                 ray.init(
                     address="local",
                     include_dashboard=False,
+                    num_gpus=local_gpus,  # Ray would also count those that torch cannot use.
                     resources={"TPU": 0},  # Or Ray asks a cloud metadata address.
                     object_store_memory=_OBJECT_STORE_BYTES,
                     _node_ip_address=LOOPBACK,

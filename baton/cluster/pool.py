@@ -44,12 +44,15 @@ class ResourcePool:
     async def reserve(cls, processes_per_node: Sequence[int], gpus: bool) -> Self:
         """Each entry lies on one node. Raises ValueError, saying what is missing, at a deadline."""
         bundle = {"CPU": _CPUS_PER_PLACE} | ({"GPU": 1.0} if gpus else {})
-        groups = [placement_group([bundle] * count, "STRICT_PACK") for count in processes_per_node]
+        groups: dict[int, PlacementGroup] = {}
         try:
             async with asyncio.timeout(timeouts().placement):
-                await asyncio.gather(*(group.ready() for group in groups))
+                # Largest first, or small ones would spread out and leave no node whole.
+                for entry, count in sorted(enumerate(processes_per_node), key=lambda each: -each[1]):
+                    groups[entry] = placement_group([bundle] * count, "STRICT_PACK")
+                    await groups[entry].ready()
         except TimeoutError:
-            for group in groups:
+            for group in groups.values():
                 remove_placement_group(group)
             kind = "GPU" if gpus else "CPU"
             nodes = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
@@ -57,7 +60,9 @@ class ResourcePool:
                 f"Ray could not place {list(processes_per_node)} processes per node within "
                 f"{timeouts().placement:g} s; its nodes have {nodes} {kind}s, counting those in use"
             ) from None
-        return cls([Place(group, index, gpus) for group in groups for index in range(group.bundle_count)])
+        return cls(
+            [Place(group, index, gpus) for _, group in sorted(groups.items()) for index in range(group.bundle_count)]
+        )
 
     def part(self, places: range) -> "ResourcePool":
         """Some of its places. This reserves nothing new, and parts may overlap."""

@@ -51,6 +51,7 @@ class ReplicaStatus(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     DECODING_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """Where peers dial its gRPC listener."""
@@ -68,6 +69,8 @@ class ReplicaStatus(_message.Message):
     model: _builtins.str
     decoding: _builtins.int
     """How many of the requests in flight have had a token from it."""
+    incarnation: _builtins.int
+    """Random for each process, so that a restart under the same id and address is seen."""
     def __init__(
         self,
         *,
@@ -82,10 +85,11 @@ class ReplicaStatus(_message.Message):
         engine: _builtins.str = ...,
         model: _builtins.str = ...,
         decoding: _builtins.int = ...,
+        incarnation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "decoding", b"decoding", "engine", b"engine", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "layout_digest", b"layout_digest", "model", b"model", "paused", b"paused", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "decoding", b"decoding", "engine", b"engine", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "model", b"model", "paused", b"paused", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

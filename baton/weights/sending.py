@@ -91,7 +91,12 @@ class Sending:
             base.digest = self._layout.snapshot_digest(self._digests)
 
     def commit(self, session: UpdateSession, global_steps: int | None, interrupt: str) -> common_pb2.UpdateReport:
-        info = weights_pb2.SnapshotInfo(version=session.plan.version, global_steps=global_steps, digests=self._digests)
+        info = weights_pb2.SnapshotInfo(
+            version=session.plan.version,
+            global_steps=global_steps,
+            digests=self._digests,
+            layout_digest=self._layout.digest,
+        )
         staged = [receiver.id for receiver in self._receivers.live]
         report = session.commit(coordinator_pb2.CommitRequest(snapshot=info, interrupt=interrupt, staged=staged))
         report.bytes_sent, report.transport = self._bytes_sent, self._transport

@@ -75,7 +75,7 @@ class Fleet:
 
     def hear_replica(self, status: common_pb2.ReplicaStatus) -> None:
         known = self.replicas.get(status.id)
-        if known is None or known.status.address != status.address:
+        if known is None or (known.status.address, known.status.incarnation) != (status.address, status.incarnation):
             for other in list(self.replicas.values()):
                 if other.status.id == status.id or other.status.address == status.address:
                     self.remove_replica(other.status.id)
@@ -112,12 +112,14 @@ class Fleet:
     def floor(self) -> int:
         return self._ledger.floor
 
-    def holders(self) -> list[str]:
+    def holders(self, layout_digest: str | None = None) -> list[str]:
         """Addresses from which the floor, or something later, can be copied."""
         return [
             replica.status.address
             for replica in self.replicas.values()
-            if replica.alive and replica.status.version >= self.floor
+            if replica.alive
+            and replica.status.version >= self.floor
+            and layout_digest in (None, replica.status.layout_digest)
         ]
 
     def balancers_below(self, version: int) -> dict[str, Watcher]:

@@ -40,7 +40,9 @@ class CoordinatorService:
         await self._settled.wait()
         return coordinator_pb2.Directive(
             floor=self._ledger.floor,
-            holders=self._fleet.holders() if request.status.version < self._ledger.floor else (),
+            holders=self._fleet.holders(request.status.layout_digest)
+            if request.status.version < self._ledger.floor
+            else (),
             settled_version=self._ledger.settled,
         )
 

@@ -35,6 +35,8 @@ async def train(config: RunConfig, dry_run: bool) -> None:
     train_tasks = inputs.train
     if checkpoint := RunCheckpoints(config.run_dir).last():
         checkpoint.require_fit(config.service_spec())
+    elif (config.run_dir / "model").exists():  # Perhaps the very model that this run starts from.
+        raise ValueError(f"run_dir: {config.run_dir} has a model and no checkpoint; a new run would replace it")
     async with RewardPool.running(config.reward) as rewards:
         for line in describe_plan(config, inputs, estimates=dry_run):
             display.say(line)
@@ -54,6 +56,7 @@ async def train(config: RunConfig, dry_run: bool) -> None:
 async def evaluate(config: RunConfig) -> None:
     inputs = await tasks.in_daemon_thread(lambda: Inputs.read(config, config.rollout.max_model_len, training=False))
     assert inputs.held_out is not None
+    config = config.model_copy(update={"run_dir": config.run_dir / "eval"})  # A run may be using the folder itself.
     async with RewardPool.running(config.reward) as rewards, _clients(config, trainer=False) as (_, rollouts, _):
         result = await validate(config, inputs.held_out, SingleTurn(rollouts, rewards), min_version=0)
         Display().validation(f"held-out, version {result.version}", result)

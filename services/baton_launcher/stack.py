@@ -11,6 +11,8 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
+import torch
+
 from baton import RolloutClient, addresses, tasks
 from baton.clients.coordinator import fleet_status
 from baton.cluster.connection import ray_connection
@@ -35,7 +37,7 @@ class Stack:
     async def start(self, trainer: bool, advertise: str | None = None) -> Addresses:
         """With `config.coordinator`, joins that fleet and starts at most a trainer."""
         config = self._config
-        self._host = self._exits.enter_context(ray_connection(config.ray.address))
+        self._host = self._exits.enter_context(ray_connection(config.ray.address, torch.cuda.device_count()))
         self._exits.push_async_callback(self._stop)
         from baton.cluster.pool import ResourcePool, gpus_per_node
 

@@ -80,6 +80,7 @@ class ReplicaRolloutService(RolloutService):
             async for frame in frames:
                 for attempt in frame.starts:
                     replica.jobs.start(attempt, sink)
+                    await asyncio.sleep(0)  # A failover can bring thousands, and heartbeats must go on.
                 for attempt_id in frame.cancels:
                     replica.jobs.cancel(attempt_id, sink)
 

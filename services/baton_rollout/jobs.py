@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from baton import tasks, wire
-from baton.errors import BatonError
+from baton.errors import one_line
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
 from baton_rollout.engines import Engine
@@ -56,8 +56,8 @@ class Jobs:
             return
         try:
             job = Job(attempt.id, wire.decode_request(attempt.request), self._model, sink)
-        except (BatonError, ValueError) as error:
-            sink(Progress(attempt=attempt.id, end=Progress.INVALID, error=str(error)))
+        except Exception as error:  # Also an image processor's own, which must not end the whole stream.
+            sink(Progress(attempt=attempt.id, end=Progress.INVALID, error=one_line(error)))
             return
         self.cancel(attempt.id, sink)
         self._jobs[sink, attempt.id] = job

@@ -108,7 +108,8 @@ class Replica:
                 cause = "it timed out" if isinstance(error, TimeoutError) else one_line(error)
                 self._stop_serving(ReplicaState.RECOVERING, f"loading version {version} failed: {cause}")
                 message = f"{cause}; it restarts its engine on version {self.store.version}"
-                raise BatonError(message, Code.TRANSFER_FAILED) from error
+                will_serve_it = self.store.version == version
+                raise BatonError(message, Code.OUTCOME_UNKNOWN if will_serve_it else Code.TRANSFER_FAILED) from error
 
     async def _swap_weights(self, snapshot: Snapshot, interrupt: Interrupt) -> float:
         engine = self._engine

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import uuid
+import secrets
 
 from baton import addresses, models, tasks
 from baton.serving.announce import announce
@@ -35,7 +35,9 @@ async def serve(
     engine = choose_engine(config)
     served = await tasks.in_daemon_thread(lambda: ServedModel.read(model, config))
     store = SnapshotStore(served.layout, config.store_dir)
-    identity = common_pb2.ReplicaStatus(id=replica_id or f"r-{uuid.uuid4().hex[:6]}", engine=engine, model=model)
+    identity = common_pb2.ReplicaStatus(
+        id=replica_id or f"r-{secrets.token_hex(3)}", engine=engine, model=model, incarnation=secrets.randbits(32)
+    )
     make_engine = functools.partial(create_engine, engine, served, config, store.slots)
     replica = Replica(identity, served, store, make_engine, floor=None if coordinator else 0)
     front = DirectFront(replica)

@@ -63,8 +63,8 @@ class SnapshotStore:
 
     def seal(self, info: weights_pb2.SnapshotInfo) -> Snapshot:
         self.require_open(info.version)
-        if len(info.digests) != len(self.layout.specs):
-            raise BatonError(f"got {len(info.digests)} digests for {len(self.layout.specs)} tensors", Code.REFUSED)
+        if info.layout_digest != self.layout.digest or len(info.digests) != len(self.layout.specs):
+            raise BatonError("the snapshot is of another architecture or dtype", Code.REFUSED)
         for tensor, digest in enumerate(info.digests):
             if xxhash.xxh3_64_intdigest(self.layout.bytes_of(self._spare.array, tensor).data) != digest:
                 raise self._damaged(tensor, "it does not match the sender's digest")

@@ -31,6 +31,10 @@ def test_defaults_then_yaml_then_the_command_line(load):
     )
 
 
+def test_one_key_of_the_critics_optimizer_leaves_its_other_defaults(load):
+    assert load("model: m", "trainer.critic.optimizer.warmup_steps=5").trainer.critic.optimizer.learning_rate == 1e-5
+
+
 def test_paths_in_the_file_are_found_beside_it(load, tmp_path):
     (tmp_path / "r.py").touch()
     (tmp_path / "d").mkdir()

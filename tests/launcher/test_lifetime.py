@@ -58,6 +58,8 @@ class Traces:
             ["up", "{config}", "trainer.ranks=0", "rollout.engine=vllm", "rollout.vllm.typo=1"],
             "r0: vLLM has no option 'typo'",
         ),
+        (["train", "{config}", "reward.function=math", "data.train={no_weights}/bare.jsonl"], "no column 'answer'"),
+        (["train", "{config}", "run_dir={no_weights}"], "has a model and no checkpoint"),
         (["rollout", "--model", "./absent"], "model './absent': no such folder"),
         (["coordinator", "--grpc", "{taken}"], "cannot listen on 127.0.0.1:"),
         (["balancer", "--coordinator", "nonsense"], "'nonsense' is not an address"),
@@ -66,6 +68,8 @@ class Traces:
 def test_a_mistake_gets_one_line_and_leaves_no_process(llama, tmp_path, arguments, cause):
     traces = Traces()
     no_weights = shutil.copytree(llama, tmp_path / "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
+    (no_weights / "bare.jsonl").write_text('{"prompt": "a"}')
+    (no_weights / "model").mkdir()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         values = {
             "config": write_config(tmp_path, llama),

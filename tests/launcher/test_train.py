@@ -45,9 +45,7 @@ def test_asynchronous_grpo_on_vllm_and_two_ranks_raises_reward(llama, tmp_path):
     assert "held-out, before training: accuracy" in run.log
     final, exported = models.load(run.run_dir / "model"), models.load(export(run, "--step", "24"))
     torch.testing.assert_close(exported.state_dict(), final.state_dict(), atol=0, rtol=0)
-    with Launch(
-        "eval", tmp_path / "config.yaml", f"model={run.run_dir / 'model'}", f"run_dir={tmp_path / 'eval'}"
-    ) as evaluation:
+    with Launch("eval", tmp_path / "config.yaml", f"model={run.run_dir / 'model'}") as evaluation:
         assert f"reward {validations[-1]['reward/mean']:.3f}" in evaluation.finish().log
 
 
@@ -144,6 +142,18 @@ def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llam
 
     with Launch("train", config, f"model={run.run_dir / 'model'}") as other:
         assert "was trained from model" in other.finish(1).log
+
+
+def test_a_reward_that_breaks_stops_the_run_with_its_traceback_and_a_checkpoint(llama, tmp_path):
+    reward = REWARD.replace(
+        "    letters =", "    assert int(case['ground_truth']) < 8, 'the judge is down'\n    letters ="
+    )
+    config = write_config(tmp_path, llama, reward=reward, data={"train": "train.jsonl", "shuffle": False})
+    with Launch("train", config, "max_staleness=0") as run:
+        run.finish(1)
+    assert 'reward.py", line 3' in run.log
+    assert run.log.endswith("in a row: AssertionError: the judge is down\n")
+    assert RunCheckpoints(run.run_dir).last().notes["step"] == len(run.rows()) == 2
 
 
 def test_training_against_a_running_fleet_then_more_steps(llama, tmp_path):

@@ -137,9 +137,11 @@ async def test_a_cut_inside_a_character_or_a_stop_string_changes_nothing(bench):
 
 
 async def test_min_tokens_counts_across_a_cut(bench, undecided):
-    nearly_all = list(range(8, models.VOCAB_SIZE))
-    response = await bench.cut([4], True, max_tokens=200, min_tokens=10, stop_token_ids=nearly_all, seed=0)
-    assert (len(response.token_ids), response.stop_reason) == (11, "stop")
+    """A third of the tokens stop a response, so one of 20 stops as soon as it may."""
+    settings = {"max_tokens": 200, "min_tokens": 10, "stop_token_ids": list(range(100, 200))}
+    responses = [await bench.cut([4], same_weights=True, seed=seed, **settings) for seed in range(20)]
+    assert {response.stop_reason for response in responses} == {"stop"}
+    assert min(len(response.token_ids) for response in responses) == 11
 
 
 async def test_a_resumed_seed_does_not_replay_its_random_numbers(bench, undecided):

@@ -16,7 +16,11 @@ def stage(store, tensors, version, global_steps=None, bucket_bytes=1 << 20, base
         bucket.version = version
         store.write(bucket, buffers[buffer][: bucket.size])
         sent += bucket.size
-    sealed = store.seal(weights_pb2.SnapshotInfo(version=version, global_steps=global_steps, digests=packer.digests))
+    sealed = store.seal(
+        weights_pb2.SnapshotInfo(
+            version=version, global_steps=global_steps, digests=packer.digests, layout_digest=store.layout.digest
+        )
+    )
     if base is not None:
         base.digest = sealed.digest
     return sent

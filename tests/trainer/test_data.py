@@ -136,6 +136,11 @@ def test_a_bad_row_is_reported_by_file_and_line(read, name, content, config, cau
         read(name, content, **config)
 
 
+def test_a_message_in_parts_is_templated_as_its_text(read):
+    row = {"prompt": [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]}
+    assert pairs(read("a.jsonl", json.dumps(row), prompt_template="{{ content }}!")) == [("ab!", None)]
+
+
 def test_overlong_prompts_can_be_dropped(read):
     tasks = read("a.jsonl", JSONL, max_tokens=25, overlong="drop")
     assert (pairs(tasks), tasks.overlong, [task.row_number for task in tasks]) == (EXPECTED[1:], 1, [1, 2])
@@ -155,8 +160,10 @@ def test_each_prompt_is_settled_once_an_epoch_across_restarts():
     assert [cursor.locate(each)[1] for each in range(7)] != [cursor.locate(each)[1] for each in range(7, 14)]
 
 
-def test_changed_data_begins_a_new_epoch():
-    old, new = Cursor(7, None, 0, True), Cursor(5, None, 0, True)
-    old.take()
+@pytest.mark.parametrize(("taken", "first"), [(3, 0), (9, 5)])
+def test_changed_data_starts_the_epoch_again(taken, first):
+    old, new = Cursor(7, 2, 0, True), Cursor(5, 2, 0, True)
+    for _ in range(taken):
+        old.settle(old.take())
     assert not new.restore(old.state())
-    assert new.take() == 5
+    assert new.take() == first

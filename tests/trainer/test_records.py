@@ -12,15 +12,16 @@ from baton_trainer.service.config import ServiceSpec, TrainerConfig
 from baton_trainer.trackers import tracking
 
 
-def save(checkpoints, step, score=None):
-    with Checkpoint.writing(checkpoints.folder(step), ServiceSpec("m"), {"step": step, "score": score}):
+def save(checkpoints, step):
+    with Checkpoint.writing(checkpoints.folder(step), ServiceSpec("m"), {"step": step}):
         pass
 
 
 def test_the_last_and_the_best_are_kept(tmp_path):
     checkpoints = RunCheckpoints(tmp_path)
     for step, score in enumerate([0.1, 0.9, None, 0.5, 0.2], 1):
-        save(checkpoints, step, score)
+        Records(tmp_path).append("validation", {"step": step, "reward/mean": score})
+        save(checkpoints, step)
         checkpoints.prune(keep=2)
     assert sorted(each.name for each in (tmp_path / "checkpoints").iterdir()) == [
         "step-000002",
@@ -35,6 +36,7 @@ def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
     misfits = {
         "from model 'm', not 'other'": ServiceSpec("other"),
         "trainer.lora": ServiceSpec("m", TrainerConfig(lora={"rank": 2})),
+        "freeze_vision": ServiceSpec("m", TrainerConfig(freeze_vision=True)),
         "holds no critic": ServiceSpec("m", needs_critic=True),
     }
     for cause, spec in misfits.items():

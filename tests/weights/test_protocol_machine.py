@@ -111,7 +111,7 @@ class Protocol(RuleBasedStateMachine):
             bucket.version = version
             buckets.append((bucket, buffers[buffer][: bucket.size].copy()))
         self.base.digest = LAYOUT.snapshot_digest(packer.digests)
-        self.info = weights_pb2.SnapshotInfo(version=version, digests=packer.digests)
+        self.info = weights_pb2.SnapshotInfo(version=version, digests=packer.digests, layout_digest=LAYOUT.digest)
         for replica in self.replicas:
             replica.heard_of = version
             replica.store.open(version)

@@ -1,5 +1,6 @@
 """Tensors through the packer and into a store, bit for bit."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -117,3 +118,13 @@ def test_a_delta_on_another_base_is_refused_by_name():
 )
 def test_auto_picks_nccl_only_between_distinct_gpus(own, replicas, expected):
     assert auto_transport(own, [weights_pb2.Receiver(gpus=gpus) for gpus in replicas]) == expected
+
+
+def test_the_same_bytes_under_another_dtype_are_refused():
+    holder, other = (store_for({"w": torch.ones(8, dtype=dtype)}) for dtype in (torch.bfloat16, torch.float16))
+    serve(holder, {"w": torch.ones(8, dtype=torch.bfloat16)}, 1)
+    other.open(1)
+    for bucket in holder.buckets(holder.served):
+        other.write(bucket, np.frombuffer(bucket.payload, np.uint8))
+    with pytest.raises(BatonError, match="another architecture or dtype"):
+        other.seal(holder.served.info)

@@ -1,6 +1,6 @@
 """Checkpoint folders. One that has its name is complete, since it gets the name last.
 
-    checkpoint.json     format_version, model, lora, roles, and the caller's notes
+    checkpoint.json     format_version, each role's base model, lora, freeze_vision, and the caller's notes
     policy/, critic/    torch.distributed.checkpoint: "weights.NAME" and "optimizer.NAME.*", for trained tensors
 
 A change to any of this needs a new FORMAT_VERSION, and `read` must still open the old ones.
@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from pydantic import PositiveInt
 
+from baton_trainer.records import Records
 from baton_trainer.section import Section
 from baton_trainer.service.config import LoraConfig, ServiceSpec
 
@@ -34,9 +35,9 @@ class CheckpointConfig(Section):
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    model: str
+    models: dict[str, str]  # By role.
     lora: LoraConfig
-    roles: list[str]
+    freeze_vision: bool
     notes: dict[str, Any]
 
     @classmethod
@@ -48,7 +49,9 @@ class Checkpoint:
         if index.get("format_version") != FORMAT_VERSION:
             found = index.get("format_version")
             raise ValueError(f"{folder} has checkpoint format {found}, but this Baton reads up to {FORMAT_VERSION}")
-        return cls(folder.absolute(), index["model"], LoraConfig(**index["lora"]), index["roles"], index["notes"])
+        return cls(
+            folder.absolute(), index["models"], LoraConfig(**index["lora"]), index["freeze_vision"], index["notes"]
+        )
 
     @staticmethod
     @contextlib.contextmanager
@@ -58,9 +61,9 @@ class Checkpoint:
             yield partial
             index = {
                 "format_version": FORMAT_VERSION,
-                "model": spec.model,
+                "models": {role: spec.model_of(role) for role in spec.trained_roles},
                 "lora": spec.trainer.lora.model_dump(),
-                "roles": spec.trained_roles,
+                "freeze_vision": spec.trainer.freeze_vision,
                 "notes": notes,
             }
             with (partial / _INDEX).open("w") as file:
@@ -69,13 +72,19 @@ class Checkpoint:
                 os.fsync(file.fileno())
 
     def require_fit(self, spec: ServiceSpec) -> None:
+        """The same tensors must be trained, on top of the same models."""
+        for role in spec.trained_roles:
+            if role not in self.models:
+                raise ValueError(f"{self.folder} holds no {role}")
+            if self.models[role] != spec.model_of(role):
+                raise ValueError(
+                    f"{self.folder} was trained from model {self.models[role]!r}, not {spec.model_of(role)!r}"
+                )
         lora = spec.trainer.lora
-        if self.model != spec.model:
-            raise ValueError(f"{self.folder} was trained from model {self.model!r}, not {spec.model!r}")
         if self.lora != lora and (self.lora.rank or lora.rank):
             raise ValueError(f"{self.folder} was trained with trainer.lora {self.lora}, not {lora}")
-        if missing := [role for role in spec.trained_roles if role not in self.roles]:
-            raise ValueError(f"{self.folder} holds no {missing[0]}")
+        if self.freeze_vision != spec.trainer.freeze_vision:
+            raise ValueError(f"{self.folder} was trained with trainer.freeze_vision {self.freeze_vision}")
 
 
 @contextlib.contextmanager
@@ -93,10 +102,11 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 
 class RunCheckpoints:
-    """`run_dir/checkpoints/step-N`, as the loop writes them. Their notes hold `step` and `score`."""
+    """`run_dir/checkpoints/step-N`, as the loop writes them. Their notes hold the `step`."""
 
     def __init__(self, run_dir: Path) -> None:
         self._root = run_dir / "checkpoints"
+        self._records = Records(run_dir)
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:06}"
@@ -110,8 +120,9 @@ class RunCheckpoints:
 
     def best(self) -> Checkpoint | None:
         """By validation reward. The later one wins a tie."""
-        scored = [each for each in reversed(self.all()) if each.notes["score"] is not None]
-        return max(scored, key=lambda each: each.notes["score"], default=None)
+        scores = {row["step"]: row.get("reward/mean") for row in self._records.rows("validation")}
+        scored = [each for each in reversed(self.all()) if scores.get(each.notes["step"]) is not None]
+        return max(scored, key=lambda each: scores[each.notes["step"]] or 0.0, default=None)
 
     def prune(self, keep: int) -> None:
         best = self.best()

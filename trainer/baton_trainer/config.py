@@ -114,7 +114,7 @@ class TrainingConfig(Section):
         return self.epochs or (None if self.steps else 1)
 
     def total_steps(self, prompts: int) -> int:
-        """At most: dropped groups use up data too."""
+        """For the schedule and the display. Dropped groups use up data too, so a run may end sooner."""
         by_data = -(-prompts * self.passes // self.batch.prompts) if self.passes else None
         return min(limit for limit in (self.steps, by_data) if limit)
 

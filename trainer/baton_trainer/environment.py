@@ -9,6 +9,7 @@ from typing import Any
 from baton import BatonError, Generation, RolloutClient
 from baton.errors import Code
 from baton.timeouts import timeouts
+from baton_trainer.config import TrainingConfig
 from baton_trainer.data.tasks import Task
 from baton_trainer.rewards.pool import RewardPool
 from baton_trainer.rewards.worker import Score
@@ -41,6 +42,16 @@ class SingleTurn:
     def __init__(self, rollouts: RolloutClient, rewards: RewardPool) -> None:
         self._rollouts = rollouts
         self._rewards = rewards
+
+    async def training_group(self, config: TrainingConfig, task: Task, position: int, min_version: int) -> Group:
+        base, size = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"}), config.batch.group_size
+        # Only a synchronous run can repeat, and seeds slow vLLM's sampler.
+        first_seed = (config.seed * 2**31 + position * size) % 2**62
+        settings = [base | {"seed": None if config.max_staleness else first_seed + index} for index in range(size)]
+        if config.advantage.function != "remax":
+            return Group(task, await self.play(task, settings, min_version))
+        *sampled, greedy = await self.play(task, [*settings, base | {"temperature": 0}], min_version)
+        return Group(task, sampled, greedy.score.overall)
 
     async def play(self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int) -> list[Trajectory]:
         """One trajectory for each set of sampling parameters."""

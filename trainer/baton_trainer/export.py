@@ -34,8 +34,9 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
         raise ValueError("--adapter: the run did not use LoRA")
     if dtype_name != "auto" and dtype_name not in models.DTYPES:
         raise ValueError(f"--dtype must be auto, {', '.join(models.DTYPES)}, not {dtype_name!r}")
-    dtype = models.DTYPES.get(dtype_name) or models.load_config(checkpoint.model).dtype or torch.float32
-    model = models.load_model(checkpoint.model, torch.float32)
+    base_model = checkpoint.models["policy"]
+    dtype = models.DTYPES.get(dtype_name) or models.load_config(base_model).dtype or torch.float32
+    model = models.load_model(base_model, torch.float32)
     settings = add_lora(model, checkpoint.lora) if checkpoint.lora.rank else None
     saving.load_weights(dict(Scorer(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy")
     with replacing(output) as folder:
@@ -46,9 +47,9 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
                 if ".lora_" in name
             }
             save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-            dataclasses.replace(settings, base_model_name_or_path=checkpoint.model).save_pretrained(str(folder))
+            dataclasses.replace(settings, base_model_name_or_path=base_model).save_pretrained(str(folder))
         else:
-            saving.save_model(TensorReader().read(model), folder, checkpoint.model, dtype)
+            saving.save_model(TensorReader().read(model), folder, base_model, dtype)
         keep_chat_template(folder, checkpoint.notes.get("config", {}).get("data", {}).get("chat_template"))
 
 

@@ -9,6 +9,7 @@ from baton_trainer.algorithms.advantages import estimator
 from baton_trainer.algorithms.losses import policy_loss
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.tasks import Tasks
+from baton_trainer.service.micro_batch import can_pack
 from baton_trainer.trackers import require_installed
 
 
@@ -29,6 +30,11 @@ class Inputs:
         encoder = PromptEncoder(config.model, config.image_options)
         if config.trainer.critic.model:
             models.load_config(config.trainer.critic.model)
+        if config.trainer.packing and not can_pack(encoder.config):
+            raise ValueError("trainer.packing: this model's packed samples would attend to each other")
+        data = config.data
+        if config.reward.function == "math":  # It cannot do without an answer.
+            data = data.model_copy(update={"answer_key": data.answer_key or "answer"})
         context = max_model_len or models.context_length(encoder.config) or 2**31
 
         def open_tasks(source: str | None, split: str, response_tokens: int) -> Tasks | None:
@@ -37,7 +43,7 @@ class Inputs:
             if response_tokens >= context:
                 raise ValueError(f"max_tokens is {response_tokens}, which leaves no prompt in a context of {context}")
             limit = min(config.data.max_prompt_tokens or context, context - response_tokens)
-            return Tasks(source, split, config.data, encoder, limit)
+            return Tasks(source, split, data, encoder, limit)
 
         return cls(
             encoder.config,

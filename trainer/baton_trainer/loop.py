@@ -5,6 +5,7 @@ a run is that of its last checkpoint; a new process and a restarted trainer both
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -66,14 +67,16 @@ class Run:
         self._learner = Learner(config, trainer, self._total_steps)
         self._records = Records(config.run_dir)
         self._checkpoints = RunCheckpoints(config.run_dir)
-        self._scores: dict[int, float | None] = {}  # Validation rewards, by step.
+        self._validated: set[int] = set()
+        self._optimizer_steps = 0
+        self._learning = self._stopping = False
         self._unbroken: asyncio.Future[Any] | None = None
 
     async def run(self) -> None:
         try:
             with self.display.bar(self._total_steps):
                 await self._start()
-                while self.step < self._total_steps and await self._take_step():
+                while self.step < (self._config.steps or math.inf) and await self._take_step():
                     if _due(self.step, self._config.validation.every):
                         await self._validate()
                     if _due(self.step, self._config.checkpoint.every):
@@ -83,14 +86,25 @@ class Run:
                 with replacing(self._config.run_dir / "model") as folder:
                     await self._trainer.save_model(folder)
                     keep_chat_template(folder, self._config.data.chat_template)
-        except asyncio.CancelledError:
-            self.display.say("stopping: saving a checkpoint first (interrupt again to skip it)")
-            if self._unbroken is not None:
-                await self._unbroken
-            await self._save()
+        except (Exception, asyncio.CancelledError) as error:
+            await self._save_before_leaving(error)
             raise
         finally:
             await self._buffer.close()
+
+    async def _save_before_leaving(self, cause: BaseException) -> None:
+        """An interrupt, a broken reward or a dead fleet need not cost the steps since the last checkpoint."""
+        self._stopping = True
+        if isinstance(cause, asyncio.CancelledError):
+            self.display.say("stopping: saving a checkpoint first (interrupt again to skip it)")
+        if self._unbroken is not None:
+            await asyncio.gather(self._unbroken, return_exceptions=True)
+        try:
+            # Not after half a step, nor after the trainer went back to a checkpoint.
+            if not self._learning and (await self._trainer.describe())["optimizer_steps"] == self._optimizer_steps:
+                await self._save()
+        except (BatonError, OSError) as error:
+            self.display.say(f"could not save step {self.step}: {error}")
 
     async def _start(self) -> None:
         """Restores the last checkpoint, if any, and publishes before anything is generated."""
@@ -102,12 +116,13 @@ class Run:
             for change in config_changes(notes["config"], self._config):
                 self.display.say(f"  changed: {change}")
             if not self._cursor.restore(notes["cursor"]):
-                self.display.say("  the data's size or order changed, so a new epoch begins")
+                self.display.say("  the data's size or order changed, so this epoch starts again")
             if notes["config"]["kl"] == self._config.kl.model_dump():
                 self._learner.kl_coefficient = notes["kl_coefficient"]
             await self._trainer.load_checkpoint(checkpoint.folder)
             self.step = self.saved_step = notes["step"]
-        self._scores = {row["step"]: row.get("reward/mean") for row in self._records.rows("validation")}
+        self._optimizer_steps = (await self._trainer.describe())["optimizer_steps"]
+        self._validated = {row["step"] for row in self._records.rows("validation")}
         version = (await self._publish()).version
         if self.step == 0 and self._config.validation.before:
             await self._validate(version)
@@ -120,6 +135,9 @@ class Run:
         batch = await self._buffer.take()
         if not batch.groups:
             self._settle(batch)
+            if self.step == 0:
+                reasons = ", ".join(sorted({reason for _, reason in batch.dropped.values()}))
+                raise BatonError(f"every group was dropped ({reasons}): there is nothing to learn from")
             return False
         waited = time.monotonic() - began
         self.display.doing("training")
@@ -127,37 +145,33 @@ class Run:
         return True
 
     async def _learn_and_publish(self, batch: Batch, began: float, waited: float) -> None:
+        self._learning = True
         metrics = await self._learner.learn(self.step + 1, batch)
-        learned = time.monotonic()
+        self._learning, learned = False, time.monotonic()
         self.step += 1
+        self._optimizer_steps += int(metrics["optimizer/steps"])
         self._settle(batch)
-        # If every optimizer step was skipped, the replicas have these weights already.
-        report = await self._publish() if metrics["optimizer/steps"] else None
-        metrics |= summaries.of_step(batch, report) | {
-            "time/step": time.monotonic() - began,
-            "time/trainer_wait": waited,
-            "time/train": learned - began - waited,
-            "time/update": time.monotonic() - learned,
-            "time/replica_wait": self._buffer.take_idle_seconds(),
-        }
-        version = report.version if report else self._buffer.versions.latest
+        report = None
+        try:
+            if metrics["optimizer/steps"]:  # Else the replicas have these weights already.
+                report = await self._publish()
+        finally:  # The step is taken and may be saved, so it gets its row.
+            metrics |= summaries.of_step(batch, report) | {
+                "time/step": time.monotonic() - began,
+                "time/trainer_wait": waited,
+                "time/train": learned - began - waited,
+                "time/update": time.monotonic() - learned,
+                "time/replica_wait": self._buffer.take_idle_seconds(),
+            }
+            version = report.version if report else self._buffer.versions.latest
+            self._records.append("metrics", {"step": self.step, "version": version, **metrics})
         self._buffer.advance(version, self.step)
-        self._records.append("metrics", {"step": self.step, "version": version, **metrics})
         self._track(self.step, metrics)
         self.display.step(self.step, metrics)
 
     async def _play(self, position: int, min_version: int) -> Group:
-        config = self._config
         task = self._tasks[self._cursor.locate(position)[1]]
-        base = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"})
-        # Only a synchronous run can repeat, and seeds slow vLLM's sampler.
-        first_seed = (config.seed * 2**31 + position * config.batch.group_size) % 2**62
-        seeds = [None if config.max_staleness else first_seed + index for index in range(config.batch.group_size)]
-        settings = [base | {"seed": seed} for seed in seeds]
-        if config.advantage.function != "remax":
-            return Group(task, await self._environment.play(task, settings, min_version))
-        *sampled, greedy = await self._environment.play(task, [*settings, base | {"temperature": 0}], min_version)
-        return Group(task, sampled, greedy.score.overall)
+        return await self._environment.training_group(self._config, task, position, min_version)
 
     def _settle(self, batch: Batch) -> None:
         def entry(position: int, group: Group) -> dict[str, Any]:
@@ -177,20 +191,20 @@ class Run:
             try:
                 return await self._trainer.update_weights(self.step, self._config.update.interrupt)
             except BatonError as error:
-                if not error.retryable or time.monotonic() > deadline:
+                if not error.retryable or self._stopping or time.monotonic() > deadline:
                     raise
                 self.display.say(f"the update failed, and will be tried again: {error}")
                 await asyncio.sleep(timeouts().settle)
 
     async def _validate(self, version: int | None = None) -> None:
         """Nothing is published while this runs."""
-        if self._held_out is None or self.step in self._scores:
+        if self._held_out is None or self.step in self._validated:
             return
         self.display.doing("validating")
         result = await validate(
             self._config, self._held_out, self._environment, version or self._buffer.versions.latest
         )
-        self._scores[self.step] = result.metrics.get("reward/mean")
+        self._validated.add(self.step)
         row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
         self._records.append("validation", row)
         self._track(self.step, {f"validation/{name}": value for name, value in result.metrics.items()})
@@ -202,7 +216,6 @@ class Run:
         self.display.doing("saving")
         notes = {
             "step": self.step,
-            "score": self._scores.get(self.step),
             "cursor": self._cursor.state(),
             "kl_coefficient": self._learner.kl_coefficient,
             "config": self._config.model_dump(mode="json"),

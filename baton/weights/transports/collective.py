@@ -7,7 +7,9 @@ never maps a snapshot, so it cannot damage one.
 
 import asyncio
 import contextlib
+import ipaddress
 import socket
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 
@@ -71,7 +73,8 @@ class CollectiveSender:
         if helper.group and self._size == len(members) and all(each.group == helper.group for each in members):
             return
         with _helper_failures("stage: the publisher's helper", self.close):
-            store = helper.open_store(addresses.local_host_toward(members[0].address))
+            hosts = [addresses.local_host_toward(member.address) for member in members]
+            store = helper.open_store(min(hosts, key=lambda host: ipaddress.ip_address(host).is_loopback))
         group, self._size = uuid.uuid4().hex, len(members)
 
         def invitation(receiver: weights_pb2.Receiver) -> weights_pb2.JoinRequest:
@@ -143,7 +146,8 @@ class CollectiveReceiver:
 
     def close(self) -> None:
         if self._helper is not None:
-            self._helper.process.kill()
+            # One that is stuck in a driver is slow to die, and generation must not wait for that.
+            threading.Thread(target=self._helper.process.kill, daemon=True).start()
             self._helper = None
 
     async def _run(self, step: Callable[[], None]) -> None:

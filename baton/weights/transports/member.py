@@ -16,6 +16,8 @@ class Member:
         self._store: dist.TCPStore | None = None
         self._host: list[torch.Tensor] = []
         self._on_gpu: torch.Tensor | None = None
+        # Loopback is what an engine or a private Ray set for itself, not a user's choice for us.
+        self._interface_is_chosen = os.environ.get("GLOO_SOCKET_IFNAME", "lo") not in ("lo", "lo0")
         self._timeout = timedelta(seconds=max(timeouts().rendezvous, timeouts().transfer))
 
     def open_store(self, host: str) -> int:
@@ -28,8 +30,8 @@ class Member:
     ) -> None:
         if not self._host:
             self._map_buffers(backend, device, fds)
-        if interface and backend == "gloo":
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if interface and not self._interface_is_chosen:
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
         if rank != 0:
             self._leave()
             self._store = dial_store(store, timeouts().rendezvous)

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from baton.v1 import weights_pb2
@@ -24,6 +25,10 @@ class SnapshotLoader:
 
     def baton_attach(self, manifest: bytes, slots: list[str], lock_pages: bool) -> None:
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
+        # CPU workers talk through named files, which a kill would leave behind. All have opened them by now.
+        for mapping in psutil.Process().memory_maps():
+            if mapping.path.startswith("/dev/shm/vllm_dist_"):
+                Path(mapping.path).unlink(missing_ok=True)
         if lock_pages and torch.cuda.is_available():
             for path in slots:
                 page_lock(_slot(path))

@@ -50,9 +50,9 @@ class Cursor:
         return {**order, "next": self._next, "unsettled": sorted(self._unsettled)}
 
     def restore(self, state: dict[str, Any]) -> bool:
-        """False if the data's size or order has changed, in which case a new epoch begins."""
+        """False if the data's size or order has changed, in which case the epoch starts again."""
         if any(state[key] != self.state()[key] for key in ("size", "seed", "shuffle")):
-            self._next = -(-state["next"] // state["size"]) * self._size
+            self._next = min([state["next"], *state["unsettled"]]) // state["size"] * self._size
             return False
         self._next, self._unsettled, self._again = (state["next"], set(state["unsettled"]), deque(state["unsettled"]))
         return True

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
-from baton.prompts import Chat, PromptEncoder
+from baton.prompts import IMAGE_MARK, Chat, PromptEncoder
 from baton.request import image_bytes
 from baton_trainer.data.config import DataConfig
 from baton_trainer.data.tables import Table, column
@@ -89,6 +89,8 @@ class Tasks:
             ):
                 raise ValueError(f"{self._config.prompt_key!r} must be text, or messages with a role and content")
             messages = [{name: part for name, part in each.items() if part is not None} for each in value]
+            for message in messages:
+                message["content"] = _plain_content(message["content"])
             if self._template and messages[-1]["role"] == "user":
                 messages[-1]["content"] = self._fill(messages[-1]["content"], row)
         else:
@@ -133,6 +135,18 @@ class Tasks:
         if not isinstance(data := image_bytes(value), bytes):
             raise ValueError("an image must be a path, a data: URL or bytes")
         return data
+
+
+def _plain_content(content: str | list[Any]) -> str:
+    """A list of parts as text, with a mark where each image goes."""
+    if isinstance(content, str):
+        return content
+    if not all(
+        isinstance(part, dict) and (part.get("type") == "image" or isinstance(part.get("text"), str))
+        for part in content
+    ):
+        raise ValueError("a message's parts must be of type text or image")
+    return "".join(IMAGE_MARK if part.get("type") == "image" else part["text"] for part in content)
 
 
 def _has(row: Row, key: str) -> bool:

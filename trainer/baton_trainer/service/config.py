@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from baton_trainer.algorithms.config import LossConfig, OptimizerConfig
 from baton_trainer.section import Section
@@ -22,9 +22,13 @@ class RoleConfig(Section):
     cpu_offload: bool = False
 
 
+class CriticOptimizerConfig(OptimizerConfig):
+    learning_rate: NonNegativeFloat = 1e-5
+
+
 class CriticConfig(RoleConfig):
     model: str | None = None  # Default: the policy's.
-    optimizer: OptimizerConfig = OptimizerConfig(learning_rate=1e-5)
+    optimizer: CriticOptimizerConfig = Field(default_factory=CriticOptimizerConfig)
     # The policy waits this many steps while the critic learns.
     warmup_steps: NonNegativeInt = 0
 

@@ -13,6 +13,12 @@ from baton.types import Sample
 _FILLER = Sample([0], [0], loss_mask=[False])
 
 
+def can_pack(config: Any) -> bool:
+    """Whether position ids alone keep packed samples apart. Vision and recurrent layers ignore them."""
+    layers = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    return not hasattr(config, "vision_config") and layers <= {"full_attention", "sliding_attention"}
+
+
 class MicroBatch:
     """`inputs` go to the model. `places` index its flattened positions, one before each response token."""
 
@@ -27,7 +33,7 @@ class MicroBatch:
         ]
         lengths = [len(row) for row in rows]
         self.inputs: dict[str, Any]
-        if packed and not any(prompt.images for prompt in expanded):
+        if packed:
             positions = torch.cat([torch.arange(length, device=device) for length in lengths])
             self.inputs = {"input_ids": torch.cat(rows)[None], "position_ids": positions[None]}
             starts = [sum(lengths[:index]) for index in range(len(rows))]

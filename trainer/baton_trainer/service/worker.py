@@ -20,7 +20,7 @@ from baton.weights.sources import TensorReader
 from baton_trainer.algorithms.losses import policy_loss
 from baton_trainer.service import saving
 from baton_trainer.service.config import ServiceSpec
-from baton_trainer.service.micro_batch import MicroBatch
+from baton_trainer.service.micro_batch import MicroBatch, can_pack
 from baton_trainer.service.objectives import Objective
 from baton_trainer.service.scorer import Scorer, add_lora, shard
 
@@ -40,7 +40,9 @@ class RoleWorker:
         flash = self._device.type == "cuda" and self._dtype != torch.float32 and importlib.util.find_spec("flash_attn")
         if attention := config.attention or ("flash_attention_2" if flash else None):
             model.set_attn_implementation(attention)
-        self._packed = "flash" in (attention or "") if config.packing is None else config.packing
+        self._packed = (
+            config.packing is not False and can_pack(model.config) and (config.packing or "flash" in (attention or ""))
+        )
         if role == "policy":
             policy_loss(spec.loss.function)
             if config.lora.rank:

@@ -28,7 +28,8 @@ def write_config(folder, model, rows=40, reward=REWARD, **changes):
         "data": {"train": "train.jsonl", "validation": "held_out.jsonl"},
         "reward": {"function": "reward.py:score", "workers": 1},
         "sampling": {"max_tokens": 8},
-        "batch": {"prompts": 4, "group_size": 8},
+        # One step moves a tiny model far, so its stale tokens have a wide gap.
+        "batch": {"prompts": 4, "group_size": 8, "max_logprob_gap": 1},
         "optimizer": {"learning_rate": 1e-3},
         "trainer": {"dtype": "float32"},
         "rollout": {"engine": "transformers", "dtype": "float32"},

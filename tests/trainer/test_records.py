@@ -4,11 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from baton_trainer.checkpoints import Checkpoint, RunCheckpoints
 from baton_trainer.config import TrainingConfig
+from baton_trainer.data.cursor import Cursor
 from baton_trainer.records import Records
+from baton_trainer.resume import config_changes
 from baton_trainer.service.config import ServiceSpec, TrainerConfig
+from baton_trainer.service.saving import load_state
 from baton_trainer.trackers import tracking
 
 
@@ -45,6 +49,22 @@ def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
     (checkpoints.folder(1) / "checkpoint.json").write_text('{"format_version": 2}')
     with pytest.raises(ValueError, match="format 2"):
         checkpoints.last()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_run_folder_of_format_1_opens():
+    """Never write this folder again: it stands for what users have stored. Its one tensor is made up."""
+    checkpoint = RunCheckpoints(Path(__file__).parent / "format_1").best()
+    checkpoint.require_fit(ServiceSpec("m"))
+    weight = torch.nn.Parameter(torch.zeros(2))
+    optimizer = torch.optim.AdamW([weight])
+    assert load_state({"model.weight": weight}, optimizer, checkpoint.folder / "policy") == 1
+    assert (weight.tolist(), optimizer.state[weight]["exp_avg"].tolist()) == ([1, 2], pytest.approx([0.3, 0.4]))
+    cursor = Cursor(10, None, 0, True)
+    assert cursor.restore(checkpoint.notes["cursor"])
+    assert [cursor.locate(cursor.take()) for _ in range(2)] == [(0, 7), (0, 6)]
+    config = TrainingConfig(model="m", run_dir="r", steps=9)
+    assert config_changes(checkpoint.notes["config"], config) == ["steps: None -> 9"]
 
 
 def test_rows_are_strict_json_and_a_restart_cuts_them_back(tmp_path):

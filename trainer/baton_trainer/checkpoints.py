@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from pydantic import PositiveInt
 
+from baton.errors import one_line
 from baton_trainer.records import Records
 from baton_trainer.section import Section
 from baton_trainer.service.config import LoraConfig, ServiceSpec
@@ -44,14 +45,12 @@ class Checkpoint:
     def read(cls, folder: Path) -> Self:
         try:
             index = json.loads((folder / _INDEX).read_text())
-        except (OSError, ValueError) as error:
-            raise ValueError(f"{folder} is not a checkpoint: {error}") from None
-        if index.get("format_version") != FORMAT_VERSION:
-            found = index.get("format_version")
-            raise ValueError(f"{folder} has checkpoint format {found}, but this Baton reads up to {FORMAT_VERSION}")
-        return cls(
-            folder.absolute(), index["models"], LoraConfig(**index["lora"]), index["freeze_vision"], index["notes"]
-        )
+            if (found := index["format_version"]) != FORMAT_VERSION:
+                raise ValueError(f"it has format {found}, and this Baton reads up to {FORMAT_VERSION}")
+            lora = LoraConfig(**index["lora"])
+            return cls(folder.absolute(), index["models"], lora, index["freeze_vision"], index["notes"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{folder} is not a checkpoint that can be read: {one_line(error)}") from None
 
     @staticmethod
     @contextlib.contextmanager

@@ -18,10 +18,19 @@ def _slot(path: str) -> Bytes:
         return map_bytes(file.fileno())
 
 
+def _forget_expert_kernels(model: torch.nn.Module) -> None:
+    """vLLM's CPU kernel packs expert weights only when it is built, and would read reloaded ones as packed."""
+    for module in model.modules():
+        method: Any = getattr(module, "quant_method", None)
+        if hasattr(method, "moe_kernel"):
+            method.moe_kernel = None
+
+
 class SnapshotLoader:
     """vLLM mixes this into its Worker, hence the prefixed names."""
 
     reload_weights: Any
+    get_model: Any
 
     def baton_attach(self, manifest: bytes, slots: list[str], lock_pages: bool) -> None:
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
@@ -34,6 +43,8 @@ class SnapshotLoader:
                 page_lock(_slot(path))
 
     def baton_load(self, slot: str) -> None:
+        if not torch.cuda.is_available():
+            _forget_expert_kernels(self.get_model())
         self.reload_weights(weights_iterator=self._baton_layout.tensors(_slot(slot)), is_checkpoint_format=True)
         if torch.cuda.is_available():
             torch.cuda.synchronize()

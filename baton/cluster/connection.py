@@ -19,6 +19,7 @@ def ray_connection(address: str | None, local_gpus: int) -> Iterator[str]:
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On every system, this means loopback only.
+        os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any busy neighbour starves a rank.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
     import ray
 

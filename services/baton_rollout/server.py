@@ -32,8 +32,8 @@ async def serve(
     """Serves until cancelled, then hands its requests on."""
     if coordinator is not None:
         addresses.split(coordinator)
-    engine = choose_engine(config)
     served = await tasks.in_daemon_thread(lambda: ServedModel.read(model, config))
+    engine = choose_engine(config)
     store = SnapshotStore(served.layout, config.store_dir)
     identity = common_pb2.ReplicaStatus(
         id=replica_id or f"r-{secrets.token_hex(3)}", engine=engine, model=model, incarnation=secrets.randbits(32)

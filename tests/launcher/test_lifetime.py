@@ -41,7 +41,16 @@ class Traces:
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not self.processes(), 30)
         assert not self.processes()
-        assert set(Path("/dev/shm").iterdir()) <= self._segments
+        # A new file that is still mapped belongs to something else that runs on this machine.
+        assert not {file.stat().st_ino for file in set(Path("/dev/shm").iterdir()) - self._segments} - _mapped_inodes()
+
+
+def _mapped_inodes():
+    inodes = set()
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with contextlib.suppress(OSError):
+            inodes |= {int(line.split()[4]) for line in maps.read_text().splitlines() if "/dev/shm" in line}
+    return inodes
 
 
 @pytest.mark.parametrize(

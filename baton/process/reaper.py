@@ -8,6 +8,7 @@ as a script, and imports nothing of Baton's so that it stays small.
 import contextlib
 import functools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -35,25 +36,25 @@ def reap_descendants_on_exit() -> "subprocess.Popen[bytes]":
 
 
 def _marked(mark: str) -> list[psutil.Process]:
-    return [each for each in psutil.process_iter(["environ"]) if mark in (each.info["environ"] or ())]
+    return [each for each in psutil.process_iter(["environ", "cmdline"]) if mark in (each.info["environ"] or ())]
 
 
-def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+def _cleans_up(process: psutil.Process) -> bool:
+    """Python's resource tracker removes the others' shared-memory files once they are gone."""
+    return "multiprocessing.resource_tracker" in " ".join(process.info["cmdline"] or ())
 
 
 def _reap(mark: str) -> None:
     sys.stdin.buffer.read()  # Returns when the owner's end of the pipe closes.
-    for process in _marked(mark):
-        with contextlib.suppress(psutil.Error):
-            process.terminate()  # First, so that they can remove their shared-memory files.
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while (survivors := _marked(mark)) and time.monotonic() < deadline + _GRACE_SECONDS:
-        if time.monotonic() > deadline:
-            _kill(survivors)
-        time.sleep(0.1)
+    for number, spare_cleaners in ((signal.SIGTERM, True), (signal.SIGKILL, True), (signal.SIGKILL, False)):
+        deadline, signalled = time.monotonic() + _GRACE_SECONDS, set[psutil.Process]()
+        while (survivors := _marked(mark)) and time.monotonic() < deadline:
+            for process in set(survivors) - signalled:
+                with contextlib.suppress(psutil.Error):
+                    if not (spare_cleaners and _cleans_up(process)):
+                        process.send_signal(number)
+            signalled.update(survivors)
+            time.sleep(0.1)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import signal
+import sys
 from collections import Counter
 
 import peft
@@ -154,6 +156,27 @@ def test_a_reward_that_breaks_stops_the_run_with_its_traceback_and_a_checkpoint(
     assert 'reward.py", line 3' in run.log
     assert run.log.endswith("in a row: AssertionError: the judge is down\n")
     assert RunCheckpoints(run.run_dir).last().notes["step"] == len(run.rows()) == 2
+
+
+def test_on_a_running_ray_cluster_replica_and_trainer_share_its_one_gpu(llama, tmp_path):
+    """The GPU is only a number to Ray, which is enough to place on."""
+    head = (
+        "from baton.cluster.connection import ray_connection\n"
+        "with ray_connection(None, local_gpus=1):\n"
+        "    import ray, time; print('at', ray.get_runtime_context().gcs_address, flush=True); time.sleep(900)"
+    )
+    cluster = Process([sys.executable, "-c", head], tmp_path)
+    try:
+        address = wait_until(lambda: re.search(r"^at (\S+)\n", cluster.log, re.MULTILINE))[1]
+        env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+        with Launch("train", write_config(tmp_path, llama), f"ray.address={address}", "steps=2", env=env) as run:
+            replica = wait_until(lambda: not run.alive or cluster.descendant("baton_launcher rollout"))
+            assert "--vllm=gpu_memory_utilization=0.35" in replica.cmdline()
+            assert replica.environ()["CUDA_VISIBLE_DEVICES"] == "0"
+            assert len(run.finish().rows()) == 2
+        assert not replica.is_running()
+    finally:
+        cluster.stop()
 
 
 def test_training_against_a_running_fleet_then_more_steps(llama, tmp_path):

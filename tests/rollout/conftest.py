@@ -98,7 +98,7 @@ class Bench:
 
 async def _running(bench):
     with mock.patch.dict(os.environ):  # vLLM changes it.
-        async with tasks.background(bench.replica.run()) as running:
+        async with tasks.background(bench.replica.run()) as running, tasks.background(bench.front.wake_on_changes()):
             await until(lambda: bench.front.can_serve() or (running.done() and running.result()))
             yield bench
         await bench.replica.close()

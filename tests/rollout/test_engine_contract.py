@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import math
+import threading
 from unittest import mock
 
 import pytest
@@ -238,6 +239,22 @@ async def _cached_tokens(bench, prompt):
     with mock.patch.object(RequestOutput, "__init__", record):
         await bench.start(prompt, max_tokens=1)
     return seen[0]
+
+
+@pytest.mark.parametrize("bench", ["transformers"], indirect=True)
+@pytest.mark.parametrize("fault", ["raises", "stalls"])
+async def test_a_broken_embedded_engine_is_replaced_and_the_response_goes_on(bench, fault):
+    """vLLM's is a process, which `tests/fleet` kills and freezes."""
+    version, broken, released = await bench.update(), bench.engine, threading.Event()
+    with mock.patch("baton_rollout.replica.timeouts", return_value=dataclasses.replace(timeouts(), stall=1)):
+        running = bench.start(max_tokens=500)
+        await bench.until_decoding(1)
+        broken._batch.step = mock.Mock(side_effect=RuntimeError if fault == "raises" else lambda _: released.wait(60))
+        response = await running
+    released.set()
+    assert bench.engine is not broken
+    assert (len(response.token_ids), {span.version for span in response.spans}) == (500, {version})
+    assert_parity(response, bench.models)
 
 
 async def _through_fifty_updates(bench, clients, interrupts, max_tokens):

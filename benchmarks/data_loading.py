@@ -27,14 +27,14 @@ def write(path: Path, count: int) -> None:
 
 
 def measure(path: Path) -> tuple[float, float]:
-    """Seconds, and megabytes of peak memory."""
+    """CPU seconds, and megabytes of peak memory."""
     import datasets
 
     datasets.config.HF_DATASETS_CACHE = path.parent / "cache"
     encoder = PromptEncoder(MODEL)
-    began, before = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    began, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     Tasks(str(path), "train", DataConfig(), encoder, max_tokens=1024)
-    return time.monotonic() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return time.process_time() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
 if __name__ == "__main__":

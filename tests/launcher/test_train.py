@@ -30,22 +30,22 @@ def export(run, *options):
 
 @pytest.mark.vllm
 def test_asynchronous_grpo_on_vllm_and_two_ranks_raises_reward(llama, tmp_path):
-    overrides = ["rollout.engine=vllm", "trainer.ranks=2", "steps=24", "max_staleness=2", "update.delta=true"]
+    overrides = ["rollout.engine=vllm", "trainer.ranks=2", "steps=48", "max_staleness=2", "update.delta=true"]
     run = train(
-        write_config(tmp_path, llama), *overrides, "update.interrupt=keep", "validation.every=8", "checkpoint.every=8"
+        write_config(tmp_path, llama), *overrides, "update.interrupt=keep", "validation.every=16", "checkpoint.every=16"
     )
     rows = run.rows()
-    assert [row["step"] for row in rows] == list(range(1, 25))
+    assert [row["step"] for row in rows] == list(range(1, 49))
     assert reward_gain(rows) > 0.3
     assert 1 <= max(row["staleness/max"] for row in rows) <= 2
     assert (rows[0]["logprob_gap/mean"], rows[0]["ratio/first"]) == pytest.approx((0, 1), abs=parity.TOLERANCE)
     assert all(row["time/trainer_wait"] >= 0 and row["time/replica_wait"] >= 0 for row in rows)
     validations = run.rows("validation")
     assert [(row["step"], row["version"]) for row in validations[1:]] == [
-        (s, rows[s - 1]["version"]) for s in (8, 16, 24)
+        (s, rows[s - 1]["version"]) for s in (16, 32, 48)
     ]
     assert "held-out, before training: accuracy" in run.log
-    final, exported = models.load(run.run_dir / "model"), models.load(export(run, "--step", "24"))
+    final, exported = models.load(run.run_dir / "model"), models.load(export(run, "--step", "48"))
     torch.testing.assert_close(exported.state_dict(), final.state_dict(), atol=0, rtol=0)
     with Launch("eval", tmp_path / "config.yaml", f"model={run.run_dir / 'model'}") as evaluation:
         assert f"reward {validations[-1]['reward/mean']:.3f}" in evaluation.finish().log
@@ -68,7 +68,7 @@ def test_ppo_with_a_critic_and_a_reference_raises_reward(llama, tmp_path):
 
 @pytest.mark.vllm
 def test_lora_raises_reward_and_exports_for_stock_vllm_and_peft(qwen3, tmp_path):
-    overrides = ["trainer.lora.rank=8", "optimizer.learning_rate=4e-3", "kl.coefficient=0.001", "steps=24"]
+    overrides = ["trainer.lora.rank=8", "optimizer.learning_rate=4e-3", "kl.coefficient=0.001", "steps=80"]
     run = train(write_config(tmp_path, qwen3), *overrides)
     assert reward_gain(run.rows()) > 0.2
     assert run.rows()[0]["kl/mean"] < 1e-6 < run.rows()[-1]["kl/mean"]

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.slow
 
 # What a process may gain between update 30 and update 100. A leak of one per update would be 70.
 SLACK = {"processes": 0, "descriptors": 6, "threads": 8, "shared mappings": 2, "megabytes": 20}
-# Pages of vLLM's KV cache count once they are first used, so a small one is full before we measure.
-SMALL_CACHE = ["--max-model-len=4096", "--vllm=block_size=128", "--vllm=num_gpu_blocks_override=64"]
+# On a CPU, vLLM keeps up to 1,024 compiled kernels, one for each batch size. A small cache is full before we measure.
+SMALL_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16"}
 
 
 def usage(root):
@@ -53,7 +53,7 @@ async def test_resources_level_off_over_100_updates_and_2000_requests(engine, ll
         return services | {"publisher": {"descriptors": own.num_fds(), "threads": own.num_threads()}}
 
     with (
-        Fleet(tmp_path, llama, engine).with_replicas(1, *SMALL_CACHE) as fleet,
+        Fleet(tmp_path, llama, engine, SMALL_KERNEL_CACHE).with_replicas(1) as fleet,
         WeightPublisher(fleet.address, COLLECTIVE, 0.1, delta=True) as publisher,
     ):
         async with fleet.client() as client:

@@ -95,7 +95,8 @@ def test_a_mistake_gets_one_line_and_leaves_no_process(llama, tmp_path, argument
             timeout=300,
         )
     assert done.returncode == 1
-    [line] = done.stderr.splitlines()
+    # Ray says so the first time that it runs on a machine.
+    [line] = [each for each in done.stderr.splitlines() if "Generated new authentication token" not in each]
     assert line.startswith("baton: error: ")
     assert cause in line
     traces.assert_gone()

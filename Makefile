@@ -11,7 +11,8 @@ TRACKERS := tensorboard,wandb,mlflow
 demo: .venv/ready
 	.venv/bin/baton train examples/arithmetic.yaml $(ARGS)
 
-test: .venv-test/ready
+test: export PATH := $(CURDIR)/.venv-tools/bin:$(PATH)
+test: .venv-test/ready .venv-tools
 	.venv-test/bin/pytest $(ARGS)
 
 test-quick: .venv-test/ready
@@ -48,6 +49,11 @@ stubs: .venv-test/ready
 pins: | $(UV)
 	$(UV) pip compile --quiet --no-header --no-annotate pyproject.toml --all-extras --group test --group lint \
 		--no-emit-package setuptools --output-file requirements/constraints.txt $(ARGS)
+
+# Programs that some tests drive. Where one is missing its tests are skipped, except in CI.
+.venv-tools:
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose grpcurl prometheus; fi
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv

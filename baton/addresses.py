@@ -1,5 +1,7 @@
 """`host:port` addresses."""
 
+import errno
+import ipaddress
 import socket
 
 ANY_LOOPBACK_PORT = "127.0.0.1:0"
@@ -23,13 +25,25 @@ def advertised(listening: str, advertise: str | None) -> str:
     return join(advertise or (socket.gethostname() if host in _WILDCARDS else host), port)
 
 
+def is_loopback(address: str) -> bool:
+    """A name counts only if it is `localhost`: any other may come to mean another interface."""
+    host, _ = split(address)
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def listen(address: str) -> socket.socket:
     host, port = split(address)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
-        raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
+        cause = "another program has that port; choose another, or 0 for any free one"
+        raise ValueError(
+            f"cannot listen on {address}: {cause if error.errno == errno.EADDRINUSE else error.strerror}"
+        ) from None
 
 
 def local_host_toward(address: str) -> str:

@@ -8,6 +8,10 @@ from typing import Any
 class Code(StrEnum):
     INVALID_REQUEST = "invalid_request"
     DUPLICATE_REQUEST = "duplicate_request"
+    TOO_LARGE = "too_large"
+    UNAUTHENTICATED = "unauthenticated"
+    FORBIDDEN = "forbidden"
+    OVERLOADED = "overloaded"
     NO_REPLICA = "no_replica"
     STALE_REPLICA = "stale_replica"
     UNREACHABLE = "unreachable"
@@ -20,7 +24,16 @@ class Code(StrEnum):
     INTERNAL = "internal"
 
 
-_PERMANENT = {Code.INVALID_REQUEST, Code.DUPLICATE_REQUEST, Code.REFUSED, Code.TRAINER_RESTARTED, Code.INTERNAL}
+_PERMANENT = {
+    Code.INVALID_REQUEST,
+    Code.DUPLICATE_REQUEST,
+    Code.TOO_LARGE,
+    Code.UNAUTHENTICATED,
+    Code.FORBIDDEN,
+    Code.REFUSED,
+    Code.TRAINER_RESTARTED,
+    Code.INTERNAL,
+}
 
 
 class BatonError(Exception):
@@ -48,7 +61,7 @@ def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
     """Turns pydantic's list of errors into one line that names the first few fields."""
     lines = []
     for problem in list(problems)[:3]:
-        field = ".".join(str(part) for part in problem["loc"])
+        field = ".".join(str(part) for part in problem["loc"])[:200]
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             message = "unknown key"

@@ -12,11 +12,10 @@ from typing import Any
 import PIL.Image
 import torch
 
-from baton import models
+from baton import limits, models
+from baton.request import IMAGE_MARK
 
-IMAGE_MARK = "<image>"
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_MAX_PIXELS = 50_000_000
 _PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 
 Chat = Sequence[Mapping[str, Any]]
@@ -51,9 +50,16 @@ class PromptEncoder:
     def chat_template(self) -> Any:
         return getattr(self.processor, "chat_template", None) or self.tokenizer.chat_template
 
-    def encode(self, prompt: str | Chat, images: int = 0, **template_arguments: Any) -> list[int]:
-        """Text gets the tokenizer's special tokens, but never a second BOS. A chat gets only its template's."""
+    def encode(
+        self, prompt: str | Chat, images: int = 0, max_length: int | None = None, **template_arguments: Any
+    ) -> list[int]:
+        """Text gets the tokenizer's special tokens, but never a second BOS. A chat gets only its template's.
+
+        Text of more than `max_length` characters is refused, before the slow part.
+        """
         text = self.render(prompt, images, **template_arguments)
+        if max_length is not None and len(text) > max_length:
+            raise ValueError(f"prompt: its {len(text)} characters are far more than the context holds")
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return list(self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str) and not has_bos))
 
@@ -137,8 +143,8 @@ def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
 def _open_image(index: int, data: bytes) -> PIL.Image.Image:
     try:
         image = PIL.Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
-        if image.width * image.height > _MAX_PIXELS:
-            raise ValueError(f"images.{index}: {image.width} x {image.height} is over {_MAX_PIXELS} pixels")
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise ValueError(f"images.{index}: {image.width} x {image.height} is over {limits.IMAGE_PIXELS} pixels")
         return image.convert("RGB")
     except (OSError, SyntaxError, PIL.Image.DecompressionBombError):
         raise ValueError(f"images.{index}: not a whole image in {', '.join(_IMAGE_FORMATS)}") from None

@@ -1,11 +1,15 @@
 """A generate request, and what makes one valid whatever the model."""
 
 import base64
+import json
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from baton import limits
 from baton.errors import BatonError, Code, describe_invalid
+
+IMAGE_MARK = "<image>"
 
 
 def _encodable(text: str) -> str:
@@ -26,22 +30,47 @@ def image_bytes(image: object) -> object:
         raise ValueError("an image must be base64 or a data: URL; links are not fetched") from None
 
 
+def plain_json(value: Any) -> Any:
+    """A free-form value must be shallow, finite and text, or a template or a parser further on could fail."""
+    level = [value]
+    for _ in range(limits.JSON_DEPTH):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        level = [item for each in nested for item in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            try:
+                _encodable(json.dumps(value, allow_nan=False, ensure_ascii=False))
+            except TypeError as error:
+                raise ValueError(str(error)) from None
+            return value
+    raise ValueError(f"is nested more than {limits.JSON_DEPTH} deep")
+
+
 Text = Annotated[str, AfterValidator(_encodable)]
+Name = Annotated[str, Field(max_length=limits.NAME_CHARACTERS), AfterValidator(_encodable)]
 Count = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63, strict=True)]
+TokenIds = Annotated[list[Count], Field(max_length=limits.TOKENS, fail_fast=True)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
 
 
-class _Closed(BaseModel):
+class Closed(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise BatonError(describe_invalid(error.errors()), Code.INVALID_REQUEST) from None
 
-class SamplingParams(_Closed):
+
+class SamplingParams(Closed):
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: Count = 0
     seed: Int64 | None = None
-    stop: list[Annotated[str, Field(min_length=1), AfterValidator(_encodable)]] = Field(default_factory=list)
+    stop: list[Annotated[Name, Field(min_length=1)]] = Field(default_factory=list, max_length=limits.STOP_STRINGS)
     # With over 128, EOS ids included, vLLM's CUDA worker dies.
     stop_token_ids: list[Count] = Field(default_factory=list, max_length=100)
     min_tokens: Count = 0
@@ -49,19 +78,26 @@ class SamplingParams(_Closed):
     logprobs: bool = True
 
 
-class ChatMessage(_Closed):
+class ChatMessage(Closed):
     role: Text
     content: Text
+    # These go to the chat template as they are.
+    name: Text | None = None
+    reasoning_content: Text | None = None
+    tool_calls: list[JsonObject] | None = Field(default=None, max_length=limits.TOOLS)
+    tool_call_id: Text | None = None
 
 
-class GenerateRequest(_Closed):
-    request_id: Text | None = None
-    session_id: Text | None = None
-    prompt_ids: list[Count] | None = None
+class GenerateRequest(Closed):
+    request_id: Name | None = None
+    session_id: Name | None = None
+    prompt_ids: TokenIds | None = None
     prompt: Text | None = None
-    messages: list[ChatMessage] | None = None
-    images: list[Annotated[bytes, BeforeValidator(image_bytes)]] = Field(default_factory=list)
-    generated_ids: list[Count] = Field(default_factory=list)
+    messages: list[ChatMessage] | None = Field(default=None, max_length=limits.MESSAGES)
+    tools: list[JsonObject] = Field(default_factory=list, max_length=limits.TOOLS)
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    images: list[Annotated[bytes, BeforeValidator(image_bytes)]] = Field(default_factory=list, max_length=limits.IMAGES)
+    generated_ids: TokenIds = Field(default_factory=list)
     sampling_params: SamplingParams = Field(default_factory=SamplingParams)
     resume: bool = True
     stream: bool = False
@@ -71,13 +107,6 @@ class GenerateRequest(_Closed):
     def _check(self) -> Self:
         if sum(map(bool, (self.prompt_ids, self.prompt, self.messages))) != 1:
             raise ValueError("give exactly one of prompt_ids, prompt and messages, and not an empty one")
-        if self.stream:
-            raise ValueError("stream: only whole responses are served; leave it false")
+        if (self.tools or self.chat_template_kwargs) and not self.messages:
+            raise ValueError("tools and chat_template_kwargs are for the chat template, so they need messages")
         return self
-
-    @classmethod
-    def parse(cls, fields: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise BatonError(describe_invalid(error.errors()), Code.INVALID_REQUEST) from None

@@ -3,15 +3,18 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar, cast
 
 import grpc
 
-from baton import addresses
+from baton import addresses, tls
+from baton.access import Keys, scope_of_rpc
 from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Channel = TypeVar("Channel", grpc.Channel, grpc.aio.Channel)
 Servicer = TypeVar("Servicer")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -21,6 +24,10 @@ _MAX_DETAILS = 1500  # Details travel in a header, and an oversized one hides th
 _STATUS = {
     Code.INVALID_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     Code.DUPLICATE_REQUEST: grpc.StatusCode.ALREADY_EXISTS,
+    Code.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Code.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Code.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    Code.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
     Code.REFUSED: grpc.StatusCode.FAILED_PRECONDITION,
     Code.BUSY: grpc.StatusCode.ABORTED,
     Code.SUPERSEDED: grpc.StatusCode.ABORTED,
@@ -53,12 +60,48 @@ def options() -> list[tuple[str, int]]:
 
 def channel(address: str) -> grpc.aio.Channel:
     addresses.split(address)
+    if credentials := tls.channel_credentials():
+        return grpc.aio.secure_channel(address, credentials, options())
     return grpc.aio.insecure_channel(address, options())
 
 
 def blocking_channel(address: str) -> grpc.Channel:
     addresses.split(address)
+    if credentials := tls.channel_credentials():
+        return grpc.secure_channel(address, credentials, options())
     return grpc.insecure_channel(address, options())
+
+
+def keyed(channel: Channel, keys: Keys | None = None) -> Channel:
+    """The channel for a stub whose every call presents the key that its RPC needs."""
+    return cast(Channel, _KeyedChannel(channel, keys or Keys.from_environment()))
+
+
+@dataclass(frozen=True)
+class _KeyedChannel:
+    """Not an interceptor, which would put a task and a queue between a stream and its errors."""
+
+    channel: Any
+    keys: Keys
+
+    def __getattr__(self, kind: str) -> Any:
+        def bind(path: str, **options: Any) -> Any:
+            method, key = getattr(self.channel, kind)(path, **options), self.keys.for_scope(scope_of_rpc(path))
+            return _KeyedMethod(method, (("authorization", f"Bearer {key}"),)) if key else method
+
+        return bind
+
+
+@dataclass(frozen=True, repr=False)
+class _KeyedMethod:
+    method: Any
+    metadata: tuple[tuple[str, str], ...]
+
+    def __call__(self, *request: Any, **options: Any) -> Any:
+        return self.method(*request, metadata=self.metadata, **options)
+
+    def future(self, request: Any, **options: Any) -> Any:
+        return self.method.future(request, metadata=self.metadata, **options)
 
 
 def to_baton_error(error: grpc.RpcError, peer: str) -> BatonError:
@@ -86,8 +129,12 @@ async def answering(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except BatonError as error:
-        status = _STATUS.get(error.code, grpc.StatusCode.UNAVAILABLE)
-        await context.abort(status, str(error)[:_MAX_DETAILS], ((_CODE_KEY, error.code.value),))
+        await refuse(context, error)
+
+
+async def refuse(context: Context, error: BatonError) -> NoReturn:
+    status = _STATUS.get(error.code, grpc.StatusCode.UNAVAILABLE)
+    await context.abort(status, str(error)[:_MAX_DETAILS], ((_CODE_KEY, error.code.value),))
 
 
 def unary(method: Callable[[Servicer, Request], Awaitable[Response]]) -> Callable[..., Awaitable[Response]]:

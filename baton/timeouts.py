@@ -2,8 +2,9 @@
 
 import functools
 import math
-import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+
+from baton.overridable import with_environment
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,10 @@ class Timeouts:
     settle: float = 2  # A new coordinator listens this long before it says anything.
     control: float = 15  # A call that does no real work.
     replica_wait: float = 30  # A request or an update waits for a replica.
+    queue: float = 3600  # A request waits for room on replicas that are full.
     reconnect: float = 60  # A client waits for its server.
     rendezvous: float = 60  # Helper processes start and form a group.
-    transfer: float = 30  # One bucket arrives.
+    transfer: float = 30  # One bucket arrives, or the next part of an HTTP body.
     update_idle: float = 120  # An update that makes no progress expires.
     drain: float = 60  # `interrupt="drain"` turns into "abort".
     load: float = 600  # A replica verifies a snapshot, or loads it.
@@ -35,15 +37,4 @@ class Timeouts:
 
 @functools.cache
 def timeouts() -> Timeouts:
-    overrides = {}
-    for field in fields(Timeouts):
-        variable = f"BATON_{field.name.upper()}_SECONDS"
-        if text := os.environ.get(variable):
-            try:
-                seconds = float(text)
-            except ValueError:
-                seconds = math.nan
-            if not 0 < seconds < 1e6:
-                raise ValueError(f"{variable} must be a number of seconds between 0 and 1e6, not {text!r}")
-            overrides[field.name] = seconds
-    return Timeouts(**overrides)
+    return with_environment(Timeouts(), "BATON_{}_SECONDS", "a number of seconds")

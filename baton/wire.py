@@ -1,5 +1,6 @@
 """Conversions between Baton's types and their protobuf messages, whose fields have the same names."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,9 @@ from baton.errors import BatonError, Code
 from baton.request import GenerateRequest
 from baton.types import Generation, ReplicaOutcome, Span, UpdateReport
 from baton.v1 import common_pb2, rollout_pb2
+
+# A protobuf Struct would lose their integers and the order of their keys.
+_AS_JSON = ("tools", "chat_template_kwargs")
 
 
 def to_dict(message: Message) -> dict[str, Any]:
@@ -38,13 +42,21 @@ def check_label(global_steps: object) -> None:
 
 
 def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
-    return rollout_pb2.GenerateRequest(**request.model_dump(exclude={"stream"}))
+    message = rollout_pb2.GenerateRequest(**request.model_dump(exclude={"stream", "messages", *_AS_JSON}))
+    for name in _AS_JSON:
+        if value := getattr(request, name):
+            setattr(message, f"{name}_json", json.dumps(value))
+    for each in request.messages or ():
+        calls = each.tool_calls and json.dumps(each.tool_calls)
+        message.messages.add(**each.model_dump(exclude={"tool_calls"}), tool_calls_json=calls or None)
+    return message
 
 
 def decode_request(message: rollout_pb2.GenerateRequest) -> GenerateRequest:
-    fields = to_dict(message)
-    fields["sampling_params"] = _without_none(fields["sampling_params"] or {})
-    return GenerateRequest.parse(_without_none(fields))
+    fields = _as_given(to_dict(message))
+    fields["sampling_params"] = _as_given(fields.get("sampling_params", {}))
+    fields["messages"] = [_as_given(each) for each in fields["messages"]]
+    return GenerateRequest.parse(fields)
 
 
 def decode_generation(message: rollout_pb2.GenerateResponse) -> Generation:
@@ -59,5 +71,13 @@ def decode_report(message: common_pb2.UpdateReport) -> UpdateReport:
     return UpdateReport(**fields)
 
 
-def _without_none(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _as_given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the fields that are unset, and with each `x_json` read as `x`."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in [name for name in given if name.endswith("_json")]:
+        try:
+            if text := given.pop(name):
+                given[name.removesuffix("_json")] = json.loads(text)
+        except (ValueError, RecursionError):
+            raise BatonError(f"{name}: it is not JSON, or is nested too deeply", Code.INVALID_REQUEST) from None
+    return given

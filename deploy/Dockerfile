@@ -1,16 +1,18 @@
 # The CUDA libraries come with the torch and vLLM wheels; the host brings only its driver.
 FROM python:3.11-slim-bookworm
 
-# Triton and torch.compile build kernels at run time.
+# Triton and torch.compile build kernels at run time. KubeRay's probes call wget.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ \
+    && apt-get install --yes --no-install-recommends g++ wget \
     && rm -rf /var/lib/apt/lists/*
 
+ARG EXTRAS=vllm,vision
 RUN --mount=type=bind,target=/source \
-    pip install --no-cache-dir --constraint /source/requirements/constraints.txt "/source[vllm,vision]"
+    pip install --no-cache-dir --constraint /source/requirements/constraints.txt "/source[$EXTRAS]"
+COPY --chmod=755 deploy/train.sh /usr/local/bin/baton-train
 
-RUN useradd --create-home baton \
+RUN useradd --create-home --uid 1000 baton \
     && install -d -o baton /home/baton/.cache /home/baton/runs
-USER baton
+USER 1000
 WORKDIR /home/baton
 ENTRYPOINT ["baton"]

@@ -40,3 +40,9 @@ def qwen3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def qwen3_moe(tmp_path_factory):
     return models.save_tiny("qwen3_moe", tmp_path_factory.mktemp("qwen3_moe"))
+
+
+@pytest.fixture(scope="session")
+def tool_user(tmp_path_factory):
+    """A tiny Llama whose chat template knows tools."""
+    return models.save_tiny("llama", tmp_path_factory.mktemp("tool_user"), models.TOOL_TEMPLATE)

@@ -16,8 +16,15 @@ log = logging.getLogger(__name__)
 async def fleet_status(coordinator: str) -> common_pb2.FleetStatus:
     async with rpc.channel(coordinator) as channel:
         with rpc.calling(f"coordinator {coordinator}"):
-            stub = coordinator_pb2_grpc.CoordinatorStub(channel)
+            stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
             return await stub.Status(common_pb2.Empty(), timeout=timeouts().control)
+
+
+async def update_history(coordinator: str, seconds: float) -> coordinator_pb2.UpdateHistory:
+    async with rpc.channel(coordinator) as channel:
+        with rpc.calling(f"coordinator {coordinator}"):
+            stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
+            return await stub.History(common_pb2.Empty(), timeout=seconds)
 
 
 async def watch_fleet(
@@ -32,14 +39,14 @@ async def watch_fleet(
     """
     revision, reachable = 0, True
     async with rpc.channel(coordinator) as channel:
-        stub = coordinator_pb2_grpc.CoordinatorStub(channel)
+        stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
         while True:
             request = coordinator_pb2.WatchRequest(role=role, address=address, floor=floor(), revision=revision)
             try:
                 fleet = await stub.Watch(request, timeout=timeouts().control)
-            except grpc.RpcError:
+            except grpc.RpcError as error:
                 if reachable:
-                    log.warning("waiting for the coordinator at %s", coordinator)
+                    log.warning("waiting for the coordinator at %s: %s", coordinator, rpc.to_baton_error(error, "it"))
                 reachable = False
                 await asyncio.sleep(timeouts().heartbeat_interval / 2)
                 continue

@@ -10,13 +10,14 @@ from typing import Any, Self
 import grpc
 
 from baton import addresses, rpc, tasks, wire
+from baton.access import Keys
 from baton.errors import BatonError, Code
 from baton.request import GenerateRequest, SamplingParams
 from baton.timeouts import timeouts
 from baton.types import Generation
 from baton.v1 import common_pb2, rollout_pb2, rollout_pb2_grpc
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
 _RETRY_PAUSE_SECONDS = 0.1
@@ -27,9 +28,13 @@ _BATCH_CONCURRENCY = 1024
 
 
 class RolloutClient:
-    """Generates through a balancer's gRPC address, or any of several, or one replica's."""
+    """Generates through a balancer's gRPC address, or any of several, or one replica's.
 
-    def __init__(self, address: str | Sequence[str]) -> None:
+    `key` is the generation key; by default, `BATON_API_KEY`.
+    """
+
+    def __init__(self, address: str | Sequence[str], *, key: str | None = None) -> None:
+        self._keys = Keys.of_caller(key)
         self._addresses = [address] if isinstance(address, str) else list(address)
         if not self._addresses:
             raise ValueError("RolloutClient needs at least one address")
@@ -58,6 +63,8 @@ class RolloutClient:
         prompt_ids: Sequence[int] | None = None,
         prompt: str | None = None,
         messages: Messages | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         images: Sequence[bytes | str] = (),
         generated_ids: Sequence[int] = (),
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
@@ -72,6 +79,8 @@ class RolloutClient:
                 "prompt_ids": prompt_ids,
                 "prompt": prompt,
                 "messages": messages,
+                "tools": tools,
+                "chat_template_kwargs": chat_template_kwargs or {},
                 "images": images,
                 "generated_ids": generated_ids,
                 "sampling_params": sampling_params or {},
@@ -114,7 +123,7 @@ class RolloutClient:
                 async with slots:
                     return await client.generate(sampling_params=sampling_params, **_as_argument(prompt))
 
-            async with RolloutClient(self._addresses) as client:
+            async with RolloutClient(self._addresses, key=self._keys.generation) as client:
                 calls = [asyncio.create_task(generate_one(prompt)) for prompt in prompts]
                 try:
                     return await asyncio.gather(*calls)
@@ -150,7 +159,7 @@ class RolloutClient:
     def _stub(self, address: str) -> "rollout_pb2_grpc.RolloutAsyncStub":
         if address not in self._stubs:
             self._channels[address] = rpc.channel(address)
-            self._stubs[address] = rollout_pb2_grpc.RolloutStub(self._channels[address])
+            self._stubs[address] = rollout_pb2_grpc.RolloutStub(rpc.keyed(self._channels[address], self._keys))
         return self._stubs[address]
 
 

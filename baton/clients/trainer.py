@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from baton import addresses, rpc, wire
+from baton.access import Keys
 from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 from baton.types import Sample, UpdateReport
@@ -20,7 +21,10 @@ Response = TypeVar("Response")
 
 
 class TrainerClient:
-    def __init__(self, address: str) -> None:
+    """`key` is the control key; by default, `BATON_CONTROL_KEY`."""
+
+    def __init__(self, address: str, *, key: str | None = None) -> None:
+        self._keys = Keys.of_caller(key)
         addresses.split(address)
         self._address = address
 
@@ -105,7 +109,7 @@ class TrainerClient:
 
     @functools.cached_property
     def _stub(self) -> "trainer_pb2_grpc.TrainerAsyncStub":
-        return trainer_pb2_grpc.TrainerStub(self._channel)
+        return trainer_pb2_grpc.TrainerStub(rpc.keyed(self._channel, self._keys))
 
     async def _call(self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
         try:

@@ -3,19 +3,31 @@
 A call holds every token so far, so any replica can continue it. Its versions never fall.
 """
 
+import copy
+import time
+import uuid
+from collections.abc import Callable
+
 from baton import wire
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
 
 
 class Call:
-    def __init__(self, request: rollout_pb2.GenerateRequest) -> None:
+    def __init__(self, request: rollout_pb2.GenerateRequest, top_logprobs: int | None = None) -> None:
+        """With `top_logprobs`, each token gets its `details`."""
+        self.id = request.request_id = request.request_id or uuid.uuid4().hex
         self.request = request
+        self.arrived_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.on_news: Callable[[], None] | None = None
+        self.details: list[rollout_pb2.TokenDetail] = []
         self.min_version = request.min_version
         self.setbacks = 0  # Attempts that a replica took and lost, since the last token.
-        self._response = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
-        self._text: list[str] = []
-        self._taken = False
+        self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
+        self.texts: list[str] = []
+        self.taken = False
+        self._top_logprobs = top_logprobs
         self._first_label: int | None = None
         self._last_label: int | None = None
 
@@ -25,58 +37,62 @@ class Call:
 
     @property
     def has_tokens(self) -> bool:
-        return bool(self._response.token_ids)
+        return bool(self.so_far.token_ids)
 
-    def next_request(self) -> rollout_pb2.GenerateRequest:
+    def next_attempt(self, attempt_id: int) -> rollout_pb2.Attempt:
         """What a replica needs to go on from here."""
-        request = rollout_pb2.GenerateRequest()
-        request.CopyFrom(self.request)
+        attempt = rollout_pb2.Attempt(id=attempt_id, request=self.request, top_logprobs=self._top_logprobs)
+        request = attempt.request
         request.min_version = self.min_version
-        request.generated_ids.extend(self._response.token_ids)
-        if self._response.prompt_ids and not request.prompt_ids:
-            request.ClearField("prompt")
-            request.ClearField("messages")
-            request.prompt_ids.extend(self._response.prompt_ids)
-        return request
+        request.generated_ids.extend(self.so_far.token_ids)
+        if self.so_far.prompt_ids and not request.prompt_ids:
+            for field in ("prompt", "messages", "tools_json", "chat_template_kwargs_json"):
+                request.ClearField(field)
+            request.prompt_ids.extend(self.so_far.prompt_ids)
+        return attempt
 
     def absorb(self, progress: rollout_pb2.Progress, replica: str) -> None:
         if not progress.HasField("version"):
             return
         self._last_label = wire.label_of(progress)
-        if not self._taken:
-            self._taken, self._first_label = True, self._last_label
-            self._response.prompt_ids.extend(progress.prompt_ids)
+        if not self.taken:
+            self.taken, self._first_label = True, self._last_label
+            self.so_far.prompt_ids.extend(progress.prompt_ids)
         if progress.token_ids:
             self._add_tokens(progress, replica)
-        self._text.append(progress.text)
+        self.texts.append(progress.text)
         if progress.trim:
-            self._text = ["".join(self._text)[: -progress.trim]]
+            self.texts = ["".join(self.texts)[: -progress.trim]]
+        if self.on_news:
+            self.on_news()
 
     def response(self, stop_reason: StopReason) -> rollout_pb2.GenerateResponse:
-        self._response.MergeFrom(
+        self.so_far.MergeFrom(
             rollout_pb2.GenerateResponse(
-                text="".join(self._text),
+                text="".join(self.texts),
                 stop_reason=stop_reason,
                 global_steps=self._last_label,
                 min_global_steps=self._first_label,
                 max_global_steps=self._last_label,
             )
         )
-        return self._response
+        return self.so_far
 
     def _add_tokens(self, progress: rollout_pb2.Progress, replica: str) -> None:
         self.min_version = max(self.min_version, progress.version)
+        self.first_token_at = self.first_token_at or time.monotonic()
         self.setbacks = 0
-        spans = self._response.spans
+        spans = self.so_far.spans
         source = (progress.version, replica, progress.stale_kv)
         if not spans or (spans[-1].version, spans[-1].replica, spans[-1].stale_kv) != source:
             spans.add(
-                start=len(self._response.token_ids),
+                start=len(self.so_far.token_ids),
                 version=progress.version,
                 global_steps=self._last_label,
                 replica=replica,
                 stale_kv=progress.stale_kv,
             )
-        self._response.token_ids.extend(progress.token_ids)
-        self._response.log_probs.extend(progress.log_probs)
-        spans[-1].end = len(self._response.token_ids)
+        self.so_far.token_ids.extend(progress.token_ids)
+        self.so_far.log_probs.extend(progress.log_probs)
+        self.details += map(copy.copy, progress.details)  # Or each would keep its whole frame alive.
+        spans[-1].end = len(self.so_far.token_ids)

@@ -6,12 +6,13 @@ An update, a drain and a dead replica all take the same path: `_place`.
 
 import asyncio
 import itertools
-import uuid
 from dataclasses import dataclass
 from typing import Protocol
 
 from baton.errors import BatonError, Code
+from baton.serving import call_log
 from baton.serving.call import Call
+from baton.serving.waiting import Line, Waiting
 from baton.timeouts import timeouts
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
@@ -19,6 +20,8 @@ from baton.v1.rollout_pb2 import Progress
 
 # A request that takes down every replica it meets must not go round for ever.
 MAX_SETBACKS = 8
+
+Result = asyncio.Future[rollout_pb2.GenerateResponse]
 
 
 class Backend(Protocol):
@@ -36,6 +39,9 @@ class Router(Protocol):
     def choose(self, call: Call) -> Backend | None:
         """A replica at `call.min_version` or later; None to wait for one. Raises BatonError to refuse."""
 
+    def has_replica(self, call: Call) -> bool:
+        """Whether the call lacks nothing but room."""
+
     def explain_wait(self) -> str:
         """Why no replica can be chosen."""
 
@@ -43,7 +49,7 @@ class Router(Protocol):
 @dataclass(eq=False)
 class _Flight:
     call: Call
-    result: "asyncio.Future[rollout_pb2.GenerateResponse]"
+    result: Result
     backend: Backend | None = None
     attempt: int = 0
     taken: bool = False
@@ -55,24 +61,36 @@ class Dispatcher:
         self._loop = loop or asyncio.get_running_loop()
         self._flights: dict[str, _Flight] = {}
         self._attempts: dict[int, _Flight] = {}
-        self._waiting: dict[_Flight, asyncio.TimerHandle] = {}
+        self._waiting = Waiting(self._loop, self._give_up)
         self._attempt_ids = itertools.count(1)
+
+    @property
+    def open_calls(self) -> int:
+        return len(self._flights)
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
 
     async def generate(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
         """Cancelling this stops the generation."""
-        result = self.submit(request)
+        result = self.submit(Call(request))
         try:
             return await asyncio.shield(result)
         finally:
             if not result.done():
                 self.abort(request.request_id)
 
-    def submit(self, request: rollout_pb2.GenerateRequest) -> "asyncio.Future[rollout_pb2.GenerateResponse]":
-        request.request_id = request.request_id or uuid.uuid4().hex
-        if request.request_id in self._flights:
-            raise BatonError(f"request_id {request.request_id!r} is already in flight", Code.DUPLICATE_REQUEST)
-        flight = self._flights[request.request_id] = _Flight(Call(request), self._loop.create_future())
-        self._place(flight)
+    def submit(self, call: Call) -> Result:
+        if call.id in self._flights:
+            raise BatonError(f"request_id {call.id!r} is already in flight", Code.DUPLICATE_REQUEST)
+        flight = self._flights[call.id] = _Flight(call, self._loop.create_future())
+        if self._waiting.head or not self._try(flight):
+            if self._waiting.is_full:
+                message = f"the queue is full, with {self.queued} requests; try again later"
+                self._finish(flight, BatonError(message, Code.OVERLOADED))
+            else:
+                self._wait(flight)
         return flight.result
 
     def abort(self, request_id: str) -> bool:
@@ -82,10 +100,11 @@ class Dispatcher:
         if flight.backend is not None:
             flight.backend.cancel(flight.attempt)
         self._finish(flight, "aborted")
+        self.on_room()
         return True
 
     def abort_all(self) -> None:
-        for request_id in list(self._flights):
+        for request_id in reversed(list(self._flights)):
             self.abort(request_id)
 
     def fail_all(self, error: BatonError) -> None:
@@ -107,19 +126,30 @@ class Dispatcher:
             case Progress.INVALID:
                 self._finish(flight, BatonError(progress.error, Code.INVALID_REQUEST))
             case Progress.INTERRUPTED if flight.call.resumes:
+                call_log.resumed(flight.call, "update", f"an update interrupted it on {flight.backend.id}")
                 self._place(flight)
             case Progress.INTERRUPTED:
                 self._finish(flight, "aborted")
             case Progress.HANDED_BACK:
                 self._fail_over(flight, progress.error)
 
+    def on_room(self) -> None:
+        """Starts waiting calls, in their order, until the replicas are full again."""
+        while call := self._waiting.head:
+            if not self._try(self._flights[call.id]):
+                if self._router.has_replica(call):
+                    return
+                self._waiting.put(call, Line.STRANDED)
+
     def on_backend_lost(self, backend: Backend, cause: str) -> None:
         for flight in [flight for flight in self._attempts.values() if flight.backend is backend]:
             self._fail_over(flight, cause)
+        self.on_backends_changed()
 
     def on_backends_changed(self) -> None:
-        for flight in list(self._waiting):
-            self._place(flight)
+        for call in self._waiting.by_arrival():
+            self._wait(self._flights[call.id])
+        self.on_room()
 
     def _fail_over(self, flight: _Flight, cause: str) -> None:
         flight.call.setbacks += flight.taken
@@ -129,33 +159,49 @@ class Dispatcher:
             message = f"the request was lost {MAX_SETBACKS} times without a token; the last time: {cause}"
             self._finish(flight, BatonError(message, Code.NO_REPLICA))
         else:
+            call_log.resumed(flight.call, "failover", cause)
             self._place(flight)
 
     def _place(self, flight: _Flight) -> None:
+        """For a call that has been on a replica. It is never refused for a full queue."""
         self._end_attempt(flight)
+        if not self._try(flight):
+            self._wait(flight)
+
+    def _try(self, flight: _Flight) -> bool:
+        """False if it must wait."""
         try:
             backend = self._router.choose(flight.call)
         except BatonError as refusal:
             self._finish(flight, refusal)
-            return
+            return True
         if backend is None:
-            if flight not in self._waiting:
-                self._waiting[flight] = self._loop.call_later(timeouts().replica_wait, self._give_up, flight)
-            return
-        self._end_wait(flight)
+            return False
+        self._waiting.discard(flight.call)
         flight.backend, flight.attempt = backend, next(self._attempt_ids)
         self._attempts[flight.attempt] = flight
-        backend.start(rollout_pb2.Attempt(id=flight.attempt, request=flight.call.next_request()))
+        backend.start(flight.call.next_attempt(flight.attempt))
+        return True
 
-    def _give_up(self, flight: _Flight) -> None:
-        wanted = f"no replica could serve version {flight.call.min_version} or later"
-        message = f"{wanted} within {timeouts().replica_wait:g} s: {self._router.explain_wait()}"
-        self._finish(flight, BatonError(message, Code.NO_REPLICA))
+    def _wait(self, flight: _Flight) -> None:
+        line = Line.RESUMED if flight.attempt or flight.call.request.generated_ids else Line.NEW
+        self._waiting.put(flight.call, line if self._router.has_replica(flight.call) else Line.STRANDED)
+
+    def _give_up(self, call: Call, line: Line) -> None:
+        if line is Line.STRANDED:
+            wanted = f"no replica could serve version {call.min_version} or later"
+            error = BatonError(
+                f"{wanted} within {timeouts().replica_wait:g} s: {self._router.explain_wait()}", Code.NO_REPLICA
+            )
+        else:
+            error = BatonError(f"every replica was full for {timeouts().queue:g} s", Code.OVERLOADED)
+        self._finish(self._flights[call.id], error)
 
     def _finish(self, flight: _Flight, outcome: StopReason | BatonError) -> None:
         self._end_attempt(flight)
-        self._end_wait(flight)
-        del self._flights[flight.call.request.request_id]
+        self._waiting.discard(flight.call)
+        del self._flights[flight.call.id]
+        call_log.ended(flight.call, outcome)
         if isinstance(outcome, BatonError):
             flight.result.set_exception(outcome)
         else:
@@ -164,7 +210,3 @@ class Dispatcher:
     def _end_attempt(self, flight: _Flight) -> None:
         self._attempts.pop(flight.attempt, None)
         flight.backend, flight.taken = None, False
-
-    def _end_wait(self, flight: _Flight) -> None:
-        if timer := self._waiting.pop(flight, None):
-            timer.cancel()

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from baton import rpc, wire
 from baton.errors import BatonError, Code
+from baton.limits import limits
 from baton.serving.dispatcher import Dispatcher
 from baton.v1 import common_pb2, rollout_pb2
 
@@ -28,6 +29,7 @@ class RolloutService:
 
     @rpc.unary
     async def Generate(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
+        limits().check_body(request.ByteSize())
         wire.decode_request(request)  # Refuses a malformed request without waiting for a replica.
         return await self._front.dispatcher.generate(request)
 

@@ -1,94 +1,98 @@
-"""The HTTP routes, the same on a balancer and on a replica."""
+"""The HTTP routes that every service has, and those that a balancer and a replica share."""
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 
-from baton import tasks, wire
-from baton.errors import BatonError, Code, describe_invalid
-from baton.request import GenerateRequest, Text
+from baton import wire
+from baton.access import Scope
+from baton.errors import BatonError, Code
+from baton.request import Closed, GenerateRequest, Name
+from baton.serving import metrics
+from baton.serving.call import Call
+from baton.serving.feed import Piece
 from baton.serving.front import Front
+from baton.serving.gate import Gate, scope_of_path
+from baton.serving.http_errors import ErrorBody, report_errors
+from baton.serving.replies import reply
 from baton.types import Generation
 
-_STATUS = {Code.INVALID_REQUEST: 400, Code.DUPLICATE_REQUEST: 409, Code.INTERNAL: 500}
-_CLIENT_CLOSED_REQUEST = 499
+STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
-class AbortRequest(BaseModel, extra="forbid"):
-    request_id: Text
+class AbortRequest(Closed):
+    request_id: Name
 
 
-def create_app(front: Front, title: str) -> FastAPI:
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for path, operations in schema["paths"].items():
+            for operation in operations.values():
+                operation["security"] = [] if scope_of_path(path) is Scope.OPEN else [{"key": []}]
+        return schema
+
+
+def service_app(title: str, gauges: metrics.Gauges, obstacle: Callable[[], str | None] = lambda: None) -> FastAPI:
+    """`/health` and `/metrics`. `obstacle` says why the service cannot serve, if it cannot."""
     # The interactive docs pages load scripts from a CDN, so they stay off.
-    app = FastAPI(title=title, docs_url=None, redoc_url=None)
-    app.add_middleware(_BodiesAreJson)
-    _report_errors(app)
+    errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}}
+    app = _App(title=title, docs_url=None, redoc_url=None, redirect_slashes=False, responses=errors)
+    app.add_middleware(Gate)
+    report_errors(app)
 
-    @app.post("/generate", response_model=Generation)
-    async def generate(body: GenerateRequest, request: Request) -> JSONResponse:
-        async def respond() -> JSONResponse:
-            return JSONResponse(wire.to_dict(await front.dispatcher.generate(wire.encode_request(body))))
+    @app.get("/health")
+    async def health() -> JSONResponse:
+        if cause := obstacle():
+            raise BatonError(cause, Code.NO_REPLICA)
+        return JSONResponse({"status": "serving"})
 
-        return await tasks.race(respond(), _disconnection(request))
+    @app.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
+    async def scrape() -> Response:
+        return Response(metrics.exposition(gauges), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app
+
+
+def generation_app(front: Front, title: str) -> FastAPI:
+    def gauges() -> Iterator[Metric]:
+        yield from metrics.fleet_gauges(front.fleet_status())
+        yield metrics.gauge("baton_open_requests", "Requests that callers wait for.", front.dispatcher.open_calls)
+        yield metrics.gauge("baton_queued_requests", "Those that no replica has yet.", front.dispatcher.queued)
+
+    app = service_app(title, gauges, lambda: None if front.can_serve() else front.explain_wait())
+
+    @app.post("/generate", response_model=Generation, responses=STREAMS)
+    async def generate(body: GenerateRequest, request: Request) -> Response:
+        return await reply(request, front.dispatcher, [Call(wire.encode_request(body))], _Native(), body.stream)
 
     @app.post("/abort")
     async def abort(body: AbortRequest) -> JSONResponse:
         return JSONResponse({"request_id": body.request_id, "aborted": front.dispatcher.abort(body.request_id)})
 
-    @app.get("/health")
-    async def health() -> JSONResponse:
-        if not front.can_serve():
-            raise BatonError(front.explain_wait(), Code.NO_REPLICA)
-        return JSONResponse({"status": "serving"})
-
     @app.get("/status")
     async def status() -> JSONResponse:
-        return JSONResponse(wire.to_dict(front.fleet_status()))
+        return JSONResponse(wire.to_dict(front.fleet_status()) | {"queued": front.dispatcher.queued})
 
     return app
 
 
-async def _disconnection(request: Request) -> JSONResponse:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    return JSONResponse(None, _CLIENT_CLOSED_REQUEST)
+class _Native:
+    """An event has the fields of a response, for its own tokens. Only the last has a `stop_reason`."""
 
+    def whole(self, pieces: Sequence[Piece]) -> Any:
+        return wire.to_dict(pieces[0].call.so_far)
 
-def _error(status: int, code: str, message: str) -> JSONResponse:
-    text = message.encode(errors="backslashreplace").decode()  # It may quote a key that is not valid text.
-    headers = {"Retry-After": "1"} if status == 503 else None
-    return JSONResponse({"error": {"code": code, "message": text}}, status, headers)
+    def events(self, index: int, piece: Piece) -> Iterable[Any]:
+        event = wire.to_dict(piece.call.so_far) if piece.is_last else {"request_id": piece.call.id, "stop_reason": None}
+        spans = [wire.to_dict(span) for span in piece.spans]
+        return [
+            event | {"token_ids": piece.token_ids, "log_probs": piece.log_probs, "text": piece.text, "spans": spans}
+        ]
 
-
-def _report_errors(app: FastAPI) -> None:
-    @app.exception_handler(BatonError)
-    async def failed(_: Request, error: BatonError) -> JSONResponse:
-        return _error(_STATUS.get(error.code, 503), error.code, str(error))
-
-    @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
-        problems = [{**problem, "loc": problem["loc"][1:] or ("body",)} for problem in error.errors()]
-        if problems[0]["type"] == "json_invalid":
-            return _error(400, Code.INVALID_REQUEST, f"the body is not JSON: {problems[0]['ctx']['error']}")
-        return _error(400, Code.INVALID_REQUEST, describe_invalid(problems))
-
-    @app.exception_handler(HTTPException)
-    async def unroutable(request: Request, error: HTTPException) -> JSONResponse:
-        message = f"{request.method} {request.url.path}: {error.detail}"
-        return _error(error.status_code, Code.INVALID_REQUEST, message)
-
-
-class _BodiesAreJson:
-    """`curl -d` labels its body as a form. Browsers, which send Origin, get no such favour."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and all(name != b"origin" for name, _ in scope["headers"]):
-            others = [header for header in scope["headers"] if header[0] != b"content-type"]
-            scope["headers"] = [*others, (b"content-type", b"application/json")]
-        await self._app(scope, receive, send)
+    def closing_events(self) -> Iterable[Any]:
+        return ()

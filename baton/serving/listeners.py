@@ -12,7 +12,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from starlette.types import ASGIApp
 
-from baton import addresses, rpc, tasks
+from baton import addresses, rpc, tasks, tls
+from baton.access import Keys, scope_of_rpc
+from baton.errors import BatonError
 
 _GRACE_SECONDS = 2
 _HEALTH_REFRESH_SECONDS = 0.2
@@ -24,7 +26,8 @@ async def grpc_listener(
 ) -> AsyncIterator[str]:
     """Serves `baton.v1` services, given by name, with health and reflection. Yields the bound address."""
     addresses.listen(address).close()  # gRPC does not say why a bind failed.
-    server = grpc.aio.server(options=rpc.options())
+    keys, credentials = Keys.from_environment(), tls.server_credentials()
+    server = grpc.aio.server(options=rpc.options(), interceptors=[_KeyCheck(keys)] if keys != Keys() else [])
     for name, servicer in servicers.items():
         stubs = importlib.import_module(f"baton.v1.{name.lower()}_pb2_grpc")
         getattr(stubs, f"add_{name}Servicer_to_server")(servicer, server)
@@ -32,13 +35,31 @@ async def grpc_listener(
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    port = server.add_insecure_port(address)
+    port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     async with tasks.background(_report_health(checks, ["", *names], healthy)):
         await server.start()
         try:
             yield addresses.join(addresses.split(address)[0], port)
         finally:
             await server.stop(_GRACE_SECONDS)
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        try:
+            self._keys.check(scope_of_rpc(handler_call_details.method), authorization.encode(errors="replace"))
+        except BatonError as error:
+            refusal = error
+
+            async def refuse(_: object, context: Any) -> Any:
+                await rpc.refuse(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)  # It fits any call, and reads no message.
+        return await continuation(handler_call_details)
 
 
 async def _report_health(checks: Any, names: list[str], healthy: Callable[[], bool]) -> None:
@@ -54,8 +75,13 @@ async def _report_health(checks: Any, names: list[str], healthy: Callable[[], bo
 @contextlib.asynccontextmanager
 async def http_listener(address: str, app: ASGIApp) -> AsyncIterator[str]:
     """Yields the bound address."""
+    certificate, key = tls.server_files() or (None, None)
     config = uvicorn.Config(
         app,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+        ws="none",
+        backlog=4096,
         lifespan="off",
         log_config=None,
         log_level="warning",

@@ -4,6 +4,7 @@ isort:skip_file
 Messages that several services share.
 
 A failed call carries a stable error code in the trailing metadata key `baton-code`.
+Where keys are set, a call presents one in its metadata, as `authorization: Bearer KEY`.
 """
 
 from collections import abc as _abc
@@ -52,6 +53,9 @@ class ReplicaStatus(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     DECODING_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
+    MAX_REQUESTS_FIELD_NUMBER: _builtins.int
+    LOAD_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKENS_GENERATED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """Where peers dial its gRPC listener."""
@@ -71,6 +75,12 @@ class ReplicaStatus(_message.Message):
     """How many of the requests in flight have had a token from it."""
     incarnation: _builtins.int
     """Random for each process, so that a restart under the same id and address is seen."""
+    max_requests: _builtins.int
+    """Balancers send it no more requests than this, all together."""
+    load_tokens: _builtins.int
+    """What the requests in flight weigh: their tokens so far, and some of those to come."""
+    tokens_generated: _builtins.int
+    """Since the process started."""
     def __init__(
         self,
         *,
@@ -86,10 +96,13 @@ class ReplicaStatus(_message.Message):
         model: _builtins.str = ...,
         decoding: _builtins.int = ...,
         incarnation: _builtins.int = ...,
+        max_requests: _builtins.int = ...,
+        load_tokens: _builtins.int = ...,
+        tokens_generated: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "decoding", b"decoding", "engine", b"engine", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "model", b"model", "paused", b"paused", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "decoding", b"decoding", "engine", b"engine", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

@@ -4,6 +4,7 @@ isort:skip_file
 Messages that several services share.
 
 A failed call carries a stable error code in the trailing metadata key `baton-code`.
+Where keys are set, a call presents one in its metadata, as `authorization: Bearer KEY`.
 """
 
 from collections import abc as _abc

@@ -225,3 +225,59 @@ class CommitRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CommitRequest: _TypeAlias = CommitRequest  # noqa: Y015
+
+@_typing.final
+class UpdateRecord(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    GLOBAL_STEPS_FIELD_NUMBER: _builtins.int
+    BEGAN_AT_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    global_steps: _builtins.int
+    began_at: _builtins.float
+    """In Unix seconds."""
+    error: _builtins.str
+    """Why no replica took it, if none did."""
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ReplicaOutcome]: ...
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        global_steps: _builtins.int | None = ...,
+        began_at: _builtins.float = ...,
+        error: _builtins.str = ...,
+        replicas: _abc.Iterable[_common_pb2.ReplicaOutcome] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "began_at", b"began_at", "error", b"error", "global_steps", b"global_steps", "replicas", b"replicas", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
+    _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__global_steps) -> _WhichOneofReturnType__global_steps | None: ...
+
+Global___UpdateRecord: _TypeAlias = UpdateRecord  # noqa: Y015
+
+@_typing.final
+class UpdateHistory(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UPDATES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___UpdateRecord]: ...
+    def __init__(
+        self,
+        *,
+        updates: _abc.Iterable[Global___UpdateRecord] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["updates", b"updates"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateHistory: _TypeAlias = UpdateHistory  # noqa: Y015

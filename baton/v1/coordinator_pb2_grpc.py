@@ -50,6 +50,11 @@ class CoordinatorStub:
                 request_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.FleetStatus.FromString,
                 _registered_method=True)
+        self.History = channel.unary_unary(
+                '/baton.v1.Coordinator/History',
+                request_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_coordinator__pb2.UpdateHistory.FromString,
+                _registered_method=True)
         self.Begin = channel.unary_stream(
                 '/baton.v1.Coordinator/Begin',
                 request_serializer=baton_dot_v1_dot_coordinator__pb2.BeginRequest.SerializeToString,
@@ -91,6 +96,13 @@ class CoordinatorServicer:
 
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def History(self, request, context):
+        """The latest updates that this coordinator has seen, oldest first.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -140,6 +152,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.FleetStatus.SerializeToString,
+            ),
+            'History': grpc.unary_unary_rpc_method_handler(
+                    servicer.History,
+                    request_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                    response_serializer=baton_dot_v1_dot_coordinator__pb2.UpdateHistory.SerializeToString,
             ),
             'Begin': grpc.unary_stream_rpc_method_handler(
                     servicer.Begin,
@@ -243,6 +260,33 @@ class Coordinator:
             '/baton.v1.Coordinator/Status',
             baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             baton_dot_v1_dot_common__pb2.FleetStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def History(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Coordinator/History',
+            baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            baton_dot_v1_dot_coordinator__pb2.UpdateHistory.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class CoordinatorStub:
     Watch: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.WatchRequest, _common_pb2.FleetStatus]
     """Registers a balancer or trainer. Returns when the fleet changes, or after a heartbeat interval."""
     Status: _grpc.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.FleetStatus]
+    History: _grpc.UnaryUnaryMultiCallable[_common_pb2.Empty, _coordinator_pb2.UpdateHistory]
+    """The latest updates that this coordinator has seen, oldest first."""
     Begin: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.BeginRequest, _coordinator_pb2.UpdatePlan]
     """Starts the one update that may run. Sends the plan, then stays open: if the publisher
     goes away before it commits, the update ends at once.
@@ -55,6 +57,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     Watch: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.WatchRequest, _common_pb2.FleetStatus]  # type: ignore[assignment]
     """Registers a balancer or trainer. Returns when the fleet changes, or after a heartbeat interval."""
     Status: _aio.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.FleetStatus]  # type: ignore[assignment]
+    History: _aio.UnaryUnaryMultiCallable[_common_pb2.Empty, _coordinator_pb2.UpdateHistory]  # type: ignore[assignment]
+    """The latest updates that this coordinator has seen, oldest first."""
     Begin: _aio.UnaryStreamMultiCallable[_coordinator_pb2.BeginRequest, _coordinator_pb2.UpdatePlan]  # type: ignore[assignment]
     """Starts the one update that may run. Sends the plan, then stays open: if the publisher
     goes away before it commits, the update ends at once.
@@ -88,6 +92,14 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         request: _common_pb2.Empty,
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.FleetStatus, _abc.Awaitable[_common_pb2.FleetStatus]]: ...
+
+    @_abc_1.abstractmethod
+    def History(
+        self,
+        request: _common_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.UpdateHistory, _abc.Awaitable[_coordinator_pb2.UpdateHistory]]:
+        """The latest updates that this coordinator has seen, oldest first."""
 
     @_abc_1.abstractmethod
     def Begin(

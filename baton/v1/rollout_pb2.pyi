@@ -98,19 +98,43 @@ class ChatMessage(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    REASONING_CONTENT_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_JSON_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     content: _builtins.str
+    name: _builtins.str
+    reasoning_content: _builtins.str
+    tool_calls_json: _builtins.str
+    """A JSON list, as the chat template takes it."""
+    tool_call_id: _builtins.str
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
+        name: _builtins.str | None = ...,
+        reasoning_content: _builtins.str | None = ...,
+        tool_calls_json: _builtins.str = ...,
+        tool_call_id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning_content", b"_reasoning_content", "_tool_call_id", b"_tool_call_id", "name", b"name", "reasoning_content", b"reasoning_content", "tool_call_id", b"tool_call_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning_content", b"_reasoning_content", "_tool_call_id", b"_tool_call_id", "content", b"content", "name", b"name", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls_json", b"tool_calls_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
+    _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
+    _WhichOneofReturnType__reasoning_content: _TypeAlias = _typing.Literal["reasoning_content"]  # noqa: Y015
+    _WhichOneofArgType__reasoning_content: _TypeAlias = _typing.Literal["_reasoning_content", b"_reasoning_content"]  # noqa: Y015
+    _WhichOneofReturnType__tool_call_id: _TypeAlias = _typing.Literal["tool_call_id"]  # noqa: Y015
+    _WhichOneofArgType__tool_call_id: _TypeAlias = _typing.Literal["_tool_call_id", b"_tool_call_id"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__name) -> _WhichOneofReturnType__name | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning_content) -> _WhichOneofReturnType__reasoning_content | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_call_id) -> _WhichOneofReturnType__tool_call_id | None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
 
@@ -128,6 +152,8 @@ class GenerateRequest(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     MIN_VERSION_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    TOOLS_JSON_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Optional. A duplicate in flight is refused."""
     session_id: _builtins.str
@@ -137,6 +163,9 @@ class GenerateRequest(_message.Message):
     """Default true. False: an interruption ends the response as "aborted"."""
     min_version: _builtins.int
     """No token comes from an older version."""
+    tools_json: _builtins.str
+    """For the chat template: a JSON list of tools, and a JSON object of its other arguments."""
+    chat_template_kwargs_json: _builtins.str
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Exactly one of the next three."""
@@ -166,10 +195,12 @@ class GenerateRequest(_message.Message):
         resume: _builtins.bool | None = ...,
         min_version: _builtins.int = ...,
         images: _abc.Iterable[_builtins.bytes] | None = ...,
+        tools_json: _builtins.str = ...,
+        chat_template_kwargs_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "resume", b"resume", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "generated_ids", b"generated_ids", "images", b"images", "messages", b"messages", "min_version", b"min_version", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resume", b"resume", "sampling_params", b"sampling_params", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "chat_template_kwargs_json", b"chat_template_kwargs_json", "generated_ids", b"generated_ids", "images", b"images", "messages", b"messages", "min_version", b"min_version", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resume", b"resume", "sampling_params", b"sampling_params", "session_id", b"session_id", "tools_json", b"tools_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__resume: _TypeAlias = _typing.Literal["resume"]  # noqa: Y015
     _WhichOneofArgType__resume: _TypeAlias = _typing.Literal["_resume", b"_resume"]  # noqa: Y015
@@ -332,8 +363,11 @@ class Attempt(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Never reused on a stream."""
+    top_logprobs: _builtins.int
+    """If set, each token comes with its `details`, which list this many of the likeliest tokens."""
     @_builtins.property
     def request(self) -> Global___GenerateRequest: ...
     def __init__(
@@ -341,14 +375,44 @@ class Attempt(_message.Message):
         *,
         id: _builtins.int = ...,
         request: Global___GenerateRequest | None = ...,
+        top_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "id", b"id", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
+
+Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
+
+@_typing.final
+class TokenDetail(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PIECE_FIELD_NUMBER: _builtins.int
+    LOG_PROB_FIELD_NUMBER: _builtins.int
+    LIKELIEST_FIELD_NUMBER: _builtins.int
+    piece: _builtins.bytes
+    """The token's own bytes, which need not be whole characters."""
+    log_prob: _builtins.float
+    @_builtins.property
+    def likeliest(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenDetail]: ...
+    def __init__(
+        self,
+        *,
+        piece: _builtins.bytes = ...,
+        log_prob: _builtins.float = ...,
+        likeliest: _abc.Iterable[Global___TokenDetail] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["likeliest", b"likeliest", "log_prob", b"log_prob", "piece", b"piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
+Global___TokenDetail: _TypeAlias = TokenDetail  # noqa: Y015
 
 @_typing.final
 class BalancerFrame(_message.Message):
@@ -420,6 +484,7 @@ class Progress(_message.Message):
     PROMPT_IDS_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     version: _builtins.int
     """Unset if the replica never took the attempt."""
@@ -439,6 +504,8 @@ class Progress(_message.Message):
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Sent once, if the replica tokenized the prompt."""
 
+    @_builtins.property
+    def details(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenDetail]: ...
     def __init__(
         self,
         *,
@@ -453,10 +520,11 @@ class Progress(_message.Message):
         prompt_ids: _abc.Iterable[_builtins.int] | None = ...,
         end: Global___Progress.End.ValueType = ...,
         error: _builtins.str = ...,
+        details: _abc.Iterable[Global___TokenDetail] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "global_steps", b"global_steps", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "end", b"end", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "details", b"details", "end", b"end", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015
@@ -477,6 +545,11 @@ class ReplicaFrame(_message.Message):
 
     STATUS_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    OTHER_REQUESTS_FIELD_NUMBER: _builtins.int
+    OTHER_TOKENS_FIELD_NUMBER: _builtins.int
+    other_requests: _builtins.int
+    """The part of its load that did not come by this stream."""
+    other_tokens: _builtins.int
     @_builtins.property
     def status(self) -> _common_pb2.ReplicaStatus: ...
     @_builtins.property
@@ -486,10 +559,12 @@ class ReplicaFrame(_message.Message):
         *,
         status: _common_pb2.ReplicaStatus | None = ...,
         progress: _abc.Iterable[Global___Progress] | None = ...,
+        other_requests: _builtins.int = ...,
+        other_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["other_requests", b"other_requests", "other_tokens", b"other_tokens", "progress", b"progress", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -80,6 +80,11 @@ class TrainerStub:
                 request_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_trainer__pb2.TrainerInfo.FromString,
                 _registered_method=True)
+        self.Claim = channel.unary_stream(
+                '/baton.v1.Trainer/Claim',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.ClaimRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_trainer__pb2.TrainerInfo.FromString,
+                _registered_method=True)
 
 
 class TrainerServicer:
@@ -144,6 +149,14 @@ class TrainerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Claim(self, request, context):
+        """How `baton train` takes over a running trainer: it starts afresh with the run's settings, sends one
+        message, and is the run's until the call ends. A second claim meanwhile is `busy`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TrainerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -190,6 +203,11 @@ def add_TrainerServicer_to_server(servicer, server):
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
                     request_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                    response_serializer=baton_dot_v1_dot_trainer__pb2.TrainerInfo.SerializeToString,
+            ),
+            'Claim': grpc.unary_stream_rpc_method_handler(
+                    servicer.Claim,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.ClaimRequest.FromString,
                     response_serializer=baton_dot_v1_dot_trainer__pb2.TrainerInfo.SerializeToString,
             ),
     }
@@ -435,6 +453,33 @@ class Trainer:
             target,
             '/baton.v1.Trainer/Describe',
             baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            baton_dot_v1_dot_trainer__pb2.TrainerInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Claim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.v1.Trainer/Claim',
+            baton_dot_v1_dot_trainer__pb2.ClaimRequest.SerializeToString,
             baton_dot_v1_dot_trainer__pb2.TrainerInfo.FromString,
             options,
             channel_credentials,

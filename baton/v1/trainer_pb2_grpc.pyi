@@ -51,6 +51,10 @@ class TrainerStub:
     """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder."""
     LoadCheckpoint: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]
     Describe: _grpc.UnaryUnaryMultiCallable[_common_pb2.Empty, _trainer_pb2.TrainerInfo]
+    Claim: _grpc.UnaryStreamMultiCallable[_trainer_pb2.ClaimRequest, _trainer_pb2.TrainerInfo]
+    """How `baton train` takes over a running trainer: it starts afresh with the run's settings, sends one
+    message, and is the run's until the call ends. A second claim meanwhile is `busy`.
+    """
 
 @_typing.type_check_only
 class TrainerAsyncStub(TrainerStub):
@@ -69,6 +73,10 @@ class TrainerAsyncStub(TrainerStub):
     """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder."""
     LoadCheckpoint: _aio.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]  # type: ignore[assignment]
     Describe: _aio.UnaryUnaryMultiCallable[_common_pb2.Empty, _trainer_pb2.TrainerInfo]  # type: ignore[assignment]
+    Claim: _aio.UnaryStreamMultiCallable[_trainer_pb2.ClaimRequest, _trainer_pb2.TrainerInfo]  # type: ignore[assignment]
+    """How `baton train` takes over a running trainer: it starts afresh with the run's settings, sends one
+    message, and is the run's until the call ends. A second claim meanwhile is `busy`.
+    """
 
 class TrainerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -138,5 +146,15 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         request: _common_pb2.Empty,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.TrainerInfo, _abc.Awaitable[_trainer_pb2.TrainerInfo]]: ...
+
+    @_abc_1.abstractmethod
+    def Claim(
+        self,
+        request: _trainer_pb2.ClaimRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_trainer_pb2.TrainerInfo], _abc.AsyncIterator[_trainer_pb2.TrainerInfo]]:
+        """How `baton train` takes over a running trainer: it starts afresh with the run's settings, sends one
+        message, and is the run's until the call ends. A second claim meanwhile is `busy`.
+        """
 
 def add_TrainerServicer_to_server(servicer: TrainerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,14 +7,16 @@ Every read is finished on every rank, even after a failure, so no rank is left i
 import logging
 import threading
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import asdict
 from typing import Self
 
 import torch
 
 from baton import addresses, wire
+from baton.access import Keys
 from baton.errors import BatonError, Code, one_line
 from baton.types import Interrupt, UpdateReport
+from baton.v1 import common_pb2
 from baton.weights import ranks
 from baton.weights.layout import align
 from baton.weights.sending import Sending
@@ -27,19 +29,21 @@ log = logging.getLogger(__name__)
 _TRIES = 3
 
 
-@dataclass(frozen=True)
-class _Read:
-    dtype: torch.dtype | None
-
-
 class WeightPublisher:
     """Sends weights to every replica of a fleet. Under `torch.distributed`, every rank makes the same calls.
 
     With `delta`, it keeps one host copy of the weights and sends only the elements that changed.
+    `key` is the control key; by default, `BATON_CONTROL_KEY`.
     """
 
     def __init__(
-        self, coordinator: str, transport: str = "auto", bucket_megabytes: float = 256, delta: bool = False
+        self,
+        coordinator: str,
+        transport: str = "auto",
+        bucket_megabytes: float = 256,
+        delta: bool = False,
+        *,
+        key: str | None = None,
     ) -> None:
         addresses.split(coordinator)
         if transport != "auto" and transport not in TRANSPORTS:
@@ -50,6 +54,7 @@ class WeightPublisher:
         self._transport = transport
         self._bucket_bytes = align(max(int(bucket_megabytes * 2**20), 1))
         self._delta = delta
+        self._keys = Keys.of_caller(key)
         self._reader = TensorReader()
         self._sending: Sending | None = None
         self._one_at_a_time = threading.Lock()
@@ -80,29 +85,29 @@ class WeightPublisher:
             try:
                 report = self._lead(model, global_steps, interrupt)
             except Exception as error:
-                ranks.from_leader(_shareable(error))
+                shared = error if isinstance(error, BatonError) else BatonError(f"rank 0 failed: {one_line(error)}")
+                ranks.from_leader({"error": str(shared), "code": shared.code})
                 raise
-            ranks.from_leader(report)
+            ranks.from_leader({"report": asdict(report)})
             return report
         finally:
             self._one_at_a_time.release()
 
     def _follow(self, model: Weights) -> UpdateReport:
-        while isinstance(order := ranks.from_leader(), _Read):
+        while "read_as" in (order := ranks.from_leader()):
             try:
-                deque(self._reader.read(model, order.dtype), maxlen=0)
+                deque(self._reader.read(model, order["read_as"] and getattr(torch, order["read_as"])), maxlen=0)
                 failure = None
             except Exception as error:
                 failure = one_line(error)
             ranks.from_all(failure)
-        if isinstance(order, BatonError):
-            raise order
-        assert isinstance(order, UpdateReport)
-        return order
+        if "error" in order:
+            raise BatonError(order["error"], Code(order["code"]))
+        return wire.decode_report(common_pb2.UpdateReport(**order["report"]))
 
     def _lead(self, model: Weights, global_steps: int | None, interrupt: str) -> UpdateReport:
         if self._sending is None:
-            self._sending = Sending(self._coordinator, self._bucket_bytes, self._delta)
+            self._sending = Sending(self._coordinator, self._bucket_bytes, self._delta, self._keys)
         sending, failure = self._sending, None
         for tries_left in reversed(range(_TRIES)):
             # If two groups failed, the fault may be the collective's own.
@@ -127,8 +132,9 @@ class WeightPublisher:
         raise failure
 
     def _stage(self, sending: Sending, session: UpdateSession, model: Weights) -> None:
-        ranks.from_leader(_Read(sending.served_dtype))
-        tensors = self._reader.read(model, sending.served_dtype)
+        dtype = sending.served_dtype
+        ranks.from_leader({"read_as": dtype and str(dtype).removeprefix("torch.")})
+        tensors = self._reader.read(model, dtype)
         try:
             sending.stage(session, tensors)
         except Exception:
@@ -141,7 +147,3 @@ class WeightPublisher:
         for rank, failure in enumerate(ranks.from_all(None)):
             if failure is not None:
                 raise BatonError(f"stage: rank {rank} could not read the weights: {failure}", Code.REFUSED)
-
-
-def _shareable(error: Exception) -> BatonError:
-    return error if isinstance(error, BatonError) else BatonError(f"rank 0 failed: {one_line(error)}")

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from baton import rpc
+from baton.access import Keys
 from baton.errors import BatonError, Code, one_line
 from baton.v1 import weights_pb2, weights_pb2_grpc
 
@@ -17,7 +18,8 @@ RequestFor = Callable[[weights_pb2.Receiver], Any]
 class Receivers:
     """Keeps its channels from one update to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
         self.version = 0
         self.live: list[weights_pb2.Receiver] = []
         self.dropped: dict[str, str] = {}
@@ -104,7 +106,7 @@ class Receivers:
         return [(each, self._method(each, method).future(request_for(each), timeout=timeout)) for each in self.live]
 
     def _method(self, receiver: weights_pb2.Receiver, method: str) -> Any:
-        return getattr(weights_pb2_grpc.WeightsStub(self._channels[receiver.address]), method)
+        return getattr(weights_pb2_grpc.WeightsStub(rpc.keyed(self._channels[receiver.address], self._keys)), method)
 
     def _drop(self, receiver: weights_pb2.Receiver, error: grpc.RpcError) -> None:
         self.live.remove(receiver)

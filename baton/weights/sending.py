@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from baton import rpc
+from baton.access import Keys
 from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
@@ -20,12 +21,13 @@ from baton.weights.transports import TRANSPORTS, Sender, auto_transport, nccl_ob
 class Sending:
     """Holds what is worth keeping between updates: channels, the group, the layout and the delta base."""
 
-    def __init__(self, coordinator: str, bucket_bytes: int, delta: bool) -> None:
+    def __init__(self, coordinator: str, bucket_bytes: int, delta: bool, keys: Keys) -> None:
         self._address = coordinator
         self._channel = rpc.blocking_channel(coordinator)
+        self._keys = keys
         self._bucket_bytes = bucket_bytes
         self._delta = delta
-        self._receivers = Receivers()
+        self._receivers = Receivers(keys)
         self._senders: dict[str, Sender] = {}
         self._layout = Layout([])
         self._base: DeltaBase | None = None
@@ -49,7 +51,7 @@ class Sending:
         """A retry leaves out the replicas that earlier tries found dead."""
         if not retry:
             self._receivers.dropped.clear()
-        session = UpdateSession(self._channel, self._address, self._receivers.dropped)
+        session = UpdateSession(rpc.keyed(self._channel, self._keys), self._address, self._receivers.dropped)
         self._receivers.dropped.update({each.id: each.error for each in session.plan.absent})
         self._receivers.start(session.plan.version, session.plan.receivers)
         return session

@@ -25,7 +25,9 @@ class UpdateSession:
         self._committed = False
         try:
             self._stub.Status(common_pb2.Empty(), wait_for_ready=True, timeout=timeouts().reconnect)
-        except grpc.RpcError:
+        except grpc.RpcError as rpc_error:
+            if not (error := rpc.to_baton_error(rpc_error, self._peer)).retryable:
+                raise error from None
             message = f"begin: no coordinator answered at {address} within {timeouts().reconnect:g} s"
             raise BatonError(message, Code.UNREACHABLE) from None
         self._begin: Any = self._stub.Begin(coordinator_pb2.BeginRequest(exclude=exclude))

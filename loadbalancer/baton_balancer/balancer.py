@@ -36,8 +36,16 @@ class Balancer:
 
     def choose(self, call: Call) -> Link | None:
         call.min_version = max(call.min_version, self._floor)
-        candidates = [link for link in self._links if link.serves(call.min_version)]
-        return self._routing.pick(candidates, call.request.session_id) if candidates else None
+        candidates = [link for link in self._links if link.serves(call.min_version) and link.room > 0]
+        return self._routing.pick(candidates, call.request) if candidates else None
+
+    def has_replica(self, call: Call) -> bool:
+        call.min_version = max(call.min_version, self._floor)
+        return any(link.serves(call.min_version) for link in self._links)
+
+    @property
+    def model(self) -> str:
+        return next((link.status.model for link in self._links if link.status.model), "")
 
     def can_serve(self) -> bool:
         return any(link.serves(self._floor) for link in self._links)
@@ -59,7 +67,7 @@ class Balancer:
             replicas=[link.status for link in self._links],
         )
         for replica, link in zip(status.replicas, self._links, strict=True):
-            replica.in_flight = link.load
+            replica.in_flight, replica.load_tokens = link.requests, link.tokens
         return status
 
     def _link_members(self) -> None:

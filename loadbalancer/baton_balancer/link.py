@@ -6,11 +6,13 @@ without a coordinator.
 
 import asyncio
 import logging
+from collections import deque
 from typing import Protocol
 
 import grpc
 
 from baton import rpc, tasks
+from baton.serving.load import Load
 from baton.timeouts import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2, rollout_pb2, rollout_pb2_grpc
@@ -18,9 +20,13 @@ from baton.v1 import common_pb2, rollout_pb2, rollout_pb2_grpc
 log = logging.getLogger(__name__)
 Stream = grpc.aio.StreamStreamCall[rollout_pb2.BalancerFrame, rollout_pb2.ReplicaFrame]
 
+_FRAME_BYTES = 16 << 20  # A frame is closed at this size, far below what gRPC refuses.
+
 
 class LinkListener(Protocol):
     def on_progress(self, progress: rollout_pb2.Progress) -> None: ...
+
+    def on_room(self) -> None: ...
 
     def on_backend_lost(self, backend: "Link", cause: str) -> None: ...
 
@@ -34,64 +40,90 @@ class Link:
         self.listed = True  # The coordinator knows it. An unlisted link lives until it breaks.
         self.status = common_pb2.ReplicaStatus(id=self.id, address=self.address, state=ReplicaState.STARTING)
         self._listener = listener
-        self._attempts: set[int] = set()
-        self._outbox = rollout_pb2.BalancerFrame()
+        self._own = Load()
+        self._other_requests = self._other_tokens = 0  # Those of other balancers, and of direct callers.
+        self._outbox: deque[rollout_pb2.BalancerFrame] = deque()
+        self._last_frame_bytes = 0
         self._has_mail = asyncio.Event()
         self._silent_intervals = 0
 
     @property
-    def load(self) -> int:
-        return len(self._attempts)
+    def requests(self) -> int:
+        return len(self._own) + self._other_requests
+
+    @property
+    def tokens(self) -> int:
+        return self._own.tokens + self._other_tokens
+
+    @property
+    def room(self) -> int:
+        """All of it while we have nothing there, so that other callers cannot shut us out."""
+        return self.status.max_requests - (self.requests if self._own else 0)
 
     def serves(self, min_version: int) -> bool:
         return self.status.state == ReplicaState.SERVING and self.status.version >= min_version
 
     def start(self, attempt: rollout_pb2.Attempt) -> None:
-        self._attempts.add(attempt.id)
-        self._outbox.starts.append(attempt)
-        self._has_mail.set()
+        self._own.start(attempt)
+        self._open_frame(attempt.ByteSize()).starts.append(attempt)
 
     def cancel(self, attempt_id: int) -> None:
-        self._attempts.discard(attempt_id)
-        self._outbox.cancels.append(attempt_id)
-        self._has_mail.set()
+        self._own.end(attempt_id)
+        self._open_frame(0).cancels.append(attempt_id)
+
+    def hear(self, frame: rollout_pb2.ReplicaFrame) -> None:
+        # Status first, so that a request which is handed back is not sent here again.
+        before, self.status = self.status, frame.status
+        self._other_requests, self._other_tokens = frame.other_requests, frame.other_tokens
+        for progress in frame.progress:
+            if progress.end:
+                self._own.end(progress.attempt)
+            else:
+                self._own.grow(progress.attempt, len(progress.token_ids))
+            self._listener.on_progress(progress)
+        if (before.state, before.version) != (self.status.state, self.status.version):
+            self._listener.on_backends_changed()
+        self._listener.on_room()
 
     async def run(self) -> None:
         """Keeps the stream open for as long as the replica is a member."""
         async with rpc.channel(self.address) as channel:
-            stub = rollout_pb2_grpc.RolloutStub(channel)
+            stub = rollout_pb2_grpc.RolloutStub(rpc.keyed(channel))
             while self.listed:
                 stream = stub.Stream()
                 try:
                     cause = await tasks.race(self._read(stream), self._write(stream), self._watch_silence())
-                except (grpc.RpcError, asyncio.InvalidStateError):
+                except grpc.RpcError as error:
+                    cause = str(rpc.to_baton_error(error, "it"))
+                except asyncio.InvalidStateError:
                     cause = "its connection broke"
                 finally:
                     stream.cancel()
                 self._lose(cause)
                 await asyncio.sleep(timeouts().heartbeat_interval)
 
+    def _open_frame(self, more_bytes: int) -> rollout_pb2.BalancerFrame:
+        if not self._outbox or self._last_frame_bytes > _FRAME_BYTES:
+            self._outbox.append(rollout_pb2.BalancerFrame())
+            self._last_frame_bytes = 0
+        self._last_frame_bytes += more_bytes
+        self._has_mail.set()
+        return self._outbox[-1]
+
     async def _read(self, stream: Stream) -> str:
         async for frame in stream:
             if frame.status.id != self.id:
                 return f"{frame.status.id} took its address"
             self._silent_intervals = 0
-            # Status first, so that a request which is handed back is not sent here again.
-            before, self.status = self.status, frame.status
-            for progress in frame.progress:
-                if progress.end:
-                    self._attempts.discard(progress.attempt)
-                self._listener.on_progress(progress)
-            if (before.state, before.version) != (self.status.state, self.status.version):
-                self._listener.on_backends_changed()
+            self.hear(frame)
         return "it closed the stream"
 
     async def _write(self, stream: Stream) -> str:
         while True:
             await self._has_mail.wait()
             self._has_mail.clear()
-            frame, self._outbox = self._outbox, rollout_pb2.BalancerFrame()
-            await stream.write(frame)
+            while self._outbox:
+                await stream.write(self._outbox.popleft())
 
     async def _watch_silence(self) -> str:
         self._silent_intervals = 0
@@ -101,9 +133,10 @@ class Link:
         return f"it was silent for {timeouts().heartbeat:g} s"
 
     def _lose(self, cause: str) -> None:
-        if self.status.state != ReplicaState.LOST:
-            log.warning("lost replica %s with %d requests: %s", self.id, self.load, cause)
+        if self.status.state == ReplicaState.LOST:
+            return
+        log.warning("lost replica %s with %d requests: %s", self.id, len(self._own), cause)
         self.status.state = ReplicaState.LOST
-        self._attempts.clear()
-        self._outbox.Clear()
+        self._own, self._other_requests, self._other_tokens = Load(), 0, 0
+        self._outbox.clear()
         self._listener.on_backend_lost(self, f"replica {self.id} was lost: {cause}")

@@ -1,21 +1,30 @@
 """The balancer as a service."""
 
-from baton import addresses
+from baton import addresses, tasks
 from baton.errors import BatonError, Code
 from baton.serving.announce import announce
 from baton.serving.front import RolloutService
-from baton.serving.http import create_app
+from baton.serving.http import generation_app
 from baton.serving.listeners import grpc_listener, http_listener
+from baton.tool_calls import PARSERS
 from baton_balancer.balancer import Balancer
+from baton_balancer.live import LivePage
+from baton_balancer.openai.routes import add_openai_routes
 
 
-async def serve(coordinator: str, grpc: str, http: str, advertise: str | None) -> None:
+async def serve(coordinator: str, grpc: str, http: str, advertise: str | None, tool_parser: str) -> None:
     """Serves until cancelled."""
     addresses.split(coordinator)
+    if tool_parser not in PARSERS:
+        raise ValueError(f"--tool-parser must be one of {', '.join(PARSERS)}, not {tool_parser!r}")
     balancer = Balancer()
+    app, live = generation_app(balancer, "Baton balancer"), LivePage(balancer, coordinator)
+    add_openai_routes(app, balancer, PARSERS[tool_parser])
+    live.add_routes(app)
     async with (
         grpc_listener(grpc, {"Rollout": RolloutService(balancer)}, balancer.can_serve) as grpc,
-        http_listener(http, create_app(balancer, "Baton balancer")) as http,
+        http_listener(http, app) as http,
+        tasks.background(live.sample_throughput()),
     ):
         announce("balancer", grpc=grpc, http=http)
         try:

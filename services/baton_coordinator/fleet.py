@@ -42,7 +42,7 @@ class Replica(Member):
 
     @property
     def weights(self) -> "weights_pb2_grpc.WeightsAsyncStub":
-        return weights_pb2_grpc.WeightsStub(self.channel)
+        return weights_pb2_grpc.WeightsStub(rpc.keyed(self.channel))
 
     @property
     def state(self) -> str:

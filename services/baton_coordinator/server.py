@@ -1,11 +1,16 @@
 """The coordinator as a service."""
 
 import asyncio
+from collections.abc import Iterable
+
+from prometheus_client import Metric
 
 from baton import addresses, rpc, tasks
 from baton.errors import BatonError, Code
 from baton.serving.announce import announce
-from baton.serving.listeners import grpc_listener
+from baton.serving.http import service_app
+from baton.serving.listeners import grpc_listener, http_listener
+from baton.serving.metrics import fleet_gauges
 from baton.timeouts import timeouts
 from baton.types import Interrupt
 from baton.v1 import common_pb2, coordinator_pb2
@@ -25,6 +30,9 @@ class CoordinatorService:
     async def run(self) -> None:
         asyncio.get_running_loop().call_later(timeouts().settle, self._settled.set)
         await self._fleet.count_silence()
+
+    def gauges(self) -> Iterable[Metric]:
+        return fleet_gauges(self._fleet.status())
 
     @rpc.unary
     async def Heartbeat(self, request: coordinator_pb2.HeartbeatRequest) -> coordinator_pb2.Directive:
@@ -64,6 +72,10 @@ class CoordinatorService:
         await self._settled.wait()
         return self._fleet.status()
 
+    @rpc.unary
+    async def History(self, _: common_pb2.Empty) -> coordinator_pb2.UpdateHistory:
+        return self._updates.history.latest()
+
     async def Begin(self, request: coordinator_pb2.BeginRequest, context: rpc.Context) -> None:
         async with rpc.answering(context):
             await self._settled.wait()
@@ -75,6 +87,8 @@ class CoordinatorService:
                     await asyncio.sleep(timeouts().heartbeat_interval)
             finally:
                 self._ledger.cancel(update.version)
+                if not update.committing:
+                    self._updates.history.add(update, None, [])
 
     @rpc.unary
     async def Renew(self, request: coordinator_pb2.UpdateId) -> common_pb2.Empty:
@@ -92,9 +106,12 @@ class CoordinatorService:
         return await tasks.uninterrupted(self._updates.commit(request))
 
 
-async def serve(grpc: str) -> None:
+async def serve(grpc: str, http: str) -> None:
     """Serves until cancelled."""
     service = CoordinatorService()
-    async with grpc_listener(grpc, {"Coordinator": service}) as grpc:
-        announce("coordinator", grpc=grpc)
+    async with (
+        grpc_listener(grpc, {"Coordinator": service}) as grpc,
+        http_listener(http, service_app("Baton coordinator", service.gauges)) as http,
+    ):
+        announce("coordinator", grpc=grpc, http=http)
         await service.run()

@@ -14,6 +14,7 @@ from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
 from baton_coordinator.fleet import Fleet, Replica
+from baton_coordinator.history import History
 from baton_coordinator.ledger import Ledger, Update
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 class Updates:
     def __init__(self, ledger: Ledger, fleet: Fleet) -> None:
+        self.history = History()
         self._ledger = ledger
         self._fleet = fleet
 
@@ -62,6 +64,7 @@ class Updates:
             self._ledger.end(version)
             self._fleet.note_change()
         outcomes = [outcome for outcome, _ in results]
+        self.history.add(update, wire.label_of(request.snapshot), [*outcomes, *self._absentees(request.staged)])
         failures = {code for _, code in results}
         if None not in failures:
             if Code.OUTCOME_UNKNOWN in failures:
@@ -81,6 +84,13 @@ class Updates:
             replicas=outcomes,
             unacknowledged_balancers=self._fleet.balancers_below(version),
         )
+
+    def _absentees(self, staged: Collection[str]) -> list[common_pb2.ReplicaOutcome]:
+        return [
+            common_pb2.ReplicaOutcome(id=name, outcome="failed", error=f"it took no part, and is {replica.state}")
+            for name, replica in self._fleet.replicas.items()
+            if name not in staged
+        ]
 
     async def _commit_one(
         self, replica_id: str, update: Update, request: coordinator_pb2.CommitRequest

@@ -23,6 +23,7 @@ for _group in (run_commands, fleet_commands, service_commands):
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("DO_NOT_TRACK", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model can say what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:

@@ -40,8 +40,13 @@ class ListenConfig(Section):
     balancer_grpc: str | None = None
     balancer_http: str | None = None
     trainer: str | None = None
+    # These two serve only /health and /metrics.
+    coordinator_http: str | None = None
+    trainer_http: str | None = None
+    # Allows listening beyond loopback without keys.
+    insecure: bool = False
 
-    @field_validator("*")
+    @field_validator("coordinator", "coordinator_http", "balancer_grpc", "balancer_http", "trainer", "trainer_http")
     @classmethod
     def _is_address(cls, address: str | None) -> str | None:
         return address and addresses.join(*addresses.split(address))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import fcntl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 
 from baton import RolloutClient, TrainerClient, models, tasks
@@ -12,9 +12,10 @@ from baton.clients.coordinator import fleet_status
 from baton.errors import BatonError
 from baton.timeouts import timeouts
 from baton_launcher import run_addresses
+from baton_launcher.claim import claim
 from baton_launcher.config import RunConfig
 from baton_launcher.plan import describe_plan
-from baton_launcher.stack import Stack, stack
+from baton_launcher.stack import stack
 from baton_rollout.engines import choose_engine
 from baton_trainer import loop
 from baton_trainer.checkpoints import RunCheckpoints
@@ -43,13 +44,13 @@ async def train(config: RunConfig, dry_run: bool) -> None:
         if dry_run:
             return
         with _owning(config.run_dir), tracking(config) as track:
-            async with _clients(config, trainer=True) as (services, rollouts, trainer):
+            async with _clients(config, trainer=True) as (watch, rollouts, trainer):
                 assert trainer is not None
                 environment = SingleTurn(rollouts, rewards)
                 training = loop.train(
                     lambda: loop.Run(config, train_tasks, inputs.held_out, environment, trainer, display, track)
                 )
-                await tasks.race(training, services.watch())
+                await tasks.race(training, watch())
     display.say(f"the trained model is in {config.run_dir / 'model'}")
 
 
@@ -68,7 +69,7 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
     async with stack(config) as services:
         if config.coordinator is not None:
             addresses = await services.start(trainer=True, advertise=advertise)
-            print(f"baton trainer listening: grpc={addresses.trainer}", flush=True)
+            print(f"baton trainer listening: grpc={addresses.trainer} http={addresses.trainer_http}", flush=True)
             await services.watch()
         print(f"engine: {choose_engine(config.rollout)}", flush=True)
         with _owning(config.run_dir):
@@ -83,53 +84,46 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
 @contextlib.asynccontextmanager
 async def _clients(
     config: RunConfig, trainer: bool
-) -> AsyncIterator[tuple[Stack, RolloutClient, TrainerClient | None]]:
-    """Starts whatever the fleet at `config.coordinator` lacks; without one, everything."""
+) -> AsyncIterator[tuple[Callable[[], Awaitable[None]], RolloutClient, TrainerClient | None]]:
+    """Starts whatever the fleet at `config.coordinator` lacks; without one, everything.
+
+    First comes a watch, which raises when a service is gone for good.
+    """
     async with stack(config) as services, contextlib.AsyncExitStack() as exits:
         if config.coordinator is None:
             addresses = await services.start(trainer)
             exits.enter_context(run_addresses.published(addresses, config.run_dir))
             balancers, trainers = [addresses.balancer_grpc or ""], [addresses.trainer or ""]
         else:
-            balancers, trainers = await _registered(config.coordinator)
+            balancers, trainers = await _registered(config.coordinator, trainer and config.trainer.ranks == 0)
             if trainer and not trainers:
-                if config.trainer.ranks == 0:
-                    raise ValueError(f"trainer.ranks is 0, and the fleet at {config.coordinator} has no trainer")
                 trainers = [(await services.start(trainer=True)).trainer or ""]
         rollouts = await exits.enter_async_context(RolloutClient(balancers))
         client = await exits.enter_async_context(TrainerClient(trainers[0])) if trainer else None
-        if client is not None:
-            await _require_fit(client, config)
-        yield services, rollouts, client
+        watches: list[Callable[[], Awaitable[None]]] = [services.watch]
+        if trainer:
+            watches.append(await exits.enter_async_context(claim(trainers[0], config.service_spec())))
+        yield lambda: tasks.race(*(watch() for watch in watches)), rollouts, client
 
 
-async def _registered(coordinator: str) -> tuple[list[str], list[str]]:
-    """The fleet's balancers and trainers, once it has a balancer."""
-    problem = f"the fleet at {coordinator} has no balancer"
+async def _registered(coordinator: str, needs_trainer: bool) -> tuple[list[str], list[str]]:
+    """The fleet's balancers and trainers, once it has those that are needed."""
+    problem = f"the coordinator at {coordinator} did not answer"
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeouts().reconnect):
             while True:
                 try:
-                    if (fleet := await fleet_status(coordinator)).balancers:
+                    fleet = await fleet_status(coordinator)
+                    if fleet.balancers and (fleet.trainers or not needs_trainer):
                         return list(fleet.balancers), list(fleet.trainers)
+                    lacking = "trainer, and trainer.ranks is 0" if fleet.balancers else "balancer"
+                    problem = f"the fleet at {coordinator} has no {lacking}"
                 except BatonError as error:
+                    if not error.retryable:
+                        raise
                     problem = str(error)
                 await asyncio.sleep(timeouts().heartbeat_interval)
     raise BatonError(problem)
-
-
-async def _require_fit(trainer: TrainerClient, config: RunConfig) -> None:
-    """A trainer that was already running must be the one that this config describes."""
-    found, spec = await trainer.describe(), config.service_spec()
-    wanted = {"model": spec.model, "lora_rank": spec.trainer.lora.rank}
-    for key, value in wanted.items():
-        if found[key] != value:
-            raise ValueError(f"the fleet's trainer has {key} {found[key]!r}, but the config has {value!r}")
-    for role, needed in {"reference": spec.needs_reference, "critic": spec.needs_critic}.items():
-        if needed and role not in found["roles"]:
-            raise ValueError(f"the fleet's trainer has no {role}; start it with this config")
-    if found["optimizer_steps"] and RunCheckpoints(config.run_dir).last() is None:
-        raise ValueError(f"the fleet's trainer has taken {found['optimizer_steps']} steps; restart it for a new run")
 
 
 @contextlib.contextmanager

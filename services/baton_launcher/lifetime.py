@@ -1,17 +1,21 @@
 """How a `baton` process starts and ends: logs, signals, one-line errors, and no process left behind."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import resource
 import signal
 import sys
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
+from baton.limits import limits
 from baton.process.reaper import reap_descendants_on_exit
 from baton.timeouts import timeouts
 
 ERROR_PREFIX = "baton: error: "
+_DESCRIPTORS = 1 << 17
 
 
 def run(work: Coroutine[Any, Any, None], *, spawns: bool = False, service: bool = True) -> None:
@@ -21,12 +25,15 @@ def run(work: Coroutine[Any, Any, None], *, spawns: bool = False, service: bool 
     """
     try:
         timeouts()
+        limits()
+        level = _log_level(service)
     except ValueError:
         work.close()
         raise
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("baton", "baton_balancer", "baton_coordinator", "baton_rollout", "baton_trainer"):
-        logging.getLogger(package).setLevel(logging.INFO if service else logging.WARNING)
+    for package in ("baton", "baton_balancer", "baton_coordinator", "baton_launcher", "baton_rollout", "baton_trainer"):
+        logging.getLogger(package).setLevel(level)
+    _allow_many_connections()
     if spawns:
         reap_descendants_on_exit()
     loop = asyncio.new_event_loop()
@@ -52,6 +59,20 @@ def run(work: Coroutine[Any, Any, None], *, spawns: bool = False, service: bool 
         if not received:
             raise
         leave(0 if service else 128 + received[0])
+
+
+def _log_level(service: bool) -> str:
+    level = os.environ.get("BATON_LOG_LEVEL", "").upper() or ("INFO" if service else "WARNING")
+    if level not in logging.getLevelNamesMapping():
+        raise ValueError(f"BATON_LOG_LEVEL must be debug, info, warning or error, not {level.lower()!r}")
+    return level
+
+
+def _allow_many_connections() -> None:
+    """Each open request is a descriptor, and many systems begin with a limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
 
 
 def leave(status: int) -> NoReturn:

@@ -8,6 +8,7 @@ import torch
 
 from baton import models
 from baton.weights.saved_names import SavedNames
+from baton_launcher import preflight
 from baton_launcher.config import RunConfig
 from baton_launcher.placement import SHARED_GPU_BUDGET, place
 from baton_rollout.engines import choose_engine
@@ -31,6 +32,7 @@ def describe_plan(config: RunConfig, inputs: Inputs, estimates: bool) -> Iterato
     yield f"advantage: {config.advantage.function}; loss: {config.loss.function}; max_staleness: {config.max_staleness}"
     yield f"run_dir: {config.run_dir}"
     _require_writable(config)
+    preflight.check_configured_listeners(config.listen)
     limit, wanted = models.context_length(inputs.model_config), config.rollout.max_model_len
     if limit and wanted and wanted > limit and "hf_overrides" not in config.rollout.vllm:
         raise ValueError(f"rollout.max_model_len is {wanted}, but the model has a context of {limit}")
@@ -41,7 +43,8 @@ def describe_plan(config: RunConfig, inputs: Inputs, estimates: bool) -> Iterato
     elif config.ray.address is not None:
         yield f"placement: by the Ray cluster at {config.ray.address}"
     else:
-        placement = place(config, [torch.cuda.device_count()], replicas=True, trainer=True)
+        placement = place(config, [preflight.count_gpus()], replicas=True, trainer=True)
+        preflight.check_placement(config, placement)
         yield f"placement: {'; '.join(placement.describe())}"
         yield (
             f"engine: {choose_engine(config.rollout)}"

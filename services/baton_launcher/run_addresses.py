@@ -15,6 +15,8 @@ class Addresses:
     balancer_grpc: str | None
     balancer_http: str | None
     trainer: str | None
+    coordinator_http: str | None
+    trainer_http: str | None
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Commands that take a config or a run. The config is read first, so that a mistake in it shows at once."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ import typer
 
 from baton.addresses import ANY_LOOPBACK_PORT
 from baton_launcher import lifetime
-from baton_launcher.service_commands import Advertise, Coordinator, Grpc
+from baton_launcher.service_commands import Advertise, Coordinator, Grpc, Http, Insecure
 
 commands = typer.Typer()
 
@@ -50,12 +51,16 @@ def trainer(
     coordinator: Coordinator,
     overrides: Overrides = None,
     grpc: Grpc = ANY_LOOPBACK_PORT,
+    http: Http = ANY_LOOPBACK_PORT,
     advertise: Advertise = None,
+    insecure: Insecure = False,
 ) -> None:
     """Run the trainer service."""
     from baton_launcher.config import load_config
 
-    settings = load_config(config, [*(overrides or ()), f"coordinator='{coordinator}'", f"listen.trainer='{grpc}'"])
+    flags = {"coordinator": coordinator, "listen.trainer": grpc, "listen.trainer_http": http}
+    changes = [f"{key}={json.dumps(value)}" for key, value in flags.items()] + ["listen.insecure=true"] * insecure
+    settings = load_config(config, [*(overrides or ()), *changes])
     if settings.trainer.ranks == 0:
         raise ValueError("trainer.ranks: a trainer needs at least 1")
     from baton_launcher import jobs
@@ -89,6 +94,35 @@ def export(
     output = output or run / "export" / (checkpoint.folder.name + "-adapter" * adapter)
     exporting.export(checkpoint, output, dtype, adapter)
     print(output)
+
+
+@commands.command()
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, finished or not.")],
+    output: Annotated[Path | None, typer.Option(help="Default: RUN_DIR/report.html.")] = None,
+) -> None:
+    """Write one HTML file: reward, validation, staleness, time, and sample responses."""
+    from baton_trainer.report.page import render
+
+    page, output = render(run), output or run / "report.html"
+    output.write_text(page, encoding="utf-8", errors="replace")
+    print(output)
+
+
+@commands.command()
+def doctor(
+    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="Also check that this one fits.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check GPUs, vLLM, shared memory and ports, then make a real update and test its result."""
+    from baton.process.reaper import reap_descendants_on_exit
+    from baton_launcher.config import load_config
+
+    settings = load_config(config, overrides) if config else None
+    from baton_launcher.doctor import examine
+
+    reap_descendants_on_exit()
+    raise typer.Exit(0 if examine(settings) else 1)
 
 
 @commands.command()

@@ -1,12 +1,14 @@
 """Commands that run one service. Each imports only what it runs, so the light ones load no torch."""
 
+import secrets
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from baton.access import Scope
 from baton.addresses import ANY_LOOPBACK_PORT
-from baton_launcher import lifetime
+from baton_launcher import lifetime, preflight
 
 commands = typer.Typer()
 
@@ -14,14 +16,16 @@ Coordinator = Annotated[str, typer.Option(metavar="ADDR", help="The coordinator'
 Grpc = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for gRPC. Port 0 is any free one.")]
 Http = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for HTTP. Port 0 is any free one.")]
 Advertise = Annotated[str | None, typer.Option(metavar="HOST", help="The host that peers dial.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow listening beyond loopback without keys.")]
 
 
 @commands.command()
-def coordinator(grpc: Grpc = ANY_LOOPBACK_PORT) -> None:
+def coordinator(grpc: Grpc = ANY_LOOPBACK_PORT, http: Http = ANY_LOOPBACK_PORT, insecure: Insecure = False) -> None:
     """Run the coordinator: membership and the update protocol."""
+    preflight.check_listeners([(grpc, {Scope.CONTROL}), (http, {Scope.CONTROL})], insecure)
     from baton_coordinator.server import serve
 
-    lifetime.run(serve(grpc))
+    lifetime.run(serve(grpc, http))
 
 
 @commands.command()
@@ -30,11 +34,14 @@ def balancer(
     http: Http = ANY_LOOPBACK_PORT,
     grpc: Grpc = ANY_LOOPBACK_PORT,
     advertise: Advertise = None,
+    tool_parser: Annotated[str, typer.Option(help="hermes, qwen_xml, json or pythonic.")] = "hermes",
+    insecure: Insecure = False,
 ) -> None:
-    """Run a balancer: routing, resume and failover."""
+    """Run a balancer: routing, resume, failover and the OpenAI routes."""
+    preflight.check_listeners([(grpc, {Scope.GENERATION}), (http, {Scope.GENERATION})], insecure)
     from baton_balancer.server import serve
 
-    lifetime.run(serve(coordinator, grpc, http, advertise))
+    lifetime.run(serve(coordinator, grpc, http, advertise, tool_parser))
 
 
 @commands.command()
@@ -45,7 +52,9 @@ def rollout(
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     max_model_len: Annotated[int | None, typer.Option(help="Default: the model's context.")] = None,
     default_max_tokens: Annotated[int | None, typer.Option(help="For requests without max_tokens.")] = None,
+    max_requests: Annotated[int | None, typer.Option(help="Default: the engine's batch, and 8 more.")] = None,
     tensor_parallel_size: int = 1,
+    replicas: Annotated[str, typer.Option(help="How many, or auto: one for each group of GPUs.")] = "1",
     vllm: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A vLLM option. Repeatable.")] = None,
     image_option: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the image processor. Repeatable.")
@@ -55,8 +64,10 @@ def rollout(
     http: Http = ANY_LOOPBACK_PORT,
     advertise: Advertise = None,
     replica_id: Annotated[str | None, typer.Option("--id", help="Unique in the fleet. Default: random.")] = None,
+    insecure: Insecure = False,
 ) -> None:
-    """Run one replica."""
+    """Run a replica, or several."""
+    from baton_launcher import replica_set
     from baton_launcher.overrides import parse_overrides, validated
     from baton_rollout.config import ReplicaConfig
 
@@ -65,12 +76,23 @@ def rollout(
         "dtype": dtype,
         "max_model_len": max_model_len,
         "default_max_tokens": default_max_tokens,
+        "max_requests": max_requests,
         "tensor_parallel_size": tensor_parallel_size,
         "vllm": parse_overrides(vllm or ()),
         "image_options": parse_overrides(image_option or ()),
         "store_dir": store_dir,
     }
     config = validated(ReplicaConfig, settings)
+    groups = replica_set.gpu_groups(replicas, config.gpus, preflight.count_gpus())
+    offered = [(grpc, {Scope.GENERATION, Scope.CONTROL}), (http, {Scope.GENERATION})]
+    listeners = [(replica_set.nth_address(at, index), scopes) for index in range(len(groups)) for at, scopes in offered]
+    preflight.check_listeners(listeners, insecure)
+    if len(groups) > 1:
+        peers = {"model": model, "coordinator": coordinator, "advertise": advertise}
+        flags = [f"--{name}={value}" for name, value in peers.items() if value] + ["--insecure"] * insecure
+        name = f"{replica_id or 'r-' + secrets.token_hex(3)}-"
+        lifetime.run(replica_set.serve(["rollout", *flags, *config.as_flags()], name, groups, grpc, http), spawns=True)
+        return
     from baton_rollout.server import serve
 
     serving = serve(

@@ -6,18 +6,18 @@ GPU, and stay on the launcher's node.
 
 import asyncio
 import contextlib
-import json
 import os
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
-import torch
-
 from baton import RolloutClient, addresses, tasks
+from baton.access import VARIABLES, Keys, Scope
 from baton.clients.coordinator import fleet_status
 from baton.cluster.connection import ray_connection
 from baton.errors import BatonError
 from baton.timeouts import timeouts
+from baton_launcher import preflight
 from baton_launcher.config import RunConfig
 from baton_launcher.placement import SHARED_GPU_BUDGET, Placement, place
 from baton_launcher.run_addresses import Addresses
@@ -37,14 +37,18 @@ class Stack:
     async def start(self, trainer: bool, advertise: str | None = None) -> Addresses:
         """With `config.coordinator`, joins that fleet and starts at most a trainer."""
         config = self._config
-        self._host = self._exits.enter_context(ray_connection(config.ray.address, torch.cuda.device_count()))
+        preflight.check_configured_listeners(config.listen)
+        self._host = self._exits.enter_context(ray_connection(config.ray.address, preflight.count_gpus()))
+        self._protect()
         self._exits.push_async_callback(self._stop)
         from baton.cluster.pool import ResourcePool, gpus_per_node
 
         placement = place(config, gpus_per_node(), replicas=config.coordinator is None, trainer=trainer)
+        preflight.check_placement(config, placement)
         self._pool = await ResourcePool.reserve(placement.nodes, placement.gpus)
         self._env = _worker_environment(config, placement)
-        coordinator = config.coordinator or (await self._start_front("coordinator", config.listen.coordinator))["grpc"]
+        front = {"grpc": config.coordinator} if config.coordinator else await self._start_coordinator()
+        coordinator = front["grpc"]
         parts = [asyncio.ensure_future(self._start_fleet(coordinator, placement))]
         if trainer:
             parts.append(asyncio.ensure_future(self._start_trainer(coordinator, placement, advertise)))
@@ -52,7 +56,10 @@ class Stack:
             balancer, *others = await asyncio.gather(*parts)
         finally:
             await tasks.cancel(*parts)
-        return Addresses(coordinator, balancer.get("grpc"), balancer.get("http"), others[0]["grpc"] if others else None)
+        own = others[0] if others else {}
+        return Addresses(
+            coordinator, balancer.get("grpc"), balancer.get("http"), own.get("grpc"), front.get("http"), own.get("http")
+        )
 
     async def watch(self) -> None:
         """Raises when the coordinator, the balancer or the last replica is gone for good."""
@@ -63,12 +70,33 @@ class Stack:
             if fatal:
                 raise BatonError(fatal[0])
 
+    def _protect(self) -> None:
+        """On a cluster, services must listen beyond loopback. A fleet of our own gets keys if it has none."""
+        config, listener = self._config, addresses.join(self._host, 0)
+        if config.listen.insecure or addresses.is_loopback(listener):
+            return
+        if config.coordinator is not None:
+            Keys.from_environment().require_for(listener, {Scope.CONTROL}, insecure=False)
+        elif made := {name: secrets.token_urlsafe(24) for name in VARIABLES.values() if not os.environ.get(name)}:
+            os.environ.update(made)
+            path = config.run_dir / "keys.env"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.touch(mode=0o600)
+            path.write_text("".join(f"{name}={key}\n" for name, key in made.items()))
+            print(f"this run's keys are in {path}", flush=True)
+
+    async def _start_coordinator(self) -> dict[str, str]:
+        listen = self._config.listen
+        http = listen.coordinator_http or addresses.join(self._host, 0)
+        return await self._start_front("coordinator", listen.coordinator, f"--http={http}")
+
     async def _start_fleet(self, coordinator: str, placement: Placement) -> dict[str, str]:
         config = self._config
         if config.coordinator is not None:
             return {}
         http = config.listen.balancer_http or addresses.join(self._host, 0)
-        arguments = (f"--coordinator={coordinator}", f"--http={http}")
+        arguments = (f"--coordinator={coordinator}", f"--http={http}", f"--tool-parser={config.tool_parser}")
         balancer = await self._start_front("balancer", config.listen.balancer_grpc, *arguments)
         await asyncio.gather(
             *(
@@ -91,6 +119,7 @@ class Stack:
         supervisor = Supervisor()
         self._fronts.append(lambda method: asyncio.to_thread(getattr(supervisor, method)))
         command = [role, f"--grpc={grpc or addresses.join(self._host, 0)}", *arguments]
+        command += ["--insecure"] * self._config.listen.insecure
         listeners = await tasks.in_daemon_thread(
             lambda: supervisor.start(role, command, {}, self._config.run_dir / "logs")
         )
@@ -111,15 +140,18 @@ class Stack:
         await group.on_first("start", name, command, env, self._config.run_dir / "logs", seconds=timeouts().startup)
 
     async def _start_trainer(self, coordinator: str, placement: Placement, advertise: str | None) -> dict[str, str]:
+        from baton_trainer.service.listening import trainer_service
         from baton_trainer.service.roles import Roles
-        from baton_trainer.service.server import trainer_service
 
         pools = {role: self._pool.part(places) for role, places in placement.roles.items()}
         roles = Roles(self._config.service_spec(), pools, coordinator, self._env)
-        listen = self._config.listen.trainer or addresses.join(self._host, 0)
+        listen, anywhere = self._config.listen, addresses.join(self._host, 0)
         if placement.shared:  # vLLM measures free memory as it starts, and must see it hold still.
             await _until_serving(coordinator, len(placement.replicas))
-        return {"grpc": await self._exits.enter_async_context(trainer_service(roles, coordinator, listen, advertise))}
+        service = trainer_service(
+            roles, coordinator, listen.trainer or anywhere, listen.trainer_http or anywhere, advertise
+        )
+        return await self._exits.enter_async_context(service)
 
     async def _stop(self) -> None:
         for supervisors in (self._replicas, self._fronts):
@@ -144,7 +176,7 @@ async def _until_serving(coordinator: str, count: int) -> None:
 
 
 def _worker_environment(config: RunConfig, placement: Placement) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name.startswith("BATON_") and name.endswith("_SECONDS")}
+    env = {name: value for name, value in os.environ.items() if name.startswith("BATON_") and "_OWNER_" not in name}
     if config.ray.address is None:  # Ray would give each process one thread.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(cores // placement.processes, 1)))
@@ -154,11 +186,5 @@ def _worker_environment(config: RunConfig, placement: Placement) -> dict[str, st
 def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": SHARED_GPU_BUDGET} if placement.shared else {}
-    flags = rollout.model_dump(exclude={"replicas", "vllm", "image_options"}, exclude_none=True)
-    return [
-        "rollout",
-        f"--model={config.model}",
-        *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items()),
-        *(f"--vllm={name}={json.dumps(value)}" for name, value in (budget | rollout.vllm).items()),
-        *(f"--image-option={name}={json.dumps(value)}" for name, value in config.image_options.items()),
-    ]
+    replica = rollout.model_copy(update={"vllm": budget | rollout.vllm, "image_options": config.image_options})
+    return ["rollout", f"--model={config.model}", *replica.as_flags()] + ["--insecure"] * config.listen.insecure

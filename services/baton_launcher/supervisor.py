@@ -1,5 +1,6 @@
 """One service as a child process, started again when it dies. It runs in the launcher, or as a Ray worker."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -22,6 +23,7 @@ _STOP_SECONDS = 15
 class Supervisor:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._log: Path | None = None
         self._lock = threading.Lock()
         self._stopped = False
         self._restarting = False
@@ -35,18 +37,19 @@ class Supervisor:
 
         return str(ray.util.get_node_ip_address())
 
-    def start(self, name: str, arguments: Sequence[str], env: Mapping[str, str], log_dir: Path) -> dict[str, str]:
-        """Returns the addresses of its listeners. Raises ValueError with its last words if it exits first."""
-        log_dir.mkdir(parents=True, exist_ok=True)
-        self._name, self._arguments, self._env, self._log = (name, list(arguments), env, log_dir / f"{name}.log")
+    def start(
+        self, name: str, arguments: Sequence[str], env: Mapping[str, str], log_dir: Path | None
+    ) -> dict[str, str]:
+        """Returns the addresses of its listeners. Raises ValueError with its last words if it exits first.
+
+        Without `log_dir` it shares our output, and this returns at once, with no addresses.
+        """
+        self._name, self._arguments, self._env = name, list(arguments), env
+        if log_dir is not None:
+            log_dir.mkdir(parents=True, exist_ok=True)
+            self._log = log_dir / f"{name}.log"
         process = self._spawn(0)
-        deadline = time.monotonic() + timeouts().startup
-        while not (listeners := next(filter(None, map(parse_announcement, self._lines())), None)):
-            if process.poll() is not None:
-                raise ValueError(self._last_words(process))
-            if time.monotonic() > deadline:
-                raise ValueError(f"{name} did not start within {timeouts().startup:g} s; see {self._log}")
-            time.sleep(0.05)
+        listeners = self._await_listeners(process) if self._log else {}
         if arguments[0] != "rollout":  # Its peers know it by its address. A replica registers anew.
             self._arguments += [f"--{kind}={address}" for kind, address in listeners.items()]
         threading.Thread(target=self._watch, args=(process,), daemon=True).start()
@@ -69,10 +72,20 @@ class Supervisor:
             except subprocess.TimeoutExpired:
                 process.kill()
 
+    def _await_listeners(self, process: "subprocess.Popen[bytes]") -> dict[str, str]:
+        deadline = time.monotonic() + timeouts().startup
+        while not (listeners := next(filter(None, map(parse_announcement, self._lines())), None)):
+            if process.poll() is not None:
+                raise ValueError(self._last_words(process))
+            if time.monotonic() > deadline:
+                raise ValueError(f"{self._name} did not start within {timeouts().startup:g} s; see {self._log}")
+            time.sleep(0.05)
+        return listeners
+
     def _spawn(self, restarts: int) -> "subprocess.Popen[bytes]":
         identity = [f"--id={self._name}.{restarts}" if restarts else f"--id={self._name}"]
-        with self._log.open("ab") as log:
-            self._log_start = log.tell()
+        with self._log.open("ab") if self._log else contextlib.nullcontext() as log:
+            self._log_start = log.tell() if log else 0
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "baton_launcher", *self._arguments]
                 + (identity if self._arguments[0] == "rollout" else []),
@@ -101,11 +114,14 @@ class Supervisor:
                 process = self._spawn(restarts)
 
     def _lines(self) -> list[str]:
+        assert self._log is not None
         with self._log.open("rb") as log:
             log.seek(self._log_start)
             return log.read().decode(errors="replace").split("\n")[:-1]
 
     def _last_words(self, process: "subprocess.Popen[bytes]") -> str:
+        if self._log is None:
+            return f"{self._name} exited with status {process.returncode}"
         lines = [line for line in self._lines() if line.strip()]
         errors = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
         if errors:

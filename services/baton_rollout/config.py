@@ -1,5 +1,6 @@
 """A replica's settings."""
 
+import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,8 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_model_len: PositiveInt | None = None
     default_max_tokens: PositiveInt | None = None
+    # Balancers queue the rest. Default: the engine's batch, and a few more.
+    max_requests: int | None = Field(default=None, gt=0, lt=2**31)
     tensor_parallel_size: PositiveInt = 1
     # Passed to vLLM's `AsyncEngineArgs`.
     vllm: dict[str, Any] = Field(default_factory=dict)
@@ -38,3 +41,14 @@ class ReplicaConfig(BaseModel, extra="forbid"):
         """How many one replica takes, where there are any."""
         sizes = [self.vllm_options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")]
         return int(sizes[0] * sizes[1] * sizes[2])
+
+    def as_flags(self) -> list[str]:
+        """For `baton rollout`."""
+        plain = self.model_dump(
+            include=ReplicaConfig.model_fields.keys() - {"vllm", "image_options"}, exclude_none=True
+        )
+        return [
+            *(f"--{name.replace('_', '-')}={value}" for name, value in plain.items()),
+            *(f"--vllm={name}={json.dumps(value)}" for name, value in self.vllm.items()),
+            *(f"--image-option={name}={json.dumps(value)}" for name, value in self.image_options.items()),
+        ]

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from baton import rpc, tasks
 from baton.errors import BatonError, Code
+from baton.limits import limits
 from baton.serving.call import Call
 from baton.serving.dispatcher import Dispatcher
 from baton.serving.front import RolloutService
@@ -39,7 +40,12 @@ class DirectFront:
         if status.version < call.min_version and not status.paused:
             message = f"replica {self.id} holds version {status.version}, below min_version {call.min_version}"
             raise BatonError(message, Code.STALE_REPLICA)
+        if not call.taken and status.in_flight >= status.max_requests + limits().queued_requests:
+            raise BatonError(f"replica {self.id} has {status.in_flight} requests; try again later", Code.OVERLOADED)
         return self
+
+    def has_replica(self, call: Call) -> bool:
+        return self._replica.state in (ReplicaState.SERVING, ReplicaState.DRAINING)
 
     def start(self, attempt: rollout_pb2.Attempt) -> None:
         self._replica.jobs.start(attempt, self._report)
@@ -96,6 +102,10 @@ class ReplicaRolloutService(RolloutService):
                 has_mail.clear()
                 frame = rollout_pb2.ReplicaFrame(status=replica.status(), progress=outbox)
                 outbox.clear()
+                for other, load in replica.jobs.loads.items():
+                    if other is not sink:
+                        frame.other_requests += len(load)
+                        frame.other_tokens += load.tokens
                 draining = frame.status.state == ReplicaState.DRAINING
                 await context.write(frame)
 

@@ -3,15 +3,17 @@
 Budget, `min_tokens`, stop strings and the seed all count from the start of the response, not of the attempt.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import xxhash
 
+from baton import limits, wire
 from baton.request import GenerateRequest
-from baton.v1.rollout_pb2 import Progress
-from baton_rollout.engines import EngineRequest
+from baton.v1.rollout_pb2 import Attempt, Progress
+from baton_rollout.engines import EngineRequest, Likeliest
 from baton_rollout.served_model import ServedModel
 from baton_rollout.text import TextStream
 
@@ -22,15 +24,17 @@ _MIN_TEMPERATURE = 0.01
 
 
 class Job:
-    def __init__(self, attempt: int, request: GenerateRequest, model: ServedModel, sink: Sink) -> None:
-        """Raises ValueError if the model cannot serve the request."""
-        self.attempt = attempt
+    def __init__(self, attempt: Attempt, model: ServedModel, sink: Sink) -> None:
+        """Raises if the model cannot serve the request."""
+        request = wire.decode_request(attempt.request)
+        self.attempt = attempt.id
+        self.request_id = request.request_id or ""
         self.sink = sink
         self.min_version = request.min_version
         self.tokenized_here = not request.prompt_ids
-        self.prompt_ids = request.prompt_ids or model.prompts.encode(
-            request.prompt or [message.model_dump() for message in request.messages or ()], len(request.images)
-        )
+        self.prompt_ids = request.prompt_ids or _encode_prompt(request, model)
+        self._top_logprobs = min(attempt.top_logprobs, limits.TOP_LOGPROBS)
+        self._token_bytes = model.token_bytes if attempt.HasField("top_logprobs") else None
         self._expanded = model.prompts.expand(self.prompt_ids, request.images)
         self.engine_id: int | None = None
         self.cache_version = 0  # The version that began its KV cache.
@@ -67,12 +71,13 @@ class Job:
             top_p=params.top_p,
             top_k=params.top_k if params.top_k < self._vocab_size else 0,
             seed=None if seed is None else seed % 2**63,  # To vLLM, -1 means no seed.
+            top_logprobs=self._top_logprobs,
         )
 
-    def advance(self, token_ids: list[int], log_probs: list[float], progress: Progress) -> None:
+    def advance(self, token_ids: list[int], log_probs: list[float], likeliest: Likeliest, progress: Progress) -> None:
         """Adds tokens to `progress`, up to and including one that ends the response."""
         self.has_tokens = True
-        for token, log_prob in zip(token_ids, log_probs, strict=True):
+        for index, (token, log_prob) in enumerate(zip(token_ids, log_probs, strict=True)):
             if not math.isfinite(log_prob):
                 progress.end, progress.error = Progress.HANDED_BACK, "the model's logits are not finite"
                 return
@@ -80,6 +85,11 @@ class Job:
             progress.token_ids.append(token)
             if self._params.logprobs:
                 progress.log_probs.append(log_prob)
+            if self._token_bytes:
+                detail = progress.details.add(piece=self._token_bytes(token), log_prob=log_prob)
+                for other, value in likeliest[index] if likeliest else ():
+                    if math.isfinite(value):  # Else top_p or top_k ruled it out.
+                        detail.likeliest.add(piece=self._token_bytes(other), log_prob=value)
             text, trim = self._text.feed(token)
             progress.text += text
             if trim and self._count > self._params.min_tokens:
@@ -89,6 +99,21 @@ class Job:
                 progress.end = Progress.STOP if token in self._stop_ids else Progress.LENGTH
                 progress.text += self._text.flush()
                 return
+
+
+def _encode_prompt(request: GenerateRequest, model: ServedModel) -> list[int]:
+    # A caller gives the template its variables, and cannot bring a template or change how it is applied.
+    taken = {"messages", "conversations", "self", "prompt", "images"}
+    taken |= inspect.signature(model.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+    if reserved := sorted(request.chat_template_kwargs.keys() & taken):
+        raise ValueError(f"chat_template_kwargs: {reserved[0]} cannot be set")
+    return model.prompts.encode(
+        request.prompt or [message.model_dump(exclude_none=True) for message in request.messages or ()],
+        len(request.images),
+        max_length=model.max_len * limits.CHARACTERS_PER_TOKEN,
+        tools=request.tools or None,
+        **request.chat_template_kwargs,
+    )
 
 
 def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: ServedModel) -> int:

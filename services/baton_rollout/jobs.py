@@ -3,21 +3,30 @@
 Every attempt gets exactly one ending. While admission is closed, new ones are held, not refused.
 """
 
+import asyncio
 import itertools
+import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
-from baton import tasks, wire
+from baton import tasks
 from baton.errors import one_line
+from baton.serving.call_log import tag
+from baton.serving.load import Load
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
-from baton_rollout.engines import Engine
+from baton_rollout.engines import Engine, Likeliest
 from baton_rollout.job import Job, Sink
 from baton_rollout.served_model import ServedModel
 
+log = logging.getLogger(__name__)
+
 # Tokens can arrive just after the next version is loaded, never several versions late.
 _LABELS_KEPT = 8
+# A larger request, or one with images, is read in a thread, so that the others' tokens keep flowing.
+_QUICK_BYTES = 32_768
 
 
 class Jobs:
@@ -25,6 +34,8 @@ class Jobs:
         """`refusal` says why the replica takes no requests now, if it does not."""
         self.version = 0
         self.decoding = 0
+        self.tokens_generated = 0
+        self.loads: dict[Sink, Load] = {}  # Each caller's.
         self.changed = tasks.Signal()
         self.last_progress = time.monotonic()
         self._model = model
@@ -32,11 +43,13 @@ class Jobs:
         self._labels: OrderedDict[int, int | None] = OrderedDict({0: None})
         self._engine: Engine | None = None  # None while admission is closed.
         self._jobs: dict[tuple[Sink, int], Job] = {}
+        self._reading: dict[tuple[Sink, int], asyncio.Future[Job]] = {}
+        self._reader = ThreadPoolExecutor(1, "baton-prompts")
         self._running: dict[int, tuple[Job, Engine]] = {}
         self._engine_ids = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._jobs) + len(self._reading)
 
     @property
     def running(self) -> int:
@@ -51,26 +64,35 @@ class Jobs:
         return self._labels[self.version]
 
     def start(self, attempt: rollout_pb2.Attempt, sink: Sink) -> None:
-        if cause := self._refusal():
-            sink(Progress(attempt=attempt.id, end=Progress.HANDED_BACK, error=cause))
-            return
-        try:
-            job = Job(attempt.id, wire.decode_request(attempt.request), self._model, sink)
-        except Exception as error:  # Also an image processor's own, which must not end the whole stream.
-            sink(Progress(attempt=attempt.id, end=Progress.INVALID, error=one_line(error)))
-            return
         self.cancel(attempt.id, sink)
-        self._jobs[sink, attempt.id] = job
-        if self._engine is not None:
-            self._admit(job, self._engine)
+        self.loads.setdefault(sink, Load()).start(attempt)
+        if not attempt.request.images and attempt.ByteSize() <= _QUICK_BYTES:
+            self._take(attempt.id, sink, lambda: Job(attempt, self._model, sink))
+            return
+
+        def on_read(done: "asyncio.Future[Job]") -> None:
+            if self._reading.get((sink, attempt.id)) is done:
+                del self._reading[sink, attempt.id]
+                self._take(attempt.id, sink, done.result)
+            elif not done.cancelled():
+                done.exception()
+
+        reading = asyncio.wrap_future(self._reader.submit(Job, attempt, self._model, sink))
+        self._reading[sink, attempt.id] = reading
+        reading.add_done_callback(on_read)
 
     def cancel(self, attempt_id: int, sink: Sink) -> None:
+        if sink in self.loads:
+            self.loads[sink].end(attempt_id)
+        if reading := self._reading.pop((sink, attempt_id), None):
+            reading.cancel()
         if job := self._jobs.pop((sink, attempt_id), None):
             self._withdraw(job)
 
     def cancel_all(self, sink: Sink) -> None:
-        for job in [job for job in self._jobs.values() if job.sink == sink]:
-            self.cancel(job.attempt, sink)
+        for attempt_id in [attempt_id for own, attempt_id in (*self._jobs, *self._reading) if own == sink]:
+            self.cancel(attempt_id, sink)
+        self.loads.pop(sink, None)
 
     def close_admission(self) -> None:
         self._engine = None
@@ -97,7 +119,9 @@ class Jobs:
         for job in list(self._jobs.values()):
             self._hand_back(job, cause)
 
-    def on_tokens(self, request_id: int, token_ids: list[int], log_probs: list[float], version: int) -> None:
+    def on_tokens(
+        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: Likeliest
+    ) -> None:
         self.last_progress = time.monotonic()
         if request_id not in self._running:
             return
@@ -105,7 +129,9 @@ class Jobs:
         progress = self._progress(job, version)
         progress.stale_kv = version != job.cache_version
         self.decoding += not job.has_tokens
-        job.advance(token_ids, log_probs, progress)
+        job.advance(token_ids, log_probs, likeliest, progress)
+        self.tokens_generated += len(progress.token_ids)
+        self.loads[job.sink].grow(job.attempt, len(progress.token_ids))
         if progress.end:
             self._end(job, progress)
         else:
@@ -116,6 +142,19 @@ class Jobs:
             job, _ = self._running[request_id]
             end = Progress.INVALID if invalid else Progress.HANDED_BACK
             self._end(job, Progress(attempt=job.attempt, end=end, error=cause))
+
+    def _take(self, attempt_id: int, sink: Sink, read: Callable[[], Job]) -> None:
+        try:
+            job = read()
+        except Exception as error:  # Also an image processor's own, which must not end the whole stream.
+            self.cancel(attempt_id, sink)
+            sink(Progress(attempt=attempt_id, end=Progress.INVALID, error=one_line(error)))
+            return
+        self._jobs[sink, attempt_id] = job
+        if cause := self._refusal():
+            self._hand_back(job, cause)
+        elif self._engine is not None:
+            self._admit(job, self._engine)
 
     def _admit(self, job: Job, engine: Engine) -> None:
         if self.version < job.min_version:
@@ -142,6 +181,14 @@ class Jobs:
 
     def _end(self, job: Job, progress: Progress) -> None:
         self.cancel(job.attempt, job.sink)
+        ending = Progress.End.Name(progress.end).lower()
+        log.info(
+            "%s left=%s version=%d%s",
+            tag(job.request_id),
+            ending,
+            self.version,
+            progress.error and f" {progress.error!r}",
+        )
         job.sink(progress)
 
     def _withdraw(self, job: Job) -> None:

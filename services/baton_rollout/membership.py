@@ -28,7 +28,7 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
         await replica.changed.until(lambda: replica.state != sent_state, timeouts().heartbeat_interval)
 
     async with rpc.channel(coordinator) as channel:
-        stub = coordinator_pb2_grpc.CoordinatorStub(channel)
+        stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
         reachable = True
         try:
             while True:
@@ -36,9 +36,11 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
                 try:
                     weights.follow(await stub.Heartbeat(request, timeout=timeouts().control))
                     reachable = True
-                except grpc.RpcError:
+                except grpc.RpcError as error:
                     if reachable:
-                        log.warning("waiting for the coordinator at %s", coordinator)
+                        log.warning(
+                            "waiting for the coordinator at %s: %s", coordinator, rpc.to_baton_error(error, "it")
+                        )
                     reachable = False
                 await next_beat(request.status.state)
         finally:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from baton import tasks, wire
 from baton.errors import BatonError, Code, one_line
+from baton.serving.load import SPARE_REQUESTS
 from baton.timeouts import timeouts
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2
@@ -43,6 +44,7 @@ class Replica:
         self.engine_lock = asyncio.Lock()  # Held while the engine reads a slot.
         self._make_engine = make_engine
         self._engine: Engine | None = None
+        self._batch_size = 0
         self._condition = ReplicaState.STARTING
         self._store_thread = ThreadPoolExecutor(1, "baton-store")
 
@@ -63,11 +65,14 @@ class Replica:
             version=self.jobs.version,
             global_steps=self.jobs.global_steps,
             in_flight=len(self.jobs),
+            load_tokens=sum(load.tokens for load in self.jobs.loads.values()),
+            tokens_generated=self.jobs.tokens_generated,
+            max_requests=self._batch_size + SPARE_REQUESTS,
             decoding=self.jobs.decoding,
             paused=self.state is ReplicaState.SERVING and not self.jobs.admitting,
             layout_digest=self.store.layout.digest,
         )
-        status.MergeFrom(self.identity)
+        status.MergeFrom(self.identity)  # Its `max_requests` wins, if the user set one.
         return status
 
     def raise_floor(self, floor: int) -> None:
@@ -146,7 +151,7 @@ class Replica:
                     await engine.resume()
         except TimeoutError:
             raise BatonError(f"the engine did not start within {timeouts().startup:g} s") from None
-        self._condition = ReplicaState.SERVING
+        self._condition, self._batch_size = ReplicaState.SERVING, engine.batch_size
         self._admit_to(engine)
         log.info("engine %s is ready on version %d", self.identity.engine, self.store.version)
 

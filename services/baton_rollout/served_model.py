@@ -10,6 +10,7 @@ from baton.prompts import PromptEncoder
 from baton.weights.layout import Layout
 from baton.weights.saved_names import SavedNames
 from baton_rollout.config import ReplicaConfig
+from baton_rollout.text import TokenBytes
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class ServedModel:
     name: str
     config: Any
     tokenizer: Any
+    token_bytes: TokenBytes
     prompts: PromptEncoder
     dtype: torch.dtype
     layout: Layout
@@ -40,6 +42,7 @@ class ServedModel:
             name=name,
             config=config,
             tokenizer=tokenizer,
+            token_bytes=TokenBytes(tokenizer),
             prompts=prompts,
             dtype=dtype,
             layout=SavedNames(config).layout(dtype),

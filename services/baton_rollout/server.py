@@ -6,7 +6,7 @@ import secrets
 
 from baton import addresses, models, tasks
 from baton.serving.announce import announce
-from baton.serving.http import create_app
+from baton.serving.http import generation_app
 from baton.serving.listeners import grpc_listener, http_listener
 from baton.v1 import common_pb2
 from baton_rollout.config import ReplicaConfig
@@ -36,7 +36,11 @@ async def serve(
     engine = choose_engine(config)
     store = SnapshotStore(served.layout, config.store_dir)
     identity = common_pb2.ReplicaStatus(
-        id=replica_id or f"r-{secrets.token_hex(3)}", engine=engine, model=model, incarnation=secrets.randbits(32)
+        id=replica_id or f"r-{secrets.token_hex(3)}",
+        engine=engine,
+        model=model,
+        incarnation=secrets.randbits(32),
+        max_requests=config.max_requests or 0,
     )
     make_engine = functools.partial(create_engine, engine, served, config, store.slots)
     replica = Replica(identity, served, store, make_engine, floor=None if coordinator else 0)
@@ -48,7 +52,7 @@ async def serve(
         stack.push_async_callback(replica.close)
         stack.push_async_callback(weights.close)
         grpc = await stack.enter_async_context(grpc_listener(grpc, services, front.can_serve))
-        http = await stack.enter_async_context(http_listener(http, create_app(front, "Baton replica")))
+        http = await stack.enter_async_context(http_listener(http, generation_app(front, "Baton replica")))
         identity.address = addresses.advertised(grpc, advertise)
         await stack.enter_async_context(tasks.background(front.wake_on_changes()))
         if coordinator is not None:

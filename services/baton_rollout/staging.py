@@ -113,7 +113,7 @@ class WeightsService:
         async with rpc.channel(holder) as channel, asyncio.timeout(timeouts().transfer) as deadline:
             info = weights_pb2.SnapshotInfo()
             with rpc.calling(f"peer {holder}"):
-                async for part in weights_pb2_grpc.WeightsStub(channel).Fetch(common_pb2.Empty()):
+                async for part in weights_pb2_grpc.WeightsStub(rpc.keyed(channel)).Fetch(common_pb2.Empty()):
                     if part.HasField("info"):
                         info = part.info
                         await self._open(info.version)

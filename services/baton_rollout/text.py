@@ -4,10 +4,14 @@ Feeding the tokens of an earlier attempt restores the state exactly, so a cut ma
 a character or inside a stop string.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class TextStream:
@@ -40,3 +44,20 @@ class TextStream:
         text: str = self._tokenizer.decode(self._pending, skip_special_tokens=True)
         self._pending.clear()
         return text
+
+
+class TokenBytes:
+    """A token's own bytes. Decoding one alone would lose a leading space, or a part of a character."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._added = frozenset(tokenizer.added_tokens_decoder)
+        self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+
+    def __call__(self, token: int) -> bytes:
+        name: str = self._tokenizer.id_to_token(token) or ""  # A padded row has none.
+        if token in self._added:
+            return name.encode()
+        if self._byte_level and set(name) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in name)
+        return bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else name.replace("▁", " ").encode()

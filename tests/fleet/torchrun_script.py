@@ -2,7 +2,9 @@
 
 import copy
 import sys
+import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from baton import BatonError, WeightPublisher
+from baton.weights import ranks
 from tests.support import models
 from tests.support.services import assert_same_bits, held_tensors
 
@@ -30,8 +33,24 @@ def fsdp1(model, **options):
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
 
 
+def check_that_the_last_collective_stays_ours():
+    """A gloo thread that freed its tensors while the program exits would abort it."""
+    tensors, all_gather = [], dist.all_gather
+
+    def watched(parts, tensor, **options):
+        tensors.append(weakref.ref(tensor))
+        return all_gather(parts, tensor, **options)
+
+    with mock.patch.object(dist, "all_gather", watched):
+        for number in range(20):
+            assert ranks.from_all([number] * dist.get_rank()) == [[], [number]]
+            assert tensors[-1]() is not None
+            assert tensors[-2]() is not None
+
+
 def main(coordinator, replica, folder):
     dist.init_process_group("gloo")
+    check_that_the_last_collective_stays_ours()
     base = models.load(folder)
     wrappers = [
         fsdp2,

@@ -71,6 +71,11 @@ def _mapped_inodes():
         (["train", "{config}", "run_dir={no_weights}"], "has a model and no checkpoint"),
         (["rollout", "--model", "./absent"], "model './absent': no such folder"),
         (["coordinator", "--grpc", "{taken}"], "cannot listen on 127.0.0.1:"),
+        (["coordinator", "--grpc", "0.0.0.0:0"], "set BATON_CONTROL_KEY, or pass --insecure"),
+        (["balancer", "--coordinator", "{taken}", "--http", "0.0.0.0:0"], "set BATON_API_KEY, or pass --insecure"),
+        (["rollout", "--model", "x", "--grpc", "0.0.0.0:0"], "set BATON_API_KEY and BATON_CONTROL_KEY"),
+        (["up", "{config}", "listen.trainer=0.0.0.0:0"], "listen.insecure: true"),
+        (["train", "{config}", "update.transport=nccl", "--dry-run"], "update.transport is nccl, but"),
         (["balancer", "--coordinator", "nonsense"], "'nonsense' is not an address"),
     ],
 )

@@ -41,14 +41,14 @@ class Bench:
     def model(self):
         return self.models[self.replica.jobs.version]
 
-    def on_tokens(self, request_id, token_ids, log_probs, version):
+    def on_tokens(self, request_id, token_ids, log_probs, version, likeliest):
         if self.allowance is not None:
             if request_id not in self.replica.jobs._running:
                 return
             token_ids, log_probs = token_ids[: self.allowance], log_probs[: self.allowance]
             self.allowance -= len(token_ids)
         if token_ids:
-            self.replica.jobs.on_tokens(request_id, token_ids, log_probs, version)
+            self.replica.jobs.on_tokens(request_id, token_ids, log_probs, version, likeliest)
 
     def on_request_failed(self, *failure):
         self.replica.jobs.on_request_failed(*failure)

@@ -17,6 +17,12 @@ _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+TOOL_TEMPLATE = (
+    "{{ bos_token }}{% if tools %}tools: {{ tools | map(attribute='function.name') | join(',') }}\n{% endif %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>\n"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% if enable_thinking is false %}(brief) {% endif %}{% endif %}"
+)
 SIZES = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
@@ -62,9 +68,11 @@ def tiny_model(kind, **changes):
     return model
 
 
-def save_tiny(kind, folder, **changes):
+def save_tiny(kind, folder, template=_TEMPLATE, **changes):
     tiny_model(kind, **changes).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
@@ -81,3 +89,27 @@ def perturbed(model, seed, only="", share=1.0):
             chosen = torch.rand(parameter.shape, generator=generator) < share
             parameter += 0.05 * chosen * torch.randn(parameter.shape, generator=generator)
     return model
+
+
+def taught(model, answers, sureness=0.9):
+    """A copy that has learned to follow each prompt's ids with its text, and then to end."""
+    model, tokenizer = copy.deepcopy(model), tiny_tokenizer()
+    pairs = [(list(ids), [*tokenizer.encode(text, add_special_tokens=False), EOS]) for ids, text in answers.items()]
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(1000):
+        losses = torch.cat(
+            [
+                torch.nn.functional.cross_entropy(
+                    model(torch.tensor([prompt + answer[:-1]])).logits[0, -len(answer) :],
+                    torch.tensor(answer),
+                    reduction="none",
+                )
+                for prompt, answer in pairs
+            ]
+        )
+        if (-losses).exp().min() > sureness:
+            return model
+        optimizer.zero_grad()
+        losses.mean().backward()
+        optimizer.step()
+    raise AssertionError("the model did not learn its answers")

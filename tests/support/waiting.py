@@ -15,9 +15,9 @@ async def until(condition, seconds=DEADLINE):
             await asyncio.sleep(0.01)
 
 
-def wait_until(condition, seconds=DEADLINE):
+def wait_until(condition, seconds=DEADLINE, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{condition} did not hold within {seconds} s"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value

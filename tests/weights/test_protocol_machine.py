@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from baton import BatonError
+from baton.serving.call import Call
 from baton.serving.dispatcher import Dispatcher
 from baton.timeouts import timeouts
 from baton.v1 import rollout_pb2, weights_pb2
@@ -89,6 +90,9 @@ class Protocol(RuleBasedStateMachine):
         call.min_version = max(call.min_version, self.floor)
         fit = [each for each in self.replicas if each.store.version >= call.min_version]
         return min(fit, key=lambda each: len(each.attempts), default=None)
+
+    def has_replica(self, call):
+        return self.choose(call) is not None
 
     def explain_wait(self):
         return ""
@@ -200,7 +204,9 @@ class Protocol(RuleBasedStateMachine):
     @rule(resume=st.booleans())
     def request(self, resume):
         request = rollout_pb2.GenerateRequest(request_id=str(len(self.calls)), prompt_ids=[1], resume=resume)
-        self.calls.append({"result": self.dispatcher.submit(request), "floor": self.returned, "may_abort": not resume})
+        self.calls.append(
+            {"result": self.dispatcher.submit(Call(request)), "floor": self.returned, "may_abort": not resume}
+        )
 
     @precondition(lambda self: self.calls)
     @rule(index=any_index)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from baton.tool_calls import ParserName
 from baton_trainer.algorithms.config import GROUP_ADVANTAGES, AdvantageConfig, KlConfig, LossConfig, OptimizerConfig
 from baton_trainer.checkpoints import CheckpointConfig
 from baton_trainer.data.config import DataConfig
@@ -67,6 +68,7 @@ class ValidationConfig(Section):
 
 
 class LoggingConfig(Section):
+    samples: NonNegativeInt = 2  # Responses of each step that are kept for `baton report`.
     tensorboard: bool = False
     wandb: str | None = None  # The project.
     mlflow: str | None = None  # The experiment.
@@ -81,6 +83,7 @@ class TrainingConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     max_staleness: NonNegativeInt = 1
     image_options: dict[str, Any] = Field(default_factory=dict)
+    tool_parser: ParserName = "hermes"
 
     data: DataConfig = Field(default_factory=DataConfig)
     reward: RewardConfig = Field(default_factory=RewardConfig)

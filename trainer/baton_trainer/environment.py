@@ -79,8 +79,9 @@ class SingleTurn:
                 )
             except BatonError as error:
                 deadline = deadline or time.monotonic() + timeouts().startup
-                if error.code is not Code.NO_REPLICA or time.monotonic() > deadline:
+                if error.code not in (Code.NO_REPLICA, Code.OVERLOADED) or time.monotonic() > deadline:
                     raise
+                await asyncio.sleep(timeouts().heartbeat_interval)
             else:
                 if generation.stop_reason != "aborted":  # Else somebody called /abort; it is no answer.
                     return generation

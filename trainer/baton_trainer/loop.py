@@ -151,6 +151,10 @@ class Run:
         self.step += 1
         self._optimizer_steps += int(metrics["optimizer/steps"])
         self._settle(batch)
+        if count := self._config.logging.samples:
+            tokenizer, step_of = self._tasks.encoder.tokenizer, self._buffer.versions.step_of
+            samples = summaries.samples(batch.groups.values(), count, tokenizer, step_of)
+            self._records.append("samples", {"step": self.step, "samples": samples})
         report = None
         try:
             if metrics["optimizer/steps"]:  # Else the replicas have these weights already.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-FILES = ("metrics", "prompts", "validation")
+FILES = ("metrics", "prompts", "samples", "validation")
 
 
 class Records:

@@ -3,10 +3,10 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
-from baton import UpdateReport
+from baton import Generation, UpdateReport
 from baton_trainer.buffer import Batch
 from baton_trainer.environment import Group, Trajectory
 
@@ -59,13 +59,45 @@ def pass_at_k(groups: Collection[Group]) -> dict[str, float]:
 
 def example(group: Group) -> dict[str, Any]:
     trajectory = group.trajectories[0]
-    prompt = group.task.prompt
     return {
-        "prompt": prompt if isinstance(prompt, str) else str(prompt[-1]["content"]),
+        "prompt": _question(group),
         "response": trajectory.generation.text,
         "ground_truth": None if group.task.ground_truth is None else str(group.task.ground_truth),
         "reward": trajectory.score.overall,
     }
+
+
+def samples(
+    groups: Collection[Group], count: int, tokenizer: Any, step_of: Callable[[int], int]
+) -> list[dict[str, Any]]:
+    """One response each from `count` groups, in pieces by version. Those that crossed an update come first."""
+
+    def versions(trajectory: Trajectory) -> int:
+        return len({span.version for span in trajectory.generation.spans})
+
+    def pieces(generation: Generation) -> list[dict[str, Any]]:
+        found, start = [], 0
+        for span in generation.spans:
+            so_far = tokenizer.decode(generation.token_ids[: span.end], skip_special_tokens=True)
+            # A character that two spans share goes to the second.
+            end = None if span is generation.spans[-1] else max(len(so_far.rstrip("\ufffd")), start)
+            source = {"version": span.version, "step": step_of(span.version), "replica": span.replica}
+            found.append(source | {"text": generation.text[start:end]})
+            start = end or 0
+        return found
+
+    chosen = sorted(
+        ((group, max(group.trajectories, key=versions)) for group in groups), key=lambda pair: -versions(pair[1])
+    )
+    return [
+        {"prompt": _question(group), "reward": each.score.overall, "pieces": pieces(each.generation)}
+        for group, each in chosen[:count]
+    ]
+
+
+def _question(group: Group) -> str:
+    prompt = group.task.prompt
+    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
 
 
 def _passes(trajectory: Trajectory) -> bool:

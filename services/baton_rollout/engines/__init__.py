@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# For each token, the ids and log-probabilities of the likeliest ones in its place. Empty unless asked for.
+Likeliest = Sequence[Sequence[tuple[int, float]]]
+
 
 @dataclass(frozen=True)
 class EngineRequest:
@@ -37,12 +40,15 @@ class EngineRequest:
     top_p: float
     top_k: int
     seed: int | None
+    top_logprobs: int
 
 
 class EngineListener(Protocol):
     """Called on the event loop. News of a cancelled request may still arrive."""
 
-    def on_tokens(self, request_id: int, token_ids: list[int], log_probs: list[float], version: int) -> None: ...
+    def on_tokens(
+        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: Likeliest
+    ) -> None: ...
 
     def on_request_failed(self, request_id: int, cause: str, invalid: bool) -> None:
         """`invalid`: the request is at fault, and would fail anywhere."""
@@ -52,6 +58,10 @@ class Engine(Protocol):
     @property
     def failure(self) -> str | None:
         """Why the engine died, if it did."""
+
+    @property
+    def batch_size(self) -> int:
+        """How many requests it runs at once, when it has started."""
 
     async def start(self) -> None:
         """Loads the model's own weights, as version 0."""
@@ -73,14 +83,17 @@ class Engine(Protocol):
         """Works on a dead or frozen engine too."""
 
 
-def choose_engine(config: ReplicaConfig) -> str:
+def vllm_obstacle() -> str | None:
     builds = importlib.metadata.packages_distributions().get("vllm", [])
     if not builds:
-        obstacle = "vLLM is not installed (it comes with the `vllm` extra)"
-    elif not torch.cuda.is_available() and not any("cpu" in b + importlib.metadata.version(b) for b in builds):
-        obstacle = "this vLLM is built for CUDA, and no GPU is visible"
-    else:
-        obstacle = None
+        return "vLLM is not installed (it comes with the `vllm` extra)"
+    if not torch.cuda.is_available() and not any("cpu" in b + importlib.metadata.version(b) for b in builds):
+        return "this vLLM is built for CUDA, and no GPU is visible"
+    return None
+
+
+def choose_engine(config: ReplicaConfig) -> str:
+    obstacle = None if config.engine == "transformers" else vllm_obstacle()
     if config.engine == "vllm" and obstacle:
         raise ValueError(f"engine vllm cannot run: {obstacle}")
     engine = config.engine if config.engine != "auto" else "transformers" if obstacle else "vllm"

@@ -29,6 +29,8 @@ _PREFILL_TOKENS = 2048
 
 
 class EmbeddedEngine:
+    batch_size = MAX_ROWS
+
     def __init__(self, served: ServedModel, listener: EngineListener) -> None:
         self.failure: str | None = None
         self._served = served
@@ -133,12 +135,15 @@ class EmbeddedEngine:
     def _emit(self, rows: list[Row], logits: torch.Tensor) -> None:
         log_probs = sample(logits, rows, self._served.eos_ids, self._served.prompts.placeholder_ids)
         self._live.difference_update(row.request.id for row in rows if row.finished)
-        news = [(row.request.id, [row.sampled[-1]], [value]) for row, value in zip(rows, log_probs, strict=True)]
+        news = [
+            (row.request.id, [row.sampled[-1]], [value], row.likeliest)
+            for row, value in zip(rows, log_probs, strict=True)
+        ]
         version = self._version
 
         def deliver() -> None:
-            for request_id, token_ids, values in news:
-                self._listener.on_tokens(request_id, token_ids, values, version)
+            for request_id, token_ids, values, likeliest in news:
+                self._listener.on_tokens(request_id, token_ids, values, version, likeliest)
 
         with contextlib.suppress(RuntimeError):  # The loop closed while this step ran.
             self._loop.call_soon_threadsafe(deliver)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from baton_rollout.engines import EngineRequest
+from baton_rollout.engines import EngineRequest, Likeliest
 
 
 @dataclass(eq=False)
@@ -15,6 +15,7 @@ class Row:
 
     request: EngineRequest
     sampled: list[int] = field(default_factory=list)
+    likeliest: Likeliest = ()  # For the last token.
 
     def __post_init__(self) -> None:
         # A generator of its own, so that what else is in the batch does not matter.
@@ -43,8 +44,11 @@ def sample(
     draws = cumulative.new_tensor([[row.random.random()] for row in rows]) * cumulative[:, -1:]
     drawn = torch.searchsorted(cumulative, draws, right=True)[:, 0].clamp(max=logits.shape[-1] - 1)
     tokens = torch.where(greedy, logits.argmax(-1), drawn)
-    for row, token in zip(rows, tokens.tolist(), strict=True):
+    for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
         row.sampled.append(token)
+        if row.request.top_logprobs:
+            top = log_probs[index].topk(row.request.top_logprobs)
+            row.likeliest = [list(zip(top.indices.tolist(), top.values.tolist(), strict=True))]
     return log_probs.gather(1, tokens[:, None])[:, 0].tolist()
 
 

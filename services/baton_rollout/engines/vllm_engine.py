@@ -53,6 +53,11 @@ class VllmEngine:
     def failure(self) -> str | None:
         return "vLLM's engine core died" if self._llm is not None and self._llm.errored else None
 
+    @property
+    def batch_size(self) -> int:
+        config = self._llm.vllm_config
+        return int(config.scheduler_config.max_num_seqs * self._config.vllm.get("data_parallel_size", 1))
+
     async def start(self) -> None:
         self._llm = await tasks.in_daemon_thread(self._build)
         manifest = self._served.layout.to_manifest().SerializeToString()
@@ -106,6 +111,7 @@ class VllmEngine:
         options = {
             "enforce_eager": on_cpu,
             "disable_log_stats": True,
+            "max_num_seqs": 256,
             "seed": int.from_bytes(os.urandom(3)),  # With vLLM's fixed default, replicas would sample alike.
             **self._config.vllm_options,
             "model": self._served.name,
@@ -136,7 +142,7 @@ class VllmEngine:
             while not finished:
                 output = await outputs.get()
                 finished, [completion] = output.finished, output.outputs
-                self._deliver(request.id, completion, stamps, delivered)
+                self._deliver(request, completion, stamps, delivered)
                 delivered += len(completion.token_ids)
             if completion.finish_reason not in ("stop", "length"):
                 self._listener.on_request_failed(request.id, f"vLLM ended it with {completion.finish_reason!r}", False)
@@ -147,13 +153,20 @@ class VllmEngine:
             if not finished and not llm.errored:
                 await llm.abort(name)
 
-    def _deliver(self, request_id: int, completion: Any, stamps: list[tuple[str, int]], delivered: int) -> None:
+    def _deliver(self, request: EngineRequest, completion: Any, stamps: list[tuple[str, int]], delivered: int) -> None:
         token_ids = list(completion.token_ids)
         log_probs = [top[token].logprob for token, top in zip(token_ids, completion.logprobs or (), strict=True)]
+        likeliest = [_ranked(top)[: request.top_logprobs] for top in completion.logprobs or () if request.top_logprobs]
         starts = [max(start - delivered, 0) for _, start in stamps]
         for (version, _), start, end in zip(stamps, starts, [*starts[1:], len(token_ids)], strict=False):
             if token_ids[start:end]:
-                self._listener.on_tokens(request_id, token_ids[start:end], log_probs[start:end], int(version))
+                self._listener.on_tokens(
+                    request.id, token_ids[start:end], log_probs[start:end], int(version), likeliest[start:end]
+                )
+
+
+def _ranked(top: dict[int, Any]) -> list[tuple[int, float]]:
+    return sorted(((token, each.logprob) for token, each in top.items()), key=lambda pair: -pair[1])
 
 
 def _sampling_params(request: EngineRequest, banned_ids: frozenset[int]) -> Any:
@@ -169,7 +182,7 @@ def _sampling_params(request: EngineRequest, banned_ids: frozenset[int]) -> Any:
         top_k=request.top_k,
         seed=request.seed,
         logit_bias=dict.fromkeys(banned_ids, -100.0) or None,
-        logprobs=0,
+        logprobs=request.top_logprobs,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )

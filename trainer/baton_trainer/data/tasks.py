@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
-from baton.prompts import IMAGE_MARK, Chat, PromptEncoder
-from baton.request import image_bytes
+from baton.prompts import Chat, PromptEncoder
+from baton.request import IMAGE_MARK, image_bytes
 from baton_trainer.data.config import DataConfig
 from baton_trainer.data.tables import Table, column
 from baton_trainer.data.text_files import Decimal, Row
@@ -30,7 +30,7 @@ class Tasks:
     def __init__(self, source: str, split: str, config: DataConfig, encoder: PromptEncoder, max_tokens: int) -> None:
         """`max_tokens` is the most that a prompt may have."""
         self._config = config
-        self._encoder = encoder
+        self.encoder = encoder
         self._template_arguments = {
             "chat_template": template_text(config.chat_template),
             **config.chat_template_arguments,
@@ -59,17 +59,17 @@ class Tasks:
     def __getitem__(self, index: int) -> Task:
         _, row = self._table[self._kept[index]]
         prompt, images = self._prompt(row), self._images(row)
-        prompt_ids = self._encoder.encode(prompt, len(images), **self._template_arguments)
+        prompt_ids = self.encoder.encode(prompt, len(images), **self._template_arguments)
         return Task(self._kept[index], row, prompt, prompt_ids, images, self._answer(row))
 
     def _keep_if_fit(self, number: int, row: Row, max_tokens: int) -> None:
         prompt, images = self._prompt(row), self._images(row)
         self._answer(row)
-        text = self._encoder.render(prompt, len(images), **self._template_arguments)
+        text = self.encoder.render(prompt, len(images), **self._template_arguments)
         # A token is at least a byte, so most prompts need no tokenizing here.
-        if self._encoder.processor or len(text.encode()) + 2 > max_tokens:
-            prompt_ids = self._encoder.encode(prompt, len(images), **self._template_arguments)
-            length = len(self._encoder.expand(prompt_ids, images).token_ids)
+        if self.encoder.processor or len(text.encode()) + 2 > max_tokens:
+            prompt_ids = self.encoder.encode(prompt, len(images), **self._template_arguments)
+            length = len(self.encoder.expand(prompt_ids, images).token_ids)
             if length > max_tokens:
                 if self._config.overlong == "error":
                     raise ValueError(

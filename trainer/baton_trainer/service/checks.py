@@ -1,13 +1,14 @@
 """Refuses a bad call before it reaches the ranks, where a failure would cost them their state."""
 
 import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from baton import models, wire
 from baton.errors import BatonError, Code, describe_invalid
@@ -16,6 +17,7 @@ from baton.types import Sample
 from baton.v1 import trainer_pb2
 from baton_trainer.algorithms.config import LOSSES, KlEstimator, LossConfig
 from baton_trainer.algorithms.losses import Totals
+from baton_trainer.service.config import ServiceSpec
 
 _PER_TOKEN = ("log_probs", "advantages", "loss_mask", "anchor_log_probs", "reference_log_probs", "values", "returns")
 
@@ -111,3 +113,19 @@ def refusing(prefix: str = "") -> Iterator[None]:
         yield
     except (ValueError, OSError) as error:
         raise invalid(f"{prefix}{error}") from None
+
+
+def checked_claim(request: trainer_pb2.ClaimRequest, own: ServiceSpec) -> ServiceSpec:
+    """The run's settings, on the ranks that this trainer has."""
+    try:
+        spec = TypeAdapter(ServiceSpec).validate_json(request.settings_json)
+    except ValidationError as error:
+        raise invalid(f"settings_json: {describe_invalid(error.errors())}") from None
+    if spec.model != own.model:
+        raise invalid(f"model: the fleet's trainer has {own.model!r}, but the config has {spec.model!r}")
+    file = Path(spec.loss.function.rpartition(":")[0]).resolve()
+    if spec.loss.function not in (*LOSSES, own.loss.function) and not (
+        file.is_file() and file.is_relative_to(Path.cwd())
+    ):
+        raise invalid(f"loss.function: the fleet's trainer runs only code that lies under its folder, {Path.cwd()}")
+    return dataclasses.replace(spec, trainer=spec.trainer.model_copy(update={"ranks": own.trainer.ranks}))

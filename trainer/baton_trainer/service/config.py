@@ -81,6 +81,10 @@ class ServiceSpec:
         return roles
 
     @property
+    def role_names(self) -> list[str]:
+        return ["policy"] + ["reference"] * self.needs_reference + ["critic"] * self.needs_critic
+
+    @property
     def trained_roles(self) -> list[str]:
         return [role for role in self.roles if role != "reference"]
 

@@ -12,6 +12,7 @@ from baton.cluster.pool import ResourcePool
 from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 from baton.types import Sample, UpdateReport
+from baton_trainer.service import monitoring
 from baton_trainer.service.batching import plan_micro_batches
 from baton_trainer.service.config import ServiceSpec
 from baton_trainer.service.objectives import Objective
@@ -32,7 +33,9 @@ class Roles:
     async def start(self) -> None:
         """From the model's own weights. Ends any earlier workers first."""
         self.kill()
-        self._groups = {role: WorkerGroup(role, self._pools[role], self._env) for role in self.spec.roles}
+        self._groups = {
+            role: WorkerGroup(role, self._pools.get(role, self._pools["policy"]), self._env) for role in self.spec.roles
+        }
         target = "baton_trainer.service.worker:RoleWorker"
         await asyncio.gather(
             *(
@@ -64,7 +67,9 @@ class Roles:
         norm = results[0][1]
         skipped = not (math.isfinite(norm) and objective.totals.tokens)
         self.optimizer_steps += role == "policy" and not skipped
-        return {**metrics, "grad_norm": norm, "skipped": float(skipped), "tokens": objective.totals.tokens}
+        result = {**metrics, "grad_norm": norm, "skipped": float(skipped), "tokens": objective.totals.tokens}
+        monitoring.note_step(role, result)
+        return result
 
     async def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
         outcome: UpdateReport | BatonError = (await self._on_all("policy", "publish", global_steps, interrupt))[0]
@@ -84,7 +89,8 @@ class Roles:
         self.optimizer_steps = steps["policy"]
 
     async def _on_all(self, role: str, method: str, *args: Any) -> list[Any]:
-        return await self._groups[role].on_all(method, *args, seconds=timeouts().trainer)
+        with monitoring.CALLS.labels(method).time():
+            return await self._groups[role].on_all(method, *args, seconds=timeouts().trainer)
 
     async def _on_shares(
         self, role: str, method: str, samples: Sequence[Sample], *args: Any
@@ -94,7 +100,8 @@ class Roles:
         lengths = [len(s.prompt_ids) + len(s.response_ids) + len(s.images) * budget // 4 for s in samples]
         plan = plan_micro_batches(lengths, len(group), budget, self._packed)
         shares = [[[samples[index] for index in batch] for batch in share] for share in plan]
-        return plan, await group.on_each(method, shares, *args, seconds=timeouts().trainer)
+        with monitoring.CALLS.labels(method).time():
+            return plan, await group.on_each(method, shares, *args, seconds=timeouts().trainer)
 
 
 def _check_written(folder: Path, failures: Sequence[OSError | None]) -> None:

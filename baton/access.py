@@ -1,0 +1,90 @@
+"""Who may call what. One key is for generation, another for control, and neither stands in for the other.
+
+Keys come from the environment, never from a flag or a config, so that no process list or checkpoint holds one.
+"""
+
+import hmac
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Self
+
+from baton import addresses
+from baton.errors import BatonError, Code
+
+
+class Scope(Enum):
+    OPEN = auto()  # Health checks, and pages that hold no data.
+    WATCH = auto()  # Status and metrics: either key.
+    GENERATION = auto()
+    CONTROL = auto()
+
+
+VARIABLES = {Scope.GENERATION: "BATON_API_KEY", Scope.CONTROL: "BATON_CONTROL_KEY"}
+_RPC_SCOPES = {
+    "/grpc.health.": Scope.OPEN,
+    "/grpc.reflection.": Scope.WATCH,
+    "/baton.v1.Rollout/Status": Scope.WATCH,
+    "/baton.v1.Rollout/Generate": Scope.GENERATION,
+    "/baton.v1.Rollout/Abort": Scope.GENERATION,
+}
+
+
+def scope_of_rpc(path: str) -> Scope:
+    """An RPC that is not listed needs the control key, so that a new one is never open by oversight."""
+    return next((scope for start, scope in _RPC_SCOPES.items() if path.startswith(start)), Scope.CONTROL)
+
+
+@dataclass(frozen=True, repr=False)
+class Keys:
+    generation: str | None = None
+    control: str | None = None
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        keys = cls(*(_checked(os.environ.get(name), name) for name in VARIABLES.values()))
+        if keys.control and keys.control == keys.generation:
+            raise ValueError(f"{' and '.join(VARIABLES.values())} must differ, or whoever generates has control")
+        return keys
+
+    @classmethod
+    def of_caller(cls, key: str | None) -> Self:
+        """A client that was given a key presents it for everything."""
+        return cls(_checked(key, "key"), key) if key else cls.from_environment()
+
+    def for_scope(self, scope: Scope) -> str | None:
+        return next(iter(self._accepted(scope)), None)
+
+    def check(self, scope: Scope, authorization: bytes) -> None:
+        """Raises unless the header holds a key for this scope. A scope whose key is not set is open."""
+        accepted = self._accepted(scope)
+        kind, _, given = authorization.partition(b" ")
+        matches = [key for key in self._accepted(Scope.WATCH) if hmac.compare_digest(key.encode(), given.strip())]
+        if not accepted or (kind.lower() == b"bearer" and set(matches) & set(accepted)):
+            return
+        wanted = VARIABLES.get(scope, " or ".join(VARIABLES.values()))
+        if matches and kind.lower() == b"bearer":
+            raise BatonError(f"this call needs the other key, {wanted}", Code.FORBIDDEN)
+        problem = "the key is wrong" if given else "no key was given"
+        raise BatonError(f"{problem}; send {wanted} as `Authorization: Bearer KEY`", Code.UNAUTHENTICATED)
+
+    def require_for(self, address: str, scopes: Collection[Scope], insecure: bool) -> None:
+        """Raises ValueError if a listener would offer these scopes beyond loopback to anybody."""
+        missing = [name for scope, name in VARIABLES.items() if scope in scopes and not self.for_scope(scope)]
+        if missing and not insecure and not addresses.is_loopback(address):
+            raise ValueError(
+                f"{address} is beyond loopback, and anybody could call it; set {' and '.join(missing)}, "
+                "or pass --insecure (in a config, listen.insecure: true)"
+            )
+
+    def _accepted(self, scope: Scope) -> list[str]:
+        keys = {Scope.GENERATION: self.generation, Scope.CONTROL: self.control}
+        return [key for own, key in keys.items() if key and scope in (own, Scope.WATCH)]
+
+
+def _checked(key: str | None, name: str) -> str | None:
+    if key and not re.fullmatch(r"[!-~]{1,1024}", key):
+        raise ValueError(f"{name} must be at most 1024 ASCII characters, with no spaces or line breaks")
+    return key or None

@@ -1,0 +1,42 @@
+"""How much a request may hold, and how many may wait. Each lies well above what real callers bring."""
+
+import functools
+from dataclasses import dataclass
+
+from baton.errors import BatonError, Code
+from baton.overridable import with_environment
+
+CHOICES = 128
+CHARACTERS_PER_TOKEN = 32  # Text longer than this times the context is refused without being tokenized.
+IMAGES = 64
+IMAGE_PIXELS = 50_000_000
+JSON_DEPTH = 64
+MESSAGES = 16_384
+NAME_CHARACTERS = 1024  # An id or a stop string.
+STOP_STRINGS = 64
+TOKENS = 1 << 22  # In any list of ids. A replica then holds a request to its model's context.
+TOOLS = 1024
+TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Those that depend on the machine. `BATON_MAX_<NAME>` in the environment overrides one."""
+
+    body_megabytes: float = 64
+    queued_requests: float = 65_536
+    queued_megabytes: float = 2048
+
+    @property
+    def body_bytes(self) -> int:
+        return int(self.body_megabytes * 2**20)
+
+    def check_body(self, size: int) -> None:
+        if size > self.body_bytes:
+            message = f"the request is over the limit of {self.body_megabytes:g} MB (BATON_MAX_BODY_MEGABYTES)"
+            raise BatonError(message, Code.TOO_LARGE)
+
+
+@functools.cache
+def limits() -> Limits:
+    return with_environment(Limits(), "BATON_MAX_{}", "a number")

@@ -1,0 +1,73 @@
+"""A call's tokens as they come. Joined, the pieces are exactly its whole response."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton.serving.call import Call
+from baton.v1 import rollout_pb2
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The tokens `start` to `end` of a call, and the text that is now certain."""
+
+    call: Call
+    start: int
+    end: int
+    text: str
+    is_last: bool
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.call.so_far.token_ids[self.start : self.end]
+
+    @property
+    def log_probs(self) -> list[float]:
+        return self.call.so_far.log_probs[self.start : self.end]
+
+    @property
+    def details(self) -> list[rollout_pb2.TokenDetail]:
+        return self.call.details[self.start : self.end]
+
+    @property
+    def spans(self) -> list[rollout_pb2.Span]:
+        """Cut to this piece, and still counted from the start of the response."""
+        spans = []
+        for span in self.call.so_far.spans:
+            if max(span.start, self.start) < min(span.end, self.end):
+                spans.append(cut := rollout_pb2.Span())
+                cut.CopyFrom(span)
+                cut.start, cut.end = max(span.start, self.start), min(span.end, self.end)
+        return spans
+
+
+class Feed:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._stop = list(call.request.sampling_params.stop)
+        self._tokens = self._texts = self._characters = 0  # How far it has read.
+        self._held = ""
+
+    def take(self) -> Piece | None:
+        """What is new, if anything is."""
+        so_far, start = self._call.so_far, self._tokens
+        self._tokens = len(so_far.token_ids)
+        if so_far.stop_reason:
+            return Piece(self._call, start, self._tokens, so_far.text[self._characters :], is_last=True)
+        if start == self._tokens:
+            return None
+        text, self._texts = self._held + "".join(self._call.texts[self._texts :]), len(self._call.texts)
+        certain = len(text) - overhang(text, self._stop)
+        self._held, self._characters = text[certain:], self._characters + certain
+        return Piece(self._call, start, self._tokens, text[:certain], is_last=False)
+
+
+def overhang(text: str, markers: Sequence[str]) -> int:
+    """How many characters at the end of `text` could be the beginning of a marker."""
+    longest = 0
+    for marker in markers:
+        at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1)
+        longest = max(longest, len(text) - at if at >= 0 else 0)
+    return longest

@@ -1,0 +1,43 @@
+"""What a request weighs, in tokens. Balancers and replicas count alike, and need no tokenizer for it."""
+
+from baton.v1 import rollout_pb2
+
+# A replica takes this many more than its engine runs, so that a group which has begun there can stay whole.
+SPARE_REQUESTS = 8
+
+_CHARACTERS_PER_TOKEN = 4
+_TOKENS_PER_IMAGE = 256
+# `max_tokens` is often the whole context, and says little of how long a response will be.
+_TOKENS_TO_COME = 256
+
+
+def weight_of(request: rollout_pb2.GenerateRequest) -> int:
+    """When it starts. Each token that it then gets adds one."""
+    characters = len(request.prompt) + len(request.tools_json) + sum(len(each.content) for each in request.messages)
+    prompt = len(request.prompt_ids) + characters // _CHARACTERS_PER_TOKEN + len(request.images) * _TOKENS_PER_IMAGE
+    to_come = min(request.sampling_params.max_tokens or _TOKENS_TO_COME, _TOKENS_TO_COME)
+    return prompt + len(request.generated_ids) + to_come
+
+
+class Load:
+    """The attempts that one balancer has on one replica."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._weights: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def start(self, attempt: rollout_pb2.Attempt) -> None:
+        self.end(attempt.id)
+        self._weights[attempt.id] = weight = weight_of(attempt.request)
+        self.tokens += weight
+
+    def grow(self, attempt_id: int, tokens: int) -> None:
+        if attempt_id in self._weights:
+            self._weights[attempt_id] += tokens
+            self.tokens += tokens
+
+    def end(self, attempt_id: int) -> None:
+        self.tokens -= self._weights.pop(attempt_id, 0)

@@ -1,0 +1,150 @@
+"""Answering an HTTP request from its calls, whole or as server-sent events.
+
+However the answer ends, by a failure or by a caller that left, the calls that still run are aborted.
+"""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from baton import tasks
+from baton.errors import BatonError, Code
+from baton.serving.call import Call
+from baton.serving.dispatcher import Dispatcher, Result
+from baton.serving.feed import Feed, Piece
+from baton.serving.http_errors import error_body
+from baton.timeouts import timeouts
+
+_KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent.
+_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
+
+
+class Format(Protocol):
+    """How a route words its answer."""
+
+    def whole(self, pieces: Sequence[Piece]) -> Any:
+        """Each piece is all of a call."""
+
+    def events(self, index: int, piece: Piece) -> Iterable[Any]: ...
+
+    def closing_events(self) -> Iterable[Any]: ...
+
+
+async def reply(request: Request, dispatcher: Dispatcher, calls: list[Call], form: Format, stream: bool) -> Response:
+    running = _Running(dispatcher, calls)
+    try:
+        running.start(streams=stream)
+        # A stream begins once replicas have checked its calls, so that a refusal still gets its own status.
+        ready = running.until(running.all_taken if stream else running.all_ended)
+        await tasks.race(ready, _disconnection(request.receive))
+    except BaseException:
+        running.close()
+        raise
+    if stream:
+        return _EventStream(running, form)
+    return JSONResponse(form.whole([piece for call in calls if (piece := Feed(call).take())]))
+
+
+class _Running:
+    def __init__(self, dispatcher: Dispatcher, calls: list[Call]) -> None:
+        self.calls = calls
+        self.changed = asyncio.Event()
+        self._dispatcher = dispatcher
+        self._results: list[Result] = []
+        self._failure: BaseException | None = None
+
+    def start(self, streams: bool) -> None:
+        for call in self.calls:
+            call.on_news = self.changed.set if streams else None
+            self._results.append(self._dispatcher.submit(call))
+            self._results[-1].add_done_callback(self._on_end)
+
+    def all_taken(self) -> bool:
+        return all(call.taken or call.so_far.stop_reason for call in self.calls)
+
+    def all_ended(self) -> bool:
+        return all(call.so_far.stop_reason for call in self.calls)
+
+    def raise_any_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """The dispatcher ends every call by some deadline."""
+        while not condition():
+            self.raise_any_failure()
+            self.changed.clear()
+            await self.changed.wait()
+
+    def close(self) -> None:
+        for call, result in reversed(list(zip(self.calls, self._results, strict=False))):
+            if not result.done():
+                self._dispatcher.abort(call.id)
+
+    def _on_end(self, result: Result) -> None:
+        self._failure = result.exception() or self._failure
+        self.changed.set()
+
+
+class _EventStream(Response):
+    def __init__(self, running: _Running, form: Format) -> None:
+        super().__init__()
+        self._running = running
+        self._form = form
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            async with asyncio.timeout(timeouts().stall):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        async def write_all() -> None:
+            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            try:
+                await self._write_pieces(write)
+                last = self._form.closing_events()
+            except BatonError as error:
+                last = [error_body(scope["path"], error)]
+            await write(_encode(last) + "data: [DONE]\n\n", more=False)
+
+        try:
+            await tasks.race(write_all(), _disconnection(receive))
+        except (BatonError, TimeoutError):
+            pass  # The caller left, or stopped reading.
+        finally:
+            self._running.close()
+
+    async def _write_pieces(self, write: Callable[[str], Any]) -> None:
+        running, feeds = self._running, dict(enumerate(map(Feed, self._running.calls)))
+        while feeds:
+            running.changed.clear()
+            events: list[Any] = []
+            for index, feed in list(feeds.items()):
+                if piece := feed.take():
+                    events += self._form.events(index, piece)
+                    if piece.is_last:
+                        del feeds[index]
+            if events:
+                await write(_encode(events))
+            if feeds and not running.changed.is_set():
+                running.raise_any_failure()
+                try:
+                    async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                        await running.changed.wait()
+                except TimeoutError:
+                    await write(": waiting\n\n")
+
+
+def _encode(events: Iterable[Any]) -> str:
+    # ASCII only: some clients also break lines at Unicode's separators.
+    return "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    raise BatonError("the caller closed the connection", Code.UNREACHABLE)

@@ -1,0 +1,86 @@
+"""The live page. The page itself holds no data; it reads `/live`, with a key if one is needed."""
+
+import asyncio
+import base64
+import contextlib
+import hashlib
+import re
+import time
+from collections import deque
+from importlib import resources
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.responses import HTMLResponse, JSONResponse
+
+from baton import wire
+from baton.clients.coordinator import update_history
+from baton.errors import BatonError
+from baton_balancer.balancer import Balancer
+
+_SAMPLE_SECONDS = 1
+_SAMPLES_KEPT = 300
+
+
+class LivePage:
+    def __init__(self, balancer: Balancer, coordinator: str) -> None:
+        self._balancer = balancer
+        self._coordinator = coordinator
+        self._throughput: deque[tuple[float, float]] = deque(maxlen=_SAMPLES_KEPT)
+        self._rates: dict[str, float] = {}
+        self._updates: list[Any] = []
+
+    def add_routes(self, app: FastAPI) -> None:
+        page = resources.files(__package__).joinpath("live.html").read_text("utf-8")
+        headers = {"Content-Security-Policy": _policy(page)}
+
+        @app.get("/", response_class=HTMLResponse)
+        async def live_page() -> HTMLResponse:
+            return HTMLResponse(page, headers=headers)
+
+        @app.get("/live")
+        async def live_data() -> JSONResponse:
+            return JSONResponse(await self._data(), headers={"Cache-Control": "no-store"})
+
+    async def sample_throughput(self) -> None:
+        """From the replicas' own counts, so that it covers what other balancers send too."""
+        counts: dict[tuple[str, int], int] = {}
+        while True:
+            began = time.monotonic()
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            replicas = self._balancer.fleet_status().replicas
+            before, counts = counts, {(each.id, each.incarnation): each.tokens_generated for each in replicas}
+            seconds = time.monotonic() - began
+            self._rates = {key[0]: (count - before.get(key, count)) / seconds for key, count in counts.items()}
+            self._throughput.append((time.time(), sum(self._rates.values())))
+
+    async def _data(self) -> dict[str, Any]:
+        has_coordinator = False
+        with contextlib.suppress(BatonError):
+            self._updates = wire.to_dict(await update_history(self._coordinator, _SAMPLE_SECONDS))["updates"]
+            has_coordinator = True
+        fleet = wire.to_dict(self._balancer.fleet_status())
+        for replica in fleet["replicas"]:
+            replica["tokens_per_second"] = self._rates.get(replica["id"], 0)
+        return fleet | {
+            "now": time.time(),
+            "model": self._balancer.model,
+            "has_coordinator": has_coordinator,
+            "queued": self._balancer.dispatcher.queued,
+            "throughput": list(self._throughput),
+            "updates": self._updates,
+        }
+
+
+def _policy(page: str) -> str:
+    """Only the page's own script and style may run, and it can reach nothing but its server."""
+    rules = [
+        "default-src 'none'",
+        "connect-src 'self'",
+        "img-src data:",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+    ]
+    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
+        rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'")
+    return "; ".join(rules)

@@ -1,0 +1,232 @@
+"""The compose files, without a Docker engine.
+
+Each service runs as a process, with the command, environment and health check that compose resolves for it.
+Only what a container would give it is replaced: host names and ports become loopback's, and mounts become links.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from baton_launcher.config import load_config
+from baton_launcher.placement import place
+from tests.support import models
+from tests.support.programs import free_ports, program
+from tests.support.runs import REWARD, write_config
+from tests.support.services import QUICK_TIMEOUTS, ROOT, Process
+from tests.support.waiting import wait_until
+
+DEPLOY = ROOT / "deploy"
+KEYS = {"BATON_API_KEY": "for-generation", "BATON_CONTROL_KEY": "for-control"}
+GPU, CPU = ["compose.yaml"], ["compose.yaml", "compose.cpu.yaml"]
+CONTAINER_PORTS = [7000, 7001, 7003, 7100, 7101, 8000, 8001, 8003, 8100, 8101, 9090]
+
+
+def resolve(files, **settings):
+    command = [program("docker-compose"), "--env-file", ".env.example", *(f"--file={name}" for name in files)]
+    command += ["--profile=jobs", "--profile=monitoring", "config", "--format=json"]
+    done = subprocess.run(command, cwd=DEPLOY, env=settings, capture_output=True, text=True, timeout=120)
+    if done.returncode or done.stderr:
+        raise ValueError(done.stderr)
+    return json.loads(done.stdout)["services"]
+
+
+@pytest.mark.parametrize("files", [GPU, CPU], ids=["gpu", "cpu"])
+def test_compose_accepts_each_variant_and_it_is_closed_to_the_network(files):
+    services = resolve(files, **KEYS, ROLLOUT_GPUS="0,1,2,3", TRAINER_GPUS="4")
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
+    for name in ("coordinator", "balancer", "rollout", "trainer"):
+        assert services[name].keys() >= {"init", "restart", "healthcheck"}
+    for name, gpus in {"rollout": "0,1,2,3", "trainer": "4"}.items():
+        service = services[name]
+        assert service["environment"]["CUDA_VISIBLE_DEVICES"] == (gpus if files is GPU else "")
+        assert ("deploy" in service, service["ipc"] == "host", "shm_size" in service) == (
+            files is GPU,
+            files is GPU,
+            files is CPU,
+        )
+    mounted = [
+        volume["source"] for each in services.values() for volume in each.get("volumes", ()) if volume["type"] == "bind"
+    ]
+    assert all(Path(source).exists() for source in mounted)
+    with pytest.raises(ValueError, match="set both keys"):
+        resolve(files)
+
+
+def test_the_kuberay_job_is_a_valid_run_that_fits_its_nodes():
+    job, _ = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
+    _, _, name, *overrides = shlex.split(job["spec"]["entrypoint"])
+    cluster = job["spec"]["rayClusterSpec"]
+    [group] = cluster["workerGroupSpecs"]
+    gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert (
+        sum(place(load_config(name, overrides), [gpus] * group["replicas"], True, True).nodes)
+        == gpus * group["replicas"]
+    )
+    assert f"\nray=={cluster['rayVersion']}\n" in (ROOT / "requirements/constraints.txt").read_text()
+
+
+class Node:
+    def __init__(self, home, exits, **settings):
+        self.home, self.exits = home, exits
+        self.services = resolve(CPU, **KEYS, **settings)
+        self.ports = dict(zip(CONTAINER_PORTS, free_ports(len(CONTAINER_PORTS)), strict=True))
+        (home / "bin").mkdir()
+        (home / "bin/baton-train").symlink_to(DEPLOY / "train.sh")
+        [project] = [each for each in self.services["train"]["volumes"] if each["target"] == "/home/baton/project"]
+        (home / "project").symlink_to(project["source"])
+        path = os.pathsep.join([str(home / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+        self.env = {"PATH": path, "BATON_SETTLE_SECONDS": QUICK_TIMEOUTS["BATON_SETTLE_SECONDS"]}
+
+    def local(self, text):
+        hosts = "|".join(["0.0.0.0", "127.0.0.1", *self.services])
+        text = re.sub(rf"\b(?:{hosts}):(\d+)", lambda match: f"127.0.0.1:{self.ports[int(match[1])]}", text)
+        return re.sub(r"^--advertise=\w+$", "--advertise=127.0.0.1", text)
+
+    def spawn(self, command, env):
+        env = self.env | {name: self.local(value) for name, value in env.items()}
+        process = Process([self.local(str(part)) for part in command], self.home, env)
+        self.exits.callback(process.stop)
+        return process
+
+    def start(self, name, *arguments):
+        service = self.services[name]
+        for other in service.get("depends_on", ()):
+            self.wait_healthy(other)
+        command = [*(service["entrypoint"] or ["baton"]), *(arguments or service["command"])]
+        service["process"] = self.spawn(command, service["environment"])
+        return service["process"]
+
+    def wait_healthy(self, name):
+        def healthy():
+            assert service["process"].alive, service["process"].log
+            return self.spawn(service["healthcheck"]["test"][1:], {}).popen.wait(60) == 0
+
+        service = self.services[name]
+        wait_until(healthy, 400, pause=1)
+
+    def get(self, address, path, **query):
+        headers = {"Authorization": f"Bearer {KEYS['BATON_API_KEY']}"}
+        return httpx.get(
+            f"http://{self.local(address)}{path}", params=query, headers=headers, timeout=60, trust_env=False
+        ).json()
+
+
+def output_of(process, status=0):
+    assert process.popen.wait(600) == status, process.log
+    return process.log
+
+
+def write_project(folder, model):
+    """Its reward needs a package that only its requirements bring, and its config needs a reference."""
+    reward = "import only_here\n" + REWARD
+    write_config(folder, model, reward=reward, run_dir="runs/mine", steps=2, kl={"coefficient": 0.01})
+    (folder / "requirements.txt").write_text("--no-index\n./only_here-1-py3-none-any.whl\n")
+    with zipfile.ZipFile(folder / "only_here-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("only_here.py", "")
+        wheel.writestr("only_here-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: only_here\nVersion: 1\n")
+        wheel.writestr("only_here-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("only_here-1.dist-info/RECORD", "")
+
+
+@pytest.mark.slow
+class TestTheRunningServices:
+    @pytest.fixture(scope="class")
+    def node(self, llama, tmp_path_factory):
+        project = tmp_path_factory.mktemp("project")
+        write_project(project, llama)
+        settings = {
+            "MODEL": llama,
+            "PROJECT": str(project),
+            "ROLLOUT_REPLICAS": "2",
+            "ROLLOUT_ARGS": "--engine=transformers",
+        }
+        with contextlib.ExitStack() as exits:
+            node = Node(tmp_path_factory.mktemp("home"), exits, **settings)
+            names = ["rollout", "balancer", "coordinator", "trainer"]
+            for name in names:
+                node.start(name)
+            for name in names:
+                node.wait_healthy(name)
+            wait_until(
+                lambda: [each["state"] for each in node.get("balancer:8000", "/status")["replicas"]] == ["serving"] * 2
+            )
+
+            (node.home / "key").write_text(KEYS["BATON_API_KEY"])
+            scraping = node.local((DEPLOY / "monitoring/prometheus.yaml").read_text())
+            (node.home / "prometheus.yaml").write_text(scraping.replace("/run/secrets/api_key", str(node.home / "key")))
+            node.spawn(
+                [program("prometheus"), "--config.file=prometheus.yaml", "--web.listen-address=127.0.0.1:9090"], {}
+            )
+            yield node
+
+    def example(self, node, *command, **env):
+        addresses = {
+            "BATON_BALANCER": "balancer:7001",
+            "BATON_COORDINATOR": "coordinator:7000",
+            "BATON_TRAINER": "trainer:7003",
+        }
+        command = [*command[:-1], ROOT / "examples/clients" / command[-1]]
+        return output_of(
+            node.spawn(command, KEYS | addresses | {"BATON_URL": "http://balancer:8000", "NO_PROXY": "*"} | env)
+        )
+
+    def test_curl_generates(self, node):
+        whole, *events = filter(None, self.example(node, "generate.sh").splitlines())
+        assert json.loads(whole)["request_id"] == "a1"
+        assert json.loads(events[-2].removeprefix("data: "))["stop_reason"]
+        assert events[-1] == "data: [DONE]"
+
+    def test_grpcurl_calls_update_weights(self, node):
+        program("grpcurl")
+        report = json.loads(self.example(node, "update_weights.sh"))
+        assert [replica["outcome"] for replica in report["replicas"]] == ["committed"] * 2
+        assert node.get("balancer:8000", "/status")["global_steps"] == 7
+
+    def test_the_openai_client_chats(self, node):
+        version = node.get("balancer:8000", "/status")["version"]
+        assert self.example(node, "python", "openai_chat.py").count(f"came from version {version}\n") == 2
+
+    def test_a_plain_pytorch_loop_publishes(self, node, llama):
+        log = self.example(node, "python", "own_loop.py", MODEL=llama)
+        status = node.get("balancer:8000", "/status")
+        assert status["global_steps"] == 3
+        assert log.endswith(f"published as version {status['version']}\n")
+
+    def test_a_project_trains_exports_and_reports(self, node, llama):
+        output_of(node.start("train", "config.yaml"))
+        rows = [json.loads(line) for line in (node.home / "runs/mine/metrics.jsonl").read_text().splitlines()]
+        assert [(row["step"], "kl/mean" in row) for row in rows] == [(1, True), (2, True)]
+        assert node.get("balancer:8000", "/status")["version"] == rows[-1]["version"]
+        exported = models.load(node.home / output_of(node.start("baton", "export", "runs/mine")).splitlines()[-1])
+        assert not exported.lm_head.weight.equal(models.load(llama).lm_head.weight)
+        output_of(node.start("baton", "report", "runs/mine"))
+        assert "weights of step 0" in (node.home / "runs/mine/report.html").read_text()
+
+    def test_a_replica_that_dies_is_started_again(self, node):
+        node.services["rollout"]["process"].descendant(f"--http={node.local('rollout:8101')}").kill()
+
+        def serving():
+            return [
+                each["id"] for each in node.get("balancer:8000", "/status")["replicas"] if each["state"] == "serving"
+            ]
+
+        wait_until(lambda: any(name.endswith("-1.1") for name in serving()), pause=0.5)
+
+    def test_prometheus_has_data_for_every_panel(self, node):
+        for panel in json.loads((DEPLOY / "monitoring/dashboard.json").read_text())["panels"]:
+            for query in (target["expr"] for target in panel["targets"]):
+                wait_until(
+                    lambda query=query: node.get("127.0.0.1:9090", "/api/v1/query", query=query)["data"]["result"],
+                    pause=1,
+                )

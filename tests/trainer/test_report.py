@@ -1,0 +1,77 @@
+import math
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton import Span
+from baton_trainer import summaries
+from baton_trainer.records import Records
+from baton_trainer.report import charts
+from baton_trainer.report.page import render
+from tests.support.models import tiny_tokenizer
+from tests.support.programs import browser_page
+from tests.support.services import BATON
+
+HOSTILE = '</p><script>document.title = "owned"</script><img src="x">{{ 7 * 7 }}'
+
+
+def sample_of(text, cuts):
+    tokenizer = tiny_tokenizer()
+    token_ids = tokenizer.encode(text, add_special_tokens=False)
+    edges = [0, *cuts, len(token_ids)]
+    spans = [Span(edges[at], edges[at + 1], 100 + at, None, HOSTILE, False) for at in range(len(cuts) + 1)]
+    generation = SimpleNamespace(token_ids=token_ids, spans=spans, text=text)
+    trajectory = SimpleNamespace(generation=generation, score=SimpleNamespace(overall=None))
+    group = SimpleNamespace(task=SimpleNamespace(prompt=HOSTILE), trajectories=[trajectory])
+    return summaries.samples([group], 1, tokenizer, lambda version: version - 100)
+
+
+def test_a_character_that_two_versions_share_goes_to_the_second():
+    [sample] = sample_of("x€y", [2])
+    assert [(piece["step"], piece["text"]) for piece in sample["pieces"]] == [(0, "x"), (1, "€y")]
+
+
+@pytest.mark.slow
+def test_the_report_is_one_file_in_which_text_stays_text(tmp_path):
+    records = Records(tmp_path)
+    for step in range(1, 31):
+        row = {"reward/mean": math.nan if step == 2 else step / 30, f"reward/{HOSTILE}/mean": 0, "staleness/max": 1}
+        records.append("metrics", {"step": step, **row, "time/train": 3.0, "time/update": 1.0})
+        records.append("samples", {"step": step, "samples": sample_of(f"one {HOSTILE}", [4])})
+    records.append("validation", {"step": 0, "reward/mean": 0.25, "pass@1": 0.0})
+    subprocess.run([*BATON, "report", tmp_path], check=True, timeout=120)
+    with browser_page() as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.locator(".charts h2").all_inner_texts() == [
+            "Reward",
+            "Validation",
+            "Staleness, in steps",
+            "Seconds a step",
+        ]
+        assert "training: 90.0 s, 75%" in page.inner_text("#time")
+        marks = page.locator("article").first.locator("mark")
+        assert marks.all_inner_texts() == ["one ", HOSTILE]
+        assert len(set(marks.evaluate_all("marks => marks.map(each => getComputedStyle(each).backgroundColor)"))) == 2
+        assert page.locator("script, img").count() == 0
+        assert (page.errors, page.requested) == ([], [page.url])
+
+
+@pytest.mark.parametrize(("text", "cause"), [("", "has no steps"), ("{\n", "is damaged"), ("[1]\n", "without a step")])
+def test_a_folder_that_is_no_run_is_named(tmp_path, text, cause):
+    (tmp_path / "metrics.jsonl").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        render(tmp_path)
+
+
+@given(
+    st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32) | st.none(), min_size=1), st.integers(1, 100)
+)
+def test_every_point_lies_inside_its_chart(values, repeats):
+    chart = charts.line_chart("", [{"step": step, "x": value} for step, value in enumerate(values * repeats)], ["x"])
+    points = chart.lines["x"] if chart else []
+    assert bool(points) == any(value is not None for value in values)
+    assert len(points) <= 1000
+    assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in points)

@@ -1,0 +1,1 @@
+"""`baton report`: a run folder as one HTML file."""

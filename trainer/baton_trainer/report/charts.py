@@ -1,0 +1,56 @@
+"""Series of numbers as the coordinates of an SVG line chart."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+LEFT, RIGHT, TOP, BOTTOM = 52, 488, 10, 170
+_MAX_POINTS = 1000
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: dict[str, list[tuple[float, float]]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def line_chart(title: str, rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Chart | None:
+    """A line over the steps for each key that has a number. None if no key has."""
+    series = {key: [(row["step"], row[key]) for row in rows if is_number(row.get(key))] for key in keys}
+    series = {key: _thinned(points) for key, points in series.items() if points}
+    if not series:
+        return None
+    steps, values = zip(*(point for points in series.values() for point in points), strict=True)
+    xs, ys = _ticks(min(steps), max(steps), least=1), _ticks(min(0, *values), max(0, *values), least=0)
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (step - xs[0]) / (xs[-1] - xs[0]), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
+
+    lines = {key: [(x(step), y(value)) for step, value in points] for key, points in series.items()}
+    return Chart(title, lines, [(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:.3g}") for tick in ys])
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e300
+
+
+def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """A long run keeps the lowest and highest point of each stretch, so that spikes still show."""
+    size = math.ceil(2 * len(points) / _MAX_POINTS)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    return sorted({pick(each, key=lambda point: point[1]) for each in stretches for pick in (min, max)})
+
+
+def _ticks(low: float, high: float, least: float) -> list[float]:
+    """Round numbers that enclose the range, at least `least` apart."""
+    rough = max((high - low) / 5, least) or 0.2
+    unit = 10 ** math.floor(math.log10(rough))
+    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    first = math.floor(low / gap)
+    return [gap * index for index in range(first, max(math.ceil(high / gap), first + 1) + 1)]

@@ -139,94 +139,102 @@ def write_project(folder, model):
         wheel.writestr("only_here-1.dist-info/RECORD", "")
 
 
-@pytest.mark.slow
-class TestTheRunningServices:
-    @pytest.fixture(scope="class")
-    def node(self, llama, tmp_path_factory):
-        project = tmp_path_factory.mktemp("project")
-        write_project(project, llama)
-        settings = {
-            "MODEL": llama,
-            "PROJECT": str(project),
-            "ROLLOUT_REPLICAS": "2",
-            "ROLLOUT_ARGS": "--engine=transformers",
-        }
-        with contextlib.ExitStack() as exits:
-            node = Node(tmp_path_factory.mktemp("home"), exits, **settings)
-            names = ["rollout", "balancer", "coordinator", "trainer"]
-            for name in names:
-                node.start(name)
-            for name in names:
-                node.wait_healthy(name)
-            wait_until(
-                lambda: [each["state"] for each in node.get("balancer:8000", "/status")["replicas"]] == ["serving"] * 2
-            )
-
-            (node.home / "key").write_text(KEYS["BATON_API_KEY"])
-            scraping = node.local((DEPLOY / "monitoring/prometheus.yaml").read_text())
-            (node.home / "prometheus.yaml").write_text(scraping.replace("/run/secrets/api_key", str(node.home / "key")))
-            node.spawn(
-                [program("prometheus"), "--config.file=prometheus.yaml", "--web.listen-address=127.0.0.1:9090"], {}
-            )
-            yield node
-
-    def example(self, node, *command, **env):
-        addresses = {
-            "BATON_BALANCER": "balancer:7001",
-            "BATON_COORDINATOR": "coordinator:7000",
-            "BATON_TRAINER": "trainer:7003",
-        }
-        command = [*command[:-1], ROOT / "examples/clients" / command[-1]]
-        return output_of(
-            node.spawn(command, KEYS | addresses | {"BATON_URL": "http://balancer:8000", "NO_PROXY": "*"} | env)
+@pytest.fixture(scope="module")
+def node(llama, tmp_path_factory):
+    project = tmp_path_factory.mktemp("project")
+    write_project(project, llama)
+    settings = {
+        "MODEL": llama,
+        "PROJECT": str(project),
+        "ROLLOUT_REPLICAS": "2",
+        "ROLLOUT_ARGS": "--engine=transformers",
+    }
+    with contextlib.ExitStack() as exits:
+        node = Node(tmp_path_factory.mktemp("home"), exits, **settings)
+        names = ["rollout", "balancer", "coordinator", "trainer"]
+        for name in names:
+            node.start(name)
+        for name in names:
+            node.wait_healthy(name)
+        wait_until(
+            lambda: [each["state"] for each in node.get("balancer:8000", "/status")["replicas"]] == ["serving"] * 2
         )
 
-    def test_curl_generates(self, node):
-        whole, *events = filter(None, self.example(node, "generate.sh").splitlines())
-        assert json.loads(whole)["request_id"] == "a1"
-        assert json.loads(events[-2].removeprefix("data: "))["stop_reason"]
-        assert events[-1] == "data: [DONE]"
+        (node.home / "key").write_text(KEYS["BATON_API_KEY"])
+        scraping = node.local((DEPLOY / "monitoring/prometheus.yaml").read_text())
+        (node.home / "prometheus.yaml").write_text(scraping.replace("/run/secrets/api_key", str(node.home / "key")))
+        node.spawn([program("prometheus"), "--config.file=prometheus.yaml", "--web.listen-address=127.0.0.1:9090"], {})
+        yield node
 
-    def test_grpcurl_calls_update_weights(self, node):
-        program("grpcurl")
-        report = json.loads(self.example(node, "update_weights.sh"))
-        assert [replica["outcome"] for replica in report["replicas"]] == ["committed"] * 2
-        assert node.get("balancer:8000", "/status")["global_steps"] == 7
 
-    def test_the_openai_client_chats(self, node):
-        version = node.get("balancer:8000", "/status")["version"]
-        assert self.example(node, "python", "openai_chat.py").count(f"came from version {version}\n") == 2
+def example(node, *command, **env):
+    addresses = {
+        "BATON_BALANCER": "balancer:7001",
+        "BATON_COORDINATOR": "coordinator:7000",
+        "BATON_TRAINER": "trainer:7003",
+    }
+    command = [*command[:-1], ROOT / "examples/clients" / command[-1]]
+    return output_of(
+        node.spawn(command, KEYS | addresses | {"BATON_URL": "http://balancer:8000", "NO_PROXY": "*"} | env)
+    )
 
-    def test_a_plain_pytorch_loop_publishes(self, node, llama):
-        log = self.example(node, "python", "own_loop.py", MODEL=llama)
-        status = node.get("balancer:8000", "/status")
-        assert status["global_steps"] == 3
-        assert log.endswith(f"published as version {status['version']}\n")
 
-    def test_a_project_trains_exports_and_reports(self, node, llama):
-        output_of(node.start("train", "config.yaml"))
-        rows = [json.loads(line) for line in (node.home / "runs/mine/metrics.jsonl").read_text().splitlines()]
-        assert [(row["step"], "kl/mean" in row) for row in rows] == [(1, True), (2, True)]
-        assert node.get("balancer:8000", "/status")["version"] == rows[-1]["version"]
-        exported = models.load(node.home / output_of(node.start("baton", "export", "runs/mine")).splitlines()[-1])
-        assert not exported.lm_head.weight.equal(models.load(llama).lm_head.weight)
-        output_of(node.start("baton", "report", "runs/mine"))
-        assert "weights of step 0" in (node.home / "runs/mine/report.html").read_text()
+@pytest.mark.slow
+def test_curl_generates(node):
+    whole, *events = filter(None, example(node, "generate.sh").splitlines())
+    assert json.loads(whole)["request_id"] == "a1"
+    assert json.loads(events[-2].removeprefix("data: "))["stop_reason"]
+    assert events[-1] == "data: [DONE]"
 
-    def test_a_replica_that_dies_is_started_again(self, node):
-        node.services["rollout"]["process"].descendant(f"--http={node.local('rollout:8101')}").kill()
 
-        def serving():
-            return [
-                each["id"] for each in node.get("balancer:8000", "/status")["replicas"] if each["state"] == "serving"
-            ]
+@pytest.mark.slow
+def test_grpcurl_calls_update_weights(node):
+    program("grpcurl")
+    report = json.loads(example(node, "update_weights.sh"))
+    assert [replica["outcome"] for replica in report["replicas"]] == ["committed"] * 2
+    assert node.get("balancer:8000", "/status")["global_steps"] == 7
 
-        wait_until(lambda: any(name.endswith("-1.1") for name in serving()), pause=0.5)
 
-    def test_prometheus_has_data_for_every_panel(self, node):
-        for panel in json.loads((DEPLOY / "monitoring/dashboard.json").read_text())["panels"]:
-            for query in (target["expr"] for target in panel["targets"]):
-                wait_until(
-                    lambda query=query: node.get("127.0.0.1:9090", "/api/v1/query", query=query)["data"]["result"],
-                    pause=1,
-                )
+@pytest.mark.slow
+def test_the_openai_client_chats(node):
+    version = node.get("balancer:8000", "/status")["version"]
+    assert example(node, "python", "openai_chat.py").count(f"came from version {version}\n") == 2
+
+
+@pytest.mark.slow
+def test_a_plain_pytorch_loop_publishes(node, llama):
+    log = example(node, "python", "own_loop.py", MODEL=llama)
+    status = node.get("balancer:8000", "/status")
+    assert status["global_steps"] == 3
+    assert log.endswith(f"published as version {status['version']}\n")
+
+
+@pytest.mark.slow
+def test_a_project_trains_exports_and_reports(node, llama):
+    output_of(node.start("train", "config.yaml"))
+    rows = [json.loads(line) for line in (node.home / "runs/mine/metrics.jsonl").read_text().splitlines()]
+    assert [(row["step"], "kl/mean" in row) for row in rows] == [(1, True), (2, True)]
+    assert node.get("balancer:8000", "/status")["version"] == rows[-1]["version"]
+    exported = models.load(node.home / output_of(node.start("baton", "export", "runs/mine")).splitlines()[-1])
+    assert not exported.lm_head.weight.equal(models.load(llama).lm_head.weight)
+    output_of(node.start("baton", "report", "runs/mine"))
+    assert "weights of step 0" in (node.home / "runs/mine/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_replica_that_dies_is_started_again(node):
+    node.services["rollout"]["process"].descendant(f"--http={node.local('rollout:8101')}").kill()
+
+    def serving():
+        return [each["id"] for each in node.get("balancer:8000", "/status")["replicas"] if each["state"] == "serving"]
+
+    wait_until(lambda: any(name.endswith("-1.1") for name in serving()), pause=0.5)
+
+
+@pytest.mark.slow
+def test_prometheus_has_data_for_every_panel(node):
+    for panel in json.loads((DEPLOY / "monitoring/dashboard.json").read_text())["panels"]:
+        for query in (target["expr"] for target in panel["targets"]):
+            wait_until(
+                lambda query=query: node.get("127.0.0.1:9090", "/api/v1/query", query=query)["data"]["result"], pause=1
+            )

@@ -73,6 +73,10 @@ class LoggingConfig(Section):
     wandb: str | None = None  # The project.
     mlflow: str | None = None  # The experiment.
 
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in ("tensorboard", "wandb", "mlflow") if getattr(self, name)]
+
 
 class TrainingConfig(Section):
     model: str

@@ -17,8 +17,8 @@ Tracker = Callable[[int, dict[str, float]], None]
 
 
 def require_installed(config: LoggingConfig) -> None:
-    for name, wanted in config:
-        if wanted and importlib.util.find_spec(name) is None:
+    for name in config.trackers:
+        if importlib.util.find_spec(name) is None:
             raise ValueError(f"logging.{name}: it is not installed; it comes with Baton's `{name}` extra")
 
 
@@ -26,7 +26,7 @@ def require_installed(config: LoggingConfig) -> None:
 def tracking(config: TrainingConfig) -> Iterator[Tracker]:
     openers = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
     with contextlib.ExitStack() as stack:
-        trackers = {name: stack.enter_context(openers[name](config)) for name, wanted in config.logging if wanted}
+        trackers = {name: stack.enter_context(openers[name](config)) for name in config.logging.trackers}
 
         def track(step: int, metrics: dict[str, float]) -> None:
             for name, tracker in trackers.items():

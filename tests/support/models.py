@@ -21,7 +21,8 @@ TOOL_TEMPLATE = (
     "{{ bos_token }}{% if tools %}tools: {{ tools | map(attribute='function.name') | join(',') }}\n{% endif %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}"
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>\n"
-    "{% endfor %}{% if add_generation_prompt %}assistant: {% if enable_thinking is false %}(brief) {% endif %}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}assistant: "
+    "{% if enable_thinking is false %}(brief) {% endif %}{% endif %}"
 )
 SIZES = {
     "vocab_size": VOCAB_SIZE,

@@ -33,8 +33,9 @@ def load_tokenizer(model: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
 
 
-def load_model(model: str, dtype: torch.dtype | str = "auto") -> Any:
-    model_type = model_class(load_config(model))
+def load_model(model: str, dtype: torch.dtype | str = "auto", kind: Any = None) -> Any:
+    """`kind` is a transformers class. By default, the model is a language model."""
+    model_type = kind or model_class(load_config(model))
     with _reading(model, "weights"):
         loaded, report = model_type.from_pretrained(model, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random.

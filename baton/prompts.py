@@ -4,8 +4,9 @@ A prompt holds one placeholder token for each image. Only next to the model is i
 image's real length, so the ids that callers keep and send back are always the short ones.
 """
 
+import inspect
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,9 +60,16 @@ class PromptEncoder:
         """
         text = self.render(prompt, images, **template_arguments)
         if max_length is not None and len(text) > max_length:
-            raise ValueError(f"prompt: its {len(text)} characters are far more than the context holds")
+            raise ValueError(f"prompt: its {len(text)} characters are far past the maximum context length")
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return list(self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str) and not has_bos))
+
+    def check_template_arguments(self, names: Iterable[str]) -> None:
+        """A caller gives the template its variables, and cannot bring a template or change how it is applied."""
+        taken = {"messages", "conversations", "self", "prompt", "images"}
+        taken |= inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        if reserved := sorted(taken.intersection(names)):
+            raise ValueError(f"chat_template_kwargs: {reserved[0]} cannot be set")
 
     def render(self, prompt: str | Chat, images: int = 0, chat_template: str | None = None, **arguments: Any) -> str:
         if images and self.processor is None:

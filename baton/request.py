@@ -2,14 +2,17 @@
 
 import base64
 import json
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from baton import limits
 from baton.errors import BatonError, Code, describe_invalid
 
+T = TypeVar("T")
+
 IMAGE_MARK = "<image>"
+_MAX_KEYS = 100
 
 
 def _encodable(text: str) -> str:
@@ -49,12 +52,21 @@ Text = Annotated[str, AfterValidator(_encodable)]
 Name = Annotated[str, Field(max_length=limits.NAME_CHARACTERS), AfterValidator(_encodable)]
 Count = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63, strict=True)]
-TokenIds = Annotated[list[Count], Field(max_length=limits.TOKENS, fail_fast=True)]
+# It stops at its first bad item: describing a million would stall the server.
+Many = Annotated[list[T], Field(fail_fast=True)]
+TokenIds = Annotated[Many[Count], Field(max_length=limits.TOKENS)]
 JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
 
 
 class Closed(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_keys(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and len(fields) > _MAX_KEYS:
+            raise ValueError(f"it has {len(fields)} keys, so most are unknown")
+        return fields
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -70,9 +82,9 @@ class SamplingParams(Closed):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: Count = 0
     seed: Int64 | None = None
-    stop: list[Annotated[Name, Field(min_length=1)]] = Field(default_factory=list, max_length=limits.STOP_STRINGS)
+    stop: Many[Annotated[Name, Field(min_length=1)]] = Field(default_factory=list, max_length=limits.STOP_STRINGS)
     # With over 128, EOS ids included, vLLM's CUDA worker dies.
-    stop_token_ids: list[Count] = Field(default_factory=list, max_length=100)
+    stop_token_ids: Many[Count] = Field(default_factory=list, max_length=100)
     min_tokens: Count = 0
     ignore_eos: bool = False
     logprobs: bool = True
@@ -84,7 +96,7 @@ class ChatMessage(Closed):
     # These go to the chat template as they are.
     name: Text | None = None
     reasoning_content: Text | None = None
-    tool_calls: list[JsonObject] | None = Field(default=None, max_length=limits.TOOLS)
+    tool_calls: Many[JsonObject] | None = Field(default=None, max_length=limits.TOOLS)
     tool_call_id: Text | None = None
 
 
@@ -93,10 +105,10 @@ class GenerateRequest(Closed):
     session_id: Name | None = None
     prompt_ids: TokenIds | None = None
     prompt: Text | None = None
-    messages: list[ChatMessage] | None = Field(default=None, max_length=limits.MESSAGES)
-    tools: list[JsonObject] = Field(default_factory=list, max_length=limits.TOOLS)
+    messages: Many[ChatMessage] | None = Field(default=None, max_length=limits.MESSAGES)
+    tools: Many[JsonObject] = Field(default_factory=list, max_length=limits.TOOLS)
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
-    images: list[Annotated[bytes, BeforeValidator(image_bytes)]] = Field(default_factory=list, max_length=limits.IMAGES)
+    images: Many[Annotated[bytes, BeforeValidator(image_bytes)]] = Field(default_factory=list, max_length=limits.IMAGES)
     generated_ids: TokenIds = Field(default_factory=list)
     sampling_params: SamplingParams = Field(default_factory=SamplingParams)
     resume: bool = True

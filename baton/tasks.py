@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -50,6 +50,15 @@ async def race(*contenders: Awaitable[T]) -> T:
         await cancel(*tasks)
 
 
+async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(*tasks)
+
+
 @contextlib.asynccontextmanager
 async def background(work: Coroutine[Any, Any, None]) -> AsyncIterator["asyncio.Task[None]"]:
     task = asyncio.create_task(work)
@@ -76,10 +85,20 @@ def _forget(task: "asyncio.Task[Any]") -> None:
         task.exception()
 
 
-async def in_daemon_thread(function: Callable[[], T]) -> T:
+class Pending(Future[T]):
+    """A result that a thread is working on. `result()` blocks for it, and `await` does not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.wrap_future(self).__await__()
+
+
+def in_daemon_thread(function: Callable[[], T]) -> Pending[T]:
     """Like `asyncio.to_thread`, for a call that may hang: the process can exit without it."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
+    future = Pending[T]()
 
     def run() -> None:
         try:
@@ -88,4 +107,4 @@ async def in_daemon_thread(function: Callable[[], T]) -> T:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future

@@ -38,8 +38,10 @@ class Parser:
         if self.first_characters:
             calls = self._checked(text.strip(), schemas)
             return "" if calls else text, calls
-        left, *blocks = text.split(OPENING_TAG)
-        calls = []
+        # A call that the model only thinks about is no call.
+        thought, mark, said = text.rpartition("</think>")
+        left, *blocks = [said] if said.lstrip().startswith("<think>") else said.split(OPENING_TAG)
+        left, calls = thought + mark + left, []
         for block in blocks:
             inside, _, after = block.partition(_CLOSING_TAG)
             found = self._checked(inside.strip(), schemas)
@@ -79,7 +81,9 @@ def _read_xml(text: str, schemas: Schemas) -> list[ToolCall]:
         return []
     properties = schemas.get(function[1], {}).get("properties")
     arguments = {}
-    for name, value in re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", function[2], re.DOTALL):
+    for parameter in function[2].split("<parameter=")[1:]:
+        name, _, rest = parameter.partition(">")
+        value = rest.partition("</parameter>")[0].removeprefix("\n").removesuffix("\n")
         schema = properties.get(name) if isinstance(properties, dict) else None
         is_text = not isinstance(schema, dict) or '"string"' in json.dumps([schema.get("type"), schema.get("anyOf")])
         arguments[name] = value if is_text else _literal(value)

@@ -1,21 +1,37 @@
 """Functions that a config names as `file.py:function`."""
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from baton.errors import one_line
 
 
-def load_function(reference: str) -> Callable[..., Any]:
+def split_reference(reference: str) -> tuple[Path, str]:
     file, _, name = reference.rpartition(":")
     path = Path(file)
     if path.suffix != ".py" or not name.isidentifier():
         raise ValueError(f"{reference!r} is not of the form file.py:function")
     if not path.is_file():
         raise ValueError(f"{file}: no such file")
+    return path, name
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    path, name = split_reference(reference)
+    function: Callable[..., Any] | None = getattr(_module(path.resolve(), path.stat().st_mtime_ns), name, None)
+    if not callable(function):
+        raise ValueError(f"{path} has no function {name!r}")
+    return function
+
+
+@functools.cache
+def _module(path: Path, _modified: int) -> ModuleType:
+    """Loaded once, so that the functions of one file share its state."""
     spec = importlib.util.spec_from_file_location(f"baton_user_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -23,8 +39,5 @@ def load_function(reference: str) -> Callable[..., Any]:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise ValueError(f"{file} could not be imported: {one_line(error)}") from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise ValueError(f"{file} has no function {name!r}")
-    return function
+        raise ValueError(f"{path} could not be imported: {one_line(error)}") from error
+    return module

@@ -1,7 +1,6 @@
 # Without a GPU, on the embedded engine: docker compose -f compose.yaml -f compose.cpu.yaml up
 x-image: &image
   image: baton-rl-cpu
-  build: {args: {EXTRAS: vision}}
 
 x-without-gpus: &without-gpus
   <<: *image
@@ -10,7 +9,9 @@ x-without-gpus: &without-gpus
   environment: {CUDA_VISIBLE_DEVICES: ""}
 
 services:
-  coordinator: *image
+  coordinator:
+    <<: *image
+    build: {args: {EXTRAS: vision}}
   balancer: *image
   train: *image
   baton: *image

@@ -7,7 +7,7 @@ x-keys: &keys
 
 x-service: &service
   image: baton-rl
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  pull_policy: never  # The coordinator's entry builds it.
   init: true
   restart: unless-stopped
   environment: *keys
@@ -47,6 +47,7 @@ x-health: &health {interval: 5s, timeout: 10s, retries: 6, start_period: 30m}
 services:
   coordinator:
     <<: *service
+    build: {context: .., dockerfile: deploy/Dockerfile}
     command: coordinator --grpc=0.0.0.0:7000 --http=0.0.0.0:8001
     ports: ["127.0.0.1:${COORDINATOR_PORT:-7000}:7000"]
     healthcheck: {<<: *health, test: [CMD, python, -c, *probe, "http://127.0.0.1:8001/health"]}
@@ -84,6 +85,8 @@ services:
     ports: ["127.0.0.1:${TRAINER_PORT:-7003}:7003"]
     healthcheck: {<<: *health, test: [CMD, python, -c, *probe, "http://127.0.0.1:8003/health"]}
     depends_on:  # vLLM measures free GPU memory as it starts, and the two may share a GPU.
+      coordinator: {condition: service_healthy}
+      rollout: {condition: service_healthy}
       balancer: {condition: service_healthy}
 
   # docker compose run --rm train my.yaml

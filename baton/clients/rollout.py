@@ -124,11 +124,7 @@ class RolloutClient:
                     return await client.generate(sampling_params=sampling_params, **_as_argument(prompt))
 
             async with RolloutClient(self._addresses, key=self._keys.generation) as client:
-                calls = [asyncio.create_task(generate_one(prompt)) for prompt in prompts]
-                try:
-                    return await asyncio.gather(*calls)
-                finally:
-                    await tasks.cancel(*calls)
+                return await tasks.all_of(map(generate_one, prompts))
 
         with ThreadPoolExecutor(1) as thread:  # The caller's thread may run a loop already, as in a notebook.
             return thread.submit(asyncio.run, generate_all()).result()

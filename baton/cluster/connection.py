@@ -13,8 +13,12 @@ _OBJECT_STORE_BYTES = 1 << 30  # It carries batches of token ids, never weights.
 
 
 @contextlib.contextmanager
-def ray_connection(address: str | None, local_gpus: int) -> Iterator[str]:
-    """Yields the host at which the cluster's other nodes reach this one. Call it on the main thread."""
+def connect(address: str | None = None, *, local_gpus: int | None = None) -> Iterator[str]:
+    """Joins the cluster at `address`, or starts a private Ray on loopback with the GPUs that torch sees.
+
+    Yields the host at which the cluster's other nodes reach this one. Call it on the main thread.
+    """
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # Or a late call would start a Ray of its own.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     if address is None:
@@ -27,11 +31,14 @@ def ray_connection(address: str | None, local_gpus: int) -> Iterator[str]:
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address is None:
+            import torch
+
             with no_api_server():
                 ray.init(
                     address="local",
                     include_dashboard=False,
-                    num_gpus=local_gpus,  # Ray would also count those that torch cannot use.
+                    # Ray would also count those that torch cannot use.
+                    num_gpus=torch.cuda.device_count() if local_gpus is None else local_gpus,
                     resources={"TPU": 0},  # Or Ray asks a cloud metadata address.
                     object_store_memory=_OBJECT_STORE_BYTES,
                     _node_ip_address=LOOPBACK,
@@ -56,6 +63,7 @@ def no_api_server() -> Iterator[None]:
     """
     from ray._private import node, ray_constants
 
-    assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before it was confined to loopback"
+    if ray_constants.ENABLE_RAY_CLUSTER:
+        raise ValueError("Ray was imported before `connect`, and can no longer be confined to loopback")
     with mock.patch.object(node.Node, "start_api_server"):
         yield

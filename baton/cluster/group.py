@@ -1,21 +1,22 @@
 """One worker object on each place of a pool, called together.
 
-After a WorkerFailure some ranks may be stuck in a collective, so the group is fit only for `kill`.
+Every call returns at once. `result()` on what it returns blocks, and `await` does not. A rank runs its calls in order.
+After a failure some ranks may be stuck in a collective, so a distributed group is then fit only for `kill`.
 """
 
-import asyncio
-import os
-import pkgutil
-from collections.abc import Awaitable, Mapping, Sequence
-from typing import Any
+import concurrent.futures
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import ray
-
-from baton import addresses
-from baton.cluster.pool import ResourcePool
+from baton.cluster.pool import GROUPS_PER_PLACE, ResourcePool
 from baton.errors import BatonError, one_line
-from baton.process.reaper import reap_descendants_on_exit
+from baton.tasks import Pending, in_daemon_thread
 from baton.timeouts import timeouts
+
+if TYPE_CHECKING:
+    from baton.cluster.batch import Batch
+
+T = TypeVar("T")
 
 _DEATH_NOTICE_SECONDS = 2
 
@@ -26,81 +27,99 @@ class WorkerFailure(BatonError):
         self.died = died  # Else a worker raised, or the call missed its deadline.
 
 
-class _Host:
-    """The Ray actor that holds a worker."""
-
-    def __init__(self, env: Mapping[str, str]) -> None:
-        os.environ.update(env)
-        reap_descendants_on_exit()
-
-    def open_store(self) -> str:
-        from baton.rendezvous import host_store
-
-        host = ray.util.get_node_ip_address()
-        self._store = host_store(host, timeouts().startup)
-        return addresses.join(host, self._store.port)
-
-    def join(self, store: str, rank: int, size: int) -> None:
-        from baton.rendezvous import dial_store, join_default_group
-
-        join_default_group(dial_store(store, timeouts().startup) if rank else self._store, rank, size)
-
-    def build(self, target: str, *args: Any) -> None:
-        self._worker = pkgutil.resolve_name(target)(*args)
-
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._worker, method)(*args)
-
-
 class WorkerGroup:
-    def __init__(self, name: str, pool: ResourcePool, env: Mapping[str, str]) -> None:
-        self.name = name
-        actor: Any = ray.remote(_Host)
-        self._actors = [actor.options(**place.actor_options()).remote(dict(env)) for place in pool.places]
+    def __init__(
+        self,
+        pool: ResourcePool,
+        worker: type | str,
+        *args: Any,
+        name: str = "worker",
+        distributed: bool = True,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Starts `worker(*args)`, a class or `module:Class`, on every place; `ready` says when they are built.
+
+        If `distributed`, they are ranks 0 and up of a default `torch.distributed` group of their own.
+        """
+        import ray
+
+        from baton.cluster.host import Host
+
+        self._name = name
+        actor: Any = ray.remote(Host)
+        self._actors = [actor.options(**place.actor_options()).remote(dict(env or {})) for place in pool.places]
+        store = self._actors[0].open_store.remote() if distributed else None
+        builds = [each.build.remote(store, rank, len(self), worker, *args) for rank, each in enumerate(self._actors)]
+        hint = f"; it cannot start if {GROUPS_PER_PLACE} other groups live on its places"
+        self.ready = self._gather(builds, timeouts().startup, lambda _: None, hint)
 
     def __len__(self) -> int:
         return len(self._actors)
 
-    async def start(self, target: str, *args: Any, distributed: bool = False) -> None:
-        """Builds `module:Class` on every rank, inside a `torch.distributed` group of their own if asked."""
-        seconds = timeouts().startup
-        if distributed:
-            [store] = await self._gather([self._actors[0].open_store.remote()], seconds)
-            await self._gather([a.join.remote(store, rank, len(self)) for rank, a in enumerate(self._actors)], seconds)
-        await self._gather([actor.build.remote(target, *args) for actor in self._actors], seconds)
+    def __enter__(self) -> Self:
+        return self
 
-    async def on_all(self, method: str, *args: Any, seconds: float) -> list[Any]:
-        return await self._gather([actor.call.remote(method, *args) for actor in self._actors], seconds)
+    def __exit__(self, *_: object) -> None:
+        self.kill()
 
-    async def on_first(self, method: str, *args: Any, seconds: float) -> Any:
-        return (await self._gather([self._actors[0].call.remote(method, *args)], seconds))[0]
+    def on_all(self, method: str, *args: Any, seconds: float | None = None) -> Pending[list[Any]]:
+        """Every rank's result, in rank order."""
+        return self._gather([actor.call.remote(method, *args) for actor in self._actors], seconds, list)
 
-    async def on_each(self, method: str, shares: Sequence[Any], *args: Any, seconds: float) -> list[Any]:
+    def on_first(self, method: str, *args: Any, seconds: float | None = None) -> Pending[Any]:
+        return self._gather([self._actors[0].call.remote(method, *args)], seconds, lambda results: results[0])
+
+    def on_each(
+        self, method: str, shares: Sequence[Any], *args: Any, seconds: float | None = None
+    ) -> Pending[list[Any]]:
         """Rank r gets `shares[r]`, then `args`."""
-        pairs = zip(self._actors, shares, strict=True)
-        return await self._gather([actor.call.remote(method, share, *args) for actor, share in pairs], seconds)
+        return self._gather(self._deal(method, shares, args), seconds, list)
+
+    def on_batch(self, method: str, batch: "Batch", *args: Any, seconds: float | None = None) -> "Pending[Batch]":
+        """Each rank gets its share of the rows, even if that is none, and returns a Batch. They are joined in order."""
+        from baton.cluster.batch import Batch
+
+        def join(results: list[Any]) -> Batch:
+            if not all(isinstance(each, Batch) for each in results):
+                raise ValueError(f"{method} must return a Batch on every rank")
+            return Batch.join(results)
+
+        return self._gather(self._deal(method, batch.split(len(self)), args), seconds, join)
 
     def kill(self) -> None:
+        import ray
+
         for actor in self._actors:
             ray.kill(actor)
 
-    async def _gather(self, calls: Sequence[Awaitable[Any]], seconds: float) -> list[Any]:
-        futures = [asyncio.ensure_future(call) for call in calls]
-        try:
-            done, pending = await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
+    def _deal(self, method: str, shares: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        if len(shares) != len(self):
+            raise ValueError(f"{method}: got {len(shares)} shares for {len(self)} ranks")
+        return [actor.call.remote(method, share, *args) for actor, share in zip(self._actors, shares, strict=True)]
+
+    def _gather(
+        self, calls: list[Any], seconds: float | None, finish: Callable[[list[Any]], T], hint: str = ""
+    ) -> Pending[T]:
+        from ray.exceptions import RayActorError
+
+        futures, seconds = [call.future() for call in calls], seconds or timeouts().trainer
+
+        def wait() -> T:
+            done, pending = concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_EXCEPTION)
             if pending and any(future.exception() for future in done):
                 # One rank's death makes the others raise, and Ray may tell us of theirs first.
-                done, pending = await asyncio.wait(futures, timeout=_DEATH_NOTICE_SECONDS)
-            errors = [(futures.index(future), error) for future in done if (error := future.exception())]
-        finally:
-            for future in futures:
-                future.cancel()
-        for rank, error in errors:
-            if isinstance(error, ray.exceptions.RayActorError):
-                raise WorkerFailure(f"{self.name} rank {rank} died", died=True) from error
-        for rank, error in errors:
-            cause = one_line(getattr(error, "cause", error))
-            raise WorkerFailure(f"{self.name} rank {rank}: {cause}", died=False) from error
-        if pending:
-            raise WorkerFailure(f"{self.name} did not answer within {seconds:g} s", died=False)
-        return [future.result() for future in futures]
+                done, pending = concurrent.futures.wait(futures, _DEATH_NOTICE_SECONDS)
+            errors = [
+                (rank, error) for rank, each in enumerate(futures) if each in done and (error := each.exception())
+            ]
+            for rank, error in errors:
+                if isinstance(error, RayActorError):
+                    raise WorkerFailure(f"{self._name} rank {rank} died", died=True) from error
+            for rank, error in errors:
+                cause = one_line(getattr(error, "cause", error))
+                raise WorkerFailure(f"{self._name} rank {rank}: {cause}", died=False) from error
+            if pending:
+                raise WorkerFailure(f"{self._name} did not answer within {seconds:g} s{hint}", died=False)
+            return finish([future.result() for future in futures])
+
+        return in_daemon_thread(wait)

@@ -1,73 +1,115 @@
-"""Places for processes, reserved on Ray."""
+"""Places for processes, reserved on Ray. Ray is imported late, so that `connect` can confine it first."""
 
-import asyncio
+import concurrent.futures
+import copy
+import itertools
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
 from baton.timeouts import timeouts
 
 # Replica, policy, reference and critic may all be put on one GPU.
-_ROLES_PER_PLACE = 4
+GROUPS_PER_PLACE = 4
 # Ray only counts CPUs, and a laptop has fewer of them than a run has processes.
 _CPUS_PER_PLACE = 0.04
 
 
 @dataclass(frozen=True)
 class Place:
-    group: PlacementGroup
+    group: Any  # Ray's placement group.
     bundle: int
     has_gpu: bool
 
     def actor_options(self) -> dict[str, Any]:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
         return {
-            "num_cpus": _CPUS_PER_PLACE / _ROLES_PER_PLACE,
-            "num_gpus": self.has_gpu / _ROLES_PER_PLACE,
+            "num_cpus": _CPUS_PER_PLACE / GROUPS_PER_PLACE,
+            "num_gpus": self.has_gpu / GROUPS_PER_PLACE,
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundle),
         }
 
 
 class ResourcePool:
-    """An ordered list of places, each with one GPU or none. Several worker groups can share one."""
+    """An ordered list of places, each with one GPU or none. Up to four worker groups can share a place."""
 
-    def __init__(self, places: Sequence[Place]) -> None:
-        self.places = list(places)
+    def __init__(
+        self, processes_per_node: Sequence[int], *, gpus: bool | None = None, seconds: float | None = None
+    ) -> None:
+        """Reserves them; each entry lies on one node. By default they have GPUs if the cluster has any.
+
+        Raises ValueError, saying what is missing, if there is no room within `seconds`.
+        """
+        import ray
+
+        sizes = list(processes_per_node)
+        if not all(type(size) is int and size > 0 for size in sizes):
+            raise ValueError(f"processes_per_node must be whole numbers above 0, not {sizes}")
+        if not ray.is_initialized():
+            raise ValueError("there is no Ray to reserve on; make the pool inside `with baton.cluster.connect():`")
+        gpus = any(gpus_per_node()) if gpus is None else gpus
+        self._groups = _reserve(sizes, gpus, seconds or timeouts().placement)
+        self.places = [Place(group, index, gpus) for group in self._groups for index in range(group.bundle_count)]
 
     def __len__(self) -> int:
         return len(self.places)
 
-    @classmethod
-    async def reserve(cls, processes_per_node: Sequence[int], gpus: bool) -> Self:
-        """Each entry lies on one node. Raises ValueError, saying what is missing, at a deadline."""
-        bundle = {"CPU": _CPUS_PER_PLACE} | ({"GPU": 1.0} if gpus else {})
-        groups: dict[int, PlacementGroup] = {}
-        try:
-            async with asyncio.timeout(timeouts().placement):
-                # Largest first, or small ones would spread out and leave no node whole.
-                for entry, count in sorted(enumerate(processes_per_node), key=lambda each: -each[1]):
-                    groups[entry] = placement_group([bundle] * count, "STRICT_PACK")
-                    await groups[entry].ready()
-        except TimeoutError:
-            for group in groups.values():
-                remove_placement_group(group)
-            kind = "GPU" if gpus else "CPU"
-            nodes = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
-            raise ValueError(
-                f"Ray could not place {list(processes_per_node)} processes per node within "
-                f"{timeouts().placement:g} s; its nodes have {nodes} {kind}s, counting those in use"
-            ) from None
-        return cls(
-            [Place(group, index, gpus) for _, group in sorted(groups.items()) for index in range(group.bundle_count)]
-        )
+    def __enter__(self) -> Self:
+        return self
 
-    def part(self, places: range) -> "ResourcePool":
-        """Some of its places. This reserves nothing new, and parts may overlap."""
-        return ResourcePool([self.places[index] for index in places])
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def split(self, sizes: int | Sequence[int]) -> list[Self]:
+        """Consecutive pieces, of one size or of these sizes. They may cross nodes, and reserve nothing new."""
+        listed = [sizes] * (len(self) // max(sizes, 1)) if isinstance(sizes, int) else list(sizes)
+        if sum(listed) != len(self) or not all(type(size) is int and size > 0 for size in listed):
+            raise ValueError(f"a pool of {len(self)} places cannot be split by {sizes}: the pieces must add up to it")
+        return [self.part(range(*edges)) for edges in itertools.pairwise([0, *itertools.accumulate(listed)])]
+
+    def part(self, places: range) -> Self:
+        """Some of its places. Unlike the pieces of `split`, parts may overlap."""
+        piece = copy.copy(self)
+        piece.places, piece._groups = [self.places[index] for index in places], []
+        return piece
+
+    def release(self) -> None:
+        """Frees the reservation, and ends the workers on it. For a piece, this does nothing."""
+        _remove(self._groups)
+        self._groups = []
 
 
 def gpus_per_node() -> list[int]:
+    import ray
+
     return [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+
+
+def _reserve(sizes: list[int], gpus: bool, seconds: float) -> list[Any]:
+    import ray
+
+    bundle = {"CPU": _CPUS_PER_PLACE} | ({"GPU": 1.0} if gpus else {})
+    groups: dict[int, Any] = {}
+    deadline = time.monotonic() + seconds
+    # Largest first, or small ones would spread out and leave no node whole.
+    for entry, size in sorted(enumerate(sizes), key=lambda each: -each[1]):
+        groups[entry] = ray.util.placement_group([bundle] * size, "STRICT_PACK")
+        if concurrent.futures.wait([groups[entry].ready().future()], deadline - time.monotonic()).not_done:
+            kind = "GPU" if gpus else "CPU"
+            free = ray.available_resources().get(kind, 0)
+            nodes = [round(node["Resources"].get(kind, 0)) for node in ray.nodes() if node["Alive"]]
+            _remove(list(groups.values()))
+            raise ValueError(
+                f"Ray could not place the pool {sizes} within {seconds:g} s: no node had {size * bundle[kind]:g} "
+                f"{kind}s free for entry {entry}; the nodes have {nodes}, of which {free:g} were left"
+            )
+    return [group for _, group in sorted(groups.items())]
+
+
+def _remove(groups: list[Any]) -> None:
+    import ray
+
+    for group in groups:
+        ray.util.remove_placement_group(group)

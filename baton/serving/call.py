@@ -14,8 +14,11 @@ from baton.v1 import rollout_pb2
 
 
 class Call:
-    def __init__(self, request: rollout_pb2.GenerateRequest, top_logprobs: int | None = None) -> None:
-        """With `top_logprobs`, each token gets its `details`."""
+    def __init__(
+        self, request: rollout_pb2.GenerateRequest, top_logprobs: int | None = None, part_of: str = ""
+    ) -> None:
+        """With `top_logprobs`, each token gets its `details`. Aborting the id `part_of` aborts it too."""
+        self.part_of = part_of
         self.id = request.request_id = request.request_id or uuid.uuid4().hex
         self.request = request
         self.arrived_at = time.monotonic()

@@ -9,6 +9,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton import limits
 from baton.errors import BatonError, Code
 from baton.serving import call_log
 from baton.serving.call import Call
@@ -96,7 +97,9 @@ class Dispatcher:
     def abort(self, request_id: str) -> bool:
         flight = self._flights.get(request_id)
         if flight is None:
-            return False
+            parts = [self._flights.get(f"{request_id}-{index}") for index in reversed(range(limits.CHOICES))]
+            aborted = [self.abort(each.call.id) for each in parts if each and each.call.part_of == request_id]
+            return any(aborted)
         if flight.backend is not None:
             flight.backend.cancel(flight.attempt)
         self._finish(flight, "aborted")

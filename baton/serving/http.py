@@ -87,6 +87,9 @@ class _Native:
     def whole(self, pieces: Sequence[Piece]) -> Any:
         return wire.to_dict(pieces[0].call.so_far)
 
+    def opening_events(self) -> Iterable[Any]:
+        return ()
+
     def events(self, index: int, piece: Piece) -> Iterable[Any]:
         event = wire.to_dict(piece.call.so_far) if piece.is_last else {"request_id": piece.call.id, "stop_reason": None}
         spans = [wire.to_dict(span) for span in piece.spans]

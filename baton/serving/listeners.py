@@ -73,9 +73,9 @@ async def _report_health(checks: Any, names: list[str], healthy: Callable[[], bo
 
 
 @contextlib.asynccontextmanager
-async def http_listener(address: str, app: ASGIApp) -> AsyncIterator[str]:
+async def http_listener(address: str, app: ASGIApp, tls_if_set: bool = True) -> AsyncIterator[str]:
     """Yields the bound address."""
-    certificate, key = tls.server_files() or (None, None)
+    certificate, key = (tls.server_files() if tls_if_set else None) or (None, None)
     config = uvicorn.Config(
         app,
         ssl_certfile=certificate,

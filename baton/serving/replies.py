@@ -20,6 +20,7 @@ from baton.serving.feed import Feed, Piece
 from baton.serving.http_errors import error_body
 from baton.timeouts import timeouts
 
+END_OF_STREAM = "data: [DONE]\n\n"
 _KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent.
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
 
@@ -30,6 +31,8 @@ class Format(Protocol):
     def whole(self, pieces: Sequence[Piece]) -> Any:
         """Each piece is all of a call."""
 
+    def opening_events(self) -> Iterable[Any]: ...
+
     def events(self, index: int, piece: Piece) -> Iterable[Any]: ...
 
     def closing_events(self) -> Iterable[Any]: ...
@@ -39,9 +42,10 @@ async def reply(request: Request, dispatcher: Dispatcher, calls: list[Call], for
     running = _Running(dispatcher, calls)
     try:
         running.start(streams=stream)
-        # A stream begins once replicas have checked its calls, so that a refusal still gets its own status.
-        ready = running.until(running.all_taken if stream else running.all_ended)
-        await tasks.race(ready, _disconnection(request.receive))
+        # A stream begins once a replica has checked its prompt, so that a refusal still gets its own status.
+        ready = running.until(running.any_taken if stream else running.all_ended)
+        patience = [asyncio.sleep(_KEEP_ALIVE_SECONDS)] if stream else []
+        await tasks.race(ready, _disconnection(request.receive), *patience)
     except BaseException:
         running.close()
         raise
@@ -64,8 +68,8 @@ class _Running:
             self._results.append(self._dispatcher.submit(call))
             self._results[-1].add_done_callback(self._on_end)
 
-    def all_taken(self) -> bool:
-        return all(call.taken or call.so_far.stop_reason for call in self.calls)
+    def any_taken(self) -> bool:
+        return not self._failure and any(call.taken or call.so_far.stop_reason for call in self.calls)
 
     def all_ended(self) -> bool:
         return all(call.so_far.stop_reason for call in self.calls)
@@ -104,12 +108,13 @@ class _EventStream(Response):
 
         async def write_all() -> None:
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            await write(encode_events(self._form.opening_events()))
             try:
                 await self._write_pieces(write)
                 last = self._form.closing_events()
             except BatonError as error:
                 last = [error_body(scope["path"], error)]
-            await write(_encode(last) + "data: [DONE]\n\n", more=False)
+            await write(encode_events(last) + END_OF_STREAM, more=False)
 
         try:
             await tasks.race(write_all(), _disconnection(receive))
@@ -129,7 +134,7 @@ class _EventStream(Response):
                     if piece.is_last:
                         del feeds[index]
             if events:
-                await write(_encode(events))
+                await write(encode_events(events))
             if feeds and not running.changed.is_set():
                 running.raise_any_failure()
                 try:
@@ -139,7 +144,7 @@ class _EventStream(Response):
                     await write(": waiting\n\n")
 
 
-def _encode(events: Iterable[Any]) -> str:
+def encode_events(events: Iterable[Any]) -> str:
     # ASCII only: some clients also break lines at Unicode's separators.
     return "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
 

@@ -28,16 +28,20 @@ class ClaimRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SETTINGS_JSON_FIELD_NUMBER: _builtins.int
+    SHARED_FILE_FIELD_NUMBER: _builtins.int
     settings_json: _builtins.str
     """The trainer's part of the run's config."""
+    shared_file: _builtins.str
+    """A file in the run's folder. A trainer that cannot see it would save where the run never looks."""
     def __init__(
         self,
         *,
         settings_json: _builtins.str = ...,
+        shared_file: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["settings_json", b"settings_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["settings_json", b"settings_json", "shared_file", b"shared_file"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

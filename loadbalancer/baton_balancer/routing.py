@@ -57,11 +57,14 @@ class Routing:
         self._sessions = _Holders(1)
         self._prefixes = _Holders(_HOLDERS_KEPT)
         self._turn = 0
+        self._last: tuple[object, list[tuple[int, float]]] = None, []  # The queue's head is tried at every frame.
 
     def pick(self, candidates: Sequence[C], request: rollout_pb2.GenerateRequest) -> C | None:
         """From replicas that have room. None if what room they have is kept for requests that they have cached."""
         running = [each for each in candidates if not each.status.paused] or list(candidates)
-        session, prefixes = hash(request.session_id or request.request_id), prefixes_of(request)
+        if self._last[0] is not request:
+            self._last = request, prefixes_of(request)
+        session, prefixes = hash(request.session_id or request.request_id), self._last[1]
         cached = [(self._sessions.of(session), 1.0), *((self._prefixes.of(key), share) for key, share in prefixes)]
         choice = self._stickiest(running, cached, weight_of(request)) or self._freest(running)
         if choice is not None:

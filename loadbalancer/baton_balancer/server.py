@@ -9,7 +9,7 @@ from baton.serving.listeners import grpc_listener, http_listener
 from baton.tool_calls import PARSERS
 from baton_balancer.balancer import Balancer
 from baton_balancer.live import LivePage
-from baton_balancer.openai.routes import add_openai_routes
+from baton_balancer.openai_routes import add_openai_routes
 
 
 async def serve(coordinator: str, grpc: str, http: str, advertise: str | None, tool_parser: str) -> None:

@@ -1,5 +1,6 @@
 """A run's config: typed defaults, then YAML, then the command line."""
 
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,8 @@ _PATH_KEYS = {
     "advantage.function": ":",
     "loss.function": ":",
 }
+# Among the arguments of an environment or a model, these count as paths if such a file or folder exists.
+_PATH_LIKE = re.compile(r"(.+\.(?:py|sh)|\.\.?/.+?)(:\w+)?")
 
 
 class RolloutConfig(ReplicaConfig):
@@ -104,6 +107,27 @@ def _find(name: str) -> Path:
 
 
 def _anchor_paths(settings: dict[str, Any], bases: Sequence[Path]) -> None:
+    _anchor_keys(settings, bases)
+    for dataset in _sections(settings.get("datasets")):
+        _anchor_paths(dataset, bases)
+    for section in _sections({"": settings.get("environment")}) + _sections(settings.get("models")):
+        section.update({key: _anchored(section[key], bases) for key in section.keys() & {"function", "arguments"}})
+
+
+def _sections(named: Any) -> list[dict[str, Any]]:
+    return [each for each in named.values() if isinstance(each, dict)] if isinstance(named, dict) else []
+
+
+def _anchored(value: Any, bases: Sequence[Path]) -> Any:
+    if isinstance(value, dict):
+        return {key: _anchored(each, bases) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_anchored(each, bases) for each in value]
+    match = _PATH_LIKE.fullmatch(value) if isinstance(value, str) else None
+    return found + (match[2] or "") if match and (found := _existing(match[1], bases)) else value
+
+
+def _anchor_keys(settings: dict[str, Any], bases: Sequence[Path]) -> None:
     for key, mark in _PATH_KEYS.items():
         *outer, last = key.split(".")
         section: Any = settings

@@ -61,6 +61,11 @@ def run(work: Coroutine[Any, Any, None], *, spawns: bool = False, service: bool 
         leave(0 if service else 128 + received[0])
 
 
+def own_environment() -> dict[str, str]:
+    """Baton's settings, for a process that Ray starts and that inherits none."""
+    return {name: value for name, value in os.environ.items() if name.startswith("BATON_") and "_OWNER_" not in name}
+
+
 def _log_level(service: bool) -> str:
     level = os.environ.get("BATON_LOG_LEVEL", "").upper() or ("INFO" if service else "WARNING")
     if level not in logging.getLevelNamesMapping():

@@ -39,6 +39,7 @@ class Placement:
 
 
 def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, trainer: bool) -> Placement:
+    gpus_per_node = _without_models(config, gpus_per_node)
     width = config.rollout.gpus
     count = config.rollout.replicas if replicas else 0
     own = {role: each.ranks for role, each in config.service_spec().roles.items()} if trainer else {}
@@ -62,3 +63,13 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
         roles[role] = range(start, start + size) if size else roles["policy"]
         start += size or 0
     return Placement(nodes, bool(available), [range(i * width, (i + 1) * width) for i in range(count)], roles)
+
+
+def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int]:
+    """The GPUs that are left when each of the `models` has its own."""
+    left, wanted = sorted(gpus_per_node), sum(each.replicas for each in config.models.values() if each.gpu)
+    if wanted and wanted >= sum(left):
+        raise ValueError(f"models: they need {wanted} GPUs of their own, but there are {sum(left)} for everything")
+    for _ in range(wanted):
+        left[next(index for index, count in enumerate(left) if count)] -= 1
+    return left

@@ -12,28 +12,29 @@ from baton_launcher import preflight
 from baton_launcher.config import RunConfig
 from baton_launcher.placement import SHARED_GPU_BUDGET, place
 from baton_rollout.engines import choose_engine
+from baton_trainer.data.mixture import Mixture
 from baton_trainer.inputs import Inputs
 from baton_trainer.service.scorer import LOGITS_PER_CHUNK
 
 
 def describe_plan(config: RunConfig, inputs: Inputs, estimates: bool) -> Iterator[str]:
     """Raises ValueError if the run could not start on this machine."""
-    assert inputs.train is not None
     batch = config.batch
     yield f"model: {config.model}"
-    for name, found in {"train": inputs.train, "held-out": inputs.held_out}.items():
-        if found is not None:
-            yield f"{name}: {len(found)} prompts" + f", {found.overlong} overlong ones dropped" * bool(found.overlong)
+    for split, datasets in {"train": inputs.train, "held-out": inputs.held_out}.items():
+        for name, found in datasets.items():
+            dropped = f", {found.overlong} overlong ones dropped" * bool(found.overlong)
+            yield f"{split}{name and f' ({name})'}: {len(found)} prompts{dropped}"
     optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))
     yield (
-        f"steps: {config.total_steps(len(inputs.train))}, each of {batch.prompts} prompts, "
+        f"steps: {Mixture(config, inputs.sizes).total_steps}, each of {batch.prompts} prompts, "
         f"{batch.prompts * batch.group_size} samples and {optimizer_steps} optimizer step{'s' * (optimizer_steps > 1)}"
     )
     yield f"advantage: {config.advantage.function}; loss: {config.loss.function}; max_staleness: {config.max_staleness}"
     yield f"run_dir: {config.run_dir}"
     _require_writable(config)
     preflight.check_configured_listeners(config.listen)
-    limit, wanted = models.context_length(inputs.model_config), config.rollout.max_model_len
+    limit, wanted = models.context_length(inputs.encoder.config), config.rollout.max_model_len
     if limit and wanted and wanted > limit and "hf_overrides" not in config.rollout.vllm:
         raise ValueError(f"rollout.max_model_len is {wanted}, but the model has a context of {limit}")
     if estimates:
@@ -60,8 +61,8 @@ def _require_writable(config: RunConfig) -> None:
 
 def _estimates(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     """For GPUs in bfloat16. A trained weight takes 16 bytes: float32 value, gradient and two moments."""
-    text, trainer, spec = inputs.model_config.get_text_config(), config.trainer, config.service_spec()
-    weights = SavedNames(inputs.model_config).layout(torch.bfloat16).nbytes / 2
+    text, trainer, spec = inputs.encoder.config.get_text_config(), config.trainer, config.service_spec()
+    weights = SavedNames(inputs.encoder.config).layout(torch.bfloat16).nbytes / 2
     layers, hidden, tokens = text.num_hidden_layers, text.hidden_size, trainer.micro_batch_tokens
     trained = {"policy": 18 * hidden * trainer.lora.rank * layers or weights, "reference": 0, "critic": weights}
     state = {role: 16 * trained[role] + 2 * weights * (trained[role] != weights) for role in spec.roles}

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 FILE_NAME = "addresses.json"
+LOCK_NAME = ".lock"
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,16 @@ def train(
     from baton_launcher.config import load_config
 
     settings = load_config(config, overrides)
-    from baton_launcher import jobs
+    from baton_launcher.remote_driver import run_off_the_head
 
-    lifetime.run(jobs.train(settings, dry_run), spawns=True, service=False)
+    async def work() -> None:
+        if not dry_run and (status := await run_off_the_head(settings)) is not None:
+            lifetime.leave(status)
+        from baton_launcher import jobs
+
+        await jobs.train(settings, dry_run)
+
+    lifetime.run(work(), spawns=True, service=False)
 
 
 @commands.command()

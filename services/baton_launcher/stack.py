@@ -6,6 +6,8 @@ GPU, and stay on the launcher's node.
 
 import asyncio
 import contextlib
+import functools
+import logging
 import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -14,15 +16,20 @@ from typing import Any
 from baton import RolloutClient, addresses, tasks
 from baton.access import VARIABLES, Keys, Scope
 from baton.clients.coordinator import fleet_status
-from baton.cluster.connection import ray_connection
+from baton.cluster import ResourcePool, WorkerGroup, connect
+from baton.cluster.pool import gpus_per_node
 from baton.errors import BatonError
 from baton.timeouts import timeouts
 from baton_launcher import preflight
 from baton_launcher.config import RunConfig
+from baton_launcher.lifetime import own_environment
 from baton_launcher.placement import SHARED_GPU_BUDGET, Placement, place
 from baton_launcher.run_addresses import Addresses
 from baton_launcher.supervisor import Supervisor
+from baton_trainer.flows.config import ModelConfig
+from baton_trainer.flows.pool import ModelPool
 
+log = logging.getLogger(__name__)
 Ask = Callable[[str], Awaitable[Any]]  # Calls a method of a supervisor, wherever it is.
 _POLL_SECONDS = 0.25
 
@@ -34,41 +41,64 @@ class Stack:
         self._fronts: list[Ask] = []
         self._replicas: list[Ask] = []
 
+    @functools.cached_property
+    def _host(self) -> str:
+        """Where other nodes reach this one. Asking connects to Ray."""
+        return self._exits.enter_context(connect(self._config.ray.address, local_gpus=preflight.count_gpus()))
+
     async def start(self, trainer: bool, advertise: str | None = None) -> Addresses:
         """With `config.coordinator`, joins that fleet and starts at most a trainer."""
         config = self._config
         preflight.check_configured_listeners(config.listen)
-        self._host = self._exits.enter_context(ray_connection(config.ray.address, preflight.count_gpus()))
         self._protect()
         self._exits.push_async_callback(self._stop)
-        from baton.cluster.pool import ResourcePool, gpus_per_node
-
         placement = place(config, gpus_per_node(), replicas=config.coordinator is None, trainer=trainer)
         preflight.check_placement(config, placement)
-        self._pool = await ResourcePool.reserve(placement.nodes, placement.gpus)
+        self._pool = await tasks.in_daemon_thread(lambda: ResourcePool(placement.nodes, gpus=placement.gpus))
         self._env = _worker_environment(config, placement)
         front = {"grpc": config.coordinator} if config.coordinator else await self._start_coordinator()
         coordinator = front["grpc"]
-        parts = [asyncio.ensure_future(self._start_fleet(coordinator, placement))]
-        if trainer:
-            parts.append(asyncio.ensure_future(self._start_trainer(coordinator, placement, advertise)))
-        try:
-            balancer, *others = await asyncio.gather(*parts)
-        finally:
-            await tasks.cancel(*parts)
+        parts = [self._start_fleet(coordinator, placement)]
+        parts += [self._start_trainer(coordinator, placement, advertise)] if trainer else []
+        balancer, *others = await tasks.all_of(parts)
         own = others[0] if others else {}
         return Addresses(
             coordinator, balancer.get("grpc"), balancer.get("http"), own.get("grpc"), front.get("http"), own.get("http")
         )
 
+    async def start_models(self) -> dict[str, ModelPool]:
+        """Call it after `start`, whose larger pieces must find whole nodes first."""
+
+        async def start_one(name: str, model: ModelConfig) -> ModelPool:
+            assert self._host
+            pool = await tasks.in_daemon_thread(lambda: ResourcePool([1] * model.replicas, gpus=model.gpu))
+            env = own_environment() | ({} if model.gpu else {"CUDA_VISIBLE_DEVICES": ""})
+            worker, pieces = "baton_trainer.flows.worker:ModelWorker", pool.split(1)
+            replicas = ModelPool(
+                name,
+                model,
+                lambda at: WorkerGroup(
+                    pieces[at], worker, name, model, name=f"model {name}", distributed=False, env=env
+                ),
+            )
+            await replicas.ready()
+            return replicas
+
+        models = self._config.models
+        return dict(zip(models, await tasks.all_of(start_one(*each) for each in models.items()), strict=True))
+
     async def watch(self) -> None:
         """Raises when the coordinator, the balancer or the last replica is gone for good."""
+        told = 0
         while True:
             await asyncio.sleep(1)
             failures = await _failures(self._replicas)
             fatal = await _failures(self._fronts) or (failures if len(failures) == len(self._replicas) else [])
             if fatal:
                 raise BatonError(fatal[0])
+            if len(failures) > told:
+                log.warning("going on without %d of the replicas: %s", len(failures), "; ".join(failures))
+            told = len(failures)
 
     def _protect(self) -> None:
         """On a cluster, services must listen beyond loopback. A fleet of our own gets keys if it has none."""
@@ -127,16 +157,18 @@ class Stack:
 
     async def _start_replica(self, name: str, places: range, coordinator: str, placement: Placement) -> None:
         """Each of its GPUs is held by a worker. The first runs the replica, and shows it all of them."""
-        from baton.cluster.group import WorkerGroup
-
-        group = WorkerGroup(f"replica {name}", self._pool.part(places), self._env)
-        await group.start("baton_launcher.supervisor:Supervisor")
+        group = WorkerGroup(
+            self._pool.part(places), Supervisor, name=f"replica {name}", distributed=False, env=self._env
+        )
+        await group.ready
         seconds = 2 * timeouts().control
         self._replicas.append(lambda method: group.on_first(method, seconds=seconds))
         gpus = await group.on_all("visible_gpus", seconds=seconds)
         listen = addresses.join(await group.on_first("node_host", seconds=seconds), 0)
         command = [*_rollout_command(self._config, placement), f"--coordinator={coordinator}", f"--grpc={listen}"]
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if placement.gpus else {}
+        env = (
+            {"CUDA_VISIBLE_DEVICES": ",".join(sorted(gpus, key=lambda gpu: (len(gpu), gpu)))} if placement.gpus else {}
+        )
         await group.on_first("start", name, command, env, self._config.run_dir / "logs", seconds=timeouts().startup)
 
     async def _start_trainer(self, coordinator: str, placement: Placement, advertise: str | None) -> dict[str, str]:
@@ -176,7 +208,7 @@ async def _until_serving(coordinator: str, count: int) -> None:
 
 
 def _worker_environment(config: RunConfig, placement: Placement) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name.startswith("BATON_") and "_OWNER_" not in name}
+    env = own_environment()
     if config.ray.address is None:  # Ray would give each process one thread.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(cores // placement.processes, 1)))

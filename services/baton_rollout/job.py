@@ -3,7 +3,6 @@
 Budget, `min_tokens`, stop strings and the seed all count from the start of the response, not of the attempt.
 """
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -102,11 +101,7 @@ class Job:
 
 
 def _encode_prompt(request: GenerateRequest, model: ServedModel) -> list[int]:
-    # A caller gives the template its variables, and cannot bring a template or change how it is applied.
-    taken = {"messages", "conversations", "self", "prompt", "images"}
-    taken |= inspect.signature(model.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
-    if reserved := sorted(request.chat_template_kwargs.keys() & taken):
-        raise ValueError(f"chat_template_kwargs: {reserved[0]} cannot be set")
+    model.prompts.check_template_arguments(request.chat_template_kwargs)
     return model.prompts.encode(
         request.prompt or [message.model_dump(exclude_none=True) for message in request.messages or ()],
         len(request.images),
@@ -127,13 +122,12 @@ def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: Serv
     if not prompt_ids:
         raise ValueError("prompt: it has no tokens")
     room = model.max_len - len(prompt_ids)
+    context = f"the maximum context length of {model.max_len}"  # Agents look for these words, and trim their history.
     if room < 1:
-        raise ValueError(f"prompt: its {len(prompt_ids)} tokens leave no room in a context of {model.max_len}")
+        raise ValueError(f"prompt: its {len(prompt_ids)} tokens leave no room in {context}")
     budget = params.max_tokens or min(model.default_max_tokens or room, room)
     if budget > room:
-        raise ValueError(
-            f"max_tokens: {budget} after a prompt of {len(prompt_ids)} exceeds the context of {model.max_len}"
-        )
+        raise ValueError(f"max_tokens: {budget} after a prompt of {len(prompt_ids)} exceeds {context}")
     for field, count in {"generated_ids": len(request.generated_ids), "min_tokens": params.min_tokens}.items():
         if count > budget:
             raise ValueError(f"{field}: {count} tokens are more than max_tokens, {budget}")

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from baton.serving.call import Call
 from baton.serving.feed import Feed
+from baton.serving.openai.tool_stream import ToolStream
 from baton.tool_calls import PARSERS, ToolCall
 from baton.v1.rollout_pb2 import GenerateRequest, Progress
-from baton_balancer.openai.tool_stream import ToolStream
 from baton_rollout.text import TextStream, TokenBytes
 from tests.support.models import tiny_tokenizer
 
@@ -27,6 +27,8 @@ AS_PYTHON = "[weather(city='007', days=2)]"
     ("parser", "text", "content", "calls"),
     [
         ("hermes", f"Look.\n<tool_call>\n{AS_JSON}\n</tool_call>\n<tool_call>{AS_JSON}", "Look.", 2),
+        ("hermes", f"<tool_call>{AS_JSON}</think> <tool_call>{AS_JSON}", f"<tool_call>{AS_JSON}</think>", 1),
+        ("hermes", f"<think><tool_call>{AS_JSON}", f"<think><tool_call>{AS_JSON}", 0),
         ("qwen_xml", f"<tool_call>\n{AS_XML}\n</tool_call>", "", 1),
         ("json", f" {AS_JSON.replace('arguments', 'parameters')}; {AS_JSON}", "", 2),
         ("json", f"[{AS_JSON}]", "", 1),
@@ -59,6 +61,7 @@ def test_what_is_no_call_stays_text(parser, inside):
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<tool", "<", AS_JSON, AS_XML, AS_PYTHON, " ", "\n", "word", "{", "["]
+FRAGMENTS += ["<think>", "</think>"]
 
 
 @given(st.sampled_from(list(PARSERS)), st.lists(st.sampled_from(FRAGMENTS)).map("".join), st.integers(1, 9))

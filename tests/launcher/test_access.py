@@ -25,7 +25,7 @@ ALLOWED = {
         ["/status", "/metrics", "/live", "Rollout/Status", "ServerReflection/ServerReflectionInfo"], EITHER
     ),
     **{name: {"generation"} for name in ["/generate", "/abort", "Rollout/Generate", "Rollout/Abort"]},
-    **{name: {"generation"} for name in ["/v1/models", "/v1/completions", "/v1/chat/completions"]},
+    **{name: {"generation"} for name in ["/v1/models", "/v1/models/{name}", "/v1/completions", "/v1/chat/completions"]},
 }
 SERVICES = {
     "coordinator": [coordinator_pb2],

@@ -134,3 +134,18 @@ def test_an_easyr1_config_keeps_its_meaning(tmp_path):
     assert (config.reward.batch, config.reward.arguments, config.filter.high) == (True, {"weight": 0.1}, 0.99)
     unmapped = [remark.split()[2] for remark in remarks if remark.startswith("not mapped")]
     assert sorted(unmapped) == ["data.video_fps", "trainer.logger", "worker.rollout.top_p"]
+
+
+def test_a_dataset_takes_what_it_leaves_unset_from_the_top_level():
+    config = load_config("mixed_datasets", ["data.prompt_key=q", "reward.arguments.x=1", "reward.timeout=5"])
+    sums, sequences = config.sources.values()
+    assert (sums.data.prompt_key, sums.reward.arguments, sums.data.chat) == ("q", {"x": 1}, None)
+    assert (sequences.reward.timeout, sequences.reward.arguments, sequences.data.chat) == (5, {}, False)
+    assert sums.environment.function == f"{EXAMPLES}/environments/second_try.py:play"
+
+
+def test_models_take_their_gpus_before_the_rest_is_placed():
+    config = load_config("reward_model", ["models.sentiment.gpu=true"])
+    assert (place(config, [4], True, True).shared, place(config, [3], True, True).shared) == (False, True)
+    with pytest.raises(ValueError, match="models: they need 2 GPUs"):
+        place(config, [2], True, True)

@@ -13,6 +13,11 @@ from tests.support.runs import Launch, write_config
 from tests.support.services import BATON
 
 
+@pytest.fixture(autouse=True)
+def plenty_of_shared_memory(monkeypatch):
+    monkeypatch.setattr(preflight, "free_shared_memory", lambda: 8 << 30)
+
+
 def check(gpus, *overrides):
     config = load_config("serve", overrides)
     preflight.check_placement(config, place(config, [gpus], replicas=True, trainer=True))

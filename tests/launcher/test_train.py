@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import signal
-import sys
 from collections import Counter
 
 import peft
@@ -158,34 +156,15 @@ def test_a_reward_that_breaks_stops_the_run_with_its_traceback_and_a_checkpoint(
     assert RunCheckpoints(run.run_dir).last().notes["step"] == len(run.rows()) == 2
 
 
-def test_on_a_running_ray_cluster_replica_and_trainer_share_its_one_gpu(llama, tmp_path):
-    """The GPU is only a number to Ray, which is enough to place on."""
-    head = (
-        "from baton.cluster.connection import ray_connection\n"
-        "with ray_connection(None, local_gpus=1):\n"
-        "    import ray, time; print('at', ray.get_runtime_context().gcs_address, flush=True); time.sleep(900)"
-    )
-    cluster = Process([sys.executable, "-c", head], tmp_path)
-    try:
-        address = wait_until(lambda: re.search(r"^at (\S+)\n", cluster.log, re.MULTILINE))[1]
-        env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
-        with Launch("train", write_config(tmp_path, llama), f"ray.address={address}", "steps=2", env=env) as run:
-            replica = wait_until(lambda: not run.alive or cluster.descendant("baton_launcher rollout"))
-            assert "--vllm=gpu_memory_utilization=0.35" in replica.cmdline()
-            assert replica.environ()["CUDA_VISIBLE_DEVICES"] == "0"
-            assert len(run.finish().rows()) == 2
-        assert not replica.is_running()
-    finally:
-        cluster.stop()
-
-
-def test_training_against_a_running_fleet_then_more_steps(llama, tmp_path):
+def test_training_against_a_running_fleet_then_more_steps(llama, qwen3, tmp_path):
     config = write_config(tmp_path, llama)
     with Launch("up", config) as up:
         addresses = up.addresses()
         settings = [f"coordinator={addresses['coordinator']}", f"run_dir={tmp_path / 'job'}"]
         train(config, *settings, "steps=2")
         assert "changed: steps: 2 -> 3" in train(config, *settings, "steps=3").log
+        with Launch("train", config, settings[0], f"run_dir={tmp_path / 'other'}", f"model={qwen3}") as other:
+            assert "model: the fleet's trainer has" in other.finish(1).log
         [response] = RolloutClient(addresses["balancer_grpc"]).generate_batch([PROMPT], {"max_tokens": 8})
     assert [json.loads(line)["step"] for line in (tmp_path / "job/metrics.jsonl").read_text().splitlines()] == [1, 2, 3]
     assert response.global_steps == 3

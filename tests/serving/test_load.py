@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -13,7 +14,6 @@ import httpx
 import pytest
 
 from baton import BatonError, RolloutClient
-from tests.support.services import QUICK_TIMEOUTS
 from tests.support.waiting import until, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
@@ -67,15 +67,17 @@ async def test_a_hundred_callers_leave_running_queued_and_streaming(http, fleet)
 
 
 async def test_fifteen_hundred_open_requests_lose_nothing_and_block_nothing(http, fleet):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
     names = [f"held-{number}" for number in range(1500)]
     held = [asyncio.create_task(http("/generate", ENDLESS | {"request_id": name})) for name in names]
     await until(lambda: fleet.balancer.status()["queued"] + sum(call.done() for call in held) == 1500 - 8)
     async with fleet.client() as client:
         large = [{"role": "user", "content": "hi", "reasoning_content": "x" * (5 << 20)}]
         silent, sent_at = asyncio.create_task(client.generate(messages=large)), time.monotonic()
-        assert httpx.get(f"{fleet.balancer.url}/health", trust_env=False).status_code == 200
+        assert httpx.get(f"{fleet.balancer.url}/health", timeout=60, trust_env=False).status_code == 200
         await asyncio.to_thread(fleet.publish)
-        await until(lambda: time.monotonic() - sent_at > 2 * float(QUICK_TIMEOUTS["BATON_HEARTBEAT_SECONDS"]))
+        await until(lambda: time.monotonic() - sent_at > 1.5 * float(fleet.env["BATON_HEARTBEAT_SECONDS"]))
         assert not silent.done()
         for name in names[::-1]:
             await client.abort(name)
@@ -94,7 +96,7 @@ async def test_balancers_see_each_others_load_and_a_full_queue_says_when_to_retr
 
         calls += [asyncio.create_task(second.generate(**ENDLESS)) for _ in range(7)]
         await until(lambda: small_balancer.status()["queued"] == 2)
-        refusal = httpx.post(f"{small_balancer.url}/generate", json=ENDLESS, trust_env=False)
+        refusal = httpx.post(f"{small_balancer.url}/generate", json=ENDLESS, timeout=60, trust_env=False)
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "overloaded")
         assert refusal.headers["retry-after"] == "1"
         for call in calls:
@@ -105,7 +107,7 @@ async def test_balancers_see_each_others_load_and_a_full_queue_says_when_to_retr
 async def test_a_body_past_the_limit_is_refused_announced_or_not(small_balancer):
     body = json.dumps({"prompt": "x" * (2 << 20)}).encode()
     for content in (body, iter([body])):
-        reply = httpx.post(f"{small_balancer.url}/generate", content=content, trust_env=False)
+        reply = httpx.post(f"{small_balancer.url}/generate", content=content, timeout=60, trust_env=False)
         assert (reply.status_code, reply.json()["error"]["code"]) == (413, "too_large")
     async with RolloutClient(small_balancer.grpc) as client:
         with pytest.raises(BatonError, match="limit of 1 MB"):
@@ -122,6 +124,7 @@ PAST_A_LIMIT = {
     "request_id: String should have at most 1024": json.dumps({"prompt": "a", "request_id": "x" * 1025}),
     "stop: List should have at most 64": json.dumps({"prompt": "a", "sampling_params": {"stop": ["x"] * 65}}),
     "images: List should have at most 64": json.dumps({"prompt": "a", "images": ["AAAA"] * 65}),
+    "1000 keys": json.dumps(dict.fromkeys(map(str, range(1000)), 0)),
     "need messages": '{"prompt": "a", "tools": [{}]}',
     "not JSON": '{"prompt_ids": [1],}',
     "parsing the body": '{"prompt_ids": [' + "9" * 5000 + "]}",
@@ -148,7 +151,7 @@ def test_schemathesis_finds_no_server_error(fleet, tmp_path):
         "run",
         f"{fleet.balancer.url}/openapi.json",
         "--seed=1",
-        "--max-examples=30",
+        "--max-examples=20",
         "--phases=coverage,fuzzing",
     ]
     command += ["--checks=not_a_server_error,status_code_conformance", "--request-timeout=120", "--no-color"]

@@ -53,7 +53,7 @@ def test_a_chat_has_choices_usage_and_what_training_needs(client, fleet, tokeniz
     [model] = client.models.list()
     reply = client.chat.completions.create(model="any", messages=HELLO, n=3, max_completion_tokens=9, **ENDLESS)
     openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
-    assert reply.model == model.id == fleet.model
+    assert client.models.retrieve("org/name").id == reply.model == model.id == fleet.model
     prompt_ids = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt_ids), 27)
     assert len({tuple(choice.token_ids) for choice in reply.choices}) == 3
@@ -158,13 +158,24 @@ def test_a_refusal_has_openais_shape_and_names_the_field(client, settings, param
 
 def test_an_aborted_stream_ends_with_what_it_has(client, fleet):
     extra = {"ignore_eos": True, "request_id": "mine"}
-    stream = client.chat.completions.create(model="m", messages=HELLO, max_tokens=8000, stream=True, extra_body=extra)
+    stream = client.chat.completions.create(
+        model="m", messages=HELLO, max_tokens=8000, n=2, stream=True, extra_body=extra
+    )
     assert next(stream).id == "mine"
     with pytest.raises(openai.ConflictError):
-        client.chat.completions.create(model="m", messages=HELLO, extra_body=extra)
-    httpx.post(f"{fleet.balancer.url}/abort", json={"request_id": "mine"}, trust_env=False)
-    [last] = list(stream)[-1].choices
-    assert (last.finish_reason, last.stop_reason) == ("length", "aborted")
+        client.chat.completions.create(model="m", messages=HELLO, n=2, extra_body=extra)
+    httpx.post(f"{fleet.balancer.url}/abort", json={"request_id": "mine"}, timeout=60, trust_env=False)
+    ends = [(each.finish_reason, each.stop_reason) for chunk in stream for each in chunk.choices if each.finish_reason]
+    assert ends == [("length", "aborted")] * 2
+
+
+def test_the_clients_stream_helper_puts_several_choices_together(client):
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(model="m", messages=HELLO, n=12, logprobs=True, stream=True, **ENDLESS):
+        state.handle_chunk(chunk)
+    choices = state.current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [6] * 12
+    assert not any(hasattr(choice, "token_ids") for choice in choices)  # It would keep only one chunk's.
 
 
 def chat_stream(client, fleet):
@@ -172,7 +183,8 @@ def chat_stream(client, fleet):
     for chunk in client.chat.completions.create(
         model="m", messages=HELLO, max_tokens=8000, stream=True, extra_body=extra
     ):
-        yield chunk.choices[0].model_dump() | {"text": chunk.choices[0].delta.content}
+        if chunk.choices[0].delta.role is None:
+            yield chunk.choices[0].model_dump() | {"text": chunk.choices[0].delta.content}
 
 
 def native_stream(client, fleet):
@@ -195,7 +207,7 @@ def test_a_stream_passes_through_an_update_and_a_failover_without_a_seam(client,
     try:
         while parts[-1]["spans"][-1]["replica"] == home.id:
             parts.append(next(stream))
-        httpx.post(f"{fleet.balancer.url}/abort", json={"request_id": route.__name__}, trust_env=False)
+        httpx.post(f"{fleet.balancer.url}/abort", json={"request_id": route.__name__}, timeout=60, trust_env=False)
     finally:
         home.signal(signal.SIGCONT)
     parts += stream

@@ -14,7 +14,7 @@ HOSTILE = '<img/src=x/onerror=alert(1)>"'
 
 
 def metric(service, name, **labels):
-    families = text_string_to_metric_families(httpx.get(f"{service.url}/metrics", trust_env=False).text)
+    families = text_string_to_metric_families(httpx.get(f"{service.url}/metrics", timeout=60, trust_env=False).text)
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

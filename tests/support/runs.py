@@ -41,8 +41,8 @@ def write_config(folder, model, rows=40, reward=REWARD, **changes):
 class Launch(Process):
     """A launcher command. Leaving the `with` block ends it."""
 
-    def __init__(self, command, config, *overrides, env=None):
-        folder = Path(config).parent
+    def __init__(self, command, config, *overrides, env=None, folder=None):
+        folder = folder or Path(config).parent
         super().__init__(
             [*BATON, command, config, *overrides],
             folder,

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from baton import Span
 from baton_trainer import summaries
+from baton_trainer.environments.trajectory import Group, Segment, Trajectory
 from baton_trainer.records import Records
 from baton_trainer.report import charts
 from baton_trainer.report.page import render
+from baton_trainer.rewards.worker import Score
 from tests.support.models import tiny_tokenizer
 from tests.support.programs import browser_page
 from tests.support.services import BATON
@@ -23,9 +25,8 @@ def sample_of(text, cuts):
     token_ids = tokenizer.encode(text, add_special_tokens=False)
     edges = [0, *cuts, len(token_ids)]
     spans = [Span(edges[at], edges[at + 1], 100 + at, None, HOSTILE, False) for at in range(len(cuts) + 1)]
-    generation = SimpleNamespace(token_ids=token_ids, spans=spans, text=text)
-    trajectory = SimpleNamespace(generation=generation, score=SimpleNamespace(overall=None))
-    group = SimpleNamespace(task=SimpleNamespace(prompt=HOSTILE), trajectories=[trajectory])
+    trajectory = Trajectory([Segment([0], token_ids, [], spans)], None, Score(1))
+    group = Group(SimpleNamespace(prompt=HOSTILE), [trajectory])
     return summaries.samples([group], 1, tokenizer, lambda version: version - 100)
 
 

@@ -10,9 +10,9 @@ from baton import BatonError, Generation, Span
 from baton_trainer import summaries
 from baton_trainer.buffer import Batch, Buffer
 from baton_trainer.config import TrainingConfig
-from baton_trainer.data.cursor import Cursor
+from baton_trainer.data.mixture import Mixture
 from baton_trainer.data.tasks import Task
-from baton_trainer.environment import Group, Trajectory
+from baton_trainer.environments.trajectory import Group, Trajectory, stitch
 from baton_trainer.learner import Learner
 from baton_trainer.rewards.worker import Score
 from baton_trainer.validation import validate
@@ -25,14 +25,22 @@ def config(**settings):
     return TrainingConfig(model="m", run_dir="r", **settings)
 
 
-def trajectory(score, versions=(1,), token_ids=(5, 6), text="", **others):
-    spans = [Span(0, 0, version, None, "r0", False) for version in versions]
+def trajectory(score, versions=(1,), token_ids=(5, 6), text="", role="", **others):
+    edges = [*range(len(versions)), len(token_ids)]
+    spans = [Span(edges[at], edges[at + 1], version, None, "r0", False) for at, version in enumerate(versions)]
     generation = Generation("", list(token_ids), [-1.0] * len(token_ids), text, "stop", None, None, None, spans, [0, 9])
-    return Trajectory(generation, Score(score, others))
+    return Trajectory(stitch([(generation, ())]), generation, Score(score, others), text, role)
 
 
 def group(*scores, **options):
     return Group(TASK, [trajectory(score, **options) for score in scores])
+
+
+def buffer_of(settings, play, size=1000):
+    """`play` gets the position in its dataset. Prompts have lengths 0, 7, 4, 1, 8 and so on."""
+    settings.steps = 100
+    mixture = Mixture(settings, dict.fromkeys(settings.sources, size))
+    return Buffer(settings, mixture, lambda place, version: play(place[1], version), lambda place: place[1] * 7 % 10)
 
 
 class RecordingTrainer:
@@ -71,7 +79,7 @@ async def test_unscored_samples_are_out_of_the_baseline_and_the_batch():
 
 
 async def test_the_overlong_penalty_grows_over_the_last_tokens():
-    lengths = Group(TASK, [trajectory(1, token_ids=[5] * length) for length in (6, 7, 10)], greedy_score=0.25)
+    lengths = Group(TASK, [trajectory(1, token_ids=[5] * length) for length in (6, 7, 10)], greedy_scores={"": 0.25})
     settings = {"sampling": {"max_tokens": 10}, "reward": {"overlong_tokens": 4}, "advantage": {"function": "remax"}}
     [step], _ = await learn(lengths, **settings)
     assert [sample.advantages[0] for sample in step.samples] == [0.75, 0.5, -0.25]
@@ -125,15 +133,15 @@ async def test_steps_go_on_within_the_bound_when_most_groups_are_filtered_and_on
         return group(1, position % 10 > 0, versions=(version, buffer.versions.latest))
 
     settings = config(max_staleness=max_staleness, batch={"prompts": 2}, filter={"equal_rewards": True})
-    buffer, dropped = Buffer(settings, Cursor(1000, None, 0, False), play), {}
+    buffer, dropped = buffer_of(settings, play), {}
     for step in range(12):
         buffer.advance(version=100 + step, step=step)
         if step == 6:
             release.set()
         batch = await asyncio.wait_for(buffer.take(), 10)
-        assert [position % 10 for position in batch.groups] == [0, 0]
+        assert [position % 10 for _, position in batch.groups] == [0, 0]
         assert all(step - (min(each.versions) - 100) <= max_staleness for each in batch.groups.values())
-        dropped |= {position: reason for position, (_, reason) in batch.dropped.items()}
+        dropped |= {position: reason for (_, position), (_, reason) in batch.dropped.items()}
     await buffer.close()
     assert (dropped[0], dropped[1]) == ("stale", "filtered")
 
@@ -142,7 +150,7 @@ async def test_a_group_that_grew_old_in_the_buffer_is_dropped_when_it_is_taken()
     async def play(position, version):
         return group(1, 0, versions=(version,))
 
-    buffer = Buffer(config(max_staleness=1, batch={"prompts": 1}), Cursor(9, None, 0, False), play)
+    buffer = buffer_of(config(max_staleness=1, batch={"prompts": 1}), play)
     buffer.advance(100, 0)
     assert (await buffer.take()).ages == [0]
     buffer.advance(102, 2)
@@ -155,7 +163,7 @@ async def test_if_every_group_is_filtered_the_run_stops_and_says_why():
     async def play(position, version):
         return group(0, 0)
 
-    buffer = Buffer(config(filter={"low": 0.01}), Cursor(9, None, 0, False), play)
+    buffer = buffer_of(config(filter={"low": 0.01}), play)
     buffer.advance(1, 0)
     with pytest.raises(BatonError, match=r"in a row were dropped, the last as filtered with rewards \[0, 0\]"):
         await asyncio.wait_for(buffer.take(), 10)
@@ -167,8 +175,68 @@ async def test_a_validation_that_met_two_versions_is_run_again():
 
     async def play(task, settings, min_version):
         version = next(versions)
-        return [trajectory(score, versions=(version,)) for score in (1, 0, 0, 0)]
+        return group(1, 0, 0, 0, versions=(version,))
 
-    result = await validate(config(validation={"samples": 4}), [TASK, TASK], SimpleNamespace(play=play), 1)
+    result = await validate(
+        config(validation={"samples": 4}), {"": [TASK, TASK]}, {"": SimpleNamespace(validation_group=play)}, 1
+    )
     assert result.version == 2
     assert [result.metrics[f"pass@{k}"] for k in (1, 2, 4)] == [0.25, 1 - math.comb(3, 2) / math.comb(4, 2), 1]
+
+
+async def test_segments_share_one_advantage_count_once_and_mask_what_was_given():
+    def reply(prompt_ids, token_ids):
+        spans = [Span(0, len(token_ids), 1, None, "r0", False)]
+        return Generation("", token_ids, [-1.0] * len(token_ids), "", "stop", None, None, None, spans, prompt_ids), ()
+
+    turns = [reply([0], [5, 6]), reply([0, 5, 6, 9, 9], [7]), reply([0, 5, 9], [8])]
+    split = Trajectory(stitch(turns), turns[-1][0], Score(1))
+    settings = {"advantage": {"divide_by_std": False}, "batch": {"anchor": "trainer"}}
+    [step], metrics = await learn(Group(TASK, [split, trajectory(0)]), **settings)
+    assert [(each.response_ids, each.loss_mask, each.advantages) for each in step.samples] == [
+        ([5, 6, 9, 9, 7], [True, True, False, False, True], [0.5, 0.5, 0, 0, 0.5]),
+        ([8], [True], [0.5]),
+        ([5, 6], [True, True], [-0.5, -0.5]),
+    ]
+    assert metrics["logprob_gap/mean"] == pytest.approx(0.1)
+
+
+async def test_each_role_has_its_own_baseline_and_a_failed_sample_has_no_part():
+    games = [trajectory(score, role=role) for role, score in [("x", 1), ("o", 0), ("x", 1), ("o", 0.5)]]
+    [step], _ = await learn(Group(TASK, [*games, Trajectory.failed("oops")]), advantage={"divide_by_std": False})
+    assert [sample.advantages[0] for sample in step.samples] == [0, -0.25, 0, 0.25]
+
+
+async def test_each_step_keeps_the_ratio_although_one_dataset_is_mostly_filtered():
+    async def play(place, version):
+        return group(1, place[0] == "b" and place[1] % 4 > 0, versions=(version,))
+
+    datasets = {"a": {"ratio": 3}, "b": {"ratio": 2}}
+    settings = config(datasets=datasets, steps=10, batch={"prompts": 4}, filter={"equal_rewards": True})
+    buffer, counts = Buffer(settings, Mixture(settings, {"a": 7, "b": 3}), play, None), []
+    for step in range(10):
+        buffer.advance(100 + step, step)
+        names = [name for name, _ in (await buffer.take()).groups]
+        counts.append((names.count("a"), names.count("b")))
+    await buffer.close()
+    assert counts == [(3, 1), (3, 1), (2, 2), (2, 2), (2, 2)] * 2
+
+
+def test_a_mixture_runs_until_its_last_dataset_has_made_its_passes():
+    settings = config(datasets={"a": {"ratio": 3}, "b": {"ratio": 2}}, epochs=2, batch={"prompts": 4})
+    mixture = Mixture(settings, {"a": 3, "b": 10})
+    assert mixture.quota(0, mixture.total_steps - 1)["b"] < 20 <= mixture.quota(0, mixture.total_steps)["b"]
+
+
+async def test_the_longest_prompts_of_each_step_start_first():
+    started = []
+
+    async def play(position, version):
+        started.append(position * 7 % 10)
+        return group(1, 0)
+
+    buffer = buffer_of(config(batch={"prompts": 3, "longest_first": True}), play)
+    buffer.advance(1, 0)
+    await buffer.take()
+    await buffer.close()
+    assert started == [7, 4, 0, 8, 5, 1]

@@ -7,15 +7,15 @@ arrives and again when it is taken.
 import asyncio
 import bisect
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from baton import tasks
 from baton.errors import BatonError
 from baton_trainer.config import TrainingConfig
-from baton_trainer.data.cursor import Cursor
-from baton_trainer.environment import Group
+from baton_trainer.data.mixture import Mixture, Place
+from baton_trainer.environments.trajectory import Group
 
 
 class VersionSteps:
@@ -42,22 +42,30 @@ class VersionSteps:
 
 @dataclass
 class Batch:
-    groups: dict[int, Group] = field(default_factory=dict)  # By position.
+    groups: dict[Place, Group] = field(default_factory=dict)
     ages: list[int] = field(default_factory=list)
-    dropped: dict[int, tuple[Group, str]] = field(default_factory=dict)  # With the reason.
+    dropped: dict[Place, tuple[Group, str]] = field(default_factory=dict)  # With the reason.
 
 
 class Buffer:
-    def __init__(self, config: TrainingConfig, cursor: Cursor, play: Callable[[int, int], Awaitable[Group]]) -> None:
-        """`play` makes the group at a position, on a version or a later one."""
+    def __init__(
+        self,
+        config: TrainingConfig,
+        mixture: Mixture,
+        play: Callable[[Place, int], Awaitable[Group]],
+        prompt_length: Callable[[Place], int],
+    ) -> None:
+        """`play` makes the group at a place, on a version or a later one."""
         self.versions = VersionSteps()
         self._config = config
-        self._cursor = cursor
+        self._mixture = mixture
         self._play = play
+        self._prompt_length = prompt_length
         self._published = self._taken = 0  # Both count steps.
-        self._playing: dict[asyncio.Task[Group], int] = {}
-        self._ready: deque[tuple[int, Group]] = deque()
-        self._dropped: dict[int, tuple[Group, str]] = {}
+        self._playing: dict[asyncio.Task[Group], Place] = {}
+        self._ready = {name: deque[tuple[Place, Group]]() for name in mixture.cursors}
+        self._held: Counter[str] = Counter()  # Each dataset's groups, playing or ready.
+        self._dropped: dict[Place, tuple[Group, str]] = {}
         self._drops_in_a_row = 0
         self._failure: BaseException | None = None
         self._changed = tasks.Signal()
@@ -72,16 +80,23 @@ class Buffer:
 
     async def take(self) -> Batch:
         """The next step's groups. Fewer, or none, only when the data has run out."""
-        size = self._config.batch.prompts
-        for position, group in [each for each in self._ready if self._is_stale(each[1])]:
-            self._ready.remove((position, group))
-            self._dropped[position] = group, "stale"
+        for ready in self._ready.values():
+            for place, group in [each for each in ready if self._is_stale(each[1])]:
+                ready.remove((place, group))
+                self._drop(place, group, "stale")
         self._fill()
-        # Each request has a deadline of its own, and `patience` bounds the drops.
-        await self._changed.until(lambda: self._failure or len(self._ready) >= size or not self._playing, None)
+        quota = self._mixture.quota(self._taken, 1)
+
+        def is_whole() -> bool:
+            return all(len(self._ready[name]) >= count for name, count in quota.items())
+
+        # Each sample has a deadline of its own, and `patience` bounds the drops.
+        await self._changed.until(lambda: self._failure or is_whole() or not self._playing, None)
         if self._failure:
             raise self._failure
-        groups = dict(sorted(self._ready.popleft() for _ in range(min(size, len(self._ready)))))
+        counts = {name: min(count, len(self._ready[name])) for name, count in quota.items()}
+        groups = dict(sorted(self._ready[name].popleft() for name, count in counts.items() for _ in range(count)))
+        self._held.subtract(counts)
         batch = Batch(groups, [self._age(group) for group in groups.values()], self._dropped)
         self._dropped = {}
         self._taken += 1
@@ -107,54 +122,65 @@ class Buffer:
         return self._taken - self.versions.step_of(min(group.versions))
 
     def _is_stale(self, group: Group) -> bool:
-        return self._age(group) > self._config.max_staleness
+        return bool(group.versions) and self._age(group) > self._config.max_staleness
 
     def _fill(self) -> None:
-        last_step = self._published + self._config.max_staleness + 1
-        steps = min(last_step, self._config.steps or last_step) - self._taken
-        while not self._failure and len(self._playing) + len(self._ready) < steps * self._config.batch.prompts:
-            position = self._cursor.take()
-            if position is None:
-                break
-            task = asyncio.ensure_future(self._play(position, self.versions.latest))
-            self._playing[task] = position
-            task.add_done_callback(self._arrive)
+        last_step = int(min(self._published + self._config.max_staleness + 1, self._mixture.last_step))
+        for steps in range(1, 0 if self._failure else last_step - self._taken + 1):
+            places = [
+                (name, position)
+                for name, count in self._mixture.quota(self._taken, steps).items()
+                for _ in range(count - self._held[name])
+                if (position := self._mixture.cursors[name].take()) is not None
+            ]
+            if self._config.batch.longest_first:
+                places.sort(key=self._prompt_length, reverse=True)
+            for place in places:
+                task = asyncio.ensure_future(self._play(place, self.versions.latest))
+                self._playing[task] = place
+                self._held[place[0]] += 1
+                task.add_done_callback(self._arrive)
         self._count_idleness()
 
+    def _drop(self, place: Place, group: Group, reason: str) -> None:
+        self._dropped[place] = group, reason
+        self._held[place[0]] -= 1
+
     def _arrive(self, task: "asyncio.Task[Group]") -> None:
-        position = self._playing.pop(task)
+        place = self._playing.pop(task)
         if task.cancelled():
             return
         if error := task.exception():
             self._failure = self._failure or error
         else:
-            self._admit(position, task.result())
+            self._admit(place, task.result())
             self._fill()
         self._changed.notify()
 
-    def _admit(self, position: int, group: Group) -> None:
+    def _admit(self, place: Place, group: Group) -> None:
         reason = "stale" if self._is_stale(group) else self._unfit(group)
         if reason is None:
-            self._ready.append((position, group))
+            self._ready[place[0]].append((place, group))
             self._drops_in_a_row = 0
             return
-        self._dropped[position] = group, reason
+        self._drop(place, group, reason)
         self._drops_in_a_row += reason != "stale"
         if self._drops_in_a_row >= self._config.filter.patience * self._config.batch.prompts:
-            scores = [each.score.overall for each in group.trajectories]
+            scores = [each.reward for each in group.trajectories]
             message = f"{self._drops_in_a_row} groups in a row were dropped, the last as {reason} with rewards {scores}"
             self._failure = self._failure or BatonError(f"{message}: there is nothing to learn from (filter.patience)")
 
     def _unfit(self, group: Group) -> str | None:
         rule = self._config.filter
-        if not group.scored or (self._config.advantage.function == "remax" and group.greedy_score is None):
+        if not group.scored or (self._config.advantage.function == "remax" and not group.greedy_scores):
             return "unscored"
         if not rule.equal_rewards and rule.low is None and rule.high is None:
             return None
-        fields = [each.score.others | {"overall": each.score.overall or 0.0} for each in group.scored]
-        values = [each[rule.key] for each in fields if rule.key in each]
+        values = [each.rewards[rule.key] for each in group.scored if rule.key in each.rewards]
         if not values:
             return f"without the key {rule.key!r}"
         mean = sum(values) / len(values)
         outside = (rule.low is not None and mean <= rule.low) or (rule.high is not None and mean >= rule.high)
-        return "filtered" if outside or (rule.equal_rewards and min(values) == max(values)) else None
+        outcomes = {(each.role, each.rewards[rule.key]) for each in group.scored if rule.key in each.rewards}
+        all_equal = len(outcomes) == len({role for role, _ in outcomes})  # Roles are never compared.
+        return "filtered" if outside or (rule.equal_rewards and all_equal) else None

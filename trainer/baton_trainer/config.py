@@ -9,6 +9,8 @@ from baton.tool_calls import ParserName
 from baton_trainer.algorithms.config import GROUP_ADVANTAGES, AdvantageConfig, KlConfig, LossConfig, OptimizerConfig
 from baton_trainer.checkpoints import CheckpointConfig
 from baton_trainer.data.config import DataConfig
+from baton_trainer.environments.config import EnvironmentConfig
+from baton_trainer.flows.config import ModelConfig
 from baton_trainer.rewards.config import RewardConfig
 from baton_trainer.section import Section
 from baton_trainer.service.config import ServiceSpec, TrainerConfig, UpdateConfig
@@ -24,6 +26,8 @@ class BatchConfig(Section):
     anchor: Literal["rollout", "trainer"] = "rollout"
     # The mean gap to the rollout's log-probabilities, for each step of age and one more, that stops the run.
     max_logprob_gap: PositiveFloat | None = 0.3
+    # Starts a step's longest prompts first, so that they do not end last.
+    longest_first: bool = False
 
 
 class FilterConfig(Section):
@@ -78,6 +82,26 @@ class LoggingConfig(Section):
         return [name for name in ("tensorboard", "wandb", "mlflow") if getattr(self, name)]
 
 
+class DatasetConfig(Section):
+    """What it leaves unset is as at the top level."""
+
+    ratio: PositiveInt = 1
+    data: DataConfig = Field(default_factory=DataConfig)
+    reward: RewardConfig = Field(default_factory=RewardConfig)
+    environment: EnvironmentConfig = Field(default_factory=EnvironmentConfig)
+
+    def over(self, defaults: "DatasetConfig") -> "DatasetConfig":
+        sections = {}
+        for name in ("data", "reward", "environment"):
+            own = getattr(self, name).model_dump(exclude_unset=True)
+            unbound: dict[str, Any] = {"arguments": {}} if "function" in own else {}  # They were for another function.
+            sections[name] = getattr(defaults, name).model_copy(update=unbound | own)
+        return self.model_copy(update=sections)
+
+
+Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+
 class TrainingConfig(Section):
     model: str
     run_dir: Path
@@ -91,6 +115,9 @@ class TrainingConfig(Section):
 
     data: DataConfig = Field(default_factory=DataConfig)
     reward: RewardConfig = Field(default_factory=RewardConfig)
+    environment: EnvironmentConfig = Field(default_factory=EnvironmentConfig)
+    datasets: dict[Label, DatasetConfig] = Field(default_factory=dict)
+    models: dict[Label, ModelConfig] = Field(default_factory=dict)
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     batch: BatchConfig = Field(default_factory=BatchConfig)
     filter: FilterConfig = Field(default_factory=FilterConfig)
@@ -106,11 +133,16 @@ class TrainingConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.batch.group_size == 1 and (self.advantage.function in GROUP_ADVANTAGES or self.filter.equal_rewards):
+        one_each = any(each.environment.function == "single_turn" for each in self.sources.values())
+        if (
+            self.batch.group_size == 1
+            and one_each
+            and (self.advantage.function in GROUP_ADVANTAGES or self.filter.equal_rewards)
+        ):
             raise ValueError(
                 f"batch.group_size: {self.advantage.function} and the filter compare samples, so they need at least 2"
             )
-        if self.reward.overlong_tokens > self.sampling.max_tokens:
+        if any(each.reward.overlong_tokens > self.sampling.max_tokens for each in self.sources.values()):
             raise ValueError("reward.overlong_tokens is more than sampling.max_tokens")
         if self.kl.target and not self.kl.coefficient:
             raise ValueError("kl.target needs a kl.coefficient above 0 to start from")
@@ -120,10 +152,11 @@ class TrainingConfig(Section):
     def passes(self) -> int | None:
         return self.epochs or (None if self.steps else 1)
 
-    def total_steps(self, prompts: int) -> int:
-        """For the schedule and the display. Dropped groups use up data too, so a run may end sooner."""
-        by_data = -(-prompts * self.passes // self.batch.prompts) if self.passes else None
-        return min(limit for limit in (self.steps, by_data) if limit)
+    @property
+    def sources(self) -> dict[str, DatasetConfig]:
+        """Every dataset with all its settings. Without `datasets` there is one, whose name is empty."""
+        plain = DatasetConfig(data=self.data, reward=self.reward, environment=self.environment)
+        return {name: dataset.over(plain) for name, dataset in self.datasets.items()} or {"": plain}
 
     def service_spec(self) -> ServiceSpec:
         return ServiceSpec(

@@ -39,14 +39,20 @@ class Display:
             f"  length {metrics['response/length']:.1f}  staleness {metrics['staleness/max']:.0f}"
             f"  gap {metrics['logprob_gap/mean']:.3f}  {metrics['time/step']:.1f} s"
         )
-        troubles = ("reward/failed", "optimizer/skipped", "groups/dropped", "update/failed_replicas")
+        troubles = (
+            "reward/failed",
+            "environment/failed",
+            "optimizer/skipped",
+            "groups/dropped",
+            "update/failed_replicas",
+        )
         self.say("  ".join([line, *(f"{name} {metrics[name]:.0f}" for name in troubles if metrics.get(name))]))
 
     def validation(self, title: str, result: Validation) -> None:
         shown = {
-            name.removesuffix("/mean").removeprefix("reward/"): value
+            name.removesuffix("/mean").removeprefix("reward/").removeprefix("datasets/").removeprefix("roles/"): value
             for name, value in result.metrics.items()
-            if name.endswith("/mean") or name.startswith("pass@")
+            if name.endswith("/mean") or name.startswith("pass@") or (name == "environment/failed" and value)
         }
         self.say(f"{title}: " + "  ".join(f"{name} {value:.3f}" for name, value in shown.items()))
         for each in result.examples:

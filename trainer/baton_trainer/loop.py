@@ -5,9 +5,8 @@ a run is that of its last checkpoint; a new process and a restarted trainer both
 """
 
 import asyncio
-import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from baton import BatonError, TrainerClient, UpdateReport
@@ -17,11 +16,13 @@ from baton_trainer import summaries
 from baton_trainer.buffer import Batch, Buffer
 from baton_trainer.checkpoints import RunCheckpoints, replacing
 from baton_trainer.config import TrainingConfig
-from baton_trainer.data.cursor import Cursor
-from baton_trainer.data.tasks import Tasks
+from baton_trainer.data.mixture import Mixture, Place
+from baton_trainer.data.tasks import Task
 from baton_trainer.display import Display
-from baton_trainer.environment import Group, SingleTurn
+from baton_trainer.environments.runner import Environment
+from baton_trainer.environments.trajectory import Group
 from baton_trainer.export import keep_chat_template
+from baton_trainer.inputs import Inputs
 from baton_trainer.learner import Learner
 from baton_trainer.records import Records
 from baton_trainer.resume import config_changes
@@ -49,9 +50,8 @@ class Run:
     def __init__(
         self,
         config: TrainingConfig,
-        tasks: Tasks,
-        held_out: Tasks | None,
-        environment: SingleTurn,
+        inputs: Inputs,
+        environments: Mapping[str, Environment],
         trainer: TrainerClient,
         display: Display,
         track: Tracker,
@@ -59,11 +59,11 @@ class Run:
         self.display = display
         self.step = self.saved_step = 0
         self._config = config
-        self._tasks, self._held_out = tasks, held_out
-        self._environment, self._trainer, self._track = environment, trainer, track
-        self._total_steps = config.total_steps(len(tasks))
-        self._cursor = Cursor(len(tasks), config.passes, config.seed, config.data.shuffle)
-        self._buffer = Buffer(config, self._cursor, self._play)
+        self._inputs = inputs
+        self._environments, self._trainer, self._track = environments, trainer, track
+        self._mixture = Mixture(config, inputs.sizes)
+        self._total_steps = self._mixture.total_steps
+        self._buffer = Buffer(config, self._mixture, self._play, lambda place: len(self._task_at(place).prompt_ids))
         self._learner = Learner(config, trainer, self._total_steps)
         self._records = Records(config.run_dir)
         self._checkpoints = RunCheckpoints(config.run_dir)
@@ -76,7 +76,7 @@ class Run:
         try:
             with self.display.bar(self._total_steps):
                 await self._start()
-                while self.step < (self._config.steps or math.inf) and await self._take_step():
+                while self.step < self._mixture.last_step and await self._take_step():
                     if _due(self.step, self._config.validation.every):
                         await self._validate()
                     if _due(self.step, self._config.checkpoint.every):
@@ -115,7 +115,7 @@ class Run:
             self.display.say(f"resuming from step {notes['step']}")
             for change in config_changes(notes["config"], self._config):
                 self.display.say(f"  changed: {change}")
-            if not self._cursor.restore(notes["cursor"]):
+            if not self._mixture.restore(notes["cursor"]):
                 self.display.say("  the data's size or order changed, so this epoch starts again")
             if notes["config"]["kl"] == self._config.kl.model_dump():
                 self._learner.kl_coefficient = notes["kl_coefficient"]
@@ -152,7 +152,7 @@ class Run:
         self._optimizer_steps += int(metrics["optimizer/steps"])
         self._settle(batch)
         if count := self._config.logging.samples:
-            tokenizer, step_of = self._tasks.encoder.tokenizer, self._buffer.versions.step_of
+            tokenizer, step_of = self._inputs.encoder.tokenizer, self._buffer.versions.step_of
             samples = summaries.samples(batch.groups.values(), count, tokenizer, step_of)
             self._records.append("samples", {"step": self.step, "samples": samples})
         report = None
@@ -173,17 +173,23 @@ class Run:
         self._track(self.step, metrics)
         self.display.step(self.step, metrics)
 
-    async def _play(self, position: int, min_version: int) -> Group:
-        task = self._tasks[self._cursor.locate(position)[1]]
-        return await self._environment.training_group(self._config, task, position, min_version)
+    def _task_at(self, place: Place) -> Task:
+        name, position = place
+        return self._inputs.train[name][self._mixture.cursors[name].locate(position)[1]]
+
+    async def _play(self, place: Place, min_version: int) -> Group:
+        name, position = place
+        return await self._environments[name].training_group(self._config, self._task_at(place), position, min_version)
 
     def _settle(self, batch: Batch) -> None:
-        def entry(position: int, group: Group) -> dict[str, Any]:
-            self._cursor.settle(position)
-            return {"epoch": self._cursor.locate(position)[0], "row": group.task.row_number}
+        def entry(place: Place, group: Group) -> dict[str, Any]:
+            name, position = place
+            self._mixture.cursors[name].settle(position)
+            epoch, _ = self._mixture.cursors[name].locate(position)
+            return ({"dataset": name} if name else {}) | {"epoch": epoch, "row": group.task.row_number}
 
         trained = [entry(*each) for each in batch.groups.items()]
-        dropped = [entry(position, group) | {"reason": reason} for position, (group, reason) in batch.dropped.items()]
+        dropped = [entry(place, group) | {"reason": reason} for place, (group, reason) in batch.dropped.items()]
         if trained or dropped:
             # Drops after the last batch belong to the step that would have come next.
             self._records.append("prompts", {"step": self.step + (not trained), "trained": trained, "dropped": dropped})
@@ -202,11 +208,11 @@ class Run:
 
     async def _validate(self, version: int | None = None) -> None:
         """Nothing is published while this runs."""
-        if self._held_out is None or self.step in self._validated:
+        if not self._inputs.held_out or self.step in self._validated:
             return
         self.display.doing("validating")
         result = await validate(
-            self._config, self._held_out, self._environment, version or self._buffer.versions.latest
+            self._config, self._inputs.held_out, self._environments, version or self._buffer.versions.latest
         )
         self._validated.add(self.step)
         row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
@@ -220,7 +226,7 @@ class Run:
         self.display.doing("saving")
         notes = {
             "step": self.step,
-            "cursor": self._cursor.state(),
+            "cursor": self._mixture.state(),
             "kl_coefficient": self._learner.kl_coefficient,
             "config": self._config.model_dump(mode="json"),
         }

@@ -1,40 +1,52 @@
 """Numbers and sample answers that describe groups."""
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
-from baton import Generation, UpdateReport
+from baton import UpdateReport
 from baton_trainer.buffer import Batch
-from baton_trainer.environment import Group, Trajectory
+from baton_trainer.environments.trajectory import Group, Segment, Trajectory
+
+Metrics = dict[str, float]
 
 
-def summarize(groups: Collection[Group]) -> dict[str, float]:
+def summarize(groups: Collection[Group]) -> Metrics:
     """Each reward key is averaged over the trajectories that have it."""
     trajectories = [each for group in groups for each in group.trajectories]
+    played = [each for each in trajectories if each.last_reply]
     columns: defaultdict[str, list[float]] = defaultdict(list)
-    for each in trajectories:
-        for key, value in each.score.others.items():
-            columns[f"reward/{key}/mean"].append(value)
-        if each.score.overall is not None:
-            columns["reward/mean"].append(each.score.overall)
-        columns["response/length"].append(len(each.generation.token_ids))
-        columns["response/truncated"].append(each.generation.stop_reason == "length")
-        columns["response/resumed"].append(len(each.generation.spans) > 1)
+    for each in played:
+        for key, value in each.rewards.items():
+            columns["reward/mean" if key == "overall" else f"reward/{key}/mean"].append(value)
+        if each.role and each.reward is not None:
+            columns[f"roles/{each.role}/reward/mean"].append(each.reward)
+        columns["response/length"].append(each.length)
+        columns["response/replies"].append(each.replies)
+        columns["response/truncated"].append(bool(each.last_reply and each.last_reply.stop_reason == "length"))
+        columns["response/resumed"].append(len(each.spans) > each.replies)
     return {name: statistics.fmean(values) for name, values in sorted(columns.items())} | {
-        "reward/unscored": sum(each.score.overall is None for each in trajectories),
-        "reward/failed": sum(each.score.failure is not None for each in trajectories),
+        "reward/unscored": sum(each.reward is None for each in played),
+        "reward/failed": sum(bool(each.score and each.score.failure) for each in played),
+        "environment/failed": len(trajectories) - len(played),
     }
 
 
-def of_step(batch: Batch, report: UpdateReport | None) -> dict[str, float]:
+def with_each_dataset(groups: Collection[Group], measure: Callable[[Collection[Group]], Metrics]) -> Metrics:
+    metrics = measure(groups)
+    for name in sorted({group.dataset for group in groups} - {""}):
+        own = [group for group in groups if group.dataset == name]
+        metrics |= {f"datasets/{name}/{key}": value for key, value in (measure(own) | {"groups": len(own)}).items()}
+    return metrics
+
+
+def of_step(batch: Batch, report: UpdateReport | None) -> Metrics:
     """Rewards count filtered groups too, or the filter would hide how the policy is doing."""
-    metrics = summarize(
-        [*batch.groups.values(), *(group for group, reason in batch.dropped.values() if reason != "stale")]
-    )
-    metrics |= {
+    groups = [*batch.groups.values(), *(group for group, reason in batch.dropped.values() if reason != "stale")]
+    metrics = with_each_dataset(groups, summarize) | {
         "staleness/max": max(batch.ages),
         "staleness/mean": statistics.fmean(batch.ages),
         "groups/trained": len(batch.groups),
@@ -49,21 +61,23 @@ def of_step(batch: Batch, report: UpdateReport | None) -> dict[str, float]:
     return metrics
 
 
-def pass_at_k(groups: Collection[Group]) -> dict[str, float]:
-    """The unbiased estimate, for k = 1, 2, 4, ... and the group's size."""
-    size = min(len(group.trajectories) for group in groups)
-    misses = [sum(not _passes(each) for each in group.trajectories) for group in groups]
+def pass_at_k(groups: Collection[Group]) -> Metrics:
+    """The unbiased estimate, for k = 1, 2, 4, ... and the smallest group's size."""
+    counts = [(len(group.trajectories), sum(not _passes(each) for each in group.trajectories)) for group in groups]
+    size, _ = min(counts)
     ks = sorted({2**power for power in range(size.bit_length())} | {size})
-    return {f"pass@{k}": statistics.fmean(1 - math.comb(m, k) / math.comb(size, k) for m in misses) for k in ks}
+    return {
+        f"pass@{k}": statistics.fmean(1 - math.comb(misses, k) / math.comb(n, k) for n, misses in counts) for k in ks
+    }
 
 
 def example(group: Group) -> dict[str, Any]:
     trajectory = group.trajectories[0]
     return {
         "prompt": _question(group),
-        "response": trajectory.generation.text,
+        "response": trajectory.text,
         "ground_truth": None if group.task.ground_truth is None else str(group.task.ground_truth),
-        "reward": trajectory.score.overall,
+        "reward": trajectory.reward,
     }
 
 
@@ -73,24 +87,25 @@ def samples(
     """One response each from `count` groups, in pieces by version. Those that crossed an update come first."""
 
     def versions(trajectory: Trajectory) -> int:
-        return len({span.version for span in trajectory.generation.spans})
+        return len({span.version for span in trajectory.spans})
 
-    def pieces(generation: Generation) -> list[dict[str, Any]]:
-        found, start = [], 0
-        for span in generation.spans:
-            so_far = tokenizer.decode(generation.token_ids[: span.end], skip_special_tokens=True)
-            # A character that two spans share goes to the second.
-            end = None if span is generation.spans[-1] else max(len(so_far.rstrip("\ufffd")), start)
-            source = {"version": span.version, "step": step_of(span.version), "replica": span.replica}
-            found.append(source | {"text": generation.text[start:end]})
-            start = end or 0
-        return found
+    def pieces(segment: Segment) -> list[dict[str, Any]]:
+        """A piece without a version was given to the policy. A character that two pieces share goes to the second."""
+        edges = sorted({0, *(edge for span in segment.spans for edge in (span.start, span.end))})
+        texts = [tokenizer.decode(segment.response_ids[:edge], skip_special_tokens=True) for edge in edges]
+        cuts = [*itertools.accumulate((len(text.rstrip("\ufffd")) for text in texts[:-1]), max), len(texts[-1])]
+        sources = {
+            span.start: {"version": span.version, "step": step_of(span.version), "replica": span.replica}
+            for span in segment.spans
+        }
+        return [
+            sources.get(edge, {}) | {"text": texts[-1][start:end]}
+            for edge, (start, end) in zip(edges, itertools.pairwise(cuts), strict=False)
+        ]
 
-    chosen = sorted(
-        ((group, max(group.trajectories, key=versions)) for group in groups), key=lambda pair: -versions(pair[1])
-    )
+    chosen = sorted(((group, max(group.scored, key=versions)) for group in groups), key=lambda pair: -versions(pair[1]))
     return [
-        {"prompt": _question(group), "reward": each.score.overall, "pieces": pieces(each.generation)}
+        {"prompt": _question(group), "reward": each.reward, "pieces": pieces(each.segments[-1])}
         for group, each in chosen[:count]
     ]
 
@@ -101,4 +116,4 @@ def _question(group: Group) -> str:
 
 
 def _passes(trajectory: Trajectory) -> bool:
-    return trajectory.score.others.get("accuracy", trajectory.score.overall or 0.0) >= 1
+    return trajectory.rewards.get("accuracy", trajectory.reward or 0.0) >= 1

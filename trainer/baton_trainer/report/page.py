@@ -24,6 +24,8 @@ def render(run_dir: Path) -> str:
         raise ValueError(f"{run_dir} has no steps in a metrics.jsonl; name a run's folder")
     drawn = [
         charts.line_chart("Reward", steps, _keys(steps, "reward/", "/mean")),
+        charts.line_chart("Reward, by dataset", steps, _keys(steps, "datasets/", "/reward/mean")),
+        charts.line_chart("Reward, by role", steps, _keys(steps, "roles/", "/reward/mean")),
         charts.line_chart(
             "Validation",
             validations,

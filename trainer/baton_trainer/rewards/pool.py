@@ -27,11 +27,11 @@ class RewardPool:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def running(cls, config: RewardConfig) -> AsyncIterator["RewardPool"]:
-        """Raises ValueError if the function cannot be loaded."""
+    async def running(cls, config: RewardConfig, needed: bool = True) -> AsyncIterator["RewardPool"]:
+        """Raises ValueError if the function cannot be loaded. Unless it is `needed`, no worker starts before a call."""
         pool = cls(config)
         try:
-            for worker in [await pool._start_worker(), *[None] * (config.workers - 1)]:
+            for worker in [await pool._start_worker() if needed else None, *[None] * (config.workers - 1)]:
                 pool._idle.put_nowait(worker)
             yield pool
         finally:

@@ -60,12 +60,12 @@ class RewardWorker:
             results = list(result) if self._batch else [result]
             if len(results) != len(cases):
                 raise ValueError(f"it returned {len(results)} scores for {len(cases)} cases")
-            return [_as_score(each) for each in results]
+            return [as_score(each) for each in results]
         except Exception:
             return [Score(None, failure=traceback.format_exc())] * len(cases)
 
 
-def _as_score(result: Any) -> Score:
+def as_score(result: Any) -> Score:
     fields = result if isinstance(result, Mapping) else {"overall": result}
     if "overall" not in fields:
         raise ValueError(f"it returned a dict without 'overall', with keys {list(fields)}")

@@ -121,6 +121,9 @@ def checked_claim(request: trainer_pb2.ClaimRequest, own: ServiceSpec) -> Servic
         spec = TypeAdapter(ServiceSpec).validate_json(request.settings_json)
     except ValidationError as error:
         raise invalid(f"settings_json: {describe_invalid(error.errors())}") from None
+    if not Path(request.shared_file).is_file():
+        folder = Path(request.shared_file).parent
+        raise invalid(f"run_dir: the fleet's trainer cannot see {folder}; under compose, choose one in runs/")
     if spec.model != own.model:
         raise invalid(f"model: the fleet's trainer has {own.model!r}, but the config has {spec.model!r}")
     file = Path(spec.loss.function.rpartition(":")[0]).resolve()

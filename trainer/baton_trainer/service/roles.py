@@ -1,12 +1,12 @@
 """The worker groups of a trainer, and what is done with a batch on them."""
 
-import asyncio
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from baton import tasks
 from baton.cluster.group import WorkerGroup
 from baton.cluster.pool import ResourcePool
 from baton.errors import BatonError, Code
@@ -33,16 +33,11 @@ class Roles:
     async def start(self) -> None:
         """From the model's own weights. Ends any earlier workers first."""
         self.kill()
-        self._groups = {
-            role: WorkerGroup(role, self._pools.get(role, self._pools["policy"]), self._env) for role in self.spec.roles
-        }
-        target = "baton_trainer.service.worker:RoleWorker"
-        await asyncio.gather(
-            *(
-                group.start(target, role, self.spec, self._coordinator, distributed=True)
-                for role, group in self._groups.items()
-            )
-        )
+        worker = "baton_trainer.service.worker:RoleWorker"
+        for role in self.spec.roles:
+            pool = self._pools.get(role, self._pools["policy"])  # A run that claims the trainer may bring new roles.
+            self._groups[role] = WorkerGroup(pool, worker, role, self.spec, self._coordinator, name=role, env=self._env)
+        await tasks.all_of(group.ready for group in self._groups.values())
         self._packed = (await self._on_all("policy", "is_packed"))[0]
         self.optimizer_steps = 0
 

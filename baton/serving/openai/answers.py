@@ -11,10 +11,10 @@ from typing import Any
 from baton import wire
 from baton.serving.call import Call
 from baton.serving.feed import Piece
+from baton.serving.openai.requests import ChatRequest, CompletionRequest
+from baton.serving.openai.tool_stream import ToolStream
 from baton.tool_calls import Parser, ToolCall
 from baton.v1.rollout_pb2 import TokenDetail
-from baton_balancer.openai.requests import ChatRequest, CompletionRequest
-from baton_balancer.openai.tool_stream import ToolStream
 
 Json = dict[str, Any]
 
@@ -38,6 +38,9 @@ class _Answer(ABC):
     def whole(self, pieces: Sequence[Piece]) -> Json:
         choices = [self._choice(index, piece, streaming=False) for index, piece in enumerate(pieces)]
         return self._envelope(self.WHOLE, choices) | {"usage": self._usage()}
+
+    def opening_events(self) -> Iterable[Json]:
+        return ()
 
     def events(self, index: int, piece: Piece) -> Iterable[Json]:
         return [self._envelope(self.CHUNK, [self._choice(index, piece, streaming=True)])]
@@ -75,9 +78,14 @@ class ChatAnswer(_Answer):
         self._request = request
         self._texts = [ToolStream(parser, request.tools if request.tool_choice == "auto" else []) for _ in calls]
 
+    def opening_events(self) -> Iterable[Json]:
+        """The client's stream helper needs each choice announced, in order, and keeps what these hold for good."""
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._envelope(self.CHUNK, [{"index": index, **opening}]) for index in range(len(self._calls))]
+
     def _own_fields(self, index: int, piece: Piece, streaming: bool) -> Json:
         content, calls = self._texts[index].feed(piece.text, piece.is_last)
-        message: Json = {"role": "assistant"} if piece.start == 0 else {}
+        message: Json = {} if streaming else {"role": "assistant"}
         message["content"] = content or (None if calls else "")
         fields: Json = {"delta" if streaming else "message": message, "logprobs": None}
         if calls:

@@ -7,7 +7,19 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from baton import limits
 from baton.errors import BatonError, Code
-from baton.request import IMAGE_MARK, Closed, Count, GenerateRequest, Int64, JsonObject, Name, SamplingParams, Text
+from baton.request import (
+    IMAGE_MARK,
+    Closed,
+    Count,
+    GenerateRequest,
+    Int64,
+    JsonObject,
+    Many,
+    Name,
+    SamplingParams,
+    Text,
+    TokenIds,
+)
 
 TopCount = Annotated[Count, Field(le=limits.TOP_LOGPROBS)]
 
@@ -51,13 +63,16 @@ class _Request(_Part):
     temperature: float = 1.0
     top_p: float = 1.0
     seed: Int64 | None = None
-    stop: Annotated[list[Text], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = Field(
-        default_factory=list
-    )
+    stop: Annotated[
+        Many[Text], BeforeValidator(lambda stop: [stop] * bool(stop) if isinstance(stop, str) else stop)
+    ] = Field(default_factory=list)
     frequency_penalty: Zero = 0
     presence_penalty: Zero = 0
     logit_bias: Empty = ""
+    repetition_penalty: Annotated[float, _only(1)] = 1
     user: Text = ""
+    safety_identifier: Text = ""
+    service_tier: Text = ""
     prompt_cache_key: Name = ""
     # Baton's own, for the client's `extra_body`.
     request_id: Name = ""
@@ -66,7 +81,7 @@ class _Request(_Part):
     top_k: Annotated[Int64, AfterValidator(lambda count: 0 if count == -1 else count)] = 0
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop_token_ids: list[Count] = Field(default_factory=list)
+    stop_token_ids: Many[Count] = Field(default_factory=list)
     return_token_ids: bool = True  # Agents made for vLLM ask for them. They always come.
 
     def _choices(
@@ -91,7 +106,7 @@ class _Request(_Part):
 
 
 class CompletionRequest(_Request):
-    prompt: Text | list[Count] | list[Text] | list[list[Count]]
+    prompt: Text | TokenIds | Many[Text] | Many[TokenIds]
     max_tokens: Count | None = 16
     logprobs: TopCount | None = None
     echo: Off = False
@@ -101,6 +116,8 @@ class CompletionRequest(_Request):
     def choices(self, response_id: str) -> list[GenerateRequest]:
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         batch: Any = self.prompt if is_batch else [self.prompt]
+        if len(batch) > limits.CHOICES:
+            raise BatonError(f"prompt: {len(batch)} prompts are more than {limits.CHOICES}", Code.INVALID_REQUEST)
         prompts = [{"prompt" if isinstance(each, str) else "prompt_ids": each} for each in batch]
         return self._choices(prompts, response_id, self.max_tokens)
 
@@ -144,16 +161,17 @@ class EarlierCall(_Part):
 class Message(_Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
         BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text),
     ] = Field(default_factory=list)
     name: Text | None = None
     reasoning_content: Text | None = None
-    tool_calls: list[EarlierCall] = Field(default_factory=list)
+    tool_calls: Many[EarlierCall] = Field(default_factory=list)
     tool_call_id: Text | None = None
     refusal: Empty = ""
     annotations: Empty = ""
     parsed: Any = None
+    provider_specific_fields: Any = None  # LiteLLM sends back what it added.
 
     def for_template(self) -> dict[str, Any]:
         calls = [
@@ -177,11 +195,11 @@ def _is_function(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 class ChatRequest(_Request):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    messages: Many[Message] = Field(min_length=1, max_length=limits.MESSAGES)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: list[Annotated[JsonObject, AfterValidator(_is_function)]] = Field(
+    tools: Many[Annotated[JsonObject, AfterValidator(_is_function)]] = Field(
         default_factory=list, max_length=limits.TOOLS
     )
     tool_choice: Annotated[Any, _only("auto", "none")] = "auto"

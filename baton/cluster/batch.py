@@ -1,0 +1,58 @@
+"""Named columns of equal length, which a worker group cuts into a share for each rank."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+
+class Batch:
+    """Each column is a tensor, an array or a list. `len` counts rows."""
+
+    def __init__(self, **columns: Any) -> None:
+        for name, column in columns.items():
+            if not isinstance(column, torch.Tensor | np.ndarray | list) or getattr(column, "ndim", 1) == 0:
+                raise ValueError(f"column {name!r} must be a tensor, an array or a list, with an entry for each row")
+        if len(set(map(len, columns.values()))) > 1:
+            raise ValueError(f"the columns differ in length: { {name: len(each) for name, each in columns.items()} }")
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return next(map(len, self.columns.values()), 0)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.columns[name]
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} rows of {', '.join(self.columns)})"
+
+    def split(self, count: int) -> list[Self]:
+        """Consecutive shares. Where the rows do not divide, the first shares get one more; the last may be empty."""
+        size, extra = divmod(len(self), count)
+        edges = [index * size + min(index, extra) for index in range(count + 1)]
+        return [
+            type(self)(**{name: _own(column[start:end]) for name, column in self.columns.items()})
+            for start, end in itertools.pairwise(edges)
+        ]
+
+    @classmethod
+    def join(cls, batches: Sequence["Batch"]) -> Self:
+        """An empty share is left out, whatever columns and types a worker gave it."""
+        filled = [each for each in batches if len(each)] or list(batches[:1])
+        if len({frozenset(each.columns) for each in filled}) > 1:
+            raise ValueError(f"the batches have different columns: {filled}")
+        names = filled[0].columns if filled else ()
+        return cls(**{name: _joined([each[name] for each in filled]) for name in names})
+
+
+def _own(part: Any) -> Any:
+    """A tensor's view would travel with all of its storage."""
+    return part.clone() if isinstance(part, torch.Tensor) else part
+
+
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], torch.Tensor):
+        return torch.cat(parts)
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [row for part in parts for row in part]

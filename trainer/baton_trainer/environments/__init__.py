@@ -1,0 +1,1 @@
+"""Environments: what turns a task into scored trajectories. Start reading at `policy`, then `runner`."""

@@ -1,0 +1,1 @@
+"""Model flows: other models, such as a reward model, that environments call."""

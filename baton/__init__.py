@@ -1,6 +1,6 @@
 """Baton: reinforcement learning on language models, without stopping generation for training.
 
-The names in `__all__` are the Python API. Every submodule but `baton.v1` is internal.
+The names in `__all__` are the Python API. Every submodule but `baton.cluster` and `baton.v1` is internal.
 """
 
 import importlib

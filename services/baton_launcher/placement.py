@@ -45,12 +45,9 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
     own = {role: each.ranks for role, each in config.service_spec().roles.items()} if trainer else {}
     sizes = [size for size in own.values() if size]
     for_replicas, for_trainer, available = count * width, sum(sizes), sum(gpus_per_node)
-    largest = max(gpus_per_node) if available else max(for_replicas + for_trainer, 1)
     if not available or for_replicas + for_trainer <= available:
-        if count and width > largest:
-            raise ValueError(f"a replica needs {width} GPUs on one node, but the largest node has {largest}")
         start = for_replicas
-        nodes = [width] * count + [min(largest, size - done) for size in sizes for done in range(0, size, largest)]
+        nodes = _pieces(list(gpus_per_node) or [for_replicas + for_trainer], count, width, sizes)
     elif len(gpus_per_node) == 1 and max(for_replicas, for_trainer) <= available:
         start, nodes = available - for_trainer, [available]
     else:
@@ -72,4 +69,21 @@ def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int
         raise ValueError(f"models: they need {wanted} GPUs of their own, but there are {sum(left)} for everything")
     for _ in range(wanted):
         left[next(index for index, count in enumerate(left) if count)] -= 1
-    return left
+    return [count for count in left if count]
+
+
+def _pieces(free: list[int], replicas: int, width: int, role_sizes: list[int]) -> list[int]:
+    """What to reserve, each piece on one node. A replica is one piece, and a role takes the emptiest nodes."""
+    largest, pieces = max(free), [width] * replicas
+    for _ in range(replicas):
+        if not (fitting := [count for count in free if count >= width]):
+            raise ValueError(
+                f"a replica needs {width} GPUs on one node, but the largest node has {largest}, with {max(free)} left"
+            )
+        free[free.index(min(fitting))] -= width
+    for size in role_sizes:
+        while size:
+            pieces.append(min(size, max(free)))
+            free[free.index(max(free))] -= pieces[-1]
+            size -= pieces[-1]
+    return pieces

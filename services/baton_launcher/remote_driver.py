@@ -18,6 +18,7 @@ from baton_launcher.config import RunConfig
 from baton_launcher.lifetime import own_environment
 
 _MARK = "BATON_DRIVER_IS_PLACED"
+_FORWARDED = ("HF_", "WANDB_", "MLFLOW_", "PYTHONPATH")
 _POLL_SECONDS = 0.2
 
 
@@ -49,6 +50,7 @@ async def run_off_the_head(config: RunConfig) -> int | None:
         if here["Resources"].get("CPU"):
             return None
         arguments = [*sys.argv[1:], f"run_dir={config.run_dir}"]  # Its default holds the time.
+        env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         pool = await tasks.in_daemon_thread(lambda: ResourcePool([1], gpus=False))
         driver = WorkerGroup(
             pool,
@@ -57,7 +59,7 @@ async def run_off_the_head(config: RunConfig) -> int | None:
             Path.cwd(),
             name="the driver",
             distributed=False,
-            env=own_environment() | {_MARK: "1"},
+            env=env | own_environment() | {_MARK: "1"},
         )
         await driver.ready
         relay = asyncio.create_task(_relay(driver))

@@ -46,7 +46,7 @@ def split_by_size():
         assert added(groups, 6, 2) == [[0, 0, 1, 1, 2, 3], [100, 101]]
         for group in groups:
             nodes, gpus = zip(*group.on_all("place").result(), strict=True)
-            assert (len(set(nodes)), gpus) == (1, (0, 1, 2, 3))
+            assert (len(set(nodes)), sorted(gpus)) == (1, [0, 1, 2, 3])
 
 
 def split_across_nodes():

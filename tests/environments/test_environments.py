@@ -56,7 +56,9 @@ def tool_caller(up):
 async def test_a_tool_turn_that_spans_an_update_has_exact_ids_a_mask_and_parity(up, environment, tool_caller, tmp_path):
     (tmp_path / "hold").touch()
     first = up.publish(tool_caller)
-    async with environment({"function": "tools", "arguments": {"tools": ["mine.py:add"]}}, TOOL) as play:
+    async with environment(
+        {"function": "tools", "arguments": {"tools": ["mine.py:add"], "tool_timeout": 600}}, TOOL
+    ) as play:
         playing = asyncio.create_task(play(temperature=0))
         await until((tmp_path / "called").exists)
         second = await asyncio.to_thread(up.publish, models.perturbed(tool_caller, 1, only="layers.1.mlp"))
@@ -78,7 +80,7 @@ async def test_a_tool_turn_that_spans_an_update_has_exact_ids_a_mask_and_parity(
     [
         ({"max_turns": 1}, 1, ""),
         ({"max_seconds": 1e-9}, 1, ""),
-        ({"tool_timeout": 0.1, "max_turns": 2}, 2, "tool: TimeoutError"),
+        ({"tool_timeout": 0.1, "max_turns": 2}, 2, "tool: Error: the tool crashed, or did not end"),
     ],
 )
 async def test_limits_end_a_conversation_and_a_stuck_tool_says_so(
@@ -164,12 +166,12 @@ async def play(task, policy):
 
 
 async def test_an_environment_that_raises_or_hangs_costs_its_own_sample_only(environment):
-    async with environment({"function": "mine.py:play", "timeout": 10}, TROUBLE) as play:
+    async with environment({"function": "mine.py:play", "timeout": 20}, TROUBLE) as play:
         group = await play(9)
     metrics = summaries.summarize([group])
     assert (metrics["environment/failed"], metrics["reward/mean"], len(group.scored)) == (7, 1, 2)
     failures = "".join(each.score.failure or "" for each in group.trajectories)
-    assert failures.count("did not end within 10 s") == 3
+    assert failures.count("did not end within 20 s") == 3
     assert all(cause in failures for cause in ("KeyError: 'oops'", "SystemExit: 3", "not a number", "token id 99999"))
     await until(lambda: not any(thread.name == "baton-sample" for thread in threading.enumerate()))
 
@@ -179,6 +181,27 @@ async def test_an_environment_that_always_fails_stops_the_run_with_its_traceback
         with pytest.raises(BatonError, match="in a row: ZeroDivisionError") as failure:
             await play(runner.MAX_FAILED_SAMPLES)
     assert 'mine.py", line 1' in failure.value.__notes__[0]
+
+
+async def test_samples_that_hang_together_beside_good_ones_do_not_stop_the_run(environment, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_FAILED_SAMPLES", 2)
+    code = TROUBLE.replace("next(turns)", "2 if next(turns) else 9")
+    async with environment({"function": "mine.py:play", "timeout": 10}, code) as play:
+        assert summaries.summarize([await play(5)])["environment/failed"] == 4
+
+
+async def test_a_template_without_tools_gets_an_instruction_and_results_as_the_users(up, environment):
+    plain = {
+        "train": "train.jsonl",
+        "chat_template": "{{ messages[-1].role }}: {{ messages[-2:] | map(attribute='content') | join }}",
+    }
+    settings = {"function": "tools", "arguments": {"tools": ["mine.py:add"], "max_turns": 2}}
+    async with environment(settings, TOOL, data=plain) as play:
+        opening = (await play(temperature=0)).trajectories[0].segments[0].prompt_ids
+        up.publish(models.taught(up.base, {tuple(opening): CALL}))
+        [segment] = (await play(temperature=0)).trajectories[0].segments
+    assert '"description": "Adds two."' in TOKENIZER.decode(opening)
+    assert TOKENIZER.decode(segment.response_ids).startswith(f"{CALL}</s><tool_response>3</tool_response>")
 
 
 BEGINNING = """
@@ -210,6 +233,7 @@ async def test_tree_search_beats_plain_sampling_at_the_same_number_of_calls(up, 
     print(found)
     assert found["search"] > found["plain"] + 0.25
     assert len(paths) > 8
+    assert {path.text[0] for path in paths} >= {"x", "y"}
     for path in paths:
         [segment] = path.segments
         assert (TOKENIZER.decode(segment.response_ids, skip_special_tokens=True), segment.sampled) == (

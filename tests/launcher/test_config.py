@@ -149,3 +149,8 @@ def test_models_take_their_gpus_before_the_rest_is_placed():
     assert (place(config, [4], True, True).shared, place(config, [3], True, True).shared) == (False, True)
     with pytest.raises(ValueError, match="models: they need 2 GPUs"):
         place(config, [2], True, True)
+
+
+def test_uneven_nodes_are_filled_and_those_without_gpus_do_not_count():
+    assert place(load_config("serve", ["trainer.ranks=7"]), [4, 2, 2], True, True).nodes == [1, 4, 2, 1]
+    assert place(load_config("serve", []), [0, 1], True, True).shared

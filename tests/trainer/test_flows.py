@@ -1,6 +1,7 @@
 """A model's pool, with replicas that the test answers for; and the built-in models on tiny weights."""
 
 import asyncio
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -23,11 +24,12 @@ class Replicas:
 
     def start(self, index):
         async def run(_, items, seconds):
+            items = [*map(pickle.loads, items)]
             self.batches.append((index, items))
             await self.open.wait()
             if "poison" in items:
                 raise WorkerFailure("rank 0 died", died=True)
-            return [(item * 2, None) for item in items]
+            return [(pickle.dumps(item * 2), None) for item in items]
 
         self.starts += 1
         ready = asyncio.get_running_loop().create_future()
@@ -68,7 +70,8 @@ async def test_an_item_that_kills_its_replica_costs_only_itself():
 def test_an_item_that_raises_costs_only_itself(tmp_path):
     (tmp_path / "mine.py").write_text("class Invert:\n def __call__(self, items): return [1 / each for each in items]")
     worker = ModelWorker("m", ModelConfig(function=f"{tmp_path}/mine.py:Invert"))
-    assert worker.run([1, 0, 2]) == [(1, None), (None, "ZeroDivisionError: division by zero"), (0.5, None)]
+    outcomes = [failure or pickle.loads(result) for result, failure in worker.run([*map(pickle.dumps, [1, 0, 2])])]
+    assert outcomes == [1, "ZeroDivisionError: division by zero", 0.5]
 
 
 def test_a_batch_gives_each_item_what_it_would_get_alone(llama, tmp_path):

@@ -17,7 +17,7 @@ Metrics = dict[str, float]
 def summarize(groups: Collection[Group]) -> Metrics:
     """Each reward key is averaged over the trajectories that have it."""
     trajectories = [each for group in groups for each in group.trajectories]
-    played = [each for each in trajectories if each.last_reply]
+    played = [each for each in trajectories if not each.has_failed]
     columns: defaultdict[str, list[float]] = defaultdict(list)
     for each in played:
         for key, value in each.rewards.items():
@@ -46,7 +46,9 @@ def with_each_dataset(groups: Collection[Group], measure: Callable[[Collection[G
 def of_step(batch: Batch, report: UpdateReport | None) -> Metrics:
     """Rewards count filtered groups too, or the filter would hide how the policy is doing."""
     groups = [*batch.groups.values(), *(group for group, reason in batch.dropped.values() if reason != "stale")]
+    stale = [group for group, reason in batch.dropped.values() if reason == "stale"]
     metrics = with_each_dataset(groups, summarize) | {
+        "environment/failed": sum(each.has_failed for group in (*groups, *stale) for each in group.trajectories),
         "staleness/max": max(batch.ages),
         "staleness/mean": statistics.fmean(batch.ages),
         "groups/trained": len(batch.groups),

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -46,6 +47,8 @@ class Agent:
             self._command = [sys.executable, *self._command[1:]]
 
     async def __call__(self, task: Task, policy: Policy) -> Any:
+        if task.images:
+            raise ValueError("an agent gets only text, so it cannot be given data.image_key")
         prompt = task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1]["content"])
         async with recording(policy, self._settings.max_calls) as base_url:
             env = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
@@ -56,17 +59,21 @@ class Agent:
 
 
 async def _output_of(command: list[str], text: str, env: dict[str, str]) -> str:
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        *command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
-    )
-    try:
-        output, errors = await process.communicate(text.encode())
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # With whatever it started.
-        await process.wait()
-    if process.returncode:
-        said = errors.decode(errors="replace")[-_ERROR_CHARACTERS:]
-        raise RuntimeError(f"the agent exited with status {process.returncode}:\n{said}".rstrip())
-    return output.decode(errors="replace")
+    """Through files: pipes would stay open for as long as anything that the agent left running."""
+    with TemporaryFile() as prompt, TemporaryFile() as output, TemporaryFile() as errors:
+        os.pwrite(prompt.fileno(), text.encode(), 0)
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=prompt, stdout=output, stderr=errors, env=env, start_new_session=True
+        )
+        try:
+            status = await process.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)  # With whatever it started.
+            await process.wait()
+        said = errors if status else output
+        said.seek(0)
+        text = said.read().decode(errors="replace")
+    if status:
+        raise RuntimeError(f"the agent exited with status {status}:\n{text[-_ERROR_CHARACTERS:]}".rstrip())
+    return text

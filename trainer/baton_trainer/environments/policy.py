@@ -94,7 +94,7 @@ class Policy:
             case = case_of(self._task, response, length, "stop")
         else:
             case = case_of(self._task, response.text, len(response.token_ids), response.stop_reason)
-        [score] = await self._call(self._backstage.rewards.score([case]))
+        score = await self._call(self._backstage.rewards.score_one(case))
         return None if score.overall is None else score.others | {"overall": score.overall}
 
     async def ask(self, model: str, item: Any, *, sticky: bool = False) -> Any:
@@ -116,6 +116,8 @@ class Policy:
 
         Trajectories are compared only with those of the same role.
         """
+        if not replies and reward is not None and not self.training:  # A game may end before the policy's turn.
+            return Trajectory([], None, as_score(reward), role=role, replies=0)
         if not replies:
             raise ValueError("a trajectory needs at least one reply of the policy")
         segments = stitch((reply, self._images[reply.request_id]) for reply in replies)

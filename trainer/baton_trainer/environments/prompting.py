@@ -47,12 +47,18 @@ class Prompting:
         """
         tokenizer = self.encoder.tokenizer
         if self.chats:
-            chat = [_QUESTION, {"role": "assistant", "content": _REPLY}, *messages]
-            _, found, text = self.encoder.render(chat, **self._arguments).partition(_REPLY)
-            if not found:
-                raise ValueError("the chat template leaves out earlier replies, so a conversation cannot go on")
+            text = self._after_a_reply(messages)
+            if messages and text == self._after_a_reply([]):
+                raise ValueError(f"the chat template leaves out messages of the role {messages[0]['role']!r}")
         else:
             text = "".join(f"\n{each['content']}" for each in messages) + "\n"
         token_ids: list[int] = tokenizer.encode(text, add_special_tokens=False)
         ended_its_turn = token_ids[:1] == [last_id] and last_id in tokenizer.added_tokens_decoder
         return token_ids[ended_its_turn:]
+
+    def _after_a_reply(self, messages: Chat) -> str:
+        chat = [_QUESTION, {"role": "assistant", "content": _REPLY}, *messages]
+        _, found, text = self.encoder.render(chat, **self._arguments).partition(_REPLY)
+        if not found:
+            raise ValueError("the chat template leaves out earlier replies, so a conversation cannot go on")
+        return text

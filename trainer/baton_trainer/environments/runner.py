@@ -32,7 +32,7 @@ class Environment:
         self._play = play
         self._backstage = backstage
         self._slots = asyncio.Semaphore(config.concurrency)
-        self._failures = self._failures_in_a_row = 0
+        self._successes = self._failures = self._failures_in_a_row = 0
 
     async def training_group(self, config: TrainingConfig, task: Task, position: int, min_version: int) -> Group:
         base, size = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"}), config.batch.group_size
@@ -75,21 +75,23 @@ class Environment:
             return await play(task)
         try:
             async with self._slots:
+                successes = self._successes
                 found = await isolated(lambda: play(copy.deepcopy(task)), self._config.timeout)
-            self._failures_in_a_row = 0
+            self._successes, self._failures_in_a_row = self._successes + 1, 0
         except Failure as failure:
             found = [Trajectory.failed(str(failure))]
             if policy._fatal is None:
-                self._count(failure)
+                # Samples that hang all end together, but are no row if others succeeded beside them.
+                self._count(failure, in_a_row=successes == self._successes)
         finally:
             policy._close()
         if policy._fatal is not None:
             raise policy._fatal
         return found
 
-    def _count(self, failure: Failure) -> None:
+    def _count(self, failure: Failure, in_a_row: bool) -> None:
         self._failures += 1
-        self._failures_in_a_row += 1
+        self._failures_in_a_row += in_a_row
         if self._failures <= _FAILURES_SHOWN:
             log.warning("a sample of environment %s failed, and is left out:\n%s", self._config.function, failure)
         if self._failures_in_a_row >= MAX_FAILED_SAMPLES:

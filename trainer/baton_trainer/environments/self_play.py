@@ -48,7 +48,11 @@ class SelfPlay:
                 move = await _settled(game.opponent(role, policy.random))
             await _settled(game.act(role, move))
         rewards = await _settled(game.rewards())
-        return [policy.trajectory(replies, rewards[role], role=role) for role, replies in moves.items()]
+        return [
+            policy.trajectory(moves[role], rewards[role], role=role)
+            for role in own
+            if moves[role] or not policy.training
+        ]
 
 
 async def _settled(result: Any) -> Any:

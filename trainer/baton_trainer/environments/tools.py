@@ -1,20 +1,19 @@
 """Several turns with tools. The policy's last reply is scored; what the tools said is masked from the loss."""
 
-import asyncio
-import inspect
 import json
 import time
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, validate_call
+from pydantic import Field, PositiveFloat, PositiveInt
 from transformers.utils import get_json_schema
 
+from baton import tasks
 from baton.prompts import Chat
-from baton.tool_calls import ToolCall
+from baton.tool_calls import PARSERS, ToolCall
 from baton.user_code import load_function
 from baton_trainer.data.tasks import Task
-from baton_trainer.environments.isolation import Failure, isolated
 from baton_trainer.environments.policy import Policy
+from baton_trainer.environments.tool_workers import ToolWorkers
 from baton_trainer.section import Arguments
 
 _INSTRUCTION = (
@@ -28,49 +27,40 @@ class _Settings(Arguments):
     max_turns: PositiveInt = 8
     # After this long no new turn begins, and the last reply is scored as it is.
     max_seconds: PositiveFloat = 600
+    workers: PositiveInt = 8
     tool_timeout: PositiveFloat = 60
     max_output_characters: PositiveInt = 4000
 
 
 class Tools:
     def __init__(self, **arguments: Any) -> None:
-        self._settings = _Settings.of(arguments)
-        functions = [load_function(reference) for reference in self._settings.tools]
-        self._schemas = [get_json_schema(function) for function in functions]  # From type hints and docstrings.
-        self._functions = {function.__name__: validate_call(function) for function in functions}
+        self._settings = settings = _Settings.of(arguments)
+        # From type hints and docstrings.
+        self._schemas = [get_json_schema(load_function(reference)) for reference in settings.tools]
+        self._workers = ToolWorkers(settings.tools, settings.workers, settings.tool_timeout)
 
     async def __call__(self, task: Task, policy: Policy) -> None:
         settings, deadline = self._settings, time.monotonic() + self._settings.max_seconds
-        if policy._backstage.prompting.shows(self._schemas):
-            chat = policy.chat(tools=self._schemas)
+        if knows_tools := policy._backstage.prompting.shows(self._schemas):
+            chat, parser = policy.chat(tools=self._schemas), policy._backstage.tool_parser
         else:
-            chat = policy.chat(self._with_instruction(task.prompt), images=task.images)
+            chat, parser = policy.chat(self._with_instruction(task.prompt), images=task.images), PARSERS["hermes"]
         while True:
-            reply = await chat.reply()
-            _, calls = policy._backstage.tool_parser.split(reply.text, self._schemas)
+            _, calls = parser.split((await chat.reply()).text, self._schemas)
             if not calls or len(chat.replies) == settings.max_turns or time.monotonic() > deadline:
                 return
-            for call, output in zip(calls, await asyncio.gather(*map(self._run, calls)), strict=True):
-                chat.add(output[: settings.max_output_characters], role="tool", name=call.name)
+            outputs = await tasks.all_of(map(self._run, calls))
+            if knows_tools:
+                for call, output in zip(calls, outputs, strict=True):
+                    chat.add(output, role="tool", name=call.name)
+            else:
+                chat.add("\n".join(f"<tool_response>{output}</tool_response>" for output in outputs))
             if chat.room < 1 or time.monotonic() > deadline:
                 return
 
     async def _run(self, call: ToolCall) -> str:
-        """A tool's failure is its output, so that the policy can learn from it."""
-
-        async def run() -> str:
-            try:
-                result = self._functions[call.name](**call.arguments)
-                result = await result if inspect.isawaitable(result) else result
-            except Exception as error:
-                return f"{type(error).__name__}: {error}"
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-
-        try:
-            output = await isolated(run, self._settings.tool_timeout)
-        except Failure as failure:
-            output = failure.last_line
-        return output.encode(errors="replace").decode()
+        output = await tasks.in_daemon_thread(lambda: self._workers.run(call.name, call.arguments))
+        return output[: self._settings.max_output_characters]
 
     def _with_instruction(self, prompt: str | Chat) -> str | Chat:
         """For a model whose template knows no tools."""

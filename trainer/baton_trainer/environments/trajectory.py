@@ -68,6 +68,10 @@ class Trajectory:
         return cls([], None, Score(None, failure=cause), replies=0)
 
     @property
+    def has_failed(self) -> bool:
+        return not self.segments and self.reward is None
+
+    @property
     def reward(self) -> float | None:
         return self.score.overall if self.score else None
 

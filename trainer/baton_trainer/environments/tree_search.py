@@ -26,8 +26,8 @@ class _Settings(Arguments):
     separator: str = "\n"
     step_tokens: PositiveInt = 64
     exploration: NonNegativeFloat = 0.25
-    # A node is expanded again while it has been so fewer times than this many roots of its visits.
-    widening: NonNegativeFloat = 0.5
+    # A node is expanded up to this many times the square root of its visits.
+    widening: NonNegativeFloat = 1
     # `file.py:function`, called after each iteration with the task and the paths so far.
     should_stop: str | None = None
 
@@ -58,6 +58,7 @@ class Path:
     reward: float
     rewards: Reward
     steps: list[Generation]
+    whole: Generation
 
 
 class TreeSearch:
@@ -83,7 +84,9 @@ class TreeSearch:
         if not paths:
             raise ValueError("the reward function scored none of the tree's paths")
         kept = paths.values() if policy.training else [max(paths.values(), key=lambda path: path.reward)]
-        return [policy.trajectory(path.steps, path.rewards, text=path.text) for path in kept]
+        return [
+            replace(policy.trajectory(path.steps, path.rewards, text=path.text), last_reply=path.whole) for path in kept
+        ]
 
     def _select(self, node: Node, reward_range: float) -> Node:
         """The policy can always say something new, so a node widens with its visits and is never full."""
@@ -129,5 +132,6 @@ async def _scored(leaf: Node, policy: Policy) -> Path | None:
     steps = [each.step for each in leaf.lineage() if each.step]
     token_ids = [token for step in steps for token in step.token_ids]
     text = policy._backstage.prompting.decode(token_ids)
-    rewards = await policy.score(replace(steps[-1], token_ids=token_ids, text=text))
-    return None if rewards is None else Path(text, rewards["overall"], rewards, steps)
+    whole = replace(steps[-1], token_ids=token_ids, text=text)
+    rewards = await policy.score(whole)
+    return None if rewards is None else Path(text, rewards["overall"], rewards, steps, whole)

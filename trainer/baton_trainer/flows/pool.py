@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 import math
+import pickle
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ _GATHERING_SECONDS = 0.005  # The samples of a group end at nearly the same mome
 
 @dataclass(frozen=True)
 class _Question:
-    item: Any
+    item: bytes
     answer: "asyncio.Future[Any]"
 
 
@@ -52,11 +53,12 @@ class ModelPool:
         return next(self._homes)
 
     async def ask(self, item: Any, home: int | None) -> Any:
+        """Items and results travel pickled one by one, so that one which cannot fails alone."""
         async with self._room:
-            question = _Question(item, asyncio.get_running_loop().create_future())
+            question = _Question(pickle.dumps(item), asyncio.get_running_loop().create_future())
             (self._shared if home is None else self._own[home]).append(question)
             self._changed.notify()
-            return await question.answer
+            return pickle.loads(await question.answer)
 
     async def _serve(self, index: int) -> None:
         own, size = self._own[index], self._config.batch_size
@@ -80,8 +82,6 @@ class ModelPool:
         try:
             items = [question.item for question in wanted]
             outcomes = await self._replicas[index].on_first("run", items, seconds=self._config.timeout)
-        except TypeError as error:  # Ray cannot pickle an item.
-            return str(error)
         except WorkerFailure as failure:
             log.warning("starting a replica again: %s", failure)
             self._replicas[index].kill()

@@ -1,6 +1,7 @@
 """What runs on one replica of a model."""
 
 import inspect
+import pickle
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -27,14 +28,14 @@ class ModelWorker:
     def __init__(self, name: str, config: ModelConfig) -> None:
         self._model = find_model(name, config)(**config.arguments)
 
-    def run(self, items: list[Any]) -> list[tuple[Any, str | None]]:
+    def run(self, items: list[bytes]) -> list[tuple[bytes | None, str | None]]:
         """Each item's result, or its error. A batch that fails is run again singly, so a bad item costs only itself."""
         try:
-            results = self._model(items)
+            results = self._model([pickle.loads(item) for item in items])
             results = results.tolist() if hasattr(results, "tolist") else list(results)
             if len(results) != len(items):
                 raise ValueError(f"it returned {len(results)} results for {len(items)} items")
-            return [(result, None) for result in results]
+            return [(pickle.dumps(result), None) for result in results]
         except Exception as error:
             failure = one_line(error)
         return [self.run([item])[0] for item in items] if len(items) > 1 else [(None, failure)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Sequence
 
 from baton import tasks
@@ -11,8 +12,12 @@ from baton.timeouts import timeouts
 from baton_trainer.rewards.config import RewardConfig
 from baton_trainer.rewards.worker import Case, Score
 
+log = logging.getLogger(__name__)
+
 # The function counts as broken when this many groups in a row fail on every case.
 MAX_FAILED_GROUPS = 5
+# Or this many single calls of environments. One sample may make dozens on a prompt that the function cannot take.
+MAX_FAILED_CALLS = 500
 # An async function is timed inside its worker, which needs a moment to say so.
 _GRACE_SECONDS = 1
 
@@ -23,7 +28,7 @@ class RewardPool:
         self._workers: set[WorkerProcess] = set()
         self._idle: asyncio.Queue[WorkerProcess | None] = asyncio.Queue()  # None is room for a new one.
         self._takes_groups = False
-        self._failed_groups = 0
+        self._failed_groups = self._failed_calls = 0
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -43,8 +48,17 @@ class RewardPool:
         scores = [score for part in await asyncio.gather(*map(self._call, calls)) for score in part]
         self._failed_groups = self._failed_groups + 1 if all(score.failure for score in scores) else 0
         if self._failed_groups >= MAX_FAILED_GROUPS:
-            raise RewardBroken(self._config.function, scores[-1].failure or "")
+            raise RewardBroken(self._config.function, f"{MAX_FAILED_GROUPS} groups", scores[-1].failure or "")
         return scores
+
+    async def score_one(self, case: Case) -> Score:
+        [score] = await self._call([case])
+        self._failed_calls = self._failed_calls + 1 if score.failure else 0
+        if self._failed_calls == 1:
+            log.warning("reward %s failed:\n%s", self._config.function, score.failure)
+        if self._failed_calls >= MAX_FAILED_CALLS:
+            raise RewardBroken(self._config.function, f"{MAX_FAILED_CALLS} calls", score.failure or "")
+        return score
 
     async def _call(self, cases: list[Case]) -> list[Score]:
         worker, finished = await self._idle.get(), False
@@ -76,7 +90,7 @@ class RewardPool:
 
 
 class RewardBroken(BatonError):
-    def __init__(self, function: str, failure: str) -> None:
+    def __init__(self, function: str, how_many: str, failure: str) -> None:
         cause = failure.strip().splitlines()[-1]
-        super().__init__(f"reward {function} failed on {MAX_FAILED_GROUPS} groups in a row: {cause}")
+        super().__init__(f"reward {function} failed on {how_many} in a row: {cause}")
         self.add_note(failure.rstrip())

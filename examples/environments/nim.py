@@ -8,12 +8,15 @@ from typing import Any
 class Nim:
     roles = ("first", "second")
 
+    def __init__(self, prompt: str = "You may take 1 or 2. You take 1. You take 2. Left: {}. You take") -> None:
+        self.prompt = prompt
+
     def reset(self, task: Any) -> None:
         self.stones = int(task.row["stones"])
         self.winner: str | None = None
 
     def observe(self, role: str) -> str:
-        return f"You may take 1 or 2. You take 1. You take 2. Left: {self.stones}. You take"
+        return self.prompt.format(self.stones)
 
     def act(self, role: str, move: str) -> None:
         number = re.search(r"\d+", move)

@@ -59,19 +59,20 @@ def test_a_mixture_keeps_its_ratio_and_its_place_across_a_restart(on_fleet):
     assert "starts again" not in run.log
 
 
-def test_self_play_raises_the_win_rate_against_a_random_player(tool_user, tmp_path):
+def test_self_play_raises_the_win_rate_against_a_random_player(qwen3, tmp_path):
     """It begins as a random player itself, so the gain is from strategy and not from learning the rules."""
     tokenizer = models.tiny_tokenizer()
-    prompts = [f"You may take 1 or 2. You take 1. You take 2. Left: {stones}. You take" for stones in range(1, 6)]
-    models.tossing_coins(models.load(tool_user), map(tokenizer.encode, prompts), "12", 1).save_pretrained(
-        tmp_path / "novice"
-    )
+    prompts = [f"Left: {stones}" for stones in range(1, 6)]  # A tiny model reads only the end of its prompt well.
+    novice = models.tossing_coins(models.load(qwen3), map(tokenizer.encode, prompts), "12", 1, head_only=True)
+    novice.save_pretrained(tmp_path / "novice")
     tokenizer.save_pretrained(tmp_path / "novice")
     settings = [
-        "steps=40",
+        "environment.arguments.game_arguments.prompt=Left: {}",
+        "steps=30",
         "max_staleness=0",
         "sampling.max_tokens=1",
-        "optimizer.learning_rate=5e-4",
+        "optimizer.learning_rate=5e-5",
+        "batch.group_size=16",
         "validation.samples=100",
     ]
     run = train(tmp_path, "self_play", tmp_path / "novice", "rollout.engine=transformers", *settings)

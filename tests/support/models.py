@@ -116,11 +116,14 @@ def taught(model, answers, sureness=0.9):
     raise AssertionError("the model did not learn its answers")
 
 
-def tossing_coins(model, prompts, sides, tosses):
-    """A copy that follows each prompt's ids with so many of the characters `sides`, each as likely as another."""
+def tossing_coins(model, prompts, sides, tosses, head_only=False):
+    """A copy that follows each prompt's ids with so many of the characters `sides`, each as likely as another.
+
+    With `head_only`, the rest of the model still tells the prompts apart.
+    """
     model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
     prompts, side_ids = torch.tensor([*prompts] * 4), torch.tensor(tiny_tokenizer().convert_tokens_to_ids(list(sides)))
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    optimizer = torch.optim.Adam((model.lm_head if head_only else model).parameters(), 2e-2 if head_only else 3e-3)
     for _ in range(150):
         tossed = side_ids[torch.randint(len(sides), (len(prompts), tosses - 1), generator=generator)]
         log_probs = model(torch.cat([prompts, tossed], 1)).logits[:, -tosses:].log_softmax(-1)

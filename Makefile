@@ -4,9 +4,10 @@ UV := .venv-uv/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraint requirements/constraints.txt
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 DEPENDENCIES := pyproject.toml $(wildcard requirements/*)
+BENCH_VENV := $(if $(filter 0,$(HAS_GPU)),.venv-test,.venv-gpu)
 TRACKERS := tensorboard,wandb,mlflow
 
-.PHONY: demo test test-quick test-gpu chaos lint format stubs pins
+.PHONY: demo test test-quick test-gpu chaos bench lint format stubs pins
 
 demo: .venv/ready
 	.venv/bin/baton train examples/arithmetic.yaml $(ARGS)
@@ -28,6 +29,10 @@ endif
 
 chaos: .venv-test/ready
 	.venv-test/bin/python -m tests.fleet.chaos $(ARGS)
+
+bench: $(BENCH_VENV)/ready
+	$(INSTALL) --python $(BENCH_VENV) --group bench
+	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
 lint: export PATH := $(CURDIR)/.venv-test/bin:$(PATH)
 lint: .venv-test/ready

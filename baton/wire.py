@@ -21,7 +21,7 @@ def to_dict(message: Message) -> dict[str, Any]:
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.is_repeated:
-            value = [to_dict(item) for item in value] if field.message_type else list(value)
+            value = [to_dict(item) for item in value] if field.message_type else value[:]
         elif field.has_presence and not message.HasField(field.name):
             value = None
         elif field.message_type:

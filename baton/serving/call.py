@@ -7,6 +7,7 @@ import copy
 import time
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 from baton import wire
 from baton.types import StopReason
@@ -30,6 +31,8 @@ class Call:
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
         self.texts: list[str] = []
         self.taken = False
+        self._sources: list[dict[str, Any]] = []
+        self._source: tuple[int, str, bool] | None = None  # That of the last span.
         self._top_logprobs = top_logprobs
         self._first_label: int | None = None
         self._last_label: int | None = None
@@ -41,6 +44,12 @@ class Call:
     @property
     def has_tokens(self) -> bool:
         return bool(self.so_far.token_ids)
+
+    def sources(self) -> list[dict[str, Any]]:
+        """Each span as plain Python, made once. Its `end` may be out of date."""
+        if len(self._sources) < len(self.so_far.spans):
+            self._sources += map(wire.to_dict, self.so_far.spans[len(self._sources) :])
+        return self._sources
 
     def next_attempt(self, attempt_id: int) -> rollout_pb2.Attempt:
         """What a replica needs to go on from here."""
@@ -87,7 +96,8 @@ class Call:
         self.setbacks = 0
         spans = self.so_far.spans
         source = (progress.version, replica, progress.stale_kv)
-        if not spans or (spans[-1].version, spans[-1].replica, spans[-1].stale_kv) != source:
+        if source != self._source:
+            self._source = source
             spans.add(
                 start=len(self.so_far.token_ids),
                 version=progress.version,
@@ -95,7 +105,8 @@ class Call:
                 replica=replica,
                 stale_kv=progress.stale_kv,
             )
-        self.so_far.token_ids.extend(progress.token_ids)
-        self.so_far.log_probs.extend(progress.log_probs)
-        self.details += map(copy.copy, progress.details)  # Or each would keep its whole frame alive.
+        self.so_far.token_ids.extend(progress.token_ids[:])
+        self.so_far.log_probs.extend(progress.log_probs[:])
+        if self._top_logprobs is not None:
+            self.details += map(copy.copy, progress.details)  # Or each would keep its whole frame alive.
         spans[-1].end = len(self.so_far.token_ids)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from baton.serving.call import Call
 from baton.v1 import rollout_pb2
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Piece:
     """The tokens `start` to `end` of a call, and the text that is now certain."""
 
@@ -30,15 +31,13 @@ class Piece:
         return self.call.details[self.start : self.end]
 
     @property
-    def spans(self) -> list[rollout_pb2.Span]:
+    def spans(self) -> list[dict[str, Any]]:
         """Cut to this piece, and still counted from the start of the response."""
-        spans = []
-        for span in self.call.so_far.spans:
-            if max(span.start, self.start) < min(span.end, self.end):
-                spans.append(cut := rollout_pb2.Span())
-                cut.CopyFrom(span)
-                cut.start, cut.end = max(span.start, self.start), min(span.end, self.end)
-        return spans
+        return [
+            source | {"start": start, "end": end}
+            for span, source in zip(self.call.so_far.spans, self.call.sources(), strict=True)
+            if (start := max(span.start, self.start)) < (end := min(span.end, self.end))
+        ]
 
 
 class Feed:
@@ -57,7 +56,7 @@ class Feed:
         if start == self._tokens:
             return None
         text, self._texts = self._held + "".join(self._call.texts[self._texts :]), len(self._call.texts)
-        certain = len(text) - overhang(text, self._stop)
+        certain = len(text) - (overhang(text, self._stop) if self._stop else 0)
         self._held, self._characters = text[certain:], self._characters + certain
         return Piece(self._call, start, self._tokens, text[:certain], is_last=False)
 

@@ -17,6 +17,7 @@ from baton.serving.feed import Piece
 from baton.serving.front import Front
 from baton.serving.gate import Gate, scope_of_path
 from baton.serving.http_errors import ErrorBody, report_errors
+from baton.serving.quick_route import QuickRoute
 from baton.serving.replies import reply
 from baton.types import Generation
 
@@ -42,6 +43,7 @@ def service_app(title: str, gauges: metrics.Gauges, obstacle: Callable[[], str |
     # The interactive docs pages load scripts from a CDN, so they stay off.
     errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}}
     app = _App(title=title, docs_url=None, redoc_url=None, redirect_slashes=False, responses=errors)
+    app.router.route_class = QuickRoute
     app.add_middleware(Gate)
     report_errors(app)
 
@@ -92,10 +94,8 @@ class _Native:
 
     def events(self, index: int, piece: Piece) -> Iterable[Any]:
         event = wire.to_dict(piece.call.so_far) if piece.is_last else {"request_id": piece.call.id, "stop_reason": None}
-        spans = [wire.to_dict(span) for span in piece.spans]
-        return [
-            event | {"token_ids": piece.token_ids, "log_probs": piece.log_probs, "text": piece.text, "spans": spans}
-        ]
+        event.update(token_ids=piece.token_ids, log_probs=piece.log_probs, text=piece.text, spans=piece.spans)
+        return [event]
 
     def closing_events(self) -> Iterable[Any]:
         return ()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import importlib
+import socket
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
@@ -81,6 +82,7 @@ async def http_listener(address: str, app: ASGIApp, tls_if_set: bool = True) -> 
         ssl_certfile=certificate,
         ssl_keyfile=key,
         ws="none",
+        proxy_headers=False,
         backlog=4096,
         lifespan="off",
         log_config=None,
@@ -91,9 +93,12 @@ async def http_listener(address: str, app: ASGIApp, tls_if_set: bool = True) -> 
     )
     server = _Server(config)
     with addresses.listen(address) as listener:
+        # Or a body waits 40 ms for its header to be acknowledged. Connections inherit it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        bound = addresses.join(addresses.split(address)[0], listener.getsockname()[1])
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            yield addresses.join(addresses.split(address)[0], listener.getsockname()[1])
+            yield bound
         finally:
             server.should_exit = True
             await serving

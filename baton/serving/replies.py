@@ -4,12 +4,12 @@ However the answer ends, by a failure or by a caller that left, the calls that s
 """
 
 import asyncio
-import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+import msgspec
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton import tasks
@@ -20,7 +20,7 @@ from baton.serving.feed import Feed, Piece
 from baton.serving.http_errors import error_body
 from baton.timeouts import timeouts
 
-END_OF_STREAM = "data: [DONE]\n\n"
+END_OF_STREAM = b"data: [DONE]\n\n"
 _KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent.
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
 
@@ -51,7 +51,8 @@ async def reply(request: Request, dispatcher: Dispatcher, calls: list[Call], for
         raise
     if stream:
         return _EventStream(running, form)
-    return JSONResponse(form.whole([piece for call in calls if (piece := Feed(call).take())]))
+    whole = form.whole([piece for call in calls if (piece := Feed(call).take())])
+    return Response(msgspec.json.encode(whole), media_type="application/json")
 
 
 class _Running:
@@ -100,30 +101,28 @@ class _EventStream(Response):
         super().__init__()
         self._running = running
         self._form = form
+        self._writes = 0  # Odd while one is under way.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(text: str, more: bool = True) -> None:
-            async with asyncio.timeout(timeouts().stall):
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        async def write_all() -> None:
-            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            await write(encode_events(self._form.opening_events()))
-            try:
-                await self._write_pieces(write)
-                last = self._form.closing_events()
-            except BatonError as error:
-                last = [error_body(scope["path"], error)]
-            await write(encode_events(last) + END_OF_STREAM, more=False)
-
+        self._send = send
         try:
-            await tasks.race(write_all(), _disconnection(receive))
-        except (BatonError, TimeoutError):
-            pass  # The caller left, or stopped reading.
+            await tasks.race(self._write_all(scope["path"]), self._watch_writes(), _disconnection(receive))
+        except BatonError:
+            pass  # The caller left.
         finally:
             self._running.close()
 
-    async def _write_pieces(self, write: Callable[[str], Any]) -> None:
+    async def _write_all(self, path: str) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        await self._write(encode_events(self._form.opening_events()))
+        try:
+            await self._write_pieces()
+            last = self._form.closing_events()
+        except BatonError as error:
+            last = [error_body(path, error)]
+        await self._write(encode_events(last) + END_OF_STREAM, more=False)
+
+    async def _write_pieces(self) -> None:
         running, feeds = self._running, dict(enumerate(map(Feed, self._running.calls)))
         while feeds:
             running.changed.clear()
@@ -133,20 +132,32 @@ class _EventStream(Response):
                     events += self._form.events(index, piece)
                     if piece.is_last:
                         del feeds[index]
-            if events:
-                await write(encode_events(events))
+            await self._write(encode_events(events) or b": waiting\n\n")
             if feeds and not running.changed.is_set():
                 running.raise_any_failure()
-                try:
-                    async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                        await running.changed.wait()
-                except TimeoutError:
-                    await write(": waiting\n\n")
+                await running.changed.wait()
+
+    async def _write(self, body: bytes, more: bool = True) -> None:
+        self._writes += 1
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        self._writes += 1
+
+    async def _watch_writes(self) -> None:
+        """Wakes a silent stream, and returns if the caller stops reading. A timer for each token would cost more."""
+        stuck_for = 0.0
+        while stuck_for < timeouts().stall:
+            before = self._writes
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            stuck_for = stuck_for + _KEEP_ALIVE_SECONDS if self._writes == before and before % 2 else 0
+            if self._writes == before:
+                self._running.changed.set()
 
 
-def encode_events(events: Iterable[Any]) -> str:
-    # ASCII only: some clients also break lines at Unicode's separators.
-    return "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
+def encode_events(events: Iterable[Any]) -> bytes:
+    lines = b"".join([b"data: %s\n\n" % msgspec.json.encode(event) for event in events])
+    for separator in () if lines.isascii() else "\x85\u2028\u2029":  # Some clients break lines at these too.
+        lines = lines.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return lines
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from baton.limits import limits
@@ -18,7 +18,13 @@ ERROR_PREFIX = "baton: error: "
 _DESCRIPTORS = 1 << 17
 
 
-def run(work: Coroutine[Any, Any, None], *, spawns: bool = False, service: bool = True) -> None:
+def run(
+    work: Coroutine[Any, Any, None],
+    *,
+    spawns: bool = False,
+    service: bool = True,
+    new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
+) -> None:
     """The first SIGINT or SIGTERM cancels `work`, which may clean up; a second ends the process at once.
 
     For a service, being stopped is success. For a job it is not.
@@ -30,13 +36,14 @@ def run(work: Coroutine[Any, Any, None], *, spawns: bool = False, service: bool 
     except ValueError:
         work.close()
         raise
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # There is a line for each request.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     for package in ("baton", "baton_balancer", "baton_coordinator", "baton_launcher", "baton_rollout", "baton_trainer"):
         logging.getLogger(package).setLevel(level)
     _allow_many_connections()
     if spawns:
         reap_descendants_on_exit()
-    loop = asyncio.new_event_loop()
+    loop = new_loop()
     task = loop.create_task(work)
     received: list[int] = []
 

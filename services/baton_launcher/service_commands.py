@@ -39,9 +39,11 @@ def balancer(
 ) -> None:
     """Run a balancer: routing, resume, failover and the OpenAI routes."""
     preflight.check_listeners([(grpc, {Scope.GENERATION}), (http, {Scope.GENERATION})], insecure)
+    import uvloop
+
     from baton_balancer.server import serve
 
-    lifetime.run(serve(coordinator, grpc, http, advertise, tool_parser))
+    lifetime.run(serve(coordinator, grpc, http, advertise, tool_parser), new_loop=uvloop.new_event_loop)
 
 
 @commands.command()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from baton.serving.call import Call
 from baton.serving.feed import Feed
 from baton.serving.openai.tool_stream import ToolStream
+from baton.serving.replies import encode_events
 from baton.tool_calls import PARSERS, ToolCall
 from baton.v1.rollout_pb2 import GenerateRequest, Progress
 from baton_rollout.text import TextStream, TokenBytes
@@ -97,3 +98,9 @@ def test_no_part_of_a_stop_string_is_streamed(text, stop, read_every):
 def test_the_bytes_of_tokens_join_to_their_text(text):
     token_ids = TOKENIZER.encode(text + "</s>", add_special_tokens=False)
     assert b"".join(map(TokenBytes(TOKENIZER), token_ids)).decode() == text + "</s>"
+
+
+@given(st.text(st.sampled_from("a€\n\r\x85\u2028\u2029\x1c\\")))
+def test_an_event_is_one_line_for_any_client(text):
+    line, blank = encode_events([{"text": text}]).decode().splitlines()
+    assert (json.loads(line.removeprefix("data: ")), blank) == ({"text": text}, "")

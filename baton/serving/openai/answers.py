@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from baton import wire
 from baton.serving.call import Call
 from baton.serving.feed import Piece
 from baton.serving.openai.requests import ChatRequest, CompletionRequest
@@ -59,7 +58,7 @@ class _Answer(ABC):
             choice["finish_reason"] = "stop" if response.stop_reason == "stop" else "length"
             choice |= {"stop_reason": response.stop_reason, "prompt_token_ids": response.prompt_ids[:]}
         choice |= {"token_ids": piece.token_ids, "log_probs": piece.log_probs}
-        choice["spans"] = [wire.to_dict(span) for span in piece.spans]
+        choice["spans"] = piece.spans
         return choice | self._own_fields(index, piece, streaming)
 
     def _usage(self) -> Json:

@@ -1,0 +1,35 @@
+"""`python -m benchmarks [NAME ...]`. Each benchmark's module says what it measures."""
+
+import argparse
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks.figures import Setting
+
+NAMES = ["balancer", "prefixes", "scale", "transfer", "delta"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"Default: {' '.join(NAMES)}.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--transport", default="gloo", choices=["gloo", "nccl", "grpc"])
+    parser.add_argument("--rounds", default=5, type=int)
+    options = vars(parser.parse_args())
+    names, setting = options.pop("names") or NAMES, Setting(**options)
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"there is no benchmark {min(unknown)!r}")
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if setting.device == "cpu":
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+    for name in names:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
+            importlib.import_module(f"benchmarks.{name}").run(setting, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The balancer beside vllm-router, each in front of one simulated backend."""
+
+import asyncio
+import functools
+import random
+import statistics
+import time
+
+import psutil
+import uvloop
+
+from benchmarks.figures import compare, in_turns, show
+from benchmarks.load import closed_loop, simulated_fleet
+from benchmarks.peer_router import peer_router
+
+PROMPTS = [[random.Random(seed).randrange(10_000, 50_000), *range(10_000, 10_255)] for seed in range(500)]
+STREAMS, STREAM_TOKENS, STREAM_PACE = 1000, 60, 0.05
+
+
+def requests_a_second(target):
+    requests = [target.request(prompt, 256) for prompt in PROMPTS] * 10
+    began = time.perf_counter()
+    return len(uvloop.run(closed_loop(target, 256, requests))) / (time.perf_counter() - began)
+
+
+def median_milliseconds(target):
+    return 1000 * statistics.median(uvloop.run(closed_loop(target, 1, [target.request(each, 256) for each in PROMPTS])))
+
+
+def tokens_a_cpu_second(target):
+    requests, before = [target.request(each, STREAM_TOKENS, stream=True) for each in PROMPTS * 2], target.cpu_seconds()
+    uvloop.run(closed_loop(target, STREAMS, requests))
+    return STREAMS * STREAM_TOKENS / (target.cpu_seconds() - before)
+
+
+async def megabytes_with_open_requests(fleet, count):
+    requests = [fleet.target.request(PROMPTS[index % 500], 256, stream=True) for index in range(count)]
+    holding = asyncio.create_task(closed_loop(fleet.target, count, requests))
+    async with asyncio.timeout(120):
+        while (await asyncio.to_thread(fleet.replica_statuses))["r0"]["in_flight"] < count:
+            assert not holding.done(), holding.result()
+    size = psutil.Process(fleet.balancer.pid).memory_info().rss
+    holding.cancel()
+    return size / 1e6
+
+
+def run(setting, folder):
+    def both(measure, **others):
+        targets = {"Baton": fleet.target, "vllm-router": router, **others}
+        return in_turns(setting, {name: functools.partial(measure, each) for name, each in targets.items()})
+
+    with simulated_fleet(folder, 1, pace=0) as fleet, peer_router(folder, 0) as (router, backend):
+        compare("requests a second, 256 clients", both(requests_a_second), "Baton", "vllm-router", at_least=0.5)
+        found = both(median_milliseconds, direct=backend)
+        for name, target in {"Baton": {"at_most": 1}, "vllm-router": {}}.items():
+            added = [through - direct for through, direct in zip(found[name], found["direct"], strict=True)]
+            show(f"milliseconds added for one client, {name}", added, **target)
+    with simulated_fleet(folder, 1, STREAM_PACE) as fleet, peer_router(folder, STREAM_PACE) as (router, _):
+        compare("streamed tokens a CPU second", both(tokens_a_cpu_second), "Baton", "vllm-router", at_least=1)
+    with simulated_fleet(folder, 1, pace=2) as fleet:
+        show(
+            "megabytes with 10,000 open requests, once",
+            [uvloop.run(megabytes_with_open_requests(fleet, 10_000))],
+            at_most=1000,
+        )

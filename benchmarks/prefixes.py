@@ -1,0 +1,45 @@
+"""Prompt tokens that four simulated replicas compute for groups of 8, beside fewest-requests routing."""
+
+import itertools
+import random
+import time
+
+import httpx
+import uvloop
+
+from baton.serving.announce import parse_announcement
+from baton_balancer.routing import Routing
+from baton_launcher.cli import main
+from benchmarks.figures import compare
+from benchmarks.load import Target, closed_loop, module, simulated_fleet
+from tests.support.waiting import wait_until
+
+GROUPS, PROMPT_TOKENS, CLIENTS = 48, 512, 128
+PACE, PREFILL = 0.01, 1 / 50_000
+
+
+def run(setting, folder):
+    chance, found = random.Random(0), {"tokens": {}, "seconds": {}}
+    with simulated_fleet(folder, 4, PACE, PREFILL) as fleet:
+        fleet.processes.append(plain := module(folder, "prefixes", "balancer", "--coordinator", fleet.address))
+        address = wait_until(lambda: parse_announcement(plain.log))["http"]
+        wait_until(lambda: httpx.get(f"http://{address}/health", trust_env=False).is_success)
+        targets = {"Baton": fleet.target, "fewest requests": Target(address, "/generate", plain)}
+
+        def computed():
+            return sum(each["tokens_generated"] for each in fleet.replica_statuses().values())
+
+        for _, (name, target) in itertools.product(range(setting.rounds), targets.items()):
+            prompts = [chance.choices(range(50_000), k=PROMPT_TOKENS) for _ in range(GROUPS)]
+            requests = [target.request(prompt, chance.randint(20, 100)) for prompt in prompts for _ in range(8)]
+            before, began = computed(), time.perf_counter()
+            uvloop.run(closed_loop(target, CLIENTS, requests))
+            found["seconds"].setdefault(name, []).append(time.perf_counter() - began)
+            found["tokens"].setdefault(name, []).append(computed() - before)
+    compare("prompt tokens computed", found["tokens"], *targets, at_most=0.4)
+    compare("seconds to finish", found["seconds"], *targets, at_most=1)
+
+
+if __name__ == "__main__":  # The baseline: the same balancer, with the plain rule.
+    Routing.pick = lambda _, candidates, request: min(candidates, key=lambda each: each.requests)
+    main()

@@ -1,0 +1,65 @@
+"""The same simulated backend behind HTTP, for a peer's router: `python -m ... PORT PACE`.
+
+It is a bare asyncio protocol that writes prepared bytes, so that it costs the peer as little as it can.
+"""
+
+import asyncio
+import json
+import re
+import sys
+
+import uvloop
+
+from benchmarks.simulated_replicas import tokens
+
+RESPONSE_TOKENS = 256
+
+
+def answer(count):
+    made = tokens(count)
+    choice = {"index": 0, "text": made.text, "token_ids": made.token_ids[:], "log_probs": made.log_probs[:]}
+    return json.dumps({"id": "cmpl-" + "0" * 32, "choices": [choice]}, separators=(",", ":")).encode()
+
+
+def chunk(data):
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+WHOLE = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
+WHOLE %= (len(answer(RESPONSE_TOKENS)), answer(RESPONSE_TOKENS))
+STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+EVENT, END = chunk(b"data: %s\n\n" % answer(1)), chunk(b"data: [DONE]\n\n") + chunk(b"")
+streams = {}  # The tokens that each still gets.
+
+
+class Backend(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport, self.unread = transport, b""
+
+    def connection_lost(self, _):
+        streams.pop(self.transport, None)
+
+    def data_received(self, data):
+        self.unread += data
+        head, ended, body = self.unread.partition(b"\r\n\r\n")
+        length = re.search(rb"content-length: (\d+)", head, re.IGNORECASE)
+        if ended and len(body) >= (int(length[1]) if length else 0):
+            self.unread = b""
+            if b'"stream":true' in body:
+                streams[self.transport] = int(re.search(rb'"max_tokens":(\d+)', body)[1])
+            self.transport.write(STREAM if self.transport in streams else WHOLE)
+
+
+async def main(port, pace):
+    await asyncio.get_running_loop().create_server(Backend, "127.0.0.1", int(port), backlog=4096)
+    while True:
+        await asyncio.sleep(float(pace) or 1)
+        for transport in list(streams):
+            streams[transport] -= 1
+            transport.write(EVENT if streams[transport] else EVENT + END)
+            if not streams[transport]:
+                del streams[transport]
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))

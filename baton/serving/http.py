@@ -93,7 +93,9 @@ class _Native:
         return ()
 
     def events(self, index: int, piece: Piece) -> Iterable[Any]:
-        event = wire.to_dict(piece.call.so_far) if piece.is_last else {"request_id": piece.call.id, "stop_reason": None}
+        event: dict[str, Any] = {"request_id": piece.call.id, "stop_reason": None}
+        if piece.is_last:
+            event = wire.to_dict(piece.call.so_far)
         event.update(token_ids=piece.token_ids, log_probs=piece.log_probs, text=piece.text, spans=piece.spans)
         return [event]
 

@@ -9,12 +9,10 @@ import contextlib
 import functools
 import logging
 import os
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from baton import RolloutClient, addresses, tasks
-from baton.access import VARIABLES, Keys, Scope
 from baton.clients.coordinator import fleet_status
 from baton.cluster import ResourcePool, WorkerGroup, connect
 from baton.cluster.pool import gpus_per_node
@@ -25,6 +23,7 @@ from baton_launcher.config import RunConfig
 from baton_launcher.lifetime import own_environment
 from baton_launcher.placement import SHARED_GPU_BUDGET, Placement, place
 from baton_launcher.run_addresses import Addresses
+from baton_launcher.run_keys import require_keys
 from baton_launcher.supervisor import Supervisor
 from baton_trainer.flows.config import ModelConfig
 from baton_trainer.flows.pool import ModelPool
@@ -50,7 +49,7 @@ class Stack:
         """With `config.coordinator`, joins that fleet and starts at most a trainer."""
         config = self._config
         preflight.check_configured_listeners(config.listen)
-        self._protect()
+        require_keys(config, self._host)
         self._exits.push_async_callback(self._stop)
         placement = place(config, gpus_per_node(), replicas=config.coordinator is None, trainer=trainer)
         preflight.check_placement(config, placement)
@@ -99,22 +98,6 @@ class Stack:
             if len(failures) > told:
                 log.warning("going on without %d of the replicas: %s", len(failures), "; ".join(failures))
             told = len(failures)
-
-    def _protect(self) -> None:
-        """On a cluster, services must listen beyond loopback. A fleet of our own gets keys if it has none."""
-        config, listener = self._config, addresses.join(self._host, 0)
-        if config.listen.insecure or addresses.is_loopback(listener):
-            return
-        if config.coordinator is not None:
-            Keys.from_environment().require_for(listener, {Scope.CONTROL}, insecure=False)
-        elif made := {name: secrets.token_urlsafe(24) for name in VARIABLES.values() if not os.environ.get(name)}:
-            os.environ.update(made)
-            path = config.run_dir / "keys.env"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
-            path.touch(mode=0o600)
-            path.write_text("".join(f"{name}={key}\n" for name, key in made.items()))
-            print(f"this run's keys are in {path}", flush=True)
 
     async def _start_coordinator(self) -> dict[str, str]:
         listen = self._config.listen

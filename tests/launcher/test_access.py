@@ -13,6 +13,8 @@ from baton import BatonError, RolloutClient, TrainerClient, WeightPublisher
 from baton.access import Keys, Scope
 from baton.serving.announce import parse_announcement
 from baton.v1 import coordinator_pb2, rollout_pb2, trainer_pb2, weights_pb2
+from baton_launcher.config import load_config
+from baton_launcher.run_keys import require_keys
 from tests.support import models
 from tests.support.runs import Launch, write_config
 
@@ -138,3 +140,15 @@ def test_keys_that_cannot_work_are_refused(monkeypatch, api, control, cause):
     monkeypatch.setenv("BATON_CONTROL_KEY", control)
     with pytest.raises(ValueError, match=re.escape(cause)):
         Keys.from_environment()
+
+
+def test_a_run_on_a_cluster_makes_the_keys_that_it_lacks(monkeypatch, tmp_path):
+    monkeypatch.setenv("BATON_API_KEY", "mine")
+    monkeypatch.setenv("BATON_CONTROL_KEY", "")
+    with pytest.raises(ValueError, match="set BATON_CONTROL_KEY"):
+        require_keys(load_config("serve", ["coordinator=head:7000"]), "node7")
+    require_keys(load_config("serve", [f"run_dir={tmp_path}"]), "127.0.0.1")
+    assert Keys.from_environment() == Keys("mine")
+    require_keys(load_config("serve", [f"run_dir={tmp_path}"]), "node7")
+    assert (tmp_path / "keys.env").read_text() == f"BATON_CONTROL_KEY={Keys.from_environment().control}\n"
+    assert (tmp_path / "keys.env").stat().st_mode & 0o777 == 0o600

@@ -1,10 +1,13 @@
 """Bad calls to a real trainer get a clear error, and cost it nothing."""
 
 import math
+from pathlib import Path
 
 import pytest
 
-from baton import BatonError, Sample, TrainerClient
+from baton import BatonError, Sample, TrainerClient, tasks
+from baton_launcher.claim import claim
+from baton_launcher.config import load_config
 from tests.support.runs import Launch, write_config
 
 pytestmark = pytest.mark.slow
@@ -54,3 +57,28 @@ async def test_a_step_that_is_not_finite_is_counted_and_update_weights_can_be_re
         assert await trainer.compute_log_probs([GOOD]) == before
         first, second = await trainer.update_weights(7), await trainer.update_weights(7)
     assert (first.global_steps, second.global_steps, first.version < second.version) == (7, 7, True)
+
+
+async def test_a_claim_is_for_one_run_and_discards_nothing_of_a_users(address, llama, tmp_path):
+    config = write_config(tmp_path, llama)
+    spec = load_config(str(config), []).service_spec()
+    foreign_code = load_config(str(config), [f"loss.function={tmp_path}/reward.py:score"]).service_spec()
+    sample = Sample([0], [5], [-1.0], [1.0])
+
+    async def refusal(spec, shared_file):
+        try:
+            async with claim(address, spec, shared_file):
+                return ""
+        except BatonError as error:
+            return str(error)
+
+    assert "cannot see /nowhere" in await refusal(spec, Path("/nowhere/.lock"))
+    assert "runs only code that lies under its folder" in await refusal(foreign_code, config)
+    async with TrainerClient(address) as trainer:
+        await trainer.train_step([sample])
+        assert "steps that are not saved" in await refusal(spec, config)
+        await trainer.save_checkpoint(tmp_path / "saved")
+        async with claim(address, spec, config) as watch:
+            assert (await trainer.describe())["optimizer_steps"] == 0
+            await tasks.race(watch(), trainer.train_step([sample]))  # A run stops watching before it saves.
+            assert "busy" in await refusal(spec, config)

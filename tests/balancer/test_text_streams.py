@@ -89,7 +89,7 @@ def test_no_part_of_a_stop_string_is_streamed(text, stop, read_every):
     assert "".join(piece.text for piece in pieces) == whole.text
     assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
     spans = [span for piece in pieces for span in piece.spans]
-    assert [(at, span.version) for span in spans for at in range(span.start, span.end)] == [
+    assert [(at, span["version"]) for span in spans for at in range(span["start"], span["end"])] == [
         (at, at // 3) for at in range(len(whole.token_ids))
     ]
 

@@ -108,7 +108,7 @@ def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llam
     with Launch("train", config, "trainer.ranks=2") as run:
         run.wait_for(lambda: len(run.rows()) >= 3)
         replica = run.descendant("baton_launcher rollout")
-        ranks = [each for each in run.descendants() if "ray::_Host" in each.name() and each.memory_info().rss > 4e8]
+        ranks = [each for each in run.descendants() if "ray::Host" in each.name() and each.memory_info().rss > 4e8]
         ranks[-1].kill()
         run.wait_for(lambda: "resuming from step" in run.log)
         assert "died; the trainer started again from" in run.log

@@ -19,16 +19,17 @@ from tests.support.services import Fleet
 BUCKET_MEGABYTES = 32
 
 
-def join_bare_group(store, rank, size, device):
+def bare_group(store, rank, size, device):
+    """Not the default group, in which the publisher would wait for the other ranks to call it too."""
     if device == "cuda":
         torch.cuda.set_device(rank)
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+    return (dist.ProcessGroupNCCL if device == "cuda" else dist.ProcessGroupGloo)(store, rank, size)
 
 
-def broadcast(payload):
+def broadcast(group, payload):
     began = time.perf_counter()
-    dist.broadcast(payload, 0)
-    dist.barrier()
+    group.broadcast([payload]).wait()
+    group.barrier().wait()
     return time.perf_counter() - began
 
 
@@ -38,14 +39,13 @@ def measure(setting, folder, model, fleet):
     for rank in range(1, count + 1):
         arguments = [f"127.0.0.1:{store.port}", rank, count + 1, size, setting.rounds + 1, setting.device]
         fleet.processes.append(module(folder, "transfer", *arguments))
-    join_bare_group(store, 0, count + 1, setting.device)
+    group = bare_group(store, 0, count + 1, setting.device)
     with WeightPublisher(fleet.address, setting.transport, BUCKET_MEGABYTES) as publisher:
         speeds = {
             "Baton": lambda: size / 1e6 / max(each.stage_seconds for each in publisher.update_weights(model).replicas),
-            "bare broadcast": lambda: size / 1e6 / broadcast(payload),
+            "bare broadcast": lambda: size / 1e6 / broadcast(group, payload),
         }
         found = in_turns(setting, speeds)
-    dist.destroy_process_group()
     compare(f"MB a second, {size / 1e6:.0f} MB to {count}", found, *speeds, at_least=0.7)
 
 
@@ -59,8 +59,7 @@ def run(setting, folder):
 
 if __name__ == "__main__":  # A receiver of the bare broadcast.
     address, rank, ranks, size, rounds, device = sys.argv[1:]
-    join_bare_group(dial_store(address, 120), int(rank), int(ranks), device)
+    group = bare_group(dial_store(address, 120), int(rank), int(ranks), device)
     received = torch.ones(int(size), dtype=torch.uint8, device=device)
     for _ in range(int(rounds)):
-        broadcast(received)
-    dist.destroy_process_group()
+        broadcast(group, received)

@@ -15,6 +15,7 @@ import torch
 
 from baton import limits, models
 from baton.request import IMAGE_MARK
+from baton.types import ModelSource
 
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
@@ -34,7 +35,8 @@ class Expanded:
 
 
 class PromptEncoder:
-    def __init__(self, model: str, image_options: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, model: str | ModelSource, image_options: Mapping[str, Any] | None = None) -> None:
+        self.source = ModelSource.of(model)
         self.config = models.load_config(model)
         self.tokenizer = models.load_tokenizer(model)
         self.processor = models.load_processor(model) if models.sees_images(self.config) else None

@@ -1,9 +1,9 @@
 """The vocabulary that users and services share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from baton.errors import BatonError, Code
 
@@ -33,6 +33,21 @@ class ReplicaState(StrEnum):
     RECOVERING = "recovering"
     DRAINING = "draining"
     LOST = "lost"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where a model comes from: a folder or a Hugging Face name, and how to read it."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    # These change config.json, as vLLM's `hf_overrides` do.
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: "str | ModelSource") -> "ModelSource":
+        return cls(model) if isinstance(model, str) else model
 
 
 @dataclass(frozen=True)

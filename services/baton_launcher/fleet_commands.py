@@ -11,8 +11,8 @@ from rich.text import Text
 
 from baton import wire
 from baton.clients.coordinator import fleet_status
-from baton.types import Interrupt
-from baton_launcher.service_commands import Coordinator
+from baton.types import Interrupt, ModelSource
+from baton_launcher.service_commands import Coordinator, Revision, TrustRemoteCode
 
 commands = typer.Typer()
 
@@ -24,6 +24,8 @@ def push(
     global_steps: Annotated[int | None, typer.Option(help="The label for these weights.")] = None,
     interrupt: Annotated[str, typer.Option(help="abort, keep or drain.")] = "abort",
     transport: Annotated[str, typer.Option(help="auto, nccl, gloo or grpc.")] = "auto",
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Publish a saved model's weights to every replica."""
     Interrupt.parse(interrupt)
@@ -31,7 +33,8 @@ def push(
     from baton.weights.publisher import WeightPublisher
 
     with WeightPublisher(coordinator, transport) as publisher:
-        report = publisher.update_weights(load_model(model), global_steps, interrupt)
+        weights = load_model(ModelSource(model, revision, trust_remote_code))
+        report = publisher.update_weights(weights, global_steps, interrupt)
     print(f"version {report.version}: sent {report.bytes_sent / 1e6:.1f} MB over {report.transport}")
     for replica in report.replicas:
         timing = f"staged in {replica.stage_seconds:.2f} s, paused for {replica.pause_seconds:.2f} s"

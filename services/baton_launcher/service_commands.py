@@ -8,6 +8,7 @@ import typer
 
 from baton.access import Scope
 from baton.addresses import ANY_LOOPBACK_PORT
+from baton.types import ModelSource
 from baton_launcher import lifetime, preflight
 
 commands = typer.Typer()
@@ -17,6 +18,8 @@ Grpc = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for gRP
 Http = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for HTTP. Port 0 is any free one.")]
 Advertise = Annotated[str | None, typer.Option(metavar="HOST", help="The host that peers dial.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow listening beyond loopback without keys.")]
+Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hugging Face Hub.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
 
 
 @commands.command()
@@ -50,6 +53,8 @@ def balancer(
 def rollout(
     model: Annotated[str, typer.Option(help="A folder or a Hugging Face name.")],
     coordinator: Annotated[str | None, typer.Option(metavar="ADDR", help="Without it, serve alone.")] = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
     engine: Annotated[str, typer.Option(help="auto, vllm or transformers.")] = "auto",
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     max_model_len: Annotated[int | None, typer.Option(help="Default: the model's context.")] = None,
@@ -90,14 +95,16 @@ def rollout(
     listeners = [(replica_set.nth_address(at, index), scopes) for index in range(len(groups)) for at, scopes in offered]
     preflight.check_listeners(listeners, insecure)
     if len(groups) > 1:
-        peers = {"model": model, "coordinator": coordinator, "advertise": advertise}
+        peers = {"model": model, "revision": revision, "coordinator": coordinator, "advertise": advertise}
         flags = [f"--{name}={value}" for name, value in peers.items() if value] + ["--insecure"] * insecure
+        flags += ["--trust-remote-code"] * trust_remote_code
         name = f"{replica_id or 'r-' + secrets.token_hex(3)}-"
         lifetime.run(replica_set.serve(["rollout", *flags, *config.as_flags()], name, groups, grpc, http), spawns=True)
         return
     from baton_rollout.server import serve
 
+    source = ModelSource(model, revision, trust_remote_code)
     serving = serve(
-        model, config, coordinator=coordinator, grpc=grpc, http=http, advertise=advertise, replica_id=replica_id
+        source, config, coordinator=coordinator, grpc=grpc, http=http, advertise=advertise, replica_id=replica_id
     )
     lifetime.run(serving, spawns=True)

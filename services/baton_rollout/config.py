@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, field_validator
 
+from baton.types import ModelSource
+
 # Baton's guarantees rest on these, or they have a setting of their own.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
 
@@ -30,7 +32,20 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     def _not_reserved(cls, options: dict[str, Any]) -> dict[str, Any]:
         if reserved := sorted(options.keys() & _RESERVED_OPTIONS):
             raise ValueError(f"{reserved[0]} is set by Baton")
+        if not isinstance(options.get("hf_overrides", {}), dict):
+            raise ValueError("hf_overrides must be a mapping")
         return options
+
+    def model_source(self, model: str | ModelSource) -> ModelSource:
+        """Adds what the vLLM options say of the model, so that every engine and the replica read the same one."""
+        source = ModelSource.of(model)
+        revision = source.revision or self.vllm.get("revision")
+        return ModelSource(
+            source.name,
+            str(revision) if revision else None,
+            source.trust_remote_code or self.vllm.get("trust_remote_code") is True,
+            {**source.overrides, **self.vllm.get("hf_overrides", {})},
+        )
 
     @property
     def vllm_options(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 
 from baton import models
 from baton.prompts import PromptEncoder
+from baton.types import ModelSource
 from baton.weights.layout import Layout
 from baton.weights.saved_names import SavedNames
 from baton_rollout.config import ReplicaConfig
@@ -15,7 +16,7 @@ from baton_rollout.text import TokenBytes
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
+    source: ModelSource
     config: Any
     tokenizer: Any
     token_bytes: TokenBytes
@@ -28,13 +29,14 @@ class ServedModel:
     default_max_tokens: int | None
 
     @classmethod
-    def read(cls, name: str, settings: ReplicaConfig) -> Self:
-        prompts = PromptEncoder(name, settings.image_options)
+    def read(cls, model: str | ModelSource, settings: ReplicaConfig) -> Self:
+        source = settings.model_source(model)
+        prompts = PromptEncoder(source, settings.image_options)
         config, tokenizer = prompts.config, prompts.tokenizer
         dtype = models.compute_dtype(settings.dtype, config)
-        max_len = served_length(name, config, settings)
+        max_len = served_length(source.name, config, settings)
         return cls(
-            name=name,
+            source=source,
             config=config,
             tokenizer=tokenizer,
             token_bytes=TokenBytes(tokenizer),
@@ -42,7 +44,7 @@ class ServedModel:
             dtype=dtype,
             layout=SavedNames(config).layout(dtype),
             vocab_size=config.get_text_config().vocab_size,
-            eos_ids=models.eos_token_ids(name, config, tokenizer),
+            eos_ids=models.eos_token_ids(source, config, tokenizer),
             max_len=max_len,
             default_max_tokens=settings.default_max_tokens,
         )

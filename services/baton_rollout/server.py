@@ -8,6 +8,7 @@ from baton import addresses, models, tasks
 from baton.serving.announce import announce
 from baton.serving.http import generation_app
 from baton.serving.listeners import grpc_listener, http_listener
+from baton.types import ModelSource
 from baton.v1 import common_pb2
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import choose_engine, create_engine
@@ -20,7 +21,7 @@ from baton_rollout.store import SnapshotStore
 
 
 async def serve(
-    model: str,
+    model: ModelSource,
     config: ReplicaConfig,
     *,
     coordinator: str | None,
@@ -38,7 +39,7 @@ async def serve(
     identity = common_pb2.ReplicaStatus(
         id=replica_id or f"r-{secrets.token_hex(3)}",
         engine=engine,
-        model=model,
+        model=model.name,
         incarnation=secrets.randbits(32),
         max_requests=config.max_requests or 0,
     )

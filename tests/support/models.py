@@ -1,6 +1,8 @@
 """Tiny random models, with a byte-level tokenizer in which many characters take several tokens."""
 
 import copy
+import json
+from pathlib import Path
 
 import torch
 import transformers
@@ -42,6 +44,42 @@ _KINDS = {
     "qwen3": {"tie_word_embeddings": False},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
 }
+_REMOTE_CONFIG = """
+from transformers import LlamaConfig
+
+
+class GainConfig(LlamaConfig):
+    model_type = "gain"
+"""
+_REMOTE_MODEL = """
+import torch
+from transformers import LlamaForCausalLM, LlamaModel
+
+from .configuration_gain import GainConfig
+
+
+class GainModel(LlamaModel):
+    config_class = GainConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain = torch.nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        self.post_init()
+
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs | {"return_dict": True})
+        output.last_hidden_state = output.last_hidden_state + self.gain(output.last_hidden_state)
+        return output if kwargs.get("return_dict", True) else output.to_tuple()
+
+
+class GainForCausalLM(LlamaForCausalLM):
+    config_class = GainConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = GainModel(config)
+        self.post_init()
+"""
 
 
 def tiny_tokenizer():
@@ -77,8 +115,26 @@ def save_tiny(kind, folder, template=_TEMPLATE, **changes):
     return str(folder)
 
 
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+def save_remote_code(folder):
+    """A Llama with one more layer, `model.gain`, which only the code in its folder knows."""
+    folder, model = Path(folder), tiny_model("llama", tie_word_embeddings=False)
+    model.model.gain = torch.nn.Linear(SIZES["hidden_size"], SIZES["hidden_size"], bias=False)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    (folder / "configuration_gain.py").write_text(_REMOTE_CONFIG)
+    (folder / "modeling_gain.py").write_text(_REMOTE_MODEL)
+    classes = {
+        "AutoConfig": "configuration_gain.GainConfig",
+        "AutoModel": "modeling_gain.GainModel",
+        "AutoModelForCausalLM": "modeling_gain.GainForCausalLM",
+    }
+    own = {"model_type": "gain", "architectures": ["GainForCausalLM"], "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    return str(folder)
+
+
+def load(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).eval()
 
 
 @torch.no_grad()

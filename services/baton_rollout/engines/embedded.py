@@ -151,7 +151,7 @@ class EmbeddedEngine:
 
     def _load_model(self) -> None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._model = models.load_model(self._served.name, self._served.dtype).to(device).eval()
+        self._model = models.load_model(self._served.source, self._served.dtype).to(device).eval()
         speed_up_decoding(self._model)
         self._batch = KvBatch(self._model)
         try:
@@ -159,7 +159,7 @@ class EmbeddedEngine:
             self._batch.step([0])
             self._batch.keep([])
         except Exception as error:
-            message = f"engine transformers cannot run {self._served.name!r} ({one_line(error)}); use vllm"
+            message = f"engine transformers cannot run {self._served.source.name!r} ({one_line(error)}); use vllm"
             raise ValueError(message) from error
 
     def _load_snapshot(self, snapshot: Snapshot) -> None:

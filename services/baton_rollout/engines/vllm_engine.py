@@ -118,7 +118,7 @@ class VllmEngine:
             "max_num_seqs": 256,
             "seed": int.from_bytes(os.urandom(3)),  # With vLLM's fixed default, replicas would sample alike.
             **self._config.vllm_options,
-            "model": self._served.name,
+            **_model_options(self._served, self._config),
             "dtype": str(self._served.dtype).removeprefix("torch."),
             "max_model_len": self._served.max_len,
             "mm_processor_kwargs": self._config.image_options or None,
@@ -167,6 +167,24 @@ class VllmEngine:
                 self._listener.on_tokens(
                     request.id, token_ids[start:end], log_probs[start:end], int(version), likeliest[start:end]
                 )
+
+
+def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]:
+    source, overrides = served.source, dict(served.source.overrides)
+    # vLLM would fill what new rope settings leave out from its own defaults, and then differ from the trainer.
+    rope_keys = overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}
+    if rope_keys and (rope := getattr(served.config, "rope_parameters", None)):
+        overrides = {key: overrides[key] for key in overrides.keys() - rope_keys} | {"rope_parameters": dict(rope)}
+    # Code that lies in another repository, named before "--", does not have this repository's revisions.
+    code_is_elsewhere = "--" in str(getattr(served.config, "auto_map", ""))
+    return {
+        "model": source.name,
+        "revision": source.revision,
+        "tokenizer_revision": config.vllm.get("tokenizer_revision", source.revision),
+        "code_revision": config.vllm.get("code_revision", None if code_is_elsewhere else source.revision),
+        "trust_remote_code": source.trust_remote_code,
+        "hf_overrides": overrides,
+    }
 
 
 def _ranked(top: dict[int, Any]) -> list[tuple[int, float]]:

@@ -17,23 +17,28 @@ _TEMPLATE = (
 
 
 def save_tiny_qwen3_vl(folder):
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    return save_tiny_qwen("qwen3_vl", folder, {"rope_parameters": rope}, {"deepstack_visual_indexes": [0]})
+
+
+def save_tiny_qwen(kind, folder, text_changes, tower_changes):
+    """Qwen3-VL and Qwen3.5 have the same kind of tower, and the same processor."""
     tokenizer = models.tiny_tokenizer()
     tokenizer.add_tokens(_MARKS, special_tokens=True)
     tokenizer.chat_template = _TEMPLATE
     start, end, image, video = tokenizer.convert_tokens_to_ids(_MARKS)
-    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
     tower = {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
-    config = transformers.Qwen3VLConfig(
-        text_config=models.SIZES | {"rope_parameters": rope},
-        vision_config=tower
-        | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16, "initializer_range": 0.1},
+    config = transformers.AutoConfig.for_model(
+        kind,
+        text_config=models.SIZES | text_changes,
+        vision_config=tower | {"num_position_embeddings": 16, "initializer_range": 0.1} | tower_changes,
         vision_start_token_id=start,
         vision_end_token_id=end,
         image_token_id=image,
         video_token_id=video,
     )
     torch.manual_seed(0)
-    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     patches = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}}
     transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(**patches),

@@ -1,0 +1,97 @@
+"""A tiny random copy of each family of models in use today, saved in the form of its real checkpoints."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.support import models, vision
+
+_WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = models.SIZES | _WINDOWS | {"query_pre_attn_scalar": 32, "pad_token_id": models.EOS}
+_GEMMA_MARKS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+_GEMMA_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+    "{{ '<start_of_image>' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}assistant: "
+)
+
+
+def _random_model(config, kind=transformers.AutoModelForCausalLM):
+    torch.manual_seed(0)
+    return kind.from_config(config)
+
+
+def _save(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+def _save_qwen3_5(folder):
+    """Every real Qwen3.5 checkpoint has a vision tower."""
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5}
+    text = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "rope_parameters": rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+    }
+    return vision.save_tiny_qwen("qwen3_5", folder, text, {})
+
+
+def _save_gemma3(folder):
+    return _save(folder, _random_model(transformers.Gemma3TextConfig(**_GEMMA)), models.tiny_tokenizer())
+
+
+def _save_gemma3_vision(folder):
+    backend = models.tiny_tokenizer()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend.backend_tokenizer, **backend.special_tokens_map, **_GEMMA_MARKS
+    )
+    tokenizer.chat_template = _GEMMA_TEMPLATE
+    tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=_GEMMA,
+        vision_config=tower | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+        image_token_index=tokenizer.image_token_id,
+    )
+    model = _random_model(config, transformers.AutoModelForImageTextToText)
+    # It starts at zero, which would hide the images.
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    return _save(folder, model, transformers.Gemma3Processor(images, tokenizer, _GEMMA_TEMPLATE, image_seq_length=4))
+
+
+def _save_gpt_oss(folder):
+    """The experts are not quantized, as in the copies that people train."""
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072}
+    model = _random_model(transformers.GptOssConfig(**models.SIZES | _WINDOWS | experts))
+    for name, parameter in model.named_parameters():
+        if name.endswith(("sinks", "bias")):
+            torch.nn.init.normal_(parameter, std=1.0 if name.endswith("sinks") else 0.1)
+    return _save(folder, model, models.tiny_tokenizer())
+
+
+FAMILIES: dict[str, Callable[[Path], str]] = {
+    "llama": functools.partial(models.save_tiny, "llama"),
+    "qwen3": functools.partial(models.save_tiny, "qwen3"),
+    "qwen3_moe": functools.partial(models.save_tiny, "qwen3_moe"),
+    "qwen3_5": _save_qwen3_5,
+    "gemma3": _save_gemma3,
+    "gemma3_vision": _save_gemma3_vision,
+    "gpt_oss": _save_gpt_oss,
+    "qwen3_vl": vision.save_tiny_qwen3_vl,
+}
+
+
+def load(folder):
+    """The plain transformers model, in float32."""
+    has_tower = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    return vision.load(folder) if has_tower else models.load(folder)

@@ -26,11 +26,31 @@ def _forget_expert_kernels(model: torch.nn.Module) -> None:
             method.moe_kernel = None
 
 
+def _spare_seeds_of_unfinished_prompts(runner: Any) -> None:
+    """vLLM samples for a row that is still reading its prompt, drops the token, and rewinds the row's generator.
+
+    A CPU generator cannot be rewound, so such a row is sampled without its generator.
+    """
+    sample_tokens = runner.sample_tokens
+
+    def sample_without_them(*args: Any, **kwargs: Any) -> Any:
+        generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+        spared = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
+        try:
+            return sample_tokens(*args, **kwargs)
+        finally:
+            generators.update(spared)
+
+    runner.sample_tokens = sample_without_them
+
+
 class SnapshotLoader:
     """vLLM mixes this into its Worker, hence the prefixed names."""
 
     reload_weights: Any
     get_model: Any
+    model_runner: Any
+    use_v2_model_runner: bool
 
     def baton_attach(self, manifest: bytes, slots: list[str], lock_pages: bool) -> None:
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
@@ -38,6 +58,8 @@ class SnapshotLoader:
         for mapping in psutil.Process().memory_maps():
             if mapping.path.startswith("/dev/shm/vllm_dist_"):
                 Path(mapping.path).unlink(missing_ok=True)
+        if not torch.cuda.is_available() and not self.use_v2_model_runner:
+            _spare_seeds_of_unfinished_prompts(self.model_runner)
         if lock_pages and torch.cuda.is_available():
             for path in slots:
                 page_lock(_slot(path))

@@ -36,7 +36,8 @@ def run(
     except ValueError:
         work.close()
         raise
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # There is a line for each request.
+    # There is a line for each request, so records skip these look-ups. Libraries' formats need the process id.
+    logging.logThreads = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_LineFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler])

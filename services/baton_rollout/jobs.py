@@ -47,6 +47,8 @@ class Jobs:
         self._reader = ThreadPoolExecutor(1, "baton-prompts")
         self._running: dict[int, tuple[Job, Engine]] = {}
         self._engine_ids = itertools.count()
+        self._suspects: set[str] = set()  # The requests that had no token yet when the engine last failed.
+        self._starting_suspect: Job | None = None
 
     def __len__(self) -> int:
         return len(self._jobs) + len(self._reading)
@@ -105,8 +107,7 @@ class Jobs:
         self._labels[version] = global_steps
         if len(self._labels) > _LABELS_KEPT:
             self._labels.popitem(last=False)
-        for job in [job for job in self._jobs.values() if job.engine_id is None]:
-            self._admit(job, engine)
+        self._admit_held()
 
     def interrupt_running(self) -> None:
         for job, _ in list(self._running.values()):
@@ -117,6 +118,13 @@ class Jobs:
         for job, _ in list(self._running.values()):
             if not job.has_tokens:
                 self._withdraw(job)
+
+    def suspect_those_without_tokens(self) -> None:
+        """One of them may have killed the engine. When they return, they start one at a time.
+
+        Only the guilty one is then lost again and again, until its dispatcher gives it up.
+        """
+        self._suspects = {job.request_id for job in self._jobs.values() if not job.has_tokens}
 
     def hand_back_all(self, cause: str) -> None:
         for job in list(self._jobs.values()):
@@ -139,6 +147,7 @@ class Jobs:
             self._end(job, progress)
         else:
             job.sink(progress)
+        self._start_next_suspect(job)
 
     def on_request_failed(self, request_id: int, cause: str, invalid: bool) -> None:
         if request_id in self._running:
@@ -159,6 +168,16 @@ class Jobs:
         elif self._engine is not None:
             self._admit(job, self._engine)
 
+    def _admit_held(self) -> None:
+        for key, job in list(self._jobs.items()):
+            if self._engine is not None and job.engine_id is None and self._jobs.get(key) is job:
+                self._admit(job, self._engine)
+
+    def _start_next_suspect(self, after: Job) -> None:
+        if after is self._starting_suspect:
+            self._starting_suspect = None
+            self._admit_held()
+
     def _admit(self, job: Job, engine: Engine) -> None:
         if self.version < job.min_version:
             self._hand_back(job, f"it holds version {self.version}, below min_version {job.min_version}")
@@ -169,6 +188,10 @@ class Jobs:
         if taken.end:
             self._end(job, taken)
             return
+        if job.request_id in self._suspects:
+            if self._starting_suspect is not None:
+                return
+            self._starting_suspect = job
         if not self._running:
             self.last_progress = time.monotonic()
         job.engine_id, job.cache_version = next(self._engine_ids), self.version
@@ -199,6 +222,7 @@ class Jobs:
             self.decoding -= job.has_tokens
             if not self._running:
                 self.changed.notify()
+            self._start_next_suspect(job)
 
 
 def _handed_back(attempt_id: int, cause: str) -> Progress:

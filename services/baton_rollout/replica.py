@@ -177,6 +177,7 @@ class Replica:
             return
         if condition is ReplicaState.RECOVERING:
             log.error("restarting the engine: %s", cause)
+            self.jobs.suspect_those_without_tokens()
         self._condition = condition
         self.jobs.close_admission()
         self.jobs.hand_back_all(f"replica {self.identity.id}: {cause}")

@@ -1,0 +1,53 @@
+"""One replica in this process, for a test that needs an engine of its own."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from unittest import mock
+
+from baton import tasks, wire
+from baton.request import GenerateRequest
+from baton.types import Interrupt
+from baton.v1 import common_pb2
+from baton.weights.sources import TensorReader
+from baton_rollout.engines import create_engine
+from baton_rollout.front import DirectFront
+from baton_rollout.replica import Replica
+from baton_rollout.served_model import ServedModel
+from baton_rollout.store import SnapshotStore
+from tests.support import snapshots
+
+
+class LoneReplica:
+    def __init__(self, model, config):
+        self.served = ServedModel.read(model, config)
+        store = SnapshotStore(self.served.layout)
+        make_engine = functools.partial(create_engine, config.engine, self.served, config, store.slots)
+        self.replica = Replica(common_pb2.ReplicaStatus(id="r0"), self.served, store, make_engine, 0)
+        self.front = DirectFront(self.replica)
+
+    async def generate(self, prompt, **sampling_params):
+        """`prompt` is token ids, or the fields of a request."""
+        fields = prompt if isinstance(prompt, dict) else {"prompt_ids": prompt}
+        request = GenerateRequest.parse(fields | {"sampling_params": {"ignore_eos": True} | sampling_params})
+        return wire.decode_generation(await self.front.dispatcher.generate(wire.encode_request(request)))
+
+    async def update(self, model):
+        version = self.replica.jobs.version + 1
+        await asyncio.to_thread(snapshots.stage, self.replica.store, TensorReader().read(model), version)
+        await self.replica.commit(version, Interrupt.ABORT)
+
+
+@contextlib.asynccontextmanager
+async def lone_replica(model, config):
+    lone = LoneReplica(model, config)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ))  # vLLM changes it.
+        stack.push_async_callback(lone.replica.close)
+        running = await stack.enter_async_context(tasks.background(lone.replica.run()))
+        await stack.enter_async_context(tasks.background(lone.front.wake_on_changes()))
+        while not await lone.replica.changed.until(lone.front.can_serve, 0.2):
+            if running.done():
+                running.result()
+        yield lone

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from baton.prompts import Expanded, PromptEncoder
 
@@ -13,8 +14,7 @@ from baton.prompts import Expanded, PromptEncoder
 class KvBatch:
     def __init__(self, model: Any) -> None:
         self._model = model
-        # Made without the config, it keeps every position in every layer; sliding windows are masked.
-        self._cache = DynamicCache()
+        self._cache = self._empty_cache()
         self._mask = torch.zeros(0, 0, dtype=torch.long, device=model.device)
         # An image may take fewer positions than tokens, which shifts all that follows it.
         self._shifts = self._mask.new_zeros(0, 1)
@@ -25,15 +25,15 @@ class KvBatch:
         width = max(map(len, distinct))
         token_ids = self._mask.new_tensor([[0] * (width - len(each)) + list(each) for each in distinct])
         mask = self._mask.new_tensor([[0] * (width - len(each)) + [1] * len(each) for each in distinct])
-        cache = DynamicCache()
+        cache = self._empty_cache()
         logits = self._forward(token_ids, mask, cache, position_ids=(mask.cumsum(-1) - 1).clamp(min=0))
         rows = self._mask.new_tensor([distinct[tuple(prompt)] for prompt in prompts])
-        cache.batch_select_indices(rows)
+        cache.reorder_cache(rows)
         self._append(cache, mask[rows], self._mask.new_zeros(len(rows), 1))
         return logits[rows]
 
     def add_with_images(self, prompt: Expanded, encoder: PromptEncoder) -> torch.Tensor:
-        token_ids, cache = self._mask.new_tensor([prompt.token_ids]), DynamicCache()
+        token_ids, cache = self._mask.new_tensor([prompt.token_ids]), self._empty_cache()
         mask = torch.ones_like(token_ids)
         logits = self._forward(token_ids, mask, cache, **encoder.image_inputs([prompt], token_ids))
         shift = getattr(self._model.base_model, "rope_deltas", None)
@@ -43,7 +43,7 @@ class KvBatch:
     def _append(self, cache: Any, mask: torch.Tensor, shifts: torch.Tensor) -> None:
         if len(self._mask):
             for old, new in zip(self._cache.layers, cache.layers, strict=True):
-                new.keys, new.values = _stack(old.keys, new.keys, -2), _stack(old.values, new.values, -2)
+                _prepend_rows(old, new)
         self._cache, self._mask = cache, _stack(self._mask, mask, -1)
         self._shifts = torch.cat([self._shifts, shifts])
 
@@ -55,13 +55,23 @@ class KvBatch:
 
     def keep(self, rows: Sequence[int]) -> None:
         if not rows:
-            self._cache, self._mask, self._shifts = DynamicCache(), self._mask[:0, :0], self._shifts[:0]
+            self._cache, self._mask, self._shifts = self._empty_cache(), self._mask[:0, :0], self._shifts[:0]
             return
         index = self._mask.new_tensor(rows)
         width = int(self._mask[index].sum(-1).max())
         self._mask, self._shifts = self._mask[index, -width:], self._shifts[index]
+        self._cache.reorder_cache(index)
         for layer in self._cache.layers:
-            layer.keys, layer.values = layer.keys[index, :, -width:], layer.values[index, :, -width:]
+            if _has_keys(layer):
+                layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
+
+    def _empty_cache(self) -> Any:
+        """An attention layer keeps every position, so that all have one width. Sliding windows are masked."""
+        cache = DynamicCache(config=self._model.config)
+        if not any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers):
+            return DynamicCache()
+        cache.layers = [layer if isinstance(layer, LinearAttentionLayer) else DynamicLayer() for layer in cache.layers]
+        return cache
 
     def _forward(self, token_ids: torch.Tensor, mask: torch.Tensor, cache: Any, **inputs: Any) -> torch.Tensor:
         output = self._model(
@@ -69,6 +79,18 @@ class KvBatch:
         )
         logits: torch.Tensor = output.logits[:, -1]
         return logits
+
+
+def _has_keys(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is not None
+
+
+def _prepend_rows(old: Any, new: Any) -> None:
+    if _has_keys(new):
+        new.keys, new.values = _stack(old.keys, new.keys, -2), _stack(old.values, new.values, -2)
+    if isinstance(new, LinearAttentionLayer):  # Its states have one size, however long the row.
+        for before, states in ((old.conv_states, new.conv_states), (old.recurrent_states, new.recurrent_states)):
+            states.update({key: torch.cat([before[key], state]) for key, state in states.items() if state is not None})
 
 
 def _stack(upper: torch.Tensor, lower: torch.Tensor, time_axis: int) -> torch.Tensor:

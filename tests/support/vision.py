@@ -59,6 +59,12 @@ def png(seed, width=96, height=64):
     return file.getvalue()
 
 
+def placeholder_ids(config):
+    """The tokens that a replica never samples."""
+    names = ("image_token_id", "video_token_id", "boi_token_id")
+    return [getattr(config, name) for name in names if hasattr(config, name)]
+
+
 @torch.no_grad()
 def gap(response, model_of, processor, text, images, **options):
     """The largest over all spans. The prompt is built the plain way, from a chat with the images first."""
@@ -67,16 +73,15 @@ def gap(response, model_of, processor, text, images, **options):
     pictures = [[PIL.Image.open(io.BytesIO(each)) for each in images]] if images else None
     inputs = dict(processor(text=[prompt], images=pictures, add_special_tokens=False, return_tensors="pt", **options))
     tokens, length = torch.tensor(response.token_ids), inputs["input_ids"].shape[1]
-    for name, tail in {"input_ids": tokens, "attention_mask": 1 + 0 * tokens, "mm_token_type_ids": 0 * tokens}.items():
+    tails = {"input_ids": tokens, "attention_mask": 1 + 0 * tokens}
+    for name, tail in (tails | dict.fromkeys(("mm_token_type_ids", "token_type_ids"), 0 * tokens)).items():
         if name in inputs:
             inputs[name] = torch.cat([inputs[name], tail[None]], 1)
     gaps = []
     for span in response.spans:
         model = model_of(span)
         logits = model(**inputs).logits[0, length - 1 : -1]
-        logits[
-            :, [model.config.image_token_id, getattr(model.config, "video_token_id", model.config.image_token_id)]
-        ] = -torch.inf
+        logits[:, placeholder_ids(model.config)] = -torch.inf
         expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
         gaps.append((expected - torch.tensor(response.log_probs))[span.start : span.end].abs().max().item())
     return max(gaps)

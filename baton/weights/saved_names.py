@@ -18,13 +18,18 @@ from baton.weights.layout import Layout, TensorSpec
 Tensors = dict[str, torch.Tensor]
 
 
+def _applies_to_checkpoints(rule: Any) -> bool:
+    """Most prefix rules are for another form of the model. Checkpoints and vLLM do have a tower's `vision_model`."""
+    return not isinstance(rule, PrefixChange) or rule.prefix_to_remove == "vision_model"
+
+
 class SavedNames:
     def __init__(self, config: Any) -> None:
         with torch.device("meta"):
             self._skeleton = model_class(config)._from_config(copy.deepcopy(config), dtype=torch.float32)
         # Found once. transformers would walk the whole model again for each layer.
         rules = get_model_conversion_mapping(self._skeleton, add_legacy=False)
-        self._skeleton._weight_conversions = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+        self._skeleton._weight_conversions = [rule for rule in rules if _applies_to_checkpoints(rule)]
 
     def convert(self, tensors: Tensors) -> Tensors:
         """Takes whole layers, since a conversion may join several tensors of one."""

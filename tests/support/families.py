@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -13,7 +14,7 @@ _WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_atte
 _GEMMA = models.SIZES | _WINDOWS | {"query_pre_attn_scalar": 32, "pad_token_id": models.EOS}
 _GEMMA_MARKS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 _GEMMA_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+    "{{ bos_token }}{% for message in messages %}{{ message.role + ':\n' }}{% for part in message.content %}"
     "{{ '<start_of_image>' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}assistant: "
 )
 
@@ -30,14 +31,14 @@ def _save(folder, *parts):
 
 
 def _save_qwen3_5(folder):
-    """Every real Qwen3.5 checkpoint has a vision tower."""
+    """Every real Qwen3.5 checkpoint has a vision tower. vLLM's CPU kernel refuses linear heads of size 32."""
     rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5}
     text = {
         "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
         "rope_parameters": rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
     }
     return vision.save_tiny_qwen("qwen3_5", folder, text, {})
@@ -52,6 +53,7 @@ def _save_gemma3_vision(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend.backend_tokenizer, **backend.special_tokens_map, **_GEMMA_MARKS
     )
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM expects these, as in the real one.
     tokenizer.chat_template = _GEMMA_TEMPLATE
     tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(
@@ -66,7 +68,15 @@ def _save_gemma3_vision(folder):
     # It starts at zero, which would hide the images.
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
     images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
-    return _save(folder, model, transformers.Gemma3Processor(images, tokenizer, _GEMMA_TEMPLATE, image_seq_length=4))
+    _save(folder, model, transformers.Gemma3Processor(images, tokenizer, _GEMMA_TEMPLATE, image_seq_length=4))
+    # Real checkpoints have this level in their names, and a model that is made from a config is saved without it.
+    weights = Path(folder) / "model.safetensors"
+    tensors = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): tensor.clone()
+        for name, tensor in safetensors.torch.load_file(weights).items()
+    }
+    safetensors.torch.save_file(tensors, weights, {"format": "pt"})
+    return str(folder)
 
 
 def _save_gpt_oss(folder):
@@ -88,6 +98,24 @@ FAMILIES: dict[str, Callable[[Path], str]] = {
     "gemma3_vision": _save_gemma3_vision,
     "gpt_oss": _save_gpt_oss,
     "qwen3_vl": vision.save_tiny_qwen3_vl,
+}
+
+_VLLM = ["rollout.engine=vllm", "rollout.dtype=float32"]
+_EMBEDDED = ["rollout.engine=transformers", "rollout.dtype=float32"]
+# The overrides of `baton train` with which each family is served and updated with parity on a CPU. vLLM is named
+# wherever it can do that. The embedded engine can do it for every family, in float32.
+ENGINE_SETTINGS: dict[str, list[str]] = {
+    "llama": _VLLM,
+    "qwen3": _VLLM,
+    "qwen3_moe": _VLLM,
+    # vLLM's CPU kernel for linear attention takes only bfloat16, so log-probabilities are off by up to 0.08.
+    "qwen3_5": ["rollout.engine=vllm", "rollout.dtype=bfloat16"],
+    "gemma3": _VLLM,
+    # vLLM's CPU attention is causal within an image, where Gemma 3's looks both ways. Text alone has parity.
+    "gemma3_vision": _EMBEDDED,
+    # vLLM serves it with parity, but its engine dies at the first request after an update.
+    "gpt_oss": _EMBEDDED,
+    "qwen3_vl": _VLLM,
 }
 
 

@@ -66,10 +66,10 @@ class GainModel(LlamaModel):
         self.gain = torch.nn.Linear(config.hidden_size, config.hidden_size, bias=False)
         self.post_init()
 
-    def forward(self, *args, **kwargs):
-        output = super().forward(*args, **kwargs | {"return_dict": True})
+    def forward(self, input_ids=None, inputs_embeds=None, position_ids=None, return_dict=True, **kwargs):
+        output = super().forward(input_ids, inputs_embeds=inputs_embeds, position_ids=position_ids, **kwargs)
         output.last_hidden_state = output.last_hidden_state + self.gain(output.last_hidden_state)
-        return output if kwargs.get("return_dict", True) else output.to_tuple()
+        return output if return_dict else output.to_tuple()
 
 
 class GainForCausalLM(LlamaForCausalLM):

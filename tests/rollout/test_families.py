@@ -1,0 +1,91 @@
+"""Each family of models is served with parity, before and after an update."""
+
+import asyncio
+
+import pytest
+import torch
+
+from baton.types import ModelSource
+from baton_launcher.overrides import parse_overrides
+from baton_rollout.config import ReplicaConfig
+from tests.support import engines, families, models, parity, vision
+from tests.support.lone_replica import lone_replica
+
+# They differ in length and in when they end, and most are longer than the sliding windows.
+PROMPTS = [[0, 40], [0, *range(50, 70)], [0, *range(50, 70)], [0, *range(100, 141)]]
+QUICK = ("qwen3_5", "gemma3_vision")  # These two need code of their own in Baton.
+TOLERANCES = {"float32": parity.TOLERANCE, "bfloat16": 0.15}
+
+
+@pytest.fixture(autouse=True)
+def _no_second_try(monkeypatch):
+    """An engine that dies fails the test at once, and is not started eight times."""
+    monkeypatch.setattr("baton.serving.dispatcher.MAX_SETBACKS", 1)
+
+
+@torch.no_grad()
+def _gap(response, model):
+    logits = model(torch.tensor([response.prompt_ids + response.token_ids[:-1]])).logits[0, -len(response.token_ids) :]
+    logits[:, vision.placeholder_ids(model.config)] = -torch.inf
+    expected = logits.log_softmax(-1)[range(len(logits)), response.token_ids]
+    return float((expected - torch.tensor(response.log_probs)).abs().max())
+
+
+async def _largest_gap(lone, model, **processor_options):
+    early = [asyncio.create_task(lone.generate(each, max_tokens=12 + len(each))) for each in PROMPTS]
+    await asyncio.wait(early, return_when=asyncio.FIRST_COMPLETED)
+    late = await lone.generate([0, 7, 8], max_tokens=12)  # It joins a running batch.
+    gaps = [_gap(response, model) for response in [late, *await asyncio.gather(*early)]]
+    if processor := lone.served.prompts.processor:
+        images = [vision.png(0), vision.png(1, 64, 64)]
+        fields = {"messages": [{"role": "user", "content": "what?"}], "images": images}
+        response = await lone.generate(fields, max_tokens=12)
+        gaps.append(vision.gap(response, lambda _: model, processor, "what?", images, **processor_options))
+    return max(gaps)
+
+
+async def _check(source, config, model, update=True, **processor_options):
+    tolerance = TOLERANCES[config.dtype]
+    async with lone_replica(source, config) as lone:
+        assert await _largest_gap(lone, model, **processor_options) < tolerance
+        if update:
+            await lone.update(newer := models.perturbed(model, seed=1))
+            assert await _largest_gap(lone, newer, **processor_options) < tolerance
+            assert _gap(await lone.generate(PROMPTS[1], max_tokens=24), model) > 3 * tolerance
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in families.FAMILIES]
+)
+async def test_on_the_embedded_engine(family, tmp_path):
+    folder = families.FAMILIES[family](tmp_path)
+    await _check(folder, ReplicaConfig(engine="transformers", dtype="float32"), families.load(folder))
+
+
+@pytest.mark.long
+@pytest.mark.vllm
+@pytest.mark.parametrize("family", families.FAMILIES)
+async def test_on_vllm(family, tmp_path):
+    folder = families.FAMILIES[family](tmp_path)
+    settings = parse_overrides(families.ENGINE_SETTINGS[family])["rollout"] | {"engine": "vllm"}
+    settings["vllm"] = engines.VLLM_OPTIONS | settings.get("vllm", {})
+    # Without token types, transformers attends causally within an image, as vLLM does on a CPU.
+    causal = {"return_mm_token_type_ids": False} if family == "gemma3_vision" and not torch.cuda.is_available() else {}
+    await _check(folder, ReplicaConfig(**settings), families.load(folder), update=family != "gpt_oss", **causal)
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
+async def test_a_model_with_its_own_code(engine, tmp_path):
+    folder = models.save_remote_code(tmp_path / "gain")
+    config = ReplicaConfig(engine=engine, dtype="float32", vllm=engines.VLLM_OPTIONS)
+    await _check(ModelSource(folder, trust_remote_code=True), config, models.load(folder, trust_remote_code=True))
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
+async def test_overridden_rope_settings(engine, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 500.0}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": models.CONTEXT // 4}
+    options = engines.VLLM_OPTIONS | {"hf_overrides": {"rope_scaling": yarn}}
+    folder = models.save_tiny("qwen3", tmp_path, rope_parameters=rope)
+    config = ReplicaConfig(engine=engine, dtype="float32", vllm=options)
+    await _check(folder, config, models.tiny_model("qwen3", rope_parameters=rope | yarn))

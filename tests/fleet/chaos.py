@@ -1,7 +1,8 @@
 """A seeded chaos run: `python -m tests.fleet.chaos --help`, or `make chaos`.
 
 Clients generate without pause through a series of updates. In most updates one process is killed, frozen or
-drained at an exact phase. Then every response is checked against the promises.
+drained at an exact phase. In two more, a replica goes on serving the older version beside the newer. Then every
+response is checked against the promises.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import bisect
 import contextlib
 import functools
 import itertools
+import os
 import random
 import signal
 import statistics
@@ -24,23 +26,20 @@ import psutil
 import torch
 
 from baton import BatonError, RolloutClient
-from tests.support import models, parity
-from tests.support.checks import COLLECTIVE
+from tests.support import forks, models, parity
+from tests.support.checks import COLLECTIVE, generate
 from tests.support.phases import PHASES, Phases
 from tests.support.publisher_process import PublisherProcess, weights_for
 from tests.support.services import Fleet
 from tests.support.waiting import until, wait_until
 
-HEARTBEAT_SECONDS = 4
-TIMEOUTS = {
-    "BATON_HEARTBEAT_SECONDS": str(HEARTBEAT_SECONDS),
-    "BATON_TRANSFER_SECONDS": "8",
-    "BATON_REPLICA_WAIT_SECONDS": "180",
-}
 FAULTS = [
     *itertools.product(("kill", "freeze"), ("replica", "helper", "balancer", "coordinator", "publisher")),
     ("drain", "replica"),
 ]
+# Chance seldom leaves an older version in service, so these two updates see to it. Each is also the name of its count.
+SLOW_COMMIT = "resumed from a newer replica while an older one served"
+MISSED_UPDATE = "sent after an update while an older replica served"
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
 CLIENTS = 16
 
@@ -53,6 +52,7 @@ class Chaos:
         self.balancers = [fleet.balancer, fleet.start("balancer", "--coordinator", fleet.address)]
         self.counts, self.failures, self.handovers = Counter(), [], {"kill": [], "freeze": []}
         self.responses, self.returns = [], []  # With the time of sending, and of returning.
+        self.lost_ahead = None  # The id and version of the replica that was killed during a slow commit.
         self.labels, self.threads, self.updating = itertools.count(1), [], True
 
     @property
@@ -71,6 +71,7 @@ class Chaos:
         """Every kind of fault and every phase comes up before any pair repeats."""
         kinds, phases = (self.random.sample(each, len(each)) for each in (FAULTS, [*PHASES, "between"]))
         faults = list(itertools.islice(zip(itertools.cycle(kinds), itertools.cycle(phases)), self.options.faults))
+        faults += [SLOW_COMMIT, MISSED_UPDATE]
         plan = faults + [None] * (self.options.updates - len(faults) - 1)
         return [None, *self.random.sample(plan, len(plan))]
 
@@ -92,7 +93,11 @@ class Chaos:
         """Publishes until an update returns, as a training loop would, then mends the fleet."""
         interrupt = self.random.choice(["abort", "abort", "keep", "drain"])
         transport, delta = self.random.choice([COLLECTIVE, "grpc"]), self.random.random() < 0.6
-        if fault:
+        if fault == SLOW_COMMIT:
+            self.phases.once("verify", self.lose_a_newer_replica)
+        elif fault == MISSED_UPDATE:
+            self.phases.once("verify", self.leave_behind)
+        elif fault:
             (verb, target), phase = fault
             if target == "helper":
                 transport = COLLECTIVE
@@ -114,9 +119,55 @@ class Chaos:
         self.counts.update(["updates", f"updates with {interrupt}", f"updates over {report['transport']}"])
         self.counts["updates sent as deltas"] += report["bytes_sent"] < self.options.model_bytes
         print(f"update {self.counts['updates']}: {fault or 'no fault'}", flush=True)
+        if fault == MISSED_UPDATE:
+            await self.go_on_beside_an_older_replica()
         await asyncio.to_thread(self.mend)
         answered = len(self.responses) + len(self.failures)
         await until(lambda: len(self.responses) + len(self.failures) >= answered + CLIENTS)
+
+    def status_of(self, replica):
+        return self.fleet.replica_statuses()[replica.id]
+
+    def serves_older(self, replica, version):
+        status = self.status_of(replica)
+        return status["state"] == "serving" and status["version"] < version
+
+    def lose_a_newer_replica(self, pid):
+        """While `pid` is held before its commit, another dies with tokens of the new version in its responses."""
+        [slow] = [each for each in self.replicas if each.pid == pid]
+        ahead = next(each for each in self.replicas if each is not slow)
+        old = self.status_of(slow)["version"]
+        loaded = wait_until(lambda: (status := self.status_of(ahead))["version"] > old and status)
+
+        def has_several_going():
+            status = self.status_of(ahead)
+            return status["tokens_generated"] > loaded["tokens_generated"] + CLIENTS and status["decoding"] > 2
+
+        wait_until(has_several_going)
+        ahead.kill()
+        self.wait_for_handover(ahead)
+        for balancer in self.balancers:  # A response that was wrongly sent to `slow` gets a token before these end.
+            generate(balancer)
+        if self.serves_older(slow, loaded["version"]):
+            self.lost_ahead = ahead.id, loaded["version"]
+
+    def leave_behind(self, pid):
+        self.phases.unaware.add(pid)
+        return "fail"
+
+    async def go_on_beside_an_older_replica(self):
+        """It missed the update and does not know, so only the balancers keep new requests from it."""
+        [behind] = [each for each in self.replicas if each.pid in self.phases.unaware]
+        returned_at, version = self.returns[-1]
+
+        def sent_since():
+            return sum(sent_at > returned_at for _, sent_at, _, _ in self.responses)
+
+        await until(lambda: sent_since() >= CLIENTS)
+        if self.serves_older(behind, version):
+            self.counts[MISSED_UPDATE] += sent_since()
+        self.phases.unaware.clear()
+        await asyncio.to_thread(self.fleet.wait_serving, behind, version=version)
 
     def strike(self, verb, target, phase, dice, pid):
         """Of replicas, it picks the one that is in the phase, if one is."""
@@ -138,9 +189,11 @@ class Chaos:
     def aftermath(self, verb, target, victim, process):
         struck_at = time.monotonic()
         if target == "replica" and verb in self.handovers:
-            self.time_handover(verb, victim, struck_at)
+            self.wait_for_handover(victim)
+            self.handovers[verb].append(time.monotonic() - struck_at)
         if verb == "freeze":
-            time.sleep(max(struck_at + (10 if target == "helper" else HEARTBEAT_SECONDS + 2) - time.monotonic(), 0))
+            timeout = float(self.fleet.env[f"BATON_{'TRANSFER' if target == 'helper' else 'HEARTBEAT'}_SECONDS"])
+            time.sleep(max(struck_at + timeout + 2 - time.monotonic(), 0))
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
         elif target == "coordinator":
@@ -151,7 +204,7 @@ class Chaos:
         elif target != "helper":
             victim.popen.wait(120)
 
-    def time_handover(self, verb, victim, struck_at):
+    def wait_for_handover(self, victim):
         """Until the balancers have sent its requests to another replica."""
 
         def left_on_victim():
@@ -159,7 +212,6 @@ class Chaos:
             return sum(each["in_flight"] for each in statuses if each["id"] == victim.id)
 
         wait_until(lambda: not left_on_victim())
-        self.handovers[verb].append(time.monotonic() - struck_at)
 
     def mend(self):
         wait_until(lambda: not self.phases.armed, 30)
@@ -167,7 +219,7 @@ class Chaos:
             self.threads.pop().join(200)
         while len(self.replicas) < self.options.replicas:
             self.fleet.add_replica()
-        self.fleet.wait_serving(*self.replicas)
+        self.fleet.wait_serving(*self.replicas, version=self.returns[-1][1])
         wait_until(lambda: all(len(each.status()["balancers"]) == 2 for each in self.balancers))
 
     def check(self, base):
@@ -194,8 +246,12 @@ class Chaos:
             self.counts["resumed across versions"] += len(set(versions)) > 1
             self.counts["resumed across replicas"] += len({span.replica for span in spans}) > 1
             self.counts["kept on a stale cache"] += any(span.stale_kv for span in spans)
+            self.counts[SLOW_COMMIT] += any(
+                (span.replica, span.version) == self.lost_ahead and following.replica != span.replica
+                for span, following in itertools.pairwise(spans)
+            )
         wanted = [f"fault: {verb} {target}" for verb, target in FAULTS] + [f"phase: {each}" for each in PHASES]
-        for name in [*wanted, "resumed across versions", "resumed across replicas"]:
+        for name in [*wanted, "resumed across versions", "resumed across replicas", SLOW_COMMIT, MISSED_UPDATE]:
             broken[f"never occurred: {name}"] = not self.counts[name]
         return +broken
 
@@ -206,13 +262,19 @@ def main(arguments=None):
     defaults = {"seed": 0, "requests": 5000, "updates": 50, "faults": 44, "replicas": 2, "max-tokens": 160}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--heartbeat", type=float, default=4, help="The timeout, in seconds.")
+    parser.add_argument("--step-seconds", type=float, default=0, help="Slows each step of the embedded engine.")
     options = parser.parse_args(arguments)
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, Phases() as phases:
         model = models.save_tiny("llama", Path(folder) / "model")
         base = models.load(model)
         options.model_bytes = sum(parameter.nbytes for parameter in base.parameters())
-        env = TIMEOUTS | phases.env | {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+        env = phases.env | {
+            "BATON_HEARTBEAT_SECONDS": str(options.heartbeat),
+            "BATON_TRANSFER_SECONDS": str(2 * options.heartbeat),
+            "BATON_REPLICA_WAIT_SECONDS": "180",
+            "PHASES_STEP_SECONDS": str(options.step_seconds),
+        }
         with Fleet(folder, model, options.engine, env).with_replicas(options.replicas) as fleet:
             chaos = Chaos(fleet, phases, options)
             asyncio.run(chaos.run())
@@ -222,11 +284,14 @@ def main(arguments=None):
     for verb, seconds in chaos.handovers.items():
         if seconds:
             spread = f"median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s, of {len(seconds)}"
-            print(f"requests went on after a replica's {verb}: {spread} (heartbeat timeout {HEARTBEAT_SECONDS} s)")
+            print(f"requests went on after a replica's {verb}: {spread} (heartbeat timeout {options.heartbeat:g} s)")
     for line in [*chaos.failures[:5], *(f"BROKEN: {promise} ({count})" for promise, count in broken.items())]:
         print(line)
     return 1 if broken else 0
 
 
 if __name__ == "__main__":
+    os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
+    torch.set_num_threads(1)
+    forks.enable()
     sys.exit(main())

@@ -15,6 +15,7 @@ class Phases(socketserver.ThreadingTCPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.armed = {}
+        self.unaware = set()  # The replicas with these process ids do not hear that the floor has risen.
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
@@ -41,6 +42,8 @@ class _Handler(socketserver.StreamRequestHandler):
         words = self.rfile.readline().decode().split()
         action, done = self.server.armed.pop(words[0], (None, None)) if words else (None, None)
         answer = action and action(int(words[1]))
+        if words[:1] == ["floor"] and int(words[1]) in self.server.unaware:
+            answer = "fail"
         if done:
             done.set()
         with contextlib.suppress(OSError):

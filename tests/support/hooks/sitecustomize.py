@@ -3,11 +3,13 @@
 Python imports this in every process that has this folder on PYTHONPATH. See `tests.support.phases`.
 """
 
+import contextlib
 import importlib.abc
 import importlib.machinery
 import os
 import socket
 import sys
+import time
 
 
 def _reach(phase):
@@ -44,6 +46,25 @@ def _hook_load(module):
     module.Layout.tensors = tensors
 
 
+def _hook_floor(module):
+    """A failure here is a heartbeat whose answer was lost."""
+    original = module.Replica.raise_floor
+
+    def raise_floor(self, floor):
+        with contextlib.suppress(RuntimeError):
+            if self.floor is not None and floor > self.floor:
+                _reach("floor")
+            original(self, floor)
+
+    module.Replica.raise_floor = raise_floor
+
+
+def _hook_step(module):
+    """A slow embedded engine keeps requests in flight at little cost."""
+    if seconds := float(os.environ.get("PHASES_STEP_SECONDS", 0)):
+        _before(module.KvBatch, "step", None, lambda *_: time.sleep(seconds))
+
+
 def _new_floor(balancer):
     floor, balancer.hooked_floor = getattr(balancer, "hooked_floor", None), balancer._floor
     return floor not in (None, balancer._floor)
@@ -58,6 +79,8 @@ _HOOKS = {
         lambda packer, *_: len(packer._digests) == len(packer._layout.specs) // 2,
     ),
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
+    "baton_rollout.replica": _hook_floor,
+    "baton_rollout.engines.batch": _hook_step,
     "baton.weights.layout": _hook_load,
     "baton_balancer.balancer": lambda module: _before(module.Balancer, "_link_members", "return", _new_floor),
 }

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import models
+from tests.support import forks, models
 
 # Every process of a test shares two cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +12,7 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 torch.set_num_threads(1)
+forks.enable()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,13 +20,47 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
+# These start first, so that no worker is left alone with one of them at the end.
+LONGEST_FIRST = [
+    "tests/launcher/test_train.py",
+    "tests/fleet/test_failures.py",
+    "tests/serving",
+    "tests/fleet/test_scenario.py",
+    "tests/rollout/test_engine_contract.py",
+    "tests/fleet/test_chaos.py",
+    "tests/environments",
+    "tests/trainer/test_ranks.py",
+    "tests/launcher",
+    "tests/fleet",
+    "tests/weights",
+]
+
+
+def _group_of(item):
+    """Where its widest shared fixture lives, and the engine if that fixture is made once for each."""
+    fixtures = [each[-1] for each in item._fixtureinfo.name2fixturedefs.values()]
+    if not (shared := [each for each in fixtures if each.scope in ("package", "module", "class")]):
+        return None
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    on_vllm = any(isinstance(value := parameters.get(each.argname), str) and value == "vllm" for each in shared)
+    return min((each.baseid for each in shared), key=len) + "-vllm" * on_vllm
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a fleet or an engine run in one worker, so that it is started once."""
-    for item in items:
-        fixtures = [each[-1] for each in item._fixtureinfo.name2fixturedefs.values()]
-        if homes := [each.baseid for each in fixtures if each.scope in ("package", "module", "class")]:
-            item.add_marker(pytest.mark.xdist_group(min(homes, key=len)))
+    """Tests that share a fleet or an engine run in a row in one worker, so that it is started once."""
+    groups = {item: _group_of(item) for item in items}
+    for item, group in groups.items():
+        if group:
+            item.add_marker(pytest.mark.xdist_group(group))
+    yield
+    first_seen = {}
+
+    def place(item):
+        rank = next((at for at, path in enumerate(LONGEST_FIRST) if item.nodeid.startswith(path)), len(LONGEST_FIRST))
+        return first_seen.setdefault(groups[item] or item, (rank, len(first_seen)))
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):

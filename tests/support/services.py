@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -90,6 +91,7 @@ class Service(Process):
     def __init__(self, role, arguments, folder, env):
         super().__init__([*BATON, role, *arguments], folder, env, role)
         self.role, self.arguments, self.env = role, arguments, env
+        self._listeners = None
 
     def _listener(self, kind):
         def announced():
@@ -97,7 +99,8 @@ class Service(Process):
             assert found or self.alive, self.log
             return found
 
-        return wait_until(announced)[kind]
+        self._listeners = self._listeners or wait_until(announced)  # Its log grows long.
+        return self._listeners[kind]
 
     @property
     def grpc(self):
@@ -128,9 +131,11 @@ class Fleet:
     def __exit__(self, kind, *_):
         for process in self.processes:
             process.signal(signal.SIGCONT)
-        for process in reversed(self.processes):
-            process.stop()
-            if kind:
+        with ThreadPoolExecutor(8) as pool:  # Each vLLM takes seconds to end.
+            list(pool.map(Process.stop, [each for each in self.processes if each is not self.coordinator]))
+        self.coordinator.stop()
+        if kind:
+            for process in reversed(self.processes):
                 print(f"--- {process.log_path.name}\n{process.log[-3000:]}")
 
     def start(self, role, *arguments, env=None):

@@ -1,14 +1,16 @@
 """The whole spine in separate processes: two vLLM replicas, two FSDP ranks, and updates by the trainer's RPC."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from baton import RolloutClient, Sample, TrainerClient
-from tests.support import engines, models
+from tests.support import engines, forks, models
 from tests.support.checks import PROMPT, generate, outcomes
 from tests.support.parity import assert_no_parity, assert_parity
 from tests.support.runs import Launch, write_config
@@ -18,7 +20,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.slow
 
 REQUESTS = 16
-LONG = 3000
+LONG = 3000 if torch.cuda.is_available() else 800
 
 
 class Spine:
@@ -35,17 +37,28 @@ class Spine:
         samples = [Sample(PROMPT, choices.choices(range(300), k=9)) for _ in range(4)]
         folder = self.fleet.folder / f"weights-{next(self._saves)}"
         async with TrainerClient(self.address) as trainer:
-            rows = await trainer.compute_log_probs(samples)
-            batch = [
-                Sample(each.prompt_ids, each.response_ids, row, [1.0] * 9)
-                for each, row in zip(samples, rows, strict=True)
-            ]
-            await trainer.train_step(batch, learning_rate=0.01)
-            await trainer.save_model(folder)
+            with self.engines_held():
+                rows = await trainer.compute_log_probs(samples)
+                batch = [
+                    Sample(each.prompt_ids, each.response_ids, row, [1.0] * 9)
+                    for each, row in zip(samples, rows, strict=True)
+                ]
+                await trainer.train_step(batch, learning_rate=0.01)
+                await trainer.save_model(folder)
             report = await trainer.update_weights(self.step if label == "step" else label)
         assert set(outcomes(report).values()) == {"committed"}
         self.saved[report.version] = folder
         return report.version
+
+    @contextlib.contextmanager
+    def engines_held(self):
+        """So that short responses outlast a training step, however slow it is."""
+        cores = [core for each in self.fleet.replicas.values() if (core := each.descendant("EngineCore"))]
+        with contextlib.ExitStack() as held:
+            for core in cores:
+                core.suspend()
+                held.callback(core.resume)
+            yield
 
     def load_models(self):
         self.models |= {
@@ -75,7 +88,7 @@ class Spine:
 def spine_of(folder, model, engine, replicas, **options):
     with Fleet(folder, model, engine, {"BATON_HEARTBEAT_SECONDS": "20"}) as fleet:
         arguments = ("--coordinator", fleet.address, "trainer.ranks=2")
-        with Launch("trainer", write_config(folder, model), *arguments) as trainer:
+        with Launch("trainer", write_config(folder, model), *arguments, env=forks.WITH_TORCH) as trainer:
             fleet.with_replicas(replicas, **options)
             yield Spine(fleet, trainer.wait_for(lambda: fleet.balancer.status()["trainers"])[0])
 

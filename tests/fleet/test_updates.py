@@ -2,6 +2,7 @@
 
 import copy
 import json
+import signal
 import subprocess
 import threading
 
@@ -13,7 +14,7 @@ from baton import BatonError, WeightPublisher
 from baton.weights import transports
 from baton.weights.sources import TensorReader
 from tests.support import models
-from tests.support.checks import TRANSPORTS, assert_serves, generate, outcomes
+from tests.support.checks import COLLECTIVE, TRANSPORTS, assert_serves, generate, outcomes
 from tests.support.parity import assert_no_parity
 from tests.support.services import BATON, Fleet, assert_same_bits, held_tensors, torchrun
 
@@ -25,7 +26,8 @@ BOTH = {"r0": "committed", "r1": "committed"}
 
 @pytest.fixture(scope="module")
 def fleet(llama, tmp_path_factory):
-    with Fleet(tmp_path_factory.mktemp("fleet"), llama).with_replicas(2) as fleet:
+    env = {"BATON_HEARTBEAT_SECONDS": "10"}  # The default, under which a replica that is 5 s late is not lost.
+    with Fleet(tmp_path_factory.mktemp("fleet"), llama, env=env).with_replicas(2) as fleet:
         yield fleet
 
 
@@ -60,15 +62,17 @@ def test_labels_may_be_null_repeat_or_fall_while_versions_rise(fleet, publisher,
     assert versions == sorted(set(versions))
 
 
-def test_the_group_is_kept_between_updates(fleet, publisher, base):
-    publisher.update_weights(base)
-    helpers = [replica.helper for replica in fleet.replicas.values()]
-    groups = [
-        getattr(sender, "_helper", None) and sender._helper.group for sender in publisher._sending._senders.values()
-    ]
-    publisher.update_weights(base)
-    assert helpers == [replica.helper for replica in fleet.replicas.values()]
-    assert groups == [getattr(s, "_helper", None) and s._helper.group for s in publisher._sending._senders.values()]
+def test_the_group_is_kept_between_updates(fleet, base):
+    def group_and_helpers():
+        [sender] = publisher._sending._senders.values()
+        return [sender._helper.group, *(replica.helper for replica in fleet.replicas.values())]
+
+    with WeightPublisher(fleet.address, COLLECTIVE, bucket_megabytes=0.02) as publisher:
+        publisher.update_weights(base)
+        before = group_and_helpers()
+        assert all(before)
+        publisher.update_weights(base)
+        assert group_and_helpers() == before
 
 
 def test_a_delta_is_small_and_exact_and_a_changed_tensor_goes_whole(fleet, publisher, base):
@@ -155,6 +159,23 @@ def test_a_second_publisher_is_told_busy_and_the_first_is_unharmed(fleet, publis
 
     assert_all_serve(fleet, publisher.update_weights(tensors()), model)
     assert [(error.code, error.retryable) for error in errors] == [("busy", True)]
+
+
+def test_a_receiver_that_is_five_seconds_late_succeeds(fleet, base):
+    model, victim = models.perturbed(base, 13), fleet.replicas["r0"]
+    thaw = threading.Timer(5, victim.signal, [signal.SIGCONT])
+
+    def tensors():
+        """These can be read only once, so the update cannot succeed on a second try."""
+        for name, tensor in model.named_parameters():
+            if name == Q_PROJ:
+                victim.signal(signal.SIGSTOP)
+                thaw.start()
+            yield name, tensor
+
+    with WeightPublisher(fleet.address, COLLECTIVE, bucket_megabytes=0.02) as publisher:
+        report = publisher.update_weights(tensors())
+    assert_all_serve(fleet, report, model)
 
 
 def test_a_compiled_model_in_another_dtype_is_cast(fleet, base):

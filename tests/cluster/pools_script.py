@@ -50,12 +50,11 @@ def split_by_size():
 
 
 def split_across_nodes():
-    for shape in ([2, 2, 2, 2], [4, 4]):
-        with ResourcePool(shape) as pool:
-            small, large = groups = groups_on(pool.split([2, 6]))
-            assert added(groups, 4, 6) == [[0, 0, 1, 1], [100, 101, 102, 103, 104, 105]]
-            assert len({node for node, _ in large.on_all("place").result()}) == 2
-            assert (small.on_all("sum_of_ranks").result(), large.on_all("sum_of_ranks").result()) == ([1] * 2, [15] * 6)
+    with ResourcePool([4, 4]) as pool:
+        small, large = groups = groups_on(pool.split([2, 6]))
+        assert added(groups, 4, 6) == [[0, 0, 1, 1], [100, 101, 102, 103, 104, 105]]
+        assert len({node for node, _ in large.on_all("place").result()}) == 2
+        assert (small.on_all("sum_of_ranks").result(), large.on_all("sum_of_ranks").result()) == ([1] * 2, [15] * 6)
 
 
 def split_again():

@@ -19,10 +19,10 @@ import yaml
 
 from baton_launcher.config import load_config
 from baton_launcher.placement import place
-from tests.support import models
+from tests.support import forks, models
 from tests.support.programs import free_ports, program
 from tests.support.runs import REWARD, write_config
-from tests.support.services import HTTP, QUICK_TIMEOUTS, ROOT, Process
+from tests.support.services import BATON, HTTP, QUICK_TIMEOUTS, ROOT, Process
 from tests.support.waiting import wait_until
 
 DEPLOY = ROOT / "deploy"
@@ -102,8 +102,10 @@ class Node:
         service = self.services[name]
         for other in service.get("depends_on", ()):
             self.wait_healthy(other)
-        command = [*(service["entrypoint"] or ["baton"]), *(arguments or service["command"])]
-        service["process"] = self.spawn(command, service["environment"])
+        command, env = [*(service["entrypoint"] or ["baton"]), *(arguments or service["command"])], {}
+        if command[0] == "baton" and name not in ("coordinator", "balancer"):  # Those two run the installed script.
+            command, env = [*BATON, *command[1:]], forks.WITH_TORCH
+        service["process"] = self.spawn(command, service["environment"] | env)
         return service["process"]
 
     def wait_healthy(self, name):

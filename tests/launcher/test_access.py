@@ -15,7 +15,7 @@ from baton.serving.announce import parse_announcement
 from baton.v1 import coordinator_pb2, rollout_pb2, trainer_pb2, weights_pb2
 from baton_launcher.config import load_config
 from baton_launcher.run_keys import require_keys
-from tests.support import models
+from tests.support import forks, models
 from tests.support.runs import Launch, write_config
 from tests.support.services import HTTP
 
@@ -47,7 +47,7 @@ def up(llama, tmp_path_factory):
     env |= {"BATON_TLS_CA": str(folder / "ca.pem")} | dict.fromkeys(
         ["BATON_TLS_CERT", "BATON_TLS_KEY"], str(folder / "server.pem")
     )
-    with Launch("up", write_config(folder, llama), env=env) as up:
+    with Launch("up", write_config(folder, llama), env=env | forks.WITH_TORCH) as up:
         found, up.roots = up.addresses(), folder / "ca.pem"
         replica = next(filter(None, map(parse_announcement, (up.run_dir / "logs/r0.log").read_text().splitlines())))
         up.grpc = {"coordinator": found["coordinator"], "balancer": found["balancer_grpc"], "trainer": found["trainer"]}

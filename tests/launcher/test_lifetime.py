@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import shutil
 import signal
 import socket
@@ -15,11 +16,12 @@ import psutil
 import pytest
 
 from tests.support.checks import PROMPT
+from tests.support.forks import FRESH, WITH_TORCH
 from tests.support.runs import Launch, write_config
 from tests.support.services import BATON, HTTP, Service
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
 
 
@@ -37,10 +39,14 @@ class Traces:
         ]
         return [each for each in ours if part in " ".join(each.info["cmdline"] or ())]
 
-    def assert_gone(self):
+    def assert_no_process(self):
         with contextlib.suppress(AssertionError):
-            wait_until(lambda: not self.processes(), 30)
+            wait_until(lambda: not self.processes(), 30, pause=0.1)
         assert not self.processes()
+
+    def assert_gone(self):
+        """Only for `long` tests, which run alone: it looks at the whole machine's shared memory."""
+        self.assert_no_process()
         # A new file that is still mapped belongs to something else that runs on this machine.
         assert not {file.stat().st_ino for file in set(Path("/dev/shm").iterdir()) - self._segments} - _mapped_inodes()
 
@@ -62,10 +68,11 @@ def _mapped_inodes():
         (["train", "{config}", "model=not a name"], "model 'not a name'"),
         (["train", "{config}", "data.prompt_key=question", "--dry-run"], "train.jsonl, line 1: no column 'question'"),
         (["train", "{config}", "reward.function=reward.py:absent", "--dry-run"], "has no function 'absent'"),
-        (["train", "{config}", "model={no_weights}"], "cannot read its weights"),
-        (
+        pytest.param(["train", "{config}", "model={no_weights}"], "cannot read its weights", marks=pytest.mark.long),
+        pytest.param(
             ["up", "{config}", "trainer.ranks=0", "rollout.engine=vllm", "rollout.vllm.typo=1"],
             "r0: vLLM has no option 'typo'",
+            marks=pytest.mark.long,
         ),
         (["train", "{config}", "reward.function=math", "data.train={no_weights}/bare.jsonl"], "no column 'answer'"),
         (["train", "{config}", "run_dir={no_weights}"], "has a model and no checkpoint"),
@@ -79,8 +86,9 @@ def _mapped_inodes():
         (["balancer", "--coordinator", "nonsense"], "'nonsense' is not an address"),
     ],
 )
-def test_a_mistake_gets_one_line_and_leaves_no_process(llama, tmp_path, arguments, cause):
-    traces = Traces()
+def test_a_mistake_gets_one_line_and_leaves_no_process(llama, tmp_path, request, arguments, cause):
+    """The long ones start afresh, so they also show that no library prints a line as it is imported."""
+    traces, is_long = Traces(), request.node.get_closest_marker("long")
     no_weights = shutil.copytree(llama, tmp_path / "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
     (no_weights / "bare.jsonl").write_text('{"prompt": "a"}')
     (no_weights / "model").mkdir()
@@ -94,7 +102,7 @@ def test_a_mistake_gets_one_line_and_leaves_no_process(llama, tmp_path, argument
         done = subprocess.run(
             command,
             cwd=tmp_path,
-            env=psutil.Process().environ() | traces.env,
+            env=os.environ | traces.env | (FRESH if is_long else WITH_TORCH),
             capture_output=True,
             text=True,
             timeout=300,
@@ -104,11 +112,12 @@ def test_a_mistake_gets_one_line_and_leaves_no_process(llama, tmp_path, argument
     [line] = [each for each in done.stderr.splitlines() if "Generated new authentication token" not in each]
     assert line.startswith("baton: error: ")
     assert cause in line
-    traces.assert_gone()
+    traces.assert_gone() if is_long else traces.assert_no_process()
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(llama, tmp_path):
-    with Launch("train", write_config(tmp_path, llama), "--dry-run", "batch.mini_batch_prompts=2") as run:
+    config = write_config(tmp_path, llama)
+    with Launch("train", config, "--dry-run", "batch.mini_batch_prompts=2", env=WITH_TORCH) as run:
         run.finish()
     for part in (
         "steps: 10, each of 4 prompts, 32 samples and 2 optimizer steps",
@@ -121,11 +130,14 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(llama, tmp_path):
     assert not run.run_dir.exists()
 
 
-@pytest.mark.parametrize("number", SIGNALS, ids=lambda each: each.name)
-@pytest.mark.parametrize("when", ["loading", "running"])
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("when", "number"), [("loading", signal.SIGINT), ("loading", signal.SIGKILL), ("running", signal.SIGKILL)]
+)
 def test_nothing_outlives_the_launcher(llama, tmp_path, when, number):
+    """SIGINT and SIGTERM share a handler. The last test of this file ends a running launcher with SIGTERM."""
     traces, config = Traces(), write_config(tmp_path, llama)
-    with Launch("up", config, env=traces.env) as up:
+    with Launch("up", config, env=traces.env | WITH_TORCH) as up:
         up.addresses() if when == "running" else up.wait_for(lambda: traces.processes("baton_launcher rollout"))
         up.signal(number)
         up.finish(-number if number == signal.SIGKILL else 0)
@@ -133,20 +145,20 @@ def test_nothing_outlives_the_launcher(llama, tmp_path, when, number):
         assert "Traceback" not in up.log
 
 
+@pytest.mark.long
 @pytest.mark.vllm
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda each: each.name)
 @pytest.mark.parametrize("when", ["loading", "running"])
 def test_nothing_outlives_a_vllm_replica(qwen3, tmp_path, when, number):
-    """Killed while running, it has two workers, which talk through files in /dev/shm."""
+    """Killed while running, it has two workers, which talk through files in /dev/shm. One case starts afresh."""
     traces, width = Traces(), 2 if (when, number) == ("running", signal.SIGKILL) else 1
-    replica = Service(
-        "rollout", ["--model", qwen3, "--engine", "vllm", "--tensor-parallel-size", width], tmp_path, traces.env
-    )
+    env = traces.env | (FRESH if (when, number) == ("running", signal.SIGTERM) else {})
+    replica = Service("rollout", ["--model", qwen3, "--engine", "vllm", "--tensor-parallel-size", width], tmp_path, env)
     try:
         if when == "loading":
-            wait_until(lambda: traces.processes("spawn_main"))
+            wait_until(lambda: replica.descendant("spawn_main") or replica.descendant("EngineCore"))
         else:
-            wait_until(lambda: HTTP.get(f"{replica.url}/health").is_success, 400)
+            wait_until(lambda: HTTP.get(f"{replica.url}/health").is_success, 400, pause=0.1)
         replica.signal(number)
         assert replica.popen.wait(30) == (-number if number == signal.SIGKILL else 0)
         traces.assert_gone()
@@ -154,15 +166,16 @@ def test_nothing_outlives_a_vllm_replica(qwen3, tmp_path, when, number):
         replica.stop()
 
 
+@pytest.mark.long
 def test_up_stays_on_loopback_restarts_what_dies_and_can_be_launched_again(llama, tmp_path):
     traces, config = Traces(), write_config(tmp_path, llama)
-    with Launch("up", config, "trainer.ranks=0") as killed:
+    with Launch("up", config, "trainer.ranks=0", env=WITH_TORCH) as killed:
         assert killed.addresses()["trainer"] is None
         killed.kill()
     (killed.run_dir / "addresses.json").unlink()
-    with Launch("up", config, env=traces.env) as up:
+    with Launch("up", config, env=traces.env | FRESH) as up:
         addresses = up.addresses()
-        with Launch("up", config) as second:
+        with Launch("up", config, env=WITH_TORCH) as second:
             assert "another run is using" in second.finish(1).log
         update = (
             "import asyncio, baton, sys\n"
@@ -195,3 +208,8 @@ def test_up_stays_on_loopback_restarts_what_dies_and_can_be_launched_again(llama
             process.kill()
             [span] = up.wait_for(generate)
             assert (span["replica"], span["global_steps"]) == ("r0.1", 3)
+
+        up.signal(signal.SIGTERM)
+        up.finish()
+        traces.assert_gone()
+        assert "Traceback" not in up.log

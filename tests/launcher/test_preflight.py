@@ -1,5 +1,7 @@
 """What is named, with its fix, before anything loads; and `baton doctor`."""
 
+import functools
+import os
 import socket
 import subprocess
 
@@ -8,6 +10,7 @@ import pytest
 from baton_launcher import preflight, replica_set
 from baton_launcher.config import load_config
 from baton_launcher.placement import place
+from tests.support.forks import WITH_TORCH
 from tests.support.runs import Launch, write_config
 from tests.support.services import BATON, HTTP
 
@@ -54,9 +57,10 @@ def test_each_replica_gets_its_own_group_of_gpus(monkeypatch):
 @pytest.mark.long
 def test_two_runs_side_by_side_do_not_clash_and_a_taken_port_is_named(llama, tmp_path):
     configs = [write_config(folder, llama) for name in "abc" if not (folder := tmp_path / name).mkdir()]
-    with Launch("up", configs[0], "trainer.ranks=0") as first, Launch("up", configs[1], "trainer.ranks=0") as second:
+    launch = functools.partial(Launch, env=WITH_TORCH)
+    with launch("up", configs[0], "trainer.ranks=0") as first, launch("up", configs[1], "trainer.ranks=0") as second:
         addresses = [run.addresses()["balancer_http"] for run in (first, second)]
-        with Launch("train", configs[2], f"listen.balancer_http={addresses[0]}") as third:
+        with launch("train", configs[2], f"listen.balancer_http={addresses[0]}") as third:
             assert f"cannot listen on {addresses[0]}: another program has that port" in third.finish(1).log
         assert not third.run_dir.exists()
         first.stop()
@@ -64,11 +68,12 @@ def test_two_runs_side_by_side_do_not_clash_and_a_taken_port_is_named(llama, tmp
         assert HTTP.post(f"http://{addresses[1]}/generate", json=body).json()["spans"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_doctor_makes_a_real_update_and_goes_on_past_a_failure(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         settings = ["serve", "rollout.engine=transformers", f"listen.trainer=127.0.0.1:{taken.getsockname()[1]}"]
-        done = subprocess.run([*BATON, "doctor", *settings], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        command, env = [*BATON, "doctor", *settings], os.environ | WITH_TORCH
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600)
     lines = {line[5:].partition(":")[0]: line for line in done.stdout.splitlines()}
     assert list(lines) == ["GPUs", "vLLM", "shared memory", "ports", "access", "update"], done.stderr
     assert [name for name, line in lines.items() if line.startswith("FAIL")] == ["ports"]

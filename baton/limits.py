@@ -26,6 +26,7 @@ class Limits:
     body_megabytes: float = 64
     queued_requests: float = 65_536
     queued_megabytes: float = 2048
+    batch_megabytes: float = 16_384  # The samples of one call to the trainer.
 
     @property
     def body_bytes(self) -> int:

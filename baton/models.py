@@ -20,7 +20,7 @@ _remote_classes: dict[tuple[type, str], Any] = {}
 
 
 @contextlib.contextmanager
-def _reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
+def reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
     """Yields the options for `from_pretrained`. Trust is always stated, or transformers would ask on stdin."""
     if source.name.startswith(("/", ".", "~")) and not Path(source.name).is_dir():
         raise ValueError(f"model {source.name!r}: no such folder")
@@ -37,12 +37,12 @@ def _reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
 
 def load_config(model: str | ModelSource) -> Any:
     source = ModelSource.of(model)
-    with _reading(source, "config") as options:
+    with reading(source, "config") as options:
         config = transformers.AutoConfig.from_pretrained(source.name, **options)
         _override(config, source.overrides)
     own_classes = getattr(config, "auto_map", {}) if source.trust_remote_code else {}
     reference = own_classes.get("AutoModelForImageTextToText") or own_classes.get("AutoModelForCausalLM")
-    with _reading(source, "code"):
+    with reading(source, "code"):
         found = reference and get_class_from_dynamic_module(reference, source.name, revision=source.revision)
     _remote_classes[type(config), config.name_or_path] = found
     return config
@@ -77,7 +77,7 @@ def _merge(target: Any, changes: dict[str, Any]) -> None:
 
 def load_tokenizer(model: str | ModelSource) -> Any:
     source = ModelSource.of(model)
-    with _reading(source, "tokenizer") as options:
+    with reading(source, "tokenizer") as options:
         return transformers.AutoTokenizer.from_pretrained(source.name, **options)
 
 
@@ -86,7 +86,7 @@ def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind
     source = ModelSource.of(model)
     config = load_config(source)
     model_type = kind or model_class(config)
-    with _reading(source, "weights") as options:
+    with reading(source, "weights") as options:
         loaded, report = model_type.from_pretrained(
             source.name, config=config, dtype=dtype, output_loading_info=True, **options
         )
@@ -97,7 +97,7 @@ def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind
 
 def load_processor(model: str | ModelSource) -> Any:
     source = ModelSource.of(model)
-    with _reading(source, "image processor (is the `vision` extra installed?)") as options:
+    with reading(source, "image processor (is the `vision` extra installed?)") as options:
         return transformers.AutoProcessor.from_pretrained(source.name, **options)
 
 

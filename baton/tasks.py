@@ -70,10 +70,15 @@ async def background(work: Coroutine[Any, Any, None]) -> AsyncIterator["asyncio.
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """Runs work to its end even if the caller is cancelled."""
+    return await asyncio.shield(detached(work))
+
+
+def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """A task that goes on even if nobody keeps it, and whose failure need not be read."""
     task = asyncio.create_task(work)
     _detached.add(task)
     task.add_done_callback(_forget)
-    return await asyncio.shield(task)
+    return task
 
 
 _detached: set["asyncio.Task[Any]"] = set()  # The event loop holds tasks only weakly.

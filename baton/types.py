@@ -90,6 +90,7 @@ class Sample:
     values: Sequence[float] = ()
     returns: Sequence[float] = ()
     images: Sequence[bytes] = field(default=(), kw_only=True)
+    loss_weights: Sequence[float] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import io
 
 from baton_launcher import jobs
 from baton_launcher.config import load_config
-from baton_trainer.records import Records
+from baton_trainer.run.records import Records
 from benchmarks import paced_services as paced
 from benchmarks.figures import show
 from benchmarks.load import module

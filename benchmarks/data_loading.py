@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 
 from baton.prompts import PromptEncoder
-from baton_trainer.data.config import DataConfig
+from baton_trainer.config import DataConfig
 from baton_trainer.data.prompting import Prompting
 from baton_trainer.data.tasks import Tasks
 

@@ -22,8 +22,5 @@ batch:
 optimizer:
   learning_rate: 3e-5
 
-trainer:
-  attention: eager  # Faster than sdpa on a CPU, for samples this short.
-
 rollout:
   max_model_len: 256

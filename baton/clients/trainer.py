@@ -1,10 +1,11 @@
 """The client of the trainer service."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -18,15 +19,16 @@ from baton.v1 import common_pb2, trainer_pb2, trainer_pb2_grpc
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
+Fields = Mapping[str, Any]  # Those of a `Sample` message.
+
+_PART_BYTES = 4 << 20
 
 
 class TrainerClient:
     """`key` is the control key; by default, `BATON_CONTROL_KEY`."""
 
     def __init__(self, address: str, *, key: str | None = None) -> None:
-        self._keys = Keys.of_caller(key)
-        addresses.split(address)
-        self._address = address
+        self._trainer = TrainerConnection(address, key)
 
     async def __aenter__(self) -> Self:
         return self
@@ -35,13 +37,32 @@ class TrainerClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._trainer.close()
 
     async def update_weights(self, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
         """Publishes the trainer's weights. Once it returns, no new request sees older ones."""
         wire.check_label(global_steps)
         request = trainer_pb2.UpdateWeightsRequest(global_steps=global_steps, interrupt=interrupt)
-        return wire.decode_report(await self._call(self._stub.UpdateWeights, request))
+        return wire.decode_report(await self._trainer.call(self._trainer.stub.UpdateWeights, request))
+
+    async def forward_backward(
+        self,
+        samples: Sequence[Sample],
+        *,
+        temperature: float = 1.0,
+        loss: Mapping[str, Any] | None = None,
+        kl_coefficient: float = 0.0,
+        kl_estimator: str = "k3",
+        role: str = "policy",
+    ) -> dict[str, float]:
+        """Adds the gradient of these samples' loss to the gradient so far, and returns the loss and its metrics."""
+        settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
+        return await self._trainer.forward_backward(map(vars, samples), loss, role=role, **settings)
+
+    async def optim_step(self, learning_rate: float | None = None, *, role: str = "policy") -> dict[str, float]:
+        """Applies the gradient so far and clears it. Returns `grad_norm` and `skipped`."""
+        request = trainer_pb2.OptimStepRequest(role=role, learning_rate=learning_rate)
+        return dict((await self._trainer.call(self._trainer.stub.OptimStep, request)).metrics)
 
     async def train_step(
         self,
@@ -53,82 +74,126 @@ class TrainerClient:
         kl_coefficient: float = 0.0,
         kl_estimator: str = "k3",
     ) -> dict[str, float]:
-        """Takes one optimizer step and returns its metrics. `loss` overrides keys of the trainer's `loss`."""
-        request = trainer_pb2.TrainStepRequest(
-            samples=_encode(samples),
-            temperature=temperature,
-            learning_rate=learning_rate,
-            loss=_encode_loss(loss),
-            kl_coefficient=kl_coefficient,
-            kl_estimator=kl_estimator,
-        )
-        return dict((await self._call(self._stub.TrainStep, request)).metrics)
+        """`forward_backward` and `optim_step` in one call. `loss` overrides keys of the trainer's `loss`."""
+        settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
+        step = trainer_pb2.OptimStepRequest(learning_rate=learning_rate)
+        return await self._trainer.forward_backward(map(vars, samples), loss, then_step=step, **settings)
 
     async def compute_log_probs(
         self, samples: Sequence[Sample], *, temperature: float = 1.0, reference: bool = False
     ) -> list[list[float]]:
         """For each sample, the log-probabilities of its response tokens under the policy or the reference."""
-        request = trainer_pb2.ComputeLogProbsRequest(
-            samples=_encode(samples), temperature=temperature, reference=reference
-        )
-        return [list(row.values) for row in (await self._call(self._stub.ComputeLogProbs, request)).rows]
+        rows = await self._trainer.forward(map(vars, samples), "reference" if reference else "policy", temperature)
+        return [list(row) for row in rows]
 
     async def train_critic(
         self, samples: Sequence[Sample], *, learning_rate: float | None = None, loss: Mapping[str, Any] | None = None
     ) -> dict[str, float]:
         """Takes one optimizer step toward the samples' `returns`."""
-        request = trainer_pb2.TrainCriticRequest(
-            samples=_encode(samples), learning_rate=learning_rate, loss=_encode_loss(loss)
-        )
-        return dict((await self._call(self._stub.TrainCritic, request)).metrics)
+        step = trainer_pb2.OptimStepRequest(learning_rate=learning_rate)
+        return await self._trainer.forward_backward(map(vars, samples), loss, role="critic", then_step=step)
 
     async def compute_values(self, samples: Sequence[Sample]) -> list[list[float]]:
         """For each sample, the critic's value of the state before each response token."""
-        request = trainer_pb2.ComputeValuesRequest(samples=_encode(samples))
-        return [list(row.values) for row in (await self._call(self._stub.ComputeValues, request)).rows]
+        return [list(row) for row in await self._trainer.forward(map(vars, samples), "critic", 1.0)]
 
     async def save_model(self, path: str | os.PathLike[str]) -> None:
         """Writes weights and tokenizer to a new folder on the trainer's machine."""
-        await self._call(self._stub.SaveModel, trainer_pb2.Folder(path=os.fspath(path)))
+        await self._trainer.call(self._trainer.stub.SaveModel, trainer_pb2.Folder(path=os.fspath(path)))
 
     async def save_checkpoint(self, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None) -> None:
         """Writes trained weights, optimizer state and your JSON `notes` to a new folder, all or nothing."""
         request = trainer_pb2.SaveCheckpointRequest(path=os.fspath(path), notes=json.dumps(notes or {}))
-        await self._call(self._stub.SaveCheckpoint, request)
+        await self._trainer.call(self._trainer.stub.SaveCheckpoint, request)
 
     async def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        await self._call(self._stub.LoadCheckpoint, trainer_pb2.Folder(path=os.fspath(path)))
+        await self._trainer.call(self._trainer.stub.LoadCheckpoint, trainer_pb2.Folder(path=os.fspath(path)))
 
     async def describe(self) -> dict[str, Any]:
         """The trainer's `model`, `ranks`, `roles`, `lora_rank` and `optimizer_steps`."""
-        return wire.to_dict(await self._call(self._stub.Describe, common_pb2.Empty()))
+        return wire.to_dict(await self._trainer.call(self._trainer.stub.Describe, common_pb2.Empty()))
+
+
+class TrainerConnection:
+    """The calls to one trainer, below the public client. A batch is sent in parts, and each image once."""
+
+    def __init__(self, address: str, key: str | None = None) -> None:
+        self._keys = Keys.of_caller(key)
+        addresses.split(address)
+        self._address = address
+
+    async def close(self) -> None:
+        await self._channel.close()
 
     @functools.cached_property
     def _channel(self) -> grpc.aio.Channel:
         return rpc.channel(self._address)
 
     @functools.cached_property
-    def _stub(self) -> "trainer_pb2_grpc.TrainerAsyncStub":
+    def stub(self) -> "trainer_pb2_grpc.TrainerAsyncStub":
         return trainer_pb2_grpc.TrainerStub(rpc.keyed(self._channel, self._keys))
 
-    async def _call(self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
+    async def forward(self, samples: Iterable[Fields], role: str, temperature: float) -> list[Sequence[float]]:
+        first = trainer_pb2.ForwardRequest(role=role, temperature=temperature)
+        async with self._sending(self.stub.Forward, first, samples) as call:
+            return [row.values async for message in call for row in message.rows]
+
+    async def forward_backward(
+        self, samples: Iterable[Fields], loss: Mapping[str, Any] | None, **settings: Any
+    ) -> dict[str, float]:
+        first = trainer_pb2.ForwardBackwardRequest(loss=_encode_loss(loss), **settings)
+        async with self._sending(self.stub.ForwardBackward, first, samples) as call:
+            return dict((await call).metrics)
+
+    async def call(self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
+        async with self.connected():
+            return await method(request, timeout=timeouts().trainer)
+
+    @contextlib.asynccontextmanager
+    async def _sending(self, method: Any, first: Any, samples: Iterable[Fields]) -> AsyncIterator[Any]:
+        """Yields the call once it has been sent the whole batch."""
+        async with self.connected():
+            call = method(timeout=timeouts().trainer)
+            try:
+                # A write fails if the trainer has refused the call early, and reading the answer then says why.
+                with contextlib.suppress(asyncio.InvalidStateError, grpc.RpcError):
+                    for part in _parts(samples):
+                        first.part.CopyFrom(part)
+                        await call.write(first)
+                        first.Clear()
+                    await call.done_writing()
+                yield call
+            finally:
+                call.cancel()
+
+    @contextlib.asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
         try:
             await asyncio.wait_for(self._channel.channel_ready(), timeouts().reconnect)
         except TimeoutError:
             message = f"no trainer answered at {self._address} within {timeouts().reconnect:g} s"
             raise BatonError(message, Code.UNREACHABLE) from None
         with rpc.calling(f"trainer {self._address}"):
-            return await method(request, timeout=timeouts().trainer)
+            yield
 
 
-def _encode(samples: Sequence[Sample]) -> list[trainer_pb2.Sample]:
-    messages = []
-    for index, sample in enumerate(samples):
+def _parts(samples: Iterable[Fields]) -> Iterator[trainer_pb2.BatchPart]:
+    part, size, sent_images = trainer_pb2.BatchPart(), 0, dict[bytes, int]()
+    for index, fields in enumerate(samples):
         try:
-            messages.append(trainer_pb2.Sample(**vars(sample)))
+            message = part.samples.add(**{name: value for name, value in fields.items() if name != "images"})
+            for image in fields["images"]:
+                if image not in sent_images:
+                    part.images.append(image)
+                    sent_images[image], size = len(sent_images), size + len(image)
+                message.image_indices.append(sent_images[image])
         except (TypeError, ValueError) as error:
             raise BatonError(f"sample {index}: {error}", Code.INVALID_REQUEST) from None
-    return messages
+        if (size := size + message.ByteSize()) >= _PART_BYTES:
+            yield part
+            part, size = trainer_pb2.BatchPart(), 0
+    part.last = True
+    yield part
 
 
 def _encode_loss(settings: Mapping[str, Any] | None) -> trainer_pb2.LossSettings:

@@ -25,13 +25,15 @@ _sym_db = _symbol_database.Default()
 from baton.v1 import common_pb2 as baton_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/trainer.proto\x12\x08\x62\x61ton.v1\x1a\x15\x62\x61ton/v1/common.proto\":\n\x0c\x43laimRequest\x12\x15\n\rsettings_json\x18\x01 \x01(\t\x12\x13\n\x0bshared_file\x18\x02 \x01(\t\"U\n\x14UpdateWeightsRequest\x12\x19\n\x0cglobal_steps\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\tinterrupt\x18\x02 \x01(\tB\x0f\n\r_global_steps\"\xd4\x01\n\x06Sample\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\x14\n\x0cresponse_ids\x18\x02 \x03(\r\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\x11\n\tlog_probs\x18\x04 \x03(\x02\x12\x12\n\nadvantages\x18\x05 \x03(\x02\x12\x11\n\tloss_mask\x18\x06 \x03(\x08\x12\x18\n\x10\x61nchor_log_probs\x18\x07 \x03(\x02\x12\x1b\n\x13reference_log_probs\x18\x08 \x03(\x02\x12\x0e\n\x06values\x18\t \x03(\x02\x12\x0f\n\x07returns\x18\n \x03(\x02\"\xa2\x03\n\x0cLossSettings\x12\x15\n\x08\x66unction\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07\x61verage\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x15\n\x08\x63lip_low\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\tclip_high\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x16\n\tclip_dual\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x19\n\x0ctau_positive\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x19\n\x0ctau_negative\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1a\n\rentropy_bonus\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1b\n\x0eimportance_cap\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x17\n\nvalue_clip\x18\n \x01(\x01H\t\x88\x01\x01\x42\x0b\n\t_functionB\n\n\x08_averageB\x0b\n\t_clip_lowB\x0c\n\n_clip_highB\x0c\n\n_clip_dualB\x0f\n\r_tau_positiveB\x0f\n\r_tau_negativeB\x10\n\x0e_entropy_bonusB\x11\n\x0f_importance_capB\r\n\x0b_value_clip\"\xe1\x01\n\x10TrainStepRequest\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rlearning_rate\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12$\n\x04loss\x18\x04 \x01(\x0b\x32\x16.baton.v1.LossSettings\x12\x16\n\x0ekl_coefficient\x18\x05 \x01(\x01\x12\x14\n\x0ckl_estimator\x18\x06 \x01(\tB\x0e\n\x0c_temperatureB\x10\n\x0e_learning_rate\"\x8b\x01\n\x12TrainCriticRequest\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12$\n\x04loss\x18\x03 \x01(\x0b\x32\x16.baton.v1.LossSettingsB\x10\n\x0e_learning_rate\"j\n\x07Metrics\x12/\n\x07metrics\x18\x01 \x03(\x0b\x32\x1e.baton.v1.Metrics.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"x\n\x16\x43omputeLogProbsRequest\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\treference\x18\x03 \x01(\x08\x42\x0e\n\x0c_temperature\"9\n\x14\x43omputeValuesRequest\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\"G\n\x08PerToken\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.baton.v1.PerToken.Row\x1a\x15\n\x03Row\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x16\n\x06\x46older\x12\x0c\n\x04path\x18\x01 \x01(\t\"4\n\x15SaveCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05notes\x18\x02 \x01(\t\"f\n\x0bTrainerInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x17\n\x0foptimizer_steps\x18\x03 \x01(\x04\x12\r\n\x05roles\x18\x04 \x03(\t\x12\x11\n\tlora_rank\x18\x05 \x01(\r2\xf3\x04\n\x07Trainer\x12G\n\rUpdateWeights\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x16.baton.v1.UpdateReport\x12:\n\tTrainStep\x12\x1a.baton.v1.TrainStepRequest\x1a\x11.baton.v1.Metrics\x12G\n\x0f\x43omputeLogProbs\x12 .baton.v1.ComputeLogProbsRequest\x1a\x12.baton.v1.PerToken\x12>\n\x0bTrainCritic\x12\x1c.baton.v1.TrainCriticRequest\x1a\x11.baton.v1.Metrics\x12\x43\n\rComputeValues\x12\x1e.baton.v1.ComputeValuesRequest\x1a\x12.baton.v1.PerToken\x12.\n\tSaveModel\x12\x10.baton.v1.Folder\x1a\x0f.baton.v1.Empty\x12\x42\n\x0eSaveCheckpoint\x12\x1f.baton.v1.SaveCheckpointRequest\x1a\x0f.baton.v1.Empty\x12\x33\n\x0eLoadCheckpoint\x12\x10.baton.v1.Folder\x1a\x0f.baton.v1.Empty\x12\x32\n\x08\x44\x65scribe\x12\x0f.baton.v1.Empty\x1a\x15.baton.v1.TrainerInfo\x12\x38\n\x05\x43laim\x12\x16.baton.v1.ClaimRequest\x1a\x15.baton.v1.TrainerInfo0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/trainer.proto\x12\x08\x62\x61ton.v1\x1a\x15\x62\x61ton/v1/common.proto\":\n\x0c\x43laimRequest\x12\x15\n\rsettings_json\x18\x01 \x01(\t\x12\x13\n\x0bshared_file\x18\x02 \x01(\t\"U\n\x14UpdateWeightsRequest\x12\x19\n\x0cglobal_steps\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\tinterrupt\x18\x02 \x01(\tB\x0f\n\r_global_steps\"\xe1\x02\n\x06Sample\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\x14\n\x0cresponse_ids\x18\x02 \x03(\r\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\x11\n\tlog_probs\x18\x04 \x03(\x02\x12\x12\n\nadvantages\x18\x05 \x03(\x02\x12\x11\n\tloss_mask\x18\x06 \x03(\x08\x12\x18\n\x10\x61nchor_log_probs\x18\x07 \x03(\x02\x12\x1b\n\x13reference_log_probs\x18\x08 \x03(\x02\x12\x0e\n\x06values\x18\t \x03(\x02\x12\x0f\n\x07returns\x18\n \x03(\x02\x12\x14\n\x0closs_weights\x18\x0b \x03(\x02\x12.\n\x07\x63olumns\x18\x0c \x03(\x0b\x32\x1d.baton.v1.Sample.ColumnsEntry\x12\x15\n\rimage_indices\x18\r \x03(\r\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"L\n\tBatchPart\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\"k\n\x0e\x46orwardRequest\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.baton.v1.BatchPart\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_temperature\"\xf6\x01\n\x16\x46orwardBackwardRequest\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.baton.v1.BatchPart\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12$\n\x04loss\x18\x04 \x01(\x0b\x32\x16.baton.v1.LossSettings\x12\x16\n\x0ekl_coefficient\x18\x05 \x01(\x01\x12\x14\n\x0ckl_estimator\x18\x06 \x01(\t\x12-\n\tthen_step\x18\x07 \x01(\x0b\x32\x1a.baton.v1.OptimStepRequestB\x0e\n\x0c_temperature\"N\n\x10OptimStepRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_learning_rate\"\xa2\x03\n\x0cLossSettings\x12\x15\n\x08\x66unction\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07\x61verage\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x15\n\x08\x63lip_low\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\tclip_high\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x16\n\tclip_dual\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x19\n\x0ctau_positive\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x19\n\x0ctau_negative\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1a\n\rentropy_bonus\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1b\n\x0eimportance_cap\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x17\n\nvalue_clip\x18\n \x01(\x01H\t\x88\x01\x01\x42\x0b\n\t_functionB\n\n\x08_averageB\x0b\n\t_clip_lowB\x0c\n\n_clip_highB\x0c\n\n_clip_dualB\x0f\n\r_tau_positiveB\x0f\n\r_tau_negativeB\x10\n\x0e_entropy_bonusB\x11\n\x0f_importance_capB\r\n\x0b_value_clip\"\xe1\x01\n\x10TrainStepRequest\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rlearning_rate\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12$\n\x04loss\x18\x04 \x01(\x0b\x32\x16.baton.v1.LossSettings\x12\x16\n\x0ekl_coefficient\x18\x05 \x01(\x01\x12\x14\n\x0ckl_estimator\x18\x06 \x01(\tB\x0e\n\x0c_temperatureB\x10\n\x0e_learning_rate\"\x8b\x01\n\x12TrainCriticRequest\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12$\n\x04loss\x18\x03 \x01(\x0b\x32\x16.baton.v1.LossSettingsB\x10\n\x0e_learning_rate\"j\n\x07Metrics\x12/\n\x07metrics\x18\x01 \x03(\x0b\x32\x1e.baton.v1.Metrics.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"x\n\x16\x43omputeLogProbsRequest\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\treference\x18\x03 \x01(\x08\x42\x0e\n\x0c_temperature\"9\n\x14\x43omputeValuesRequest\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\"G\n\x08PerToken\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.baton.v1.PerToken.Row\x1a\x15\n\x03Row\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x16\n\x06\x46older\x12\x0c\n\x04path\x18\x01 \x01(\t\"4\n\x15SaveCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05notes\x18\x02 \x01(\t\"f\n\x0bTrainerInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x17\n\x0foptimizer_steps\x18\x03 \x01(\x04\x12\r\n\x05roles\x18\x04 \x03(\t\x12\x11\n\tlora_rank\x18\x05 \x01(\r2\xfd\x06\n\x07Trainer\x12G\n\rUpdateWeights\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x16.baton.v1.UpdateReport\x12;\n\x07\x46orward\x12\x18.baton.v1.ForwardRequest\x1a\x12.baton.v1.PerToken(\x01\x30\x01\x12H\n\x0f\x46orwardBackward\x12 .baton.v1.ForwardBackwardRequest\x1a\x11.baton.v1.Metrics(\x01\x12:\n\tOptimStep\x12\x1a.baton.v1.OptimStepRequest\x1a\x11.baton.v1.Metrics\x12:\n\tTrainStep\x12\x1a.baton.v1.TrainStepRequest\x1a\x11.baton.v1.Metrics\x12G\n\x0f\x43omputeLogProbs\x12 .baton.v1.ComputeLogProbsRequest\x1a\x12.baton.v1.PerToken\x12>\n\x0bTrainCritic\x12\x1c.baton.v1.TrainCriticRequest\x1a\x11.baton.v1.Metrics\x12\x43\n\rComputeValues\x12\x1e.baton.v1.ComputeValuesRequest\x1a\x12.baton.v1.PerToken\x12.\n\tSaveModel\x12\x10.baton.v1.Folder\x1a\x0f.baton.v1.Empty\x12\x42\n\x0eSaveCheckpoint\x12\x1f.baton.v1.SaveCheckpointRequest\x1a\x0f.baton.v1.Empty\x12\x45\n\x0fStartCheckpoint\x12\x1f.baton.v1.SaveCheckpointRequest\x1a\x0f.baton.v1.Empty0\x01\x12\x33\n\x0eLoadCheckpoint\x12\x10.baton.v1.Folder\x1a\x0f.baton.v1.Empty\x12\x32\n\x08\x44\x65scribe\x12\x0f.baton.v1.Empty\x1a\x15.baton.v1.TrainerInfo\x12\x38\n\x05\x43laim\x12\x16.baton.v1.ClaimRequest\x1a\x15.baton.v1.TrainerInfo0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.trainer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SAMPLE_COLUMNSENTRY']._loaded_options = None
+  _globals['_SAMPLE_COLUMNSENTRY']._serialized_options = b'8\001'
   _globals['_METRICS_METRICSENTRY']._loaded_options = None
   _globals['_METRICS_METRICSENTRY']._serialized_options = b'8\001'
   _globals['_CLAIMREQUEST']._serialized_start=59
@@ -39,31 +41,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=119
   _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=204
   _globals['_SAMPLE']._serialized_start=207
-  _globals['_SAMPLE']._serialized_end=419
-  _globals['_LOSSSETTINGS']._serialized_start=422
-  _globals['_LOSSSETTINGS']._serialized_end=840
-  _globals['_TRAINSTEPREQUEST']._serialized_start=843
-  _globals['_TRAINSTEPREQUEST']._serialized_end=1068
-  _globals['_TRAINCRITICREQUEST']._serialized_start=1071
-  _globals['_TRAINCRITICREQUEST']._serialized_end=1210
-  _globals['_METRICS']._serialized_start=1212
-  _globals['_METRICS']._serialized_end=1318
-  _globals['_METRICS_METRICSENTRY']._serialized_start=1272
-  _globals['_METRICS_METRICSENTRY']._serialized_end=1318
-  _globals['_COMPUTELOGPROBSREQUEST']._serialized_start=1320
-  _globals['_COMPUTELOGPROBSREQUEST']._serialized_end=1440
-  _globals['_COMPUTEVALUESREQUEST']._serialized_start=1442
-  _globals['_COMPUTEVALUESREQUEST']._serialized_end=1499
-  _globals['_PERTOKEN']._serialized_start=1501
-  _globals['_PERTOKEN']._serialized_end=1572
-  _globals['_PERTOKEN_ROW']._serialized_start=1551
-  _globals['_PERTOKEN_ROW']._serialized_end=1572
-  _globals['_FOLDER']._serialized_start=1574
-  _globals['_FOLDER']._serialized_end=1596
-  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=1598
-  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=1650
-  _globals['_TRAINERINFO']._serialized_start=1652
-  _globals['_TRAINERINFO']._serialized_end=1754
-  _globals['_TRAINER']._serialized_start=1757
-  _globals['_TRAINER']._serialized_end=2384
+  _globals['_SAMPLE']._serialized_end=560
+  _globals['_SAMPLE_COLUMNSENTRY']._serialized_start=514
+  _globals['_SAMPLE_COLUMNSENTRY']._serialized_end=560
+  _globals['_BATCHPART']._serialized_start=562
+  _globals['_BATCHPART']._serialized_end=638
+  _globals['_FORWARDREQUEST']._serialized_start=640
+  _globals['_FORWARDREQUEST']._serialized_end=747
+  _globals['_FORWARDBACKWARDREQUEST']._serialized_start=750
+  _globals['_FORWARDBACKWARDREQUEST']._serialized_end=996
+  _globals['_OPTIMSTEPREQUEST']._serialized_start=998
+  _globals['_OPTIMSTEPREQUEST']._serialized_end=1076
+  _globals['_LOSSSETTINGS']._serialized_start=1079
+  _globals['_LOSSSETTINGS']._serialized_end=1497
+  _globals['_TRAINSTEPREQUEST']._serialized_start=1500
+  _globals['_TRAINSTEPREQUEST']._serialized_end=1725
+  _globals['_TRAINCRITICREQUEST']._serialized_start=1728
+  _globals['_TRAINCRITICREQUEST']._serialized_end=1867
+  _globals['_METRICS']._serialized_start=1869
+  _globals['_METRICS']._serialized_end=1975
+  _globals['_METRICS_METRICSENTRY']._serialized_start=1929
+  _globals['_METRICS_METRICSENTRY']._serialized_end=1975
+  _globals['_COMPUTELOGPROBSREQUEST']._serialized_start=1977
+  _globals['_COMPUTELOGPROBSREQUEST']._serialized_end=2097
+  _globals['_COMPUTEVALUESREQUEST']._serialized_start=2099
+  _globals['_COMPUTEVALUESREQUEST']._serialized_end=2156
+  _globals['_PERTOKEN']._serialized_start=2158
+  _globals['_PERTOKEN']._serialized_end=2229
+  _globals['_PERTOKEN_ROW']._serialized_start=2208
+  _globals['_PERTOKEN_ROW']._serialized_end=2229
+  _globals['_FOLDER']._serialized_start=2231
+  _globals['_FOLDER']._serialized_end=2253
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=2255
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=2307
+  _globals['_TRAINERINFO']._serialized_start=2309
+  _globals['_TRAINERINFO']._serialized_end=2411
+  _globals['_TRAINER']._serialized_start=2414
+  _globals['_TRAINER']._serialized_end=3307
 # @@protoc_insertion_point(module_scope)

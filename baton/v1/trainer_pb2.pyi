@@ -77,6 +77,26 @@ Global___UpdateWeightsRequest: _TypeAlias = UpdateWeightsRequest  # noqa: Y015
 class Sample(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ColumnsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROMPT_IDS_FIELD_NUMBER: _builtins.int
     RESPONSE_IDS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
@@ -87,6 +107,9 @@ class Sample(_message.Message):
     REFERENCE_LOG_PROBS_FIELD_NUMBER: _builtins.int
     VALUES_FIELD_NUMBER: _builtins.int
     RETURNS_FIELD_NUMBER: _builtins.int
+    LOSS_WEIGHTS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    IMAGE_INDICES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -121,6 +144,18 @@ class Sample(_message.Message):
 
     @_builtins.property
     def returns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def loss_weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Each token's weight in the loss, which is then a weighted sum and not the mean that `average` names."""
+
+    @_builtins.property
+    def columns(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """Columns by name, as little-endian float32. Any of the fields above may also be given so."""
+
+    @_builtins.property
+    def image_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In a BatchPart, in the place of `images`: indices into all images that the call has sent so far."""
+
     def __init__(
         self,
         *,
@@ -134,14 +169,152 @@ class Sample(_message.Message):
         reference_log_probs: _abc.Iterable[_builtins.float] | None = ...,
         values: _abc.Iterable[_builtins.float] | None = ...,
         returns: _abc.Iterable[_builtins.float] | None = ...,
+        loss_weights: _abc.Iterable[_builtins.float] | None = ...,
+        columns: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        image_indices: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantages", b"advantages", "anchor_log_probs", b"anchor_log_probs", "images", b"images", "log_probs", b"log_probs", "loss_mask", b"loss_mask", "prompt_ids", b"prompt_ids", "reference_log_probs", b"reference_log_probs", "response_ids", b"response_ids", "returns", b"returns", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantages", b"advantages", "anchor_log_probs", b"anchor_log_probs", "columns", b"columns", "image_indices", b"image_indices", "images", b"images", "log_probs", b"log_probs", "loss_mask", b"loss_mask", "loss_weights", b"loss_weights", "prompt_ids", b"prompt_ids", "reference_log_probs", b"reference_log_probs", "response_ids", b"response_ids", "returns", b"returns", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Sample: _TypeAlias = Sample  # noqa: Y015
+
+@_typing.final
+class BatchPart(_message.Message):
+    """A batch comes in parts, so that no message is large and an image that samples share travels once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    last: _builtins.bool
+    """True in the final part. A call that ends without it is refused, and changes nothing."""
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        samples: _abc.Iterable[Global___Sample] | None = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
+        last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "last", b"last", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchPart: _TypeAlias = BatchPart  # noqa: Y015
+
+@_typing.final
+class ForwardRequest(_message.Message):
+    """Fields other than `part` are read from the first message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PART_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """"policy" (default), "reference" or "critic"."""
+    temperature: _builtins.float
+    """Default 1."""
+    @_builtins.property
+    def part(self) -> Global___BatchPart: ...
+    def __init__(
+        self,
+        *,
+        part: Global___BatchPart | None = ...,
+        role: _builtins.str = ...,
+        temperature: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "part", b"part", "temperature", b"temperature"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "part", b"part", "role", b"role", "temperature", b"temperature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
+    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+
+Global___ForwardRequest: _TypeAlias = ForwardRequest  # noqa: Y015
+
+@_typing.final
+class ForwardBackwardRequest(_message.Message):
+    """Fields other than `part` are read from the first message, and mean what they do in TrainStepRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PART_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
+    KL_COEFFICIENT_FIELD_NUMBER: _builtins.int
+    KL_ESTIMATOR_FIELD_NUMBER: _builtins.int
+    THEN_STEP_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """"policy" (default) or "critic"."""
+    temperature: _builtins.float
+    kl_coefficient: _builtins.float
+    kl_estimator: _builtins.str
+    @_builtins.property
+    def part(self) -> Global___BatchPart: ...
+    @_builtins.property
+    def loss(self) -> Global___LossSettings: ...
+    @_builtins.property
+    def then_step(self) -> Global___OptimStepRequest:
+        """If set, an optimizer step of the same role follows, with no other call between."""
+
+    def __init__(
+        self,
+        *,
+        part: Global___BatchPart | None = ...,
+        role: _builtins.str = ...,
+        temperature: _builtins.float | None = ...,
+        loss: Global___LossSettings | None = ...,
+        kl_coefficient: _builtins.float = ...,
+        kl_estimator: _builtins.str = ...,
+        then_step: Global___OptimStepRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "loss", b"loss", "part", b"part", "temperature", b"temperature", "then_step", b"then_step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "kl_coefficient", b"kl_coefficient", "kl_estimator", b"kl_estimator", "loss", b"loss", "part", b"part", "role", b"role", "temperature", b"temperature", "then_step", b"then_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
+    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+
+Global___ForwardBackwardRequest: _TypeAlias = ForwardBackwardRequest  # noqa: Y015
+
+@_typing.final
+class OptimStepRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """"policy" (default) or "critic"."""
+    learning_rate: _builtins.float
+    """Default: the trainer's config."""
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+        learning_rate: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "learning_rate", b"learning_rate"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "learning_rate", b"learning_rate", "role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__learning_rate: _TypeAlias = _typing.Literal["learning_rate"]  # noqa: Y015
+    _WhichOneofArgType__learning_rate: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__learning_rate) -> _WhichOneofReturnType__learning_rate | None: ...
+
+Global___OptimStepRequest: _TypeAlias = OptimStepRequest  # noqa: Y015
 
 @_typing.final
 class LossSettings(_message.Message):

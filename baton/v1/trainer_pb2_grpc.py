@@ -40,6 +40,21 @@ class TrainerStub:
                 request_serializer=baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.UpdateReport.FromString,
                 _registered_method=True)
+        self.Forward = channel.stream_stream(
+                '/baton.v1.Trainer/Forward',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.ForwardRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
+                _registered_method=True)
+        self.ForwardBackward = channel.stream_unary(
+                '/baton.v1.Trainer/ForwardBackward',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.ForwardBackwardRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
+                _registered_method=True)
+        self.OptimStep = channel.unary_unary(
+                '/baton.v1.Trainer/OptimStep',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.OptimStepRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
+                _registered_method=True)
         self.TrainStep = channel.unary_unary(
                 '/baton.v1.Trainer/TrainStep',
                 request_serializer=baton_dot_v1_dot_trainer__pb2.TrainStepRequest.SerializeToString,
@@ -70,6 +85,11 @@ class TrainerStub:
                 request_serializer=baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
                 _registered_method=True)
+        self.StartCheckpoint = channel.unary_stream(
+                '/baton.v1.Trainer/StartCheckpoint',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
         self.LoadCheckpoint = channel.unary_unary(
                 '/baton.v1.Trainer/LoadCheckpoint',
                 request_serializer=baton_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
@@ -97,8 +117,30 @@ class TrainerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Forward(self, request_iterator, context):
+        """Log-probabilities or values, for a batch of any size. The rows come back in order, in several messages.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForwardBackward(self, request_iterator, context):
+        """Adds the gradient of a loss on a batch of any size to the role's gradient so far.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OptimStep(self, request, context):
+        """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def TrainStep(self, request, context):
-        """One optimizer step of the policy. A step whose gradient is not finite is skipped.
+        """The next four take their whole batch in one message, of at most 1 GB.
+        ForwardBackward and OptimStep for the policy.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -111,7 +153,7 @@ class TrainerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def TrainCritic(self, request, context):
-        """One optimizer step of the critic.
+        """ForwardBackward and OptimStep for the critic.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -132,6 +174,14 @@ class TrainerServicer:
 
     def SaveCheckpoint(self, request, context):
         """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartCheckpoint(self, request, context):
+        """The same, for a caller that trains on meanwhile. One message comes when the state is copied, and the call
+        ends when the checkpoint is whole.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -165,6 +215,21 @@ def add_TrainerServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.UpdateReport.SerializeToString,
             ),
+            'Forward': grpc.stream_stream_rpc_method_handler(
+                    servicer.Forward,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.ForwardRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_trainer__pb2.PerToken.SerializeToString,
+            ),
+            'ForwardBackward': grpc.stream_unary_rpc_method_handler(
+                    servicer.ForwardBackward,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.ForwardBackwardRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_trainer__pb2.Metrics.SerializeToString,
+            ),
+            'OptimStep': grpc.unary_unary_rpc_method_handler(
+                    servicer.OptimStep,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.OptimStepRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_trainer__pb2.Metrics.SerializeToString,
+            ),
             'TrainStep': grpc.unary_unary_rpc_method_handler(
                     servicer.TrainStep,
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.TrainStepRequest.FromString,
@@ -192,6 +257,11 @@ def add_TrainerServicer_to_server(servicer, server):
             ),
             'SaveCheckpoint': grpc.unary_unary_rpc_method_handler(
                     servicer.SaveCheckpoint,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            ),
+            'StartCheckpoint': grpc.unary_stream_rpc_method_handler(
+                    servicer.StartCheckpoint,
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
@@ -238,6 +308,87 @@ class Trainer:
             '/baton.v1.Trainer/UpdateWeights',
             baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.SerializeToString,
             baton_dot_v1_dot_common__pb2.UpdateReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Forward(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/baton.v1.Trainer/Forward',
+            baton_dot_v1_dot_trainer__pb2.ForwardRequest.SerializeToString,
+            baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForwardBackward(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/baton.v1.Trainer/ForwardBackward',
+            baton_dot_v1_dot_trainer__pb2.ForwardBackwardRequest.SerializeToString,
+            baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OptimStep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Trainer/OptimStep',
+            baton_dot_v1_dot_trainer__pb2.OptimStepRequest.SerializeToString,
+            baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
             options,
             channel_credentials,
             insecure,
@@ -398,6 +549,33 @@ class Trainer:
             request,
             target,
             '/baton.v1.Trainer/SaveCheckpoint',
+            baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.v1.Trainer/StartCheckpoint',
             baton_dot_v1_dot_trainer__pb2.SaveCheckpointRequest.SerializeToString,
             baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,

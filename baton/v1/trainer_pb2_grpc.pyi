@@ -39,16 +39,28 @@ class TrainerStub:
     def __new__(cls, channel: _aio.Channel) -> TrainerAsyncStub: ...
     UpdateWeights: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]
     """Publishes the policy's current weights. Safe to repeat: each call makes a new version."""
+    Forward: _grpc.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.PerToken]
+    """Log-probabilities or values, for a batch of any size. The rows come back in order, in several messages."""
+    ForwardBackward: _grpc.StreamUnaryMultiCallable[_trainer_pb2.ForwardBackwardRequest, _trainer_pb2.Metrics]
+    """Adds the gradient of a loss on a batch of any size to the role's gradient so far."""
+    OptimStep: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.Metrics]
+    """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
     TrainStep: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.TrainStepRequest, _trainer_pb2.Metrics]
-    """One optimizer step of the policy. A step whose gradient is not finite is skipped."""
+    """The next four take their whole batch in one message, of at most 1 GB.
+    ForwardBackward and OptimStep for the policy.
+    """
     ComputeLogProbs: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.ComputeLogProbsRequest, _trainer_pb2.PerToken]
     TrainCritic: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.TrainCriticRequest, _trainer_pb2.Metrics]
-    """One optimizer step of the critic."""
+    """ForwardBackward and OptimStep for the critic."""
     ComputeValues: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.ComputeValuesRequest, _trainer_pb2.PerToken]
     SaveModel: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]
     """Writes the policy and its tokenizer, for `from_pretrained`."""
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]
     """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder."""
+    StartCheckpoint: _grpc.UnaryStreamMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]
+    """The same, for a caller that trains on meanwhile. One message comes when the state is copied, and the call
+    ends when the checkpoint is whole.
+    """
     LoadCheckpoint: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]
     Describe: _grpc.UnaryUnaryMultiCallable[_common_pb2.Empty, _trainer_pb2.TrainerInfo]
     Claim: _grpc.UnaryStreamMultiCallable[_trainer_pb2.ClaimRequest, _trainer_pb2.TrainerInfo]
@@ -61,16 +73,28 @@ class TrainerAsyncStub(TrainerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     UpdateWeights: _aio.UnaryUnaryMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]  # type: ignore[assignment]
     """Publishes the policy's current weights. Safe to repeat: each call makes a new version."""
+    Forward: _aio.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.PerToken]  # type: ignore[assignment]
+    """Log-probabilities or values, for a batch of any size. The rows come back in order, in several messages."""
+    ForwardBackward: _aio.StreamUnaryMultiCallable[_trainer_pb2.ForwardBackwardRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
+    """Adds the gradient of a loss on a batch of any size to the role's gradient so far."""
+    OptimStep: _aio.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
+    """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
     TrainStep: _aio.UnaryUnaryMultiCallable[_trainer_pb2.TrainStepRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
-    """One optimizer step of the policy. A step whose gradient is not finite is skipped."""
+    """The next four take their whole batch in one message, of at most 1 GB.
+    ForwardBackward and OptimStep for the policy.
+    """
     ComputeLogProbs: _aio.UnaryUnaryMultiCallable[_trainer_pb2.ComputeLogProbsRequest, _trainer_pb2.PerToken]  # type: ignore[assignment]
     TrainCritic: _aio.UnaryUnaryMultiCallable[_trainer_pb2.TrainCriticRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
-    """One optimizer step of the critic."""
+    """ForwardBackward and OptimStep for the critic."""
     ComputeValues: _aio.UnaryUnaryMultiCallable[_trainer_pb2.ComputeValuesRequest, _trainer_pb2.PerToken]  # type: ignore[assignment]
     SaveModel: _aio.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]  # type: ignore[assignment]
     """Writes the policy and its tokenizer, for `from_pretrained`."""
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]  # type: ignore[assignment]
     """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder."""
+    StartCheckpoint: _aio.UnaryStreamMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]  # type: ignore[assignment]
+    """The same, for a caller that trains on meanwhile. One message comes when the state is copied, and the call
+    ends when the checkpoint is whole.
+    """
     LoadCheckpoint: _aio.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]  # type: ignore[assignment]
     Describe: _aio.UnaryUnaryMultiCallable[_common_pb2.Empty, _trainer_pb2.TrainerInfo]  # type: ignore[assignment]
     Claim: _aio.UnaryStreamMultiCallable[_trainer_pb2.ClaimRequest, _trainer_pb2.TrainerInfo]  # type: ignore[assignment]
@@ -88,12 +112,38 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         """Publishes the policy's current weights. Safe to repeat: each call makes a new version."""
 
     @_abc_1.abstractmethod
+    def Forward(
+        self,
+        request_iterator: _MaybeAsyncIterator[_trainer_pb2.ForwardRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_trainer_pb2.PerToken], _abc.AsyncIterator[_trainer_pb2.PerToken]]:
+        """Log-probabilities or values, for a batch of any size. The rows come back in order, in several messages."""
+
+    @_abc_1.abstractmethod
+    def ForwardBackward(
+        self,
+        request_iterator: _MaybeAsyncIterator[_trainer_pb2.ForwardBackwardRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_trainer_pb2.Metrics, _abc.Awaitable[_trainer_pb2.Metrics]]:
+        """Adds the gradient of a loss on a batch of any size to the role's gradient so far."""
+
+    @_abc_1.abstractmethod
+    def OptimStep(
+        self,
+        request: _trainer_pb2.OptimStepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_trainer_pb2.Metrics, _abc.Awaitable[_trainer_pb2.Metrics]]:
+        """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
+
+    @_abc_1.abstractmethod
     def TrainStep(
         self,
         request: _trainer_pb2.TrainStepRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.Metrics, _abc.Awaitable[_trainer_pb2.Metrics]]:
-        """One optimizer step of the policy. A step whose gradient is not finite is skipped."""
+        """The next four take their whole batch in one message, of at most 1 GB.
+        ForwardBackward and OptimStep for the policy.
+        """
 
     @_abc_1.abstractmethod
     def ComputeLogProbs(
@@ -108,7 +158,7 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.TrainCriticRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.Metrics, _abc.Awaitable[_trainer_pb2.Metrics]]:
-        """One optimizer step of the critic."""
+        """ForwardBackward and OptimStep for the critic."""
 
     @_abc_1.abstractmethod
     def ComputeValues(
@@ -132,6 +182,16 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
         """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder."""
+
+    @_abc_1.abstractmethod
+    def StartCheckpoint(
+        self,
+        request: _trainer_pb2.SaveCheckpointRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_common_pb2.Empty], _abc.AsyncIterator[_common_pb2.Empty]]:
+        """The same, for a caller that trains on meanwhile. One message comes when the state is copied, and the call
+        ends when the checkpoint is whole.
+        """
 
     @_abc_1.abstractmethod
     def LoadCheckpoint(

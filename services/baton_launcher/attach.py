@@ -2,55 +2,40 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 
-from baton import BatonError, RolloutClient, TrainerClient, tasks
+from baton import BatonError, RolloutClient
 from baton.clients.coordinator import fleet_status
 from baton.timeouts import timeouts
 from baton_launcher import run_addresses
-from baton_launcher.claim import claim
 from baton_launcher.config import RunConfig
 from baton_launcher.stack import stack
-from baton_trainer.flows.pool import ModelPool
-
-Watch = Callable[[], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Attached:
-    rollouts: RolloutClient
-    trainer: TrainerClient | None
-    models: dict[str, ModelPool]
-    watches: list[Watch]
-
-    async def watching(self, work: Awaitable[None]) -> None:
-        """Runs the work, and raises if a service is gone for good meanwhile."""
-        await tasks.race(work, *(watch() for watch in self.watches))
+from baton_trainer.backend.service.remote import RemoteBackend
+from baton_trainer.train import Fleet, Watch
+from baton_trainer.types import Backend
 
 
 @contextlib.asynccontextmanager
-async def attach(config: RunConfig, trainer: bool) -> AsyncIterator[Attached]:
+async def attach(config: RunConfig, trainer: bool) -> AsyncIterator[Fleet]:
+    """A trainer that the job starts itself is called directly. That of a running fleet is claimed over gRPC."""
     async with stack(config) as services, contextlib.AsyncExitStack() as exits:
+        trainers: list[str] = []
         if config.coordinator is None:
-            addresses = await services.start(trainer)
+            addresses = await services.start(trainer, for_run=True)
             exits.enter_context(run_addresses.published(addresses, config.run_dir))
-            balancers, trainers = [addresses.balancer_grpc or ""], [addresses.trainer or ""]
+            balancers = [addresses.balancer_grpc or ""]
         else:
             balancers, trainers = await _registered(config.coordinator, trainer and config.trainer.ranks == 0)
             if trainer and not trainers:
-                trainers = [(await services.start(trainer=True)).trainer or ""]
+                await services.start(trainer=True, for_run=True)
         models = await services.start_models()
         watches: list[Watch] = [services.watch, *(model.serve for model in models.values())]
-        rollouts, client = await exits.enter_async_context(RolloutClient(balancers)), None
-        if trainer:
-            client = await exits.enter_async_context(TrainerClient(trainers[0]))
-            watches.append(
-                await exits.enter_async_context(
-                    claim(trainers[0], config.service_spec(), config.run_dir / run_addresses.LOCK_NAME)
-                )
-            )
-        yield Attached(rollouts, client, models, watches)
+        backend: Backend | None = services.backend
+        if trainer and trainers:
+            backend = remote = await exits.enter_async_context(contextlib.aclosing(RemoteBackend(trainers[0])))
+            lock = config.run_dir / run_addresses.LOCK_NAME
+            watches.append(await exits.enter_async_context(remote.claimed(config.backend_spec(), lock)))
+        yield Fleet(await exits.enter_async_context(RolloutClient(balancers)), backend, models, watches)
 
 
 async def _registered(coordinator: str, needs_trainer: bool) -> tuple[list[str], list[str]]:

@@ -11,8 +11,8 @@ from baton import addresses
 from baton_launcher.overrides import merged, parse_overrides, parse_yaml, validated
 from baton_launcher.paths import anchored
 from baton_rollout.config import ReplicaConfig
-from baton_trainer.config import TrainingConfig
-from baton_trainer.section import Section
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.config import Section, TrainingConfig
 
 Address = Annotated[str, AfterValidator(lambda address: address and addresses.join(*addresses.split(address)))]
 
@@ -55,6 +55,9 @@ class RunConfig(TrainingConfig):
         if rollout.image_options:
             raise ValueError("set image_options at the top level, so that the trainer gets them too")
         return rollout
+
+    def backend_spec(self) -> BackendSpec:
+        return BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})
 
 
 def load_config(name: str, overrides: Sequence[str] | None) -> RunConfig:

@@ -12,7 +12,7 @@ import yaml
 
 from baton_launcher.config import RunConfig
 from baton_launcher.overrides import merged, nested, parse_overrides, parse_yaml, validated
-from baton_trainer.resume import flattened
+from baton_trainer.config import flattened
 
 # EasyR1's key: Baton's key, and EasyR1's default.
 _RENAMED: dict[str, tuple[str, Any]] = {

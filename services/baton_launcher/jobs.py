@@ -3,67 +3,56 @@
 import contextlib
 import dataclasses
 import fcntl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from baton import models, tasks
-from baton.tool_calls import PARSERS
 from baton_launcher import run_addresses
-from baton_launcher.attach import Attached, attach
+from baton_launcher.attach import attach
 from baton_launcher.config import RunConfig
 from baton_launcher.plan import describe_plan
 from baton_launcher.stack import stack
 from baton_rollout.engines import choose_engine
-from baton_trainer import loop
-from baton_trainer.checkpoints import RunCheckpoints
-from baton_trainer.display import Display
-from baton_trainer.environments.backstage import Backstage
-from baton_trainer.environments.runner import Environment
-from baton_trainer.inputs import Inputs
-from baton_trainer.rewards.pool import RewardPool
-from baton_trainer.trackers import tracking
-from baton_trainer.validation import validate
+from baton_trainer import train as training
+from baton_trainer.rollouts.inputs import Inputs
+from baton_trainer.rollouts.validation import validate
+from baton_trainer.run.display import Display
 
 
 async def train(config: RunConfig, dry_run: bool) -> None:
-    display = Display()
+    display, spec = Display(), config.backend_spec()
     if config.trainer.ranks == 0 and config.coordinator is None:
         raise ValueError("trainer.ranks: training needs at least 1")
-    inputs = await tasks.in_daemon_thread(lambda: Inputs.read(config, config.rollout.max_model_len, training=True))
-    if checkpoint := RunCheckpoints(config.run_dir).last():
-        checkpoint.require_fit(config.service_spec())
-    elif (config.run_dir / "model").exists():  # Perhaps the very model that this run starts from.
-        raise ValueError(f"run_dir: {config.run_dir} has a model and no checkpoint; a new run would replace it")
-    async with _reward_pools(config) as rewards:
+    async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
+        await tasks.in_daemon_thread(lambda: training.check(config, spec))
         for line in describe_plan(config, inputs, estimates=dry_run):
             display.say(line)
-        if dry_run:
-            return
-        with _owning(config.run_dir), tracking(config) as track:
-            async with attach(config, trainer=True) as fleet:
-                environments, trainer = _environments(config, inputs, fleet, rewards), fleet.trainer
-                assert trainer is not None
-                await fleet.watching(
-                    loop.train(lambda: loop.Run(config, inputs, environments, trainer, display, track))
-                )
-    display.say(f"the trained model is in {config.run_dir / 'model'}")
+        if not dry_run:
+            with _owning(config.run_dir):
+                await training.train(config, inputs, attach(config, trainer=True))
 
 
 async def evaluate(config: RunConfig) -> None:
-    inputs = await tasks.in_daemon_thread(lambda: Inputs.read(config, config.rollout.max_model_len, training=False))
+    spec = config.backend_spec()
     config = config.model_copy(update={"run_dir": config.run_dir / "eval"})  # A run may be using the folder itself.
 
     async def score() -> None:
-        result = await validate(config, inputs.held_out, _environments(config, inputs, fleet, rewards), min_version=0)
+        environments = inputs.environments(config, fleet.client, fleet.helper_models)
+        result = await validate(config, inputs.held_out, environments, min_version=0)
         Display().validation(f"held-out, version {result.version}", result)
 
-    async with _reward_pools(config) as rewards, attach(config, trainer=False) as fleet:
+    async with (
+        Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=False) as inputs,
+        attach(config, trainer=False) as fleet,
+    ):
         await fleet.watching(score())
 
 
 async def serve(config: RunConfig, advertise: str | None = None) -> None:
     """All services, or with `config.coordinator` only a trainer, until cancelled."""
-    await tasks.in_daemon_thread(lambda: models.model_class(models.load_config(config.model)))
+    await tasks.in_daemon_thread(
+        lambda: models.model_class(models.load_config(config.backend_spec().source_of("policy")))
+    )
     async with stack(config) as services:
         if config.coordinator is not None:
             addresses = await services.start(trainer=True, advertise=advertise)
@@ -77,30 +66,6 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
                     print(f"{name}: {address or 'none'}", flush=True)
                 print(f"ready; addresses and logs are in {config.run_dir}", flush=True)
                 await services.watch()
-
-
-@contextlib.asynccontextmanager
-async def _reward_pools(config: RunConfig) -> AsyncIterator[dict[str, RewardPool]]:
-    async with contextlib.AsyncExitStack() as exits:
-        pools = {}
-        for name, dataset in config.sources.items():
-            needed = dataset.environment.always_uses_reward or dataset.reward.function != "math"
-            pools[name] = await exits.enter_async_context(RewardPool.running(dataset.reward, needed))
-        yield pools
-
-
-def _environments(
-    config: RunConfig, inputs: Inputs, fleet: Attached, rewards: dict[str, RewardPool]
-) -> dict[str, Environment]:
-    def backstage(name: str) -> Backstage:
-        return Backstage(
-            fleet.rollouts, rewards[name], fleet.models, inputs.promptings[name], PARSERS[config.tool_parser]
-        )
-
-    return {
-        name: Environment(name, each.environment, inputs.plays[name], backstage(name))
-        for name, each in config.sources.items()
-    }
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
     gpus_per_node = _without_models(config, gpus_per_node)
     width = config.rollout.gpus
     count = config.rollout.replicas if replicas else 0
-    own = {role: each.ranks for role, each in config.service_spec().roles.items()} if trainer else {}
+    own = {role: each.ranks for role, each in config.backend_spec().roles.items()} if trainer else {}
     sizes = [size for size in own.values() if size]
     for_replicas, for_trainer, available = count * width, sum(sizes), sum(gpus_per_node)
     if not available or for_replicas + for_trainer <= available:

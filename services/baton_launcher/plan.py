@@ -3,18 +3,20 @@
 import math
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
+from baton import models
 from baton.weights.saved_names import SavedNames
 from baton_launcher import preflight
 from baton_launcher.config import RunConfig
 from baton_launcher.placement import SHARED_GPU_BUDGET, place
 from baton_rollout.engines import choose_engine
 from baton_rollout.served_model import served_length
+from baton_trainer.backend.model import LOGITS_PER_CHUNK
 from baton_trainer.data.mixture import Mixture
-from baton_trainer.inputs import Inputs
-from baton_trainer.service.scorer import LOGITS_PER_CHUNK
+from baton_trainer.rollouts.inputs import Inputs
 
 
 def describe_plan(config: RunConfig, inputs: Inputs, estimates: bool) -> Iterator[str]:
@@ -60,32 +62,44 @@ def _require_writable(config: RunConfig) -> None:
 
 def _estimates(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     """For GPUs in bfloat16. A trained weight takes 16 bytes: float32 value, gradient and two moments."""
-    text, trainer, spec = inputs.encoder.config.get_text_config(), config.trainer, config.service_spec()
-    weights = SavedNames(inputs.encoder.config).layout(torch.bfloat16).nbytes / 2
-    layers, hidden, tokens = text.num_hidden_layers, text.hidden_size, trainer.micro_batch_tokens
-    trained = {"policy": 18 * hidden * trainer.lora.rank * layers or weights, "reference": 0, "critic": weights}
-    state = {role: 16 * trained[role] + 2 * weights * (trained[role] != weights) for role in spec.roles}
-    per_layer = 40 * hidden * tokens
-    activations = (2 * hidden * tokens * layers + per_layer) if trainer.gradient_checkpointing else per_layer * layers
-    gathered = 4 * weights / layers + 6 * 2 * text.vocab_size * hidden
-    passing = activations + gathered + 12 * min(LOGITS_PER_CHUNK, tokens * text.vocab_size)
+    trainer, spec, weights = config.trainer, config.backend_spec(), _count_weights(inputs.encoder.config)
     yield f"estimate, {weights / 1e9:.2f} billion weights:"
-    offloaded = 0.0
+    offloaded = all_trained = 0.0
     for role, each in spec.roles.items():
+        model = models.load_config(spec.source_of(role))
+        text, own, tokens = model.get_text_config(), _count_weights(model), trainer.micro_batch_tokens
+        layers, hidden = text.num_hidden_layers, text.hidden_size
+        trained = {"policy": 18 * hidden * trainer.lora.rank * layers or own, "reference": 0, "critic": own}[role]
+        state = 16 * trained + (2 * own if trained != own else 0)
+        per_layer = 40 * hidden * tokens
+        activations = (
+            (2 * hidden * tokens * layers + per_layer) if trainer.gradient_checkpointing else per_layer * layers
+        )
+        gathered = 4 * own / layers + 6 * 2 * text.vocab_size * hidden
+        passing = activations + gathered + 12 * min(LOGITS_PER_CHUNK, tokens * text.vocab_size)
         ranks = each.ranks or trainer.ranks or 1
-        offloaded += state[role] * each.cpu_offload
-        resting = 0 if each.cpu_offload else state[role] / ranks
-        peak = resting + (gathered if role == "reference" else passing)
+        shard_size = math.gcd(trainer.shard_size or ranks, ranks)
+        all_trained += trained
+        offloaded += state * ranks / shard_size if each.cpu_offload else 0
+        peak = (0 if each.cpu_offload else state / shard_size) + (gathered if role == "reference" else passing)
         yield f"  GPU memory, {role}: {_gb(peak)} on each of {ranks}"
     width = config.rollout.gpus
     yield f"  GPU memory, replica: {_gb(2 * weights / width)} on each of {width}, and the KV cache"
     stores = 0 if config.rollout.store_dir else 4 * weights * config.rollout.replicas
     buckets = 2 * config.update.bucket_megabytes * 2**20 * (config.rollout.replicas + 1)
     delta_base = 2 * weights * config.update.delta
-    yield f"  host memory: {_gb(stores + buckets + offloaded + delta_base)}, and about 1 GB a process"
-    checkpoint = 12 * sum(trained[role] for role in spec.roles)
-    kept = config.checkpoint.keep + 2 if config.checkpoint.every else 1  # With the best, and one being written.
+    checkpoint = 12 * all_trained
+    yield (
+        f"  host memory: {_gb(stores + buckets + offloaded + delta_base)}, about 1 GB a process, "
+        f"and {_gb(checkpoint)} more while a checkpoint is written"
+    )
+    saves = config.checkpoint.every or config.checkpoint.minutes
+    kept = config.checkpoint.keep + 2 if saves else 1  # The best is kept too, and one may be being written.
     yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + 2 * weights)} at most"
+
+
+def _count_weights(model_config: Any) -> float:
+    return SavedNames(model_config).layout(torch.bfloat16).nbytes / 2
 
 
 def _gb(size: float) -> str:

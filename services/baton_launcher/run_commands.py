@@ -95,7 +95,7 @@ def export(
     dtype: Annotated[str, typer.Option(help="Default: the base model's.")] = "auto",
 ) -> None:
     """Write a checkpoint as a model for transformers and vLLM."""
-    from baton_trainer import export as exporting
+    from baton_trainer.run import export as exporting
 
     checkpoint = exporting.find_checkpoint(run, step)
     output = output or run / "export" / (checkpoint.folder.name + "-adapter" * adapter)
@@ -109,7 +109,7 @@ def report(
     output: Annotated[Path | None, typer.Option(help="Default: RUN_DIR/report.html.")] = None,
 ) -> None:
     """Write one HTML file: reward, validation, staleness, time, and sample responses."""
-    from baton_trainer.report.page import render
+    from baton_trainer.run.report.page import render
 
     page, output = render(run), output or run / "report.html"
     output.write_text(page, encoding="utf-8", errors="replace")

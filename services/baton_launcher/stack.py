@@ -24,8 +24,9 @@ from baton_launcher.readiness import until_serving
 from baton_launcher.run_addresses import Addresses
 from baton_launcher.run_keys import require_keys
 from baton_launcher.supervisor import Supervisor
-from baton_trainer.flows.config import ModelConfig
-from baton_trainer.flows.pool import ModelPool
+from baton_trainer.config import HelperModelConfig
+from baton_trainer.rollouts.helper_models.pool import ModelPool
+from baton_trainer.types import Backend
 
 log = logging.getLogger(__name__)
 Ask = Callable[[str], Awaitable[Any]]  # Calls a method of a supervisor, wherever it is.
@@ -33,14 +34,18 @@ Ask = Callable[[str], Awaitable[Any]]  # Calls a method of a supervisor, whereve
 
 class Stack:
     def __init__(self, config: RunConfig, exits: contextlib.AsyncExitStack) -> None:
+        self.backend: Backend | None = None  # Once a trainer is started.
         self._config = config
         self._exits = exits
         self._fronts: list[Ask] = []
         self._replicas: list[Ask] = []
         self._host = ""  # Where other nodes reach this one, once Ray is joined.
 
-    async def start(self, trainer: bool, advertise: str | None = None) -> Addresses:
-        """With `config.coordinator`, joins that fleet and starts at most a trainer."""
+    async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
+        """With `config.coordinator`, joins that fleet and starts at most a trainer.
+
+        A trainer that is `for_run` is the caller's own, and no other run can claim it.
+        """
         config = self._config
         preflight.check_configured_listeners(config.listen)
         self._join_ray()
@@ -54,7 +59,7 @@ class Stack:
         coordinator = front["grpc"]
 
         async def start_trainer() -> dict[str, str]:
-            return await self._start_trainer(coordinator, placement, advertise) if trainer else {}
+            return await self._start_trainer(coordinator, placement, advertise, for_run) if trainer else {}
 
         if placement.shared:  # vLLM measures free memory as it starts, and must see it hold still.
             balancer, own = await self._start_fleet(coordinator, placement), await start_trainer()
@@ -67,11 +72,11 @@ class Stack:
     async def start_models(self) -> dict[str, ModelPool]:
         """Call it after `start`, whose larger pieces must find whole nodes first."""
 
-        async def start_one(name: str, model: ModelConfig) -> ModelPool:
+        async def start_one(name: str, model: HelperModelConfig) -> ModelPool:
             self._join_ray()
             pool = await tasks.in_daemon_thread(lambda: ResourcePool([1] * model.replicas, gpus=model.gpu))
             env = own_environment() | ({} if model.gpu else {"CUDA_VISIBLE_DEVICES": ""})
-            worker, pieces = "baton_trainer.flows.worker:ModelWorker", pool.split(1)
+            worker, pieces = "baton_trainer.rollouts.helper_models.worker:ModelWorker", pool.split(1)
             replicas = ModelPool(
                 name,
                 model,
@@ -151,17 +156,21 @@ class Stack:
         )
         await group.on_first("start", name, command, env, self._config.run_dir / "logs", seconds=timeouts().startup)
 
-    async def _start_trainer(self, coordinator: str, placement: Placement, advertise: str | None) -> dict[str, str]:
-        from baton_trainer.service.listening import trainer_service
-        from baton_trainer.service.roles import Roles
+    async def _start_trainer(
+        self, coordinator: str, placement: Placement, advertise: str | None, claimed: bool
+    ) -> dict[str, str]:
+        # Imported late, since `baton up` without a trainer has no use for torch's distributed modules.
+        from baton_trainer.backend.launchers import on_ray
+        from baton_trainer.backend.ranks import RankBackend
+        from baton_trainer.backend.service.listening import trainer_service
 
         pools = {role: self._pool.part(places) for role, places in placement.roles.items()}
-        roles = Roles(self._config.service_spec(), pools, coordinator, self._env)
+        self.backend = backend = RankBackend(self._config.backend_spec(), on_ray(pools, coordinator, self._env))
         listen, anywhere = self._config.listen, addresses.join(self._host, 0)
-        service = trainer_service(
-            roles, coordinator, listen.trainer or anywhere, listen.trainer_http or anywhere, advertise
+        grpc, http = listen.trainer or anywhere, listen.trainer_http or anywhere
+        return await self._exits.enter_async_context(
+            trainer_service(backend, coordinator, grpc, http, advertise, claimed)
         )
-        return await self._exits.enter_async_context(service)
 
     async def _first_failure(self) -> str | None:
         return next(iter(await _failures(self._fronts + self._replicas)), None)
@@ -194,4 +203,6 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": SHARED_GPU_BUDGET} if placement.shared else {}
     replica = rollout.model_copy(update={"vllm": budget | rollout.vllm, "image_options": config.image_options})
-    return ["rollout", f"--model={config.model}", *replica.as_flags()] + ["--insecure"] * config.listen.insecure
+    switches = {"--insecure": config.listen.insecure, "--trust-remote-code": config.trust_remote_code}
+    switches[f"--revision={config.revision}"] = config.revision is not None
+    return ["rollout", f"--model={config.model}", *replica.as_flags(), *(flag for flag, on in switches.items() if on)]

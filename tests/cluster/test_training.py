@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from baton_trainer.checkpoints import RunCheckpoints
+from baton_trainer.run.checkpoints import RunCheckpoints
 from tests.support.ray_nodes import ENV, ray_nodes
 from tests.support.runs import Launch, write_config
 

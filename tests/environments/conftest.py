@@ -6,10 +6,10 @@ import pytest
 from baton import RolloutClient, WeightPublisher
 from baton.tool_calls import PARSERS
 from baton_launcher.config import load_config
-from baton_trainer.environments.backstage import Backstage
-from baton_trainer.environments.runner import Environment
-from baton_trainer.inputs import Inputs
-from baton_trainer.rewards.pool import RewardPool
+from baton_trainer.rollouts.environments.backstage import Backstage
+from baton_trainer.rollouts.environments.runner import Environment
+from baton_trainer.rollouts.inputs import Inputs
+from baton_trainer.rollouts.rewards.pool import RewardPool
 from tests.support import models
 from tests.support.runs import Launch, write_config
 

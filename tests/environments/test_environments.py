@@ -7,7 +7,7 @@ import pytest
 
 from baton import BatonError
 from baton_trainer import summaries
-from baton_trainer.environments import runner
+from baton_trainer.rollouts.environments import runner
 from tests.support import models, parity
 from tests.support.waiting import until
 

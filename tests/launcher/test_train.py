@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from baton import RolloutClient
-from baton_trainer.checkpoints import RunCheckpoints
+from baton_trainer.run.checkpoints import RunCheckpoints
 from tests.support import models, parity
 from tests.support.checks import PROMPT
 from tests.support.runs import REWARD, Launch, reward_gain, train, write_config

@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 
 import pytest
+from baton_launcher.claim import claim
 
 from baton import BatonError, Sample, TrainerClient, tasks
-from baton_launcher.claim import claim
 from baton_launcher.config import load_config
 from tests.support.runs import Launch, write_config
 
@@ -61,8 +61,8 @@ async def test_a_step_that_is_not_finite_is_counted_and_update_weights_can_be_re
 
 async def test_a_claim_is_for_one_run_and_discards_nothing_of_a_users(address, llama, tmp_path):
     config = write_config(tmp_path, llama)
-    spec = load_config(str(config), []).service_spec()
-    foreign_code = load_config(str(config), [f"loss.function={tmp_path}/reward.py:score"]).service_spec()
+    spec = load_config(str(config), []).backend_spec()
+    foreign_code = load_config(str(config), [f"loss.function={tmp_path}/reward.py:score"]).backend_spec()
     sample = Sample([0], [5], [-1.0], [1.0])
 
     async def refusal(spec, shared_file):

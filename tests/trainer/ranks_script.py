@@ -1,211 +1,205 @@
-"""Runs on every rank under `test_ranks`: the real worker against plain PyTorch. It compares gradients."""
+"""Runs on every rank under `test_ranks`: the real backend on 2 or 4 ranks, against one plain pass for each sample."""
 
-import copy
-import random
+import asyncio
 import sys
-from dataclasses import replace
+import traceback
 from pathlib import Path
-from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from baton import Sample
-from baton.weights.sources import TensorReader
-from baton_trainer.algorithms.config import LossConfig
-from baton_trainer.service import scorer
-from baton_trainer.service.batching import plan_micro_batches
-from baton_trainer.service.checks import totals_of
-from baton_trainer.service.config import ServiceSpec, TrainerConfig
-from baton_trainer.service.objectives import Objective
-from baton_trainer.service.worker import RoleWorker
-from tests.support import models
-from tests.support.parity import log_probs
+from baton_trainer.backend.worker import RankWorker
+from baton_trainer.types import Loss
+from tests.support import backend as support
+from tests.support import families, vision
+from tests.support.backend import TEMPERATURE, batch_of, unclipped
 
-TEMPERATURE = 0.7
+MIXED = support.grouped_samples() + support.conversation() + support.uneven_samples()
+TRAJECTORIES = [*range(10), 10, 10, 10, 11, 11, 11, *range(12, 17)]
 
 
-def make_worker(folder, role="policy", **settings):
-    config = TrainerConfig(**{"dtype": "float32"} | settings)
-    return RoleWorker(role, ServiceSpec(folder, config, needs_reference=True, needs_critic=True), "127.0.0.1:1")
+class TheseRanks:
+    """Every process drives a backend of its own. Each runs its rank's part of a call, and they share the results."""
+
+    def __init__(self, role, spec):
+        self._worker = RankWorker(role, spec, support.NO_COORDINATOR)
+        self.ready = asyncio.sleep(0)
+
+    def __len__(self):
+        return dist.get_world_size()
+
+    async def on_all(self, method, *args):
+        dist.all_gather_object(results := [None] * len(self), getattr(self._worker, method)(*args))
+        return results
+
+    async def on_each(self, method, shares, *args):
+        return await self.on_all(method, shares[dist.get_rank()], *args)
+
+    def kill(self):
+        pass
 
 
-def uneven_samples(model, lengths=(1, 2, 300, 7, 40)):
-    choices, samples = random.Random(0), []
-    for length in lengths:
-        prompt, response = (
-            choices.choices(range(300), k=choices.randint(1, 30)),
-            choices.choices(range(300), k=length),
-        )
-        sampled = (log_probs(model, prompt, response, TEMPERATURE) + 0.05).tolist()
-        mask = [index % 5 != 1 for index in range(length)]
-        samples.append(
-            Sample(prompt, response, sampled, [choices.gauss() if kept else torch.nan for kept in mask], mask)
-        )
-    return samples
+def backend_of(name, **settings):
+    return support.backend_of(ROOT / name, TheseRanks, **settings)
 
 
-def groups_of_samples(model):
-    """Two groups under one system prompt. Some responses begin alike, one is another's beginning, and two are equal."""
-    choices, samples = random.Random(0), []
-    for question in ([7, 8, 9], [7, 30]):
-        prompt = [*range(100, 130), *question]
-        for response in ([1, 2, 3, 4], [1, 2, 3, 4], [1, 2], [1, 5, 3, 4, 6], [9]):
-            sampled = (log_probs(model, prompt, response, TEMPERATURE) + 0.05).tolist()
-            advantages = [choices.gauss() for _ in response]
-            samples.append(Sample(prompt, response, sampled, advantages, [True] * len(response)))
-    return samples
+def same_gradient(name, critic=False, **settings):
+    """The second batch leaves ranks without samples, and experts without tokens."""
+
+    async def check():
+        folder, role = ROOT / name, "critic" if critic else "policy"
+        plain, head, worst = families.load(folder), None, 0
+        async with backend_of(name, spec={"needs_critic": critic}, micro_batch_tokens=70, **settings) as backend:
+            if critic or "lora" in settings:
+                plain, head = support.shake_new_weights(backend.worker(role), plain)
+            for batch in (batch_of(MIXED, TRAJECTORIES, "sequence"), batch_of([Sample([5], [6])])):
+                expected = support.plain_gradients(plain, folder, batch, 0.1, head)
+                metrics = await backend.forward_backward(batch, unclipped(role, entropy_bonus=0.1))
+                found = {key: each.grad.full_tensor() for key, each in backend.worker(role)._trained.items()}
+                worst = max(worst, support.assert_same_gradients(found, expected))
+                norm = torch.nn.utils.get_total_norm(expected.values()).item()
+                assert (await backend.optim_step(0, role))["grad_norm"] == pytest.approx(norm, rel=1e-4)
+                assert metrics["tokens/total"] == sum(len(s.prompt_ids) + len(s.response_ids) for s in batch.segments)
+                if not critic:
+                    scores = await backend.forward(batch, role, TEMPERATURE)
+                    np.testing.assert_allclose(scores, support.plain_log_probs(plain, folder, batch), atol=1e-4)
+        return f"within {worst:.1e}"
+
+    return check
 
 
-def own_share(samples, budget=4096, packed=False):
-    plan = plan_micro_batches(
-        [len(s.prompt_ids) + len(s.response_ids) for s in samples], dist.get_world_size(), budget, packed
-    )
-    return [[samples[index] for index in batch] for batch in plan[dist.get_rank()]]
+async def images_on_one_rank_only():
+    folder = ROOT / "qwen3_vl"
+    async with backend_of("qwen3_vl") as backend:
+        prompt = backend.prompts_of("policy").encode([{"role": "user", "content": "What?"}], 1)
+        batch = batch_of([Sample(prompt, [11, 12, 13], images=[vision.png(0)]), Sample([5] * 30, [11, 12])])
+        await backend.forward_backward(batch, unclipped())
+        expected = support.plain_gradients(families.load(folder), folder, batch)
+        support.assert_same_gradients(support.take_gradients(backend.worker()), expected)
 
 
-def objective(samples, learning_rate=1e-3, **loss):
-    return Objective(LossConfig(**loss), totals_of(samples), learning_rate, TEMPERATURE)
+async def step(backend, batch, loss=None):
+    await backend.forward_backward(batch, loss or unclipped())
+    return await backend.optim_step(1e-3)
 
 
-def plain_gradients(model, samples, average="token", entropy_bonus=0.0):
-    model.zero_grad()
-    terms = []
-    for each in samples:
-        logits = model(torch.tensor([[*each.prompt_ids, *each.response_ids]])).logits[0, len(each.prompt_ids) - 1 : -1]
-        scores, mask = (logits / TEMPERATURE).log_softmax(-1), torch.tensor(each.loss_mask)
-        ratio = (scores[range(len(mask)), each.response_ids] - torch.tensor(each.log_probs)).exp()
-        entropy = -(scores.exp() * scores).sum(-1)
-        terms.append(-ratio[mask] * torch.tensor(each.advantages)[mask] - entropy_bonus * entropy[mask])
-    (torch.cat(terms) if average == "token" else torch.stack([term.mean() for term in terms])).mean().backward()
-    return {name: each.grad for name, each in model.named_parameters()}
+async def a_step_that_is_not_finite_or_is_empty_changes_nothing_on_any_rank():
+    batch = batch_of(support.uneven_samples((3, 4)))
+    poisoned = batch.with_columns(advantages=np.float32([1, 1, 1, np.inf, 1, 1, 1]))
+    masked = batch.with_columns(loss_mask=np.zeros(7, bool))
+    async with backend_of("llama") as backend:
+        before = support.weights_of(backend.worker())
+        assert [(await step(backend, each))["skipped"] for each in (poisoned, masked)] == [1, 1]
+        torch.testing.assert_close(support.weights_of(backend.worker()), before, atol=0, rtol=0)
+        for each in (batch.with_columns(log_probs=np.full(7, -100, np.float32)), batch):
+            await step(backend, each, Loss())
+        after = support.weights_of(backend.worker())
+    assert all(tensor.isfinite().all() and not tensor.equal(before[name]) for name, tensor in after.items())
 
 
-def weights(worker):
-    return {name: tensor.clone() for name, tensor in TensorReader().read(worker.scorer.model)}
+async def what_cannot_be_spread_is_refused():
+    for name, settings, cause in [
+        ("llama", {"expert_parallel": 2}, "has no stacked experts"),
+        ("three_experts", {"expert_parallel": 2}, "3 experts do not divide among 2 ranks"),
+        ("qwen3_5", {"context_parallel": 2}, "needs a model that can be packed, but it has layers of the type"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            async with backend_of(name, ranks=2, **settings):
+                pass
 
 
-def the_gradient_is_the_same_however_the_batch_is_cut(folder, _):
-    model = models.load(folder)
-    every = uneven_samples(model)
-    for settings in (
-        {},
-        {"packing": True, "gradient_checkpointing": True},
-        {"cpu_offload": True, "gradient_checkpointing": True},
-    ):
-        worker = make_worker(folder, **settings)
-        cases = [
-            (every, 1, {}),
-            (every, 100, {"average": "sequence"}),
-            (every, 4096, {"entropy_bonus": 0.1}),
-            (every[2:3], 50, {}),
-            (groups_of_samples(model), 4096, {"entropy_bonus": 0.1}),
-        ]
-        for samples, budget, loss in cases:
-            with mock.patch.object(scorer, "LOGITS_PER_CHUNK", 64 * models.VOCAB_SIZE):
-                worker.accumulate(own_share(samples, budget, worker.is_packed()), objective(samples, **loss))
-            found = {name: each.grad.full_tensor() for name, each in worker.scorer.model.named_parameters()}
-            torch.testing.assert_close(found, plain_gradients(model, samples, **loss), atol=2e-5, rtol=1e-3)
-            worker.scorer.zero_grad()
+async def an_adapter_starts_the_same_on_any_number_of_ranks():
+    async with backend_of("llama", lora={"rank": 3}) as backend:
+        found = {name: each.full_tensor() for name, each in backend.worker()._trained.items()}
+    if dist.get_world_size() == 4:
+        torch.save(found, ROOT / f"adapter-{dist.get_rank()}.pt")
+    assert all(each.any() == (".lora_A." in name) for name, each in found.items())
+    torch.testing.assert_close(found, torch.load(ROOT / f"adapter-{dist.get_rank()}.pt"), atol=0, rtol=0)
 
 
-def a_step_that_is_not_finite_or_is_empty_changes_nothing_on_any_rank(folder, _):
-    worker, samples = make_worker(folder), uneven_samples(models.load(folder), (3, 4))
-    before = weights(worker)
-    poisoned = [samples[0], replace(samples[1], advantages=[torch.inf] * 4)]
-    assert not torch.tensor(worker.train(own_share(poisoned), objective(poisoned))[1]).isfinite()
-    masked = [replace(each, loss_mask=[False] * len(each.response_ids)) for each in samples]
-    worker.train(own_share(masked), objective(masked))
-    torch.testing.assert_close(weights(worker), before, atol=0, rtol=0)
-    far_off = [replace(each, log_probs=[-100.0] * len(each.response_ids)) for each in samples]
-    for batch in (far_off, samples):
-        worker.train(own_share(batch), objective(batch))
-    assert all(tensor.isfinite().all() and not tensor.equal(before[name]) for name, tensor in weights(worker).items())
+def scaled(scale):
+    batch = batch_of(support.uneven_samples((5, 6)))
+    return batch.with_columns(advantages=scale * batch.columns["advantages"])
 
 
-def tiny_steps_from_a_bfloat16_checkpoint_track_float32(folder, scratch):
-    half = scratch / "half"
-    if dist.get_rank() == 0:
-        models.load(folder).bfloat16().save_pretrained(half)
-        models.tiny_tokenizer().save_pretrained(half)
+async def last_step(backend):
+    """Momentum outweighs this gradient, so a fresh optimizer would go the other way."""
+    await step(backend, scaled(-0.001))
+    return support.weights_of(backend.worker())
+
+
+async def saves_a_checkpoint():
+    async with backend_of("qwen3_moe", ranks=4, expert_parallel=2, context_parallel=2) as backend:
+        for scale in (0.01, 0.02):
+            await step(backend, scaled(scale))
+        worker = backend.worker()
+        worker.start_saving(ROOT / "checkpoint/policy")
+        torch.save(await last_step(backend), ROOT / f"expected-{dist.get_rank()}.pt")
+        worker._saving.result(60)
     dist.barrier()
-    worker, model = make_worker(str(half), dtype="bfloat16"), models.load(half)
-    samples, start = uneven_samples(model, (20, 30)), weights(worker)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0)
-    for _ in range(10):
-        worker.train(own_share(samples), objective(samples, 1e-6, clip_low=10, clip_high=10))
-        plain_gradients(model, samples)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-    moved, expected = (
-        torch.cat([(w[name] - start[name]).flatten() for name in start]) for w in (weights(worker), model.state_dict())
-    )
-    assert (moved - expected).norm() < 0.25 * expected.norm()
-    assert {value.dtype for state in worker._optimizer.state.values() for value in state.values()} == {torch.float32}
 
 
-def under_lora_the_reference_is_the_original_and_published_weights_are_merged(folder, _):
-    worker, model = make_worker(folder, lora={"rank": 4}), models.load(folder)
-    samples = uneven_samples(model, (9, 9))
-    for _ in range(2):
-        worker.train(own_share(samples), objective(samples, 0.01))
-    merged = copy.deepcopy(model)
-    merged.load_state_dict(weights(worker), strict=False)
-    assert weights(worker).keys() == dict(model.named_parameters()).keys()
-    sample = samples[0]
-    scores = {off: worker.score([[sample]], 1.0, off)[0][0] for off in (True, False)}
-    for off, expected in {True: model, False: merged}.items():
-        assert scores[off] == pytest.approx(
-            log_probs(expected, sample.prompt_ids, sample.response_ids).tolist(), abs=1e-4
-        )
-    assert scores[True] != pytest.approx(scores[False], abs=0.01)
+def continues_the_checkpoint(**settings):
+    async def check():
+        async with backend_of("qwen3_moe", **settings) as backend:
+            await continue_checkpoint(backend, ROOT)
+
+    return check
 
 
-def the_critic_learns_its_targets(folder, _):
-    worker = make_worker(folder, "critic")
-    samples = [
-        Sample([0, token], [5, 6], values=[0.0] * 2, returns=[target] * 2) for token, target in ((9, 1.0), (77, -1.0))
-    ]
-    for _ in range(60):
-        worker.train(own_share(samples), objective(samples, 3e-3, value_clip=10))
-    assert worker.score([samples], 1.0, False)[0] == [pytest.approx(each.returns, abs=0.2) for each in samples]
+async def continue_checkpoint(backend, root):
+    await backend.load(root / "checkpoint")
+    assert backend.optimizer_steps == 2
+    torch.testing.assert_close(await last_step(backend), torch.load(root / "expected-0.pt"), atol=3e-5, rtol=0)
 
 
-def a_checkpoint_continues_the_optimizer_on_another_number_of_ranks(folder, scratch):
-    """The run on two ranks saves, and the run on one goes on from there."""
-    worker, samples = make_worker(folder), uneven_samples(models.load(folder), (5, 6))
-
-    def step(scale):
-        scaled = [replace(each, advantages=[scale * value for value in each.advantages]) for each in samples]
-        worker.train(own_share(scaled), objective(scaled, clip_low=10, clip_high=10))
-
-    if dist.get_world_size() == 2:
-        step(0.01)
-        step(0.02)
-        assert worker.save_state(scratch / "state") is None
-    else:
-        assert worker.load_state(scratch / "state") == 2
-    step(-0.001)  # Momentum outweighs this, so a fresh optimizer would go the other way.
-    final = weights(worker)
-    if dist.get_world_size() == 2:
-        torch.save(final, scratch / f"expected-{dist.get_rank()}.pt")
-    else:
-        torch.testing.assert_close(final, torch.load(scratch / "expected-0.pt"), atol=2e-5, rtol=0)
-
-
-CHECKS = [
-    the_gradient_is_the_same_however_the_batch_is_cut,
-    a_step_that_is_not_finite_or_is_empty_changes_nothing_on_any_rank,
-    tiny_steps_from_a_bfloat16_checkpoint_track_float32,
-    under_lora_the_reference_is_the_original_and_published_weights_are_merged,
-    the_critic_learns_its_targets,
-    a_checkpoint_continues_the_optimizer_on_another_number_of_ranks,
-]
+RECOMPUTED = {"gradient_checkpointing": True}
+CHECKS = {
+    4: {
+        "HSDP": same_gradient("llama", ranks=4, shard_size=2),
+        "context with experts": same_gradient(
+            "qwen3_moe", ranks=4, context_parallel=2, expert_parallel=2, **RECOMPUTED
+        ),
+        "HSDP with experts and sinks": same_gradient("gpt_oss", ranks=4, shard_size=2, expert_parallel=2),
+        "context over more ranks than key heads": same_gradient("qwen3", ranks=4, context_parallel=4),
+        "an adapter's start": an_adapter_starts_the_same_on_any_number_of_ranks,
+        "a checkpoint of context and experts": saves_a_checkpoint,
+        "that checkpoint under HSDP": continues_the_checkpoint(ranks=4, shard_size=2),
+    },
+    2: {
+        "shards": same_gradient("llama", ranks=2),
+        "shards, offloaded": same_gradient("qwen3_moe", ranks=2, cpu_offload=True, **RECOMPUTED),
+        "the plain path": same_gradient("llama", ranks=2, packing=False),
+        "copies": same_gradient("llama", ranks=2, shard_size=1),
+        "context": same_gradient("llama", ranks=2, context_parallel=2),
+        "context with uneven heads": same_gradient("nine_heads", ranks=2, context_parallel=2),
+        "context with windows and sinks": same_gradient("gpt_oss", ranks=2, context_parallel=2),
+        "context with LoRA": same_gradient("qwen3", ranks=2, context_parallel=2, lora={"rank": 3}),
+        "context with a critic": same_gradient("qwen3", critic=True, ranks=2, context_parallel=2),
+        "experts": same_gradient("qwen3_moe", ranks=2, expert_parallel=2),
+        "experts with LoRA": same_gradient("qwen3_moe", ranks=2, expert_parallel=2, lora={"rank": 3}),
+        "experts and context with a critic": same_gradient(
+            "qwen3_moe", critic=True, ranks=2, context_parallel=2, expert_parallel=2
+        ),
+        "images on one rank": images_on_one_rank_only,
+        "a step that is not finite": a_step_that_is_not_finite_or_is_empty_changes_nothing_on_any_rank,
+        "refusals": what_cannot_be_spread_is_refused,
+        "an adapter's start": an_adapter_starts_the_same_on_any_number_of_ranks,
+        "the checkpoint on two ranks": continues_the_checkpoint(ranks=2),
+    },
+}
 
 if __name__ == "__main__":
+    ROOT = Path(sys.argv[1])
     dist.init_process_group("gloo")
-    for check in CHECKS:
-        check(sys.argv[1], Path(sys.argv[2]))
-        print(f"passed: {check.__name__}\n", end="", flush=True)
+    for title, run in CHECKS[dist.get_world_size()].items():
+        try:
+            remark = asyncio.run(run())
+        except BaseException:
+            print(f"failed: {title}\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+            raise
+        print(f"passed: {title}; {remark or 'as expected'}\n", end="", flush=True)
     dist.destroy_process_group()

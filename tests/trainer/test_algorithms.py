@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from baton_trainer.algorithms import advantages, losses
-from baton_trainer.algorithms.config import AdvantageConfig, KlConfig, LossConfig, OptimizerConfig
 from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate
+from baton_trainer.config import AdvantageConfig, KlConfig, LossConfig, OptimizerConfig
 
 NAN = math.nan
 

@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from baton.prompts import PromptEncoder
-from baton_trainer.data.config import DataConfig
+from baton_trainer.config import DataConfig
 from baton_trainer.data.cursor import Cursor
 from baton_trainer.data.prompting import Prompting
 from baton_trainer.data.tasks import Tasks

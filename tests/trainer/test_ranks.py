@@ -1,33 +1,38 @@
-"""The trainer's worker on two FSDP ranks and on one. The checks are in `ranks_script`."""
+"""The backend on several gloo ranks. The checks are in `ranks_script`, and each launch runs all of its own."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from baton_trainer.service.batching import plan_micro_batches
+from tests.support import families, models
+from tests.support.backend import backend_of
 from tests.support.services import torchrun
-from tests.trainer.ranks_script import CHECKS
+from tests.trainer.ranks_script import CHECKS, continue_checkpoint
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def runs(llama, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("ranks")
-    return {ranks: torchrun(ranks, "tests.trainer.ranks_script", llama, scratch) for ranks in (2, 1)}
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    for name in ("llama", "qwen3", "qwen3_moe", "qwen3_5", "gpt_oss", "qwen3_vl"):
+        families.FAMILIES[name](root / name)
+    models.save_tiny("qwen3", root / "nine_heads", num_attention_heads=9, num_key_value_heads=3)
+    models.save_tiny("qwen3_moe", root / "three_experts", num_experts=3)
+    return root
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 1])
-@pytest.mark.parametrize("check", [each.__name__ for each in CHECKS])
+@pytest.fixture(scope="module")
+def runs(root):
+    """The run on four ranks comes first, since the others open its checkpoint."""
+    return {ranks: torchrun(ranks, "tests.trainer.ranks_script", root) for ranks in CHECKS}
+
+
+@pytest.mark.parametrize(("ranks", "check"), [(ranks, check) for ranks in CHECKS for check in CHECKS[ranks]])
 def test_on_every_rank(runs, ranks, check):
-    assert runs[ranks].stdout.count(f"passed: {check}\n") == ranks, runs[ranks].stderr[-6000:]
+    passed = [line for line in runs[ranks].stdout.splitlines() if line.startswith(f"passed: {check};")]
+    assert len(passed) == ranks, runs[ranks].stderr[-6000:]
+    print(passed[0])
 
 
-@given(st.lists(st.integers(1, 500), min_size=1, max_size=40), st.integers(1, 5), st.integers(1, 1000), st.booleans())
-def test_micro_batches_hold_every_sample_once_within_the_budget_and_ranks_are_balanced(lengths, ranks, budget, packed):
-    plan = plan_micro_batches(lengths, ranks, budget, packed)
-    assert len({len(share) for share in plan}) == 1
-    assert sorted(index for share in plan for batch in share for index in batch) == list(range(len(lengths)))
-    for sizes in ([lengths[index] for index in batch] for share in plan for batch in share if len(batch) > 1):
-        assert (sum(sizes) if packed else max(sizes) * len(sizes)) <= budget
-    loads = [sum(lengths[index] for batch in share for index in batch) for share in plan]
-    assert max(loads) - min(loads) <= max(lengths)
+async def test_a_checkpoint_of_four_ranks_continues_on_one(runs, root):
+    async with backend_of(root / "qwen3_moe") as backend:
+        await continue_checkpoint(backend, root)

@@ -5,19 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from baton_trainer.backend.config import BackendSpec, TrainerConfig
+from baton_trainer.resume import config_changes
 
-from baton_trainer.checkpoints import Checkpoint, RunCheckpoints
+from baton_trainer.backend.saving import load_state
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.cursor import Cursor
-from baton_trainer.records import Records
-from baton_trainer.resume import config_changes
-from baton_trainer.service.config import ServiceSpec, TrainerConfig
-from baton_trainer.service.saving import load_state
-from baton_trainer.trackers import tracking
+from baton_trainer.run.checkpoints import Checkpoint, RunCheckpoints
+from baton_trainer.run.records import Records
+from baton_trainer.run.trackers import tracking
 
 
 def save(checkpoints, step):
-    with Checkpoint.writing(checkpoints.folder(step), ServiceSpec("m"), {"step": step}):
+    with Checkpoint.writing(checkpoints.folder(step), BackendSpec("m"), {"step": step}):
         pass
 
 
@@ -38,10 +38,10 @@ def test_the_last_and_the_best_are_kept(tmp_path):
 def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
     save(checkpoints := RunCheckpoints(tmp_path), 1)
     misfits = {
-        "from model 'm', not 'other'": ServiceSpec("other"),
-        "trainer.lora": ServiceSpec("m", TrainerConfig(lora={"rank": 2})),
-        "freeze_vision": ServiceSpec("m", TrainerConfig(freeze_vision=True)),
-        "holds no critic": ServiceSpec("m", needs_critic=True),
+        "from model 'm', not 'other'": BackendSpec("other"),
+        "trainer.lora": BackendSpec("m", TrainerConfig(lora={"rank": 2})),
+        "freeze_vision": BackendSpec("m", TrainerConfig(freeze_vision=True)),
+        "holds no critic": BackendSpec("m", needs_critic=True),
     }
     for cause, spec in misfits.items():
         with pytest.raises(ValueError, match=cause):
@@ -55,7 +55,7 @@ def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
 def test_a_run_folder_of_format_1_opens():
     """Never write this folder again: it stands for what users have stored. Its one tensor is made up."""
     checkpoint = RunCheckpoints(Path(__file__).parent / "format_1").best()
-    checkpoint.require_fit(ServiceSpec("m"))
+    checkpoint.require_fit(BackendSpec("m"))
     weight = torch.nn.Parameter(torch.zeros(2))
     optimizer = torch.optim.AdamW([weight])
     assert load_state({"model.weight": weight}, optimizer, checkpoint.folder / "policy") == 1

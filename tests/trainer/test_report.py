@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from baton import Span
 from baton_trainer import excerpts
-from baton_trainer.environments.trajectory import Group, Segment, Trajectory
-from baton_trainer.records import Records
-from baton_trainer.report import charts
-from baton_trainer.report.page import render
-from baton_trainer.rewards.worker import Score
+from baton_trainer.run.records import Records
+from baton_trainer.run.report import charts
+from baton_trainer.run.report.page import render
+from baton_trainer.types import Group, Score, Segment, Trajectory
 from tests.support.models import tiny_tokenizer
 from tests.support.programs import browser_page
 from tests.support.services import BATON

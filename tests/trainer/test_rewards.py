@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from baton import BatonError
-from baton_trainer.rewards.config import RewardConfig
-from baton_trainer.rewards.pool import MAX_FAILED_GROUPS, RewardPool
+from baton_trainer.config import RewardConfig
+from baton_trainer.rollouts.rewards.pool import MAX_FAILED_GROUPS, RewardPool
 
 
 @pytest.fixture

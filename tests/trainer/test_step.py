@@ -5,17 +5,15 @@ import math
 from types import SimpleNamespace
 
 import pytest
+from baton_trainer.learner import Learner
 
 from baton import BatonError, Generation, Span
 from baton_trainer import summaries
-from baton_trainer.buffer import Batch, Buffer
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.mixture import Mixture
-from baton_trainer.data.tasks import Task
-from baton_trainer.environments.trajectory import Group, Trajectory, stitch
-from baton_trainer.learner import Learner
-from baton_trainer.rewards.worker import Score
-from baton_trainer.validation import validate
+from baton_trainer.rollouts.buffer import Batch, Buffer
+from baton_trainer.rollouts.validation import validate
+from baton_trainer.types import Group, Score, Task, Trajectory, stitch
 from tests.support import models
 
 TASK = Task(0, {}, "p", [0, 9], [], "4")

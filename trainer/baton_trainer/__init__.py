@@ -1,1 +1,1 @@
-"""Training: FSDP ranks behind a service, and the loop that feeds them from the rollout fleet."""
+"""Training: a loop (`train`) over rollouts, algorithms, a backend of FSDP ranks, and the records of a run."""

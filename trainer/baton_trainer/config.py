@@ -1,19 +1,237 @@
-"""The settings of a training run. Each section's class stands beside the part that it configures."""
+"""The settings of a training run: every section, and the checks that span several."""
 
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
+from baton.errors import describe_invalid
 from baton.tool_calls import ParserName
-from baton_trainer.algorithms.config import GROUP_ADVANTAGES, AdvantageConfig, KlConfig, LossConfig, OptimizerConfig
-from baton_trainer.checkpoints import CheckpointConfig
-from baton_trainer.data.config import DataConfig
-from baton_trainer.environments.config import EnvironmentConfig
-from baton_trainer.flows.config import ModelConfig
-from baton_trainer.rewards.config import RewardConfig
-from baton_trainer.section import Section
-from baton_trainer.service.config import ServiceSpec, TrainerConfig, UpdateConfig
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
+KlEstimator = Literal["k1", "abs", "k2", "k3"]
+
+GROUP_ADVANTAGES = ("grpo", "grpo_passk", "rloo")
+ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "remax", "gae")
+LOSSES = ("ppo", "gspo", "cispo", "sapo")
+ENVIRONMENTS = ("single_turn", "tools", "agent", "tree_search", "self_play")
+HELPER_MODELS = ("classifier", "judge", "reference")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Arguments(Section):
+    """Those of a built-in that a config names, checked when it is built."""
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            raise ValueError(describe_invalid(error.errors())) from None
+
+
+def builtin_or_file(*builtins: str) -> AfterValidator:
+    """For a key that names a function."""
+
+    def check(name: str) -> str:
+        if name not in builtins and ".py:" not in name:
+            raise ValueError(f"{name!r} is neither file.py:function nor one of {', '.join(builtins)}")
+        return name
+
+    return AfterValidator(check)
+
+
+class DataConfig(Section):
+    # A file, a folder or a hub name; the last two may end in `@split`.
+    train: str | None = None
+    validation: str | None = None
+    # Dots reach into nested columns.
+    prompt_key: str = "prompt"
+    # Default: `answer`, if there is such a column.
+    answer_key: str | None = None
+    image_key: str | None = None
+    # Jinja, or a file of it. It sees the row's columns, and the prompt as `content`.
+    prompt_template: str | None = None
+    system_prompt: str | None = None
+    # Whether text becomes a user message. Default: if the model has a chat template.
+    chat: bool | None = None
+    chat_template: str | None = None
+    chat_template_arguments: dict[str, Any] = Field(default_factory=dict)
+    # Default: what the context leaves after the longest response.
+    max_prompt_tokens: PositiveInt | None = None
+    overlong: Literal["error", "drop"] = "error"
+    shuffle: bool = True
+
+
+class RewardConfig(Section):
+    function: Annotated[str, builtin_or_file("math")] = "math"
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    # Whether it takes a list of cases. A `REWARD_TYPE` in its file says so too, and wins.
+    batch: bool = False
+    workers: PositiveInt = 2
+    timeout: PositiveFloat = 60
+    # DAPO: over the last `overlong_tokens` of the budget, the score falls by up to `overlong_penalty`.
+    overlong_tokens: NonNegativeInt = 0
+    overlong_penalty: NonNegativeFloat = 1.0
+
+
+class EnvironmentConfig(Section):
+    function: Annotated[str, builtin_or_file(*ENVIRONMENTS)] = "single_turn"
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    # Seconds for one sample, and samples at once. Neither applies to `single_turn`, which only waits for the fleet.
+    timeout: PositiveFloat = 1800
+    concurrency: PositiveInt = 256
+
+    @property
+    def always_uses_reward(self) -> bool:
+        return self.function in ENVIRONMENTS and self.function != "self_play"
+
+
+class HelperModelConfig(Section):
+    # A class that is built once on each replica, and then called with lists of items.
+    function: Annotated[str, builtin_or_file(*HELPER_MODELS)] = "classifier"
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    replicas: PositiveInt = 1
+    gpu: bool = False  # Whether each replica has a GPU of its own.
+    batch_size: PositiveInt = 16
+    # Items that may wait or run. Further callers wait their turn.
+    queue: PositiveInt = 256
+    timeout: PositiveFloat = 300  # For one batch.
+
+
+class AdvantageConfig(Section):
+    function: Annotated[str, builtin_or_file(*ADVANTAGES)] = "grpo"
+    divide_by_std: bool = True
+    gamma: Fraction = 1.0
+    lam: Fraction = 1.0
+
+
+class LossConfig(Section):
+    function: Annotated[str, builtin_or_file(*LOSSES)] = "ppo"
+    average: Literal["token", "sequence"] = "token"
+    clip_low: NonNegativeFloat = 0.2
+    clip_high: NonNegativeFloat = 0.2
+    clip_dual: Annotated[float, Field(gt=1)] = 3.0
+    tau_positive: PositiveFloat = 1.0
+    tau_negative: PositiveFloat = 1.05
+    entropy_bonus: float = 0.0
+    importance_cap: PositiveFloat = 2.0
+    value_clip: PositiveFloat = 0.5
+
+
+class KlConfig(Section):
+    coefficient: NonNegativeFloat = 0.0
+    estimator: KlEstimator = "k3"
+    into: Literal["loss", "reward"] = "loss"
+    # With a target, the coefficient adapts to reach it over about `horizon` samples.
+    target: PositiveFloat | None = None
+    horizon: PositiveFloat = 10_000
+
+
+class OptimizerConfig(Section):
+    learning_rate: NonNegativeFloat = 1e-6
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    schedule: Literal["constant", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    warmup_ratio: Fraction = 0.0
+    final_ratio: Fraction = 0.0
+
+    def rate_at(self, step: int, total_steps: int) -> float:
+        """Steps count from 1. Warm-up starts above zero, so the first batch is not wasted."""
+        warmup = self.warmup_steps or int(self.warmup_ratio * total_steps)
+        if step <= warmup:
+            return self.learning_rate * step / warmup
+        if self.schedule == "constant":
+            return self.learning_rate
+        progress = min((step - warmup - 1) / max(total_steps - warmup, 1), 1)
+        cosine = (1 + math.cos(math.pi * progress)) / 2
+        return self.learning_rate * (self.final_ratio + (1 - self.final_ratio) * cosine)
+
+
+class LoraConfig(Section):
+    rank: NonNegativeInt = 0  # 0 trains every weight.
+    alpha: PositiveFloat | None = None  # Default: twice the rank.
+    # Names of linear layers. Default: all those of the language model's blocks.
+    targets: list[str] | None = None
+
+
+class RoleConfig(Section):
+    # None shares the policy's places; a number gets that many of its own.
+    ranks: PositiveInt | None = None
+    cpu_offload: bool = False
+
+
+class CriticOptimizerConfig(OptimizerConfig):
+    learning_rate: NonNegativeFloat = 1e-5
+
+
+class CriticConfig(RoleConfig):
+    model: str | None = None  # Default: the policy's.
+    optimizer: CriticOptimizerConfig = Field(default_factory=CriticOptimizerConfig)
+    # The policy waits this many steps while the critic learns.
+    warmup_steps: NonNegativeInt = 0
+
+
+class TrainerConfig(Section):
+    ranks: NonNegativeInt = 1
+    # Ranks in one sharded copy of the model. The copies replicate (HSDP). Default: all ranks.
+    shard_size: PositiveInt | None = None
+    # Ranks that share the tokens of each micro-batch.
+    context_parallel: PositiveInt = 1
+    # Ranks over which the experts of each layer are spread.
+    expert_parallel: PositiveInt = 1
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    micro_batch_tokens: PositiveInt = 4096
+    gradient_checkpointing: bool = False
+    cpu_offload: bool = False
+    # The transformers attention implementation for a vision tower, and for a model that is not packed.
+    attention: str | None = None
+    # Unless this is false, samples are packed for every model that passes the start-up probe.
+    packing: bool | None = None
+    freeze_vision: bool = False
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    reference: RoleConfig = Field(default_factory=RoleConfig)
+    critic: CriticConfig = Field(default_factory=CriticConfig)
+
+    @model_validator(mode="after")
+    def _divisible(self) -> Self:
+        if not self.ranks:  # The fleet's trainer has the ranks, and checks these sizes when the run claims it.
+            return self
+        for name in ("shard_size", "context_parallel"):
+            if self.ranks % (getattr(self, name) or 1):
+                raise ValueError(f"{name} is {getattr(self, name)}, which does not divide ranks, {self.ranks}")
+        if (shard_size := self.shard_size or self.ranks) % self.expert_parallel:
+            whole = "shard_size" if self.shard_size else "ranks"
+            raise ValueError(f"expert_parallel is {self.expert_parallel}, which does not divide {whole}, {shard_size}")
+        if self.context_parallel > 1 and self.packing is False:
+            raise ValueError("context_parallel cuts packed micro-batches, so packing cannot be false")
+        return self
+
+
+class UpdateConfig(Section):
+    interrupt: Literal["abort", "keep", "drain"] = "abort"
+    transport: Literal["auto", "nccl", "gloo", "grpc"] = "auto"
+    bucket_megabytes: float = Field(default=256, gt=0, le=16384)
+    delta: bool = False
 
 
 class BatchConfig(Section):
@@ -71,6 +289,13 @@ class ValidationConfig(Section):
     show: NonNegativeInt = 3  # Sample answers.
 
 
+class CheckpointConfig(Section):
+    # A checkpoint is saved when either has passed. There is always one at the end, and on SIGINT or SIGTERM.
+    every: PositiveInt | None = None  # Steps.
+    minutes: PositiveFloat | None = 15
+    keep: PositiveInt = 2
+
+
 class LoggingConfig(Section):
     samples: NonNegativeInt = 2  # Responses of each step that are kept for `baton report`.
     tensorboard: bool = False
@@ -99,17 +324,18 @@ class DatasetConfig(Section):
         return self.model_copy(update=sections)
 
 
-Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
-
-
 class TrainingConfig(Section):
     model: str
+    revision: str | None = None
+    trust_remote_code: bool = False
     run_dir: Path
     # The run ends at whichever comes first. With neither, after one pass over the data.
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     max_staleness: NonNegativeInt = 1
+    # What a step does about a group that would be too old for the next one. Dropping loses the longest responses.
+    slow_groups: Literal["wait", "drop"] = "wait"
     image_options: dict[str, Any] = Field(default_factory=dict)
     tool_parser: ParserName = "hermes"
 
@@ -117,7 +343,7 @@ class TrainingConfig(Section):
     reward: RewardConfig = Field(default_factory=RewardConfig)
     environment: EnvironmentConfig = Field(default_factory=EnvironmentConfig)
     datasets: dict[Label, DatasetConfig] = Field(default_factory=dict)
-    models: dict[Label, ModelConfig] = Field(default_factory=dict)
+    models: dict[Label, HelperModelConfig] = Field(default_factory=dict)
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     batch: BatchConfig = Field(default_factory=BatchConfig)
     filter: FilterConfig = Field(default_factory=FilterConfig)
@@ -146,6 +372,8 @@ class TrainingConfig(Section):
             raise ValueError("reward.overlong_tokens is more than sampling.max_tokens")
         if self.kl.target and not self.kl.coefficient:
             raise ValueError("kl.target needs a kl.coefficient above 0 to start from")
+        if self.trainer.context_parallel > 1 and any(each.data.image_key for each in self.sources.values()):
+            raise ValueError("trainer.context_parallel: it cannot be used with images (data.image_key)")
         return self
 
     @property
@@ -158,15 +386,11 @@ class TrainingConfig(Section):
         plain = DatasetConfig(data=self.data, reward=self.reward, environment=self.environment)
         return {name: dataset.over(plain) for name, dataset in self.datasets.items()} or {"": plain}
 
-    def service_spec(self) -> ServiceSpec:
-        return ServiceSpec(
-            model=self.model,
-            trainer=self.trainer,
-            optimizer=self.optimizer,
-            loss=self.loss,
-            update=self.update,
-            image_options=self.image_options,
-            seed=self.seed,
-            needs_reference=self.kl.coefficient > 0,
-            needs_critic=self.advantage.function == "gae",
-        )
+
+def flattened(settings: dict[str, Any], whole: tuple[str, ...] = (), prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys and their values. The sections named in `whole` are not opened."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and value and f"{prefix}{key}" not in whole:
+            yield from flattened(value, whole, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,1 +1,1 @@
-"""The mathematics of a step, as pure functions of typed inputs."""
+"""The mathematics of a step: advantages, losses and KL as pure functions, and the method that is made of them."""

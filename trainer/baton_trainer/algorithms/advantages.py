@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from baton.user_code import load_function
-from baton_trainer.algorithms.config import AdvantageConfig
+from baton_trainer.config import AdvantageConfig
 
 _EPSILON = 1e-6
 
@@ -98,8 +98,8 @@ def _raw_gae(batch: AdvantageInputs) -> torch.Tensor:
     for place in reversed(range(mask.shape[1])):
         next_values[:, place] = following
         following = batch.values[:, place].where(mask[:, place], following)
-    surprises = batch.rewards + config.gamma * next_values - batch.values
-    return _discounted_sums(surprises, mask, config.gamma * config.lam)
+    td_errors = batch.rewards + config.gamma * next_values - batch.values
+    return _discounted_sums(td_errors, mask, config.gamma * config.lam)
 
 
 def _discounted_sums(terms: torch.Tensor, mask: torch.Tensor, discount: float) -> torch.Tensor:

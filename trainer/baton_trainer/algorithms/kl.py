@@ -2,7 +2,7 @@
 
 import torch
 
-from baton_trainer.algorithms.config import KlConfig, KlEstimator
+from baton_trainer.config import KlConfig, KlEstimator
 
 
 def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
@@ -17,6 +17,19 @@ def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, esti
         case "k3":
             difference = difference.clamp(-20, 20)
             return (torch.expm1(-difference) + difference).clamp(max=10)
+
+
+def kl_penalty(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
+    """The estimate as a term of a loss.
+
+    The gradient of k1 is zero in expectation, so it would restrain nothing. The term keeps k1's value and takes the
+    gradient of k2, which is an unbiased estimate of the divergence's own gradient.
+    """
+    estimate = kl_estimate(log_probs, reference_log_probs, estimator)
+    if estimator != "k1":
+        return estimate
+    squared = kl_estimate(log_probs, reference_log_probs, "k2")
+    return estimate.detach() + (squared - squared.detach())
 
 
 def adapted_coefficient(coefficient: float, measured_kl: float, samples: int, config: KlConfig) -> float:

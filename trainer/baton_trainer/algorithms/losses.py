@@ -1,4 +1,4 @@
-"""Losses. Each gives a value for every token; `average` alone decides how tokens are weighed.
+"""Losses. Each gives a value for every token; the column `loss_weights` alone decides how tokens are weighed.
 
 Inputs are 0 outside the mask by the time a loss sees them.
 """
@@ -10,27 +10,29 @@ from dataclasses import dataclass
 import torch
 
 from baton.user_code import load_function
-from baton_trainer.algorithms.config import LossConfig
+from baton_trainer.config import LossConfig
 
 _MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Tensors are [samples, response tokens]. Only `log_probs` carries a gradient."""
+    """Tensors are [segments, response tokens]. Only `log_probs` carries a gradient."""
 
     log_probs: torch.Tensor
     anchor_log_probs: torch.Tensor
     advantages: torch.Tensor
     mask: torch.Tensor
     config: LossConfig
+    # The mean log-ratio over each token's whole trajectory. It is given only if some trajectory has several segments.
+    trajectory_log_ratio: torch.Tensor | None = None
 
     @property
     def ratio(self) -> torch.Tensor:
         return bounded_ratio(self.log_probs, self.anchor_log_probs)
 
 
-Loss = Callable[[LossInputs], torch.Tensor]
+LossFunction = Callable[[LossInputs], torch.Tensor]
 
 
 def ppo(batch: LossInputs) -> torch.Tensor:
@@ -40,9 +42,11 @@ def ppo(batch: LossInputs) -> torch.Tensor:
 
 
 def gspo(batch: LossInputs) -> torch.Tensor:
-    """Clips one ratio for the whole sequence: the geometric mean of its tokens'."""
-    log_ratio = (batch.log_probs - batch.anchor_log_probs).sum(-1, keepdim=True)
-    log_ratio = log_ratio / batch.mask.sum(-1, keepdim=True).clamp(min=1)
+    """Clips one ratio for the whole trajectory: the geometric mean of its tokens'."""
+    log_ratio = batch.trajectory_log_ratio
+    if log_ratio is None:
+        log_ratio = (batch.log_probs - batch.anchor_log_probs).sum(-1, keepdim=True)
+        log_ratio = log_ratio / batch.mask.sum(-1, keepdim=True).clamp(min=1)
     per_token = log_ratio.detach() + (batch.log_probs - batch.log_probs.detach())
     return _pessimistic(per_token.clamp(max=10).exp(), batch)
 
@@ -59,7 +63,7 @@ def sapo(batch: LossInputs) -> torch.Tensor:
 
 
 @functools.cache
-def policy_loss(name: str) -> Loss:
+def policy_loss(name: str) -> LossFunction:
     return {each.__name__: each for each in (ppo, gspo, cispo, sapo)}.get(name) or load_function(name)
 
 
@@ -70,22 +74,6 @@ def value_loss(values: torch.Tensor, old_values: torch.Tensor, returns: torch.Te
 
 def bounded_ratio(log_probs: torch.Tensor, other_log_probs: torch.Tensor) -> torch.Tensor:
     return (log_probs - other_log_probs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-
-
-@dataclass(frozen=True)
-class Totals:
-    """The size of the whole batch, over every rank and micro-batch."""
-
-    tokens: int
-    sequences: int
-
-
-def average(per_token: torch.Tensor, mask: torch.Tensor, totals: Totals, mode: str) -> torch.Tensor:
-    """This part's share of the batch's mean, so that the shares add up however the batch is cut."""
-    sums = per_token.where(mask, 0).sum(-1)
-    if mode == "token":
-        return sums.sum() / max(totals.tokens, 1)
-    return (sums / mask.sum(-1).clamp(min=1)).sum() / max(totals.sequences, 1)
 
 
 def _clip(ratio: torch.Tensor, config: LossConfig) -> torch.Tensor:

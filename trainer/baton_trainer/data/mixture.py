@@ -10,8 +10,6 @@ from typing import Any
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.cursor import Cursor
 
-Place = tuple[str, int]  # A dataset's name, and a position in its cursor.
-
 
 class Mixture:
     def __init__(self, config: TrainingConfig, sizes: Mapping[str, int]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from baton.prompts import Chat, PromptEncoder
-from baton_trainer.data.config import DataConfig
+from baton_trainer.config import DataConfig
 from baton_trainer.data.templates import template_text
 
 Tools = Sequence[Mapping[str, Any]]

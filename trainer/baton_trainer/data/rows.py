@@ -6,7 +6,7 @@ import jinja2
 
 from baton.prompts import Chat
 from baton.request import IMAGE_MARK, image_bytes
-from baton_trainer.data.config import DataConfig
+from baton_trainer.config import DataConfig
 from baton_trainer.data.tables import Table, column
 from baton_trainer.data.templates import prompt_template
 from baton_trainer.data.text_files import Decimal, Row

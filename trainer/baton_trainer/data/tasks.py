@@ -2,25 +2,13 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
-from baton.prompts import Chat
-from baton_trainer.data.config import DataConfig
+from baton_trainer.config import DataConfig
 from baton_trainer.data.prompting import Prompting
 from baton_trainer.data.rows import RowReader
 from baton_trainer.data.tables import Table
 from baton_trainer.data.text_files import Row
-
-
-@dataclass(frozen=True)
-class Task:
-    row_number: int  # From 0, in the dataset as stored.
-    row: Row
-    prompt: str | Chat
-    prompt_ids: list[int]
-    images: list[bytes]
-    ground_truth: Any
+from baton_trainer.types import Task
 
 
 class Tasks:

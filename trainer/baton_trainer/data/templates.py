@@ -28,3 +28,9 @@ def prompt_template(setting: str | None) -> jinja2.Template | None:
         return SandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(text) if text else None
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"data.prompt_template, line {error.lineno}: {error.message}") from None
+
+
+def keep_chat_template(folder: Path, setting: str | None) -> None:
+    """Writes the run's template beside a trained model, so that prompts to it look as they did in training."""
+    if template := template_text(setting):
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -1,0 +1,185 @@
+"""How a batch is cut for the ranks, and the attention call that a GPU would get."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+
+from baton import Sample
+from baton_trainer.backend import attention
+from baton_trainer.backend.packing import TokenSequence, plan_packed, plan_rows
+from baton_trainer.types import TokenBatch
+
+IMAGE = 3
+tokens = st.lists(st.integers(0, 2), min_size=1, max_size=12)
+
+
+def sequence(prompt, response, images=()):
+    return TokenSequence.of(np.array(prompt), np.array(response), images, IMAGE)
+
+
+def computed(sequences, micro_batch):
+    own = [sequences[index] for index in micro_batch]
+    return sum(map(len, own)) - sum(later.shared_with(earlier) for earlier, later in itertools.pairwise(own))
+
+
+def groups(count, size, prompt_tokens, lengths, system=(1, 2, 1)):
+    chance = np.random.default_rng(0)
+    prompts = [[*system, *chance.integers(10, 50_000, prompt_tokens - len(system))] for _ in range(count)]
+    return [sequence(prompt, chance.integers(10, 50_000, lengths(chance))) for prompt in prompts for _ in range(size)]
+
+
+def assert_is_a_plan(plan, count, ranks):
+    assert (len(plan), len({len(share) for share in plan})) == (ranks, 1)
+    assert sorted(index for share in plan for each in share for index in each) == list(range(count))
+
+
+@given(st.lists(st.tuples(tokens, tokens), min_size=1, max_size=30), st.integers(1, 4), st.integers(1, 60))
+def test_packed_micro_batches_hold_each_sequence_once_and_no_token_twice(pairs, ranks, budget):
+    sequences = [sequence(*pair) for pair in pairs]
+    plan = plan_packed(sequences, ranks, budget, hidden_size=8)
+    assert_is_a_plan(plan, len(pairs), ranks)
+    for held in filter(None, itertools.chain(*plan)):
+        prefixes = {tuple(sequences[at].tokens[:end]) for at in held for end in range(1, len(sequences[at]) + 1)}
+        assert computed(sequences, held) == len(prefixes)
+        longest = max(len(sequences[at]) for at in held)
+        assert len(prefixes) <= (budget if longest <= budget else longest * 9 / 8)
+
+
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=40), st.integers(1, 5), st.integers(1, 1000))
+def test_padded_micro_batches_hold_each_sequence_once_within_the_budget(lengths, ranks, budget):
+    plan = plan_rows(lengths, ranks, budget)
+    assert_is_a_plan(plan, len(lengths), ranks)
+    sizes = [[len(held) * max((lengths[at] for at in held), default=0) for held in share] for share in plan]
+    assert all(
+        size <= budget or len(held) == 1
+        for pair in zip(sizes, plan, strict=True)
+        for size, held in zip(*pair, strict=True)
+    )
+    assert max(map(sum, sizes)) - min(map(sum, sizes)) <= max(map(max, sizes))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+@pytest.mark.parametrize("sigma", [0.5, 1.0])
+def test_batches_of_a_real_shape_repeat_few_tokens_and_balance_the_ranks(ranks, sigma):
+    sequences = groups(16, 8, 1000, lambda chance: 1 + int(min(chance.lognormal(np.log(1000), sigma), 15_000)))
+    loads = [sum(computed(sequences, held) for held in share) for share in plan_packed(sequences, ranks, 16_384, 4096)]
+    [[everything]] = plan_packed(sequences, 1, 10**9, 4096)
+    assert sum(loads) <= 1.1 * computed(sequences, everything)
+    assert max(loads) <= 1.25 * np.mean(loads)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_group_that_fits_is_never_cut(ranks):
+    sequences = groups(12, 4, 100, lambda chance: chance.integers(5, 100))
+    np.random.default_rng(1).shuffle(order := np.arange(len(sequences)))
+    plan = plan_packed([sequences[at] for at in order], ranks, 1000, 64)
+    homes = [{order[at] // 4 for at in held} for held in itertools.chain(*plan)]
+    assert sum(map(len, homes)) == 12
+
+
+def test_the_turns_of_a_groups_conversations_stay_together():
+    sequences = []
+    for group, attempt in itertools.product(range(4), range(3)):
+        first = [10 + group] * 50
+        sequences += [sequence(first, [100, 100 + attempt, 5]), sequence([*first, 90 + attempt, 6, 7], [8, 9])]
+    plan = plan_packed(sequences, 2, 100, 64)
+    assert sorted(sorted({at // 6 for at in held}) for held in itertools.chain(*plan)) == [[0], [1], [2], [3]]
+
+
+def test_one_group_is_shared_out_where_ranks_would_idle():
+    sequences = groups(1, 8, 100, lambda _: 1000)
+    assert [len(held) for [held] in plan_packed(sequences, 4, 16_384, 4096)] == [2, 2, 2, 2]
+
+
+def test_one_long_sequence_weighs_more_than_as_many_tokens_in_short_ones():
+    lengths = [32_000] + [1000] * 64
+    sequences = [sequence([10 + number], [5] * length) for number, length in enumerate(lengths)]
+    plan = plan_packed(sequences, 2, 100_000, hidden_size=1024)
+    assert sorted(len(held) for [held] in plan) == [1, 64]
+
+
+def test_gathered_keys_are_bounded_where_many_short_responses_share_a_long_prompt():
+    sequences = groups(1, 256, 4000, lambda _: 2)
+    assert max(len(held) for held in plan_packed(sequences, 1, 4096, 64)[0]) == 16
+
+
+def test_tokens_of_other_images_are_never_shared():
+    cat, dog = (sequence([1, 1, IMAGE, IMAGE, 2], [4, 4], (image,)) for image in (b"cat", b"dog"))
+    two = sequence([1, 1, IMAGE, IMAGE, 2, IMAGE], [4], (b"cat", b"dog"))
+    assert [cat.shared_with(other) for other in (cat, dog, two)] == [6, 2, 2]
+    [[held]] = plan_packed([cat, dog, cat, dog], 1, 100, 64)
+    assert computed([cat, dog, cat, dog], held) == 6 + 4
+
+
+def test_a_groups_image_and_prompt_are_pickled_once():
+    image, prompt = bytes(100_000), list(range(10_000))
+    batch = TokenBatch.of([Sample(list(prompt), [5], images=[bytes(bytearray(image))]) for _ in range(8)])
+    assert len(pickle.dumps(batch.select(range(8)))) < 1.1 * (100_000 + 40_000)
+
+
+PATHS = [np.arange(9), np.array([0, 1, 2, 3, 4, 9, 10, 11]), np.arange(12, 16)]
+
+
+def attend(device, dtype, window):
+    generator = torch.Generator().manual_seed(0)
+    inputs = [
+        torch.randn(1, heads, 16, 32, generator=generator).to(device, dtype).requires_grad_() for heads in (4, 2, 2)
+    ]
+    layout = attention.PackedLayout(PATHS, [9, 3, 4], torch.device(device))
+    output, _ = attention.packed_attention(
+        None, *inputs, None, packed_layout=layout, scaling=0.3, sliding_window=window
+    )
+    return [output, *torch.autograd.grad(output.square().sum(), inputs)]
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_flash_call_means_what_the_sdpa_calls_do(monkeypatch, window):
+    def as_documented(query, key, value, query_offsets, key_offsets, max_q, max_k, scale, window_size, enable_gqa):
+        """Query i of n sees key j of m if i + m - n - left <= j <= i + m - n + right, as in flash attention."""
+        assert (query_offsets.dtype, key_offsets.dtype, max_q, max_k, enable_gqa) == (
+            torch.int32,
+            torch.int32,
+            9,
+            9,
+            True,
+        )
+        outputs = []
+        for q, k, v in zip(
+            *(
+                each.split(at.diff().tolist())
+                for each, at in ((query, query_offsets), (key, key_offsets), (value, key_offsets))
+            ),
+            strict=True,
+        ):
+            ahead = torch.arange(len(k)) - torch.arange(len(q))[:, None] - (len(k) - len(q))
+            seen = (ahead <= window_size[1]) & ((-ahead <= window_size[0]) | (window_size[0] < 0))
+            scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * scale
+            outputs.append(
+                torch.einsum("hqk,khd->qhd", scores.where(seen, -torch.inf).softmax(-1), v.repeat_interleave(2, 1))
+            )
+        return torch.cat(outputs)
+
+    expected = attend("cpu", torch.float32, window)
+    monkeypatch.setattr(attention, "has_flash_attention", lambda _: True)
+    monkeypatch.setattr(attention, "varlen_attn", as_documented)
+    torch.testing.assert_close(attend("cpu", torch.float32, window), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_torchs_own_varlen_attn_accepts_the_call_and_its_backward(monkeypatch):
+    monkeypatch.setattr(attention, "has_flash_attention", lambda _: True)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert [each.shape[1:3] for each in attend("cpu", torch.bfloat16, 4)] == [(16, 4), (4, 16), (2, 16), (2, 16)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 4])
+def test_flash_attention_agrees_with_the_cpu(window):
+    found = [each.cpu().float() for each in attend("cuda", torch.bfloat16, window)]
+    for ours, expected in zip(found, attend("cpu", torch.float32, window), strict=True):
+        assert (ours - expected).norm() < 0.03 * expected.norm()

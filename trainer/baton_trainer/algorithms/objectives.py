@@ -1,0 +1,68 @@
+"""What a `Loss` means: the columns that it reads, how its tokens are weighed, and its value for each token."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from baton_trainer.algorithms import losses
+from baton_trainer.algorithms.kl import kl_penalty
+from baton_trainer.types import Array, Loss, TokenBatch
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+def required_columns(loss: Loss) -> list[str]:
+    if loss.role == "critic":
+        return ["values", "returns"]
+    return ["log_probs", "advantages", *(["reference_log_probs"] if loss.kl_coefficient else [])]
+
+
+def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
+    """The weights that make the loss a mean over tokens, or over trajectories. `trajectories` has each segment's."""
+    mask = batch.columns["loss_mask"]
+    if average == "token":
+        return np.asarray(mask / max(mask.sum(), 1), np.float32)
+    owners = np.repeat(trajectories, np.diff(batch.offsets))
+    lengths = np.bincount(owners, mask)
+    return np.asarray(mask / np.maximum(lengths[owners] * np.count_nonzero(lengths), 1), np.float32)
+
+
+def trajectory_means(batch: TokenBatch, trajectories: Array, column: Array) -> Array:
+    """For each token, the column's mean over the unmasked tokens of its trajectory."""
+    mask, owners = batch.columns["loss_mask"], np.repeat(trajectories, np.diff(batch.offsets))
+    means = np.bincount(owners, np.where(mask, column, 0)) / np.maximum(np.bincount(owners, mask), 1)
+    return np.asarray(means[owners], np.float32)
+
+
+def per_token(loss: Loss, outputs: torch.Tensor, entropy: torch.Tensor, columns: Tensors) -> Tensors:
+    """The `loss` and the metrics of each token. Every tensor is [segments, response tokens], and 0 outside the mask."""
+    if loss.role == "critic":
+        errors = losses.value_loss(outputs, columns["values"], columns["returns"], loss.config.value_clip)
+        return {"loss": errors, "value/mean": outputs}
+    return _policy_terms(loss, outputs, entropy, columns)
+
+
+def _policy_terms(loss: Loss, log_probs: torch.Tensor, entropy: torch.Tensor, columns: Tensors) -> Tensors:
+    config, sampled = loss.config, columns["log_probs"]
+    anchor = columns.get("anchor_log_probs", sampled)
+    inputs = losses.LossInputs(
+        log_probs, anchor, columns["advantages"], columns["loss_mask"], config, columns.get("trajectory_log_ratio")
+    )
+    values = losses.policy_loss(config.function)(inputs)
+    if not isinstance(values, torch.Tensor) or values.shape != log_probs.shape:
+        raise ValueError(f"{config.function} must return a tensor of [samples, response tokens]")
+    if anchor is not sampled:
+        values = values * losses.bounded_ratio(anchor, sampled).clamp(max=config.importance_cap)
+    if config.entropy_bonus:
+        values = values - config.entropy_bonus * entropy
+    if loss.kl_coefficient:
+        values = values + loss.kl_coefficient * kl_penalty(log_probs, columns["reference_log_probs"], loss.kl_estimator)
+    ratio = inputs.ratio
+    return {
+        "loss": values,
+        "entropy": entropy,
+        "ratio/mean": ratio,
+        "ratio/clipped": ((ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high)).float(),
+        "logprob_gap/mean": (log_probs - sampled).abs(),
+    }

@@ -1,0 +1,201 @@
+"""The reinforcement-learning method: from scored groups to columns, mini-batches and their losses.
+
+GRPO, PPO, RLOO and the rest differ only in the advantage estimator and the loss that the config names.
+"""
+
+import math
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from baton import BatonError
+from baton_trainer.algorithms import advantages, objectives
+from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate
+from baton_trainer.algorithms.losses import policy_loss
+from baton_trainer.algorithms.token_table import TokenTable
+from baton_trainer.config import TrainingConfig
+from baton_trainer.types import Array, Backend, Group, Loss, Metrics, StepGroups, TokenBatch, Trajectory
+
+_COUNTS = {"skipped", "tokens", "tokens/total", "tokens/computed"}
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    """The work of one optimizer step."""
+
+    batch: TokenBatch
+    loss: Loss
+    learning_rate: float
+
+
+@dataclass
+class PreparedStep:
+    number: int
+    batch: TokenBatch
+    # Each segment's trajectory and group, numbered within the step.
+    trajectories: Array
+    groups: Array
+    mean_age: float
+    metrics: Metrics
+    # What the backend has reported so far: by role and name, one value for each mini-batch.
+    reported: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
+
+
+def check_functions(config: TrainingConfig) -> None:
+    """Raises ValueError if the config names an advantage or a loss that cannot be loaded."""
+    advantages.estimator(config.advantage.function)
+    policy_loss(config.loss.function)
+
+
+class PolicyGradient:
+    def __init__(self, config: TrainingConfig, backend: Backend, total_steps: int) -> None:
+        self._config = config
+        self._backend = backend
+        self._total_steps = total_steps
+        self._rewards = {name: dataset.reward for name, dataset in config.sources.items()}
+        self._kl_coefficient = config.kl.coefficient
+        self._has_critic = config.advantage.function == "gae"
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_coefficient": self._kl_coefficient}
+
+    def restore(self, notes: Mapping[str, Any]) -> list[str]:
+        if notes["config"]["kl"] == self._config.kl.model_dump():
+            self._kl_coefficient = notes["kl_coefficient"]
+        return []
+
+    async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
+        """Makes every column that does not depend on the mini-batch."""
+        config, temperature = self._config, self._config.sampling.temperature
+        members = [(index, group, each) for index, group in enumerate(groups.trained.values()) for each in group.scored]
+        table = TokenTable([each for _, _, each in members])
+        batch, mask = table.batch, table.mask
+        group_of_row = np.array([index for index, _, _ in members])
+        prepared = PreparedStep(step, batch, table.rows, group_of_row[table.rows], statistics.fmean(groups.ages), {})
+        rewards = torch.zeros(mask.shape)
+        rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor([self._shaped(*row[1:]) for row in members])
+        columns: dict[str, Array] = {}
+
+        anchor = batch.columns["log_probs"]
+        # While only the critic learns, no loss measures the gap, and wrong weights must still be noticed.
+        if config.batch.anchor == "trainer" or not self._trains_policy(step):
+            own = await self._backend.forward(batch, "policy", temperature)
+            self._check_gap(prepared, float(np.abs(own - anchor)[batch.columns["loss_mask"]].mean()))
+            if config.batch.anchor == "trainer":
+                anchor = columns["anchor_log_probs"] = own
+        if self._kl_coefficient:
+            reference = await self._backend.forward(batch, "reference", temperature)
+            divergence = kl_estimate(table.tensor(anchor), table.tensor(reference), config.kl.estimator)
+            prepared.metrics["kl/mean"] = (divergence.sum(-1) / table.lengths).mean().item()
+            prepared.metrics["kl/coefficient"] = self._kl_coefficient
+            if config.kl.into == "reward":
+                rewards -= self._kl_coefficient * divergence
+            else:
+                columns["reference_log_probs"] = reference
+
+        baselines: dict[tuple[int, str], int] = {}  # Each role of each group has a baseline of its own.
+        inputs = advantages.AdvantageInputs(
+            rewards,
+            mask,
+            groups=torch.tensor([baselines.setdefault((at, each.role), len(baselines)) for at, _, each in members]),
+            config=config.advantage,
+            values=table.tensor(await self._backend.forward(batch, "critic")) if self._has_critic else None,
+            baselines=torch.tensor([group.greedy_scores.get(each.role, 0.0) for _, group, each in members]),
+        )
+        estimates = advantages.estimator(config.advantage.function)(inputs)
+        if not isinstance(estimates, torch.Tensor) or estimates.shape != mask.shape:
+            raise ValueError(f"{config.advantage.function} must return a tensor of [samples, response tokens]")
+        columns["advantages"] = table.column(estimates)
+        if inputs.values is not None:
+            columns |= {"values": table.column(inputs.values), "returns": table.column(advantages.gae_returns(inputs))}
+        prepared.batch = batch.with_columns(**columns)
+        return prepared
+
+    async def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]:
+        """The policy's come first, so that its gap is checked before any weight has changed."""
+        config = self._config
+        if self._trains_policy(step.number):
+            coefficient = self._kl_coefficient if config.kl.into == "loss" else 0.0
+            loss = Loss(config.loss, "policy", config.sampling.temperature, coefficient, config.kl.estimator)
+            for batch, trajectories in self._cut(step):
+                if config.loss.function == "gspo" and len(np.unique(trajectories)) < len(trajectories):
+                    batch = await self._with_trajectory_ratios(batch, trajectories)
+                yield MiniBatch(batch, loss, config.optimizer.rate_at(step.number, self._total_steps))
+        if self._has_critic:
+            rate = config.trainer.critic.optimizer.rate_at(step.number, self._total_steps)
+            for batch, _ in self._cut(step):
+                yield MiniBatch(batch, Loss(config.loss, "critic"), rate)
+
+    def observe(self, step: PreparedStep, part: MiniBatch, metrics: Metrics) -> None:
+        """Takes what the backend reported. Raises if the tokens did not come from the weights that it has."""
+        # Only the first mini-batch meets the weights as they were published.
+        if "logprob_gap/mean" in metrics and "logprob_gap/mean" not in step.metrics:
+            self._check_gap(step, metrics["logprob_gap/mean"])
+        for name, value in metrics.items():
+            step.reported[part.loss.role][name].append(value)
+
+    def finish(self, step: PreparedStep) -> Metrics:
+        """The step's metrics. `optimizer/steps` is 0 if the policy did not change."""
+        config, policy, critic = self._config, step.reported["policy"], step.reported["critic"]
+        skipped = sum(policy["skipped"])
+        metrics = _means(policy, "") | _means(critic, "critic/") | step.metrics
+        metrics |= {"optimizer/steps": len(policy["skipped"]) - skipped, "optimizer/skipped": skipped}
+        if self._trains_policy(step.number):
+            metrics["ratio/first"] = policy["ratio/mean"][0]
+            metrics["optimizer/learning_rate"] = config.optimizer.rate_at(step.number, self._total_steps)
+        if self._has_critic:
+            metrics["critic/skipped"] = sum(critic["skipped"])
+        for name in ("tokens/total", "tokens/computed"):
+            metrics[name] = round(sum(policy[name] or critic[name]) / config.batch.ppo_epochs)
+        if math.isfinite(divergence := metrics.get("kl/mean", math.nan)):
+            samples = int(step.trajectories[-1]) + 1
+            self._kl_coefficient = adapted_coefficient(self._kl_coefficient, divergence, samples, config.kl)
+        return metrics
+
+    def _trains_policy(self, step: int) -> bool:
+        return not self._has_critic or step > self._config.trainer.critic.warmup_steps
+
+    def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
+        """Whole groups, in a new order each epoch, with their loss weights. Also each segment's trajectory."""
+        config, order = self._config, np.unique(step.groups).tolist()
+        size, shuffler = config.batch.mini_batch_prompts or len(order), random.Random(f"{config.seed}/{step.number}")
+        for _ in range(config.batch.ppo_epochs):
+            shuffler.shuffle(order)
+            for start in range(0, len(order), size):
+                chosen = np.flatnonzero(np.isin(step.groups, order[start : start + size])).tolist()
+                batch, trajectories = step.batch.select(chosen), step.trajectories[chosen]
+                weights = objectives.loss_weights(batch, trajectories, config.loss.average)
+                yield batch.with_columns(loss_weights=weights), trajectories
+
+    async def _with_trajectory_ratios(self, batch: TokenBatch, trajectories: Array) -> TokenBatch:
+        """A trajectory's segments may fall into different micro-batches, so its ratio takes a pass of its own."""
+        current = await self._backend.forward(batch, "policy", self._config.sampling.temperature)
+        anchor = batch.columns.get("anchor_log_probs", batch.columns["log_probs"])
+        return batch.with_columns(
+            trajectory_log_ratio=objectives.trajectory_means(batch, trajectories, current - anchor)
+        )
+
+    def _shaped(self, group: Group, trajectory: Trajectory) -> float:
+        """The reward, less the penalty for a response that comes near its token budget."""
+        reward, score = self._rewards[group.dataset], trajectory.reward
+        assert score is not None and trajectory.last_reply is not None
+        excess = len(trajectory.last_reply.token_ids) - (self._config.sampling.max_tokens - reward.overlong_tokens)
+        return score - reward.overlong_penalty * excess / reward.overlong_tokens if excess > 0 else score
+
+    def _check_gap(self, step: PreparedStep, gap: float) -> None:
+        step.metrics["logprob_gap/mean"], limit = gap, self._config.batch.max_logprob_gap
+        if limit is not None and gap > (allowed := limit * (1 + step.mean_age)):
+            raise BatonError(
+                f"the trainer's log-probabilities are {gap:.2f} from the rollout's, where {allowed:.2f} is allowed: "
+                "the replicas serve other weights, or the learning rate is far too high (batch.max_logprob_gap)"
+            )
+
+
+def _means(reported: Mapping[str, list[float]], prefix: str) -> Metrics:
+    return {prefix + name: sum(reported[name]) / len(reported[name]) for name in sorted(reported.keys() - _COUNTS)}

@@ -1,0 +1,99 @@
+"""Where a role's ranks run: on places of a Ray pool, or as one rank inside the caller's process."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from baton import tasks
+from baton.cluster.group import WorkerFailure, WorkerGroup
+from baton.cluster.pool import ResourcePool
+from baton.errors import one_line
+from baton.rendezvous import join_default_group
+from baton_trainer.backend.device import keep_freed_memory
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.backend.worker import RankWorker
+
+
+class RankGroup(Protocol):
+    """The part of `WorkerGroup` that the backend uses. A call that fails raises `WorkerFailure`."""
+
+    @property
+    def ready(self) -> Awaitable[None]: ...
+
+    def __len__(self) -> int: ...
+
+    def on_all(self, method: str, *args: Any) -> Awaitable[list[Any]]: ...
+
+    def on_each(self, method: str, shares: Sequence[Any], *args: Any) -> Awaitable[list[Any]]: ...
+
+    def kill(self) -> None: ...
+
+
+Launcher = Callable[[str, BackendSpec], RankGroup]  # Starts the ranks of a role.
+
+
+def on_ray(pools: Mapping[str, ResourcePool], coordinator: str, env: Mapping[str, str]) -> Launcher:
+    def launch(role: str, spec: BackendSpec) -> RankGroup:
+        pool = pools.get(role, pools["policy"])  # A run that claims the trainer may bring new roles.
+        return WorkerGroup(pool, f"{__name__}:worker_with_own_process", role, spec, coordinator, name=role, env=env)
+
+    return launch
+
+
+def in_process(coordinator: str) -> Launcher:
+    """One rank for each role, with no Ray. A crash of the rank is then the caller's own."""
+    return lambda role, spec: _InProcess(role, spec, coordinator)
+
+
+def worker_with_own_process(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
+    worker = RankWorker(role, spec, coordinator)
+    if not torch.cuda.is_available():  # Only now, so that what loading needed is given back.
+        keep_freed_memory()
+    return worker
+
+
+class _InProcess:
+    # All roles share one process group, so their calls must not overlap.
+    _thread = ThreadPoolExecutor(1, "rank")
+
+    def __init__(self, role: str, spec: BackendSpec, coordinator: str) -> None:
+        self._role = role
+        self._worker: RankWorker | None = None
+
+        def build() -> None:
+            if not dist.is_initialized():
+                join_default_group(dist.HashStore(), 0, 1)
+            self._worker = RankWorker(role, spec, coordinator)
+
+        self.ready = self._submit(build)
+
+    def __len__(self) -> int:
+        return 1
+
+    def on_all(self, method: str, *args: Any) -> Awaitable[list[Any]]:
+        return self._submit(lambda: [getattr(self._worker, method)(*args)])
+
+    def on_each(self, method: str, shares: Sequence[Any], *args: Any) -> Awaitable[list[Any]]:
+        return self.on_all(method, *shares, *args)
+
+    def kill(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            self._thread.submit(worker.close)
+
+    def _submit(self, work: Callable[[], Any]) -> Awaitable[Any]:
+        result = tasks.Pending[Any]()
+
+        def run() -> None:
+            try:
+                result.set_result(work())
+            except Exception as error:
+                failure = WorkerFailure(f"{self._role} rank 0: {one_line(error)}", died=self._worker is None)
+                failure.__cause__ = error
+                result.set_exception(failure)
+
+        self._thread.submit(run)
+        return result

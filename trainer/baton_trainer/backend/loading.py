@@ -1,0 +1,203 @@
+"""Building a role's model on the meta device, sharding it, and reading only this rank's slices of its weights."""
+
+import contextlib
+import copy
+import functools
+import json
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+from torch.distributed.fsdp import register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+from transformers import core_model_loading as conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from baton import models
+from baton.prompts import PromptEncoder
+from baton.types import ModelSource
+from baton_trainer.backend.model import TrainedModel, add_lora, blocks_of
+from baton_trainer.backend.parallelism import Mesh, experts_of, own_rows, parallelize
+from baton_trainer.backend.spec import BackendSpec
+
+
+def load_sharded(
+    role: str, spec: BackendSpec, prompts: PromptEncoder, dtype: torch.dtype, device: torch.device
+) -> tuple[TrainedModel, Mesh]:
+    config = spec.trainer
+    with _parameters_on_meta():
+        options = {"attn_implementation": config.attention} if config.attention else {}
+        # Eval mode throughout: dropout would make the trained policy another than the sampled one.
+        plain = (
+            models.model_class(prompts.config)
+            ._from_config(copy.deepcopy(prompts.config), dtype=dtype, **options)
+            .eval()
+        )
+        saved = _SavedWeights(prompts.source, plain)
+        # LoRA renames weights and FSDP replaces them, so each is remembered by the module that holds it.
+        holders = {name: plain.get_submodule(name.rpartition(".")[0]) for name in plain.state_dict()}
+        if role == "policy" and config.lora.rank:
+            add_lora(plain, config.lora)
+        model = TrainedModel(plain, prompts.placeholder_ids, critic=role == "critic")
+    frozen = model.parameters() if role == "reference" else model.vision_parameters() if config.freeze_vision else ()
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    if role == "policy" and config.expert_parallel > 1 and not experts_of(model):
+        raise ValueError(f"trainer.expert_parallel: model {spec.model!r} has no stacked experts to spread")
+    mesh, offload = Mesh(config, device, bool(experts_of(model))), spec.roles[role].cpu_offload
+    parallelize(model, blocks_of(plain), mesh, dtype, offload, config.gradient_checkpointing)
+    register_fsdp_forward_method(model, "with_weights")
+    _allocate(model, torch.device("cpu") if offload else device, device)
+    kept = set(model.modules())  # A critic has dropped the language model's head.
+    saved.read_into({name: getattr(at, name.rpartition(".")[2]) for name, at in holders.items() if at in kept})
+    _initialize_new_weights(model, spec.seed)
+    return model, mesh
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Unlike `torch.device("meta")`, this leaves buffers real: rotary tables are computed, and not saved."""
+    thread = threading.get_ident()  # The hook is for the whole process, and another thread may be building a model.
+
+    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta or threading.get_ident() != thread:
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
+        yield
+
+
+def _allocate(model: nn.Module, weights_device: torch.device, device: torch.device) -> None:
+    buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
+    model.to_empty(device=weights_device)
+    for module, name, buffer in buffers:
+        setattr(module, name, buffer.to(device))
+
+
+@torch.no_grad()
+def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
+    """Every rank draws the whole of each adapter, so that it is the same on any number of ranks."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        if ".lora_A." in name:
+            bound, rows = weight.shape[1] ** -0.5, own_rows(weight)  # This is peft's default distribution.
+            _local(weight).copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)[rows])
+        elif ".lora_B." in name or name.startswith("value_head."):
+            _local(weight).zero_()
+
+
+@dataclass
+class _Recipe:
+    """How saved tensors become one or more tensors in memory. Without a converter, one is only renamed."""
+
+    converter: Any
+    sources: dict[str, list[str]] = field(default_factory=dict)  # Saved names, by the pattern that matched them.
+
+    @property
+    def only_stacks(self) -> bool:
+        """Whether row i of the result is made of the i-th saved tensor of each pattern, as with experts."""
+        first, *rest = self.converter.operations
+        joins_rows = all(isinstance(each, conversion.Concatenate) and each.dim > 0 for each in rest)
+        return isinstance(first, conversion.MergeModulelist) and first.dim == 0 and joins_rows
+
+
+class _SavedWeights:
+    """A model's files, and transformers' own rules for turning their tensors into the model's."""
+
+    def __init__(self, source: ModelSource, model: Any) -> None:
+        self._name, self._model = source.name, model
+        self._files = {} if hasattr(model.config, "quantization_config") else _safetensors_files(source)
+        self._source = source
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        known, prefix = model.state_dict(), model.base_model_prefix
+        self._recipes: dict[str, _Recipe] = {}
+        for saved in sorted(self._files, key=conversion.dot_natural_key):
+            name, pattern = conversion.rename_source_key(saved, renamings, converters, prefix, known)
+            if name not in known and saved in known:
+                name, pattern = saved, None
+            if name in known:
+                recipe = self._recipes.setdefault(name, _Recipe(by_pattern.get(pattern)))
+                recipe.sources.setdefault(pattern or saved, []).append(saved)
+
+    @torch.no_grad()
+    def read_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Tied tensors may be saved under any of their names."""
+        missing = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
+        for name, part in self._parts(tensors):
+            target = _local(tensors[name])
+            if part.shape != target.shape:
+                raise ValueError(
+                    f"model {self._name!r}: the saved {name} does not have the shape that its config gives"
+                )
+            if missing.pop(id(tensors[name]), None):
+                target.copy_(part)
+        if missing:
+            raise ValueError(f"model {self._name!r}: its weights lack {min(missing.values())}")
+
+    def _parts(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's rows of each tensor."""
+        if not self._files:  # Pickled or quantized weights cannot be read in slices.
+            whole = models.load_model(self._source).state_dict()
+            yield from ((name, _rows_of(whole[name], tensor)) for name, tensor in tensors.items())
+        for name in tensors:
+            if (recipe := self._recipes.get(name)) is None:
+                continue
+            if recipe.converter is None:
+                [[saved]] = recipe.sources.values()
+                yield name, _rows_of(self._read(saved), tensors[name])
+            elif recipe.only_stacks and (rows := own_rows(tensors[name])):
+                yield from self._convert(name, recipe, lambda names: names[rows.start : rows.stop]).items()
+            else:
+                yield from (
+                    (key, _rows_of(each, tensors[key])) for key, each in self._convert(name, recipe, list).items()
+                )
+
+    def _convert(self, name: str, recipe: _Recipe, choose: Callable[[list[str]], list[str]]) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(recipe.converter)
+        for pattern, names in recipe.sources.items():
+            for saved in choose(names):
+                converter.add_tensor(name, saved, pattern, functools.partial(self._read, saved))
+        return dict(converter.convert(name, model=self._model, config=self._model.config))
+
+    def _read(self, saved: str) -> torch.Tensor:
+        """A view of the mapped file. Only the pages that are touched are read, and they are let go with the view."""
+        with safe_open(self._files[saved], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(saved)
+        return tensor
+
+
+def _safetensors_files(source: ModelSource) -> dict[str, str]:
+    """The file of each saved tensor, downloaded if need be. It is empty for a model that has no safetensors."""
+    find = functools.partial(
+        cached_file, source.name, revision=source.revision, _raise_exceptions_for_missing_entries=False
+    )
+    with models.reading(source, "weights"):
+        if single := find(SAFE_WEIGHTS_NAME):
+            with safe_open(single, "pt") as file:
+                return dict.fromkeys(file.keys(), single)
+        index = find(SAFE_WEIGHTS_INDEX_NAME)
+        names: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
+        paths = {name: cached_file(source.name, name, revision=source.revision) for name in set(names.values())}
+    return {tensor: paths[name] for tensor, name in names.items()}
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _rows_of(whole: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """The part that `target` holds on this rank. One of another shape is returned whole, for the caller to refuse."""
+    if not isinstance(target, DTensor) or whole.shape != target.shape:
+        return whole
+    rows = own_rows(target)
+    return whole[rows.start : rows.start + len(rows)]

@@ -1,0 +1,152 @@
+"""A micro-batch as the tensors of one forward pass.
+
+Every index is worked out here, on the host, so that the pass itself never waits for the device.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from baton.prompts import Expanded, PromptEncoder
+from baton_trainer.backend.attention import PackedLayout
+from baton_trainer.backend.device import to_device
+from baton_trainer.backend.model import Targets, TrainedModel
+from baton_trainer.backend.packing import TokenSequence
+from baton_trainer.types import Array, SegmentTokens, TokenBatch
+
+
+@dataclass(frozen=True)
+class Layout:
+    inputs: dict[str, Any]  # The arguments of the model's `forward`.
+    paths: list[Array]  # For each sequence, where its tokens are among all positions, flattened.
+    positions: range  # Those that this rank computes. Context ranks share them out.
+
+
+class LayoutBuilder:
+    """Lays segments out for one model on one rank."""
+
+    def __init__(
+        self, model: TrainedModel, prompts: PromptEncoder, device: torch.device, context_group: dist.ProcessGroup | None
+    ) -> None:
+        self.model, self.prompts, self.device, self.context_group = model, prompts, device, context_group
+
+    def build(self, segments: Sequence[SegmentTokens], packed: bool) -> Layout:
+        expanded: dict[tuple[bytes, ...], Expanded] = {}  # A group's images are processed once.
+        sequences, prompts = [], []
+        for each in segments:
+            key = (each.prompt_ids.tobytes(), *each.images)
+            if key not in expanded:
+                expanded[key] = self.prompts.expand(each.prompt_ids.tolist(), each.images)
+            prompts.append(expanded[key])
+            prompt_ids = np.array(expanded[key].token_ids)
+            sequences.append(TokenSequence.of(prompt_ids, each.response_ids, each.images, self.prompts.image_id))
+        return self._packed(sequences, prompts) if packed else self._in_rows(sequences, prompts)
+
+    def _packed(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> Layout:
+        shared = [0, *(later.shared_with(earlier) for earlier, later in itertools.pairwise(sequences))]
+        paths, size, with_images = [np.arange(0)], 0, []
+        for sequence, prompt, start in zip(sequences, prompts, shared, strict=True):
+            paths.append(np.concatenate([paths[-1][:start], np.arange(size, size + len(sequence) - start)]))
+            size += len(sequence) - start
+            if sequence.images and start <= sequence.image_tokens.start:
+                with_images.append(prompt)
+        rank, ranks = (self.context_group.rank(), self.context_group.size()) if self.context_group else (0, 1)
+        extra = -size % ranks  # Context ranks take equal parts, so a few tokens form one more sequence.
+        token_ids = np.concatenate([each.tokens[start:] for each, start in zip(sequences, shared, strict=True)])
+        position_ids = [
+            self._positions(sequence, prompt)[:, start:]
+            for sequence, prompt, start in zip(sequences, prompts, shared, strict=True)
+        ]
+        axes = max(map(len, position_ids))
+        joined = np.concatenate([np.broadcast_to(each, (axes, each.shape[1])) for each in position_ids], 1)
+        own = range(rank * (size + extra) // ranks, (rank + 1) * (size + extra) // ranks)
+        inputs = self._inputs(np.pad(token_ids, (0, extra))[None, own], with_images)
+        own_ids = np.pad(joined, ((0, 0), (0, extra)))[:, own]
+        inputs["position_ids"] = to_device(own_ids if axes == 1 else own_ids[:, None], self.device)
+        query_counts = [*(len(each) - start for each, start in zip(sequences, shared, strict=True)), extra]
+        inputs["packed_layout"] = PackedLayout(
+            [*paths[1:], np.arange(size, size + extra)], query_counts, self.device, self.context_group
+        )
+        return Layout(inputs, paths[1:], own)
+
+    def _in_rows(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> Layout:
+        """The model is causal, so padding on the right needs no mask."""
+        width = max(map(len, sequences))
+        token_ids = np.stack([np.pad(each.tokens, (0, width - len(each))) for each in sequences])
+        paths = [row * width + np.arange(len(each)) for row, each in enumerate(sequences)]
+        return Layout(self._inputs(token_ids, [each for each in prompts if each.images]), paths, range(token_ids.size))
+
+    def _inputs(self, token_ids: Array, with_images: list[Expanded]) -> dict[str, Any]:
+        inputs = {"input_ids": torch.from_numpy(token_ids).long()}
+        if with_images:
+            inputs |= self.prompts.image_inputs(with_images, inputs["input_ids"])
+        return {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
+
+    def _positions(self, sequence: TokenSequence, prompt: Expanded) -> Array:
+        """[axes, tokens]. Some vision models give an image's tokens a time, a row and a column."""
+        body = self.model.model.base_model
+        if not (sequence.images and hasattr(body, "get_rope_index")):
+            return np.arange(len(sequence))[None]
+        token_ids = torch.tensor([prompt.token_ids])
+        of_prompt = body.get_rope_index(token_ids, **self.prompts.image_inputs([prompt], token_ids))[0][:, 0].numpy()
+        following = of_prompt.max() + 1 + np.arange(len(sequence) - sequence.prompt_length)
+        return np.concatenate([of_prompt, np.tile(following, (len(of_prompt), 1))], 1)
+
+
+class MicroBatch:
+    def __init__(self, batch: TokenBatch, builder: LayoutBuilder, packed: bool) -> None:
+        """Tokens outside the batch's `loss_mask`, if it has one, are not scored."""
+        self.size = int(batch.offsets[-1])  # Response tokens.
+        self._batch = batch = batch if len(batch) else _filler(batch)
+        self._device, self._context_group = builder.device, builder.context_group
+        self.layout = layout = builder.build(batch.segments, packed)
+        counts = np.diff(batch.offsets)
+        # The position before a response token predicts it.
+        positions = np.concatenate([path[-count:] for path, count in zip(layout.paths, counts, strict=True)])
+        self._mask = batch.columns.get("loss_mask", np.ones(len(positions), bool))
+        scored = np.flatnonzero(
+            self._mask & (layout.positions.start <= positions) & (positions < layout.positions.stop)
+        )
+        scored = scored[positions[scored].argsort(kind="stable")]
+        token_ids = np.concatenate([each.response_ids for each in batch.segments])
+        self.targets = Targets(
+            positions[scored] - layout.positions.start, token_ids[scored], builder.model.chunk_size, self._device
+        )
+        self._scored = to_device(scored, self._device)
+        self._is_token = np.arange(counts.max()) < counts[:, None]
+        self._cells = to_device(np.flatnonzero(self._is_token), self._device)
+
+    def column(self, outputs: torch.Tensor) -> torch.Tensor:
+        """The model's outputs in the order of the batch's columns. Each context rank gets all, and its own gradient."""
+        column = outputs.new_zeros(len(self._mask)).index_copy(0, self._scored, outputs)
+        if self._context_group is None:
+            return column
+        dist.all_reduce(whole := column.detach().clone(), group=self._context_group)
+        return whole.index_copy(0, self._scored, outputs)
+
+    def padded(self, outputs: torch.Tensor) -> torch.Tensor:
+        """The model's outputs as [segments, response tokens], and 0 outside the mask."""
+        table = outputs.new_zeros(self._is_token.size).index_copy(0, self._cells, self.column(outputs))
+        return table.view(self._is_token.shape)
+
+    def padded_columns(self) -> dict[str, torch.Tensor]:
+        """The batch's columns in that shape. What lies outside the mask, a NaN for example, becomes 0."""
+        tables = {}
+        for name, column in self._batch.columns.items():
+            table = np.zeros(self._is_token.shape, column.dtype)
+            table[self._is_token] = np.where(self._mask, column, column.dtype.type(0))
+            tables[name] = to_device(table, self._device)
+        return tables
+
+
+def _filler(empty: TokenBatch) -> TokenBatch:
+    """A rank with nothing to do must still take part in the pass. Its one token is masked."""
+    token = np.zeros(1, np.int32)
+    return TokenBatch(
+        [SegmentTokens(token, token)], {name: np.zeros(1, each.dtype) for name, each in empty.columns.items()}
+    )

@@ -1,0 +1,138 @@
+"""A transformers model as the trainer runs it: it gives numbers for response tokens only, and never all logits."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from baton_trainer.backend import attention
+from baton_trainer.backend.device import to_device
+from baton_trainer.config import LoraConfig
+from baton_trainer.types import Array
+
+# Logits exist for this many (token, vocabulary entry) pairs at a time: 256 MB in float32.
+LOGITS_PER_CHUNK = 1 << 26
+
+T = TypeVar("T")
+
+
+class Targets:
+    """The tokens to score, in chunks of positions. Responses that begin alike have several at one position."""
+
+    def __init__(self, positions: Array, token_ids: Array, chunk_size: int, device: torch.device) -> None:
+        """`positions` rise, and each is the one that predicts its token."""
+        distinct, rows = np.unique(positions, return_inverse=True)
+        counts = np.bincount(rows // chunk_size, minlength=1).tolist()
+        self.chunk_size = chunk_size
+        self.positions, self.rows = to_device(distinct, device), to_device(rows, device)
+        self.rows_in_chunk = to_device(rows % chunk_size, device).split(counts)
+        self.token_ids = to_device(token_ids.astype(np.int64), device).split(counts)
+
+
+class TrainedModel(nn.Module):
+    """The FSDP root. Its parameter names are the checkpoint format."""
+
+    banned_ids: torch.Tensor
+
+    def __init__(self, model: Any, banned_ids: frozenset[int], critic: bool) -> None:
+        """`banned_ids` are never sampled, so they get no probability here either."""
+        super().__init__()
+        self.model = model.base_model if critic else model
+        self.text_config = model.config.get_text_config()
+        self.value_head = nn.Linear(self.text_config.hidden_size, 1) if critic else None
+        self.register_buffer("banned_ids", torch.tensor(sorted(banned_ids), dtype=torch.long), persistent=False)
+        self.chunk_size = max(LOGITS_PER_CHUNK // self.text_config.vocab_size, 1)
+        self.uses_own_logits = False  # The probe sets it for a model whose logits `head` does not reproduce.
+        self._own_attention = self.text_config._attn_implementation
+
+    def use_packed_attention(self, packed: bool) -> None:
+        """It holds until the next call, since recomputation in the backward pass needs the same."""
+        self.text_config._attn_implementation = attention.IMPLEMENTATION if packed else self._own_attention
+
+    def forward(
+        self, inputs: dict[str, Any], targets: Targets, temperature: float, entropy_grad: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Log-probabilities and entropies of the targets; for a critic, values and zeros."""
+        states = self.own_logits(inputs) if self.uses_own_logits else self.hidden_states(inputs)
+        states = states.index_select(0, targets.positions)
+        # Every rank must reduce the same gradients, also one whose samples have no image.
+        unused = sum(0 * each.flatten()[0] for each in self.vision_parameters() if each.requires_grad)
+        if self.value_head is not None:
+            values = self.value_head(states)[:, 0].float()[targets.rows] + unused
+            return values, torch.zeros_like(values)
+        score = functools.partial(self._score, temperature=temperature, entropy_grad=entropy_grad)
+        if len(targets.token_ids) > 1 and torch.is_grad_enabled():
+            score = functools.partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
+        chunks = zip(states.split(targets.chunk_size), targets.rows_in_chunk, targets.token_ids, strict=True)
+        log_probs, entropies = zip(*(score(*chunk) for chunk in chunks), strict=True)
+        return torch.cat(log_probs) + unused, torch.cat(entropies)
+
+    def with_weights(self, function: Callable[[], T]) -> T:
+        """FSDP gathers the root's weights around this call as around `forward`, so it may call the methods below."""
+        return function()
+
+    def hidden_states(self, inputs: dict[str, Any]) -> torch.Tensor:
+        hidden: torch.Tensor = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+        return hidden.flatten(0, 1)
+
+    def own_logits(self, inputs: dict[str, Any]) -> torch.Tensor:
+        logits: torch.Tensor = self.model(**inputs, use_cache=False).logits
+        return logits.flatten(0, 1)
+
+    def head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Logits, scaled and capped as these config keys commonly mean. The probe checks that it is so."""
+        config = self.text_config
+        logits: torch.Tensor = self.model.get_output_embeddings()(hidden).float()
+        if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:
+            logits = logits * scale
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        return logits
+
+    def vision_parameters(self) -> Iterator[nn.Parameter]:
+        base, decoder = self.model.base_model, self.model.get_decoder()
+        if hasattr(self.model.config, "vision_config"):
+            for child in base.children():
+                if child is not decoder:
+                    yield from child.parameters()
+
+    def _score(
+        self, states: torch.Tensor, rows: torch.Tensor, token_ids: torch.Tensor, temperature: float, entropy_grad: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = states.float() if self.uses_own_logits else self.head(states)
+        if temperature != 1:
+            logits = logits / temperature
+        if len(self.banned_ids):
+            logits = logits.index_fill(1, self.banned_ids, -1e9)
+        log_probs = logits.log_softmax(-1)
+        with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
+            entropy = -torch.linalg.vecdot(log_probs.exp(), log_probs)
+        return log_probs[rows, token_ids], entropy[rows]
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    """The language model's transformer blocks."""
+    stacks = [each for each in model.get_decoder().children() if isinstance(each, nn.ModuleList)]
+    return list(max(stacks, key=len, default=()))
+
+
+def add_lora(model: Any, config: LoraConfig) -> Any:
+    """Adapts the model in place, freezes the rest of it, and returns peft's config."""
+    import peft
+
+    in_blocks = {id(module) for block in blocks_of(model) for module in block.modules()}
+    linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear) and id(each) in in_blocks]
+    for target in config.targets or ():
+        if not any(name.endswith(f".{target}") for name in linear):
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+            raise ValueError(f"trainer.lora.targets: the model has no {target!r}; it has {known}")
+    chosen = [name for name in linear if not config.targets or name.endswith(tuple(f".{t}" for t in config.targets))]
+    settings = peft.LoraConfig(
+        r=config.rank, lora_alpha=config.alpha or 2 * config.rank, target_modules=chosen, task_type="CAUSAL_LM"
+    )
+    peft.inject_adapter_in_model(settings, model)
+    return settings

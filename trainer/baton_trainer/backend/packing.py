@@ -1,0 +1,193 @@
+"""Cutting a batch into micro-batches for the ranks.
+
+In a packed micro-batch the sequences are sorted, and each adds only the tokens that it does not share with the one
+before it. So a group's prompt, or the earlier turns of a conversation, are computed once however long they are.
+
+FSDP's ranks go through their micro-batches in step. Each therefore gets the same number, some perhaps empty, and
+micro-batches of about equal work are run side by side.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from baton_trainer.types import Array
+
+# Attention gathers a copy of each sequence's keys, shared or not. A micro-batch holds this many for each token of its
+# budget at most, which keeps the copies below half of a typical model's other activations.
+_KEYS_PER_TOKEN = 16
+# A sequence that is over the budget anyway may be joined by others of its group that add this share of its length.
+_GROWTH = 1 / 8
+
+Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of sequences.
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    """What the model reads of a segment: the prompt with its images expanded, and all of the response but its end."""
+
+    tokens: Array
+    prompt_length: int
+    images: tuple[bytes, ...] = ()
+    image_tokens: range = range(0)  # From the first token of the first image to the last token of the last.
+
+    @classmethod
+    def of(cls, prompt: Array, response: Array, images: tuple[bytes, ...], image_id: int | None) -> "TokenSequence":
+        marks = np.flatnonzero(prompt == image_id) if images else np.arange(0)
+        image_tokens = range(marks[0], marks[-1] + 1) if len(marks) else range(0)
+        return cls(np.concatenate([prompt, response[:-1]]), len(prompt), images, image_tokens)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def shared_with(self, other: "TokenSequence") -> int:
+        """How many tokens at the start the model computes alike for both. Images are shared all together or not."""
+        size = min(len(self), len(other))
+        differences = np.flatnonzero(self.tokens[:size] != other.tokens[:size])
+        shared = int(differences[0]) if len(differences) else size
+        if self.images and (self.images != other.images or shared < self.image_tokens.stop):
+            return min(shared, self.image_tokens.start)
+        return shared
+
+
+def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hidden_size: int) -> Plan:
+    """Micro-batches of at most `budget` distinct tokens. A group is cut only if it is too large for one."""
+    order = _sorted(sequences)
+    ordered = [sequences[index] for index in order]
+    lengths = np.array([len(each) for each in ordered])
+    shared = np.array([0, *(later.shared_with(earlier) for earlier, later in itertools.pairwise(ordered))])
+    total = int((lengths - shared).sum())
+    pieces = [
+        piece
+        for group in _groups([each.prompt_length for each in ordered], shared)
+        for piece in _cut(group, lengths, shared, budget, math.ceil(total / ranks))
+    ]
+
+    def work_of(tokens: Array) -> Array:
+        """In units of one token's matrix products. Attention costs as much at a context of six hidden sizes."""
+        return np.asarray(tokens + tokens**2 / (12 * hidden_size))
+
+    bins = _Bins(len(pieces), ranks * math.ceil(total / budget / ranks), ranks, budget)
+    own_work = work_of(lengths) - work_of(shared)
+    works = [float(own_work[piece].sum() + work_of(shared[piece.start])) for piece in pieces]
+    for number in sorted(range(len(pieces)), key=lambda number: -works[number]):
+        piece = pieces[number]
+        tokens = int((lengths[piece] - shared[piece]).sum() + shared[piece.start])
+        saved = bins.longest_prefixes(_shared_with_pieces(pieces, number, shared))
+        bins.place(number, tokens - saved, works[number] - work_of(saved), int(lengths[piece].sum()))
+    members = [[order[at] for number in held for at in pieces[number]] for held in bins.pieces()]
+    return _deal(members, bins.work.tolist(), ranks)
+
+
+def plan_rows(lengths: Sequence[int], ranks: int, budget: int) -> Plan:
+    """For a model that cannot be packed: each sequence is a row, padded to the longest of its micro-batch."""
+    limit = min(budget, math.ceil(sum(lengths) / ranks))
+    members: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if members and (len(members[-1]) + 1) * lengths[members[-1][0]] <= limit:
+            members[-1].append(index)
+        else:
+            members.append([index])
+    return _deal(members, [len(each) * lengths[each[0]] for each in members], ranks)
+
+
+def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
+    """In dictionary order, in which a sequence shares most with its neighbours. Other images sort apart."""
+    numbers: dict[tuple[bytes, ...], int] = {}
+
+    def key(index: int) -> bytes:
+        tokens, images = sequences[index].tokens, sequences[index].images
+        if images:
+            tokens = np.insert(tokens, sequences[index].image_tokens.start, ~numbers.setdefault(images, len(numbers)))
+        return tokens.astype(">i4").tobytes()
+
+    return sorted(range(len(sequences)), key=key)
+
+
+def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
+    """Runs of sorted sequences that all begin with the whole prompt of one of them."""
+    count = len(prompt_lengths)
+    joined = np.zeros(count, bool)  # Whether a sequence is in the group of the one before it.
+    for sweep in (range(count), range(count - 1, -1, -1)):
+        shortest = math.inf
+        for here, onward in itertools.pairwise(sweep):
+            shortest, border = min(shortest, prompt_lengths[here]), max(here, onward)
+            if shared[border] >= shortest:
+                joined[border] = True
+            else:
+                shortest = math.inf
+    return list(itertools.starmap(range, itertools.pairwise([*np.flatnonzero(~joined).tolist(), count])))
+
+
+def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: int) -> list[range]:
+    """Pieces that fit a micro-batch, and are no more than one rank's share of the batch."""
+    longest = int(lengths[group].max())
+    limit = max(fair_share, longest * (1 + _GROWTH))
+    limit = min(limit, budget) if longest <= budget else longest * (1 + _GROWTH)
+    starts, tokens, keys = [], math.inf, 0
+    for at in group:
+        tokens, keys = tokens + lengths[at] - shared[at], keys + lengths[at]
+        if tokens > limit or keys > _KEYS_PER_TOKEN * max(budget, longest):
+            starts.append(at)
+            tokens = keys = lengths[at]
+    return list(itertools.starmap(range, itertools.pairwise([*starts, group.stop])))
+
+
+def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> Array:
+    """The prefix that a piece has in common with each piece. Sorted sequences share the least of those between."""
+    piece, result = pieces[number], np.zeros(len(pieces), int)
+    if before := [piece.start - each.stop for each in pieces[:number]]:
+        result[:number] = np.minimum.accumulate(shared[piece.start : 0 : -1])[before]
+    if after := [each.start - piece.stop for each in pieces[number + 1 :]]:
+        result[number + 1 :] = np.minimum.accumulate(shared[piece.stop :])[after]
+    return result
+
+
+class _Bins:
+    """Micro-batches that are being filled. A piece goes to the one that then has the least work."""
+
+    def __init__(self, pieces: int, count: int, ranks: int, budget: int) -> None:
+        self._ranks, self._budget = ranks, budget
+        self._bin_of = np.full(pieces, -1)
+        self._tokens, self._keys, self.work = np.zeros((3, count + ranks))
+        self._open = count  # The last `ranks` bins are spare. They are opened when a piece fits in no other.
+
+    def longest_prefixes(self, shared_with_pieces: Array) -> Array:
+        """For each bin, how many tokens of a new piece it already holds."""
+        saved, placed = np.zeros(len(self.work), int), self._bin_of >= 0
+        np.maximum.at(saved, self._bin_of[placed], shared_with_pieces[placed])
+        return saved
+
+    def place(self, piece: int, tokens: Array, work: Array, keys: int) -> None:
+        """`tokens` and `work` are what the piece would add to each bin."""
+        has_room = (self._tokens + tokens <= self._budget) & (self._keys + keys <= _KEYS_PER_TOKEN * self._budget)
+        costs = np.where(has_room | (self._tokens == 0), self.work + work, np.inf)[: self._open]
+        chosen = int(costs.argmin()) if np.isfinite(costs).any() else self._open
+        self._bin_of[piece] = chosen
+        self._tokens[chosen] += tokens[chosen]
+        self._keys[chosen] += keys
+        self.work[chosen] += work[chosen]
+        if chosen == self._open:
+            self._open += self._ranks
+            self._tokens, self._keys, self.work = np.pad(
+                [self._tokens, self._keys, self.work], ((0, 0), (0, self._ranks))
+            )
+
+    def pieces(self) -> list[list[int]]:
+        return [np.flatnonzero(self._bin_of == number).tolist() for number in range(len(self.work))]
+
+
+def _deal(members: Sequence[list[int]], works: Sequence[float], ranks: int) -> Plan:
+    """The heaviest micro-batches run together first. In each pass the rank with the least work so far gets the most."""
+    heaviest_first = sorted((number for number, held in enumerate(members) if held), key=lambda number: -works[number])
+    plan: Plan = [[] for _ in range(ranks)]
+    loads = [0.0] * ranks
+    for start in range(0, len(heaviest_first), ranks):
+        lightest_first = sorted(range(ranks), key=loads.__getitem__)
+        for rank, number in itertools.zip_longest(lightest_first, heaviest_first[start : start + ranks]):
+            plan[rank].append([] if number is None else members[number])
+            loads[rank] += 0 if number is None else works[number]
+    return plan

@@ -1,0 +1,156 @@
+"""The mesh of a role's ranks, and the functions that spread a plain model over it.
+
+    replicate x shard   Every weight is cut over the ranks of one copy (FSDP2), and the copies replicate (HSDP).
+    context             Neighbouring ranks share the tokens of a micro-batch. They are also shard ranks.
+    expert              Neighbouring shard ranks each own some of a layer's experts, and tokens travel to them.
+
+Gradients are summed over the ranks, never averaged: the loss weights already make the mean.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._composable import checkpoint as checkpoint_in_place
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from transformers.integrations.moe import ExpertsInterface
+
+from baton_trainer.config import TrainerConfig
+
+
+class Mesh:
+    def __init__(self, config: TrainerConfig, device: torch.device, has_experts: bool) -> None:
+        """The config's sizes are the policy's. A role with other ranks takes the largest that divide its own."""
+        self.device, self.ranks = device, dist.get_world_size()
+        self.shard = math.gcd(config.shard_size or self.ranks, self.ranks)
+        self.replicate = self.ranks // self.shard
+        self.context = math.gcd(config.context_parallel, self.ranks)
+        self.expert = math.gcd(config.expert_parallel, self.shard) if has_experts else 1
+        self.weights = self._build(shard=self.shard)
+        # The shard ranks that own the same experts still cut them among themselves.
+        self.experts = self._build(shard=self.shard // self.expert, expert=self.expert) if self.expert > 1 else None
+        self.context_group: dist.ProcessGroup | None = None
+        if self.context > 1:
+            self.context_group = init_device_mesh(device.type, (self.ranks // self.context, self.context)).get_group(1)
+
+    def _build(self, **sizes: int) -> DeviceMesh:
+        if self.replicate > 1:
+            sizes = {"replicate": self.replicate} | sizes
+        return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def experts_of(model: nn.Module) -> list[Any]:
+    """The modules that hold a layer's experts as stacked weights, which transformers runs as grouped products."""
+    return [each for each in model.modules() if hasattr(each, "num_experts") and hasattr(each, "has_gate")]
+
+
+def parallelize(
+    root: nn.Module, blocks: Sequence[nn.Module], mesh: Mesh, dtype: torch.dtype, cpu_offload: bool, recompute: bool
+) -> None:
+    """Shards a model on the meta device. Trained weights become float32, and frozen ones stay in the compute dtype."""
+    for parameter in root.parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+    reduce_dtype = torch.float32 if mesh.ranks > 1 else dtype  # One rank adds nothing up, so it copies half the bytes.
+    options: dict[str, Any] = {
+        # Inputs stay as they are: rounding the rotary tables would part us from the engines.
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if cpu_offload else OffloadPolicy(),
+    }
+    for block in blocks:
+        if recompute:
+            checkpoint_in_place(block)
+        if mesh.experts is not None:
+            for experts in experts_of(block):
+                _spread_experts(experts, mesh.experts["expert"], mesh.shard)
+                fully_shard(experts, mesh=mesh.experts[tuple(mesh.experts.mesh_dim_names or ())[:-1]], **options)
+        fully_shard(block, mesh=mesh.weights, **options)
+    fully_shard(root, mesh=mesh.weights, **options)
+    for module in root.modules():
+        if isinstance(module, FSDPModule) and mesh.ranks > 1:
+            module.set_gradient_divide_factor(1)
+            module.set_force_sum_reduction_for_comms(True)
+
+
+def own_rows(tensor: torch.Tensor) -> range:
+    """The part of the first dimension that this rank holds. Experts are cut among their owners first."""
+    rows = range(len(tensor))
+    if isinstance(tensor, DTensor):
+        for axis, placement in reversed(list(enumerate(tensor.placements))):
+            if not placement.is_replicate():
+                size = math.ceil(len(rows) / tensor.device_mesh.size(axis))
+                rows = rows[size * tensor.device_mesh.get_local_rank(axis) :][:size]
+    return rows
+
+
+def all_to_all(
+    rows: torch.Tensor, group: dist.ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
+) -> torch.Tensor:
+    """Sends so many rows to each rank, by default equally many. The gradient goes back the same way."""
+    exchanged: torch.Tensor = _AllToAll.apply(rows, group, sent, received)  # type: ignore[no-untyped-call]
+    return exchanged
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, group: Any, sent: Any, received: Any) -> torch.Tensor:
+        ctx.way_back = group, received, sent
+        output = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
+        dist.all_to_all_single(output, rows.contiguous(), received, sent, group)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return all_to_all(gradient, *ctx.way_back), None, None, None
+
+
+def _spread_experts(experts: Any, owners: DeviceMesh, shard_size: int) -> None:
+    if experts.num_experts % shard_size:
+        raise ValueError(
+            f"trainer.expert_parallel: the model's {experts.num_experts} experts do not divide among {shard_size} "
+            "ranks; set trainer.shard_size to a number that divides them"
+        )
+    for name, weight in list(experts.named_parameters(recurse=False)):
+        spread = distribute_tensor(weight.detach(), owners, [Shard(0)], src_data_rank=None)
+        experts.register_parameter(name, nn.Parameter(spread, weight.requires_grad))
+    experts.forward = functools.partial(_route_to_experts, _LocalExperts(experts, owners.size()), owners.get_group())
+
+
+class _LocalExperts:
+    """A module of experts as it looks to the rank that owns some of them."""
+
+    def __init__(self, experts: Any, owners: int) -> None:
+        self._experts = experts
+        self.num_experts: int = experts.num_experts // owners
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._experts, name)
+        return value.to_local() if isinstance(value, DTensor) else value
+
+
+def _route_to_experts(
+    local: _LocalExperts,
+    group: dist.ProcessGroup,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    """Sends each token to the owners of its experts, runs those as grouped products, and weighs what comes back."""
+    choices, order = top_k_index.flatten().sort(stable=True)
+    outgoing = choices.new_zeros(group.size() * local.num_experts).scatter_add_(0, choices, torch.ones_like(choices))
+    incoming = all_to_all(outgoing, group)
+    # An uneven all-to-all needs its sizes on the host, so this is the one wait for the device in a layer.
+    sent, received = torch.stack([outgoing, incoming]).view(2, group.size(), -1).sum(2).tolist()
+    tokens = all_to_all(hidden_states[order // top_k_index.shape[1]], group, sent, received)
+    expert_ids = torch.arange(local.num_experts, device=choices.device).repeat(group.size())
+    expert_ids = expert_ids.repeat_interleave(incoming, output_size=len(tokens))
+    # One more row keeps the products, and so the gradients, defined on a rank that got no token.
+    tokens, expert_ids = nn.functional.pad(tokens, (0, 0, 0, 1)), nn.functional.pad(expert_ids, (0, 1))
+    outputs = ExpertsInterface()["grouped_mm"](local, tokens, expert_ids[:, None], tokens.new_ones(len(tokens), 1))
+    returned = all_to_all(outputs[:-1], group, received, sent)[order.argsort()]
+    return (returned.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

@@ -1,0 +1,105 @@
+"""The start-up probe: the fast paths against the model's own `forward`, on a few tokens.
+
+Each check returns why the model failed it, or None. Every rank must call it, and all get the same verdict.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import PIL.Image
+import torch
+import torch.distributed as dist
+
+from baton.errors import one_line
+from baton_trainer.backend.micro_batch import LayoutBuilder
+from baton_trainer.types import SegmentTokens
+
+_TEXT = "A runner hands the baton to the next, who carries it once around the track and then passes it on again."
+# Relative errors. Rounding alone stays well below them, and a token that sees another sample goes far above.
+_STATE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_LOGIT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.02}
+
+
+class Probe:
+    def __init__(self, builder: LayoutBuilder, dtype: torch.dtype) -> None:
+        # Each rank checks the whole of the tokens, also where context ranks will share them.
+        self._builder = LayoutBuilder(builder.model, builder.prompts, builder.device, context_group=None)
+        self._model, self._dtype = builder.model, dtype
+        self._words = np.resize(builder.prompts.tokenizer.encode(_TEXT, add_special_tokens=False), 20)
+
+    def check_head(self) -> str | None:
+        """Whether logits can be made from the hidden states, a chunk at a time."""
+
+        def compare() -> str | None:
+            self._model.use_packed_attention(False)
+            inputs = self._builder.build([SegmentTokens(self._words[:4], self._words[4:9])], packed=False).inputs
+            expected = self._model.own_logits(inputs)
+            error = _error(self._model.head(self._model.hidden_states(inputs)), expected)
+            return None if error <= _LOGIT_TOLERANCE[self._dtype] else "it scales or changes its logits in its own way"
+
+        return self._verdict(compare)
+
+    def check_packing(self, images: bool) -> str | None:
+        """Whether packed sequences get the hidden states that each gets alone."""
+        config = self._model.text_config
+        layer_types = getattr(config, "layer_types", None) or ()
+        # A few tokens would not show what these layers do over a long sequence.
+        if others := sorted(set(layer_types) - {"full_attention", "sliding_attention"}):
+            return f"it has layers of the type {others[0]}"
+
+        def compare() -> str | None:
+            segments = self._segments(images)
+            layout = self._builder.build(segments, packed=True)
+            self._model.use_packed_attention(True)
+            packed, windows = self._model.hidden_states(layout.inputs), layout.inputs["packed_layout"].windows
+            if not windows:
+                return "it has attention code of its own"
+            window = getattr(config, "sliding_window", None) or None
+            kinds = layer_types or ["sliding_attention"] * len(windows)
+            if windows != [window if kind == "sliding_attention" else None for kind in kinds]:
+                return "its attention layers do not pass on the sliding window that its config has"
+            self._model.use_packed_attention(False)
+            errors, done = [], 0
+            for segment, path in zip(segments, layout.paths, strict=True):
+                alone = self._model.hidden_states(self._builder.build([segment], packed=False).inputs)
+                own, done = np.flatnonzero(path >= done), path[-1] + 1
+                errors.append(_error(packed[path[own].tolist()], alone[own.tolist()]))
+            agrees = all(error <= _STATE_TOLERANCE[self._dtype] for error in errors)
+            return None if agrees else f"its hidden states are off by {max(errors):.2g} of their size when packed"
+
+        return self._verdict(compare)
+
+    def _segments(self, images: bool) -> Sequence[SegmentTokens]:
+        """A group of two whose responses begin alike, then a sample that shares nothing with them."""
+        words, pictures = self._words, (_picture(),) if images else ()
+        prompt = np.insert(words[:5], 1, self._builder.prompts.image_id or 0) if images else words[:5]
+        return [
+            SegmentTokens(prompt, words[5:10], pictures),
+            SegmentTokens(prompt, np.array([words[5], *words[10:14]]), pictures),
+            SegmentTokens(words[14:16], words[16:20]),
+        ]
+
+    @torch.no_grad()
+    def _verdict(self, compare: Callable[[], str | None]) -> str | None:
+        try:
+            failure = self._model.with_weights(compare)
+        except Exception as error:  # A model's code raises what it likes at an input that it does not know.
+            failure = f"it raised {one_line(error)}"
+            self._model.reset_iter_state()  # type: ignore[operator]
+        self._model.reshard()  # type: ignore[operator]
+        failures: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(failures, failure)
+        return next(filter(None, failures), None)
+
+
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The mean over tokens of the distance, relative to the expected vector's length."""
+    found, expected = found.float(), expected.float()
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)).mean())
+
+
+def _picture() -> bytes:
+    pixels = np.random.default_rng(0).integers(256, size=(112, 168, 3), dtype=np.uint8)
+    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

@@ -1,0 +1,239 @@
+"""The backend itself: it cuts each batch for the ranks of a role, calls them, and starts them again if one fails.
+
+Calls run one at a time, and to their end even if the caller leaves.
+"""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from baton import tasks
+from baton.cluster.group import WorkerFailure
+from baton.errors import BatonError, Code
+from baton.prompts import PromptEncoder
+from baton.timeouts import timeouts
+from baton.types import UpdateReport
+from baton_trainer.backend import monitoring
+from baton_trainer.backend.checkpoint import Checkpoint
+from baton_trainer.backend.launchers import Launcher
+from baton_trainer.backend.role import RoleRanks
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_SUMS = ("loss", "tokens/total", "tokens/computed")  # Every other metric of a pass is a mean over tokens.
+_POLL_SECONDS = 0.1
+
+
+class RankBackend:
+    def __init__(self, spec: BackendSpec, launch: Launcher) -> None:
+        self.spec = spec
+        self.optimizer_steps = 0
+        self.is_fresh = True  # It has the model's own weights, and no gradient.
+        self._roles: dict[str, RoleRanks] = {}
+        self._prompts: dict[str, PromptEncoder] = {}  # By model.
+        self._launch = launch
+        self._one_at_a_time = asyncio.Lock()
+        self._tokens: Counter[str] = Counter()  # By role, those in the gradient so far.
+        self._last_checkpoint: Path | None = None
+        self._last_update: UpdateReport | None = None
+        self._one_save_at_a_time = asyncio.Lock()
+        # A restart that happened outside any call. The next call raises it.
+        self._unreported: BatonError | None = None
+
+    async def start(self) -> None:
+        """From the model's own weights. Ends any earlier ranks first."""
+        self.close()
+        spec = self.spec
+        sources = {spec.model_of(role): spec.source_of(role) for role in spec.roles}
+        self._prompts = await tasks.in_daemon_thread(
+            lambda: {name: PromptEncoder(source, spec.image_options) for name, source in sources.items()}
+        )
+        self._roles = {
+            role: RoleRanks(
+                role, self._launch(role, spec), self._prompts[spec.model_of(role)], spec.trainer.micro_batch_tokens
+            )
+            for role in spec.roles
+        }
+        await tasks.all_of(each.start() for each in self._roles.values())
+        self.optimizer_steps, self._last_update = 0, None
+        self._tokens.clear()
+
+    async def start_afresh(self, spec: BackendSpec) -> None:
+        """With other settings. If it cannot run those, it goes back to the earlier ones and raises."""
+        async with self._one_at_a_time:
+            if self.is_fresh and spec == self.spec:
+                return
+            earlier, self.spec, self.is_fresh = self.spec, spec, True
+            self._last_checkpoint = self._unreported = None
+            try:
+                await self.start()
+            except (WorkerFailure, ValueError) as failure:
+                self.spec = earlier
+                await self.start()
+                raise BatonError(f"the trainer cannot run this config: {failure}", Code.REFUSED) from failure
+
+    def close(self) -> None:
+        for each in self._roles.values():
+            each.group.kill()
+
+    async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
+        adapter_off = role == "reference" and bool(self.spec.trainer.lora.rank)
+
+        async def work() -> Array:
+            ranks, column = self._roles["policy" if adapter_off else role], np.zeros(batch.offsets[-1], np.float32)
+            for segments, values in await ranks.on_shares(
+                "forward", TokenBatch(batch.segments), temperature, adapter_off
+            ):
+                column[batch.token_indices(segments)] = values
+            return column
+
+        return await self._run(work)
+
+    async def forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
+        async def work() -> Metrics:
+            self.is_fresh = False
+            sums: Counter[str] = Counter()
+            for _, part in await self._roles[loss.role].on_shares("forward_backward", batch, loss):
+                sums.update(part)
+            tokens = int(batch.columns["loss_mask"].sum())
+            self._tokens[loss.role] += tokens
+            metrics = {name: value if name in _SUMS else value / max(tokens, 1) for name, value in sums.items()}
+            return monitoring.noted(loss.role, metrics | {"tokens": tokens})
+
+        return await self._run(work)
+
+    async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
+        async def work() -> Metrics:
+            has_gradient = self._tokens.pop(role, 0) > 0
+            norm = (await self._roles[role].on_all("optim_step", learning_rate, has_gradient))[0]
+            skipped = not (math.isfinite(norm) and has_gradient)
+            if role == "policy" and not skipped:
+                self.optimizer_steps += 1
+            return monitoring.noted(role, {"grad_norm": norm, "skipped": float(skipped)})
+
+        return await self._run(work)
+
+    async def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
+        return await self._run(lambda: self._publish(global_steps, interrupt))
+
+    async def republish(self, lost_version: int) -> None:
+        """Publishes again if no replica holds our last version any more."""
+
+        async def work() -> None:
+            if (last := self._last_update) is not None and last.version <= lost_version:
+                log.warning("no replica holds version %d any more; publishing again", lost_version)
+                await self._publish(last.global_steps, "abort")
+
+        try:
+            await self._run_unasked(work)
+        except BatonError as error:
+            log.warning("could not publish again: %s", error)
+
+    async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:
+        copied = asyncio.Event()
+        written = tasks.detached(self._save(Path(folder), notes, copied))
+        await tasks.race(copied.wait(), asyncio.shield(written))
+        return written
+
+    async def load(self, folder: os.PathLike[str]) -> None:
+        await self._run(lambda: self._load(Path(folder)))
+
+    async def save_model(self, folder: os.PathLike[str]) -> None:
+        _check_written(Path(folder), await self._run(lambda: self._roles["policy"].on_all("save_model", Path(folder))))
+
+    def prompts_of(self, role: Role) -> PromptEncoder:
+        return self._prompts[self.spec.model_of(role)]
+
+    async def count_optimizer_steps(self) -> int:
+        return self.optimizer_steps
+
+    async def _publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
+        outcome: UpdateReport | BatonError = (await self._roles["policy"].on_all("publish", global_steps, interrupt))[0]
+        if isinstance(outcome, BatonError):
+            raise outcome
+        self._last_update = outcome
+        return outcome
+
+    async def _save(self, folder: Path, notes: Mapping[str, Any], copied: asyncio.Event) -> None:
+        """The ranks write on threads of their own. The checkpoint gets its name when all of them are done."""
+        writers: list[RoleRanks] = []
+
+        async def start(partial: Path) -> None:
+            for role in self.spec.trained_roles:
+                writers.append(self._roles[role])
+                await self._roles[role].on_all("start_saving", partial / role)
+
+        async def outcomes() -> list[bool | OSError]:
+            if writers[0] is not self._roles["policy"]:
+                raise BatonError(f"the trainer restarted before {folder} was written", Code.TRAINER_RESTARTED)
+            return [outcome for each in writers for outcome in await each.group.on_all("saving_outcome")]
+
+        async with self._one_save_at_a_time:
+            try:
+                with Checkpoint.writing(folder, self.spec, dict(notes)) as partial:
+                    await self._run(lambda: start(partial))
+                    copied.set()
+                    deadline = time.monotonic() + timeouts().trainer
+                    while not all(found := await self._run_unasked(outcomes)):
+                        if time.monotonic() > deadline:
+                            raise BatonError(f"{folder} was not written within {timeouts().trainer:g} s")
+                        await asyncio.sleep(_POLL_SECONDS)
+                    _check_written(folder, found)
+            except OSError as error:
+                raise BatonError(f"cannot write {folder}: {error}", Code.INVALID_REQUEST) from None
+            self._last_checkpoint = folder
+
+    async def _load(self, folder: Path) -> None:
+        self.is_fresh = False
+        self._tokens.clear()
+        steps = {role: await self._roles[role].on_all("load_state", folder / role) for role in self.spec.trained_roles}
+        self.optimizer_steps, self._last_checkpoint = steps["policy"][0], folder
+
+    async def _run(self, work: Callable[[], Awaitable[T]]) -> T:
+        async def in_turn() -> T:
+            async with self._one_at_a_time:
+                unreported, self._unreported = self._unreported, None
+                if unreported:
+                    raise unreported
+                try:
+                    return await work()
+                except WorkerFailure as failure:
+                    raise await self._restart(failure) from failure
+
+        return await tasks.uninterrupted(in_turn())
+
+    async def _run_unasked(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Work in the background. Whoever trains must hear of a restart, or would go on with older weights."""
+        async with self._one_at_a_time:
+            try:
+                return await work()
+            except WorkerFailure as failure:
+                self._unreported = await self._restart(failure)
+                raise self._unreported from failure
+
+    async def _restart(self, failure: WorkerFailure) -> BatonError:
+        """Returns the error that tells the caller."""
+        log.warning("restarting the trainer: %s", failure, exc_info=None if failure.died else failure)
+        monitoring.RESTARTS.inc()
+        checkpoint = self._last_checkpoint if self._last_checkpoint and self._last_checkpoint.is_dir() else None
+        await self.start()
+        if checkpoint:
+            await self._load(checkpoint)
+        message = f"{failure}; the trainer started again from {checkpoint or self.spec.model}"
+        return BatonError(message, Code.TRAINER_RESTARTED if failure.died else Code.INTERNAL)
+
+
+def _check_written(folder: Path, outcomes: list[Any]) -> None:
+    if failure := next((each for each in outcomes if isinstance(each, OSError)), None):
+        raise BatonError(f"cannot write {folder}: {failure}", Code.REFUSED)

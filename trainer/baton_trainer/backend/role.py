@@ -1,0 +1,101 @@
+"""The ranks of one role, as the backend sees them: how a batch is cut for them, and how the parts get there."""
+
+import asyncio
+import io
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from baton.errors import BatonError, Code
+from baton.prompts import PromptEncoder
+from baton_trainer.backend import monitoring, packing
+from baton_trainer.backend.launchers import RankGroup
+from baton_trainer.backend.worker import Capabilities
+from baton_trainer.types import SegmentTokens, TokenBatch
+
+log = logging.getLogger(__name__)
+
+# A larger batch goes to the ranks in several calls, so that it is never in Ray's object store all at once.
+_BYTES_PER_CALL = 256 << 20
+
+
+class RoleRanks:
+    def __init__(self, role: str, group: RankGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
+        self.group = group
+        self._role, self._prompts, self._budget = role, prompts, micro_batch_tokens
+        self._capabilities: dict[bool, Capabilities] = {}  # For batches with images, and without.
+        self._image_lengths: dict[tuple[int, int], int] = {}  # Tokens, by an image's width and height.
+
+    async def start(self) -> None:
+        await self.group.ready
+        await self._capabilities_for(images=False)
+
+    async def on_all(self, method: str, *args: Any) -> list[Any]:
+        with monitoring.CALLS.labels(method).time():
+            return await self.group.on_all(method, *args)
+
+    async def on_shares(self, method: str, batch: TokenBatch, *args: Any) -> list[tuple[list[int], Any]]:
+        """Gives each rank only its own micro-batches. Returns each result with the segments that it is about."""
+        images = any(segment.images for segment in batch.segments)
+        if images and self._capabilities[False].context_ranks > 1:
+            raise BatonError("trainer.context_parallel: it cannot be used with images", Code.INVALID_REQUEST)
+        able = await self._capabilities_for(images)
+        plan = await asyncio.to_thread(self._plan, batch, able)
+        results: list[tuple[list[int], Any]] = []
+        with monitoring.CALLS.labels(method).time():
+            for part in _in_calls(plan, batch, able.context_ranks):
+                shares = [[batch.select(segments) for segments in share] for share in part]
+                # Context ranks get the same micro-batches, and give the same results.
+                repeated = [share for share in shares for _ in range(able.context_ranks)]
+                answers = (await self.group.on_each(method, repeated, able.packs, *args))[:: able.context_ranks]
+                results += zip([[at for each in share for at in each] for share in part], answers, strict=True)
+        return results
+
+    async def _capabilities_for(self, images: bool) -> Capabilities:
+        if images not in self._capabilities:
+            able = self._capabilities[images] = (await self.group.on_all("capabilities", images))[0]
+            if able.obstacle:
+                log.warning(
+                    "the %s takes the plain path%s, one sample a row and no shared prefixes, because %s",
+                    *(self._role, " for images" if images else "", able.obstacle),
+                )
+        return self._capabilities[images]
+
+    def _plan(self, batch: TokenBatch, able: Capabilities) -> packing.Plan:
+        """`micro_batch_tokens` is for each rank, so context ranks have that much each."""
+        sequences = [self._sequence(segment) for segment in batch.segments]
+        ranks, budget = len(self.group) // able.context_ranks, self._budget * able.context_ranks
+        if able.packs:
+            return packing.plan_packed(sequences, ranks, budget, able.hidden_size)
+        return packing.plan_rows([len(each) for each in sequences], ranks, budget)
+
+    def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:
+        """Each placeholder is repeated to its image's length, which is all that planning needs of the image."""
+        prompt, image_id = segment.prompt_ids, self._prompts.image_id
+        if segment.images:
+            lengths, repeats = [self._image_length(image) for image in segment.images], np.ones(len(prompt), int)
+            repeats[prompt == image_id] = lengths
+            prompt = prompt.repeat(repeats)
+        return packing.TokenSequence.of(prompt, segment.response_ids, segment.images, image_id)
+
+    def _image_length(self, image: bytes) -> int:
+        size = PIL.Image.open(io.BytesIO(image)).size  # This reads only the header.
+        if size not in self._image_lengths:
+            self._image_lengths[size] = len(self._prompts.expand([self._prompts.image_id or 0], [image]).token_ids)
+        return self._image_lengths[size]
+
+
+def _in_calls(plan: packing.Plan, batch: TokenBatch, copies: int) -> Iterator[packing.Plan]:
+    """Runs of whole passes, so that every rank has as many micro-batches in each call."""
+    token_bytes = 4 + sum(column.itemsize for column in batch.columns.values())
+    start = size = 0
+    for end, together in enumerate(zip(*plan, strict=True), 1):
+        segments = [batch.segments[index] for micro_batch in together for index in micro_batch]
+        size += sum(each.prompt_ids.nbytes + token_bytes * len(each.response_ids) for each in segments)
+        size += sum(map(len, {image for each in segments for image in each.images}))
+        if size * copies >= _BYTES_PER_CALL or end == len(plan[0]):
+            yield [share[start:end] for share in plan]
+            start, size = end, 0

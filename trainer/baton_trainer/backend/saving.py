@@ -1,0 +1,131 @@
+"""Weights on disk: a model for `from_pretrained`, and training state that any number of ranks can read."""
+
+import contextlib
+import functools
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from safetensors.torch import save_file
+from transformers.dynamic_module_utils import custom_object_save
+
+from baton import models
+from baton.errors import one_line
+from baton.prompts import PromptEncoder
+from baton.timeouts import timeouts
+from baton.types import ModelSource
+from baton.weights.saved_names import SavedNames
+
+_SHARD_BYTES = 4 << 30
+
+Parameters = Mapping[str, torch.Tensor]
+
+
+def save_model(
+    tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, base_model: ModelSource, dtype: torch.dtype
+) -> None:
+    """Holds one file's worth of tensors at a time. Config, code, tokenizer and templates are the base model's."""
+    prompts = PromptEncoder(base_model)
+    layout = SavedNames(prompts.config).layout(dtype)
+    folder.mkdir(parents=True, exist_ok=True)
+    files: dict[str, str] = {}
+    shard: dict[str, torch.Tensor] = {}
+    size = 0
+
+    def write_shard() -> None:
+        file = (
+            "model.safetensors" if layout.nbytes <= _SHARD_BYTES else f"model-{len(set(files.values())):05}.safetensors"
+        )
+        save_file(shard, folder / file, {"format": "pt"})
+        files.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    for name, tensor in tensors:
+        spec = layout.specs[layout.index[name]]
+        if shard and size + spec.nbytes > _SHARD_BYTES:
+            write_shard()
+            size = 0
+        shard[spec.name] = tensor.to("cpu", spec.dtype, copy=True).contiguous()
+        size += spec.nbytes
+    write_shard()
+    if layout.nbytes > _SHARD_BYTES:
+        index = {"metadata": {"total_size": sum(spec.nbytes for spec in layout.specs)}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    for config in (prompts.config, *(getattr(prompts.config, name) for name in prompts.config.sub_configs)):
+        config.dtype = dtype
+    if (model_class := models.model_class(prompts.config)).is_remote_code():
+        custom_object_save(model_class, folder)
+    prompts.config.save_pretrained(folder)
+    (prompts.processor or prompts.tokenizer).save_pretrained(folder)
+    with contextlib.suppress(OSError, ValueError):  # It has none, or one that transformers will not write.
+        transformers.GenerationConfig.from_pretrained(base_model.name, revision=base_model.revision).save_pretrained(
+            folder
+        )
+
+
+def start_saving_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder: Path) -> Future[Any]:
+    """Copies this rank's state to host memory, and returns while a thread writes the copy."""
+    written = dcp.async_save(_state(parameters, optimizer), checkpoint_id=folder, process_group=_saving_group())
+    assert isinstance(written, Future)
+    return written
+
+
+def failure_of(saving: Future[Any]) -> OSError | None:
+    """A full disk is returned, not raised: it leaves the ranks in step."""
+    if (error := saving.exception()) is None:
+        return None
+    return OSError(_first_cause(error) if isinstance(error, dcp.CheckpointException) else one_line(error))
+
+
+def load_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder: Path) -> int:
+    """Returns how many steps the optimizer had taken."""
+    state = _state(parameters, optimizer)
+    _load(state, folder)
+    return max(int(each["step"]) for each in state["optimizer"].values())
+
+
+def load_weights(parameters: Parameters, folder: Path) -> None:
+    """Into plain tensors, in one process. Those that the checkpoint does not hold were not trained."""
+    saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    trained = {name: each.detach() for name, each in parameters.items() if f"weights.{name}" in saved}
+    if len(trained) != sum(key.startswith("weights.") for key in saved):
+        raise ValueError(f"{folder} holds weights that the model does not have")
+    with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+        _load({"weights": trained}, folder)
+
+
+def _state(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    for parameter in parameters.values():
+        if not optimizer.state[parameter]:  # AdamW makes these at its first step, but we may come earlier.
+            step = torch.zeros((), device=parameter.device)
+            zeros = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[parameter].update(step=step, **zeros)
+    return {
+        "weights": {name: each.detach() for name, each in parameters.items()},
+        "optimizer": {name: optimizer.state[each] for name, each in parameters.items()},
+    }
+
+
+def _load(state: dict[str, Any], folder: Path) -> None:
+    try:
+        dcp.load(state, checkpoint_id=folder)
+    except dcp.CheckpointException as error:
+        raise ValueError(f"cannot load {folder}: {_first_cause(error)}") from None
+
+
+def _first_cause(error: Any) -> str:
+    return str(next(iter(error.failures.values()))[0])
+
+
+@functools.cache
+def _saving_group() -> Any:
+    """The writing threads talk to each other while the ranks train, so they need a group of their own."""
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeouts().trainer))

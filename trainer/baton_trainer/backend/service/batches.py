@@ -1,0 +1,101 @@
+"""A caller's samples as a `TokenBatch`. Each is checked as it comes, and an error names the sample."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from baton import models
+from baton.errors import BatonError, Code
+from baton.limits import limits
+from baton.prompts import PromptEncoder
+from baton.v1 import trainer_pb2
+from baton_trainer.algorithms import objectives
+from baton_trainer.backend.service.checks import invalid, refusing
+from baton_trainer.types import Array, Loss, SegmentTokens, TokenBatch
+
+_FIELDS = (
+    *("log_probs", "advantages", "loss_mask", "anchor_log_probs", "reference_log_probs"),
+    *("values", "returns", "loss_weights"),
+)
+
+
+class BatchReader:
+    def __init__(self, prompts: PromptEncoder, max_model_len: int | None) -> None:
+        self._prompts = prompts
+        self._vocab_size = prompts.config.get_text_config().vocab_size
+        # The replicas may serve more than the config states, and whatever they made must be trainable.
+        self._context = (stated := models.context_length(prompts.config)) and max(stated, max_model_len or 0)
+        self._segments: list[SegmentTokens] = []
+        self._columns: list[dict[str, Array]] = []
+        self._images: list[bytes] = []
+        self._prompt_lengths: dict[tuple[bytes, ...], int] = {}
+        self._bytes = 0
+
+    def add_part(self, part: trainer_pb2.BatchPart) -> None:
+        self._bytes += part.ByteSize()
+        if self._bytes > limits().batch_megabytes * 2**20:
+            message = f"the batch is over the limit of {limits().batch_megabytes:g} MB (BATON_MAX_BATCH_MEGABYTES)"
+            raise BatonError(message, Code.TOO_LARGE)
+        self._images += part.images
+        self.add(part.samples)
+
+    def add(self, samples: Iterable[trainer_pb2.Sample]) -> None:
+        for sample in samples:
+            with refusing(f"sample {len(self._segments)}: "):
+                self._columns.append(_columns_of(sample))
+                self._segments.append(self._segment_of(sample))
+
+    def to_score(self) -> TokenBatch:
+        if not self._segments:
+            raise invalid("samples: there are none")
+        return TokenBatch.of(self._segments)
+
+    def to_train(self, loss: Loss) -> TokenBatch:
+        """What one sample has, all must have; only a mask can be left out. Each sample is a trajectory."""
+        batch, names = self.to_score(), dict.fromkeys(objectives.required_columns(loss))
+        for segment, own in zip(self._segments, self._columns, strict=True):
+            own["loss_mask"] = own["loss_mask"] != 0 if "loss_mask" in own else np.ones(len(segment.response_ids), bool)
+            names |= dict.fromkeys(own)
+        for index, (segment, own) in enumerate(zip(self._segments, self._columns, strict=True)):
+            if lacking := [name for name in names if name not in own]:
+                raise invalid(
+                    f"sample {index}: {lacking[0]} has 0 values for {len(segment.response_ids)} response tokens"
+                )
+        batch = batch.with_columns(**{name: np.concatenate([own[name] for own in self._columns]) for name in names})
+        if "loss_weights" in names:
+            return batch
+        return batch.with_columns(
+            loss_weights=objectives.loss_weights(batch, np.arange(len(batch)), loss.config.average)
+        )
+
+    def _segment_of(self, sample: trainer_pb2.Sample) -> SegmentTokens:
+        if not sample.prompt_ids or not sample.response_ids:
+            raise ValueError("it needs both prompt_ids and response_ids")
+        if any(index >= len(self._images) for index in sample.image_indices):
+            raise ValueError(f"it names image {max(sample.image_indices)}, but {len(self._images)} have been sent")
+        prompt, response = np.array(sample.prompt_ids[:]), np.array(sample.response_ids[:])
+        if (largest := max(prompt.max(), response.max())) >= self._vocab_size:
+            raise ValueError(f"token id {largest} is outside the vocabulary of {self._vocab_size}")
+        if np.isin(response, list(self._prompts.placeholder_ids)).any():
+            raise ValueError("its response holds an image placeholder")
+        images = (*sample.images, *(self._images[index] for index in sample.image_indices))
+        segment = SegmentTokens(prompt.astype(np.int32), response.astype(np.int32), images)
+        if (key := (segment.prompt_ids.tobytes(), *images)) not in self._prompt_lengths:
+            self._prompt_lengths[key] = len(self._prompts.expand(prompt.tolist(), images).token_ids)
+        if self._context and (length := self._prompt_lengths[key] + len(response)) > self._context:
+            raise ValueError(f"its {length} tokens exceed the context of {self._context}")
+        return segment
+
+
+def _columns_of(sample: trainer_pb2.Sample) -> dict[str, Array]:
+    columns = {name: np.array(values[:], np.float32) for name in _FIELDS if (values := getattr(sample, name))}
+    columns |= {name: np.frombuffer(data, "<f4") for name, data in sample.columns.items()}
+    for name, column in columns.items():
+        if len(column) != len(sample.response_ids):
+            raise ValueError(f"{name} has {len(column)} values for {len(sample.response_ids)} response tokens")
+    return columns
+
+
+def rows_of(batch: TokenBatch, column: Array, segments: Sequence[int]) -> trainer_pb2.PerToken:
+    rows = [column[batch.offsets[index] : batch.offsets[index + 1]].tolist() for index in segments]
+    return trainer_pb2.PerToken(rows=[trainer_pb2.PerToken.Row(values=row) for row in rows])

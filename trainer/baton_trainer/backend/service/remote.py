@@ -1,0 +1,98 @@
+"""The trainer of a running fleet as a run's backend."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+from pydantic import TypeAdapter
+
+from baton import TrainerClient, UpdateReport, tasks
+from baton.clients.trainer import Fields, TrainerConnection
+from baton.errors import BatonError, Code
+from baton.timeouts import timeouts
+from baton.v1 import trainer_pb2
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
+
+
+class RemoteBackend:
+    def __init__(self, address: str) -> None:
+        self._client, self._trainer = TrainerClient(address), TrainerConnection(address)
+
+    async def aclose(self) -> None:
+        await self._client.close()
+        await self._trainer.close()
+
+    @contextlib.asynccontextmanager
+    async def claimed(self, spec: BackendSpec, shared_file: Path) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        """Yields a watch that raises if the trainer goes away: one that came back would have the wrong weights."""
+        settings = TypeAdapter(BackendSpec).dump_json(spec).decode()
+
+        async def until_it_ends() -> None:
+            with contextlib.suppress(grpc.RpcError):
+                await call.read()
+
+        async def watch() -> None:
+            await asyncio.shield(held)  # Cancelling the read would end the claim, while the run still saves.
+            raise BatonError("the fleet's trainer went away; with the same run_dir, the run resumes")
+
+        try:
+            async with self._trainer.connected():
+                call = self._trainer.stub.Claim(
+                    trainer_pb2.ClaimRequest(settings_json=settings, shared_file=str(shared_file))
+                )
+                await asyncio.wait_for(call.read(), timeouts().startup)
+        except TimeoutError:
+            raise BatonError(f"the trainer was not ready within {timeouts().startup:g} s", Code.UNREACHABLE) from None
+        async with tasks.background(until_it_ends()) as held:
+            yield watch
+
+    async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
+        rows = await self._trainer.forward(_samples(TokenBatch(batch.segments)), role, temperature)
+        return np.concatenate([np.array(row[:], np.float32) for row in rows])
+
+    async def forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
+        settings = {name: value for name, value in vars(loss).items() if name != "config"}
+        return await self._trainer.forward_backward(_samples(batch), loss.config.model_dump(), **settings)
+
+    async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
+        return await self._client.optim_step(learning_rate, role=role)
+
+    async def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
+        return await self._client.update_weights(global_steps, interrupt)
+
+    async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:
+        request = trainer_pb2.SaveCheckpointRequest(path=os.fspath(folder), notes=json.dumps(notes))
+        call = self._trainer.stub.StartCheckpoint(request, timeout=2 * timeouts().trainer)
+
+        async def next_message() -> None:
+            async with self._trainer.connected():
+                await call.read()
+
+        await next_message()
+        return tasks.detached(next_message())
+
+    async def load(self, folder: os.PathLike[str]) -> None:
+        await self._client.load_checkpoint(folder)
+
+    async def save_model(self, folder: os.PathLike[str]) -> None:
+        await self._client.save_model(folder)
+
+    async def count_optimizer_steps(self) -> int:
+        return int((await self._client.describe())["optimizer_steps"])
+
+
+def _samples(batch: TokenBatch) -> Iterator[Fields]:
+    for segment, start, end in zip(batch.segments, batch.offsets, batch.offsets[1:], strict=False):
+        yield {
+            "prompt_ids": segment.prompt_ids.tolist(),
+            "response_ids": segment.response_ids.tolist(),
+            "images": segment.images,
+            "columns": {name: column[start:end].astype("<f4").tobytes() for name, column in batch.columns.items()},
+        }

@@ -1,0 +1,228 @@
+"""The Trainer gRPC service: a thin front that checks each call and hands it to the backend."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from prometheus_client import Metric
+
+from baton import rpc, tasks, wire
+from baton.clients.coordinator import watch_fleet
+from baton.errors import BatonError, Code
+from baton.serving.metrics import gauge
+from baton.timeouts import timeouts
+from baton.types import Interrupt
+from baton.v1 import common_pb2, coordinator_pb2, trainer_pb2
+from baton_trainer.backend.checkpoint import Checkpoint
+from baton_trainer.backend.ranks import RankBackend
+from baton_trainer.backend.service import checks
+from baton_trainer.backend.service.batches import BatchReader, rows_of
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
+
+T = TypeVar("T")
+
+_ROWS_PER_MESSAGE = 64
+
+
+class TrainerService:
+    def __init__(self, backend: RankBackend, claimed: bool) -> None:
+        """A backend is `claimed` from the start if a run in this process calls it directly."""
+        self._backend = backend
+        self._claimed = claimed
+        self._own_spec = backend.spec  # A claim is checked against this, not against the claim before it.
+        self._has_unsaved_steps = False  # They were taken outside any claim, so a claim must not discard them.
+        self._one_at_a_time = asyncio.Lock()
+
+    @property
+    def _spec(self) -> BackendSpec:
+        return self._backend.spec
+
+    async def Forward(self, requests: AsyncIterator[trainer_pb2.ForwardRequest], context: rpc.Context) -> None:
+        async with rpc.answering(context):
+            first = await _next_part(requests)
+            role = checks.checked_role(first.role, self._spec, trained=False)
+            batch = (await self._read_parts(role, first, requests)).to_score()
+            column = await self._forward(batch, role, checks.checked_number(first, "temperature", 1.0, positive=True))
+            for start in range(0, len(batch), _ROWS_PER_MESSAGE):
+                await context.write(rows_of(batch, column, range(len(batch))[start : start + _ROWS_PER_MESSAGE]))
+
+    @rpc.unary
+    async def ForwardBackward(self, requests: AsyncIterator[trainer_pb2.ForwardBackwardRequest]) -> trainer_pb2.Metrics:
+        first = await _next_part(requests)
+        loss = self._loss_of(first, checks.checked_role(first.role, self._spec, trained=True))
+        rate = self._rate_of(first.then_step, loss.role) if first.HasField("then_step") else None
+        return await self._train(await self._read_parts(loss.role, first, requests), loss, rate)
+
+    @rpc.unary
+    async def OptimStep(self, request: trainer_pb2.OptimStepRequest) -> trainer_pb2.Metrics:
+        role = checks.checked_role(request.role, self._spec, trained=True)
+        rate, by_user = self._rate_of(request, role), not self._claimed
+        return trainer_pb2.Metrics(metrics=await self._in_turn(lambda: self._step(rate, role, by_user)))
+
+    @rpc.unary
+    async def TrainStep(self, request: trainer_pb2.TrainStepRequest) -> trainer_pb2.Metrics:
+        loss, rate = self._loss_of(request, "policy"), self._rate_of(request, "policy")
+        return await self._train(await self._read("policy", request), loss, rate)
+
+    @rpc.unary
+    async def TrainCritic(self, request: trainer_pb2.TrainCriticRequest) -> trainer_pb2.Metrics:
+        role = checks.checked_role("critic", self._spec, trained=True)
+        loss = Loss(checks.checked_loss(request.loss, self._spec.loss), role)
+        return await self._train(await self._read(role, request), loss, self._rate_of(request, role))
+
+    @rpc.unary
+    async def ComputeLogProbs(self, request: trainer_pb2.ComputeLogProbsRequest) -> trainer_pb2.PerToken:
+        temperature = checks.checked_number(request, "temperature", 1.0, positive=True)
+        return await self._score("reference" if request.reference else "policy", request, temperature)
+
+    @rpc.unary
+    async def ComputeValues(self, request: trainer_pb2.ComputeValuesRequest) -> trainer_pb2.PerToken:
+        return await self._score("critic", request, 1.0)
+
+    @rpc.unary
+    async def UpdateWeights(self, request: trainer_pb2.UpdateWeightsRequest) -> common_pb2.UpdateReport:
+        interrupt = Interrupt.parse(request.interrupt)
+        report = await self._in_turn(lambda: self._backend.publish(wire.label_of(request), interrupt.value))
+        return common_pb2.UpdateReport(**dataclasses.asdict(report))
+
+    @rpc.unary
+    async def SaveModel(self, request: trainer_pb2.Folder) -> common_pb2.Empty:
+        await self._in_turn(lambda: self._backend.save_model(checks.new_folder(request.path)))
+        self._has_unsaved_steps = False
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def SaveCheckpoint(self, request: trainer_pb2.SaveCheckpointRequest) -> common_pb2.Empty:
+        async def save() -> None:
+            await (await self._start_saving(request))
+            self._has_unsaved_steps = False
+
+        await self._in_turn(save)
+        return common_pb2.Empty()
+
+    async def StartCheckpoint(self, request: trainer_pb2.SaveCheckpointRequest, context: rpc.Context) -> None:
+        async with rpc.answering(context):
+            written = await self._in_turn(lambda: self._start_saving(request))
+            await context.write(common_pb2.Empty())
+            await asyncio.shield(written)
+
+    @rpc.unary
+    async def LoadCheckpoint(self, request: trainer_pb2.Folder) -> common_pb2.Empty:
+        with checks.refusing():
+            checkpoint = Checkpoint.read(Path(request.path))
+            checkpoint.require_fit(self._spec)
+        await self._in_turn(lambda: self._backend.load(checkpoint.folder))
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def Describe(self, _: common_pb2.Empty) -> trainer_pb2.TrainerInfo:
+        return trainer_pb2.TrainerInfo(
+            model=self._spec.model,
+            ranks=self._spec.trainer.ranks,
+            optimizer_steps=self._backend.optimizer_steps,
+            roles=self._spec.role_names,
+            lora_rank=self._spec.trainer.lora.rank,
+        )
+
+    async def Claim(self, request: trainer_pb2.ClaimRequest, context: rpc.Context) -> None:
+        async def start_afresh() -> None:
+            if self._has_unsaved_steps:
+                message = "the fleet's trainer has steps that are not saved; save them, or restart it"
+                raise BatonError(message, Code.REFUSED)
+            await self._backend.start_afresh(spec)
+
+        async with rpc.answering(context):
+            spec = checks.checked_claim(request, self._own_spec)
+            if self._claimed:
+                raise BatonError("busy: another run is using the fleet's trainer", Code.BUSY)
+            self._claimed = True
+            try:
+                await self._in_turn(start_afresh)
+                await context.write(await self.Describe(common_pb2.Empty(), context))
+                await asyncio.Event().wait()  # The run hangs up; keep-alives find one that is frozen.
+            finally:
+                self._claimed = False
+
+    def gauges(self) -> list[Metric]:
+        return [gauge("baton_trainer_optimizer_steps", "The policy's.", self._backend.optimizer_steps)]
+
+    async def republish_when_needed(self, coordinator: str, own_address: str) -> None:
+        """Registers with the coordinator, and publishes again when no replica holds our weights any more."""
+        mending: asyncio.Task[None] | None = None
+        async for fleet in watch_fleet(coordinator, coordinator_pb2.WatchRequest.TRAINER, own_address):
+            takers = any(replica.state == "catching_up" for replica in fleet.replicas)
+            if fleet.needs_publish and takers and (mending is None or mending.done()):
+                mending = asyncio.create_task(self._backend.republish(fleet.version))
+
+    def _loss_of(self, request: trainer_pb2.TrainStepRequest | trainer_pb2.ForwardBackwardRequest, role: Role) -> Loss:
+        return Loss(
+            checks.checked_loss(request.loss, self._spec.loss),
+            role,
+            checks.checked_number(request, "temperature", 1.0, positive=True),
+            checks.checked_number(request, "kl_coefficient", 0.0),
+            checks.checked_estimator(request.kl_estimator),
+        )
+
+    def _rate_of(self, request: Any, role: Role) -> float:
+        return checks.checked_number(request, "learning_rate", self._spec.optimizer_of(role).learning_rate)
+
+    def _reader(self, role: Role) -> BatchReader:
+        max_model_len = self._spec.max_model_len if self._spec.model_of(role) == self._spec.model else None
+        return BatchReader(self._backend.prompts_of(role), max_model_len)
+
+    async def _read(self, role: Role, request: Any) -> BatchReader:
+        reader = self._reader(role)
+        await asyncio.to_thread(reader.add, request.samples)
+        return reader
+
+    async def _read_parts(self, role: Role, request: Any, requests: AsyncIterator[Any]) -> BatchReader:
+        reader = self._reader(role)
+        while True:
+            await asyncio.to_thread(reader.add_part, request.part)
+            if request.part.last:
+                return reader
+            request = await _next_part(requests)
+
+    async def _forward(self, batch: TokenBatch, role: Role, temperature: float) -> Array:
+        return await self._in_turn(lambda: self._backend.forward(batch, role, temperature))
+
+    async def _score(self, name: str, request: Any, temperature: float) -> trainer_pb2.PerToken:
+        role = checks.checked_role(name, self._spec, trained=False)
+        batch = (await self._read(role, request)).to_score()
+        return rows_of(batch, await self._forward(batch, role, temperature), range(len(batch)))
+
+    async def _train(self, reader: BatchReader, loss: Loss, learning_rate: float | None) -> trainer_pb2.Metrics:
+        """Without a rate, the gradient is kept for a later `OptimStep`."""
+        batch, by_user = await asyncio.to_thread(reader.to_train, loss), not self._claimed
+
+        async def train() -> Metrics:
+            metrics = await self._backend.forward_backward(batch, loss)
+            return metrics if learning_rate is None else metrics | await self._step(learning_rate, loss.role, by_user)
+
+        return trainer_pb2.Metrics(metrics=await self._in_turn(train))
+
+    async def _step(self, learning_rate: float, role: Role, by_user: bool) -> Metrics:
+        self._has_unsaved_steps |= by_user
+        return await self._backend.optim_step(learning_rate, role)
+
+    async def _start_saving(self, request: trainer_pb2.SaveCheckpointRequest) -> Awaitable[None]:
+        return await self._backend.save(checks.new_folder(request.path), checks.checked_notes(request.notes))
+
+    async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
+        """A call of two verbs must run as one, and to its end even if the caller leaves."""
+
+        async def locked() -> T:
+            async with self._one_at_a_time:
+                return await work()
+
+        return await tasks.uninterrupted(locked())
+
+
+async def _next_part(requests: AsyncIterator[T]) -> T:
+    try:
+        return await asyncio.wait_for(anext(requests), timeouts().update_idle)
+    except (StopAsyncIteration, TimeoutError):
+        raise checks.invalid("the batch ended or stalled before its last part") from None

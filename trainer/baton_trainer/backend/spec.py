@@ -1,0 +1,72 @@
+"""What a backend is started with. It is also the message with which a run claims a fleet's trainer."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from baton.types import ModelSource
+from baton_trainer.config import LossConfig, OptimizerConfig, RoleConfig, TrainerConfig, TrainingConfig, UpdateConfig
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    model: str
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    update: UpdateConfig = field(default_factory=UpdateConfig)
+    image_options: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    needs_reference: bool = False
+    needs_critic: bool = False
+    revision: str | None = None
+    trust_remote_code: bool = False
+    # The replicas' changes to the model's config, such as a longer context. The trainer must run the same model.
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+    max_model_len: int | None = None
+
+    @classmethod
+    def of(cls, config: TrainingConfig, max_model_len: int | None, config_overrides: dict[str, Any]) -> Self:
+        return cls(
+            model=config.model,
+            trainer=config.trainer,
+            optimizer=config.optimizer,
+            loss=config.loss,
+            update=config.update,
+            image_options=config.image_options,
+            seed=config.seed,
+            needs_reference=config.kl.coefficient > 0,
+            needs_critic=config.advantage.function == "gae",
+            revision=config.revision,
+            trust_remote_code=config.trust_remote_code,
+            config_overrides=config_overrides,
+            max_model_len=max_model_len,
+        )
+
+    @property
+    def roles(self) -> dict[str, RoleConfig]:
+        """The roles with workers of their own. Under LoRA, the reference is the policy with its adapter off."""
+        roles = {"policy": RoleConfig(ranks=self.trainer.ranks or None, cpu_offload=self.trainer.cpu_offload)}
+        if self.needs_reference and not self.trainer.lora.rank:
+            roles["reference"] = self.trainer.reference
+        if self.needs_critic:
+            roles["critic"] = self.trainer.critic
+        return roles
+
+    @property
+    def role_names(self) -> list[str]:
+        return ["policy"] + ["reference"] * self.needs_reference + ["critic"] * self.needs_critic
+
+    @property
+    def trained_roles(self) -> list[str]:
+        return [role for role in self.roles if role != "reference"]
+
+    def model_of(self, role: str) -> str:
+        return (self.trainer.critic.model if role == "critic" else None) or self.model
+
+    def source_of(self, role: str) -> ModelSource:
+        if self.model_of(role) != self.model:
+            return ModelSource(self.model_of(role), trust_remote_code=self.trust_remote_code)
+        return ModelSource(self.model, self.revision, self.trust_remote_code, self.config_overrides)
+
+    def optimizer_of(self, role: str) -> OptimizerConfig:
+        return self.trainer.critic.optimizer if role == "critic" else self.optimizer

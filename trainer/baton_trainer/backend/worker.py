@@ -1,0 +1,175 @@
+"""One rank of one role. All ranks of the role call each method together, unless it says otherwise."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from baton import models
+from baton.errors import BatonError
+from baton.prompts import PromptEncoder
+from baton.types import UpdateReport
+from baton.weights.publisher import WeightPublisher
+from baton.weights.sources import TensorReader
+from baton_trainer.algorithms import objectives
+from baton_trainer.algorithms.losses import policy_loss
+from baton_trainer.backend import saving
+from baton_trainer.backend.device import own_device
+from baton_trainer.backend.loading import load_sharded
+from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch
+from baton_trainer.backend.probe import Probe
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.types import Array, Loss, Metrics, TokenBatch
+
+Share = Sequence[TokenBatch]  # A rank's micro-batches.
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the caller must know of a role to cut batches for it."""
+
+    context_ranks: int
+    hidden_size: int
+    packs: bool
+    # If the probe is why it does not pack, what the probe found.
+    obstacle: str | None = None
+
+
+class RankWorker:
+    def __init__(self, role: str, spec: BackendSpec, coordinator: str) -> None:
+        self._role, self._spec, self._device = role, spec, own_device()
+        prompts = PromptEncoder(spec.source_of(role), spec.image_options)
+        self._dtype = models.compute_dtype(spec.trainer.dtype, prompts.config)
+        if role == "policy":
+            policy_loss(spec.loss.function)
+        self.model: Any
+        self.model, self._mesh = load_sharded(role, spec, prompts, self._dtype, self._device)
+        self._builder = LayoutBuilder(self.model, prompts, self._device, self._mesh.context_group)
+        self._probe = Probe(self._builder, self._dtype)
+        self._head_obstacle = None if role == "critic" else self._probe.check_head()
+        self.model.uses_own_logits = self._head_obstacle is not None
+        self._trained: dict[str, Any] = {
+            name: each for name, each in self.model.named_parameters() if each.requires_grad
+        }
+        if self._trained:
+            settings, by_mesh = spec.optimizer_of(role), dict[Any, list[Any]]()
+            for each in self._trained.values():  # One fused call cannot take the experts' mesh with the other.
+                by_mesh.setdefault(each.device_mesh, []).append(each)
+            groups = [{"params": each} for each in by_mesh.values()]
+            self._optimizer = torch.optim.AdamW(
+                groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+            )
+        update = spec.update
+        self._publisher = WeightPublisher(coordinator, update.transport, update.bucket_megabytes, update.delta)
+        self._saving: Future[Any] | None = None
+
+    def capabilities(self, images: bool) -> Capabilities:
+        """For batches with images or without. Some vision models can be packed only without."""
+        context, hidden_size = self._mesh.context, self.model.text_config.hidden_size
+        if self._spec.trainer.packing is False:
+            return Capabilities(context, hidden_size, packs=False)
+        obstacle = self._head_obstacle or self._probe.check_packing(images)
+        if obstacle and context > 1:
+            raise ValueError(f"trainer.context_parallel: it needs a model that can be packed, but {obstacle}")
+        return Capabilities(context, hidden_size, obstacle is None, obstacle)
+
+    @torch.no_grad()
+    def forward(self, share: Share, packed: bool, temperature: float, adapter_off: bool) -> Array:
+        """Log-probabilities, or a critic's values, for the response tokens of one micro-batch after another."""
+        self.model.use_packed_attention(packed)
+        columns = []
+        with self._without_adapter() if adapter_off else contextlib.nullcontext():
+            for part in share:
+                batch = MicroBatch(part, self._builder, packed)
+                outputs, _ = self.model(batch.layout.inputs, batch.targets, temperature, False)
+                columns.append(batch.column(outputs)[: batch.size])
+        self.model.reshard()
+        return np.asarray(torch.cat(columns).cpu())
+
+    def forward_backward(self, share: Share, packed: bool, loss: Loss) -> Metrics:
+        """Adds to the gradient. Returns this rank's part of the loss, and each other metric summed over its tokens."""
+        self.model.use_packed_attention(packed)
+        sums: list[torch.Tensor] = []
+        counts = {"tokens/total": 0, "tokens/computed": 0}
+        for number, part in enumerate(share, 1):
+            self.model.set_requires_all_reduce(number == len(share))  # Sharded copies add up once, at the end.
+            batch = MicroBatch(part, self._builder, packed)
+            columns = batch.padded_columns()
+            outputs = self.model(batch.layout.inputs, batch.targets, loss.temperature, bool(loss.config.entropy_bonus))
+            terms = dict(objectives.per_token(loss, batch.padded(outputs[0]), batch.padded(outputs[1]), columns))
+            terms["loss"] = terms["loss"] * columns["loss_weights"]
+            totals = {name: term.where(columns["loss_mask"], 0).sum() for name, term in terms.items()}
+            totals["loss"].backward()
+            sums.append(torch.stack(list(totals.values())).detach())
+            if len(part):
+                counts["tokens/total"] += sum(len(path) + 1 for path in batch.layout.paths)
+                counts["tokens/computed"] += len(batch.layout.positions) * self._mesh.context
+        return dict(zip(totals, torch.stack(sums).double().sum(0).tolist(), strict=True)) | counts
+
+    def optim_step(self, learning_rate: float, apply: bool) -> float:
+        """Returns the gradient's norm. It is the same on all ranks, so all step or all skip."""
+        gradients = [each.grad.to_local() for each in self._trained.values() if each.grad is not None]
+        squares = torch.nn.utils.get_total_norm([each for each in gradients if each.numel()]).double().square()
+        dist.all_reduce(squares := squares.to(self._device))
+        norm = math.sqrt(squares.item() / self._mesh.replicate)
+        if math.isfinite(norm) and apply:
+            if norm > (limit := self._spec.optimizer_of(self._role).max_grad_norm):
+                torch._foreach_mul_(gradients, limit / norm)
+            for group in self._optimizer.param_groups:
+                group["lr"] = learning_rate
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
+        """A failed update is returned, not raised: it leaves the ranks in step."""
+        try:
+            return self._publisher.update_weights(self.model.model, global_steps, interrupt)
+        except BatonError as error:
+            return error
+
+    def save_model(self, folder: Path) -> OSError | None:
+        tensors = TensorReader().read(self.model.model, self._dtype)
+        try:
+            if dist.get_rank() == 0:
+                saving.save_model(tensors, folder, self._spec.source_of("policy"), self._dtype)
+        except OSError as error:
+            return error
+        finally:
+            deque(tensors, maxlen=0)
+        return None
+
+    def start_saving(self, folder: Path) -> None:
+        self._saving = saving.start_saving_state(self._trained, self._optimizer, folder)
+
+    def saving_outcome(self) -> bool | OSError:
+        """Whether this rank's state is on disk, or why it never will be. The ranks need not call it together."""
+        assert self._saving is not None
+        return self._saving.done() and (saving.failure_of(self._saving) or True)
+
+    def load_state(self, folder: Path) -> int:
+        self._optimizer.zero_grad()
+        return saving.load_state(self._trained, self._optimizer, folder)
+
+    def close(self) -> None:
+        self._publisher.close()
+
+    @contextlib.contextmanager
+    def _without_adapter(self) -> Iterator[None]:
+        # By scale, since peft's own switch also changes `requires_grad`, which FSDP has recorded.
+        layers = [each for each in self.model.modules() if hasattr(each, "lora_A")]
+        for layer in layers:
+            layer.set_scale("default", 0.0)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.set_scale("default", 1.0)

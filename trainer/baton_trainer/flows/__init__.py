@@ -1,1 +1,0 @@
-"""Model flows: other models, such as a reward model, that environments call."""

@@ -1,0 +1,199 @@
+"""Groups between the environment and the trainer. No trained token is older than `max_staleness` steps.
+
+A group is started only if it can be trained on in time. By default a step waits for a group that would be too old for
+every later step, since the slow groups are those with long responses. With `slow_groups: drop` it does not, and a
+group's age, by its oldest token, is checked when it arrives and again when it is taken.
+"""
+
+import asyncio
+import bisect
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+from baton import tasks
+from baton.errors import BatonError
+from baton_trainer.config import TrainingConfig
+from baton_trainer.data.mixture import Mixture
+from baton_trainer.types import Group, Place, StepGroups
+
+
+class VersionSteps:
+    """Which step each version's weights are from."""
+
+    def __init__(self) -> None:
+        self._versions: list[int] = []
+        self._steps: list[int] = []
+
+    @property
+    def latest(self) -> int:
+        return self._versions[-1]
+
+    def record(self, version: int, step: int) -> None:
+        self._versions.append(version)
+        self._steps.append(step)
+
+    def step_of(self, version: int) -> int:
+        """A version that we did not publish, such as the trainer's repeat, counts as the one before it."""
+        index = bisect.bisect_right(self._versions, version) - 1
+        assert index >= 0, "every request carries min_version"
+        return self._steps[index]
+
+
+class Buffer:
+    def __init__(
+        self,
+        config: TrainingConfig,
+        mixture: Mixture,
+        play: Callable[[Place, int], Awaitable[Group]],
+        prompt_length: Callable[[Place], int],
+    ) -> None:
+        """`play` makes the group at a place, on a version or a later one."""
+        self.versions = VersionSteps()
+        self.unscored_in_a_row = 0  # Groups, in the order of their arrival.
+        self._config = config
+        self._mixture = mixture
+        self._play = play
+        self._prompt_length = prompt_length
+        self._published = self._taken = 0  # Both count steps.
+        self._playing: dict[asyncio.Task[Group], tuple[Place, int]] = {}  # Each with the version that it began on.
+        self._ready = {name: list[tuple[Place, Group]]() for name in mixture.cursors}  # Oldest first.
+        self._held: Counter[str] = Counter()  # Each dataset's groups, playing or ready.
+        self._dropped: dict[Place, tuple[Group, str]] = {}
+        self._drops_in_a_row = 0
+        self._failure: BaseException | None = None
+        self._changed = tasks.Signal()
+        self._idle_since: float | None = None
+        self._idle_seconds = 0.0
+
+    def advance(self, version: int, step: int) -> None:
+        """The fleet now serves `step` as `version`, which makes room for more groups."""
+        self.versions.record(version, step)
+        self._published = self._taken = step
+        self._fill()
+
+    async def take(self) -> StepGroups:
+        """The next step's groups. Fewer, or none, only when the data has run out."""
+        for ready in self._ready.values():
+            for place, group in [each for each in ready if self._is_stale(each[1])]:
+                ready.remove((place, group))
+                self._drop(place, group, "stale")
+        self._fill()
+        quota = self._mixture.quota(self._taken, 1)
+
+        def is_whole() -> bool:
+            return all(
+                len(self._ready[name]) >= count and self._can_leave(name, count) for name, count in quota.items()
+            )
+
+        # Each sample has a deadline of its own, and `patience` bounds the drops.
+        await self._changed.until(lambda: self._failure or is_whole() or not self._playing, None)
+        if self._failure:
+            raise self._failure
+        counts = {name: min(count, len(self._ready[name])) for name, count in quota.items()}
+        groups = dict(sorted(self._ready[name].pop(0) for name, count in counts.items() for _ in range(count)))
+        self._held.subtract(counts)
+        batch = StepGroups(groups, [self._age(group) for group in groups.values()], self._dropped)
+        self._dropped = {}
+        self._taken += 1
+        return batch
+
+    def take_idle_seconds(self) -> float:
+        """How long, since the last call, nothing was being generated."""
+        self._count_idleness()
+        seconds, self._idle_seconds = self._idle_seconds, 0.0
+        return seconds
+
+    async def close(self) -> None:
+        self._failure = self._failure or asyncio.CancelledError()
+        await tasks.cancel(*self._playing)
+
+    def _count_idleness(self) -> None:
+        now = time.monotonic()
+        self._idle_seconds += now - (self._idle_since or now)
+        self._idle_since = None if self._playing else now
+
+    def _age(self, group: Group) -> int:
+        """How many steps old its oldest token will be in the next batch."""
+        return self._taken - self.versions.step_of(min(group.versions))
+
+    def _can_leave(self, name: str, taken: int) -> bool:
+        """Whether later steps have room, in time, for what this dataset has left once its oldest groups are taken."""
+        if self._config.slow_groups == "drop":
+            return True
+        versions = [min(group.versions) for _, group in self._ready[name][taken:]]
+        versions += [version for place, version in self._playing.values() if place[0] == name]
+        left = 0
+        for version, count in sorted(Counter(versions).items()):
+            left += count
+            later_steps = max(self.versions.step_of(version) + self._config.max_staleness - self._taken, 0)
+            if left > self._mixture.quota(self._taken + 1, later_steps)[name]:
+                return False
+        return True
+
+    def _is_stale(self, group: Group) -> bool:
+        return bool(group.versions) and self._age(group) > self._config.max_staleness
+
+    def _fill(self) -> None:
+        last_step = int(min(self._published + self._config.max_staleness + 1, self._mixture.last_step))
+        for steps in range(1, 0 if self._failure else last_step - self._taken + 1):
+            places = [
+                (name, position)
+                for name, count in self._mixture.quota(self._taken, steps).items()
+                for _ in range(count - self._held[name])
+                if (position := self._mixture.cursors[name].take()) is not None
+            ]
+            if self._config.batch.longest_first:
+                places.sort(key=self._prompt_length, reverse=True)
+            for place in places:
+                task = asyncio.ensure_future(self._play(place, self.versions.latest))
+                self._playing[task] = place, self.versions.latest
+                self._held[place[0]] += 1
+                task.add_done_callback(self._arrive)
+        self._count_idleness()
+
+    def _drop(self, place: Place, group: Group, reason: str) -> None:
+        self._dropped[place] = group, reason
+        self._held[place[0]] -= 1
+
+    def _arrive(self, task: "asyncio.Task[Group]") -> None:
+        place, _ = self._playing.pop(task)
+        if task.cancelled():
+            return
+        if error := task.exception():
+            self._failure = self._failure or error
+        else:
+            self._admit(place, task.result())
+            self._fill()
+        self._changed.notify()
+
+    def _admit(self, place: Place, group: Group) -> None:
+        reason = "stale" if self._is_stale(group) else self._unfit(group)
+        self.unscored_in_a_row = self.unscored_in_a_row + 1 if reason == "unscored" else 0
+        if reason is None:
+            # In order of arrival, a slow group would wait behind younger ones until it was stale.
+            bisect.insort(self._ready[place[0]], (place, group), key=lambda each: min(each[1].versions))
+            self._drops_in_a_row = 0
+            return
+        self._drop(place, group, reason)
+        self._drops_in_a_row += reason != "stale"
+        if self._drops_in_a_row >= self._config.filter.patience * self._config.batch.prompts:
+            scores = [each.reward for each in group.trajectories]
+            message = f"{self._drops_in_a_row} groups in a row were dropped, the last as {reason} with rewards {scores}"
+            self._failure = self._failure or BatonError(f"{message}: there is nothing to learn from (filter.patience)")
+
+    def _unfit(self, group: Group) -> str | None:
+        rule = self._config.filter
+        lacks_baseline = any(each.role not in group.greedy_scores for each in group.scored)
+        if not (group.scored and group.versions) or (self._config.advantage.function == "remax" and lacks_baseline):
+            return "unscored"
+        if not rule.equal_rewards and rule.low is None and rule.high is None:
+            return None
+        values = [each.rewards[rule.key] for each in group.scored if rule.key in each.rewards]
+        if not values:
+            return f"without the key {rule.key!r}"
+        mean = sum(values) / len(values)
+        outside = (rule.low is not None and mean <= rule.low) or (rule.high is not None and mean >= rule.high)
+        outcomes = {(each.role, each.rewards[rule.key]) for each in group.scored if rule.key in each.rewards}
+        all_equal = len(outcomes) == len({role for role, _ in outcomes})  # Roles are never compared.
+        return "filtered" if outside or (rule.equal_rewards and all_equal) else None

@@ -1,0 +1,79 @@
+"""An existing agent, unchanged. Each episode is a process whose `openai` client finds a base URL of its own."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from baton.access import VARIABLES
+from baton.user_code import split_reference
+from baton_trainer.config import Arguments
+from baton_trainer.rollouts.environments.policy import BuiltInPolicy
+from baton_trainer.rollouts.environments.recorder import recording
+from baton_trainer.types import Task
+
+_ERROR_CHARACTERS = 4000
+
+
+class _Settings(Arguments):
+    # It gets the task's prompt, and returns its answer.
+    function: str | None = None
+    # It reads the prompt from its input, and prints its answer.
+    command: list[str] | None = Field(default=None, min_length=1)
+    max_calls: PositiveInt = 100
+
+    @model_validator(mode="after")
+    def _one_of_them(self) -> Self:
+        if (self.function is None) == (self.command is None):
+            raise ValueError("give either function or command")
+        return self
+
+
+class Agent:
+    def __init__(self, **arguments: Any) -> None:
+        self._settings = settings = _Settings.of(arguments)
+        if settings.function is not None:
+            split_reference(settings.function)  # Only its process imports it: it may make a client as it loads.
+        script = str(Path(__file__).with_name("agent_process.py"))
+        self._command = settings.command or [sys.executable, "-P", script, settings.function or ""]
+        if self._command[0] == "python":
+            self._command = [sys.executable, *self._command[1:]]
+
+    async def __call__(self, task: Task, policy: BuiltInPolicy) -> Any:
+        if task.images:
+            raise ValueError("an agent gets only text, so it cannot be given data.image_key")
+        prompt = task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1]["content"])
+        async with recording(policy, self._settings.max_calls) as base_url:
+            env = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
+            env |= {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": "unused"}
+            env["no_proxy"] = env["NO_PROXY"] = f"127.0.0.1,{env.get('no_proxy') or env.get('NO_PROXY', '')}"
+            output = await _output_of(self._command, prompt, env)
+        return json.loads(output) if self._settings.function else output.strip()
+
+
+async def _output_of(command: list[str], text: str, env: dict[str, str]) -> str:
+    """Through files: pipes would stay open for as long as anything that the agent left running."""
+    with TemporaryFile() as prompt, TemporaryFile() as output, TemporaryFile() as errors:
+        os.pwrite(prompt.fileno(), text.encode(), 0)
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=prompt, stdout=output, stderr=errors, env=env, start_new_session=True
+        )
+        try:
+            status = await process.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)  # With whatever it started.
+            await process.wait()
+        said = errors if status else output
+        said.seek(0)
+        text = said.read().decode(errors="replace")
+    if status:
+        raise RuntimeError(f"the agent exited with status {status}:\n{text[-_ERROR_CHARACTERS:]}".rstrip())
+    return text

@@ -1,0 +1,118 @@
+"""Plays the samples of a task, and has what they return scored. A sample that fails costs only itself."""
+
+import asyncio
+import copy
+import logging
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from baton import BatonError, tasks
+from baton_trainer.config import ENVIRONMENTS, EnvironmentConfig, TrainingConfig
+from baton_trainer.rollouts.environments.backstage import Backstage, case_of
+from baton_trainer.rollouts.environments.hotline import Hotline
+from baton_trainer.rollouts.environments.isolation import Failure, isolated
+from baton_trainer.rollouts.environments.loading import Play
+from baton_trainer.rollouts.environments.policy import BuiltInPolicy, Policy
+from baton_trainer.types import Group, Task, Trajectory
+
+log = logging.getLogger(__name__)
+
+# The environment counts as broken when this many samples in a row fail.
+MAX_FAILED_SAMPLES = 100
+_FAILURES_SHOWN = 3
+
+
+class Environment:
+    def __init__(self, dataset: str, config: EnvironmentConfig, play: Play, backstage: Backstage) -> None:
+        self._dataset = dataset
+        self._config = config
+        self._play = play
+        self._backstage = backstage
+        self._slots = asyncio.Semaphore(config.concurrency)
+        self._successes = self._failures = self._failures_in_a_row = 0
+
+    async def training_group(self, config: TrainingConfig, task: Task, position: int, min_version: int) -> Group:
+        base, size = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"}), config.batch.group_size
+        # Only a synchronous run can repeat, and seeds slow vLLM's sampler.
+        first_seed = (config.seed * 2**31 + position * size) % 2**62
+        settings = [base | {"seed": None if config.max_staleness else first_seed + index} for index in range(size)]
+        settings += [base | {"temperature": 0}] * (config.advantage.function == "remax")
+        samples = await self._play_all(task, settings, min_version, training=True)
+        greedy = [each for sample in samples[size:] for each in sample if each.reward is not None]
+        baselines = {
+            role: statistics.fmean(each.reward or 0 for each in greedy if each.role == role)
+            for role in {each.role for each in greedy}
+        }
+        return Group(task, [each for sample in samples[:size] for each in sample], baselines, self._dataset)
+
+    async def validation_group(self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int) -> Group:
+        samples = await self._play_all(task, settings, min_version, training=False)
+        return Group(task, [each for sample in samples for each in sample], dataset=self._dataset)
+
+    async def _play_all(
+        self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int, training: bool
+    ) -> list[list[Trajectory]]:
+        """One sample for each set of sampling parameters. The reward function gets the whole group at once."""
+        samples = await tasks.all_of(self._play_one(task, each, min_version, training) for each in settings)
+        cases = [
+            case_of(task, each.text, each.length, each.last_reply.stop_reason)
+            for sample in samples
+            for each in sample
+            if each.score is None and each.last_reply
+        ]
+        scores = iter(await self._backstage.rewards.score(cases) if cases else ())
+        return [[each if each.score else replace(each, score=next(scores)) for each in sample] for sample in samples]
+
+    async def _play_one(
+        self, task: Task, sampling: Mapping[str, Any], min_version: int, training: bool
+    ) -> list[Trajectory]:
+        hotline, kind = Hotline(), BuiltInPolicy if self._config.function in ENVIRONMENTS else Policy
+        policy = kind(self._backstage, hotline, task, sampling, min_version, training)
+
+        async def play(own: Task) -> list[Trajectory]:
+            return _as_trajectories(await self._play(own, policy), policy)
+
+        if self._config.function == "single_turn":  # It runs none of the user's code.
+            return await play(task)
+        try:
+            async with self._slots:
+                successes = self._successes
+                found = await isolated(lambda: play(copy.deepcopy(task)), self._config.timeout)
+            self._successes, self._failures_in_a_row = self._successes + 1, 0
+        except Failure as failure:
+            found = [Trajectory.failed(str(failure))]
+            if hotline.fatal is None:
+                # Samples that hang all end together, but are no row if others succeeded beside them.
+                self._count(failure, in_a_row=successes == self._successes)
+        finally:
+            hotline.close()
+        if hotline.fatal is not None:
+            raise hotline.fatal
+        return found
+
+    def _count(self, failure: Failure, in_a_row: bool) -> None:
+        self._failures += 1
+        self._failures_in_a_row += in_a_row
+        if self._failures <= _FAILURES_SHOWN:
+            log.warning("a sample of environment %s failed, and is left out:\n%s", self._config.function, failure)
+        if self._failures_in_a_row >= MAX_FAILED_SAMPLES:
+            error = BatonError(
+                f"environment {self._config.function} failed {MAX_FAILED_SAMPLES} times in a row: {failure.last_line}"
+            )
+            error.add_note(str(failure).rstrip())
+            raise error
+
+
+def _as_trajectories(result: Any, policy: Policy) -> list[Trajectory]:
+    """Anything but trajectories is about all of the sample's replies: their reward, or the text to score."""
+    if isinstance(result, Trajectory):
+        return [result]
+    if isinstance(result, list | tuple):
+        if not result or not all(isinstance(each, Trajectory) for each in result):
+            raise ValueError("a list that an environment returns must hold trajectories, and at least one")
+        return list(result)
+    if isinstance(result, str):
+        return [policy.trajectory(policy.replies, text=result)]
+    return [policy.trajectory(policy.replies, result)]

@@ -1,0 +1,72 @@
+"""Several turns with tools. The policy's last reply is scored; what the tools said is masked from the loss."""
+
+import json
+import time
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+from transformers.utils import get_json_schema
+
+from baton import tasks
+from baton.prompts import Chat
+from baton.tool_calls import PARSERS, ToolCall
+from baton.user_code import load_function
+from baton_trainer.config import Arguments
+from baton_trainer.rollouts.environments.policy import BuiltInPolicy
+from baton_trainer.rollouts.environments.tool_workers import ToolWorkers
+from baton_trainer.types import Task
+
+_INSTRUCTION = (
+    "You can use these tools:\n{tools}\n"
+    'To use one, write <tool_call>{{"name": "its name", "arguments": {{...}}}}</tool_call> and wait for the result.'
+)
+
+
+class _Settings(Arguments):
+    tools: list[str] = Field(min_length=1)
+    max_turns: PositiveInt = 8
+    # After this long no new turn begins, and the last reply is scored as it is.
+    max_seconds: PositiveFloat = 600
+    workers: PositiveInt = 8
+    tool_timeout: PositiveFloat = 60
+    max_output_characters: PositiveInt = 4000
+
+
+class Tools:
+    def __init__(self, **arguments: Any) -> None:
+        self._settings = settings = _Settings.of(arguments)
+        # From type hints and docstrings.
+        self._schemas = [get_json_schema(load_function(reference)) for reference in settings.tools]
+        self._workers = ToolWorkers(settings.tools, settings.workers, settings.tool_timeout)
+
+    async def __call__(self, task: Task, policy: BuiltInPolicy) -> None:
+        settings, deadline = self._settings, time.monotonic() + self._settings.max_seconds
+        if knows_tools := policy.prompting.shows(self._schemas):
+            chat, parser = policy.chat(tools=self._schemas), policy.tool_parser
+        else:
+            chat, parser = policy.chat(self._with_instruction(task.prompt), images=task.images), PARSERS["hermes"]
+        while True:
+            _, calls = parser.split((await chat.reply()).text, self._schemas)
+            if not calls or len(chat.replies) == settings.max_turns or time.monotonic() > deadline:
+                return
+            outputs = await tasks.all_of(map(self._run, calls))
+            if knows_tools:
+                for call, output in zip(calls, outputs, strict=True):
+                    chat.add(output, role="tool", name=call.name)
+            else:
+                chat.add("\n".join(f"<tool_response>{output}</tool_response>" for output in outputs))
+            if chat.room < 1 or time.monotonic() > deadline:
+                return
+
+    async def _run(self, call: ToolCall) -> str:
+        output = await self._workers.run(call.name, call.arguments)
+        return output[: self._settings.max_output_characters]
+
+    def _with_instruction(self, prompt: str | Chat) -> str | Chat:
+        """For a model whose template knows no tools."""
+        instruction = _INSTRUCTION.format(tools="\n".join(json.dumps(each["function"]) for each in self._schemas))
+        if isinstance(prompt, str):
+            return f"{instruction}\n\n{prompt}"
+        if prompt[0]["role"] == "system":
+            return [{"role": "system", "content": f"{prompt[0]['content']}\n\n{instruction}"}, *prompt[1:]]
+        return [{"role": "system", "content": instruction}, *prompt]

@@ -1,0 +1,141 @@
+"""Monte Carlo tree search over the steps of a response. Each sample grows a tree of its own.
+
+An iteration selects a node by UCT, has the policy complete the response from there, adds the new steps to the
+tree, scores the whole response with the reward function, and backs the score up. So it costs one policy call.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from baton import Generation
+from baton.user_code import load_function
+from baton_trainer.config import Arguments
+from baton_trainer.rollouts.environments.policy import BuiltInPolicy, Reward
+from baton_trainer.types import Task, Trajectory
+
+
+class _Settings(Arguments):
+    iterations: PositiveInt = 16
+    # A step ends at a token that holds the separator, or at this many tokens.
+    separator: str = "\n"
+    step_tokens: PositiveInt = 64
+    exploration: NonNegativeFloat = 0.25
+    # A node is expanded up to this many times the square root of its visits.
+    widening: NonNegativeFloat = 1
+    # `file.py:function`, called after each iteration with the task and the paths so far.
+    should_stop: str | None = None
+
+
+@dataclass(eq=False)
+class Node:
+    step: Generation | None = None  # None at the root.
+    parent: "Node | None" = None
+    children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
+    ends_response: bool = False
+    visits: int = 0
+    expansions: int = 0
+    total: float = 0
+
+    def lineage(self) -> list["Node"]:
+        """From the root to here."""
+        nodes = [self]
+        while nodes[-1].parent is not None:
+            nodes.append(nodes[-1].parent)
+        return nodes[::-1]
+
+
+@dataclass(frozen=True)
+class Path:
+    """A whole response. `text`, `reward` and `rewards` are public, for `should_stop`."""
+
+    text: str
+    reward: float
+    rewards: Reward
+    steps: list[Generation]
+    whole: Generation
+
+
+class TreeSearch:
+    def __init__(self, **arguments: Any) -> None:
+        self._settings = settings = _Settings.of(arguments)
+        self._should_stop: Callable[..., Any] = (
+            load_function(settings.should_stop) if settings.should_stop else lambda *_: False
+        )
+
+    async def __call__(self, task: Task, policy: BuiltInPolicy) -> list[Trajectory]:
+        """In training, every distinct path. In validation, the best one, which is the search's answer."""
+        root, paths = Node(), dict[Node, Path]()
+        for _ in range(self._settings.iterations):
+            rewards = [path.reward for path in paths.values()]
+            leaf = await self._expand(self._select(root, max(rewards) - min(rewards) if rewards else 0), task, policy)
+            if leaf not in paths and (path := await _scored(leaf, policy)):
+                paths[leaf] = path
+            for node in leaf.lineage():
+                node.visits += 1
+                node.total += paths[leaf].reward if leaf in paths else min(rewards, default=0)
+            if self._should_stop(task, list(paths.values())):
+                break
+        if not paths:
+            raise ValueError("the reward function scored none of the tree's paths")
+        kept = paths.values() if policy.training else [max(paths.values(), key=lambda path: path.reward)]
+        return [
+            replace(policy.trajectory(path.steps, path.rewards, text=path.text), last_reply=path.whole) for path in kept
+        ]
+
+    def _select(self, node: Node, reward_range: float) -> Node:
+        """The policy can always say something new, so a node widens with its visits and is never full."""
+        while node.expansions + 1 > self._settings.widening * math.sqrt(node.visits):
+            if not (open_children := [child for child in node.children.values() if not child.ends_response]):
+                break
+            bonus = self._settings.exploration * (reward_range or 1) * math.sqrt(math.log(node.visits))
+            node = max(open_children, key=lambda child: child.total / child.visits + bonus / math.sqrt(child.visits))
+        return node
+
+    async def _expand(self, node: Node, task: Task, policy: BuiltInPolicy) -> Node:
+        """Returns the node that ends the response. A step that a node already has is not added twice."""
+        node.expansions += 1
+        so_far = [token for each in node.lineage() if each.step for token in each.step.token_ids]
+        budget = policy.max_tokens - len(so_far)
+        reply = await policy.generate(task.prompt_ids + so_far, images=task.images, max_tokens=budget)
+        for step in self._steps_of(reply, policy):
+            node = node.children.setdefault(tuple(step.token_ids), Node(step, node))
+        node.ends_response = True
+        return node
+
+    def _steps_of(self, reply: Generation, policy: BuiltInPolicy) -> Iterator[Generation]:
+        edges, decode = [0], policy.prompting.decode
+        for end, token in enumerate(reply.token_ids[:-1], 1):
+            separates = self._settings.separator and self._settings.separator in decode([token])
+            if separates or end - edges[-1] >= self._settings.step_tokens:
+                edges.append(end)
+        return (_part(reply, *ends) for ends in itertools.pairwise([*edges, len(reply.token_ids)]))
+
+
+def _part(reply: Generation, start: int, end: int) -> Generation:
+    """Those tokens as a reply of their own, to everything that came before them."""
+    spans = [
+        replace(each, start=max(each.start, start) - start, end=min(each.end, end) - start)
+        for each in reply.spans
+        if each.start < end and start < each.end
+    ]
+    return replace(
+        reply,
+        prompt_ids=reply.prompt_ids + reply.token_ids[:start],
+        token_ids=reply.token_ids[start:end],
+        log_probs=reply.log_probs[start:end],
+        spans=spans,
+    )
+
+
+async def _scored(leaf: Node, policy: BuiltInPolicy) -> Path | None:
+    steps = [each.step for each in leaf.lineage() if each.step]
+    token_ids = [token for step in steps for token in step.token_ids]
+    text = policy.prompting.decode(token_ids)
+    whole = replace(steps[-1], token_ids=token_ids, text=text)
+    rewards = await policy.score(whole)
+    return None if rewards is None else Path(text, rewards["overall"], rewards, steps, whole)

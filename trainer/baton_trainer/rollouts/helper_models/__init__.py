@@ -1,0 +1,1 @@
+"""Helper models: other models, such as a reward model, that environments call."""

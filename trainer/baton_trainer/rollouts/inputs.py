@@ -1,0 +1,100 @@
+"""What a run reads, checks and starts before any weights load: its data, environments and reward workers."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from baton import RolloutClient, models, tasks
+from baton.prompts import PromptEncoder
+from baton.tool_calls import PARSERS
+from baton.types import ModelSource
+from baton_trainer.config import DatasetConfig, TrainingConfig
+from baton_trainer.data.prompting import Prompting
+from baton_trainer.data.tasks import Tasks
+from baton_trainer.rollouts.environments.backstage import Backstage
+from baton_trainer.rollouts.environments.loading import Play, load_environment
+from baton_trainer.rollouts.environments.runner import Environment
+from baton_trainer.rollouts.helper_models.pool import ModelPool
+from baton_trainer.rollouts.helper_models.worker import find_model
+from baton_trainer.rollouts.rewards.pool import RewardPool
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Each mapping is by dataset. A run without `datasets` has one, whose name is empty."""
+
+    encoder: PromptEncoder
+    train: dict[str, Tasks]
+    held_out: dict[str, Tasks]
+    plays: dict[str, Play]
+    promptings: dict[str, Prompting]
+    rewards: dict[str, RewardPool] = field(default_factory=dict)
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def opened(
+        cls, config: TrainingConfig, source: ModelSource, max_model_len: int | None, training: bool
+    ) -> AsyncIterator[Self]:
+        """Raises ValueError for a mistake in any of them. The reward workers live as long as the block."""
+        inputs = await tasks.in_daemon_thread(lambda: cls._read(config, source, max_model_len, training))
+        async with contextlib.AsyncExitStack() as exits:
+            for name, dataset in config.sources.items():
+                needed = dataset.environment.always_uses_reward or dataset.reward.function != "math"
+                inputs.rewards[name] = await exits.enter_async_context(RewardPool.running(dataset.reward, needed))
+            yield inputs
+
+    def environments(
+        self, config: TrainingConfig, client: RolloutClient, helpers: Mapping[str, ModelPool]
+    ) -> dict[str, Environment]:
+        def backstage(name: str) -> Backstage:
+            return Backstage(client, self.rewards[name], helpers, self.promptings[name], PARSERS[config.tool_parser])
+
+        return {
+            name: Environment(name, each.environment, self.plays[name], backstage(name))
+            for name, each in config.sources.items()
+        }
+
+    @classmethod
+    def _read(cls, config: TrainingConfig, source: ModelSource, max_model_len: int | None, training: bool) -> Self:
+        sources = config.sources
+        for name, dataset in sources.items():
+            if training and dataset.data.train is None:
+                raise ValueError(f"{name and f'datasets.{name}.'}data.train: it is not set")
+        if not training and not any(dataset.data.validation for dataset in sources.values()):
+            raise ValueError("data.validation: it is not set")
+        plays = {name: load_environment(dataset.environment) for name, dataset in sources.items()}
+        for name, model in config.models.items():
+            find_model(name, model)
+        encoder = PromptEncoder(source, config.image_options)
+        context = max_model_len or models.context_length(encoder.config) or 2**31
+        promptings = {name: Prompting(encoder, dataset.data, context) for name, dataset in sources.items()}
+
+        def open_split(split: str, response_tokens: int) -> dict[str, Tasks]:
+            return {
+                name: _open(dataset, split, promptings[name], response_tokens)
+                for name, dataset in sources.items()
+                if getattr(dataset.data, split) is not None
+            }
+
+        return cls(
+            encoder,
+            open_split("train", config.sampling.max_tokens) if training else {},
+            open_split("validation", config.validation.max_tokens or config.sampling.max_tokens),
+            plays,
+            promptings,
+        )
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: len(tasks) for name, tasks in self.train.items()}
+
+
+def _open(dataset: DatasetConfig, split: str, prompting: Prompting, response_tokens: int) -> Tasks:
+    data, context = dataset.data, prompting.context
+    if dataset.reward.function == "math" and dataset.environment.always_uses_reward:  # It needs an answer.
+        data = data.model_copy(update={"answer_key": data.answer_key or "answer"})
+    if response_tokens >= context:
+        raise ValueError(f"max_tokens is {response_tokens}, which leaves no prompt in a context of {context}")
+    max_tokens = min(data.max_prompt_tokens or context, context - response_tokens)
+    return Tasks(getattr(data, split), split, data, prompting, max_tokens)

@@ -1,0 +1,40 @@
+"""Scoring the held-out tasks. Every token of a result comes from the one version that it names."""
+
+import asyncio
+from collections.abc import Mapping
+
+from baton import BatonError, tasks
+from baton_trainer.config import TrainingConfig
+from baton_trainer.data.tasks import Tasks
+from baton_trainer.rollouts import excerpts, summaries
+from baton_trainer.rollouts.environments.runner import Environment
+from baton_trainer.types import Group, Validation
+
+_TRIES = 3
+_REQUESTS_AT_ONCE = 1024
+
+
+async def validate(
+    config: TrainingConfig, held_out: Mapping[str, Tasks], environments: Mapping[str, Environment], min_version: int
+) -> Validation:
+    """The caller holds back its own updates. If another's comes between, it starts again."""
+    rules = config.validation
+    base = rules.model_dump(include={"temperature", "top_p", "top_k"})
+    base |= {"max_tokens": rules.max_tokens or config.sampling.max_tokens, "stop": config.sampling.stop}
+    slots = asyncio.Semaphore(max(_REQUESTS_AT_ONCE // rules.samples, 1))
+
+    async def play(name: str, index: int) -> Group:
+        async with slots:
+            seeds = range(index * rules.samples, (index + 1) * rules.samples)
+            settings = [base | {"seed": config.seed * 2**31 + seed} for seed in seeds]
+            return await environments[name].validation_group(held_out[name][index], settings, min_version)
+
+    # The datasets take turns, so that the examples show each.
+    places = sorted((index, name) for name, own in held_out.items() for index in range(len(own))[: rules.limit])
+    for _ in range(_TRIES):
+        groups = await tasks.all_of(play(name, index) for index, name in places)
+        versions = set[int]().union(*(group.versions for group in groups)) or {min_version}
+        if len(versions) == 1:
+            examples = [excerpts.example(group) for group in groups[: rules.show]]
+            return Validation(versions.pop(), summaries.with_each_dataset(groups, summaries.of_validation), examples)
+    raise BatonError(f"the weights changed during each of {_TRIES} validations; is another publisher running?")

@@ -1,0 +1,62 @@
+"""A checkpoint as a model that transformers and vLLM load. It runs on a CPU, in one process."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from baton import models
+from baton.types import ModelSource
+from baton.weights.sources import TensorReader
+from baton_trainer.backend import saving
+from baton_trainer.backend.checkpoint import Checkpoint, replacing
+from baton_trainer.backend.model import TrainedModel, add_lora
+from baton_trainer.data.templates import keep_chat_template
+from baton_trainer.run.checkpoints import RunCheckpoints
+
+
+def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
+    checkpoints = RunCheckpoints(run_dir)
+    by_step = {str(each.notes["step"]): each for each in checkpoints.all()}
+    if not by_step:
+        raise ValueError(f"{run_dir} has no checkpoints")
+    if step == "best" and checkpoints.best() is None:
+        raise ValueError(f"no checkpoint of {run_dir} was validated, so none is best; use --step last")
+    found = (by_step | {"last": checkpoints.last(), "best": checkpoints.best()}).get(step)
+    if found is None:
+        raise ValueError(f"--step must be best, last or one of {', '.join(by_step)}, not {step!r}")
+    return found
+
+
+def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> None:
+    if output.exists() and any(output.iterdir()):
+        raise ValueError(f"{output} is not empty")
+    if adapter and not checkpoint.lora.rank:
+        raise ValueError("--adapter: the run did not use LoRA")
+    if dtype_name != "auto" and dtype_name not in models.DTYPES:
+        raise ValueError(f"--dtype must be auto, {', '.join(models.DTYPES)}, not {dtype_name!r}")
+    config = checkpoint.run_config
+    overrides = config.get("rollout", {}).get("vllm", {}).get("hf_overrides") or {}
+    base_model = ModelSource(
+        checkpoint.models["policy"], config.get("revision"), config.get("trust_remote_code", False), overrides
+    )
+    dtype = models.DTYPES.get(dtype_name) or models.load_config(base_model).dtype or torch.float32
+    model = models.load_model(base_model, torch.float32)
+    settings = add_lora(model, checkpoint.lora) if checkpoint.lora.rank else None
+    saving.load_weights(
+        dict(TrainedModel(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy"
+    )
+    with replacing(output) as folder:
+        if settings is not None and adapter:
+            tensors = {
+                f"base_model.model.{name.replace('.default.', '.')}": each.detach().contiguous()
+                for name, each in model.named_parameters()
+                if ".lora_" in name
+            }
+            save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+            origin = {"base_model_name_or_path": base_model.name, "revision": base_model.revision}
+            dataclasses.replace(settings, **origin).save_pretrained(str(folder))
+        else:
+            saving.save_model(TensorReader().read(model), folder, base_model, dtype)
+        keep_chat_template(folder, config.get("data", {}).get("chat_template"))

@@ -1,0 +1,214 @@
+"""A run's progress: its step, what it writes down after each one, and when it saves.
+
+The state of a run is that of its last checkpoint. A new process and a restarted backend both begin there.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+from baton import BatonError, UpdateReport
+from baton.errors import Code
+from baton.timeouts import timeouts
+from baton_trainer.backend.checkpoint import replacing
+from baton_trainer.config import TrainingConfig
+from baton_trainer.data.templates import keep_chat_template
+from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
+from baton_trainer.run.display import Display
+from baton_trainer.run.records import Records
+from baton_trainer.run.trackers import Tracker
+from baton_trainer.types import Backend, Metrics, Prompts, Stateful, StepRecord, Validation
+
+Clock = Callable[[], float]
+
+
+class Run:
+    def __init__(self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock) -> None:
+        self.display = Display()
+        self.step = self.saved_step = self.version = 0
+        self._config, self._backend, self._track, self._clock = config, backend, track, clock
+        self._records = Records(config.run_dir)
+        self._checkpoints = RunCheckpoints(config.run_dir)
+        self._parts: Sequence[Stateful] = ()
+        self._validated: set[int] = set()
+        self._optimizer_steps = self._skipped_steps = 0
+        self._is_published = self._is_in_a_step = self._is_stopping = False
+        self._report: UpdateReport | None = None
+        self._saved_at = self._waiting_since = self._learning_since = clock()
+        self._uninterrupted: asyncio.Future[Any] | None = None
+        self._writing: asyncio.Future[None] | None = None  # A checkpoint that is being written behind training.
+
+    @contextlib.asynccontextmanager
+    async def resumed(self, parts: Sequence[Stateful], total_steps: int) -> AsyncIterator[None]:
+        """Restores the last checkpoint, if there is one. If the block fails or is interrupted, saves what it can."""
+        self._parts = parts
+        try:
+            with self.display.bar(total_steps):
+                await self._restore()
+                yield
+        except (Exception, asyncio.CancelledError) as error:
+            await self._save_before_leaving(error)
+            raise
+
+    async def take_step(self, work: Awaitable[None]) -> None:
+        """An interrupt waits for a step, so that the backend, the place in the data and the records always agree."""
+        self._is_in_a_step, self._learning_since = True, self._clock()
+        self.display.doing("training")
+        await self._shielded(work)
+
+    @contextlib.contextmanager
+    def finishing_step(self, metrics: Metrics, record: StepRecord) -> Iterator[None]:
+        """Counts the step. It gets its row after the block, which publishes, also if that fails."""
+        self.step, self._is_in_a_step, self._report, learned_at = self.step + 1, False, None, self._clock()
+        self._optimizer_steps += int(metrics["optimizer/steps"])
+        self._skipped_steps += int(metrics["optimizer/skipped"])
+        self._is_published = self._is_published and not metrics["optimizer/steps"]
+        self._record_prompts(self.step, record.prompts)
+        if record.samples:
+            self._records.append("samples", {"step": self.step, "samples": record.samples})
+        try:
+            yield
+        finally:
+            now = self._clock()
+            metrics = metrics | record.metrics | _of_update(self._report)
+            metrics |= {
+                "time/step": now - self._waiting_since,
+                "time/trainer_wait": self._learning_since - self._waiting_since,
+                "time/train": learned_at - self._learning_since,
+                "time/update": now - learned_at,
+                "time/publish": now - learned_at,
+            }
+            self._records.append("metrics", {"step": self.step, "version": self.version, **metrics})
+        self._track(self.step, metrics)
+        self.display.step(self.step, metrics)
+
+    async def update_fleet(self, publish: Callable[[], Awaitable[UpdateReport]]) -> None:
+        """Unless the fleet has these weights already. It outlasts a restart of the coordinator or of every replica."""
+        deadline = self._clock() + timeouts().startup
+        while not self._is_published:
+            try:
+                self._report = await publish()
+                self.version, self._is_published = self._report.version, True
+            except BatonError as error:
+                if not error.retryable or self._is_stopping or self._clock() > deadline:
+                    raise
+                self.display.say(f"the update failed, and will be tried again: {error}")
+                await asyncio.sleep(timeouts().settle)
+
+    async def between_steps(self, validate: Callable[[int], Awaitable[Validation]]) -> None:
+        """Validates and saves, where either is due."""
+        rules, saves = self._config.validation, self._config.checkpoint
+        if self._writing is not None and self._writing.done():
+            await self._finish_saving()
+        if (self.step and _due(self.step, rules.every)) or (not self.step and rules.before):
+            await self._validate(validate)
+        if _due(self.step, saves.every) or (saves.minutes and self._clock() - self._saved_at >= 60 * saves.minutes):
+            await self._shielded(self._start_saving())
+        self.display.doing("generating")
+        self._waiting_since = self._clock()
+
+    async def finish(self, validate: Callable[[int], Awaitable[Validation]], dropped: Prompts) -> None:
+        self._record_prompts(self.step + 1, dropped)  # They belong to the step that would have come next.
+        if self._skipped_steps and not self._optimizer_steps:
+            raise BatonError(
+                f"all {self._skipped_steps} optimizer steps were skipped, so nothing was learned: "
+                "the rewards, the advantages or the loss are not finite"
+            )
+        await self._validate(validate)
+        await self._shielded(self._start_saving())
+        await self._finish_saving()
+        with replacing(self._config.run_dir / "model") as folder:
+            await self._backend.save_model(folder)
+            keep_chat_template(folder, self._config.data.chat_template)
+        self.display.say(f"the trained model is in {self._config.run_dir / 'model'}")
+
+    async def _restore(self) -> None:
+        checkpoint = self._checkpoints.last()
+        if discarded := self._records.cut_back_to(checkpoint.notes["step"] if checkpoint else None):
+            which = f"after step {checkpoint.notes['step']}" if checkpoint else "of an earlier start"
+            self.display.say(f"no checkpoint holds the steps {which}; their records were moved to {discarded}")
+        if checkpoint is not None:
+            self.display.say(f"resuming from step {checkpoint.notes['step']}")
+            remarks = [f"changed: {change}" for change in config_changes(checkpoint.notes["config"], self._config)]
+            for remark in remarks + [remark for part in self._parts for remark in part.restore(checkpoint.notes)]:
+                self.display.say(f"  {remark}")
+            await self._backend.load(checkpoint.folder)
+            self.step = self.saved_step = checkpoint.notes["step"]
+        self._optimizer_steps = await self._backend.count_optimizer_steps()
+        self._validated = {row["step"] for row in self._records.rows("validation")}
+
+    def _record_prompts(self, step: int, prompts: Prompts) -> None:
+        if any(prompts.values()):
+            self._records.append("prompts", {"step": step, **prompts})
+
+    async def _validate(self, validate: Callable[[int], Awaitable[Validation]]) -> None:
+        """Nothing is published while this runs."""
+        if self.step in self._validated or not any(each.data.validation for each in self._config.sources.values()):
+            return
+        self.display.doing("validating")
+        result = await validate(self.version)
+        self._validated.add(self.step)
+        row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
+        self._records.append("validation", row)
+        self._track(self.step, {f"validation/{name}": value for name, value in result.metrics.items()})
+        self.display.validation(f"held-out, step {self.step}" if self.step else "held-out, before training", result)
+
+    async def _start_saving(self) -> None:
+        """Returns once the backend has copied its state. One checkpoint is written at a time."""
+
+        async def keep(step: int, written: Awaitable[None]) -> None:
+            await written
+            self.saved_step, self._saved_at = step, self._clock()
+            await asyncio.to_thread(self._checkpoints.prune, self._config.checkpoint.keep)
+
+        await self._finish_saving()
+        if self.step == self.saved_step:
+            return
+        self.display.doing("saving")
+        notes = {"step": self.step, "config": self._config.model_dump(mode="json")}
+        notes |= {name: value for part in self._parts for name, value in part.state().items()}
+        written, self._saved_at = await self._backend.save(self._checkpoints.folder(self.step), notes), self._clock()
+        self._writing = asyncio.ensure_future(keep(self.step, written))
+
+    async def _finish_saving(self) -> None:
+        """Raises if the checkpoint could not be written."""
+        if (writing := self._writing) is not None:
+            await asyncio.wait([writing])
+            self._writing = None
+            writing.result()
+
+    async def _save_before_leaving(self, cause: BaseException) -> None:
+        """An interrupt, a broken reward or a dead fleet need not cost the steps since the last checkpoint."""
+        self._is_stopping = True
+        if isinstance(cause, asyncio.CancelledError):
+            self.display.say("stopping: saving a checkpoint first (interrupt again to skip it)")
+        await asyncio.gather(*filter(None, [self._uninterrupted]), return_exceptions=True)
+        await asyncio.gather(self._finish_saving(), return_exceptions=True)
+        # There is nothing whole to save after half a step, or after the backend went back to a checkpoint.
+        if self._is_in_a_step or (isinstance(cause, BatonError) and cause.code is Code.TRAINER_RESTARTED):
+            return
+        try:
+            if await self._backend.count_optimizer_steps() == self._optimizer_steps:
+                await self._start_saving()
+                await self._finish_saving()
+        except (BatonError, OSError) as error:
+            self.display.say(f"could not save step {self.step}: {error}")
+
+    async def _shielded(self, work: Awaitable[None]) -> None:
+        self._uninterrupted = asyncio.ensure_future(work)
+        await asyncio.shield(self._uninterrupted)
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _of_update(report: UpdateReport | None) -> Metrics:
+    if report is None:
+        return {"update/bytes": 0}
+    return {
+        "update/bytes": report.bytes_sent,
+        "update/pause": max(replica.pause_seconds for replica in report.replicas),
+        "update/failed_replicas": sum(replica.outcome != "committed" for replica in report.replicas),
+    }

@@ -1,1 +1,0 @@
-"""The trainer service: policy, reference and critic on FSDP2, as Ray worker groups behind gRPC."""

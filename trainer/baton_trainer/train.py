@@ -1,0 +1,99 @@
+"""The training loop, and the one place where its parts are put together.
+
+Groups are generated without pause. Each step takes a batch of them, learns from it, and publishes the weights.
+"""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from baton import BatonError, RolloutClient, UpdateReport, models, tasks
+from baton.errors import Code
+from baton_trainer.algorithms.policy_gradient import PolicyGradient, check_functions
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.config import TrainingConfig
+from baton_trainer.rollouts.helper_models.pool import ModelPool
+from baton_trainer.rollouts.inputs import Inputs
+from baton_trainer.rollouts.source import Rollouts
+from baton_trainer.run.checkpoints import RunCheckpoints
+from baton_trainer.run.progress import Clock, Run
+from baton_trainer.run.trackers import require_installed, tracking
+from baton_trainer.types import Backend, StepGroups
+
+MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
+
+Watch = Callable[[], Awaitable[None]]  # It raises when a service is gone for good.
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The services that a launcher has started or joined for a job."""
+
+    client: RolloutClient
+    backend: Backend | None
+    helper_models: Mapping[str, ModelPool]
+    watches: Sequence[Watch] = ()
+
+    async def watching(self, work: Awaitable[None]) -> None:
+        await tasks.race(work, *(watch() for watch in self.watches))
+
+
+async def loop(config: TrainingConfig, rollouts: Rollouts, method: PolicyGradient, backend: Backend, run: Run) -> None:
+    def publish() -> Awaitable[UpdateReport]:
+        return backend.publish(run.step, config.update.interrupt)
+
+    async def learn(groups: StepGroups) -> None:
+        step = await method.prepare(run.step + 1, groups)  # Advantages and masks become columns of a TokenBatch.
+        async for part in method.mini_batches(step):
+            method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
+            method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))
+        with run.finishing_step(method.finish(step), rollouts.settle(groups)):
+            await run.update_fleet(publish)
+        rollouts.advance(run.version, run.step)
+
+    async with contextlib.aclosing(rollouts), run.resumed([rollouts, method], rollouts.total_steps):
+        await run.update_fleet(publish)
+        await run.between_steps(rollouts.validate)
+        rollouts.advance(run.version, run.step)
+        async for groups in rollouts.batches():  # They are scored, and no token is older than max_staleness.
+            await run.take_step(learn(groups))
+            await run.between_steps(rollouts.validate)
+        await run.finish(rollouts.validate, rollouts.dropped_at_end)
+
+
+async def train(
+    config: TrainingConfig,
+    inputs: Inputs,
+    launch: contextlib.AbstractAsyncContextManager[Fleet],
+    clock: Clock = time.monotonic,
+) -> None:
+    """Runs the loop on the fleet that `launch` gives, and again from the last checkpoint if a rank dies."""
+    with tracking(config) as track:
+        async with launch as fleet:
+            backend = fleet.backend
+            assert backend is not None
+            environments = inputs.environments(config, fleet.client, fleet.helper_models)
+            restarts, saved_step = 0, None
+            while True:
+                rollouts, run = Rollouts(config, inputs, environments), Run(config, backend, track, clock)
+                method = PolicyGradient(config, backend, rollouts.total_steps)
+                try:
+                    return await fleet.watching(loop(config, rollouts, method, backend, run))
+                except BatonError as error:
+                    restarts, saved_step = restarts + 1 if run.saved_step == saved_step else 1, run.saved_step
+                    if error.code is not Code.TRAINER_RESTARTED or restarts > MAX_RESTARTS:
+                        raise
+                    run.display.say(str(error))
+
+
+def check(config: TrainingConfig, spec: BackendSpec) -> None:
+    """Raises ValueError for a mistake that would otherwise show only after the fleet has started."""
+    require_installed(config.logging)
+    check_functions(config)
+    for role in spec.roles:
+        models.load_config(spec.source_of(role))
+    if checkpoint := RunCheckpoints(config.run_dir).last():
+        checkpoint.require_fit(spec)
+    elif (config.run_dir / "model").exists():  # It may be the very model that this run starts from.
+        raise ValueError(f"run_dir: {config.run_dir} has a model and no checkpoint; a new run would replace it")

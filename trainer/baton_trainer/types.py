@@ -1,0 +1,273 @@
+"""The trainer's vocabulary: what rollouts produce, what the backend takes, and the backend's interface.
+
+Reward workers import this module, so it loads no torch.
+"""
+
+import os
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton import Generation, Span, UpdateReport
+from baton_trainer.config import KlEstimator, LossConfig
+
+if TYPE_CHECKING:
+    from baton.prompts import Chat
+
+Array = NDArray[Any]
+Metrics = dict[str, float]
+Role = Literal["policy", "reference", "critic"]
+Prompts = dict[str, list[dict[str, Any]]]  # The rows that were `trained`, and those that were `dropped`.
+Place = tuple[str, int]  # A dataset's name, and a position in its cursor.
+
+
+@dataclass(frozen=True)
+class Task:
+    row_number: int  # From 0, in the dataset as stored.
+    row: dict[str, Any]
+    prompt: "str | Chat"
+    prompt_ids: list[int]
+    images: list[bytes]
+    ground_truth: Any
+
+
+@dataclass(frozen=True)
+class Score:
+    """`overall` is None where the case gives no gradient. `failure` says why, if the function broke."""
+
+    overall: float | None
+    others: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence for the trainer. A response token that no span covers was given to the policy, and is masked."""
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    log_probs: list[float]
+    spans: list[Span]
+    images: Sequence[bytes] = ()
+
+    def leads_to(self, later: "Segment") -> bool:
+        known = self.prompt_ids + self.response_ids
+        return later.prompt_ids[: len(known)] == known and later.images == self.images
+
+    def joined(self, later: "Segment") -> "Segment":
+        response_ids = later.prompt_ids[len(self.prompt_ids) :]
+        offset = len(response_ids)
+        return replace(
+            self,
+            response_ids=response_ids + later.response_ids,
+            log_probs=self.log_probs + [0.0] * (offset - len(self.log_probs)) + later.log_probs,
+            spans=self.spans
+            + [replace(each, start=each.start + offset, end=each.end + offset) for each in later.spans],
+        )
+
+
+def stitch(replies: Iterable[tuple[Generation, Sequence[bytes]]]) -> list[Segment]:
+    """A reply joins an earlier one only if its prompt continues that one's ids exactly."""
+    segments: list[Segment] = []
+    for reply, images in replies:
+        new = Segment(reply.prompt_ids, reply.token_ids, reply.log_probs, reply.spans, tuple(images))
+        index = next((at for at in reversed(range(len(segments))) if segments[at].leads_to(new)), None)
+        if index is None:
+            segments.append(new)
+        else:
+            segments[index] = segments[index].joined(new)
+    return segments
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """Its segments share one reward, and count as one in a baseline. That of a failed sample has none."""
+
+    segments: list[Segment]
+    last_reply: Generation | None
+    score: Score | None  # None until the reward function has seen it.
+    text: str = ""  # What the reward function gets as the response.
+    role: str = ""
+    replies: int = 1
+
+    @classmethod
+    def failed(cls, cause: str) -> "Trajectory":
+        return cls([], None, Score(None, failure=cause), replies=0)
+
+    @property
+    def has_failed(self) -> bool:
+        return not self.segments and self.reward is None
+
+    @property
+    def reward(self) -> float | None:
+        return self.score.overall if self.score else None
+
+    @property
+    def rewards(self) -> dict[str, float]:
+        """By key, with `overall` if it has one."""
+        return (self.score.others if self.score else {}) | ({} if self.reward is None else {"overall": self.reward})
+
+    @property
+    def spans(self) -> list[Span]:
+        return [span for segment in self.segments for span in segment.spans]
+
+    @property
+    def length(self) -> int:
+        """In tokens that the policy sampled."""
+        return sum(span.end - span.start for span in self.spans)
+
+
+@dataclass(frozen=True)
+class Group:
+    task: Task
+    trajectories: list[Trajectory]
+    greedy_scores: dict[str, float] = field(default_factory=dict)  # ReMax's baseline, by role.
+    dataset: str = ""
+
+    @property
+    def scored(self) -> list[Trajectory]:
+        return [each for each in self.trajectories if each.reward is not None]
+
+    @property
+    def versions(self) -> set[int]:
+        return {span.version for each in self.trajectories for span in each.spans}
+
+
+@dataclass
+class StepGroups:
+    """The groups of one step, and those that were dropped since the step before."""
+
+    trained: dict[Place, Group] = field(default_factory=dict)
+    ages: list[int] = field(default_factory=list)  # How many steps old each trained group's oldest token is.
+    dropped: dict[Place, tuple[Group, str]] = field(default_factory=dict)  # Each with the reason.
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """What a run writes down about a step's groups."""
+
+    metrics: Metrics
+    prompts: Prompts
+    samples: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Validation:
+    version: int
+    metrics: Metrics
+    examples: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class SegmentTokens:
+    """A segment as the backend takes it. The prompt holds one placeholder for each image."""
+
+    prompt_ids: Array
+    response_ids: Array
+    images: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Segments, and named columns that have one value for each response token, segment after segment.
+
+    To be trained on, a batch needs the columns `loss_mask` and `loss_weights`. Its loss is the sum of each token's
+    loss times its weight, so cutting the batch never changes the gradient.
+    """
+
+    segments: list[SegmentTokens]
+    columns: dict[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, segments: Iterable[Any], **columns: Array) -> "TokenBatch":
+        """From anything with `prompt_ids`, `response_ids` and `images`.
+
+        Equal prompts and equal images become one object each, which pickle then sends once.
+        """
+        prompts: dict[bytes, Array] = {}
+        images: dict[bytes, bytes] = {}
+
+        def convert(segment: Any) -> SegmentTokens:
+            prompt = np.asarray(segment.prompt_ids, np.int32)
+            return SegmentTokens(
+                prompts.setdefault(prompt.tobytes(), prompt),
+                np.asarray(segment.response_ids, np.int32),
+                tuple(images.setdefault(image, image) for image in segment.images),
+            )
+
+        return cls([convert(segment) for segment in segments], columns)
+
+    def __len__(self) -> int:
+        return len(self.segments)
+
+    @cached_property
+    def offsets(self) -> Array:
+        """Where each segment begins in a column, and where the last one ends."""
+        return np.cumsum([0, *(len(segment.response_ids) for segment in self.segments)])
+
+    def with_columns(self, **columns: Array) -> "TokenBatch":
+        return TokenBatch(self.segments, self.columns | columns)
+
+    def token_indices(self, segments: Sequence[int]) -> Array:
+        """Where the response tokens of those segments are in a column."""
+        return np.concatenate([np.arange(0), *(np.arange(*self.offsets[index : index + 2]) for index in segments)])
+
+    def select(self, segments: Sequence[int]) -> "TokenBatch":
+        tokens = self.token_indices(segments)
+        columns = {name: column[tokens] for name, column in self.columns.items()}
+        return TokenBatch([self.segments[index] for index in segments], columns)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What `forward_backward` minimizes. `algorithms.objectives` gives it its meaning."""
+
+    config: LossConfig = field(default_factory=LossConfig)
+    role: Role = "policy"
+    temperature: float = 1.0
+    kl_coefficient: float = 0.0
+    kl_estimator: KlEstimator = "k3"
+
+
+class Stateful(Protocol):
+    """A part of a run whose state goes into each checkpoint's notes."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, notes: Mapping[str, Any]) -> list[str]:
+        """Returns what the user should be told about it."""
+
+
+class Backend(Protocol):
+    """The models that are trained, wherever their ranks are. Folders are absolute, and every rank must see them.
+
+    If a rank dies, the backend goes back to its last checkpoint and the call raises `trainer_restarted`.
+    """
+
+    async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
+        """A column of log-probabilities, or of the critic's values."""
+
+    async def forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
+        """Adds the gradient of the loss to the gradient so far."""
+
+    async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
+        """Applies the gradient so far and clears it. A gradient that is not finite is `skipped`."""
+
+    async def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
+        """Makes the policy's weights the fleet's next version."""
+
+    async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:
+        """Returns once the state is copied, so that training can go on. The result waits until it is on disk."""
+
+    async def load(self, folder: os.PathLike[str]) -> None:
+        """Restores weights and optimizer state from a checkpoint."""
+
+    async def save_model(self, folder: os.PathLike[str]) -> None:
+        """Writes the policy for `from_pretrained`."""
+
+    async def count_optimizer_steps(self) -> int:
+        """How many the policy has taken, including those of a checkpoint that was loaded."""

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from baton import BatonError
-from baton_trainer import summaries
+from baton_trainer.rollouts import summaries
 from baton_trainer.rollouts.environments import runner
 from tests.support import models, parity
 from tests.support.waiting import until
@@ -245,10 +245,8 @@ async def test_tree_search_beats_plain_sampling_at_the_same_number_of_calls(up, 
     assert {path.text[0] for path in paths} >= {"x", "y"}
     for path in paths:
         [segment] = path.segments
-        assert (TOKENIZER.decode(segment.response_ids, skip_special_tokens=True), segment.sampled) == (
-            path.text,
-            [*range(path.length)],
-        )
+        assert TOKENIZER.decode(segment.response_ids, skip_special_tokens=True) == path.text
+        assert path.length == len(segment.response_ids)
         assert_parity(segment, up.models)
 
 

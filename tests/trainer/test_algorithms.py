@@ -2,12 +2,16 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
+from baton import Sample
 from baton_trainer.algorithms import advantages, losses
-from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate
+from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate, kl_penalty
+from baton_trainer.algorithms.objectives import loss_weights
 from baton_trainer.config import AdvantageConfig, KlConfig, LossConfig, OptimizerConfig
+from baton_trainer.types import TokenBatch
 
 NAN = math.nan
 
@@ -58,7 +62,7 @@ def test_remax_subtracts_the_greedy_score():
 
 @pytest.mark.parametrize("junk", [0.0, 1000.0, NAN])
 def test_gae_skips_masked_places(junk):
-    # Over the three real places, the surprises are 0 + .5*2 - 1 = 0, 1 + .5*4 - 2 = 1 and 6 - 4 = 2.
+    # Over the three real places, the TD errors are 0 + .5*2 - 1 = 0, 1 + .5*4 - 2 = 1 and 6 - 4 = 2.
     # With gamma * lam = .25 the advantages are .375, 1.5 and 2.
     batch = advantages.AdvantageInputs(
         rewards=torch.tensor([[0, junk, 1, 6, junk]]),
@@ -131,10 +135,24 @@ def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
 
 
 def test_token_and_sequence_averages():
-    values = torch.tensor([[1.0, 2, 3], [10, NAN, NAN], [NAN] * 3])
-    totals = losses.Totals(tokens=4, sequences=2)
-    close(losses.average(values, values.isfinite(), totals, "token"), 4)
-    close(losses.average(values, values.isfinite(), totals, "sequence"), 6)
+    values = np.array([1, 2, 3, 10, 0, 0])
+    batch = TokenBatch.of([Sample([0], [5] * length) for length in (3, 2, 1)], loss_mask=values > 0)
+    means = [values @ loss_weights(batch, np.arange(3), average) for average in ("token", "sequence")]
+    assert means == pytest.approx([4, 6])
+
+
+@pytest.mark.parametrize("estimator", ["k1", "k2", "k3", "abs"])
+def test_every_kl_penalty_pulls_the_policy_toward_the_reference(estimator):
+    """The expectation over a whole vocabulary of three tokens stands for sampling."""
+    logits, reference = torch.tensor([2.0, 0, -1], requires_grad=True), torch.zeros(3).log_softmax(0)
+    log_probs = logits.log_softmax(0)
+    [exact] = torch.autograd.grad(log_probs.exp() @ (log_probs - reference), logits, retain_graph=True)
+    penalty = kl_penalty(log_probs, reference, estimator)
+    [found] = torch.autograd.grad(log_probs.detach().exp() @ penalty, logits)
+    close(penalty, kl_estimate(log_probs, reference, estimator).tolist())
+    assert found @ exact > 0.5 * exact @ exact
+    if estimator in ("k1", "k2"):
+        close(found, exact.tolist())
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from baton_trainer.backend.config import BackendSpec, TrainerConfig
-from baton_trainer.resume import config_changes
 
+from baton_trainer.backend.checkpoint import Checkpoint
 from baton_trainer.backend.saving import load_state
-from baton_trainer.config import TrainingConfig
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.config import TrainerConfig, TrainingConfig
 from baton_trainer.data.cursor import Cursor
-from baton_trainer.run.checkpoints import Checkpoint, RunCheckpoints
+from baton_trainer.rollouts import summaries
+from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
 from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import tracking
+from baton_trainer.types import Group, Trajectory
+from tests.support.groups import TASK, trajectory
 
 
 def save(checkpoints, step):
@@ -33,6 +36,15 @@ def test_the_last_and_the_best_are_kept(tmp_path):
         "step-000005",
     ]
     assert (checkpoints.best().notes["step"], checkpoints.last().notes["step"]) == (2, 5)
+
+
+def test_a_checkpoint_cannot_become_best_by_failing_on_hard_prompts(tmp_path):
+    """Rewards are costs here. The later checkpoints fail wherever the first got the lowest one."""
+    checkpoints, failed = RunCheckpoints(tmp_path), Trajectory.failed("oops")
+    for step, samples in enumerate([[trajectory(-1), trajectory(-5)], [trajectory(-2), failed], [failed] * 2], 1):
+        Records(tmp_path).append("validation", {"step": step, **summaries.of_validation([Group(TASK, samples)])})
+        save(checkpoints, step)
+    assert checkpoints.best().notes["step"] == 1
 
 
 def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
@@ -73,7 +85,8 @@ def test_rows_are_strict_json_and_a_restart_cuts_them_back(tmp_path):
         records.append("metrics", {"step": step, "loss": float("nan")})
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "lo')
-    records.cut_back_to(2)
+    assert (records.cut_back_to(2) / "metrics.jsonl").read_text() == '{"step": 3, "loss": null}\n'
+    assert records.cut_back_to(2) is None
     assert (tmp_path / "metrics.jsonl").read_text() == "".join(
         json.dumps({"step": s, "loss": None}) + "\n" for s in (1, 2)
     )

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton import Span
-from baton_trainer import excerpts
+from baton_trainer.rollouts import excerpts
 from baton_trainer.run.records import Records
 from baton_trainer.run.report import charts
 from baton_trainer.run.report.page import render

@@ -124,15 +124,14 @@ def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
 
 def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: int) -> list[range]:
     """Pieces that fit a micro-batch, and are no more than one rank's share of the batch."""
-    longest = int(lengths[group].max())
-    limit = max(fair_share, longest * (1 + _GROWTH))
-    limit = min(limit, budget) if longest <= budget else longest * (1 + _GROWTH)
-    starts, tokens, keys = [], math.inf, 0
+    starts, tokens, keys, longest = [], math.inf, 0, 0
     for at in group:
-        tokens, keys = tokens + lengths[at] - shared[at], keys + lengths[at]
+        tokens, keys, longest = tokens + lengths[at] - shared[at], keys + lengths[at], max(longest, lengths[at])
+        grown = longest * (1 + _GROWTH)
+        limit = min(max(fair_share, grown), budget) if longest <= budget else grown
         if tokens > limit or keys > _KEYS_PER_TOKEN * max(budget, longest):
             starts.append(at)
-            tokens = keys = lengths[at]
+            tokens = keys = longest = lengths[at]
     return list(itertools.starmap(range, itertools.pairwise([*starts, group.stop])))
 
 

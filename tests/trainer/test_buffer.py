@@ -1,0 +1,183 @@
+"""The buffer between generation and training, and validation, on made-up groups."""
+
+import asyncio
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton import BatonError
+from baton_trainer.data.mixture import Mixture
+from baton_trainer.rollouts import summaries
+from baton_trainer.rollouts.buffer import Buffer
+from baton_trainer.rollouts.validation import validate
+from baton_trainer.types import Group, Trajectory
+from tests.support.groups import TASK, config, group, trajectory
+
+
+def buffer_of(settings, play, size=1000):
+    """`play` gets the position in its dataset. Prompts have lengths 0, 7, 4, 1, 8 and so on."""
+    settings.steps = 100
+    mixture = Mixture(settings, dict.fromkeys(settings.sources, size))
+    return Buffer(settings, mixture, lambda place, version: play(place[1], version), lambda place: place[1] * 7 % 10)
+
+
+@pytest.mark.parametrize("max_staleness", [1, 3])
+async def test_steps_go_on_within_the_bound_when_most_groups_are_filtered_and_one_is_slow(max_staleness):
+    release = asyncio.Event()
+
+    async def play(position, version):
+        await (release.wait() if position == 0 else asyncio.sleep(0))
+        return group(1, position % 10 > 0, versions=(version, buffer.versions.latest))
+
+    settings = config(max_staleness=max_staleness, slow_groups="drop", batch={"prompts": 2}, filter={"equal_rewards": True})
+    buffer, dropped = buffer_of(settings, play), {}
+    for step in range(12):
+        buffer.advance(version=100 + step, step=step)
+        if step == 6:
+            release.set()
+        batch = await asyncio.wait_for(buffer.take(), 10)
+        assert [position % 10 for _, position in batch.trained] == [0, 0]
+        assert all(step - (min(each.versions) - 100) <= max_staleness for each in batch.trained.values())
+        dropped |= {position: reason for (_, position), (_, reason) in batch.dropped.items()}
+    await buffer.close()
+    assert (dropped[0], dropped[1]) == ("stale", "filtered")
+
+
+async def steps_with_random_delays(seed, **settings):
+    """Twelve steps. A group takes a log-normal number of turns of the event loop, and has as many tokens."""
+    chance = random.Random(seed)
+
+    async def play(place, version):
+        for _ in range(length := 1 + int(chance.lognormvariate(3, 1.5))):
+            await asyncio.sleep(0)
+        return group(1, chance.random() < 0.2, versions=(version,), token_ids=[5] * length)
+
+    settings, steps = config(steps=12, **settings), []
+    buffer = Buffer(settings, Mixture(settings, dict.fromkeys(settings.sources, 1000)), play, None)
+    for step in range(12):
+        buffer.advance(100 + step, step)
+        steps.append(await asyncio.wait_for(buffer.take(), 10))
+    await buffer.close()
+    return steps
+
+
+@given(st.integers(), st.integers(0, 3), st.integers(1, 5), st.booleans(), st.booleans())
+def test_by_default_no_group_is_dropped_for_being_slow_and_none_is_too_old(seed, bound, prompts, filtered, mixed):
+    settings = {"batch": {"prompts": prompts}, "filter": {"equal_rewards": filtered}}
+    settings["datasets"] = {"a": {"ratio": 3}, "b": {"ratio": 2}} if mixed else {}
+    for number, step in enumerate(asyncio.run(steps_with_random_delays(seed, max_staleness=bound, **settings))):
+        assert len(step.trained) == prompts
+        assert all(number - (min(each.versions) - 100) <= bound for each in step.trained.values())
+        assert {reason for _, reason in step.dropped.values()} <= {"filtered"}
+
+
+async def test_dropping_loses_the_long_responses_and_the_metrics_show_it():
+    steps = await steps_with_random_delays(0, slow_groups="drop", batch={"prompts": 8})
+    rows = [summaries.of_step(step) for step in steps if step.dropped]
+    assert rows
+    assert all(row["dropped/response/length"] > row["response/length"] for row in rows)
+
+
+async def test_a_group_that_grew_old_in_the_buffer_is_dropped_when_it_is_taken():
+    async def play(position, version):
+        return group(1, 0, versions=(version,))
+
+    buffer = buffer_of(config(max_staleness=1, batch={"prompts": 1}), play)
+    buffer.advance(100, 0)
+    assert (await buffer.take()).ages == [0]
+    buffer.advance(102, 2)
+    batch = await buffer.take()
+    assert (batch.ages, [reason for _, reason in batch.dropped.values()]) == ([0], ["stale"])
+    await buffer.close()
+
+
+async def test_a_slow_group_is_trained_on_before_younger_ones_that_arrived_earlier():
+    release = asyncio.Event()
+
+    async def play(position, version):
+        if position == 1:
+            await release.wait()
+        return group(1, 0, versions=(version,))
+
+    buffer = buffer_of(config(max_staleness=2, batch={"prompts": 1}), play)
+    for step in range(2):
+        buffer.advance(100 + step, step)
+        await buffer.take()
+    await asyncio.sleep(0)  # Position 3 has run, on version 101.
+    release.set()
+    buffer.advance(102, 2)
+    await asyncio.wait_for(buffer._changed.until(lambda: not buffer._playing, None), 10)
+    batch = await buffer.take()
+    assert (list(batch.trained), batch.ages) == ([("", 1)], [2])
+    await buffer.close()
+
+
+async def test_if_every_group_is_filtered_the_run_stops_and_says_why():
+    async def play(position, version):
+        return group(0, 0)
+
+    buffer = buffer_of(config(filter={"low": 0.01}), play)
+    buffer.advance(1, 0)
+    with pytest.raises(BatonError, match=r"in a row were dropped, the last as filtered with rewards \[0, 0\]"):
+        await asyncio.wait_for(buffer.take(), 10)
+    await buffer.close()
+
+
+async def test_each_step_keeps_the_ratio_although_one_dataset_is_mostly_filtered():
+    async def play(place, version):
+        return group(1, place[0] == "b" and place[1] % 4 > 0, versions=(version,))
+
+    datasets = {"a": {"ratio": 3}, "b": {"ratio": 2}}
+    settings = config(datasets=datasets, steps=10, batch={"prompts": 4}, filter={"equal_rewards": True})
+    buffer, counts = Buffer(settings, Mixture(settings, {"a": 7, "b": 3}), play, None), []
+    for step in range(10):
+        buffer.advance(100 + step, step)
+        names = [name for name, _ in (await buffer.take()).trained]
+        counts.append((names.count("a"), names.count("b")))
+    await buffer.close()
+    assert counts == [(3, 1), (3, 1), (2, 2), (2, 2), (2, 2)] * 2
+
+
+def test_a_mixture_runs_until_its_last_dataset_has_made_its_passes():
+    settings = config(datasets={"a": {"ratio": 3}, "b": {"ratio": 2}}, epochs=2, batch={"prompts": 4})
+    mixture = Mixture(settings, {"a": 3, "b": 10})
+    assert mixture.quota(0, mixture.total_steps - 1)["b"] < 20 <= mixture.quota(0, mixture.total_steps)["b"]
+
+
+async def test_the_longest_prompts_of_each_step_start_first():
+    started = []
+
+    async def play(position, version):
+        started.append(position * 7 % 10)
+        return group(1, 0)
+
+    buffer = buffer_of(config(batch={"prompts": 3, "longest_first": True}), play)
+    buffer.advance(1, 0)
+    await buffer.take()
+    await buffer.close()
+    assert started == [7, 4, 0, 8, 5, 1]
+
+
+async def test_a_validation_that_met_two_versions_is_run_again():
+    versions = iter([1, 2, 2, 2])
+
+    async def play(task, settings, min_version):
+        version = next(versions)
+        return group(1, 0, 0, 0, versions=(version,))
+
+    result = await validate(
+        config(validation={"samples": 4}), {"": [TASK, TASK]}, {"": SimpleNamespace(validation_group=play)}, 1
+    )
+    assert result.version == 2
+    assert [result.metrics[f"pass@{k}"] for k in (1, 2, 4)] == [0.25, 1 - math.comb(3, 2) / math.comb(4, 2), 1]
+
+
+@pytest.mark.parametrize(("wrong", "mean"), [(0, 0.25), (-1, -0.5)])
+def test_a_held_out_sample_without_a_reward_counts_as_the_worst(wrong, mean):
+    samples = [trajectory(1, accuracy=1), trajectory(wrong, accuracy=0), trajectory(None), Trajectory.failed("oops")]
+    metrics = summaries.of_validation([Group(TASK, samples)])
+    assert [metrics[name] for name in ("reward/mean", "reward/accuracy/mean", "pass@1")] == [mean, 0.25, 0.25]

@@ -29,7 +29,7 @@ test-gpu:
 	@echo "skipped: nvidia-smi lists no GPU, and these tests need NCCL and vLLM's CUDA build"
 else
 test-gpu: .venv-gpu/ready
-	.venv-gpu/bin/pytest tests/rollout tests/fleet tests/launcher/test_train.py $(ARGS)
+	.venv-gpu/bin/pytest tests/trainer tests/rollout tests/fleet tests/launcher/test_train.py $(ARGS)
 endif
 
 chaos: .venv-test/ready

@@ -17,6 +17,8 @@ NAMES = [
     "stall",
     "updating",
     "overhead",
+    "packing",
+    "memory",
     "training",
     "asynchrony",
 ]

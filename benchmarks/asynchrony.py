@@ -2,10 +2,11 @@
 
 The engines and the trainer sleep where GPUs would work (see `paced_services`). The loop, its buffer, the rewards, the
 balancer and the coordinator are real. The bound is the time that the slower side needs for the tokens that were
-trained on, if it never waits and wastes nothing. There is one run for each `max_staleness`, and a round is some
+trained on, if it never waits and wastes nothing. There is one run for each setting, and a round is some
 consecutive steps of it. Steps that fill the buffer, or empty it, are left out.
 
-The longest responses last about four steps at the bound, so a smaller `max_staleness` cannot hide them.
+At 256 tokens the longest responses last about four steps at the bound, and at 128 about two. A smaller
+`max_staleness` cannot hide them: a step must wait for them, or drop them.
 """
 
 import asyncio
@@ -21,31 +22,36 @@ from benchmarks.load import module
 from tests.support.runs import write_config
 from tests.support.services import Fleet
 
-PROMPTS, GROUP_SIZE, MAX_TOKENS = 8, 8, 256
-STEPS_A_ROUND = {0: 3, 1: 5, 4: 16}  # By max_staleness.
+PROMPTS, GROUP_SIZE = 8, 8
+# Each is `sampling.max_tokens`, `max_staleness` and `slow_groups`. The first is the baseline of those with its length.
+SETTINGS = [
+    *((256, staleness, "wait") for staleness in (0, 1, 2, 4)),
+    (256, 1, "drop"),
+    *((128, staleness, "wait") for staleness in (0, 1, 2)),
+]
 
 
 def run(setting, folder):
     with Fleet(folder, None, env={"BATON_HEARTBEAT_SECONDS": "10"}) as fleet:
         fleet.processes.append(module(folder, "paced_services", fleet.address))
-        runs = {staleness: rounds_of(setting, folder, fleet, staleness) for staleness in STEPS_A_ROUND}
+        runs = {each: rounds_of(setting, folder, fleet, *each) for each in SETTINGS}
     # The same lengths cannot be dealt to each run, so times are compared for as many tokens.
-    pace = {
-        staleness: [1000 * total(rows, seconds) / total(rows, tokens) for rows in runs[staleness]] for staleness in runs
-    }
-    for staleness, rounds in runs.items():
-        print(f"  max_staleness={staleness}, simulated")
+    pace = {each: [total(rows, seconds) / total(rows, tokens) for rows in runs[each]] for each in runs}
+    for (max_tokens, staleness, slow_groups), rounds in runs.items():
+        print(f"  max_tokens={max_tokens} max_staleness={staleness} slow_groups={slow_groups}, simulated")
         show("  seconds a step", [total(rows, seconds) / len(rows) for rows in rounds])
+        show("  mean length trained on", [total(rows, tokens) / len(rows) / PROMPTS / GROUP_SIZE for rows in rounds])
         if staleness:
-            show("  gain over 0", [a / b for a, b in zip(pace[0], pace[staleness], strict=True)])
+            paces = zip(pace[max_tokens, 0, "wait"], pace[max_tokens, staleness, slow_groups], strict=True)
+            show("  gain over 0", [a / b for a, b in paces])
             show("  groups dropped as stale, %", [100 * share_dropped(rows) for rows in rounds])
         target = {"at_most": 1.1} if staleness else {}
         show("  time over the bound", [total(rows, seconds) / bound(rows) for rows in rounds], **target)
 
 
-def rounds_of(setting, folder, fleet, staleness):
-    size, edge = STEPS_A_ROUND[staleness], staleness + 1
-    steps, run_dir = edge + size * setting.rounds + staleness, folder / f"run-{staleness}"
+def rounds_of(setting, folder, fleet, max_tokens, staleness, slow_groups):
+    size, edge = 3 + 3 * staleness, staleness + 1
+    steps, run_dir = edge + size * setting.rounds + staleness, folder / f"run-{max_tokens}-{staleness}-{slow_groups}"
     config = write_config(
         folder,
         setting.model,
@@ -54,8 +60,9 @@ def rounds_of(setting, folder, fleet, staleness):
         coordinator=fleet.address,
         steps=steps,
         max_staleness=staleness,
+        slow_groups=slow_groups,
         data={"train": "train.jsonl"},
-        sampling={"max_tokens": MAX_TOKENS},
+        sampling={"max_tokens": max_tokens},
         batch={"prompts": PROMPTS, "group_size": GROUP_SIZE},
         trainer={"ranks": 0},
         update={"interrupt": "keep"},

@@ -71,10 +71,13 @@ class PacedTrainer:
     def __init__(self, coordinator):
         self.coordinator, self.channel = coordinator, rpc.blocking_channel(coordinator)
 
-    async def TrainStep(self, request, _):
-        tokens = sum(len(sample.response_ids) for sample in request.samples)
+    async def ForwardBackward(self, requests, _):
+        tokens = sum([len(sample.response_ids) async for request in requests for sample in request.part.samples])
         await asyncio.sleep(tokens * TRAIN_A_TOKEN)
-        return trainer_pb2.Metrics(metrics={"tokens": tokens, "skipped": 0, "logprob_gap/mean": 0, "ratio/mean": 1})
+        return trainer_pb2.Metrics(metrics={"tokens": tokens, "logprob_gap/mean": 0, "ratio/mean": 1})
+
+    async def OptimStep(self, request, _):
+        return trainer_pb2.Metrics(metrics={"skipped": 0})
 
     async def UpdateWeights(self, request, _):
         def update():
@@ -97,10 +100,11 @@ class PacedTrainer:
         Path(request.path).mkdir(exist_ok=True)
         return common_pb2.Empty()
 
-    async def SaveCheckpoint(self, request, _):
-        return common_pb2.Empty()
+    async def StartCheckpoint(self, request, context):
+        await context.write(common_pb2.Empty())
 
-    ComputeLogProbs = ComputeValues = TrainCritic = LoadCheckpoint = Describe  # Never called.
+    # A run calls none of these here.
+    Forward = TrainStep = TrainCritic = ComputeLogProbs = ComputeValues = SaveCheckpoint = LoadCheckpoint = Describe
 
     async def serve(self):
         async with grpc_listener("127.0.0.1:0", {"Trainer": self}) as address:

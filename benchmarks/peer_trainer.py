@@ -16,11 +16,11 @@ import datasets
 import torch
 import transformers
 import trl
-from baton_trainer.backend.allocator import keep_freed_memory
 
 from baton import models
 from baton.user_code import load_function
 from baton_launcher.config import load_config
+from baton_trainer.backend.device import keep_freed_memory
 
 
 class Stopwatch(transformers.TrainerCallback):

@@ -30,6 +30,7 @@ LONGEST_FIRST = [
     "tests/fleet/test_chaos.py",
     "tests/environments",
     "tests/trainer/test_ranks.py",
+    "tests/trainer/test_loop.py",
     "tests/launcher",
     "tests/fleet",
     "tests/weights",

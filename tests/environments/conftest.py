@@ -3,30 +3,28 @@ import json
 
 import pytest
 
-from baton import RolloutClient, WeightPublisher
-from baton.tool_calls import PARSERS
+from baton import WeightPublisher
 from baton_launcher.config import load_config
-from baton_trainer.rollouts.environments.backstage import Backstage
-from baton_trainer.rollouts.environments.runner import Environment
 from baton_trainer.rollouts.inputs import Inputs
-from baton_trainer.rollouts.rewards.pool import RewardPool
 from tests.support import models
-from tests.support.runs import Launch, write_config
+from tests.support.runs import write_config
+from tests.support.services import Fleet
 
 
 @pytest.fixture(scope="package")
 def up(tool_user, tmp_path_factory):
-    """A running fleet with a trainer. `publish` adds to `models`."""
-    with Launch("up", write_config(tmp_path_factory.mktemp("up"), tool_user)) as up:
-        up.found, up.base, up.models = up.addresses(), models.load(tool_user), {}
-        with WeightPublisher(up.found["coordinator"], "grpc") as publisher:
+    """A running fleet. `publish` adds to `models`."""
+    with (
+        Fleet(tmp_path_factory.mktemp("up"), tool_user).with_replicas(1) as up,
+        WeightPublisher(up.address, "grpc") as publisher,
+    ):
 
-            def publish(model):
-                up.models[version := publisher.update_weights(model).version] = model
-                return version
+        def publish(model):
+            up.models[version := publisher.update_weights(model).version] = model
+            return version
 
-            up.publish = publish
-            yield up
+        up.base, up.models, up.publish = models.load(tool_user), {}, publish
+        yield up
 
 
 @pytest.fixture
@@ -41,10 +39,9 @@ def environment(up, tool_user, tmp_path):
         )
         (tmp_path / "train.jsonl").write_text(json.dumps({"prompt": "hello", "answer": "xyyxxyxy"}))
         config = load_config(str(path), [])
-        inputs = Inputs.read(config, None, training=True)
-        async with RolloutClient(up.found["balancer_grpc"]) as rollouts, RewardPool.running(config.reward) as rewards:
-            backstage = Backstage(rollouts, rewards, {}, inputs.promptings[""], PARSERS["hermes"])
-            runner = Environment("", config.environment, inputs.plays[""], backstage)
+        source = config.backend_spec().source_of("policy")
+        async with Inputs.opened(config, source, None, training=True) as inputs, up.client() as client:
+            [runner] = inputs.environments(config, client, {}).values()
 
             async def play(samples=1, temperature=1.0):
                 base = {"max_tokens": config.sampling.max_tokens, "temperature": temperature}

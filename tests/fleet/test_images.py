@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 
-import datasets
 import pytest
 import transformers
 
@@ -70,11 +69,7 @@ async def test_images_keep_parity_through_an_update_and_a_resume(name, engine, q
 @pytest.mark.vllm
 @pytest.mark.long
 def test_a_run_on_two_ranks_trains_on_rows_with_and_without_images(qwen3_vl, tmp_path):
-    images = [[{"bytes": vision.png(row, 64 + 32 * (row % 3))}] * (row % 3) for row in range(12)]
-    rows = {"prompt": [f"task {row} " + "<image>" * len(each) for row, each in enumerate(images)], "images": images}
-    features = datasets.Features(prompt=datasets.Value("string"), images=datasets.List(datasets.Image()))
-    datasets.Dataset.from_dict(rows, features).to_parquet(tmp_path / "images.parquet")
-    data = {"train": "images.parquet", "image_key": "images"}
+    data = vision.write_rows_with_images(tmp_path / "images.parquet")
     config = write_config(
         tmp_path, qwen3_vl, data=data, batch={"prompts": 3, "group_size": 3}, steps=5, max_staleness=0
     )

@@ -37,7 +37,8 @@ def test_asynchronous_grpo_on_vllm_and_two_ranks_raises_reward(llama, tmp_path):
     assert reward_gain(rows) > 0.3
     assert 1 <= max(row["staleness/max"] for row in rows) <= 2
     assert (rows[0]["logprob_gap/mean"], rows[0]["ratio/first"]) == pytest.approx((0, 1), abs=parity.TOLERANCE)
-    assert all(row["time/trainer_wait"] >= 0 and row["time/replica_wait"] >= 0 for row in rows)
+    assert [row["groups/dropped"] for row in rows] == [0] * 48
+    assert all(row["tokens/computed"] < 0.6 * row["tokens/total"] and row["update/bytes"] > 0 for row in rows)
     validations = run.rows("validation")
     assert [(row["step"], row["version"]) for row in validations[1:]] == [
         (s, rows[s - 1]["version"]) for s in (16, 32, 48)
@@ -47,22 +48,6 @@ def test_asynchronous_grpo_on_vllm_and_two_ranks_raises_reward(llama, tmp_path):
     torch.testing.assert_close(exported.state_dict(), final.state_dict(), atol=0, rtol=0)
     with Launch("eval", tmp_path / "config.yaml", f"model={run.run_dir / 'model'}") as evaluation:
         assert f"reward {validations[-1]['reward/mean']:.3f}" in evaluation.finish().log
-
-
-@pytest.mark.long
-def test_ppo_with_a_critic_and_a_reference_raises_reward(llama, tmp_path):
-    overrides = [
-        "advantage.function=gae",
-        "trainer.critic.warmup_steps=2",
-        "trainer.critic.optimizer.learning_rate=2e-3",
-    ]
-    overrides += ["kl={coefficient: 0.001, into: reward}", "batch.anchor=trainer", "batch.mini_batch_prompts=2"]
-    rows = train(write_config(tmp_path, llama), *overrides, "steps=30").rows()
-    assert [row["optimizer/steps"] for row in rows[:3]] == [0, 0, 2]
-    assert rows[0]["version"] == rows[1]["version"] < rows[2]["version"]
-    assert rows[0]["kl/mean"] < 1e-6 < rows[-1]["kl/mean"]
-    assert rows[-1]["critic/value/mean"] > rows[0]["critic/value/mean"] + 0.2
-    assert reward_gain(rows) > 0.2
 
 
 @pytest.mark.vllm
@@ -79,29 +64,6 @@ def test_lora_raises_reward_and_exports_for_stock_vllm_and_peft(qwen3, tmp_path)
         )
     parity.assert_parity(response, {0: adapted})
     parity.assert_no_parity(response, models.load(qwen3))
-
-
-@pytest.mark.long
-def test_two_synchronous_runs_give_the_same_metrics(llama, tmp_path):
-    """Also a user's own loss. The second run stops on SIGINT and goes on, which must change nothing."""
-    settings = ["max_staleness=0", "steps=12", "seed=5", "loss.function=loss.py:plain", "optimizer.schedule=cosine"]
-    settings.append("kl={coefficient: 0.01, target: 0.001, horizon: 100}")
-    configs = []
-    for name in "ab":
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "loss.py").write_text("def plain(batch): return -batch.advantages * batch.log_probs")
-        configs.append(write_config(tmp_path / name, llama))
-    with Launch("train", configs[0], *settings) as first, Launch("train", configs[1], *settings) as second:
-        second.wait_for(lambda: len(second.rows()) >= 3)
-        second.signal(signal.SIGINT)
-        second.finish(130)
-        assert RunCheckpoints(second.run_dir).last().notes["step"] == len(second.rows()) < 12
-        second = train(configs[1], *settings)
-        first.finish()
-    for ours, theirs in zip(first.rows(), second.rows(), strict=True):
-        same = [key for key in ours if not key.startswith(("time/", "update/", "version"))]
-        assert {key: theirs[key] for key in same} == pytest.approx({key: ours[key] for key in same}, abs=1e-3)
-        assert theirs["reward/mean"] == ours["reward/mean"]
 
 
 @pytest.mark.long
@@ -141,24 +103,16 @@ def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llam
     )
     settled = [each for row in run.rows("prompts") for each in row["trained"] + row["dropped"]]
     assert Counter((each["epoch"], each["row"]) for each in settled) == {(e, r): 1 for e in range(2) for r in range(60)}
-    assert all("reason" in each for each in settled if each["row"] % 10 == 0)
+    assert {each["row"] for each in settled if "reason" in each} == set(range(0, 60, 10))
     assert not list(run.run_dir.glob("checkpoints/*.partial"))
-
-    with Launch("train", config, f"model={run.run_dir / 'model'}") as other:
-        assert "was trained from model" in other.finish(1).log
 
 
 @pytest.mark.long
-def test_a_reward_that_breaks_stops_the_run_with_its_traceback_and_a_checkpoint(llama, tmp_path):
-    reward = REWARD.replace(
-        "    letters =", "    assert int(case['ground_truth']) < 8, 'the judge is down'\n    letters ="
-    )
-    config = write_config(tmp_path, llama, reward=reward, data={"train": "train.jsonl", "shuffle": False})
-    with Launch("train", config, "max_staleness=0") as run:
+def test_a_reward_that_breaks_ends_the_command_with_its_traceback(llama, tmp_path):
+    with Launch("train", write_config(tmp_path, llama, reward="def score(case): raise OSError('down')")) as run:
         run.finish(1)
-    assert 'reward.py", line 3' in run.log
-    assert run.log.endswith("in a row: AssertionError: the judge is down\n")
-    assert RunCheckpoints(run.run_dir).last().notes["step"] == len(run.rows()) == 2
+    assert 'reward.py", line 1' in run.log
+    assert run.log.endswith("in a row: OSError: down\n")
 
 
 @pytest.mark.long

@@ -72,8 +72,8 @@ class Launch(Process):
         self.wait_for((self.run_dir / "addresses.json").exists)
         return json.loads((self.run_dir / "addresses.json").read_text())
 
-    def finish(self, status=0):
-        assert self.popen.wait(800) == status, self.log
+    def finish(self, status=0, seconds=800):
+        assert self.popen.wait(seconds) == status, self.log
         return self
 
     def rows(self, name="metrics"):

@@ -85,3 +85,14 @@ def gap(response, model_of, processor, text, images, **options):
         expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
         gaps.append((expected - torch.tensor(response.log_probs))[span.start : span.end].abs().max().item())
     return max(gaps)
+
+
+def write_rows_with_images(path):
+    """Twelve rows, with no image, one or two. Returns the `data` section that reads them."""
+    import datasets
+
+    images = [[{"bytes": png(row, 64 + 32 * (row % 3))}] * (row % 3) for row in range(12)]
+    rows = {"prompt": [f"task {row} " + "<image>" * len(each) for row, each in enumerate(images)], "images": images}
+    features = datasets.Features(prompt=datasets.Value("string"), images=datasets.List(datasets.Image()))
+    datasets.Dataset.from_dict(rows, features).to_parquet(path)
+    return {"train": str(path), "image_key": "images"}

@@ -33,7 +33,9 @@ async def test_steps_go_on_within_the_bound_when_most_groups_are_filtered_and_on
         await (release.wait() if position == 0 else asyncio.sleep(0))
         return group(1, position % 10 > 0, versions=(version, buffer.versions.latest))
 
-    settings = config(max_staleness=max_staleness, slow_groups="drop", batch={"prompts": 2}, filter={"equal_rewards": True})
+    settings = config(
+        max_staleness=max_staleness, slow_groups="drop", batch={"prompts": 2}, filter={"equal_rewards": True}
+    )
     buffer, dropped = buffer_of(settings, play), {}
     for step in range(12):
         buffer.advance(version=100 + step, step=step)

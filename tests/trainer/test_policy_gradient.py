@@ -125,7 +125,10 @@ async def test_gspos_ratio_spans_all_segments_of_a_trajectory(llama, micro_batch
             for at, token in enumerate(response)
         ]
         (-advantage * (torch.stack(log_probs) + 1).mean().exp() / 2).backward()
-    settings = {"loss": {"function": "gspo", "average": "sequence", "clip_low": 1}, "advantage": {"divide_by_std": False}}
+    settings = {
+        "loss": {"function": "gspo", "average": "sequence", "clip_low": 1},
+        "advantage": {"divide_by_std": False},
+    }
     async with backend_of(llama, micro_batch_tokens=micro_batch_tokens) as backend:
         [part], _ = await prepare([Group(TASK, [of_turns(1, *TURNS), trajectory(0)])], backend, **settings)
         await backend.forward_backward(part.batch, part.loss)

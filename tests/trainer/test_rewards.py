@@ -1,5 +1,8 @@
 """Reward functions in real worker processes."""
 
+import asyncio
+import threading
+
 import psutil
 import pytest
 
@@ -86,6 +89,17 @@ async def test_a_function_that_cannot_work_is_refused_at_the_start(pool, source,
     with pytest.raises(ValueError, match=cause):
         async with pool(source):
             pass
+
+
+async def test_the_pool_has_a_thread_for_each_worker_however_many_samples_wait(pool):
+    async with pool("def score(case): return 1", workers=2) as rewards:
+        before = set(threading.enumerate())
+        scoring, seen = asyncio.ensure_future(rewards.score(cases(*"x" * 300))), set()
+        while not scoring.done():
+            seen |= set(threading.enumerate()) - before
+            await asyncio.sleep(0)
+    assert [score.overall for score in scoring.result()] == [1] * 300
+    assert len(seen) <= 2
 
 
 async def test_the_math_reward_compares_values_not_text():

@@ -1,0 +1,68 @@
+"""Training runs whose loop and ranks are in the test's own process, on a fleet that is already running."""
+
+import contextlib
+import io
+import time
+
+from baton_launcher.config import load_config
+from baton_trainer import train as training
+from baton_trainer.backend.launchers import in_process
+from baton_trainer.backend.ranks import RankBackend
+from baton_trainer.rollouts.inputs import Inputs
+from baton_trainer.run.records import Records
+
+
+@contextlib.asynccontextmanager
+async def own_backend(fleet, spec):
+    with contextlib.closing(RankBackend(spec, in_process(fleet.address))) as backend:
+        await backend.start()
+        yield backend
+
+
+class Job:
+    """`backend(fleet, spec)` opens its backend. `hook(backend)` may change that before the loop sees it."""
+
+    def __init__(self, fleet, config, *overrides, backend=own_backend, hook=None, clock=time.monotonic):
+        self.config = load_config(str(config), ["update.transport=grpc", *overrides])
+        self.run_dir, self._output = self.config.run_dir, io.StringIO()
+        self._fleet, self._open_backend, self._hook, self._clock = fleet, backend, hook, clock
+
+    @property
+    def log(self):
+        return self._output.getvalue()
+
+    def rows(self, name="metrics"):
+        return list(Records(self.run_dir).rows(name))
+
+    async def run(self):
+        config, spec = self.config, self.config.backend_spec()
+        self.run_dir.mkdir(parents=True, exist_ok=True)
+        with contextlib.redirect_stdout(self._output):
+            async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
+                training.check(config, spec)
+                await training.train(config, inputs, self._launch(spec), self._clock)
+        return self
+
+    @contextlib.asynccontextmanager
+    async def _launch(self, spec):
+        async with self._open_backend(self._fleet, spec) as self.backend, self._fleet.client() as client:
+            if self._hook:
+                self._hook(self.backend)
+            yield training.Fleet(client, self.backend, {})
+
+
+def before_call(method, number, action):
+    """A hook that awaits `action(backend)` before that call of a backend's method, counting from 1."""
+
+    def hook(backend):
+        original, calls = getattr(backend, method), []
+
+        async def hooked(*arguments):
+            calls.append(arguments)
+            if len(calls) == number:
+                await action(backend)
+            return await original(*arguments)
+
+        setattr(backend, method, hooked)
+
+    return hook

@@ -5,12 +5,12 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import grpc
 
-from baton import addresses, rpc, wire
+from baton import addresses, rpc, tasks, wire
 from baton.access import Keys
 from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
@@ -135,36 +135,41 @@ class TrainerConnection:
 
     async def forward(self, samples: Iterable[Fields], role: str, temperature: float) -> list[Sequence[float]]:
         first = trainer_pb2.ForwardRequest(role=role, temperature=temperature)
-        async with self._sending(self.stub.Forward, first, samples) as call:
-            return [row.values async for message in call for row in message.rows]
+        messages = await self._send("Forward", first, samples, list)
+        return [row.values for message in messages for row in message.rows]
 
     async def forward_backward(
         self, samples: Iterable[Fields], loss: Mapping[str, Any] | None, **settings: Any
     ) -> dict[str, float]:
         first = trainer_pb2.ForwardBackwardRequest(loss=_encode_loss(loss), **settings)
-        async with self._sending(self.stub.ForwardBackward, first, samples) as call:
-            return dict((await call).metrics)
+        return await self._send("ForwardBackward", first, samples, lambda reply: dict(reply.metrics))
 
     async def call(self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
         async with self.connected():
             return await method(request, timeout=timeouts().trainer)
 
-    @contextlib.asynccontextmanager
-    async def _sending(self, method: Any, first: Any, samples: Iterable[Fields]) -> AsyncIterator[Any]:
-        """Yields the call once it has been sent the whole batch."""
-        async with self.connected():
-            call = method(timeout=timeouts().trainer)
+    async def _send(
+        self, name: str, first: Any, samples: Iterable[Fields], read: Callable[[Any], Response]
+    ) -> Response:
+        """Uses blocking gRPC, since the asyncio kind loses the reason for a refusal that comes during a write."""
+        mistakes: list[Exception] = []
+
+        def requests() -> Iterator[Any]:
             try:
-                # A write fails if the trainer has refused the call early, and reading the answer then says why.
-                with contextlib.suppress(asyncio.InvalidStateError, grpc.RpcError):
-                    for part in _parts(samples):
-                        first.part.CopyFrom(part)
-                        await call.write(first)
-                        first.Clear()
-                    await call.done_writing()
-                yield call
-            finally:
-                call.cancel()
+                for part in _parts(samples):
+                    first.part.CopyFrom(part)
+                    yield first
+                    first.Clear()
+            except Exception as error:  # gRPC would only log it. The trainer refuses a batch without its last part.
+                mistakes.append(error)
+
+        async with self.connected():
+            with rpc.blocking_channel(self._address) as channel:  # Closing it cancels the call.
+                method = getattr(trainer_pb2_grpc.TrainerStub(rpc.keyed(channel, self._keys)), name)
+                try:
+                    return await tasks.in_daemon_thread(lambda: read(method(requests(), timeout=timeouts().trainer)))
+                except grpc.RpcError as error:
+                    raise next(iter(mistakes), error) from None
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:

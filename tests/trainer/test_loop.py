@@ -64,7 +64,7 @@ async def test_a_lora_run_serves_what_it_exports_merged_and_as_an_adapter(fleet,
     for name in ("merged", "adapter"):
         export(find_checkpoint(job.run_dir, "best"), tmp_path / name, "auto", adapter=name == "adapter")
     async with fleet.client() as client:
-        response = await client.generate(PROMPT, {"max_tokens": 16, "ignore_eos": True})
+        response = await client.generate(prompt_ids=PROMPT, sampling_params={"max_tokens": 16, "ignore_eos": True})
     adapted = peft.PeftModel.from_pretrained(models.load(llama), tmp_path / "adapter")
     for model in (adapted, models.load(tmp_path / "merged"), models.load(job.run_dir / "model")):
         parity.assert_parity(response, {job.rows()[-1]["version"]: model})

@@ -24,6 +24,7 @@ from tests.support.backend import NO_COORDINATOR
 
 GOOD = Sample([0, 5], [6, 7], [-5.0, -5.0], [1.0, 1.0])
 OTHER = Sample([0, 5], [8, 9, 10], [-5.0] * 3, [-1.0] * 3)
+LARGE = Sample([0], [5] * 1000, [0.0] * 1000, [0.0] * 1000)
 TRAINER = TrainerConfig(dtype="float32")
 
 
@@ -46,6 +47,8 @@ async def address(llama):
         (lambda t: t.train_step([]), "there are none"),
         (lambda t: t.train_step([GOOD, Sample([0], [320], [0.0], [0.0])]), "sample 1: token id 320"),
         (lambda t: t.train_step([Sample([0], [-1])]), "sample 0"),
+        (lambda t: t.train_step([*[LARGE] * 1000, Sample([0], [-1])]), "sample 1000"),
+        (lambda t: t.train_step([Sample([0], [320]), *[LARGE] * 5000]), "sample 0: token id 320"),
         (lambda t: t.train_step([Sample([0], [5, 6], [0.0], [0.0, 0.0])]), "log_probs has 1 values for 2"),
         (lambda t: t.train_step([GOOD], kl_coefficient=1), "reference_log_probs has 0 values"),
         (lambda t: t.train_step([GOOD], temperature=0), "temperature"),
@@ -127,7 +130,7 @@ async def test_a_batch_past_the_limit_is_refused(address, monkeypatch):
     monkeypatch.setattr("baton_trainer.backend.service.batches.limits", lambda: Limits(batch_megabytes=1))
     async with TrainerClient(address) as trainer:
         with pytest.raises(BatonError, match="BATON_MAX_BATCH_MEGABYTES"):
-            await trainer.train_step([Sample([0], [5] * 1000, [0.0] * 1000, [0.0] * 1000)] * 2000)
+            await trainer.train_step([LARGE] * 2000)
 
 
 @pytest.mark.long

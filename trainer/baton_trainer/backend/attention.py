@@ -138,7 +138,10 @@ def _sdpa_by_sequence(
     window: int | None,
     sink: bool,
 ) -> torch.Tensor:
-    if query.is_cuda:  # With a mask, CUDA's memory-efficient kernel takes no grouped heads.
+    dtype = query.dtype
+    if query.is_cpu:  # The CPU's bfloat16 kernel has a large cost for each call, and gains little on long sequences.
+        query, key, value = (each.float() for each in (query, key, value))
+    else:  # With a mask, CUDA's memory-efficient kernel takes no grouped heads.
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
 
@@ -167,7 +170,7 @@ def _sdpa_by_sequence(
             for block in queries.split(_QUERY_BLOCK, 2):
                 start, end = 0 if window is None else max(end - window + 1, 0), end + block.shape[2]
                 outputs.append(attend(block, keys[:, :, start:end], values[:, :, start:end]))
-    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+    return torch.cat([output[0].transpose(0, 1) for output in outputs]).to(dtype)
 
 
 def _widened(heads: torch.Tensor, size: int) -> torch.Tensor:

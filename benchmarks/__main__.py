@@ -36,6 +36,7 @@ def main() -> None:
     if unknown := set(names) - set(NAMES):
         parser.error(f"there is no benchmark {min(unknown)!r}")
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if setting.device == "cpu":
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
     for name in names:

@@ -4,7 +4,8 @@ Both are the growth of the process's peak resident size, on CPU ranks, with glib
 Mapped pages of the model's files count too. Each rank first runs a tiny model, so that no import is counted.
 
 Loading is of a random model of 16 layers that is saved in bfloat16, as a dense one and as one with experts. A rank's
-share is its part of the float32 weights. Activations are those of one sample of 8,192 tokens in 8 layers of size 256.
+share is its part of the float32 weights. The probe that follows is a forward pass, and gathers the embeddings and a
+layer as every pass does. Activations are those of one sample of 8,192 tokens in 8 layers of size 256.
 """
 
 import gc
@@ -18,6 +19,8 @@ import torch
 import torch.distributed as dist
 
 from baton import Sample
+from baton.prompts import PromptEncoder
+from baton_trainer.backend.loading import load_sharded
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.worker import RankWorker
 from baton_trainer.config import TrainerConfig
@@ -50,6 +53,7 @@ def run(setting, folder):
             own = [each[name] for each in found[ranks]]
             show(f"loading {name} on {ranks} ranks, each rank's peak in MB", [each["peak"] / 1e6 for each in own])
             show("  over its share plus one layer", [each["peak"] / each["allowed"] for each in own], at_most=1.3)
+            show("  the same with the probe's forward pass", [each["with probe"] / each["allowed"] for each in own])
     [alone] = [each["activations"] for each in found[1]]
     show("activations of 1 rank, MB", [alone / 1e6])
     for ranks, target in ((2, {"at_most": 0.6}), (4, {})):
@@ -78,16 +82,20 @@ def growth(work):
     return work(), status("VmHWM") - before
 
 
+def spec_of(model, **settings):
+    return BackendSpec(str(model), TrainerConfig(ranks=dist.get_world_size(), dtype="float32", **settings))
+
+
 def worker_of(model, **settings):
-    trainer = TrainerConfig(ranks=dist.get_world_size(), dtype="float32", **settings)
-    return RankWorker("policy", BackendSpec(str(model), trainer), NO_COORDINATOR)
+    return RankWorker("policy", spec_of(model, **settings), NO_COORDINATOR)
 
 
-def loading(model, **settings):
-    worker, peak = growth(lambda: worker_of(model, **settings))
-    share = sum(each.to_local().nbytes for each in worker.model.parameters())
-    layer = sum(4 * each.numel() for each in worker.model.model.model.layers[0].parameters())
-    return {"peak": peak, "allowed": share + layer}
+def loading(folder, **settings):
+    spec, prompts = spec_of(folder, **settings), PromptEncoder(str(folder))
+    (model, _), peak = growth(lambda: load_sharded("policy", spec, prompts, torch.float32, torch.device("cpu")))
+    share = sum(each.to_local().nbytes for each in model.parameters())
+    layer = sum(4 * each.numel() for each in model.model.model.layers[0].parameters())
+    return {"peak": peak, "allowed": share + layer, "with probe": growth(lambda: worker_of(folder, **settings))[1]}
 
 
 def activations(model):

@@ -1,7 +1,7 @@
 # DAPO on 8 GPUs: a higher upper clip, only groups that disagree, and a soft limit on length.
 model: Qwen/Qwen3-4B
 steps: 300
-max_staleness: 2
+max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.
 
 data:
   train: BytedTsinghua-SIA/DAPO-Math-17k@train

@@ -1,7 +1,7 @@
 # GRPO on GSM8K with Qwen3-8B, for a node of 8 H100s: four generate while four train.
 model: Qwen/Qwen3-8B
 epochs: 4
-max_staleness: 1
+max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.
 
 data:
   train: openai/gsm8k:main@train

@@ -1,6 +1,7 @@
 # LoRA on one 24 GB GPU, which the replica and the trainer share.
 model: Qwen/Qwen3-1.7B
 steps: 200
+max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.
 
 data:
   train: openai/gsm8k:main@train

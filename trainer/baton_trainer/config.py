@@ -15,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -356,6 +357,13 @@ class TrainingConfig(Section):
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
+
+    @field_validator("revision", mode="before")
+    @classmethod
+    def _not_a_float(cls, revision: Any) -> Any:
+        if isinstance(revision, float):  # The tag 1.10 would become 1.1, and the commit 12e4567 infinity.
+            raise ValueError(f"it reads as the number {revision}; put it in quotes")
+        return revision
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

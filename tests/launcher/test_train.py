@@ -72,7 +72,7 @@ def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llam
     reward = REWARD.replace("    letters =", "    if case['ground_truth'].endswith('0'): return None\n    letters =")
     config = write_config(tmp_path, llama, rows=60, reward=reward, epochs=2, checkpoint={"every": 2, "keep": 1})
     with Launch("train", config, "trainer.ranks=2") as run:
-        run.wait_for(lambda: len(run.rows()) >= 3)
+        run.wait_for(lambda: len(run.rows()) >= 5)  # The save after step 4 has waited for the one after step 2.
         replica = run.descendant("baton_launcher rollout")
         ranks = [each for each in run.descendants() if "ray::Host" in each.name() and each.memory_info().rss > 4e8]
         ranks[-1].kill()

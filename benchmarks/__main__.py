@@ -12,6 +12,7 @@ NAMES = [
     "balancer",
     "prefixes",
     "scale",
+    "shared_store",
     "transfer",
     "delta",
     "stall",

@@ -1,6 +1,9 @@
 """Updates that send only what changed, beside full ones, after real AdamW steps at a rate of 1e-6.
 
 Master weights are float32 and the served ones bfloat16. Each step is on a new piece of this project's manual.
+
+Small weights are changed more often by one step. SmolLM2's are unusually large, so the model's matrices are first scaled
+to an ordinary size.
 """
 
 import contextlib
@@ -13,10 +16,13 @@ from benchmarks.figures import compare
 from tests.support.services import ROOT, Fleet
 
 TOKENS_A_STEP = 128
+ROOT_MEAN_SQUARE = 0.025
 
 
 def run(setting, folder):
     model = models.load_model(setting.model, torch.float32).to(setting.device)
+    for matrix in (each.data for each in model.parameters() if each.ndim == 2):
+        matrix *= ROOT_MEAN_SQUARE / matrix.square().mean().sqrt()
     text = models.load_tokenizer(setting.model).encode((ROOT / "docs/training.md").read_text(), verbose=False)
     batches = torch.tensor([text], device=setting.device).split(TOKENS_A_STEP, dim=1)[: setting.rounds + 1]
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0, fused=True)

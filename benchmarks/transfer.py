@@ -71,9 +71,9 @@ def measure(setting, folder, model, fleet):
     return found["Baton"]
 
 
-def deepen(model):
+def deepen(model, size):
     layers, config = model.model.layers, model.config
-    for source in itertools.takewhile(lambda _: size_of(model) < LARGE_BYTES, itertools.count()):
+    for source in itertools.takewhile(lambda _: size_of(model) < size, itertools.count()):
         layers.append(copy.deepcopy(layers[source]))
         if getattr(config, "layer_types", None):
             config.layer_types.append(config.layer_types[source])
@@ -89,7 +89,7 @@ def run(setting, folder):
             fleet.with_replicas(count - had, "--dtype", "bfloat16")
             speeds.setdefault("small", measure(setting, folder, model, fleet))
     if size_of(model) < LARGE_BYTES / 2:
-        deepen(model)
+        deepen(model, LARGE_BYTES)
         for part in (model, models.load_tokenizer(setting.model)):
             part.save_pretrained(folder / "large")
         with Fleet(folder, folder / "large", env=env).with_replicas(1, "--dtype", "bfloat16") as fleet:

@@ -12,7 +12,7 @@ RUN --mount=type=bind,target=/source \
 COPY --chmod=755 deploy/train.sh /usr/local/bin/baton-train
 
 RUN useradd --create-home --uid 1000 baton \
-    && install -d -o baton /home/baton/.cache /home/baton/runs
+    && install -d -o baton /home/baton/.cache /home/baton/runs /home/baton/sockets
 USER 1000
 WORKDIR /home/baton
 ENTRYPOINT ["baton"]

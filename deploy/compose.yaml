@@ -17,6 +17,7 @@ x-with-files: &with-files
   <<: *service
   volumes:
     - cache:/home/baton/.cache
+    - sockets:/home/baton/sockets
     - ${RUNS:-runs}:/home/baton/runs
     - ${PROJECT:-../examples}:/home/baton/project:ro
 
@@ -36,6 +37,8 @@ x-gpu-service: &gpu-service
 x-gpu-environment: &gpu-environment
   <<: *keys
   HF_TOKEN: ${HF_TOKEN:-}
+  # The trainer hands the replicas its memory over a socket in this volume.
+  BATON_SOCKET_DIR: /home/baton/sockets
   NCCL_HOSTID: baton
   # cuMem hands memory over by sockets that do not leave a container's network namespace.
   NCCL_CUMEM_ENABLE: "0"
@@ -148,4 +151,5 @@ secrets:
 volumes:
   cache:
   runs:
+  sockets:
   metrics:

@@ -109,12 +109,15 @@ class Receiver(_message.Message):
     GPUS_FIELD_NUMBER: _builtins.int
     SNAPSHOT_DIGEST_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     snapshot_digest: _builtins.str
     """Digest of the snapshot that it serves, the only base it can take a delta on. Empty at version 0."""
     group: _builtins.str
     """The collective group that it is in, if any."""
+    node: _builtins.str
+    """Equal for processes that can pass each other memory over a Unix socket. Empty if it takes none."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """UUIDs; none on a CPU."""
@@ -127,14 +130,38 @@ class Receiver(_message.Message):
         gpus: _abc.Iterable[_builtins.str] | None = ...,
         snapshot_digest: _builtins.str = ...,
         group: _builtins.str = ...,
+        node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gpus", b"gpus", "group", b"group", "id", b"id", "snapshot_digest", b"snapshot_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gpus", b"gpus", "group", b"group", "id", b"id", "node", b"node", "snapshot_digest", b"snapshot_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Receiver: _TypeAlias = Receiver  # noqa: Y015
+
+@_typing.final
+class AttachRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    ticket: _builtins.str
+    """The name of the publisher's socket, and the secret for which that hands over the slot."""
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        ticket: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
 class JoinRequest(_message.Message):

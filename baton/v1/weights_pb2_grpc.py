@@ -55,6 +55,11 @@ class WeightsStub:
                 request_serializer=baton_dot_v1_dot_weights__pb2.Bucket.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Attach = channel.unary_unary(
+                '/baton.v1.Weights/Attach',
+                request_serializer=baton_dot_v1_dot_weights__pb2.AttachRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
         self.Verify = channel.unary_unary(
                 '/baton.v1.Weights/Verify',
                 request_serializer=baton_dot_v1_dot_weights__pb2.SnapshotInfo.SerializeToString,
@@ -103,6 +108,13 @@ class WeightsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Attach(self, request, context):
+        """Takes a slot that the publisher has filled, on the same node, as the spare.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Verify(self, request, context):
         """Checks the spare slot against the sender's digests, and seals it.
         """
@@ -145,6 +157,11 @@ def add_WeightsServicer_to_server(servicer, server):
             'Put': grpc.unary_unary_rpc_method_handler(
                     servicer.Put,
                     request_deserializer=baton_dot_v1_dot_weights__pb2.Bucket.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            ),
+            'Attach': grpc.unary_unary_rpc_method_handler(
+                    servicer.Attach,
+                    request_deserializer=baton_dot_v1_dot_weights__pb2.AttachRequest.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
             'Verify': grpc.unary_unary_rpc_method_handler(
@@ -270,6 +287,33 @@ class Weights:
             target,
             '/baton.v1.Weights/Put',
             baton_dot_v1_dot_weights__pb2.Bucket.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Weights/Attach',
+            baton_dot_v1_dot_weights__pb2.AttachRequest.SerializeToString,
             baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,
             channel_credentials,

@@ -43,6 +43,8 @@ class WeightsStub:
     """Joins a collective group, which is kept for later updates."""
     Put: _grpc.UnaryUnaryMultiCallable[_weights_pb2.Bucket, _common_pb2.Empty]
     """Writes one bucket to the spare slot."""
+    Attach: _grpc.UnaryUnaryMultiCallable[_weights_pb2.AttachRequest, _common_pb2.Empty]
+    """Takes a slot that the publisher has filled, on the same node, as the spare."""
     Verify: _grpc.UnaryUnaryMultiCallable[_weights_pb2.SnapshotInfo, _common_pb2.Empty]
     """Checks the spare slot against the sender's digests, and seals it."""
     Load: _grpc.UnaryUnaryMultiCallable[_weights_pb2.LoadRequest, _weights_pb2.LoadResponse]
@@ -61,6 +63,8 @@ class WeightsAsyncStub(WeightsStub):
     """Joins a collective group, which is kept for later updates."""
     Put: _aio.UnaryUnaryMultiCallable[_weights_pb2.Bucket, _common_pb2.Empty]  # type: ignore[assignment]
     """Writes one bucket to the spare slot."""
+    Attach: _aio.UnaryUnaryMultiCallable[_weights_pb2.AttachRequest, _common_pb2.Empty]  # type: ignore[assignment]
+    """Takes a slot that the publisher has filled, on the same node, as the spare."""
     Verify: _aio.UnaryUnaryMultiCallable[_weights_pb2.SnapshotInfo, _common_pb2.Empty]  # type: ignore[assignment]
     """Checks the spare slot against the sender's digests, and seals it."""
     Load: _aio.UnaryUnaryMultiCallable[_weights_pb2.LoadRequest, _weights_pb2.LoadResponse]  # type: ignore[assignment]
@@ -100,6 +104,14 @@ class WeightsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
         """Writes one bucket to the spare slot."""
+
+    @_abc_1.abstractmethod
+    def Attach(
+        self,
+        request: _weights_pb2.AttachRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
+        """Takes a slot that the publisher has filled, on the same node, as the spare."""
 
     @_abc_1.abstractmethod
     def Verify(

@@ -1,9 +1,13 @@
 """Bytes that several processes map. They have no name, so a kill leaks none."""
 
+import ctypes
+import fcntl
 import mmap
 import os
 import tempfile
+import weakref
 from pathlib import Path
+from typing import BinaryIO, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -13,17 +17,24 @@ Bytes = npt.NDArray[np.uint8]
 
 
 class SharedBuffer:
-    """Anonymous memory, or an unlinked file: in `folder` if one is named, or where there is no memfd."""
+    """A mapped file without a name. Its lock, like its memory, goes with the last process that has it open."""
 
-    def __init__(self, size: int, folder: Path | None = None) -> None:
-        if folder is None and hasattr(os, "memfd_create"):
-            self._file = os.fdopen(os.memfd_create("baton"), "r+b")
-        else:
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._file.truncate(max(size, 1))
-        if folder is not None and hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(self.fd, 0, max(size, 1))  # A full disk is an error now, not a SIGBUS later.
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
         self.array = map_bytes(self.fd)
+        weakref.finalize(self, file.close)
+
+    @classmethod
+    def create(cls, size: int, folder: Path | None = None) -> Self:
+        """Anonymous memory, or an unlinked file: in `folder` if one is named, or where there is no memfd."""
+        if folder is None and hasattr(os, "memfd_create"):
+            file = os.fdopen(os.memfd_create("baton"), "r+b")
+        else:
+            file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        file.truncate(max(size, 1))
+        if folder is not None and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, max(size, 1))  # A full disk is an error now, not a SIGBUS later.
+        return cls(file)
 
     @property
     def fd(self) -> int:
@@ -34,9 +45,49 @@ class SharedBuffer:
         """How a process that is not our child opens it, on Linux."""
         return f"/proc/{os.getpid()}/fd/{self.fd}"
 
+    def try_lock(self, writing: bool) -> bool:
+        """Many readers may hold it, or one writer."""
+        try:
+            fcntl.flock(self.fd, (fcntl.LOCK_EX if writing else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self) -> None:
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+
     def close(self) -> None:
         """The memory goes with the last view of it."""
         self._file.close()
+
+
+class Mappings:
+    """The two slots that a process used last. They stay mapped, since mapping and page-locking one takes seconds."""
+
+    def __init__(self, lock_pages: bool, read_only: bool = False) -> None:
+        """A write through a `read_only` mapping ends the process."""
+        self._lock_pages, self._read_only = lock_pages, read_only
+        self._arrays: dict[tuple[int, int], Bytes] = {}  # By device and inode, the latest last.
+
+    def of(self, path_or_fd: str | int) -> Bytes:
+        """A descriptor is closed."""
+        with open(path_or_fd, "r+b") as file:  # noqa: PTH123
+            status = os.fstat(file.fileno())
+            if (array := self._arrays.pop(key := (status.st_dev, status.st_ino), None)) is None:
+                self.keep(1)
+                array = map_bytes(file.fileno())
+                if self._lock_pages:
+                    page_lock(array)
+                if self._read_only:  # Only now, since CUDA locks only pages that can be written.
+                    _forbid_writes(array)
+        self._arrays[key] = array
+        return array
+
+    def keep(self, count: int) -> None:
+        while len(self._arrays) > count:
+            array = self._arrays.pop(next(iter(self._arrays)))
+            if self._lock_pages:
+                torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(array.ctypes.data)))
 
 
 def map_bytes(fd: int) -> Bytes:
@@ -47,3 +98,9 @@ def page_lock(array: Bytes) -> None:
     """Lets the GPU copy to and from this memory at full speed."""
     status = torch.cuda.cudart().cudaHostRegister(array.ctypes.data, array.nbytes, 0)
     torch.cuda.check_error(int(status))
+
+
+def _forbid_writes(array: Bytes) -> None:
+    address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+    if ctypes.CDLL(None, use_errno=True).mprotect(address, size, mmap.PROT_READ):
+        raise OSError(ctypes.get_errno(), "cannot make the snapshot read-only")

@@ -63,11 +63,23 @@ class Layout:
         start = self._offsets[tensor]
         return snapshot[start : start + self.specs[tensor].nbytes]
 
+    def tensor_of(self, snapshot: Bytes, tensor: int) -> torch.Tensor:
+        spec, start = self.specs[tensor], self._offsets[tensor]
+        return torch.from_numpy(snapshot)[start : start + spec.nbytes].view(spec.dtype).view(spec.shape)
+
+    def digest_of(self, snapshot: Bytes, tensor: int) -> int:
+        return xxhash.xxh3_64_intdigest(self.bytes_of(snapshot, tensor).data)
+
+    @property
+    def float_dtype(self) -> torch.dtype | None:
+        """The dtype of the model's floating-point tensors, if they share one."""
+        dtypes = {spec.dtype for spec in self.specs if spec.dtype.is_floating_point}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
     def tensors(self, snapshot: Bytes, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
         """Views into a snapshot. A tied tensor comes under each name: engines may keep two copies of it."""
-        whole = torch.from_numpy(snapshot)
-        for spec, start in zip(self.specs, self._offsets, strict=False):
-            tensor = whole[start : start + spec.nbytes].view(spec.dtype).view(spec.shape)
+        for index, spec in enumerate(self.specs):
+            tensor = self.tensor_of(snapshot, index)
             for name in (spec.name, *spec.aliases) if aliases else (spec.name,):
                 yield name, tensor
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import xxhash
 
-from baton.errors import BatonError, Code
 from baton.v1 import weights_pb2
 from baton.weights import delta
 from baton.weights.buffers import Bytes
-from baton.weights.layout import Layout, TensorSpec, align
+from baton.weights.checks import TensorNames, not_finite, require_all
+from baton.weights.layout import Layout, align
 
 # Small enough to be copied, hashed and compared while it is in the CPU's cache.
 _PIECE_BYTES = 4 << 20
@@ -41,7 +41,7 @@ class Packer:
         self._base_digest = base.digest if base and as_delta else ""
         self._piece_bytes = min(_PIECE_BYTES, len(buffers[0]))
         self._digests: dict[int, int] = {}
-        self._names: dict[str, None] = {}
+        self._names = TensorNames(layout)
         self._turn = 0
         # Of the snapshot. A bucket of deltas leaves as early as a full one, so replicas work while we do.
         self._covered = 0
@@ -54,35 +54,22 @@ class Packer:
     def pack(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[weights_pb2.Bucket, int]]:
         """Yields each bucket with the index of the buffer that holds its bytes."""
         for name, tensor in tensors:
-            index = self._admit(name)
-            flat = _flattened(name, tensor, self._layout.specs[index])
+            index = self._names.admit(name, tensor, tuple(tensor.shape))
+            flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
             if index in self._digests:
                 self._check_tie(name, index, flat)
             else:
                 yield from self._pack_tensor(name, index, flat)
-        missing = [spec.name for index, spec in enumerate(self._layout.specs) if index not in self._digests]
-        if missing:
-            others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
-            raise _refusal(missing[0], f"is missing{others}")
+        require_all(self._layout, self._digests)
         if self._bucket.pieces:
             yield self._bucket, self._turn
-
-    def _admit(self, name: str) -> int:
-        if name not in self._layout.index:
-            example = self._layout.specs[0].name
-            raise _refusal(name, f"is not in the served model, whose names are like {example!r}")
-        if name in self._names:
-            raise _refusal(name, "was given twice")
-        self._names[name] = None
-        return self._layout.index[name]
 
     def _check_tie(self, name: str, index: int, flat: torch.Tensor) -> None:
         digest = xxhash.xxh3_64()
         for _, served in self._pieces(name, index, flat):
             digest.update(served.cpu().numpy().data)
         if digest.intdigest() != self._digests[index]:
-            twin = next(other for other in self._names if self._layout.index[other] == index)
-            raise _refusal(name, f"differs from {twin!r}, but the served model ties the two")
+            raise self._names.broken_tie(name)
 
     def _pieces(self, name: str, index: int, flat: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """The bytes as they are served, each run with its start. No whole tensor is ever cast."""
@@ -92,7 +79,7 @@ class Packer:
             values = flat[first : first + count].to(dtype)
             # After the cast, which can overflow. The extremes are one pass, and carry any NaN.
             if dtype.is_floating_point and not all(map(math.isfinite, values.aminmax())):
-                raise _refusal(name, f"holds NaN or infinity as {dtype}")
+                raise not_finite(name, dtype)
             yield first * dtype.itemsize, values.view(torch.uint8)
 
     def _pack_tensor(self, name: str, index: int, flat: torch.Tensor) -> Iterator[tuple[weights_pb2.Bucket, int]]:
@@ -126,17 +113,3 @@ class Packer:
         space[: len(changes)] = np.frombuffer(changes, np.uint8)
         piece.delta_bytes = len(changes)
         return len(changes)
-
-
-def _flattened(name: str, tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    if tuple(tensor.shape) != spec.shape:
-        raise _refusal(name, f"has shape {list(tensor.shape)}, but the served model has {list(spec.shape)}")
-    if tensor.is_floating_point() != spec.dtype.is_floating_point:
-        raise _refusal(name, f"is {tensor.dtype}, but the served model has {spec.dtype}")
-    if tensor.is_meta:
-        raise _refusal(name, "is on the meta device and has no values")
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,))
-
-
-def _refusal(name: str, problem: str) -> BatonError:
-    return BatonError(f"tensor {name!r} {problem}", Code.REFUSED)

@@ -1,14 +1,16 @@
 """Publishing weights from any PyTorch program.
 
-Rank 0 talks to the fleet and tells the other ranks what comes next: read the model, return, or raise.
+Rank 0 talks to the fleet and tells the other ranks what comes next: read or capture the model, return, or raise.
 Every read is finished on every rank, even after a failure, so no rank is left in a collective.
 """
 
+import contextlib
+import functools
 import logging
 import threading
 from collections import deque
 from dataclasses import asdict
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -16,13 +18,15 @@ from baton import addresses, wire
 from baton.access import Keys
 from baton.errors import BatonError, Code, one_line
 from baton.types import Interrupt, UpdateReport
-from baton.v1 import common_pb2
+from baton.v1 import common_pb2, weights_pb2
 from baton.weights import ranks
-from baton.weights.layout import align
+from baton.weights.buffers import Bytes, Mappings, SharedBuffer
+from baton.weights.capture import capture
+from baton.weights.layout import Layout, align
 from baton.weights.sending import Sending
 from baton.weights.session import UpdateSession
 from baton.weights.sources import TensorReader, Weights, is_one_shot
-from baton.weights.transports import TRANSPORTS
+from baton.weights.transports import TRANSPORTS, shared
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,8 @@ _TRIES = 3
 class WeightPublisher:
     """Sends weights to every replica of a fleet. Under `torch.distributed`, every rank makes the same calls.
 
-    With `delta`, it keeps one host copy of the weights and sends only the elements that changed.
+    With `delta`, it keeps one host copy of the weights and sends only the elements that changed. Within a
+    node `shared` is faster, so `auto` sends no deltas there.
     `key` is the control key; by default, `BATON_CONTROL_KEY`.
     """
 
@@ -57,6 +62,9 @@ class WeightPublisher:
         self._keys = Keys.of_caller(key)
         self._reader = TensorReader()
         self._sending: Sending | None = None
+        # Every rank has these two, for `shared`.
+        self._layout = Layout([])
+        self._mappings: Mappings | None = None
         self._one_at_a_time = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -69,6 +77,8 @@ class WeightPublisher:
         if self._sending is not None:
             self._sending.close()
             self._sending = None
+        if self._mappings is not None:
+            self._mappings.keep(0)
 
     def update_weights(self, model: Weights, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
         """Stages, verifies and commits. Once it returns, no new request sees older weights.
@@ -85,8 +95,8 @@ class WeightPublisher:
             try:
                 report = self._lead(model, global_steps, interrupt)
             except Exception as error:
-                shared = error if isinstance(error, BatonError) else BatonError(f"rank 0 failed: {one_line(error)}")
-                ranks.from_leader({"error": str(shared), "code": shared.code})
+                common = error if isinstance(error, BatonError) else BatonError(f"rank 0 failed: {one_line(error)}")
+                ranks.from_leader({"error": str(common), "code": common.code})
                 raise
             ranks.from_leader({"report": asdict(report)})
             return report
@@ -94,7 +104,11 @@ class WeightPublisher:
             self._one_at_a_time.release()
 
     def _follow(self, model: Weights) -> UpdateReport:
-        while "read_as" in (order := ranks.from_leader()):
+        while not {"error", "report"} & (order := ranks.from_leader()).keys():
+            if "ticket" in order:
+                with contextlib.suppress(Exception):  # Rank 0 has the same failure, and decides what comes next.
+                    capture(self._reader, model, self._learn_layout(order), self._map_slot(order), lambda: None)
+                continue
             try:
                 deque(self._reader.read(model, order["read_as"] and getattr(torch, order["read_as"])), maxlen=0)
                 failure = None
@@ -108,17 +122,23 @@ class WeightPublisher:
     def _lead(self, model: Weights, global_steps: int | None, interrupt: str) -> UpdateReport:
         if self._sending is None:
             self._sending = Sending(self._coordinator, self._bucket_bytes, self._delta, self._keys)
-        sending, failure = self._sending, None
+        sending, failure, failed_over = self._sending, None, list[str]()
         for tries_left in reversed(range(_TRIES)):
-            # If two groups failed, the fault may be the collective's own.
+            # After two failures, the fault may be the transport's own.
             transport = "grpc" if self._transport == "auto" and not tries_left else self._transport
             was_read = False
             try:
                 with sending.begin(retry=failure is not None) as session:
                     sending.connect(session, transport)
                     was_read = True
-                    self._stage(sending, session, model)
-                    return wire.decode_report(sending.commit(session, global_steps, interrupt))
+                    if sending.transport == "shared":
+                        sending.share(functools.partial(self._capture, sending.layout, session, model))
+                    else:
+                        self._stage(sending, session, model)
+                    report = wire.decode_report(sending.commit(session, global_steps, interrupt))
+                if len(failed_over) > 1 and len(set(failed_over)) == 1 and failed_over[0] != report.transport:
+                    sending.give_up(failed_over[0])
+                return report
             except BatonError as error:
                 if error.code is Code.NO_REPLICA and failure is not None:
                     raise failure from None  # It says what became of the replicas.
@@ -127,12 +147,41 @@ class WeightPublisher:
                 if was_read and is_one_shot(model):
                     raise BatonError(f"{error}; call again with a fresh iterator", error.code) from None
                 failure = error
+                if error.code is Code.TRANSFER_FAILED:
+                    failed_over.append(sending.transport)
                 log.warning("the update failed, %d more tries: %s", tries_left, error)
         assert failure is not None
         raise failure
 
+    def _capture(
+        self, layout: Layout, session: UpdateSession, model: Weights, slot: SharedBuffer, ticket: str
+    ) -> list[int]:
+        mapped, order = self._own_mappings().of(slot.path), {"ticket": ticket, "node": shared.own_node()}
+        if layout.digest != self._layout.digest:
+            self._layout, order["manifest"] = layout, layout.to_manifest().SerializeToString().hex()
+        ranks.from_leader(order)
+        return capture(self._reader, model, layout, mapped, session.note_progress)
+
+    def _learn_layout(self, order: dict[str, Any]) -> Layout:
+        if "manifest" in order:
+            self._layout = Layout.from_manifest(weights_pb2.Manifest.FromString(bytes.fromhex(order["manifest"])))
+        return self._layout
+
+    def _map_slot(self, order: dict[str, Any]) -> Bytes | None:
+        """It must not raise, since the other ranks are about to wait for this one."""
+        try:
+            if order["node"] == shared.own_node():
+                return self._own_mappings().of(shared.fetch_slot(order["ticket"]))
+        except Exception as error:
+            log.warning("rank %d cannot write its own shards, so they are gathered: %s", ranks.own(), one_line(error))
+        return None
+
+    def _own_mappings(self) -> Mappings:
+        self._mappings = self._mappings or Mappings(lock_pages=torch.cuda.is_initialized())
+        return self._mappings
+
     def _stage(self, sending: Sending, session: UpdateSession, model: Weights) -> None:
-        dtype = sending.served_dtype
+        dtype = sending.layout.float_dtype
         ranks.from_leader({"read_as": dtype and str(dtype).removeprefix("torch.")})
         tensors = self._reader.read(model, dtype)
         try:

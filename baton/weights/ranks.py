@@ -16,8 +16,12 @@ def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def own() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
 def is_leader() -> bool:
-    return count() == 1 or dist.get_rank() == 0
+    return own() == 0
 
 
 def from_leader(value: Any = None) -> Any:

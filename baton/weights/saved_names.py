@@ -6,6 +6,7 @@ empty model built from the config, so they agree whichever checkpoint each one l
 
 import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ def _applies_to_checkpoints(rule: Any) -> bool:
     return not isinstance(rule, PrefixChange) or rule.prefix_to_remove == "vision_model"
 
 
+def _renumbered(name: str, by: int) -> str:
+    return re.sub(r"(?<=\.experts\.)\d+", lambda number: str(int(number[0]) + by), name)
+
+
 class SavedNames:
     def __init__(self, config: Any) -> None:
         with torch.device("meta"):
@@ -30,12 +35,44 @@ class SavedNames:
         # Found once. transformers would walk the whole model again for each layer.
         rules = get_model_conversion_mapping(self._skeleton, add_legacy=False)
         self._skeleton._weight_conversions = [rule for rule in rules if _applies_to_checkpoints(rule)]
+        self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
+        self._splits: dict[str, bool] = {}
 
     def convert(self, tensors: Tensors) -> Tensors:
         """Takes whole layers, since a conversion may join several tensors of one."""
         return dict(
             revert_weight_conversion(self._skeleton, tensors) if self._skeleton._weight_conversions else tensors
         )
+
+    def renamings(self, tensors: Tensors) -> dict[str, str]:
+        """The saved name of each tensor of a layer that is saved as it is."""
+        key = tuple(tensors)
+        if key not in self._renamings:
+            stand_ins = {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
+            names = {id(each): name for name, each in stand_ins.items()}
+            converted = self.convert(dict(stand_ins))
+            self._renamings[key] = {names[id(each)]: saved for saved, each in converted.items() if id(each) in names}
+        return self._renamings[key]
+
+    def splits_experts(self, name: str, shape: torch.Size) -> bool:
+        """Whether each row of this stack is saved as tensors of its own, with its number in their names."""
+        if name not in self._splits:
+
+            def saved(experts: int) -> set[str]:
+                stand_in = torch.empty(experts, *shape[1:], device="meta")
+                return set(self.convert({name: stand_in}))
+
+            is_stack = len(shape) == 3 and ".experts." in name
+            self._splits[name] = is_stack and saved(3) == {_renumbered(each, by) for each in saved(2) for by in (0, 1)}
+        return self._splits[name]
+
+    def convert_experts(self, name: str, experts: torch.Tensor, first: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """For some rows of a stack that `splits_experts`, of which `first` is the number of the first."""
+        # transformers leaves the number out of the name of a lone expert, so that one is converted twice over.
+        converted = self.convert({name: experts.expand(2, -1, -1) if len(experts) == 1 else experts})
+        for saved, tensor in converted.items():
+            if len(experts) > 1 or ".experts.0." in saved:
+                yield _renumbered(saved, first), tensor
 
     def layout(self, dtype: torch.dtype) -> Layout:
         owners: dict[int, str] = {}

@@ -1,6 +1,8 @@
 """One try at an update, from the rank that talks to the fleet: connect, stage, commit."""
 
-from collections.abc import Iterable
+import contextlib
+import logging
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -10,16 +12,19 @@ from baton.access import Keys
 from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
+from baton.weights.buffers import SharedBuffer
 from baton.weights.layout import Layout
 from baton.weights.packing import DeltaBase, Packer
 from baton.weights.receivers import Receivers
 from baton.weights.session import UpdateSession
 from baton.weights.sources import NamedTensor
-from baton.weights.transports import TRANSPORTS, Sender, auto_transport, nccl_obstacle
+from baton.weights.transports import SENDERS, Sender, auto_transports, nccl_obstacle, shared
+
+log = logging.getLogger(__name__)
 
 
 class Sending:
-    """Holds what is worth keeping between updates: channels, the group, the layout and the delta base."""
+    """Holds what is worth keeping between updates: channels, the group, the slots, the layout and the delta base."""
 
     def __init__(self, coordinator: str, bucket_bytes: int, delta: bool, keys: Keys) -> None:
         self._address = coordinator
@@ -28,10 +33,12 @@ class Sending:
         self._bucket_bytes = bucket_bytes
         self._delta = delta
         self._receivers = Receivers(keys)
+        self._slots = shared.Slots()
+        self._given_up: dict[str, set[str]] = {}  # For each transport, the addresses of the fleet on which it failed.
         self._senders: dict[str, Sender] = {}
-        self._layout = Layout([])
+        self.layout = Layout([])
         self._base: DeltaBase | None = None
-        self._transport = ""
+        self.transport = ""
         self._digests: list[int] = []
         self._bytes_sent = 0
 
@@ -40,12 +47,6 @@ class Sending:
             sender.close()
         self._receivers.close()
         self._channel.close()
-
-    @property
-    def served_dtype(self) -> torch.dtype | None:
-        """The dtype of the model's floating-point tensors, if they share one."""
-        dtypes = {spec.dtype for spec in self._layout.specs if spec.dtype.is_floating_point}
-        return dtypes.pop() if len(dtypes) == 1 else None
 
     def begin(self, retry: bool) -> UpdateSession:
         """A retry leaves out the replicas that earlier tries found dead."""
@@ -57,20 +58,22 @@ class Sending:
         return session
 
     def connect(self, session: UpdateSession, transport: str) -> None:
-        if self._layout.digest != session.plan.layout_digest:
+        if self.layout.digest != session.plan.layout_digest:
             manifest = self._receivers.ask_any("Describe", common_pb2.Empty(), timeouts().control)
-            self._layout = Layout.from_manifest(manifest)
-            self._base = DeltaBase(self._layout) if self._delta else None
-        self._transport = self._resolve(transport)
-        if self._transport not in self._senders:
-            self._senders[self._transport] = TRANSPORTS[self._transport](self._bucket_bytes)
-        self._senders[self._transport].connect(self._receivers)
+            self.layout = Layout.from_manifest(manifest)
+            self._base = DeltaBase(self.layout) if self._delta else None
+        self.transport = self._resolve(transport)
+        if self.transport == "shared":
+            return
+        if self.transport not in self._senders:
+            self._senders[self.transport] = SENDERS[self.transport](self._bucket_bytes)
+        self._senders[self.transport].connect(self._receivers)
 
     def stage(self, session: UpdateSession, tensors: Iterable[NamedTensor]) -> None:
-        sender, base = self._senders[self._transport], self._base
+        sender, base = self._senders[self.transport], self._base
         # A broadcast is the same for all, so one replica without the base means a full snapshot for all.
         as_delta = base is not None and all(each.snapshot_digest == base.digest for each in self._receivers.live)
-        packer = Packer(self._layout, sender.buffers, base, as_delta)
+        packer = Packer(self.layout, sender.buffers, base, as_delta)
         self._bytes_sent = 0
 
         def with_progress() -> Iterable[NamedTensor]:
@@ -90,18 +93,34 @@ class Sending:
             in_flight.result()
         self._digests = packer.digests
         if base is not None:
-            base.digest = self._layout.snapshot_digest(self._digests)
+            base.digest = self.layout.snapshot_digest(self._digests)
+
+    def share(self, capture: Callable[[SharedBuffer, str], list[int]]) -> None:
+        """`capture` gets a slot and the ticket for it, fills the slot, and returns the digests."""
+        with contextlib.ExitStack() as exits:
+            with self._slots.writing(self.layout.nbytes) as slot:
+                ticket = exits.enter_context(shared.offering(slot))
+                self._digests = capture(slot, ticket)
+            self._bytes_sent = sum(spec.nbytes for spec in self.layout.specs)
+            request = weights_pb2.AttachRequest(version=self._receivers.version, ticket=ticket)
+            self._receivers.call_each("Attach", lambda _: request, timeouts().transfer)
+
+    def give_up(self, transport: str) -> None:
+        """`auto` leaves it out until the fleet's members change. A replica that dropped out may be why it failed."""
+        if not self._receivers.dropped:
+            log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
+            self._given_up[transport] = {receiver.address for receiver in self._receivers.live}
 
     def commit(self, session: UpdateSession, global_steps: int | None, interrupt: str) -> common_pb2.UpdateReport:
         info = weights_pb2.SnapshotInfo(
             version=session.plan.version,
             global_steps=global_steps,
             digests=self._digests,
-            layout_digest=self._layout.digest,
+            layout_digest=self.layout.digest,
         )
         staged = [receiver.id for receiver in self._receivers.live]
         report = session.commit(coordinator_pb2.CommitRequest(snapshot=info, interrupt=interrupt, staged=staged))
-        report.bytes_sent, report.transport = self._bytes_sent, self._transport
+        report.bytes_sent, report.transport = self._bytes_sent, self.transport
         for replica_id, cause in self._receivers.dropped.items():
             report.replicas.add(id=replica_id, outcome="failed", error=cause)
         return report
@@ -110,8 +129,15 @@ class Sending:
         own_gpu = None
         if torch.cuda.is_available() and (torch.cuda.is_initialized() or transport == "nccl"):
             own_gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+        live = self._receivers.live
         if transport == "auto":
-            return auto_transport(own_gpu, self._receivers.live)
-        if transport == "nccl" and (obstacle := nccl_obstacle(own_gpu, self._receivers.live)):
-            raise BatonError(f"cannot use nccl: {obstacle}; use transport 'auto' or 'grpc'", Code.REFUSED)
+            fleet, candidates = {each.address for each in live}, auto_transports(own_gpu, shared.own_node(), live)
+            return next(each for each in candidates if self._given_up.get(each) != fleet or each == "grpc")
+        obstacle = None
+        if transport == "nccl":
+            obstacle = nccl_obstacle(own_gpu, live)
+        elif transport == "shared":
+            obstacle = shared.obstacle(shared.own_node(), live)
+        if obstacle:
+            raise BatonError(f"cannot use {transport}: {obstacle}; use transport 'auto' or 'grpc'", Code.REFUSED)
         return transport

@@ -1,12 +1,12 @@
-"""Whole tensors from whatever a trainer has, one layer at a time.
+"""Tensors from whatever a trainer has, one layer at a time: whole ones, or only this rank's shards.
 
 Reading a sharded model is collective: every rank must iterate to the end.
 """
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,13 +14,26 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from baton.errors import BatonError, Code
-from baton.weights import lora
+from baton.weights import lora, ranks
 
 NamedTensor = tuple[str, torch.Tensor]
 Weights = nn.Module | Mapping[str, torch.Tensor] | Iterable[NamedTensor]
 
 _WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _LAYER = re.compile(r"(.*?\.\d+)\.")
+
+
+class Shard(NamedTuple):
+    """The part of a tensor that begins at `offsets`. `shape` is the whole tensor's."""
+
+    name: str
+    values: torch.Tensor
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, name: str, tensor: torch.Tensor) -> "Shard":
+        return cls(name, tensor, tuple(tensor.shape), (0,) * tensor.ndim)
 
 
 def is_one_shot(weights: Weights) -> bool:
@@ -32,25 +45,40 @@ class TensorReader:
         self._converter: tuple[Any, Any] | None = None
 
     def read(self, weights: Weights, dtype: torch.dtype | None = None) -> Iterator[NamedTensor]:
-        """Shards are cast to `dtype`, if given, before they are gathered."""
-        if isinstance(weights, nn.Module):
-            yield from self._read_module(weights, dtype)
-            return
-        for item in weights.items() if isinstance(weights, Mapping) else weights:
-            if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
-                raise BatonError(f"expected (name, tensor) pairs, got {type(item).__name__}", Code.REFUSED)
-            yield _plain_name(item[0]), _whole(item[1], dtype)
+        """Whole tensors, on every rank. Shards are cast to `dtype`, if given, before they are gathered."""
+        for layer, names, adapters in self._layers_of(weights):
+            yield from _gathered(layer, names, adapters, dtype).items()
 
-    def _read_module(self, wrapped: nn.Module, dtype: torch.dtype | None) -> Iterator[NamedTensor]:
-        module = _unwrap(wrapped)
+    def read_shards(self, weights: Weights, dtype: torch.dtype | None, writers: Collection[int]) -> Iterator[Shard]:
+        """Each element comes once, on one of the ranks in `writers`, of which rank 0 is one.
+
+        A tensor is gathered to rank 0 only if a rank that holds a part of it is no writer, or its saved form needs it.
+        """
+        for layer, names, adapters in self._layers_of(weights):
+            sharded = {name: each for name, each in layer.items() if _can_stay_sharded(each, writers) and not adapters}
+            renamed = names.renamings(layer) if names and sharded else {name: name for name in sharded}
+            for name, tensor in sharded.items():
+                if name in renamed or (names and _is_cut_by_rows(tensor) and names.splits_experts(name, tensor.shape)):
+                    del layer[name]
+                    if ranks.own() in _holders(tensor):
+                        yield from _own_shards(name, tensor, renamed.get(name), names)
+            wholes = _gathered(layer, names, adapters, dtype)
+            yield from (Shard.whole(*each) for each in wholes.items() if ranks.is_leader())
+
+    def _layers_of(self, weights: Weights) -> Iterator[tuple[dict[str, Any], Any, Any]]:
+        """Each comes with the model's `SavedNames` and its adapters' scales, if it has them."""
+        if not isinstance(weights, nn.Module):
+            for item in weights.items() if isinstance(weights, Mapping) else weights:
+                if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
+                    raise BatonError(f"expected (name, tensor) pairs, got {type(item).__name__}", Code.REFUSED)
+                yield {_plain_name(item[0]): item[1].detach()}, None, None
+            return
+        module = _unwrap(weights)
         layers = _fsdp1_layers(module) if FullyShardedDataParallel.fsdp_modules(module) else _layers(module)
         config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
-        adapters = lora.scales(module, _plain_name)
+        names, adapters = self._saved_names(config) if config else None, lora.scales(module, _plain_name)
         for layer in layers:
-            # An adapter is merged before any rounding, or a small change would vanish.
-            tensors = {_plain_name(name): _whole(tensor, None if adapters else dtype) for name, tensor in layer}
-            tensors = lora.merged(tensors, adapters) if adapters else tensors
-            yield from (self._saved_names(config).convert(tensors) if config else tensors).items()
+            yield {_plain_name(name): tensor.detach() for name, tensor in layer}, names, adapters
 
     def _saved_names(self, config: Any) -> Any:
         from baton.weights.saved_names import SavedNames  # transformers is slow to import.
@@ -76,8 +104,40 @@ def _unwrap(module: nn.Module) -> nn.Module:
             return module
 
 
+def _gathered(layer: dict[str, Any], names: Any, adapters: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
+    # An adapter is merged before any rounding, or a small change would vanish.
+    tensors = {name: _whole(tensor, None if adapters else dtype) for name, tensor in layer.items()}
+    tensors = lora.merged(tensors, adapters) if adapters else tensors
+    return names.convert(tensors) if names and tensors else tensors
+
+
+def _holders(tensor: DTensor) -> list[int]:
+    """The ranks that together hold the first copy of a tensor."""
+    first_copy = tuple(0 if placement.is_replicate() else slice(None) for placement in tensor.placements)
+    return list(tensor.device_mesh.mesh[first_copy].flatten().tolist())
+
+
+def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
+    if not isinstance(tensor, DTensor) or any(placement.is_partial() for placement in tensor.placements):
+        return False
+    # A mesh without rank 0 is a part of a larger one, and holds one more copy.
+    return 0 in (holders := _holders(tensor)) and set(holders) <= set(writers)
+
+
+def _is_cut_by_rows(tensor: DTensor) -> bool:
+    return all(getattr(placement, "dim", 0) == 0 for placement in tensor.placements)
+
+
+def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
+    """Without a saved name, it is a stack of experts that are saved one by one."""
+    [chunk], local = tensor.__create_chunk_list__(), tensor.to_local()
+    if saved_name is not None:
+        yield Shard(saved_name, local, tuple(tensor.shape), tuple(chunk.offsets))
+    elif len(local):
+        yield from (Shard.whole(*each) for each in names.convert_experts(name, local, chunk.offsets[0]))
+
+
 def _whole(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor
     wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype

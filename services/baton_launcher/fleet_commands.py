@@ -23,7 +23,7 @@ def push(
     coordinator: Coordinator,
     global_steps: Annotated[int | None, typer.Option(help="The label for these weights.")] = None,
     interrupt: Annotated[str, typer.Option(help="abort, keep or drain.")] = "abort",
-    transport: Annotated[str, typer.Option(help="auto, nccl, gloo or grpc.")] = "auto",
+    transport: Annotated[str, typer.Option(help="auto, shared, nccl, gloo or grpc.")] = "auto",
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:

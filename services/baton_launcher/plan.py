@@ -85,9 +85,12 @@ def _estimates(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         yield f"  GPU memory, {role}: {_gb(peak)} on each of {ranks}"
     width = config.rollout.gpus
     yield f"  GPU memory, replica: {_gb(2 * weights / width)} on each of {width}, and the KV cache"
-    stores = 0 if config.rollout.store_dir else 4 * weights * config.rollout.replicas
-    buckets = 2 * config.update.bucket_megabytes * 2**20 * (config.rollout.replicas + 1)
-    delta_base = 2 * weights * config.update.delta
+    replicas, update = config.rollout.replicas, config.update
+    if update.transport in ("auto", "shared") and config.ray.address is None and not config.rollout.store_dir:
+        stores, buckets, delta_base = 4 * weights, 0.0, 0.0  # All replicas of this one node map the same store.
+    else:
+        stores = 0 if config.rollout.store_dir else 4 * weights * replicas
+        buckets, delta_base = 2 * update.bucket_megabytes * 2**20 * (replicas + 1), 2 * weights * update.delta
     checkpoint = 12 * all_trained
     yield (
         f"  host memory: {_gb(stores + buckets + offloaded + delta_base)}, about 1 GB a process, "

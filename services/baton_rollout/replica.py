@@ -113,8 +113,10 @@ class Replica:
                 cause = "it timed out" if isinstance(error, TimeoutError) else one_line(error)
                 self._stop_serving(ReplicaState.RECOVERING, f"loading version {version} failed: {cause}")
                 message = f"{cause}; it restarts its engine on version {self.store.version}"
-                will_serve_it = self.store.version == version
-                raise BatonError(message, Code.OUTCOME_UNKNOWN if will_serve_it else Code.TRANSFER_FAILED) from error
+                if self.store.version == version:  # The new engine will serve it.
+                    raise BatonError(message, Code.OUTCOME_UNKNOWN) from error
+                refused = isinstance(error, BatonError) and error.code is Code.REFUSED
+                raise BatonError(message, Code.REFUSED if refused else Code.TRANSFER_FAILED) from error
 
     async def _swap_weights(self, snapshot: Snapshot, interrupt: Interrupt) -> float:
         engine = self._engine

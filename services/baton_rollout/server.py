@@ -10,6 +10,7 @@ from baton.serving.http import generation_app
 from baton.serving.listeners import grpc_listener, http_listener
 from baton.types import ModelSource
 from baton.v1 import common_pb2
+from baton.weights.transports import shared
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import choose_engine, create_engine
 from baton_rollout.front import DirectFront, ReplicaRolloutService
@@ -43,10 +44,10 @@ async def serve(
         incarnation=secrets.randbits(32),
         max_requests=config.max_requests or 0,
     )
-    make_engine = functools.partial(create_engine, engine, served, config, store.slots)
+    make_engine = functools.partial(create_engine, engine, served, config)
     replica = Replica(identity, served, store, make_engine, floor=None if coordinator else 0)
     front = DirectFront(replica)
-    weights = WeightsService(replica, models.gpu_uuids(config.gpus))
+    weights = WeightsService(replica, models.gpu_uuids(config.gpus), node="" if config.store_dir else shared.own_node())
     services = {"Rollout": ReplicaRolloutService(front, replica), "Weights": weights}
 
     async with contextlib.AsyncExitStack() as stack:

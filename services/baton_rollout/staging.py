@@ -16,6 +16,7 @@ from baton.timeouts import timeouts
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2, weights_pb2_grpc
 from baton.weights.buffers import Bytes
+from baton.weights.transports import shared
 from baton.weights.transports.collective import CollectiveReceiver
 from baton_rollout.replica import Replica
 
@@ -23,11 +24,12 @@ log = logging.getLogger(__name__)
 
 
 class WeightsService:
-    def __init__(self, replica: Replica, gpus: Sequence[str]) -> None:
+    def __init__(self, replica: Replica, gpus: Sequence[str], node: str) -> None:
         self.highest_version = 0  # Of any update that it has been prepared for.
         self._replica = replica
         self._store = replica.store
         self._gpus = gpus
+        self._node = node
         self._collective = CollectiveReceiver()
         self._last_write: asyncio.Future[None] | None = None
         self._catch_up: asyncio.Task[None] | None = None
@@ -55,12 +57,23 @@ class WeightsService:
             gpus=self._gpus,
             snapshot_digest=self._store.served.digest if self._store.served else "",
             group=self._collective.group,
+            node=self._node,
         )
 
     @rpc.unary
     async def Join(self, request: weights_pb2.JoinRequest) -> common_pb2.Empty:
         self._store.require_open(request.version)
         await self._collective.join(request)
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def Attach(self, request: weights_pb2.AttachRequest) -> common_pb2.Empty:
+        self._store.require_open(request.version)
+
+        def attach() -> None:
+            self._store.adopt(request.version, shared.fetch_slot(request.ticket))
+
+        await self._replica.in_store_thread(attach)
         return common_pb2.Empty()
 
     @rpc.unary

@@ -49,6 +49,8 @@ def test_compose_accepts_each_variant_and_it_is_closed_to_the_network(files):
     for name, gpus in {"rollout": "0,1,2,3", "trainer": "4"}.items():
         service = services[name]
         assert service["environment"]["CUDA_VISIBLE_DEVICES"] == (gpus if files is GPU else "")
+        volumes = {each["target"]: each["source"] for each in service["volumes"]}
+        assert volumes[service["environment"]["BATON_SOCKET_DIR"]] == "sockets"
         assert ("deploy" in service, service["ipc"] == "host", "shm_size" in service) == (
             files is GPU,
             files is GPU,
@@ -81,6 +83,7 @@ class Node:
         self.services = resolve(CPU, **KEYS, **settings)
         self.ports = dict(zip(CONTAINER_PORTS, free_ports(len(CONTAINER_PORTS)), strict=True))
         (home / "bin").mkdir()
+        (home / "sockets").mkdir()
         (home / "bin/baton-train").symlink_to(DEPLOY / "train.sh")
         [project] = [each for each in self.services["train"]["volumes"] if each["target"] == "/home/baton/project"]
         (home / "project").symlink_to(project["source"])
@@ -90,6 +93,7 @@ class Node:
     def local(self, text):
         hosts = "|".join(["0.0.0.0", "127.0.0.1", *self.services])
         text = re.sub(rf"\b(?:{hosts}):(\d+)", lambda match: f"127.0.0.1:{self.ports[int(match[1])]}", text)
+        text = re.sub(r"^/home/baton", str(self.home), text)
         return re.sub(r"^--advertise=\w+$", "--advertise=127.0.0.1", text)
 
     def spawn(self, command, env):

@@ -92,7 +92,7 @@ class Chaos:
     async def update(self, fault):
         """Publishes until an update returns, as a training loop would, then mends the fleet."""
         interrupt = self.random.choice(["abort", "abort", "keep", "drain"])
-        transport, delta = self.random.choice([COLLECTIVE, "grpc"]), self.random.random() < 0.6
+        transport, delta = self.random.choice([COLLECTIVE, "grpc", "shared", "shared"]), self.random.random() < 0.6
         if fault == SLOW_COMMIT:
             self.phases.once("verify", self.lose_a_newer_replica)
         elif fault == MISSED_UPDATE:

@@ -158,8 +158,9 @@ async def test_an_engine_that_dies_or_stalls_is_replaced(scene, number):
 
 
 @on_the_embedded_engine
-@pytest.mark.parametrize("transport", [COLLECTIVE, "grpc"])
-@pytest.mark.parametrize("phase", ["before", "stage"])
+@pytest.mark.parametrize(
+    ("transport", "phase"), [*itertools.product([COLLECTIVE, "grpc"], ["before", "stage"]), ("shared", "stage")]
+)
 def test_a_frozen_receiver_is_named_and_the_other_gets_the_update(scene, transport, phase):
     victim, other = scene.replicas
     scene.publish(transport)
@@ -227,6 +228,19 @@ def test_a_killed_publisher_leaves_whole_weights_and_a_new_one_attaches(scene, p
     scene.publisher = PublisherProcess(scene.fleet)
     report = scene.publish(COLLECTIVE)
     assert [outcomes(report)[replica.id] for replica in scene.replicas] == ["committed"] * 2
+
+
+@on_the_embedded_engine
+def test_a_shared_store_outlives_a_publisher_that_is_killed_in_its_capture(scene):
+    for _ in range(2):
+        scene.publish("shared")
+    scene.phases.once("stage", lambda _: scene.publisher.kill())
+    assert scene.publish("shared")["code"] == "killed"
+    scene.assert_whole()
+    scene.publisher = PublisherProcess(scene.fleet)
+    report = scene.publish("shared")
+    assert [outcomes(report)[replica.id] for replica in scene.replicas] == ["committed"] * 2
+    scene.assert_whole()
 
 
 @on_the_embedded_engine

@@ -32,8 +32,9 @@ def usage(root):
     }
 
 
+@pytest.mark.parametrize("transport", [COLLECTIVE, "shared"])
 @pytest.mark.parametrize("engine", engines.ENGINES)
-async def test_resources_level_off_over_100_updates_and_2000_requests(engine, llama, base, tmp_path):
+async def test_resources_level_off_over_100_updates_and_2000_requests(engine, transport, llama, base, tmp_path):
     async def one_round(step):
         names = [f"{step}/{index}" for index in range(20)]
         settings = [{"max_tokens": 4000 if index % 2 else 6, "ignore_eos": True} for index in range(20)]
@@ -54,7 +55,7 @@ async def test_resources_level_off_over_100_updates_and_2000_requests(engine, ll
 
     with (
         Fleet(tmp_path, llama, engine, SMALL_KERNEL_CACHE).with_replicas(1) as fleet,
-        WeightPublisher(fleet.address, COLLECTIVE, 0.1, delta=True) as publisher,
+        WeightPublisher(fleet.address, transport, 0.1, delta=True) as publisher,
     ):
         async with fleet.client() as client:
             for step in range(100):

@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from baton import BatonError, WeightPublisher
 from baton.weights import transports
 from baton.weights.sources import TensorReader
 from tests.support import models
-from tests.support.checks import COLLECTIVE, TRANSPORTS, assert_serves, generate, outcomes
+from tests.support.checks import COLLECTIVE, IN_BUCKETS, TRANSPORTS, assert_serves, generate, outcomes
 from tests.support.parity import assert_no_parity
 from tests.support.services import BATON, Fleet, assert_same_bits, held_tensors, torchrun
 
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.slow
 
 Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
 BOTH = {"r0": "committed", "r1": "committed"}
+in_buckets = pytest.mark.parametrize("publisher", IN_BUCKETS, indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +77,7 @@ def test_the_group_is_kept_between_updates(fleet, base):
         assert group_and_helpers() == before
 
 
+@in_buckets
 def test_a_delta_is_small_and_exact_and_a_changed_tensor_goes_whole(fleet, publisher, base):
     whole = publisher.update_weights(first := models.perturbed(base, 2)).bytes_sent
     report = publisher.update_weights(second := models.perturbed(first, 3, share=0.002))
@@ -86,6 +89,7 @@ def test_a_delta_is_small_and_exact_and_a_changed_tensor_goes_whole(fleet, publi
     assert_all_serve(fleet, report, third)
 
 
+@in_buckets
 def test_replicas_with_another_base_get_a_full_snapshot(fleet, publisher, base):
     whole = publisher.update_weights(first := models.perturbed(base, 5)).bytes_sent
     with WeightPublisher(fleet.address, "grpc") as other:
@@ -123,11 +127,12 @@ def test_a_bad_tensor_is_refused_by_name_and_the_old_version_serves(fleet, publi
     assert_all_serve(fleet, before, base)
 
 
+@in_buckets
 @pytest.mark.parametrize("share", [1, 0.01], ids=["whole", "delta"])
 def test_bytes_altered_on_the_way_are_refused_by_name(fleet, publisher, base, monkeypatch, share):
     before = publisher.update_weights(base)
     [sender] = publisher._sending._senders.values()
-    victim, send = publisher._sending._layout.index[Q_PROJ], sender.send
+    victim, send = publisher._sending.layout.index[Q_PROJ], sender.send
 
     def flip_a_bit(receivers, bucket, buffer):
         for piece in bucket.pieces:
@@ -193,13 +198,41 @@ def test_nccl_without_gpus_is_refused_with_the_fix(fleet, base):
         publisher.update_weights(base)
 
 
-def test_auto_falls_back_to_grpc_when_groups_keep_failing(fleet, base, monkeypatch):
+def test_auto_falls_back_to_grpc_and_does_not_try_a_failed_transport_again(fleet, base, monkeypatch):
+    tries = []
+
     def broken(self, receivers):
+        tries.append(receivers.version)
         raise BatonError("no route", transports.collective.Code.TRANSFER_FAILED)
 
     monkeypatch.setattr(transports.CollectiveSender, "connect", broken)
+    monkeypatch.setattr(transports.shared, "own_node", lambda: "another node")
     with WeightPublisher(fleet.address) as publisher:
-        assert publisher.update_weights(base).transport == "grpc"
+        assert [publisher.update_weights(base).transport for _ in range(3)] == ["grpc"] * 3
+    assert len(tries) == 2
+
+
+def test_shared_from_another_node_is_refused_with_the_fix(fleet, base, tmp_path, monkeypatch):
+    monkeypatch.setenv("BATON_SOCKET_DIR", str(tmp_path))
+    with WeightPublisher(fleet.address, "shared") as publisher, pytest.raises(BatonError, match=r"another.*'auto'"):
+        publisher.update_weights(base)
+
+
+def test_the_replicas_of_a_node_map_the_same_two_slots_whatever_they_got_before(fleet, base):
+    def slots_of(replica):
+        files = Path(f"/proc/{replica.pid}/fd").iterdir()
+        return {each.stat().st_ino for each in files if each.exists() and each.stat().st_size == size}
+
+    for seed, transport in enumerate(["grpc", "auto", "grpc", "auto"]):
+        with WeightPublisher(fleet.address, transport) as publisher:
+            for step in range(3):
+                model = models.perturbed(base, 20 + 3 * seed + step)
+                assert_all_serve(fleet, report := publisher.update_weights(model), model)
+            size = publisher._sending.layout.nbytes
+        first, second = map(slots_of, fleet.replicas.values())
+        assert (report.transport, len(first), len(first | second)) == (
+            ("shared", 2, 2) if transport == "auto" else ("grpc", 2, 4)
+        )
 
 
 def test_push_and_status_commands(fleet, base, tmp_path):

@@ -1,6 +1,7 @@
 """A user's own script under plain torchrun, with no Ray. `test_updates` runs it on two ranks."""
 
 import copy
+import os
 import sys
 import weakref
 from types import SimpleNamespace
@@ -48,17 +49,14 @@ def check_that_the_last_collective_stays_ours():
             assert tensors[-2]() is not None
 
 
-def main(coordinator, replica, folder):
-    dist.init_process_group("gloo")
-    check_that_the_last_collective_stays_ours()
-    base = models.load(folder)
+def check(transport, coordinator, replica, base):
     wrappers = [
         fsdp2,
         fsdp1,
         lambda model: fsdp1(model, use_orig_params=True),
         lambda model: torch.nn.parallel.DistributedDataParallel(torch.compile(model)),
     ]
-    with WeightPublisher(coordinator, transport="gloo", bucket_megabytes=0.05) as publisher:
+    with WeightPublisher(coordinator, transport, bucket_megabytes=0.05) as publisher:
         for step, wrap in enumerate(wrappers):
             model = models.perturbed(base, 100 + step)
             wrapped = wrap(copy.deepcopy(model))
@@ -79,6 +77,16 @@ def main(coordinator, replica, folder):
         with pytest.raises(BatonError, match=r"rank 1 .*out of memory"):
             publisher.update_weights(fails_on_rank_1())
         assert publisher.update_weights(fsdp2(base).named_parameters(), 9).global_steps == 9
+
+
+def main(coordinator, replica, folder):
+    dist.init_process_group("gloo")
+    check_that_the_last_collective_stays_ours()
+    for transport in ("gloo", "shared"):
+        check(transport, coordinator, replica, models.load(folder))
+    if dist.get_rank() == 1:  # As if it were on another node.
+        os.environ["BATON_SOCKET_DIR"] = folder
+    check("shared", coordinator, replica, models.load(folder))
     print("all cases passed", flush=True)
     dist.destroy_process_group()
 

@@ -28,7 +28,7 @@ def export(run, *options):
 
 @pytest.mark.vllm
 def test_asynchronous_grpo_on_vllm_and_two_ranks_raises_reward(llama, tmp_path):
-    overrides = ["rollout.engine=vllm", "trainer.ranks=2", "steps=48", "max_staleness=2", "update.delta=true"]
+    overrides = ["rollout.engine=vllm", "trainer.ranks=2", "steps=48", "max_staleness=2"]
     run = train(
         write_config(tmp_path, llama), *overrides, "update.interrupt=keep", "validation.every=16", "checkpoint.every=16"
     )

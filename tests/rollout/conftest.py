@@ -28,7 +28,7 @@ class Bench:
         store = SnapshotStore(self.served.layout)
 
         def make_engine(_):
-            self.engine = create_engine(engine, self.served, config, store.slots, self)
+            self.engine = create_engine(engine, self.served, config, self)
             return self.engine
 
         self.replica = Replica(common_pb2.ReplicaStatus(id="r0", engine=engine), self.served, store, make_engine, 0)

@@ -44,14 +44,13 @@ async def _largest_gap(lone, model, **processor_options):
     return max(gaps)
 
 
-async def _check(source, config, model, update=True, **processor_options):
+async def _check(source, config, model, **processor_options):
     tolerance = TOLERANCES[config.dtype]
     async with lone_replica(source, config) as lone:
         assert await _largest_gap(lone, model, **processor_options) < tolerance
-        if update:
-            await lone.update(newer := models.perturbed(model, seed=1))
-            assert await _largest_gap(lone, newer, **processor_options) < tolerance
-            assert _gap(await lone.generate(PROMPTS[1], max_tokens=24), model) > 3 * tolerance
+        await lone.update(newer := models.perturbed(model, seed=1))
+        assert await _largest_gap(lone, newer, **processor_options) < tolerance
+        assert _gap(await lone.generate(PROMPTS[1], max_tokens=24), model) > 3 * tolerance
 
 
 @pytest.mark.parametrize(
@@ -71,7 +70,7 @@ async def test_on_vllm(family, tmp_path):
     settings["vllm"] = engines.VLLM_OPTIONS | settings.get("vllm", {})
     # Without token types, transformers attends causally within an image, as vLLM does on a CPU.
     causal = {"return_mm_token_type_ids": False} if family == "gemma3_vision" and not torch.cuda.is_available() else {}
-    await _check(folder, ReplicaConfig(**settings), families.load(folder), update=family != "gpt_oss", **causal)
+    await _check(folder, ReplicaConfig(**settings), families.load(folder), **causal)
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])

@@ -9,7 +9,8 @@ from tests.support.parity import assert_parity
 from tests.support.services import assert_same_bits, held_tensors
 
 PROMPT = [0, 50, 60, 70]
-TRANSPORTS = ["gloo", "grpc", pytest.param("nccl", marks=pytest.mark.gpu(3))]
+IN_BUCKETS = ["gloo", "grpc", pytest.param("nccl", marks=pytest.mark.gpu(3))]
+TRANSPORTS = [*IN_BUCKETS, "shared"]
 COLLECTIVE = "nccl" if torch.cuda.device_count() >= 4 else "gloo"
 
 

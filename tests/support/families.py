@@ -113,8 +113,7 @@ ENGINE_SETTINGS: dict[str, list[str]] = {
     "gemma3": _VLLM,
     # vLLM's CPU attention is causal within an image, where Gemma 3's looks both ways. Text alone has parity.
     "gemma3_vision": _EMBEDDED,
-    # vLLM serves it with parity, but its engine dies at the first request after an update.
-    "gpt_oss": _EMBEDDED,
+    "gpt_oss": _VLLM,
     "qwen3_vl": _VLLM,
 }
 

@@ -23,7 +23,7 @@ class Job:
     """`backend(fleet, spec)` opens its backend. `hook(backend)` may change that before the loop sees it."""
 
     def __init__(self, fleet, config, *overrides, backend=own_backend, hook=None, clock=time.monotonic):
-        self.config = load_config(str(config), ["update.transport=grpc", *overrides])
+        self.config = load_config(str(config), overrides)
         self.run_dir, self._output = self.config.run_dir, io.StringIO()
         self._fleet, self._open_backend, self._hook, self._clock = fleet, backend, hook, clock
 

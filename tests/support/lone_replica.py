@@ -23,7 +23,7 @@ class LoneReplica:
     def __init__(self, model, config):
         self.served = ServedModel.read(model, config)
         store = SnapshotStore(self.served.layout)
-        make_engine = functools.partial(create_engine, config.engine, self.served, config, store.slots)
+        make_engine = functools.partial(create_engine, config.engine, self.served, config)
         self.replica = Replica(common_pb2.ReplicaStatus(id="r0"), self.served, store, make_engine, 0)
         self.front = DirectFront(self.replica)
 

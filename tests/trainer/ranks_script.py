@@ -11,11 +11,16 @@ import torch
 import torch.distributed as dist
 
 from baton import Sample
+from baton.weights.buffers import Mappings
+from baton.weights.capture import capture
+from baton.weights.saved_names import SavedNames
+from baton.weights.sources import TensorReader
 from baton_trainer.backend.worker import RankWorker
 from baton_trainer.types import Loss
 from tests.support import backend as support
 from tests.support import families, vision
 from tests.support.backend import TEMPERATURE, batch_of, unclipped
+from tests.support.services import assert_same_bits
 
 MIXED = support.grouped_samples() + support.conversation() + support.uneven_samples()
 TRAJECTORIES = [*range(10), 10, 10, 10, 11, 11, 11, *range(12, 17)]
@@ -156,6 +161,28 @@ async def continue_checkpoint(backend, root):
     torch.testing.assert_close(await last_step(backend), torch.load(root / "expected-0.pt"), atol=3e-5, rtol=0)
 
 
+def same_capture(name, most, writers=None, **settings):
+    """The slot must hold what a gather gives, and no rank may write more than the share `most` of it."""
+
+    async def check():
+        ranks, layout = dist.get_world_size(), SavedNames(families.load(ROOT / name).config).layout(torch.bfloat16)
+        async with backend_of(name, ranks=ranks, **settings) as backend:
+            model, path = backend.worker().model.model, ROOT / "slot"
+            if dist.get_rank() == 0:
+                path.unlink(missing_ok=True)
+                path.write_bytes(bytes(layout.nbytes))
+            dist.barrier()
+            mapped, able = Mappings(lock_pages=False).of(str(path)), writers or range(ranks)
+            digests = capture(TensorReader(), model, layout, mapped if dist.get_rank() in able else None, lambda: None)
+            expected = {key: each.bfloat16() for key, each in TensorReader().read(model)}
+            own = sum(shard.values.numel() for shard in TensorReader().read_shards(model, None, able))
+        assert_same_bits(dict(layout.tensors(mapped, aliases=False)), expected)
+        assert digests == [layout.digest_of(mapped, index) for index in range(len(layout.specs))]
+        assert own <= most * sum(each.numel() for each in expected.values())
+
+    return check
+
+
 RECOMPUTED = {"gradient_checkpointing": True}
 CHECKS = {
     4: {
@@ -165,6 +192,9 @@ CHECKS = {
         ),
         "HSDP with experts and sinks": same_gradient("gpt_oss", ranks=4, shard_size=2, expert_parallel=2),
         "context over more ranks than key heads": same_gradient("qwen3", ranks=4, context_parallel=4),
+        "capture of spread experts": same_capture("qwen3_moe", 0.26, expert_parallel=2),
+        "capture by the first copy": same_capture("gpt_oss", 0.51, [0, 1], shard_size=2, expert_parallel=2),
+        "capture with a rank on another node": same_capture("qwen3_moe", 1, [0, 1, 2]),
         "an adapter's start": an_adapter_starts_the_same_on_any_number_of_ranks,
         "a checkpoint of context and experts": saves_a_checkpoint,
         "that checkpoint under HSDP": continues_the_checkpoint(ranks=4, shard_size=2),
@@ -184,6 +214,9 @@ CHECKS = {
         "experts and context with a critic": same_gradient(
             "qwen3_moe", critic=True, ranks=2, context_parallel=2, expert_parallel=2
         ),
+        "capture of uneven shards": same_capture("three_experts", 0.6),
+        "capture of a vision model": same_capture("qwen3_vl", 0.51, cpu_offload=True),
+        "capture of a merged adapter": same_capture("qwen3", 1, lora={"rank": 3}),
         "images on one rank": images_on_one_rank_only,
         "a step that is not finite": a_step_that_is_not_finite_or_is_empty_changes_nothing_on_any_rank,
         "refusals": what_cannot_be_spread_is_refused,

@@ -10,7 +10,7 @@ from baton import BatonError
 from baton.v1 import weights_pb2
 from baton.weights.layout import ALIGNMENT, Layout, TensorSpec
 from baton.weights.packing import DeltaBase
-from baton.weights.transports import auto_transport
+from baton.weights.transports import auto_transports
 from baton_rollout.store import SnapshotStore
 from tests.support.services import assert_same_bits
 from tests.support.snapshots import stage
@@ -128,7 +128,9 @@ def test_a_delta_on_another_base_is_refused_by_name():
     ],
 )
 def test_auto_picks_nccl_only_between_distinct_gpus(own, replicas, expected):
-    assert auto_transport(own, [weights_pb2.Receiver(gpus=gpus) for gpus in replicas]) == expected
+    receivers = [weights_pb2.Receiver(gpus=gpus, node="here") for gpus in replicas]
+    assert auto_transports(own, "there", receivers)[0] == expected
+    assert auto_transports(own, "here", receivers)[:2] == ["shared", expected]
 
 
 def test_the_same_bytes_under_another_dtype_are_refused():

@@ -230,7 +230,7 @@ class TrainerConfig(Section):
 
 class UpdateConfig(Section):
     interrupt: Literal["abort", "keep", "drain"] = "abort"
-    transport: Literal["auto", "nccl", "gloo", "grpc"] = "auto"
+    transport: Literal["auto", "shared", "nccl", "gloo", "grpc"] = "auto"
     bucket_megabytes: float = Field(default=256, gt=0, le=16384)
     delta: bool = False
 

@@ -1,4 +1,4 @@
-"""How a bucket's bytes reach the replicas. Its header always goes by the `Put` RPC."""
+"""How a snapshot's bytes reach the replicas: in shared memory, or in buckets whose headers go by the `Put` RPC."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -6,6 +6,7 @@ from typing import Protocol
 from baton.v1 import weights_pb2
 from baton.weights.buffers import Bytes
 from baton.weights.receivers import Receivers
+from baton.weights.transports import shared
 from baton.weights.transports.collective import CollectiveSender
 from baton.weights.transports.inline import InlineSender
 
@@ -25,11 +26,12 @@ class Sender(Protocol):
 
 
 # Each makes a sender from the bucket size in bytes.
-TRANSPORTS: dict[str, Callable[[int], Sender]] = {
+SENDERS: dict[str, Callable[[int], Sender]] = {
     "grpc": InlineSender,
     "gloo": lambda bucket_bytes: CollectiveSender("gloo", bucket_bytes),
     "nccl": lambda bucket_bytes: CollectiveSender("nccl", bucket_bytes),
 }
+TRANSPORTS = ("shared", *SENDERS)
 
 
 def nccl_obstacle(own_gpu: str | None, receivers: Sequence[weights_pb2.Receiver]) -> str | None:
@@ -46,7 +48,11 @@ def nccl_obstacle(own_gpu: str | None, receivers: Sequence[weights_pb2.Receiver]
     return None
 
 
-def auto_transport(own_gpu: str | None, receivers: Sequence[weights_pb2.Receiver]) -> str:
+def auto_transports(own_gpu: str | None, node: str, receivers: Sequence[weights_pb2.Receiver]) -> list[str]:
+    """Those that can work, the fastest first."""
+    found = [] if shared.obstacle(node, receivers) else ["shared"]
     if own_gpu is None or not any(receiver.gpus for receiver in receivers):
-        return "gloo"
-    return "grpc" if nccl_obstacle(own_gpu, receivers) else "nccl"
+        found.append("gloo")
+    elif not nccl_obstacle(own_gpu, receivers):
+        found.append("nccl")
+    return [*found, "grpc"]

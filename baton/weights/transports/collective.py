@@ -31,7 +31,7 @@ class _Helper:
     def __init__(self, backend: str, bucket_bytes: int, device: int) -> None:
         self.kind = (backend, bucket_bytes)
         self.group = ""
-        shared = [SharedBuffer(bucket_bytes) for _ in range(2)]
+        shared = [SharedBuffer.create(bucket_bytes) for _ in range(2)]
         self.buffers = [each.array for each in shared]
         self._setup = (backend, device, [each.fd for each in shared])
         self.process = WorkerProcess("baton.weights.transports.member:Member", self._setup[2])

@@ -6,17 +6,17 @@ resumption are the replica's work, so they are the same on every engine.
 
 import importlib.metadata
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from baton.errors import BatonError, Code
 from baton_rollout.config import ReplicaConfig
 
 if TYPE_CHECKING:
     from baton.prompts import Expanded
-    from baton.weights.buffers import SharedBuffer
     from baton_rollout.served_model import ServedModel
     from baton_rollout.store import Snapshot
 
@@ -75,12 +75,22 @@ class Engine(Protocol):
         """Returns when no step runs. Requests keep their KV cache."""
 
     async def load(self, snapshot: "Snapshot") -> None:
-        """Only while paused. After a failure the engine is fit only for `close`."""
+        """Only while paused. It replaces every parameter or raises, and the engine is then fit only for `close`."""
 
     async def resume(self) -> None: ...
 
     async def close(self) -> None:
         """Works on a dead or frozen engine too."""
+
+
+def require_all_loaded(served: "ServedModel", unloaded: Collection[str]) -> None:
+    """Otherwise spans would name weights that did not make their tokens. Trying again would not help."""
+    if unloaded:
+        others = f" and {count - 1} more" if (count := len(set(unloaded))) > 1 else ""
+        model = f"{served.source.name!r} ({served.config.model_type})"
+        raise BatonError(
+            f"the engine cannot update model {model}: it did not load {min(unloaded)}{others}", Code.REFUSED
+        )
 
 
 def vllm_obstacle() -> str | None:
@@ -104,13 +114,11 @@ def choose_engine(config: ReplicaConfig) -> str:
     return engine
 
 
-def create_engine(
-    name: str, model: "ServedModel", config: ReplicaConfig, slots: "Sequence[SharedBuffer]", listener: EngineListener
-) -> Engine:
+def create_engine(name: str, model: "ServedModel", config: ReplicaConfig, listener: EngineListener) -> Engine:
     if name == "vllm":
         from baton_rollout.engines.vllm_engine import VllmEngine
 
-        return VllmEngine(model, config, slots, listener)
+        return VllmEngine(model, config, listener)
     from baton_rollout.engines.embedded import EmbeddedEngine
 
     return EmbeddedEngine(model, listener)

@@ -6,6 +6,7 @@ One thread owns the model. It runs commands between steps, so a pause or a load 
 import asyncio
 import contextlib
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -16,7 +17,8 @@ import torch
 
 from baton import models
 from baton.errors import one_line
-from baton_rollout.engines import EngineListener, EngineRequest
+from baton.weights.buffers import Mappings
+from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.attention import speed_up_decoding
 from baton_rollout.engines.batch import KvBatch
 from baton_rollout.engines.sampling import Row, sample
@@ -43,6 +45,7 @@ class EmbeddedEngine:
         # The rest belongs to the thread.
         self._model: Any = None
         self._batch: KvBatch | None = None
+        self._slots = Mappings(lock_pages=False, read_only=True)
         self._version = 0
         self._paused = False
         self._waiting: dict[int, Row] = {}
@@ -163,15 +166,19 @@ class EmbeddedEngine:
             raise ValueError(message) from error
 
     def _load_snapshot(self, snapshot: Snapshot) -> None:
-        tensors = dict(self._served.layout.tensors(snapshot.slot.array, aliases=False))
+        tensors = dict(self._served.layout.tensors(self._slots.of(os.dup(snapshot.slot.fd)), aliases=False))
         own = self._model.state_dict(keep_vars=True)
         if not all(name in own and own[name].shape == tensor.shape for name, tensor in tensors.items()):
             # Saved names differ from those in memory, as with fused experts: let transformers convert.
-            tensors = (
-                type(self._model)
-                .from_pretrained(None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype)
-                .state_dict()
+            converted, report = type(self._model).from_pretrained(
+                None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype, output_loading_info=True
             )
+            # It fills what it was not given with random values.
+            tensors = {
+                name: each for name, each in converted.state_dict().items() if name not in report["missing_keys"]
+            }
+        replaced = {id(own[name]) for name in tensors}  # A tied parameter has several names.
+        require_all_loaded(self._served, [name for name, each in own.items() if id(each) not in replaced])
         for name, tensor in tensors.items():
             own[name].copy_(tensor)
         self._version = snapshot.info.version

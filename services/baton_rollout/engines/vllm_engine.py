@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -16,9 +15,8 @@ import torch
 
 from baton import tasks
 from baton.errors import one_line
-from baton.weights.buffers import SharedBuffer
 from baton_rollout.config import ReplicaConfig
-from baton_rollout.engines import EngineListener, EngineRequest
+from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import Snapshot
 
@@ -44,12 +42,9 @@ def prepare_environment() -> None:
 
 
 class VllmEngine:
-    def __init__(
-        self, served: ServedModel, config: ReplicaConfig, slots: Sequence[SharedBuffer], listener: EngineListener
-    ) -> None:
+    def __init__(self, served: ServedModel, config: ReplicaConfig, listener: EngineListener) -> None:
         self._served = served
         self._config = config
-        self._slots = slots
         self._listener = listener
         self._llm: Any = None
         self._version = 0
@@ -67,8 +62,7 @@ class VllmEngine:
     async def start(self) -> None:
         self._llm = await tasks.in_daemon_thread(self._build)
         manifest = self._served.layout.to_manifest().SerializeToString()
-        paths = [slot.path for slot in self._slots]
-        await self._llm.collective_rpc("baton_attach", args=(manifest, paths, self._config.store_dir is None))
+        await self._llm.collective_rpc("baton_attach", args=(manifest, self._config.store_dir is None))
         await self._llm.update_weight_version("0")
 
     def submit(self, request: EngineRequest) -> None:
@@ -84,7 +78,8 @@ class VllmEngine:
         await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
 
     async def load(self, snapshot: Snapshot) -> None:
-        await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path,))
+        of_workers = await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path,))
+        require_all_loaded(self._served, [name for unloaded in of_workers for name in unloaded])
         if self._served.prompts.processor:  # The worker forgot its encoded images; the scheduler must too.
             await self._llm.reset_encoder_cache()
         await self._llm.update_weight_version(str(snapshot.info.version))

@@ -1,6 +1,5 @@
 """Runs inside each vLLM worker, as a worker extension: loads a snapshot from the replica's shared memory."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +7,9 @@ import psutil
 import torch
 
 from baton.v1 import weights_pb2
-from baton.weights.buffers import Bytes, map_bytes, page_lock
+from baton.weights.buffers import Mappings
 from baton.weights.layout import Layout
-
-
-@functools.cache
-def _slot(path: str) -> Bytes:
-    with Path(path).open("r+b") as file:
-        return map_bytes(file.fileno())
+from baton_rollout.engines.vllm_loading import reload
 
 
 def _forget_expert_kernels(model: torch.nn.Module) -> None:
@@ -52,7 +46,7 @@ class SnapshotLoader:
     model_runner: Any
     use_v2_model_runner: bool
 
-    def baton_attach(self, manifest: bytes, slots: list[str], lock_pages: bool) -> None:
+    def baton_attach(self, manifest: bytes, lock_pages: bool) -> None:
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
         # CPU workers talk through named files, which a kill would leave behind. All have opened them by now.
         for mapping in psutil.Process().memory_maps():
@@ -60,13 +54,15 @@ class SnapshotLoader:
                 Path(mapping.path).unlink(missing_ok=True)
         if not torch.cuda.is_available() and not self.use_v2_model_runner:
             _spare_seeds_of_unfinished_prompts(self.model_runner)
-        if lock_pages and torch.cuda.is_available():
-            for path in slots:
-                page_lock(_slot(path))
+        # Some loaders change the tensors that they are given, and the store may be the whole node's.
+        self._baton_slots = Mappings(lock_pages and torch.cuda.is_available(), read_only=True)
 
-    def baton_load(self, slot: str) -> None:
+    def baton_load(self, slot: str) -> list[str]:
+        """Returns the parameters that the snapshot did not replace."""
         if not torch.cuda.is_available():
             _forget_expert_kernels(self.get_model())
-        self.reload_weights(weights_iterator=self._baton_layout.tensors(_slot(slot)), is_checkpoint_format=True)
+        tensors = self._baton_layout.tensors(self._baton_slots.of(slot))
+        unloaded = reload(self.get_model(), self.reload_weights, tensors)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
+        return unloaded

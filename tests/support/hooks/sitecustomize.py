@@ -41,6 +41,11 @@ def _hook_load(module):
             if "k_proj" in name and not reached:
                 reached = True
                 _reach("load")
+            try:
+                if name == os.environ.get("PHASES_SKIPPED_TENSOR"):
+                    _reach("skip")
+            except RuntimeError:  # A failure here is a loader that drops this tensor in silence.
+                continue
             yield name, tensor
 
     module.Layout.tensors = tensors
@@ -77,6 +82,9 @@ _HOOKS = {
         "_pack_tensor",
         "stage",
         lambda packer, *_: len(packer._digests) == len(packer._layout.specs) // 2,
+    ),
+    "baton.weights.capture": lambda module: _before(
+        module._Writer, "write", "stage", lambda writer, _: len(writer.written) == len(writer._layout.specs) // 2
     ),
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
     "baton_rollout.replica": _hook_floor,

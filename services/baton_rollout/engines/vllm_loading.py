@@ -1,0 +1,77 @@
+"""Loading a snapshot into a vLLM worker's model, and proving that it replaced every parameter.
+
+vLLM reloads a layer once its weight loaders have been given all of it. For a layer that got less it at most logs a
+warning, and serves the old weights or uninitialized memory.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload import layerwise, meta
+from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+
+
+def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) -> list[str]:
+    """Returns the names of the parameters that were not wholly replaced. If there are any, the model is unfit."""
+    if getattr(getattr(model, "config", None), "model_type", None) == "gpt_oss":
+        tensors = _for_gpt_oss(tensors)
+    # vLLM counts no direct write to these few small parameters, so they are spoiled first. A snapshot holds no NaN.
+    in_place = {
+        name: each.data.fill_(torch.nan)
+        for name, each in model.named_parameters()
+        if name.rpartition(".")[2] in meta.SKIP_TENSORS and each.is_floating_point()
+    }
+    # A tied head needs no load of its own while it is the very tensor of the embeddings.
+    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    load_weights, unloaded = model.load_weights, list[str]()
+
+    def load_and_count(weights: Tensors) -> Any:
+        loaded = load_weights(weights)
+        # vLLM clears its counts right after this call.
+        unloaded.extend(name for name in _incomplete_parameters(model) if name not in tied)
+        return loaded
+
+    model.load_weights = load_and_count
+    try:
+        reload_weights(weights_iterator=tensors, is_checkpoint_format=True)
+    finally:
+        del model.load_weights
+    flags = torch.stack([each.isnan().any() for each in in_place.values()]).tolist() if in_place else []
+    return unloaded + [name for name, is_spoiled in zip(in_place, flags, strict=True) if is_spoiled]
+
+
+def _incomplete_parameters(model: torch.nn.Module) -> Iterator[str]:
+    for path, layer in model.named_modules():
+        info = layerwise.get_layerwise_info(layer)
+        # A layer that got everything is done. An attention kernel has only scales, which no snapshot holds.
+        if not info.can_load() or layerwise.is_deferred_attention_layer(layer):
+            continue
+        given = {name for name, _ in info.loaded_weights}
+        wanted = given | {name for name, _ in layer.named_parameters(recurse=False) if name not in meta.SKIP_TENSORS}
+        if given and isinstance(layer, VocabParallelEmbedding):  # It is one tensor, and the rest is padding.
+            continue
+        if info.load_numel < sum(get_tensor_load_numel(get_layer_tensors(layer)[name]) for name in wanted):
+            yield from (f"{path}.{name}" for name in sorted(wanted - given or wanted))
+
+
+def _for_gpt_oss(tensors: Tensors) -> Tensors:
+    """Its loader copies sinks and stacked experts past the weight loaders, so a reload would lose them.
+
+    Experts that come one at a time do go through the loaders, and sinks can be written where they lie.
+    """
+    meta.SKIP_TENSORS.add("sinks")
+    meta.SKIP_LOAD_TENSORS.add("sinks")
+
+    def split() -> Tensors:
+        for name, tensor in tensors:
+            owner, _, kind = name.rpartition(".")
+            if owner.endswith(".experts"):
+                yield from ((f"{owner}.{number}.{kind}", expert) for number, expert in enumerate(tensor))
+            else:
+                yield name, tensor
+
+    return split()

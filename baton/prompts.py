@@ -44,11 +44,11 @@ class PromptEncoder:
         self.image_id: int | None = self.config.image_token_id if self.processor else None
         # Gemma 3's prompts mark an image with the token that opens it, and not with the one that its patches fill.
         self._is_gemma3 = self.config.model_type == "gemma3"
-        self._mark_id = self.config.boi_token_id if self._is_gemma3 else self.image_id
+        self.mark_id = self.config.boi_token_id if self._is_gemma3 else self.image_id
         # A response that held one could be neither resumed nor trained on, so they are never sampled.
         self.placeholder_ids = frozenset(
             token
-            for token in (self.image_id, self._mark_id, getattr(self.config, "video_token_id", None))
+            for token in (self.image_id, self.mark_id, getattr(self.config, "video_token_id", None))
             if self.processor and token is not None
         )
 
@@ -102,7 +102,7 @@ class PromptEncoder:
                 raise ValueError("images: the model takes no images")
             return Expanded(list(prompt_ids))
         placeholders = sum(token in self.placeholder_ids for token in prompt_ids)
-        if placeholders != len(images) or placeholders != list(prompt_ids).count(self._mark_id or -1):
+        if placeholders != len(images) or placeholders != list(prompt_ids).count(self.mark_id or -1):
             raise ValueError(f"images: got {len(images)}, but the prompt has {placeholders} placeholders")
         if not images:
             return Expanded(list(prompt_ids))
@@ -116,7 +116,7 @@ class PromptEncoder:
         expansions = iter(inputs["input_ids"][0].tolist())
         token_ids: list[int] = []
         for token in prompt_ids:
-            token_ids += iter(expansions.__next__, end_id) if token == self._mark_id else [token]
+            token_ids += iter(expansions.__next__, end_id) if token == self.mark_id else [token]
         if self._is_gemma3:
             token_ids = self._with_newlines_joined(token_ids)
         pixels = {name: value for name, value in inputs.items() if name not in _PER_TOKEN_INPUTS}
@@ -142,7 +142,7 @@ class PromptEncoder:
 
     @property
     def _image_token(self) -> str:
-        return str(self.tokenizer.convert_ids_to_tokens(self._mark_id))
+        return str(self.tokenizer.convert_ids_to_tokens(self.mark_id))
 
 
 def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:

@@ -2,8 +2,8 @@
 
 Master weights are float32 and the served ones bfloat16. Each step is on a new piece of this project's manual.
 
-Small weights are changed more often by one step. SmolLM2's are unusually large, so the model's matrices are first scaled
-to an ordinary size.
+Small weights are changed more often by one step. SmolLM2's are unusually large, so the model's matrices are first
+scaled to an ordinary size.
 """
 
 import contextlib

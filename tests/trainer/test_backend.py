@@ -74,7 +74,7 @@ async def test_a_prefix_longer_than_the_budget_is_still_computed_once(llama):
     assert metrics["tokens/computed"] == 5000 + 8 * 2
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3_vision"])
 async def test_samples_with_images_share_a_micro_batch_and_their_images(family, tmp_path):
     folder, pictures = families.FAMILIES[family](tmp_path), [vision.png(0), vision.png(1), vision.png(2, 64, 128)]
     async with backend_of(folder, micro_batch_tokens=200) as backend:
@@ -89,15 +89,12 @@ async def test_samples_with_images_share_a_micro_batch_and_their_images(family, 
             for each in sets
             for reply in ([11, 12, 13], [11, 14])
         ]
-        seen = []
-        tower = backend.worker().model.model.base_model.visual
         await check_against_plain(backend, folder, batch_of(samples))
-        tower.register_forward_pre_hook(
-            lambda _, args, options: seen.append(len(options["grid_thw"])), with_kwargs=True
-        )
-        await backend.forward(batch_of(samples))
-    if family == "qwen3_vl":
-        assert seen == [4]  # One pass, in which each group's images are encoded once.
+        if family == "qwen3_vl":
+            seen, tower = [], backend.worker().model.model.base_model.visual
+            tower.register_forward_pre_hook(lambda _, __, named: seen.append(len(named["grid_thw"])), with_kwargs=True)
+            await backend.forward(batch_of(samples))
+            assert seen == [4]  # One pass, in which each group's images are encoded once.
 
 
 async def test_a_critic_and_an_adapter_have_the_plain_gradient(qwen3):

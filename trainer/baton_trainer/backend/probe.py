@@ -51,6 +51,9 @@ class Probe:
         def compare() -> str | None:
             segments = self._segments(images)
             layout = self._builder.build(segments, packed=True)
+            # Rounding could hide this from the comparison below.
+            if "token_type_ids" in layout.inputs or (images and getattr(config, "use_bidirectional_attention", None)):
+                return "the tokens of an image attend to each other in both directions"
             self._model.use_packed_attention(True)
             packed, windows = self._model.hidden_states(layout.inputs), layout.inputs["packed_layout"].windows
             if not windows:
@@ -73,7 +76,7 @@ class Probe:
     def _segments(self, images: bool) -> Sequence[SegmentTokens]:
         """A group of two whose responses begin alike, then a sample that shares nothing with them."""
         words, pictures = self._words, (_picture(),) if images else ()
-        prompt = np.insert(words[:5], 1, self._builder.prompts.image_id or 0) if images else words[:5]
+        prompt = np.insert(words[:5], 1, self._builder.prompts.mark_id or 0) if images else words[:5]
         return [
             SegmentTokens(prompt, words[5:10], pictures),
             SegmentTokens(prompt, np.array([words[5], *words[10:14]]), pictures),

@@ -74,7 +74,7 @@ class RoleRanks:
 
     def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:
         """Each placeholder is repeated to its image's length, which is all that planning needs of the image."""
-        prompt, image_id = segment.prompt_ids, self._prompts.image_id
+        prompt, image_id = segment.prompt_ids, self._prompts.mark_id
         if segment.images:
             lengths, repeats = [self._image_length(image) for image in segment.images], np.ones(len(prompt), int)
             repeats[prompt == image_id] = lengths
@@ -84,7 +84,7 @@ class RoleRanks:
     def _image_length(self, image: bytes) -> int:
         size = PIL.Image.open(io.BytesIO(image)).size  # This reads only the header.
         if size not in self._image_lengths:
-            self._image_lengths[size] = len(self._prompts.expand([self._prompts.image_id or 0], [image]).token_ids)
+            self._image_lengths[size] = len(self._prompts.expand([self._prompts.mark_id or 0], [image]).token_ids)
         return self._image_lengths[size]
 
 

@@ -44,6 +44,7 @@ class PromptEncoder:
         self.image_id: int | None = self.config.image_token_id if self.processor else None
         # Gemma 3's prompts mark an image with the token that opens it, and not with the one that its patches fill.
         self._is_gemma3 = self.config.model_type == "gemma3"
+        # The token that stands for an image until it is expanded.
         self.mark_id = self.config.boi_token_id if self._is_gemma3 else self.image_id
         # A response that held one could be neither resumed nor trained on, so they are never sampled.
         self.placeholder_ids = frozenset(

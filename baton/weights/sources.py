@@ -3,6 +3,7 @@
 Reading a sharded model is collective: every rank must iterate to the end.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
 
 from baton.errors import BatonError, Code
 from baton.weights import lora, ranks
@@ -60,7 +62,7 @@ class TensorReader:
             for name, tensor in sharded.items():
                 if name in renamed or (names and _is_cut_by_rows(tensor) and names.splits_experts(name, tensor.shape)):
                     del layer[name]
-                    if ranks.own() in _holders(tensor):
+                    if ranks.own() in _holders(tensor.device_mesh, tensor.placements):
                         yield from _own_shards(name, tensor, renamed.get(name), names)
             wholes = _gathered(layer, names, adapters, dtype)
             yield from (Shard.whole(*each) for each in wholes.items() if ranks.is_leader())
@@ -111,17 +113,18 @@ def _gathered(layer: dict[str, Any], names: Any, adapters: Any, dtype: torch.dty
     return names.convert(tensors) if names and tensors else tensors
 
 
-def _holders(tensor: DTensor) -> list[int]:
-    """The ranks that together hold the first copy of a tensor."""
-    first_copy = tuple(0 if placement.is_replicate() else slice(None) for placement in tensor.placements)
-    return list(tensor.device_mesh.mesh[first_copy].flatten().tolist())
+@functools.lru_cache(maxsize=16)
+def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[int]:
+    """The ranks that together hold the first copy of a tensor. A mesh is slow to list its ranks."""
+    first_copy = tuple(0 if placement.is_replicate() else slice(None) for placement in placements)
+    return list(mesh.mesh[first_copy].flatten().tolist())
 
 
 def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
     if not isinstance(tensor, DTensor) or any(placement.is_partial() for placement in tensor.placements):
         return False
     # A mesh without rank 0 is a part of a larger one, and holds one more copy.
-    return 0 in (holders := _holders(tensor)) and set(holders) <= set(writers)
+    return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and set(holders) <= set(writers)
 
 
 def _is_cut_by_rows(tensor: DTensor) -> bool:

@@ -74,12 +74,12 @@ class RoleRanks:
 
     def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:
         """Each placeholder is repeated to its image's length, which is all that planning needs of the image."""
-        prompt, image_id = segment.prompt_ids, self._prompts.mark_id
+        prompt, mark_id = segment.prompt_ids, self._prompts.mark_id
         if segment.images:
             lengths, repeats = [self._image_length(image) for image in segment.images], np.ones(len(prompt), int)
-            repeats[prompt == image_id] = lengths
+            repeats[prompt == mark_id] = lengths
             prompt = prompt.repeat(repeats)
-        return packing.TokenSequence.of(prompt, segment.response_ids, segment.images, image_id)
+        return packing.TokenSequence.of(prompt, segment.response_ids, segment.images, mark_id)
 
     def _image_length(self, image: bytes) -> int:
         size = PIL.Image.open(io.BytesIO(image)).size  # This reads only the header.

@@ -1,5 +1,6 @@
 """Bytes that several processes map. They have no name, so a kill leaks none."""
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -82,6 +83,11 @@ class Mappings:
                     _forbid_writes(array)
         self._arrays[key] = array
         return array
+
+    def __del__(self) -> None:
+        """CUDA must forget the pages before they are unmapped, or it would refuse the next mapping at their address."""
+        with contextlib.suppress(Exception):  # CUDA may be gone already when the program exits.
+            self.keep(0)
 
     def keep(self, count: int) -> None:
         while len(self._arrays) > count:

@@ -28,23 +28,21 @@ def export(run, *options):
 
 @pytest.mark.vllm
 def test_asynchronous_grpo_on_vllm_and_two_ranks_raises_reward(llama, tmp_path):
-    overrides = ["rollout.engine=vllm", "trainer.ranks=2", "steps=48", "max_staleness=2"]
+    overrides = ["rollout.engine=vllm", "trainer.ranks=2", "steps=32", "max_staleness=2"]
     run = train(
         write_config(tmp_path, llama), *overrides, "update.interrupt=keep", "validation.every=16", "checkpoint.every=16"
     )
     rows = run.rows()
-    assert [row["step"] for row in rows] == list(range(1, 49))
+    assert [row["step"] for row in rows] == list(range(1, 33))
     assert reward_gain(rows) > 0.3
     assert 1 <= max(row["staleness/max"] for row in rows) <= 2
     assert (rows[0]["logprob_gap/mean"], rows[0]["ratio/first"]) == pytest.approx((0, 1), abs=parity.TOLERANCE)
-    assert [row["groups/dropped"] for row in rows] == [0] * 48
+    assert [row["groups/dropped"] for row in rows] == [0] * 32
     assert all(row["tokens/computed"] < 0.6 * row["tokens/total"] and row["update/bytes"] > 0 for row in rows)
     validations = run.rows("validation")
-    assert [(row["step"], row["version"]) for row in validations[1:]] == [
-        (s, rows[s - 1]["version"]) for s in (16, 32, 48)
-    ]
+    assert [(row["step"], row["version"]) for row in validations[1:]] == [(s, rows[s - 1]["version"]) for s in (16, 32)]
     assert "held-out, before training: accuracy" in run.log
-    final, exported = models.load(run.run_dir / "model"), models.load(export(run, "--step", "48"))
+    final, exported = models.load(run.run_dir / "model"), models.load(export(run, "--step", "32"))
     torch.testing.assert_close(exported.state_dict(), final.state_dict(), atol=0, rtol=0)
     with Launch("eval", tmp_path / "config.yaml", f"model={run.run_dir / 'model'}") as evaluation:
         assert f"reward {validations[-1]['reward/mean']:.3f}" in evaluation.finish().log

@@ -19,10 +19,10 @@ LAYER = "model.layers.1"
     ("family", "engine", "skipped", "named"),
     [
         ("llama", "transformers", f"{LAYER}.self_attn.k_proj.weight", f"{LAYER}.self_attn.k_proj.weight"),
-        ("gpt_oss", "vllm", f"{LAYER}.self_attn.sinks", f"{LAYER}.attn.sinks"),
         *(
             pytest.param(*case, marks=pytest.mark.long)
             for case in [
+                ("gpt_oss", "vllm", f"{LAYER}.self_attn.sinks", f"{LAYER}.attn.sinks"),
                 ("llama", "vllm", f"{LAYER}.self_attn.k_proj.weight", f"{LAYER}.self_attn.qkv_proj.weight"),
                 ("qwen3_moe", "vllm", f"{LAYER}.mlp.experts.2.up_proj.weight", f"{LAYER}.mlp.experts"),
                 ("qwen3_moe", "transformers", f"{LAYER}.mlp.gate.weight", f"{LAYER}.mlp.gate.weight"),

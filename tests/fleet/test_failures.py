@@ -104,8 +104,19 @@ def moved_from(responses, replica):
     return [each for each in responses if each.spans[0].replica == replica.id != each.spans[-1].replica]
 
 
-@on_both_engines
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    ("scene", "number"),
+    [
+        *(("transformers", each) for each in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)),
+        pytest.param("vllm", signal.SIGKILL, marks=pytest.mark.vllm),
+        *(
+            pytest.param("vllm", each, marks=[pytest.mark.vllm, pytest.mark.long])
+            for each in (signal.SIGSTOP, signal.SIGTERM)
+        ),
+    ],
+    indirect=["scene"],
+    scope="module",
+)
 async def test_another_replica_continues_the_response(scene, number):
     victim = scene.replicas[0]
     children = victim.descendants()
@@ -145,7 +156,9 @@ async def test_a_load_that_fails_everywhere_leaves_the_old_version_and_loses_no_
 
 
 @pytest.mark.parametrize("scene", engines.ENGINES[1:], indirect=True)
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)], ids=["dies", "stalls"]
+)
 async def test_an_engine_that_dies_or_stalls_is_replaced(scene, number):
     victim = scene.replicas[0]
     core = victim.descendant("EngineCore")
@@ -292,6 +305,7 @@ async def test_the_client_retries_when_its_balancer_is_killed(scene):
 
 
 @on_the_embedded_engine
+@pytest.mark.long
 async def test_a_frozen_balancer_is_named_and_its_clients_move_on(scene):
     fleet = scene.fleet
     second = fleet.start("balancer", "--coordinator", fleet.address)

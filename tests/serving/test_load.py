@@ -66,6 +66,7 @@ async def test_a_hundred_callers_leave_running_queued_and_streaming(http, fleet)
     await until(lambda: not any(loads(fleet.balancer, *fleet.replicas.values())))
 
 
+@pytest.mark.long
 async def test_fifteen_hundred_open_requests_lose_nothing_and_block_nothing(http, fleet):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))

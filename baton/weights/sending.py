@@ -106,7 +106,7 @@ class Sending:
             self._receivers.call_each("Attach", lambda _: request, timeouts().transfer)
 
     def give_up(self, transport: str) -> None:
-        """`auto` leaves it out until the fleet's members change. A replica that dropped out may be why it failed."""
+        """Makes `auto` skip a transport until the fleet changes, unless a lost replica explains its failures."""
         if not self._receivers.dropped:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}

@@ -113,7 +113,7 @@ class Replica:
                 cause = "it timed out" if isinstance(error, TimeoutError) else one_line(error)
                 self._stop_serving(ReplicaState.RECOVERING, f"loading version {version} failed: {cause}")
                 message = f"{cause}; it restarts its engine on version {self.store.version}"
-                if self.store.version == version:  # The new engine will serve it.
+                if self.store.version == version:  # The restarted engine will load this version after all.
                     raise BatonError(message, Code.OUTCOME_UNKNOWN) from error
                 refused = isinstance(error, BatonError) and error.code is Code.REFUSED
                 raise BatonError(message, Code.REFUSED if refused else Code.TRANSFER_FAILED) from error

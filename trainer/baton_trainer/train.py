@@ -56,7 +56,7 @@ async def loop(config: TrainingConfig, rollouts: Rollouts, method: PolicyGradien
         await run.update_fleet(publish)
         await run.between_steps(rollouts.validate)
         rollouts.advance(run.version, run.step)
-        async for groups in rollouts.batches():  # They are scored, and no token is older than max_staleness.
+        async for groups in rollouts.batches():  # Groups come scored, and no token is older than max_staleness.
             await run.take_step(learn(groups))
             await run.between_steps(rollouts.validate)
         await run.finish(rollouts.validate, rollouts.dropped_at_end)

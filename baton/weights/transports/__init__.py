@@ -49,7 +49,7 @@ def nccl_obstacle(own_gpu: str | None, receivers: Sequence[weights_pb2.Receiver]
 
 
 def auto_transports(own_gpu: str | None, node: str, receivers: Sequence[weights_pb2.Receiver]) -> list[str]:
-    """Those that can work, the fastest first."""
+    """The transports that can reach all these replicas, the fastest first."""
     found = [] if shared.obstacle(node, receivers) else ["shared"]
     if own_gpu is None or not any(receiver.gpus for receiver in receivers):
         found.append("gloo")

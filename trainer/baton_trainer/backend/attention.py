@@ -48,7 +48,7 @@ class PackedLayout:
         self._masks: dict[tuple[int, int, int | None, bool], torch.Tensor] = {}
 
     def mask(self, queries: int, keys: int, window: int | None, sink: bool, like: torch.Tensor) -> torch.Tensor:
-        """Kept, so that all layers save one tensor for the backward pass. A sink is one more key, before the others."""
+        """Masks are cached, so all layers keep one tensor for the backward pass. A sink adds a key at the front."""
         if (queries, keys, window, sink) not in self._masks:
             seen = torch.ones(queries, keys, dtype=torch.bool, device=like.device).tril_(keys - queries)
             if window is not None:
@@ -79,7 +79,8 @@ def packed_attention(
     heads, value_size, scale = query.shape[1], value.shape[2], scaling or query.shape[2] ** -0.5
     size = -(-max(query.shape[2] + (s_aux is not None), value_size) // _HEAD_ALIGNMENT) * _HEAD_ALIGNMENT
     if s_aux is not None:
-        # A sink is a learned score for each head. It rides in the queries' last element, which only its key reads.
+        # An attention sink is a learned score for each head. It is stored in an extra element of each query, and
+        # an extra key that is 1 there and 0 elsewhere turns it into an attention score.
         scores = (s_aux / scale).to(query.dtype)[None, :, None].expand(len(query), -1, 1)
         query = torch.cat([_widened(query, size - 1), scores], 2)
     query, key, value = (_widened(each, size) for each in (query, key, value))

@@ -50,7 +50,7 @@ class Buffer:
     ) -> None:
         """`play` makes the group at a place, on a version or a later one."""
         self.versions = VersionSteps()
-        self.unscored_in_a_row = 0  # Groups, in the order of their arrival.
+        self.unscored_in_a_row = 0  # How many of the latest groups to arrive had no reward at all.
         self._config = config
         self._mixture = mixture
         self._play = play

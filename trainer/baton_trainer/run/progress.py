@@ -59,7 +59,7 @@ class Run:
 
     @contextlib.contextmanager
     def finishing_step(self, metrics: Metrics, record: StepRecord) -> Iterator[None]:
-        """Counts the step. It gets its row after the block, which publishes, also if that fails."""
+        """Wraps the publishing of a trained step. Its row of metrics is written afterwards, even if that fails."""
         self.step, self._is_in_a_step, self._report, learned_at = self.step + 1, False, None, self._clock()
         self._optimizer_steps += int(metrics["optimizer/steps"])
         self._skipped_steps += int(metrics["optimizer/skipped"])

@@ -92,5 +92,5 @@ def share_dropped(rows):
 
 def bound(rows):
     generating = total(rows, tokens) * paced.TICK / (paced.REPLICAS * paced.SLOTS)
-    training = total(rows, tokens) * paced.TRAIN_A_TOKEN + len(rows) * paced.TRANSFER
+    training = total(rows, tokens) * paced.TRAIN_A_TOKEN + len(rows) * paced.CAPTURE
     return max(generating, training) + len(rows) * paced.LOAD

@@ -23,7 +23,7 @@ from benchmarks.simulated_replicas import Replica
 REPLICAS, SLOTS = 2, 16
 MEDIAN_TOKENS, SIGMA = 24, 0.8  # Lengths are log-normal.
 # In seconds. With these, the two sides are about as fast as each other, which is the hardest case.
-TICK, TRAIN_A_TOKEN, TRANSFER, LOAD = 0.01, 0.00028, 0.05, 0.02
+TICK, TRAIN_A_TOKEN, CAPTURE, TRANSFER, LOAD = 0.01, 0.00028, 0.02, 0.03, 0.02
 
 
 class PacedReplica(Replica):
@@ -79,7 +79,7 @@ class PacedTrainer:
     async def OptimStep(self, request, _):
         return trainer_pb2.Metrics(metrics={"skipped": 0})
 
-    async def UpdateWeights(self, request, _):
+    async def StartUpdate(self, request, context):
         def update():
             with UpdateSession(self.channel, self.coordinator, ()) as session:
                 time.sleep(TRANSFER)
@@ -87,7 +87,9 @@ class PacedTrainer:
                 snapshot = {"version": session.plan.version, "global_steps": request.global_steps}
                 return session.commit(coordinator_pb2.CommitRequest(snapshot=snapshot, staged=staged))
 
-        return await asyncio.to_thread(update)
+        await asyncio.sleep(CAPTURE)
+        await context.write(common_pb2.UpdateReport())
+        await context.write(await asyncio.to_thread(update))
 
     async def Claim(self, request, context):
         await context.write(trainer_pb2.TrainerInfo())
@@ -104,6 +106,7 @@ class PacedTrainer:
         await context.write(common_pb2.Empty())
 
     # A run calls none of these here.
+    UpdateWeights = Describe
     Forward = TrainStep = TrainCritic = ComputeLogProbs = ComputeValues = SaveCheckpoint = LoadCheckpoint = Describe
 
     async def serve(self):

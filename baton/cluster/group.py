@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _DEATH_NOTICE_SECONDS = 2
+_BACKGROUND = "background"
 
 
 class WorkerFailure(BatonError):
@@ -36,17 +37,20 @@ class WorkerGroup:
         name: str = "worker",
         distributed: bool = True,
         env: Mapping[str, str] | None = None,
+        background: bool = False,
     ) -> None:
         """Starts `worker(*args)`, a class or `module:Class`, on every place; `ready` says when they are built.
 
         If `distributed`, they are ranks 0 and up of a default `torch.distributed` group of their own.
+        With `background`, each has a second thread for `in_background`.
         """
         import ray
 
         from baton.cluster.host import Host
 
         self._name = name
-        actor: Any = ray.remote(Host)
+        remote: Any = ray.remote
+        actor = remote(concurrency_groups={_BACKGROUND: 1})(Host) if background else remote(Host)
         self._actors = [actor.options(**place.actor_options()).remote(dict(env or {})) for place in pool.places]
         store = self._actors[0].open_store.remote() if distributed else None
         builds = [each.build.remote(store, rank, len(self), worker, *args) for rank, each in enumerate(self._actors)]
@@ -65,6 +69,11 @@ class WorkerGroup:
     def on_all(self, method: str, *args: Any, seconds: float | None = None) -> Pending[list[Any]]:
         """Every rank's result, in rank order."""
         return self._gather([actor.call.remote(method, *args) for actor in self._actors], seconds, list)
+
+    def in_background(self, method: str, *args: Any) -> Pending[list[Any]]:
+        """As `on_all`, but it runs beside the other calls. Its collectives need a process group of their own."""
+        calls = [actor.call.options(concurrency_group=_BACKGROUND).remote(method, *args) for actor in self._actors]
+        return self._gather(calls, None, list)
 
     def on_first(self, method: str, *args: Any, seconds: float | None = None) -> Pending[Any]:
         return self._gather([self._actors[0].call.remote(method, *args)], seconds, lambda results: results[0])

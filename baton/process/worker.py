@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -30,13 +30,13 @@ class WorkerRaised(Exception):
 class WorkerProcess:
     """Runs an instance of `module:Class`. One thread calls at a time; any thread may `kill`."""
 
-    def __init__(self, target: str, fds: Sequence[int] = (), env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, target: str, env: Mapping[str, str] | None = None) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, target, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno(), *fds],
+                pass_fds=[theirs.fileno()],
                 env={**os.environ, **(env or {})},
             )
         self._connection = Connection(ours.detach())
@@ -45,9 +45,13 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, method: str, *args: Any, timeout: float) -> Any:
+    def call(self, method: str, *args: Any, timeout: float, fd: int | None = None) -> Any:
+        """A duplicate of `fd` becomes the method's first argument, and is the method's to close."""
         try:
-            self._connection.send((method, args))
+            self._connection.send((method, args, fd is not None))
+            if fd is not None:
+                with _socket_of(self._connection) as ours:
+                    socket.send_fds(ours, [b"."], [fd])
             if not self._connection.poll(timeout):
                 self.kill()
                 raise WorkerLost(f"did not finish `{method}` within {timeout:g} s")
@@ -66,6 +70,10 @@ class WorkerProcess:
         self._process.stdin.close()
 
 
+def _socket_of(connection: Connection) -> socket.socket:
+    return socket.socket(fileno=os.dup(connection.fileno()))
+
+
 def _exit_with_parent(lifeline: int) -> None:
     os.read(lifeline, 1)
     os._exit(0)
@@ -77,7 +85,10 @@ def _serve(target: str, connection: Connection) -> None:
     instance = pkgutil.resolve_name(target)()
     while True:
         try:
-            method, args = connection.recv()
+            method, args, has_fd = connection.recv()
+            if has_fd:
+                with _socket_of(connection) as theirs:
+                    args = (*socket.recv_fds(theirs, 1, 1)[1], *args)
         except (EOFError, OSError):
             os._exit(0)
         try:

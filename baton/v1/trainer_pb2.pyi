@@ -53,19 +53,23 @@ class UpdateWeightsRequest(_message.Message):
 
     GLOBAL_STEPS_FIELD_NUMBER: _builtins.int
     INTERRUPT_FIELD_NUMBER: _builtins.int
+    AGAIN_FIELD_NUMBER: _builtins.int
     global_steps: _builtins.int
     """The label for the new version. It may be absent, repeat or fall."""
     interrupt: _builtins.str
     """What a commit does to running requests: "abort" (default), "keep" or "drain"."""
+    again: _builtins.bool
+    """For `StartUpdate` after one that failed: it sends the weights that were captured then."""
     def __init__(
         self,
         *,
         global_steps: _builtins.int | None = ...,
         interrupt: _builtins.str = ...,
+        again: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps", "interrupt", b"interrupt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "again", b"again", "global_steps", b"global_steps", "interrupt", b"interrupt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

@@ -40,6 +40,11 @@ class TrainerStub:
                 request_serializer=baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.UpdateReport.FromString,
                 _registered_method=True)
+        self.StartUpdate = channel.unary_stream(
+                '/baton.v1.Trainer/StartUpdate',
+                request_serializer=baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.UpdateReport.FromString,
+                _registered_method=True)
         self.Forward = channel.stream_stream(
                 '/baton.v1.Trainer/Forward',
                 request_serializer=baton_dot_v1_dot_trainer__pb2.ForwardRequest.SerializeToString,
@@ -112,6 +117,14 @@ class TrainerServicer:
 
     def UpdateWeights(self, request, context):
         """Publishes the policy's current weights. Safe to repeat: each call makes a new version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartUpdate(self, request, context):
+        """The same, for a caller that trains on meanwhile. An empty message comes when the weights are captured, and the
+        report after the commit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -215,6 +228,11 @@ def add_TrainerServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.UpdateReport.SerializeToString,
             ),
+            'StartUpdate': grpc.unary_stream_rpc_method_handler(
+                    servicer.StartUpdate,
+                    request_deserializer=baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.UpdateReport.SerializeToString,
+            ),
             'Forward': grpc.stream_stream_rpc_method_handler(
                     servicer.Forward,
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.ForwardRequest.FromString,
@@ -306,6 +324,33 @@ class Trainer:
             request,
             target,
             '/baton.v1.Trainer/UpdateWeights',
+            baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.SerializeToString,
+            baton_dot_v1_dot_common__pb2.UpdateReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartUpdate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.v1.Trainer/StartUpdate',
             baton_dot_v1_dot_trainer__pb2.UpdateWeightsRequest.SerializeToString,
             baton_dot_v1_dot_common__pb2.UpdateReport.FromString,
             options,

@@ -39,6 +39,10 @@ class TrainerStub:
     def __new__(cls, channel: _aio.Channel) -> TrainerAsyncStub: ...
     UpdateWeights: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]
     """Publishes the policy's current weights. Safe to repeat: each call makes a new version."""
+    StartUpdate: _grpc.UnaryStreamMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]
+    """The same, for a caller that trains on meanwhile. An empty message comes when the weights are captured, and the
+    report after the commit.
+    """
     Forward: _grpc.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.PerToken]
     """Log-probabilities or values, for a batch of any size. The rows come back in order, in several messages."""
     ForwardBackward: _grpc.StreamUnaryMultiCallable[_trainer_pb2.ForwardBackwardRequest, _trainer_pb2.Metrics]
@@ -73,6 +77,10 @@ class TrainerAsyncStub(TrainerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     UpdateWeights: _aio.UnaryUnaryMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]  # type: ignore[assignment]
     """Publishes the policy's current weights. Safe to repeat: each call makes a new version."""
+    StartUpdate: _aio.UnaryStreamMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]  # type: ignore[assignment]
+    """The same, for a caller that trains on meanwhile. An empty message comes when the weights are captured, and the
+    report after the commit.
+    """
     Forward: _aio.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.PerToken]  # type: ignore[assignment]
     """Log-probabilities or values, for a batch of any size. The rows come back in order, in several messages."""
     ForwardBackward: _aio.StreamUnaryMultiCallable[_trainer_pb2.ForwardBackwardRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
@@ -110,6 +118,16 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.UpdateReport, _abc.Awaitable[_common_pb2.UpdateReport]]:
         """Publishes the policy's current weights. Safe to repeat: each call makes a new version."""
+
+    @_abc_1.abstractmethod
+    def StartUpdate(
+        self,
+        request: _trainer_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_common_pb2.UpdateReport], _abc.AsyncIterator[_common_pb2.UpdateReport]]:
+        """The same, for a caller that trains on meanwhile. An empty message comes when the weights are captured, and the
+        report after the commit.
+        """
 
     @_abc_1.abstractmethod
     def Forward(

@@ -61,16 +61,20 @@ class Manifest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TENSORS_FIELD_NUMBER: _builtins.int
+    BASE_CHECKSUM_FIELD_NUMBER: _builtins.int
+    base_checksum: _builtins.str
+    """If set, the tensors are a LoRA adapter, for the base weights that have this checksum."""
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
     def __init__(
         self,
         *,
         tensors: _abc.Iterable[Global___TensorSpec] | None = ...,
+        base_checksum: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_checksum", b"base_checksum", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,19 +112,21 @@ class Receiver(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
     SNAPSHOT_DIGEST_FIELD_NUMBER: _builtins.int
-    GROUP_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     snapshot_digest: _builtins.str
     """Digest of the snapshot that it serves, the only base it can take a delta on. Empty at version 0."""
-    group: _builtins.str
-    """The collective group that it is in, if any."""
     node: _builtins.str
     """Equal for processes that can pass each other memory over a Unix socket. Empty if it takes none."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """UUIDs; none on a CPU."""
+
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The collective groups that it is in, one for each sender."""
 
     def __init__(
         self,
@@ -129,16 +135,80 @@ class Receiver(_message.Message):
         address: _builtins.str = ...,
         gpus: _abc.Iterable[_builtins.str] | None = ...,
         snapshot_digest: _builtins.str = ...,
-        group: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
         node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gpus", b"gpus", "group", b"group", "id", b"id", "node", b"node", "snapshot_digest", b"snapshot_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gpus", b"gpus", "groups", b"groups", "id", b"id", "node", b"node", "snapshot_digest", b"snapshot_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Receiver: _TypeAlias = Receiver  # noqa: Y015
+
+@_typing.final
+class ExpectRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    @_builtins.property
+    def adapter(self) -> Global___Manifest:
+        """Without it, the update is of the whole model."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        adapter: Global___Manifest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpectRequest: _TypeAlias = ExpectRequest  # noqa: Y015
+
+@_typing.final
+class ExpectResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    obstacle: _builtins.str
+    """Why it cannot apply the adapter, if it cannot."""
+    def __init__(
+        self,
+        *,
+        obstacle: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["obstacle", b"obstacle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpectResponse: _TypeAlias = ExpectResponse  # noqa: Y015
+
+@_typing.final
+class OfferRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferRequest: _TypeAlias = OfferRequest  # noqa: Y015
 
 @_typing.final
 class AttachRequest(_message.Message):
@@ -148,7 +218,7 @@ class AttachRequest(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     ticket: _builtins.str
-    """The name of the publisher's socket, and the secret for which that hands over the slot."""
+    """The name of a socket, and the secret for which that hands over the slot."""
     def __init__(
         self,
         *,
@@ -174,6 +244,7 @@ class JoinRequest(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     WORLD_SIZE_FIELD_NUMBER: _builtins.int
     BUCKET_BYTES_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     group: _builtins.str
     backend: _builtins.str
@@ -183,6 +254,8 @@ class JoinRequest(_message.Message):
     rank: _builtins.int
     world_size: _builtins.int
     bucket_bytes: _builtins.int
+    sender: _builtins.int
+    """The trainer rank that sends in this group. A replica has one helper for each."""
     def __init__(
         self,
         *,
@@ -193,10 +266,11 @@ class JoinRequest(_message.Message):
         rank: _builtins.int = ...,
         world_size: _builtins.int = ...,
         bucket_bytes: _builtins.int = ...,
+        sender: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "bucket_bytes", b"bucket_bytes", "group", b"group", "rank", b"rank", "version", b"version", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "bucket_bytes", b"bucket_bytes", "group", b"group", "rank", b"rank", "sender", b"sender", "version", b"version", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -213,6 +287,7 @@ class Piece(_message.Message):
     LENGTH_FIELD_NUMBER: _builtins.int
     BUCKET_OFFSET_FIELD_NUMBER: _builtins.int
     DELTA_BYTES_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     tensor: _builtins.int
     """Index into the manifest."""
     start: _builtins.int
@@ -220,6 +295,8 @@ class Piece(_message.Message):
     bucket_offset: _builtins.int
     delta_bytes: _builtins.int
     """If set, the bucket holds this many bytes of changes to the base, in place of `length` raw bytes."""
+    digest: _builtins.int
+    """XXH3-64 of the raw bytes."""
     def __init__(
         self,
         *,
@@ -228,10 +305,11 @@ class Piece(_message.Message):
         length: _builtins.int = ...,
         bucket_offset: _builtins.int = ...,
         delta_bytes: _builtins.int | None = ...,
+        digest: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_delta_bytes", b"_delta_bytes", "delta_bytes", b"delta_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_delta_bytes", b"_delta_bytes", "bucket_offset", b"bucket_offset", "delta_bytes", b"delta_bytes", "length", b"length", "start", b"start", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_delta_bytes", b"_delta_bytes", "bucket_offset", b"bucket_offset", "delta_bytes", b"delta_bytes", "digest", b"digest", "length", b"length", "start", b"start", "tensor", b"tensor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__delta_bytes: _TypeAlias = _typing.Literal["delta_bytes"]  # noqa: Y015
     _WhichOneofArgType__delta_bytes: _TypeAlias = _typing.Literal["_delta_bytes", b"_delta_bytes"]  # noqa: Y015
@@ -286,13 +364,18 @@ class SnapshotInfo(_message.Message):
     GLOBAL_STEPS_FIELD_NUMBER: _builtins.int
     DIGESTS_FIELD_NUMBER: _builtins.int
     LAYOUT_DIGEST_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     global_steps: _builtins.int
     layout_digest: _builtins.str
     """Equal bytes mean equal weights only under the same names, shapes and dtypes."""
     @_builtins.property
     def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """XXH3-64 of each whole tensor, in manifest order."""
+        """XXH3-64 of each whole tensor, in manifest order, from a sender that gives no `pieces`."""
+
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
+        """They cover every tensor, in order, and each has its digest."""
 
     def __init__(
         self,
@@ -301,10 +384,11 @@ class SnapshotInfo(_message.Message):
         global_steps: _builtins.int | None = ...,
         digests: _abc.Iterable[_builtins.int] | None = ...,
         layout_digest: _builtins.str = ...,
+        pieces: _abc.Iterable[Global___Piece] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "digests", b"digests", "global_steps", b"global_steps", "layout_digest", b"layout_digest", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "digests", b"digests", "global_steps", b"global_steps", "layout_digest", b"layout_digest", "pieces", b"pieces", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015
@@ -364,19 +448,25 @@ class SnapshotPart(_message.Message):
 
     INFO_FIELD_NUMBER: _builtins.int
     BUCKET_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___SnapshotInfo: ...
     @_builtins.property
     def bucket(self) -> Global___Bucket: ...
+    @_builtins.property
+    def adapter(self) -> Global___Manifest:
+        """It comes with the info, if the snapshot is an adapter."""
+
     def __init__(
         self,
         *,
         info: Global___SnapshotInfo | None = ...,
         bucket: Global___Bucket | None = ...,
+        adapter: Global___Manifest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bucket", b"bucket", "info", b"info", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bucket", b"bucket", "info", b"info", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket", b"bucket", "info", b"info", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bucket", b"bucket", "info", b"info", "part", b"part"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["info", "bucket"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015

@@ -45,6 +45,11 @@ class WeightsStub:
                 request_serializer=baton_dot_v1_dot_weights__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_weights__pb2.Receiver.FromString,
                 _registered_method=True)
+        self.Expect = channel.unary_unary(
+                '/baton.v1.Weights/Expect',
+                request_serializer=baton_dot_v1_dot_weights__pb2.ExpectRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_weights__pb2.ExpectResponse.FromString,
+                _registered_method=True)
         self.Join = channel.unary_unary(
                 '/baton.v1.Weights/Join',
                 request_serializer=baton_dot_v1_dot_weights__pb2.JoinRequest.SerializeToString,
@@ -54,6 +59,11 @@ class WeightsStub:
                 '/baton.v1.Weights/Put',
                 request_serializer=baton_dot_v1_dot_weights__pb2.Bucket.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Offer = channel.unary_unary(
+                '/baton.v1.Weights/Offer',
+                request_serializer=baton_dot_v1_dot_weights__pb2.OfferRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_weights__pb2.AttachRequest.FromString,
                 _registered_method=True)
         self.Attach = channel.unary_unary(
                 '/baton.v1.Weights/Attach',
@@ -94,6 +104,13 @@ class WeightsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Expect(self, request, context):
+        """Says whether the update is an adapter, and asks whether the replica can apply it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Join(self, request, context):
         """Joins a collective group, which is kept for later updates.
         """
@@ -108,8 +125,15 @@ class WeightsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Offer(self, request, context):
+        """Lets the other replicas of its node attach the spare slot, which it has filled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Attach(self, request, context):
-        """Takes a slot that the publisher has filled, on the same node, as the spare.
+        """Takes a slot that the publisher or another replica has filled, on the same node, as the spare.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -149,6 +173,11 @@ def add_WeightsServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_weights__pb2.PrepareRequest.FromString,
                     response_serializer=baton_dot_v1_dot_weights__pb2.Receiver.SerializeToString,
             ),
+            'Expect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Expect,
+                    request_deserializer=baton_dot_v1_dot_weights__pb2.ExpectRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_weights__pb2.ExpectResponse.SerializeToString,
+            ),
             'Join': grpc.unary_unary_rpc_method_handler(
                     servicer.Join,
                     request_deserializer=baton_dot_v1_dot_weights__pb2.JoinRequest.FromString,
@@ -158,6 +187,11 @@ def add_WeightsServicer_to_server(servicer, server):
                     servicer.Put,
                     request_deserializer=baton_dot_v1_dot_weights__pb2.Bucket.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            ),
+            'Offer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Offer,
+                    request_deserializer=baton_dot_v1_dot_weights__pb2.OfferRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_weights__pb2.AttachRequest.SerializeToString,
             ),
             'Attach': grpc.unary_unary_rpc_method_handler(
                     servicer.Attach,
@@ -245,6 +279,33 @@ class Weights:
             _registered_method=True)
 
     @staticmethod
+    def Expect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Weights/Expect',
+            baton_dot_v1_dot_weights__pb2.ExpectRequest.SerializeToString,
+            baton_dot_v1_dot_weights__pb2.ExpectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Join(request,
             target,
             options=(),
@@ -288,6 +349,33 @@ class Weights:
             '/baton.v1.Weights/Put',
             baton_dot_v1_dot_weights__pb2.Bucket.SerializeToString,
             baton_dot_v1_dot_common__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Offer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Weights/Offer',
+            baton_dot_v1_dot_weights__pb2.OfferRequest.SerializeToString,
+            baton_dot_v1_dot_weights__pb2.AttachRequest.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,12 +39,16 @@ class WeightsStub:
     """The tensors that a snapshot of this replica's model must hold."""
     Prepare: _grpc.UnaryUnaryMultiCallable[_weights_pb2.PrepareRequest, _weights_pb2.Receiver]
     """Gives the spare slot to an update."""
+    Expect: _grpc.UnaryUnaryMultiCallable[_weights_pb2.ExpectRequest, _weights_pb2.ExpectResponse]
+    """Says whether the update is an adapter, and asks whether the replica can apply it."""
     Join: _grpc.UnaryUnaryMultiCallable[_weights_pb2.JoinRequest, _common_pb2.Empty]
     """Joins a collective group, which is kept for later updates."""
     Put: _grpc.UnaryUnaryMultiCallable[_weights_pb2.Bucket, _common_pb2.Empty]
     """Writes one bucket to the spare slot."""
+    Offer: _grpc.UnaryUnaryMultiCallable[_weights_pb2.OfferRequest, _weights_pb2.AttachRequest]
+    """Lets the other replicas of its node attach the spare slot, which it has filled."""
     Attach: _grpc.UnaryUnaryMultiCallable[_weights_pb2.AttachRequest, _common_pb2.Empty]
-    """Takes a slot that the publisher has filled, on the same node, as the spare."""
+    """Takes a slot that the publisher or another replica has filled, on the same node, as the spare."""
     Verify: _grpc.UnaryUnaryMultiCallable[_weights_pb2.SnapshotInfo, _common_pb2.Empty]
     """Checks the spare slot against the sender's digests, and seals it."""
     Load: _grpc.UnaryUnaryMultiCallable[_weights_pb2.LoadRequest, _weights_pb2.LoadResponse]
@@ -59,12 +63,16 @@ class WeightsAsyncStub(WeightsStub):
     """The tensors that a snapshot of this replica's model must hold."""
     Prepare: _aio.UnaryUnaryMultiCallable[_weights_pb2.PrepareRequest, _weights_pb2.Receiver]  # type: ignore[assignment]
     """Gives the spare slot to an update."""
+    Expect: _aio.UnaryUnaryMultiCallable[_weights_pb2.ExpectRequest, _weights_pb2.ExpectResponse]  # type: ignore[assignment]
+    """Says whether the update is an adapter, and asks whether the replica can apply it."""
     Join: _aio.UnaryUnaryMultiCallable[_weights_pb2.JoinRequest, _common_pb2.Empty]  # type: ignore[assignment]
     """Joins a collective group, which is kept for later updates."""
     Put: _aio.UnaryUnaryMultiCallable[_weights_pb2.Bucket, _common_pb2.Empty]  # type: ignore[assignment]
     """Writes one bucket to the spare slot."""
+    Offer: _aio.UnaryUnaryMultiCallable[_weights_pb2.OfferRequest, _weights_pb2.AttachRequest]  # type: ignore[assignment]
+    """Lets the other replicas of its node attach the spare slot, which it has filled."""
     Attach: _aio.UnaryUnaryMultiCallable[_weights_pb2.AttachRequest, _common_pb2.Empty]  # type: ignore[assignment]
-    """Takes a slot that the publisher has filled, on the same node, as the spare."""
+    """Takes a slot that the publisher or another replica has filled, on the same node, as the spare."""
     Verify: _aio.UnaryUnaryMultiCallable[_weights_pb2.SnapshotInfo, _common_pb2.Empty]  # type: ignore[assignment]
     """Checks the spare slot against the sender's digests, and seals it."""
     Load: _aio.UnaryUnaryMultiCallable[_weights_pb2.LoadRequest, _weights_pb2.LoadResponse]  # type: ignore[assignment]
@@ -90,6 +98,14 @@ class WeightsServicer(metaclass=_abc_1.ABCMeta):
         """Gives the spare slot to an update."""
 
     @_abc_1.abstractmethod
+    def Expect(
+        self,
+        request: _weights_pb2.ExpectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_weights_pb2.ExpectResponse, _abc.Awaitable[_weights_pb2.ExpectResponse]]:
+        """Says whether the update is an adapter, and asks whether the replica can apply it."""
+
+    @_abc_1.abstractmethod
     def Join(
         self,
         request: _weights_pb2.JoinRequest,
@@ -106,12 +122,20 @@ class WeightsServicer(metaclass=_abc_1.ABCMeta):
         """Writes one bucket to the spare slot."""
 
     @_abc_1.abstractmethod
+    def Offer(
+        self,
+        request: _weights_pb2.OfferRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_weights_pb2.AttachRequest, _abc.Awaitable[_weights_pb2.AttachRequest]]:
+        """Lets the other replicas of its node attach the spare slot, which it has filled."""
+
+    @_abc_1.abstractmethod
     def Attach(
         self,
         request: _weights_pb2.AttachRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
-        """Takes a slot that the publisher has filled, on the same node, as the spare."""
+        """Takes a slot that the publisher or another replica has filled, on the same node, as the spare."""
 
     @_abc_1.abstractmethod
     def Verify(

@@ -60,6 +60,7 @@ class SharedBuffer:
     def close(self) -> None:
         """The memory goes with the last view of it."""
         self._file.close()
+        self.array = np.empty(0, np.uint8)
 
 
 class Mappings:

@@ -1,119 +1,134 @@
-"""Writing a model into a slot, with all ranks at once. Each casts, checks and copies its own shards.
+"""Copying a model into host memory, with all ranks at once. From then on an update no longer needs the model.
 
-A rank that cannot map the slot, since it is on another node, has its shards gathered to rank 0.
+Each node of the trainer has a slot. Its lowest rank owns it, and all its ranks write their own shards there.
 """
 
 import contextlib
-import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from baton.errors import BatonError, Code, one_line
 from baton.weights import ranks
-from baton.weights.buffers import Bytes
-from baton.weights.checks import TensorNames, not_finite, require_all
-from baton.weights.layout import Layout
-from baton.weights.sources import Shard, TensorReader, Weights
+from baton.weights.buffers import Bytes, Mappings, SharedBuffer
+from baton.weights.checks import require_all
+from baton.weights.layout import Digests, Extent, Layout, cut
+from baton.weights.sources import Shard
+from baton.weights.transports import shared
+from baton.weights.writer import ShardWriter
 
-# On a CPU a piece is checked while it is in the cache. On a GPU its size only bounds the memory for the cast.
-_CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 1 << 20, 256 << 20
-
-
-def capture(
-    reader: TensorReader, model: Weights, layout: Layout, slot: Bytes | None, note_progress: Callable[[], None]
-) -> list[int]:
-    """Every rank must call it. Returns the digest of each tensor, or raises on every rank."""
-    writers = [rank for rank, has_slot in enumerate(ranks.from_all(slot is not None)) if has_slot]
-    writer, shards = _Writer(layout, slot), reader.read_shards(model, layout.float_dtype, writers)
-
-    def write() -> list[tuple[int, int]]:
-        with _draining(shards):
-            for shard in shards:
-                note_progress()
-                writer.write(shard)
-        writer.finish()
-        return list(writer.written.items())
-
-    def digest() -> list[tuple[int, int]]:
-        """A digest is of a whole tensor, so the ranks share the tensors out once all are written."""
-        writer.check_ties()
-        if slot is None:
-            return []
-        by_size = sorted(range(len(layout.specs)), key=lambda index: -layout.specs[index].nbytes)
-        return [(at, layout.digest_of(slot, at)) for at in by_size[writers.index(ranks.own()) :: len(writers)]]
-
-    written: Counter[int] = Counter()
-    for index, count in _from_all_ranks(write):
-        written[index] += count
-    require_all(layout, {index for index, count in written.items() if count == math.prod(layout.specs[index].shape)})
-    return [digest for _, digest in sorted(_from_all_ranks(digest))]
+ShardsFor = Callable[[Collection[int]], Iterator[Shard]]  # This rank's shards, given the ranks that can write.
 
 
-class _Writer:
-    def __init__(self, layout: Layout, slot: Bytes | None) -> None:
-        self.written: dict[int, int] = {}  # Elements, by tensor.
-        self._layout, self._slot, self._names = layout, slot, TensorNames(layout)
-        self._extremes: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
-        self._ties: list[tuple[Shard, torch.Tensor]] = []
+class Place(NamedTuple):
+    """Where a rank runs."""
 
-    def write(self, shard: Shard) -> None:
-        """It never waits for a GPU."""
-        assert self._slot is not None
-        index, source = self._names.admit(shard.name, shard.values, shard.shape), shard.values
-        place = tuple(slice(start, start + size) for start, size in zip(shard.offsets, source.shape, strict=True))
-        target = self._layout.tensor_of(self._slot, index)[place]
-        if index in self.written:
-            self._ties.append((shard, target))
-            return
-        self.written[index] = source.numel()
-        if not source.numel():
-            return
-        source, target = torch.atleast_1d(source, target)
-        rows = max((_CPU_PIECE_BYTES if source.is_cpu else _GPU_PIECE_BYTES) // target[0].nbytes, 1)
-        for piece, space in zip(source.split(rows), target.split(rows), strict=True):
-            if piece.is_cpu:
-                values = space.copy_(piece)
-            else:
-                space.copy_(values := piece.to(space.dtype), non_blocking=True)
-            if values.is_floating_point():  # After the cast, which can overflow. The extremes carry any NaN.
-                self._extremes.setdefault(values.device, []).append((shard.name, torch.stack(values.aminmax())))
-
-    def finish(self) -> None:
-        """Reading a device's results also waits for the copies that were queued before."""
-        for found in self._extremes.values():
-            are_finite = torch.stack([extremes for _, extremes in found]).isfinite().all(1).tolist()
-            for (name, extremes), is_finite in zip(found, are_finite, strict=True):
-                if not is_finite:
-                    raise not_finite(name, extremes.dtype)
-
-    def check_ties(self) -> None:
-        for shard, target in self._ties:
-            if not torch.equal(shard.values.to("cpu", target.dtype), target):
-                raise self._names.broken_tie(shard.name)
+    node: str
+    gpu: str | None  # A UUID.
+    device: int
 
 
-@contextlib.contextmanager
-def _draining(shards: Iterator[Shard]) -> Iterator[None]:
-    """Reading may gather, so a rank that fails must still read to the end."""
-    try:
-        yield
-    finally:
-        if ranks.count() > 1:
-            deque(shards, maxlen=0)
+@dataclass(eq=False)
+class Capture:
+    """A snapshot that lies in the trainer's slots, as one rank sees it."""
+
+    layout: Layout
+    array: Bytes
+    slot: SharedBuffer | None  # Only its owner has it.
+    piece_bytes: int
+    # These three are by rank.
+    places: list[Place]
+    owners: list[int]
+    written: list[list[Extent]]
+    digest: str = ""  # It is known once the ranks have exchanged their digests.
+
+    @functools.cached_property
+    def extents(self) -> list[list[Extent]]:
+        """What each rank wrote, in pieces."""
+        return [cut(each, self.piece_bytes) for each in self.written]
+
+    @functools.cached_property
+    def own_digests(self) -> Digests:
+        return self.layout.digests_of(self.array, self.extents[ranks.own()])
+
+    @property
+    def senders(self) -> list[int]:
+        """The ranks whose slots hold a part of the snapshot."""
+        return sorted({owner for owner, written in zip(self.owners, self.written, strict=True) if written})
 
 
-def _from_all_ranks(work: Callable[[], list[Any]]) -> list[Any]:
-    """Joins the lists that `work` gives on each rank. If it fails on one rank, all raise."""
-    try:
-        own = work()
-    except Exception as error:
-        ranks.from_all(one_line(error))
-        raise
-    results = ranks.from_all(own)
-    for rank, result in enumerate(results):
-        if isinstance(result, str):
-            raise BatonError(f"stage: rank {rank} could not read the weights: {result}", Code.REFUSED)
-    return [item for result in results for item in result]
+class Capturer:
+    def __init__(self, transport: str, piece_bytes: int) -> None:
+        self._transport, self._piece_bytes = transport, piece_bytes
+        self._slots = shared.Slots()
+        self._mappings: Mappings | None = None
+
+    def close(self) -> None:
+        self._slots = shared.Slots()
+        if self._mappings is not None:
+            self._mappings.keep(0)
+
+    def capture(
+        self, layout: Layout, shards_for: ShardsFor, keep_latest: bool, note_progress: Callable[[], None]
+    ) -> Capture:
+        """Every rank must call it, and it raises on all or none. It may overwrite the capture before, unless kept."""
+        places = [Place(*each) for each in ranks.on_each(self._own_place)]
+        nodes = [place.node for place in places]
+        owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
+        # `shared` needs the whole snapshot in one slot, so shards on other nodes are gathered to rank 0.
+        writers = [rank for rank, owner in enumerate(owners) if owner == 0 or self._transport != "shared"]
+        slot, array = self._open_slot(layout.nbytes, owners, ranks.own() in writers, keep_latest)
+        writer, shards = ShardWriter(layout, array), shards_for(writers)
+
+        def write() -> list[Extent]:
+            try:
+                for shard in shards:
+                    note_progress()
+                    writer.write(shard)
+            finally:
+                writer.finish()
+                if ranks.count() > 1:  # Reading may gather, so a rank that fails must still read to the end.
+                    deque(shards, maxlen=0)
+            return sorted(writer.written.values())
+
+        written = [[Extent(*extent) for extent in each] for each in ranks.on_each(write)]
+        ranks.on_each(writer.check)
+        require_all(layout, sorted(extent for each in written for extent in each))
+        if slot is not None:
+            slot.try_lock(writing=False)
+        return Capture(layout, array, slot, self._piece_bytes, places, owners, written)
+
+    def _own_place(self) -> Place:
+        if torch.cuda.is_available() and (torch.cuda.is_initialized() or self._transport == "nccl"):
+            device = torch.cuda.current_device()
+            return Place(shared.own_node(), str(torch.cuda.get_device_properties(device).uuid), device)
+        return Place(shared.own_node(), None, 0)
+
+    def _open_slot(
+        self, size: int, owners: list[int], writes: bool, keep_latest: bool
+    ) -> tuple[SharedBuffer | None, Bytes]:
+        mappings = self._mappings = self._mappings or Mappings(lock_pages=torch.cuda.is_initialized())
+        owner, slot, array = owners[ranks.own()], None, np.empty(0, np.uint8)
+
+        def take() -> str:
+            nonlocal slot
+            if writes and owner == ranks.own():
+                slot = self._slots.take(size, keep_latest)
+                if owners.count(owner) > 1:  # The lock must outlive its owner while other ranks may be writing.
+                    return offers.enter_context(shared.offering(slot, with_lock=True))
+            return ""
+
+        def map_slot() -> None:
+            nonlocal array
+            if writes:
+                array = mappings.of(os.dup(slot.fd) if slot else shared.fetch_slot(tickets[owner]))
+
+        with contextlib.ExitStack() as offers:
+            tickets = ranks.on_each(take)
+            ranks.on_each(map_slot)
+        return slot, array

@@ -1,11 +1,11 @@
 """Checks of a publisher's tensors against the served model's layout. Each refusal names the tensor."""
 
-from collections.abc import Container
+from collections.abc import Iterable
 
 import torch
 
 from baton.errors import BatonError, Code
-from baton.weights.layout import Layout
+from baton.weights.layout import Extent, Layout
 
 
 class TensorNames:
@@ -36,8 +36,8 @@ class TensorNames:
         return _refusal(name, f"differs from {twin!r}, but the served model ties the two")
 
 
-def require_all(layout: Layout, whole: Container[int]) -> None:
-    if missing := [spec.name for index, spec in enumerate(layout.specs) if index not in whole]:
+def require_all(layout: Layout, extents: Iterable[Extent]) -> None:
+    if missing := [layout.specs[index].name for index in layout.gaps(extents)]:
         raise _refusal(missing[0], f"is missing, and {len(missing) - 1} more" if len(missing) > 1 else "is missing")
 
 

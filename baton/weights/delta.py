@@ -5,7 +5,7 @@ into byte planes and compressed with zstd. A training step moves mostly low bits
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -18,8 +18,17 @@ MAX_CHANGED_SHARE = 0.2
 _GAP = np.dtype("<u4")
 
 
-def advance(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
-    """Makes `old` equal `new`, and returns the changes. None if sending `new` whole is better: `old` is then unfit."""
+class Changes(NamedTuple):
+    places: npt.NDArray[np.uint32]
+    flips: npt.NDArray[Any]
+
+    def apply(self, target: Bytes) -> None:
+        """Turns the old bytes into the new ones."""
+        target.view(self.flips.dtype)[self.places] ^= self.flips
+
+
+def encode(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
+    """None if sending `new` whole is better."""
     element, word = _element(itemsize), _element(math.gcd(len(new), 8))
     most = MAX_CHANGED_SHARE * len(new) / element.itemsize
     # Changes are few, so it is quicker to look for them in whole words first.
@@ -30,7 +39,6 @@ def advance(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
     if len(changed) > most:
         return None
     word_flips = before[changed] ^ after[changed]
-    before[changed] ^= word_flips
     found = np.flatnonzero(word_flips.view(element) != 0)
     if len(found) > most:
         return None
@@ -40,22 +48,23 @@ def advance(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
     return encoded if len(encoded) < len(new) else None
 
 
-def apply(target: Bytes, encoded: Bytes, itemsize: int) -> None:
-    """Turns `target` from the old bytes into the new ones. Raises ValueError if `encoded` is damaged."""
-    if len(encoded) == 0:
-        return
+def decode(encoded: Bytes, length: int, itemsize: int) -> Changes:
+    """The changes to a run of `length` bytes. Raises ValueError if `encoded` is damaged."""
     element = _element(itemsize)
-    elements = target.view(element)
-    stride = _GAP.itemsize + element.itemsize
+    if len(encoded) == 0:
+        return Changes(np.empty(0, np.uint32), np.empty(0, element))
+    count, stride = length // element.itemsize, _GAP.itemsize + element.itemsize
     try:
-        if not 0 < zstandard.frame_content_size(encoded.data) <= len(elements) * stride:
+        if not 0 < zstandard.frame_content_size(encoded.data) <= count * stride:
             raise ValueError("its delta is larger than the tensor")
         planes = np.frombuffer(zstandard.decompress(encoded.data), np.uint8)
-        split = len(planes) // stride * _GAP.itemsize
-        places = np.cumsum(_from_planes(planes[:split], _GAP), dtype=np.int64)
-        elements[places] ^= _from_planes(planes[split:], element)
-    except (zstandard.ZstdError, IndexError) as error:
+    except zstandard.ZstdError as error:
         raise ValueError(f"its delta is damaged: {error}") from None
+    split = len(planes) // stride * _GAP.itemsize
+    places = np.cumsum(_from_planes(planes[:split], _GAP), dtype=np.uint32)
+    if len(planes) % stride or places.max() >= count:
+        raise ValueError("its delta is damaged")
+    return Changes(places, _from_planes(planes[split:], element))
 
 
 def _element(itemsize: int) -> np.dtype[Any]:

@@ -1,15 +1,20 @@
-"""Agreement between the ranks of the caller's default process group, in JSON. Without a group, a single rank."""
+"""Agreement between the ranks of a process group, in JSON. Without `torch.distributed` there is a single rank."""
 
 import json
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from baton.errors import BatonError, Code, one_line
+
 # If a gloo thread is the last to hold a collective, it takes the GIL to free the tensors, and that
 # aborts a program which has begun to exit. So the latest ones stay ours.
 _latest: deque[Any] = deque(maxlen=8)
+
+Group = dist.ProcessGroup | None  # It has all ranks. None is the default group.
 
 
 def count() -> int:
@@ -24,22 +29,41 @@ def is_leader() -> bool:
     return own() == 0
 
 
-def from_leader(value: Any = None) -> Any:
-    return from_all(value)[0]
-
-
-def from_all(value: Any) -> list[Any]:
+def from_all(value: Any, group: Group = None) -> list[Any]:
     if count() == 1:
         return [value]
     text = json.dumps(value).encode()
-    longest = max(int(size) for size in _gather(torch.tensor([len(text)])))
-    texts = _gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
+    longest = max(int(size) for size in _gather(torch.tensor([len(text)]), group))
+    texts = _gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8), group)
     return [json.loads(each.cpu().numpy().tobytes()) for each in texts]
 
 
-def _gather(tensor: torch.Tensor) -> list[torch.Tensor]:
-    tensor = tensor if "cpu:" in dist.get_backend_config() else tensor.cuda()
+def on_each(work: Callable[[], Any], group: Group = None) -> list[Any]:
+    """What `work` gives on each rank. If it fails on any, all raise the lowest rank's error, and so stay in step."""
+    failure: Exception | None = None
+    try:
+        outcome = {"result": work()}
+    except BatonError as error:
+        failure, outcome = error, {"error": str(error), "code": error.code}
+    except Exception as error:
+        failure, outcome = error, {"error": f"rank {own()} failed: {one_line(error)}", "code": Code.REFUSED}
+    outcomes = from_all(outcome, group)
+    if failure and is_leader():
+        raise failure
+    for each in outcomes:
+        if "error" in each:
+            raise BatonError(each["error"], Code(each["code"])) from failure
+    return [each["result"] for each in outcomes]
+
+
+def on_leader(work: Callable[[], Any], group: Group = None) -> Any:
+    """Rank 0 runs `work`, and every rank gets its result or its error."""
+    return on_each(work if is_leader() else lambda: None, group)[0]
+
+
+def _gather(tensor: torch.Tensor, group: Group) -> list[torch.Tensor]:
+    tensor = tensor if "cpu:" in dist.get_backend_config(group) else tensor.cuda()
     parts = [torch.empty_like(tensor) for _ in range(count())]
-    _latest.append(dist.all_gather(parts, tensor, async_op=True))
-    _latest[-1].wait()
+    _latest.append(work := dist.all_gather(parts, tensor, group, async_op=True))
+    work.wait()
     return parts

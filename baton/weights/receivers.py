@@ -12,7 +12,7 @@ from baton.access import Keys
 from baton.errors import BatonError, Code, one_line
 from baton.v1 import weights_pb2, weights_pb2_grpc
 
-RequestFor = Callable[[weights_pb2.Receiver], Any]
+Calls = Iterable[tuple[weights_pb2.Receiver, Any]]  # Each replica with its request.
 
 
 class Receivers:
@@ -21,44 +21,54 @@ class Receivers:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self.version = 0
-        self.live: list[weights_pb2.Receiver] = []
+        self.is_last_try = False
         self.dropped: dict[str, str] = {}
+        self._all: list[weights_pb2.Receiver] = []
         self._channels: dict[str, grpc.Channel] = {}
 
-    def start(self, version: int, receivers: Iterable[weights_pb2.Receiver]) -> None:
-        self.version, self.live = version, list(receivers)
+    @property
+    def live(self) -> list[weights_pb2.Receiver]:
+        return self.still_live(self._all)
+
+    def still_live(self, receivers: Iterable[weights_pb2.Receiver]) -> list[weights_pb2.Receiver]:
+        return [each for each in receivers if each.id not in self.dropped]
+
+    def start(self, version: int, receivers: Iterable[weights_pb2.Receiver], is_last_try: bool) -> None:
+        self.version, self._all, self.is_last_try = version, list(receivers), is_last_try
         wanted = {receiver.address for receiver in self.live}
         for address in self._channels.keys() - wanted:
             self._channels.pop(address).close()
-        for address in wanted - self._channels.keys():
-            self._channels[address] = rpc.blocking_channel(address)
 
     def close(self) -> None:
-        self.start(0, [])
+        self.start(0, [], False)
+
+    def require(self, ids: Iterable[str]) -> None:
+        """Raises if one of these replicas was dropped. The others of its node depend on it."""
+        for lost in self.dropped.keys() & ids:
+            raise BatonError(f"replica {lost}, which receives for its node: {self.dropped[lost]}", Code.TRANSFER_FAILED)
 
     def ask_any(self, method: str, request: Any, timeout: float) -> Any:
-        while True:
-            receiver = self.live[0]
-            try:
-                return self._method(receiver, method)(request, timeout=timeout)
-            except grpc.RpcError as error:
-                self._drop(receiver, error)
-                self._require_one()
+        while not (answers := self.call_each(method, [(self.live[0], request)], timeout)):
+            pass  # That replica is dropped, and the last to be dropped raises.
+        return answers.popitem()[1]
 
-    def call_each(self, method: str, request_for: RequestFor, timeout: float) -> None:
-        """Independent calls: the update goes on as long as one replica is left."""
-        for receiver, call in self._start_calls(method, request_for, timeout):
-            if error := call.exception():
+    def call_each(self, method: str, calls: Calls, timeout: float) -> dict[str, Any]:
+        """Independent calls: the update goes on as long as one replica is left. Returns the answers, by id."""
+        answers, innocent = {}, None
+        for receiver, call in self._start_calls(method, calls, timeout):
+            if (error := call.exception()) is None:
+                answers[receiver.id] = call.result()
+            elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
+                innocent = f"stage: replica {receiver.id}: {cause}"  # It could not get a slot from another process.
+            else:
                 self._drop(receiver, error)
+        if innocent:
+            raise BatonError(innocent, Code.TRANSFER_FAILED)
         self._require_one()
+        return answers
 
     def call_together(
-        self,
-        method: str,
-        request_for: RequestFor,
-        timeout: float,
-        own_part: Callable[[], None],
-        interrupt: Callable[[], None],
+        self, method: str, requests: Calls, timeout: float, own_part: Callable[[], None], interrupt: Callable[[], None]
     ) -> None:
         """A collective step. The first failure ends it for all; `interrupt` must make `own_part` return."""
         ended: queue.SimpleQueue[tuple[weights_pb2.Receiver | None, Any]] = queue.SimpleQueue()
@@ -73,7 +83,7 @@ class Receivers:
         def report(receiver: weights_pb2.Receiver) -> Callable[[Any], None]:
             return lambda call: None if call.cancelled() else ended.put((receiver, call.exception()))
 
-        calls = self._start_calls(method, request_for, timeout)
+        calls = self._start_calls(method, requests, timeout)
         for receiver, call in calls:
             call.add_done_callback(report(receiver))
         thread = threading.Thread(target=run_own_part, daemon=True)
@@ -100,16 +110,19 @@ class Receivers:
             self._drop(receiver, error)
         raise BatonError(f"stage: replica {receiver.id}: {cause}", Code.TRANSFER_FAILED)
 
-    def _start_calls(
-        self, method: str, request_for: RequestFor, timeout: float
-    ) -> list[tuple[weights_pb2.Receiver, Any]]:
-        return [(each, self._method(each, method).future(request_for(each), timeout=timeout)) for each in self.live]
+    def _start_calls(self, method: str, calls: Calls, timeout: float) -> list[tuple[weights_pb2.Receiver, Any]]:
+        return [
+            (each, self._method(each, method).future(request, timeout=timeout))
+            for each, request in calls
+            if each.id not in self.dropped
+        ]
 
     def _method(self, receiver: weights_pb2.Receiver, method: str) -> Any:
+        if receiver.address not in self._channels:
+            self._channels[receiver.address] = rpc.blocking_channel(receiver.address)
         return getattr(weights_pb2_grpc.WeightsStub(rpc.keyed(self._channels[receiver.address], self._keys)), method)
 
     def _drop(self, receiver: weights_pb2.Receiver, error: grpc.RpcError) -> None:
-        self.live.remove(receiver)
         self.dropped[receiver.id] = f"stage: {rpc.to_baton_error(error, 'it')}"
 
     def _require_one(self) -> None:

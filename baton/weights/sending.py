@@ -1,109 +1,108 @@
-"""One try at an update, from the rank that talks to the fleet: connect, stage, commit."""
+"""One try at an update: begin, stage a capture, commit. Every rank makes the same calls, and gets the same result.
+
+Rank 0 holds the update at the coordinator. Each rank sends its own deltas and `grpc` buckets, and the owner of each
+slot broadcasts what lies in it.
+"""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
-import torch
+from google.protobuf.message import Message
 
 from baton import rpc
 from baton.access import Keys
-from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
-from baton.weights.buffers import SharedBuffer
-from baton.weights.layout import Layout
-from baton.weights.packing import DeltaBase, Packer
+from baton.weights import packing, ranks
+from baton.weights.capture import Capture
+from baton.weights.delta_plan import DeltaChoice, delta_buckets
+from baton.weights.layout import Extent, Layout
 from baton.weights.receivers import Receivers
-from baton.weights.session import UpdateSession
-from baton.weights.sources import NamedTensor
-from baton.weights.transports import SENDERS, Sender, auto_transports, nccl_obstacle, shared
+from baton.weights.routes import Route, choose_route
+from baton.weights.session import Renewals, UpdateSession
+from baton.weights.transports import shared
+from baton.weights.transports.collective import CollectiveSender
 
 log = logging.getLogger(__name__)
+M = TypeVar("M", bound=Message)
 
 
 class Sending:
-    """Holds what is worth keeping between updates: channels, the group, the slots, the layout and the delta base."""
+    """Holds what is worth keeping between updates: channels, the broadcast group and the served layout."""
 
-    def __init__(self, coordinator: str, bucket_bytes: int, delta: bool, keys: Keys) -> None:
-        self._address = coordinator
+    def __init__(self, coordinator: str, transport: str, bucket_bytes: int, keys: Keys) -> None:
+        self.served = Layout([])
+        self.transport = ""  # The one that the latest try took.
+        self._address, self._asked, self._bucket_bytes = coordinator, transport, bucket_bytes
         self._channel = rpc.blocking_channel(coordinator)
-        self._keys = keys
-        self._bucket_bytes = bucket_bytes
-        self._delta = delta
+        self._keyed = rpc.keyed(self._channel, keys)
         self._receivers = Receivers(keys)
-        self._slots = shared.Slots()
+        self._collective = CollectiveSender(bucket_bytes)
+        self._delta_choice = DeltaChoice()
         self._given_up: dict[str, set[str]] = {}  # For each transport, the addresses of the fleet on which it failed.
-        self._senders: dict[str, Sender] = {}
-        self.layout = Layout([])
-        self._base: DeltaBase | None = None
-        self.transport = ""
-        self._digests: list[int] = []
+        # The rest belongs to the current try.
+        self.note_progress: Callable[[], None] = lambda: None
+        self._group: ranks.Group = None
+        self._session: UpdateSession | None = None
         self._bytes_sent = 0
 
     def close(self) -> None:
-        for sender in self._senders.values():
-            sender.close()
+        self._collective.close()
         self._receivers.close()
         self._channel.close()
 
-    def begin(self, retry: bool) -> UpdateSession:
-        """A retry leaves out the replicas that earlier tries found dead."""
-        if not retry:
-            self._receivers.dropped.clear()
-        session = UpdateSession(rpc.keyed(self._channel, self._keys), self._address, self._receivers.dropped)
-        self._receivers.dropped.update({each.id: each.error for each in session.plan.absent})
-        self._receivers.start(session.plan.version, session.plan.receivers)
-        return session
+    @contextlib.contextmanager
+    def begun(self, group: ranks.Group, is_first: bool, is_last: bool) -> Iterator[None]:
+        """A retry leaves out the replicas that earlier tries found dead. Leaving before the commit cancels."""
+        self._group, self.transport, receivers = group, "", self._receivers
+        if is_first:
+            receivers.dropped.clear()
 
-    def connect(self, session: UpdateSession, transport: str) -> None:
-        if self.layout.digest != session.plan.layout_digest:
-            manifest = self._receivers.ask_any("Describe", common_pb2.Empty(), timeouts().control)
-            self.layout = Layout.from_manifest(manifest)
-            self._base = DeltaBase(self.layout) if self._delta else None
-        self.transport = self._resolve(transport)
-        if self.transport == "shared":
-            return
-        if self.transport not in self._senders:
-            self._senders[self.transport] = SENDERS[self.transport](self._bucket_bytes)
-        self._senders[self.transport].connect(self._receivers)
+        def begin() -> coordinator_pb2.UpdatePlan:
+            self._session = exits.enter_context(UpdateSession(self._keyed, self._address, receivers.dropped))
+            return self._session.plan
 
-    def stage(self, session: UpdateSession, tensors: Iterable[NamedTensor]) -> None:
-        sender, base = self._senders[self.transport], self._base
-        # A broadcast is the same for all, so one replica without the base means a full snapshot for all.
-        as_delta = base is not None and all(each.snapshot_digest == base.digest for each in self._receivers.live)
-        packer = Packer(self.layout, sender.buffers, base, as_delta)
-        self._bytes_sent = 0
-
-        def with_progress() -> Iterable[NamedTensor]:
-            for named_tensor in tensors:
-                session.note_progress()
-                yield named_tensor
-
-        in_flight: Future[None] = Future()
-        in_flight.set_result(None)
-        with ThreadPoolExecutor(1, "baton-send") as thread:
-            for bucket, buffer in packer.pack(with_progress()):
-                in_flight.result()
-                session.note_progress()
-                bucket.version = session.plan.version
-                self._bytes_sent += bucket.size
-                in_flight = thread.submit(sender.send, self._receivers, bucket, buffer)
-            in_flight.result()
-        self._digests = packer.digests
-        if base is not None:
-            base.digest = self.layout.snapshot_digest(self._digests)
-
-    def share(self, capture: Callable[[SharedBuffer, str], list[int]]) -> None:
-        """`capture` gets a slot and the ticket for it, fills the slot, and returns the digests."""
         with contextlib.ExitStack() as exits:
-            with self._slots.writing(self.layout.nbytes) as slot:
-                ticket = exits.enter_context(shared.offering(slot))
-                self._digests = capture(slot, ticket)
-            self._bytes_sent = sum(spec.nbytes for spec in self.layout.specs)
-            request = weights_pb2.AttachRequest(version=self._receivers.version, ticket=ticket)
-            self._receivers.call_each("Attach", lambda _: request, timeouts().transfer)
+            plan = self._from_leader(coordinator_pb2.UpdatePlan, begin)
+            self.note_progress = (self._session or Renewals(self._keyed, plan.version)).note_progress
+            receivers.dropped.update({each.id: each.error for each in plan.absent})
+            receivers.start(plan.version, plan.receivers, is_last)
+            if self.served.digest != plan.layout_digest:
+                describe = functools.partial(receivers.ask_any, "Describe", common_pb2.Empty(), timeouts().control)
+                self.served = Layout.from_manifest(self._from_leader(weights_pb2.Manifest, describe))
+            yield
+
+    def stage(self, capture: Capture, base: Capture | None) -> None:
+        """Brings the capture to every replica's spare slot, as changes to `base` where that pays."""
+        route = self._route(capture)
+        self.transport, self._bytes_sent = route.transport, 0
+        if route.heads:
+            self._transfer(capture, base, route)
+        else:
+            self._bytes_sent = sum(spec.nbytes for spec in capture.layout.specs)
+        self._together(lambda: self._attach(capture, route) if ranks.is_leader() else None)
+
+    def commit(self, capture: Capture, global_steps: int | None, interrupt: str) -> common_pb2.UpdateReport:
+        by_rank = ranks.on_each(lambda: list(capture.own_digests.values()), self._group)
+        digests = dict(sorted(pair for each in zip(capture.extents, by_rank, strict=True) for pair in zip(*each)))  # noqa: B905
+        capture.digest = capture.layout.snapshot_digest(digests)
+
+        def commit() -> common_pb2.UpdateReport:
+            assert self._session is not None
+            info = capture.layout.info(self._receivers.version, global_steps, digests)
+            staged = [receiver.id for receiver in self._receivers.live]
+            request = coordinator_pb2.CommitRequest(snapshot=info, interrupt=interrupt, staged=staged)
+            report = self._session.commit(request)
+            report.bytes_sent, report.transport = self._bytes_sent, self.transport
+            for replica_id, cause in self._receivers.dropped.items():
+                report.replicas.add(id=replica_id, outcome="failed", error=cause)
+            return report
+
+        return self._from_leader(common_pb2.UpdateReport, commit)
 
     def give_up(self, transport: str) -> None:
         """Makes `auto` skip a transport until the fleet changes, unless a lost replica explains its failures."""
@@ -111,33 +110,86 @@ class Sending:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}
 
-    def commit(self, session: UpdateSession, global_steps: int | None, interrupt: str) -> common_pb2.UpdateReport:
-        info = weights_pb2.SnapshotInfo(
-            version=session.plan.version,
-            global_steps=global_steps,
-            digests=self._digests,
-            layout_digest=self.layout.digest,
-        )
-        staged = [receiver.id for receiver in self._receivers.live]
-        report = session.commit(coordinator_pb2.CommitRequest(snapshot=info, interrupt=interrupt, staged=staged))
-        report.bytes_sent, report.transport = self._bytes_sent, self.transport
-        for replica_id, cause in self._receivers.dropped.items():
-            report.replicas.add(id=replica_id, outcome="failed", error=cause)
-        return report
-
-    def _resolve(self, transport: str) -> str:
-        own_gpu = None
-        if torch.cuda.is_available() and (torch.cuda.is_initialized() or transport == "nccl"):
-            own_gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    def _route(self, capture: Capture) -> Route:
         live = self._receivers.live
-        if transport == "auto":
-            fleet, candidates = {each.address for each in live}, auto_transports(own_gpu, shared.own_node(), live)
-            return next(each for each in candidates if self._given_up.get(each) != fleet or each == "grpc")
-        obstacle = None
-        if transport == "nccl":
-            obstacle = nccl_obstacle(own_gpu, live)
-        elif transport == "shared":
-            obstacle = shared.obstacle(shared.own_node(), live)
-        if obstacle:
-            raise BatonError(f"cannot use {transport}: {obstacle}; use transport 'auto' or 'grpc'", Code.REFUSED)
-        return transport
+        avoided = {name for name, fleet in self._given_up.items() if fleet == {each.address for each in live}}
+        if self._receivers.is_last_try and self._asked in ("auto", "grpc"):
+            avoided = {"shared", "nccl", "gloo"}  # After two failures, the fault may be the transport's own.
+        return choose_route(self._asked, [capture.places[rank] for rank in capture.senders], live, avoided)
+
+    def _transfer(self, capture: Capture, base: Capture | None, route: Route) -> None:
+        # A broadcast is the same for all, so one head without the base means a whole snapshot for all.
+        if not (base and base.digest and all(each.snapshot_digest == base.digest for each in route.heads)):
+            base = None
+        elif self._asked == "auto":
+            base = base if ranks.on_leader(lambda: self._delta_choice.wants_delta, self._group) else None
+        start = time.monotonic()
+        whole = self._send_deltas(capture, base, route) if base else capture.extents
+        if route.transport == "grpc":
+            buckets = packing.inline_buckets(capture.layout, capture.array, whole[ranks.own()], self._bucket_bytes)
+            self._bytes_sent += sum(self._together(lambda: self._put(route, buckets)))
+        elif any(whole):
+            own = sorted(
+                extent for rank, each in enumerate(whole) if capture.owners[rank] == ranks.own() for extent in each
+            )
+            joining = time.monotonic()
+            self._together(lambda: self._connect(capture, route) if own else None)
+            start += time.monotonic() - joining
+            self._bytes_sent += sum(self._together(lambda: self._broadcast(capture, route, own)))
+        self._delta_choice.record(base is not None, time.monotonic() - start)
+
+    def _send_deltas(self, capture: Capture, base: Capture, route: Route) -> list[list[Extent]]:
+        """Returns, by rank, the extents that must still be sent whole."""
+        whole: list[Extent] = []
+        results = self._together(lambda: (self._put(route, delta_buckets(capture, base, whole)), whole))
+        self._bytes_sent += sum(sent for sent, _ in results)
+        return [[Extent(*extent) for extent in each] for _, each in results]
+
+    def _put(self, route: Route, buckets: Iterable[weights_pb2.Bucket]) -> int:
+        """The bytes travel inside the calls. There is no collective, so a head that has no neighbours fails alone."""
+        sent = 0
+        for bucket in buckets:
+            self.note_progress()
+            bucket.version, sent = self._receivers.version, sent + packing.bytes_in(bucket)
+            self._receivers.call_each("Put", [(head, bucket) for head in route.heads], timeouts().transfer)
+            self._receivers.require(route.neighbours)
+        return sent
+
+    def _connect(self, capture: Capture, route: Route) -> None:
+        device = capture.places[ranks.own()].device
+        self._collective.connect(self._receivers, self._receivers.still_live(route.heads), route.transport, device)
+
+    def _broadcast(self, capture: Capture, route: Route, extents: list[Extent]) -> int:
+        sent, heads = 0, self._receivers.still_live(route.heads)
+        for bucket in packing.buckets(capture.layout, extents, self._bucket_bytes):
+            assert capture.slot is not None
+            self.note_progress()
+            bucket.version, sent = self._receivers.version, sent + packing.bytes_in(bucket)
+            self._collective.send(self._receivers, heads, bucket, capture.slot, packing.runs_of(capture.layout, bucket))
+        return sent
+
+    def _attach(self, capture: Capture, route: Route) -> None:
+        receivers, seconds = self._receivers, timeouts().transfer
+        offer = weights_pb2.OfferRequest(version=receivers.version)
+        offers = receivers.call_each("Offer", [(h, offer) for h in route.heads if h.id in route.neighbours], seconds)
+        receivers.require(route.neighbours)
+        calls = [(each, offers[head]) for head, others in route.neighbours.items() for each in others]
+        with contextlib.ExitStack() as exits:
+            if route.local:
+                assert capture.slot is not None
+                ticket = exits.enter_context(shared.offering(capture.slot))
+                request = weights_pb2.AttachRequest(version=receivers.version, ticket=ticket)
+                calls += [(each, request) for each in route.local]
+            receivers.call_each("Attach", calls, seconds)
+
+    def _together(self, work: Callable[[], Any]) -> list[Any]:
+        """As `ranks.on_each`. A replica that one rank drops is dropped by all."""
+        try:
+            return ranks.on_each(work, self._group)
+        finally:
+            for dropped in ranks.from_all(self._receivers.dropped, self._group):
+                self._receivers.dropped.update(dropped)
+
+    def _from_leader(self, kind: type[M], ask: Callable[[], M]) -> M:
+        texts = self._together(lambda: ask().SerializeToString().hex() if ranks.is_leader() else None)
+        return kind.FromString(bytes.fromhex(texts[0]))

@@ -14,14 +14,28 @@ from baton.timeouts import timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 
 
+class Renewals:
+    """Tells the coordinator that an update is making progress, so that it does not expire. Any rank may."""
+
+    def __init__(self, channel: grpc.Channel, version: int) -> None:
+        self._stub = coordinator_pb2_grpc.CoordinatorStub(channel)
+        self._id = coordinator_pb2.UpdateId(version=version)
+        self._interval = timeouts().heartbeat_interval
+        self._renewed_at = time.monotonic()
+        self._call: Any = None
+
+    def note_progress(self) -> None:
+        if time.monotonic() - self._renewed_at > self._interval:
+            self._renewed_at = time.monotonic()
+            self._call = self._stub.Renew.future(self._id, timeout=timeouts().control)
+
+
 class UpdateSession:
     """Leaving the `with` block before the commit cancels the update."""
 
     def __init__(self, channel: grpc.Channel, address: str, exclude: Iterable[str]) -> None:
         self._stub = coordinator_pb2_grpc.CoordinatorStub(channel)
         self._peer = f"coordinator {address}"
-        self._renewed_at = time.monotonic()
-        self._renewal: Any = None
         self._committed = False
         try:
             self._stub.Status(common_pb2.Empty(), wait_for_ready=True, timeout=timeouts().reconnect)
@@ -40,6 +54,7 @@ class UpdateSession:
         finally:
             deadline.cancel()
         self._id = coordinator_pb2.UpdateId(version=self.plan.version)
+        self._renewals = Renewals(channel, self.plan.version)
 
     def __enter__(self) -> Self:
         return self
@@ -54,9 +69,7 @@ class UpdateSession:
         if self._begin.done():
             message = f"stage: update {self.plan.version} ended early: it expired, or the coordinator went away"
             raise BatonError(message, Code.SUPERSEDED)
-        if time.monotonic() - self._renewed_at > timeouts().heartbeat_interval:
-            self._renewed_at = time.monotonic()
-            self._renewal = self._stub.Renew.future(self._id, timeout=timeouts().control)
+        self._renewals.note_progress()
 
     def commit(self, request: coordinator_pb2.CommitRequest) -> common_pb2.UpdateReport:
         self.note_progress()

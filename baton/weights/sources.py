@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from baton.errors import BatonError, Code
 from baton.weights import lora, ranks
@@ -26,16 +27,16 @@ _LAYER = re.compile(r"(.*?\.\d+)\.")
 
 
 class Shard(NamedTuple):
-    """The part of a tensor that begins at `offsets`. `shape` is the whole tensor's."""
+    """Some rows of a tensor. `shape` is the whole tensor's."""
 
     name: str
     values: torch.Tensor
     shape: tuple[int, ...]
-    offsets: tuple[int, ...]
+    first_row: int
 
     @classmethod
     def whole(cls, name: str, tensor: torch.Tensor) -> "Shard":
-        return cls(name, tensor, tuple(tensor.shape), (0,) * tensor.ndim)
+        return cls(name, tensor, tuple(tensor.shape), 0)
 
 
 def is_one_shot(weights: Weights) -> bool:
@@ -60,7 +61,7 @@ class TensorReader:
             sharded = {name: each for name, each in layer.items() if _can_stay_sharded(each, writers) and not adapters}
             renamed = names.renamings(layer) if names and sharded else {name: name for name in sharded}
             for name, tensor in sharded.items():
-                if name in renamed or (names and _is_cut_by_rows(tensor) and names.splits_experts(name, tensor.shape)):
+                if name in renamed or (names and names.splits_experts(name, tensor.shape)):
                     del layer[name]
                     if ranks.own() in _holders(tensor.device_mesh, tensor.placements):
                         yield from _own_shards(name, tensor, renamed.get(name), names)
@@ -73,14 +74,14 @@ class TensorReader:
             for item in weights.items() if isinstance(weights, Mapping) else weights:
                 if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
                     raise BatonError(f"expected (name, tensor) pairs, got {type(item).__name__}", Code.REFUSED)
-                yield {_plain_name(item[0]): item[1].detach()}, None, None
+                yield {_plain_name(item[0]): item[1]}, None, None
             return
         module = _unwrap(weights)
         layers = _fsdp1_layers(module) if FullyShardedDataParallel.fsdp_modules(module) else _layers(module)
         config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
         names, adapters = self._saved_names(config) if config else None, lora.scales(module, _plain_name)
         for layer in layers:
-            yield {_plain_name(name): tensor.detach() for name, tensor in layer}, names, adapters
+            yield {_plain_name(name): tensor for name, tensor in layer}, names, adapters
 
     def _saved_names(self, config: Any) -> Any:
         from baton.weights.saved_names import SavedNames  # transformers is slow to import.
@@ -121,26 +122,30 @@ def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[int]:
 
 
 def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
-    if not isinstance(tensor, DTensor) or any(placement.is_partial() for placement in tensor.placements):
+    """Only a shard of whole rows is one run of the tensor's bytes."""
+    if not isinstance(tensor, DTensor) or any(p.is_partial() or getattr(p, "dim", 0) for p in tensor.placements):
         return False
     # A mesh without rank 0 is a part of a larger one, and holds one more copy.
     return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and set(holders) <= set(writers)
 
 
-def _is_cut_by_rows(tensor: DTensor) -> bool:
-    return all(getattr(placement, "dim", 0) == 0 for placement in tensor.placements)
+@functools.lru_cache(maxsize=256)
+def _first_row(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size) -> int:
+    return compute_local_shape_and_global_offset(shape, mesh, placements)[1][0] if shape else 0
 
 
 def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
     """Without a saved name, it is a stack of experts that are saved one by one."""
-    [chunk], local = tensor.__create_chunk_list__(), tensor.to_local()
+    with torch.no_grad():
+        first, local = _first_row(tensor.device_mesh, tensor.placements, tensor.shape), tensor.to_local().detach()
     if saved_name is not None:
-        yield Shard(saved_name, local, tuple(tensor.shape), tuple(chunk.offsets))
+        yield Shard(saved_name, local, tuple(tensor.shape), first)
     elif len(local):
-        yield from (Shard.whole(*each) for each in names.convert_experts(name, local, chunk.offsets[0]))
+        yield from (Shard.whole(*each) for each in names.convert_experts(name, local, first))
 
 
 def _whole(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor
     wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype

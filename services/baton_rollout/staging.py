@@ -4,6 +4,7 @@ The slot has one owner at a time. An update takes it from a catch-up, and a newe
 """
 
 import asyncio
+import contextlib
 import logging
 import random
 from collections.abc import AsyncIterator, Sequence
@@ -31,12 +32,14 @@ class WeightsService:
         self._gpus = gpus
         self._node = node
         self._collective = CollectiveReceiver()
+        self._offers = contextlib.ExitStack()  # They last until the spare is sealed, or opened for another version.
         self._last_write: asyncio.Future[None] | None = None
         self._catch_up: asyncio.Task[None] | None = None
 
     async def close(self) -> None:
         await self._stop_catch_up()
         self._collective.close()
+        self._offers.close()
 
     @rpc.unary
     async def Describe(self, _: common_pb2.Empty) -> weights_pb2.Manifest:
@@ -56,9 +59,14 @@ class WeightsService:
             address=self._replica.identity.address,
             gpus=self._gpus,
             snapshot_digest=self._store.served.digest if self._store.served else "",
-            group=self._collective.group,
+            groups=list(self._collective.groups),
             node=self._node,
         )
+
+    @rpc.unary
+    async def Expect(self, request: weights_pb2.ExpectRequest) -> weights_pb2.ExpectResponse:
+        self._store.require_open(request.version)
+        return weights_pb2.ExpectResponse(obstacle="it applies no adapters" if request.HasField("adapter") else "")
 
     @rpc.unary
     async def Join(self, request: weights_pb2.JoinRequest) -> common_pb2.Empty:
@@ -67,8 +75,17 @@ class WeightsService:
         return common_pb2.Empty()
 
     @rpc.unary
+    async def Offer(self, request: weights_pb2.OfferRequest) -> weights_pb2.AttachRequest:
+        self._store.require_open(request.version)
+        await self._finish_writing()
+        slot = await self._replica.in_store_thread(self._store.stop_writing, request.version)
+        ticket = self._offers.enter_context(shared.offering(slot))
+        return weights_pb2.AttachRequest(version=request.version, ticket=ticket)
+
+    @rpc.unary
     async def Attach(self, request: weights_pb2.AttachRequest) -> common_pb2.Empty:
         self._store.require_open(request.version)
+        self._collective.close()  # An idle helper would keep the slots that it has mapped.
 
         def attach() -> None:
             self._store.adopt(request.version, shared.fetch_slot(request.ticket))
@@ -79,14 +96,21 @@ class WeightsService:
     @rpc.unary
     async def Put(self, bucket: weights_pb2.Bucket) -> common_pb2.Empty:
         self._store.require_open(bucket.version)
-        payload = await self._collective.receive(bucket) if bucket.group else _inline_bytes(bucket)
-        await self._finish_writing()
-        # Answering before this bucket is written lets the next one arrive meanwhile.
-        self._last_write = self._replica.in_store_thread(self._store.write, bucket, payload)
+        if bucket.group:
+            await self._collective.receive(bucket, *await self._replica.in_store_thread(self._store.lend, bucket))
+            write = self._replica.in_store_thread(self._store.take_back, bucket)
+        else:
+            write = self._replica.in_store_thread(self._store.write, bucket, _inline_bytes(bucket))
+        # Answering before this bucket is written and hashed lets the next one arrive meanwhile.
+        earlier, self._last_write = self._last_write, write
+        if earlier is not None:
+            await earlier
         return common_pb2.Empty()
 
     @rpc.unary
     async def Verify(self, info: weights_pb2.SnapshotInfo) -> common_pb2.Empty:
+        self._store.require_open(info.version)
+        self._offers.close()
         await self._finish_writing()
         await self._replica.in_store_thread(self._store.seal, info)
         return common_pb2.Empty()
@@ -137,6 +161,7 @@ class WeightsService:
         return info.version
 
     async def _open(self, version: int) -> None:
+        self._offers.close()
         if self._last_write is not None:
             self._last_write.cancel()  # Its failure, if any, belongs to an update that is over.
             self._last_write = None

@@ -2,49 +2,47 @@
 
 Only the spare is ever written, only for the version that it was opened for, and never after it is sealed.
 
-A slot is the replica's own, or one that a publisher on this node has filled and that all its replicas map. The replica
-holds a reader's lock on a slot from the seal until it no longer serves it, so the publisher cannot write there.
+Any slot may be mapped by the publisher and by the node's other replicas too. So a replica writes only under the slot's
+exclusive lock, and holds a reader's lock from the seal until it no longer serves the snapshot.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from baton.errors import BatonError, Code
 from baton.v1 import weights_pb2
-from baton.weights import delta
+from baton.weights import delta, packing
 from baton.weights.buffers import Bytes, SharedBuffer
-from baton.weights.layout import Layout
-from baton.weights.transports.inline import MAX_MESSAGE_BYTES
-
-_HASHING_THREADS = min(os.cpu_count() or 1, 8)
+from baton.weights.layout import Digests, Extent, Layout, cut
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     info: weights_pb2.SnapshotInfo
+    layout: Layout
     digest: str
     slot: SharedBuffer
+    changes: dict[Extent, delta.Changes]  # From the snapshot before, for the extents that came as deltas.
 
 
 class SnapshotStore:
     """Not thread-safe: its owner makes every change from one thread."""
 
     def __init__(self, layout: Layout, folder: Path | None = None) -> None:
-        self.layout = layout
-        try:  # Memory is used only once it is written to.
-            self.slots = [SharedBuffer.create(layout.nbytes, folder) for _ in range(2)]
-        except OSError as error:
-            place = folder or "memory"
-            raise ValueError(f"cannot keep 2 x {layout.nbytes} bytes in {place}: {error.strerror}") from None
+        self.layout = self.staged_layout = layout
+        self._folder = folder
+        self.slots = [self._new_slot() for _ in range(2)]
         self.served: Snapshot | None = None  # None at version 0, which the engine read from the model.
         self.sealed: Snapshot | None = None
-        self._own_slots = set(self.slots)
-        self._folder = folder
         self._open_for = 0
-        self._digests: dict[int, int] = {}  # Of the spare's tensors, as they are now.
+        # The rest is about the spare.
+        self._is_writable = False
+        self._loans = 0  # Buckets that helpers are writing, or that they failed to finish.
+        self._digests: dict[int, Digests] = defaultdict(dict)  # By tensor, of the bytes as they are now.
+        self._changes: dict[Extent, delta.Changes] = {}
 
     @property
     def version(self) -> int:
@@ -53,53 +51,81 @@ class SnapshotStore:
     def open(self, version: int) -> None:
         if version <= self.version:
             raise BatonError(f"version {version} is not newer than the served {self.version}", Code.SUPERSEDED)
-        self._open_for, self.sealed, self._digests = version, None, {}
+        self._open_for, self.sealed, self.staged_layout = 0, None, self.layout
+        if self._loans:  # A helper may yet write there. It shares the lock, so the slot stays locked while it lives.
+            self._set_spare(self._new_slot())
         self._spare.unlock()
+        self._set_spare(self._spare)
+        self._open_for = version
 
     def require_open(self, version: int) -> None:
         if version != self._open_for or not version:
             raise BatonError(f"version {version} is not being staged", Code.SUPERSEDED)
 
+    def expect(self, version: int, layout: Layout) -> None:
+        """Says that this version has another layout than the whole model's, as an adapter has."""
+        self._require_idle(version)
+        self.staged_layout = layout
+        self._set_spare(self._spare)
+
     def adopt(self, version: int, fd: int) -> None:
-        """Makes a publisher's slot the spare, and takes over the descriptor."""
+        """Makes another process's slot the spare, and takes over the descriptor."""
         with os.fdopen(fd, "r+b") as file:
-            self.require_open(version)
-            if os.fstat(fd).st_size != max(self.layout.nbytes, 1):
-                raise BatonError("the snapshot is of another architecture or dtype", Code.REFUSED)
-            self._digests = {}
-            if not os.path.sameopenfile(fd, self._spare.fd):  # A publisher takes turns between two slots.
-                self._replace_spare(SharedBuffer(os.fdopen(os.dup(file.fileno()), "r+b")))
+            self._require_idle(version)
+            if os.fstat(fd).st_size != max(self.staged_layout.nbytes, 1):
+                raise _other_model()
+            self._spare.unlock()
+            is_known = os.path.sameopenfile(fd, self._spare.fd)  # Its owner takes turns between two slots.
+            self._set_spare(self._spare if is_known else SharedBuffer(os.fdopen(os.dup(file.fileno()), "r+b")))
 
     def write(self, bucket: weights_pb2.Bucket, payload: Bytes) -> None:
-        self.require_open(bucket.version)
-        if self._spare not in self._own_slots:
-            self._replace_spare(SharedBuffer.create(self.layout.nbytes, self._folder))
-            self._own_slots.add(self._spare)
+        self._start_writing(bucket)
         for piece in bucket.pieces:
-            if piece.tensor >= len(self.layout.specs):
-                raise BatonError(f"the model has no tensor number {piece.tensor}", Code.REFUSED)
-            self._digests.pop(piece.tensor, None)
+            extent, data = Extent.of(piece), payload[piece.bucket_offset :]
             try:
-                self._write_piece(piece, payload[piece.bucket_offset :], bucket.base_digest)
+                if piece.HasField("delta_bytes"):
+                    self._patch(extent, data[: piece.delta_bytes], bucket.base_digest, piece.digest)
+                else:
+                    self.staged_layout.bytes_of(self._spare.array, extent)[:] = data[: piece.length]
+                    self._hash(extent)
             except ValueError as error:
                 raise self._damaged(piece.tensor, str(error)) from None
-            if piece.start + piece.length == self.layout.specs[piece.tensor].nbytes:
-                self._digest_of(piece.tensor)  # While it is in the cache, and later buckets are on their way.
+
+    def lend(self, bucket: weights_pb2.Bucket) -> tuple[SharedBuffer, list[packing.Run]]:
+        """Where a helper must write this bucket. Nothing is sealed until `take_back` says that it has."""
+        if any(piece.HasField("delta_bytes") for piece in bucket.pieces):
+            raise BatonError("a delta must come inside its `Put` call", Code.TRANSFER_FAILED)
+        self._start_writing(bucket)
+        self._loans += 1
+        return self._spare, packing.runs_of(self.staged_layout, bucket)
+
+    def take_back(self, bucket: weights_pb2.Bucket) -> None:
+        self.require_open(bucket.version)
+        self._loans -= 1
+        for piece in bucket.pieces:
+            self._hash(Extent.of(piece))
+
+    def stop_writing(self, version: int) -> SharedBuffer:
+        """Returns the spare, which the node's other replicas can now lock for reading too."""
+        self._require_idle(version)
+        self._is_writable = False
+        if not self._spare.try_lock(writing=False):
+            raise BatonError(f"version {version} is being overwritten by a later one", Code.SUPERSEDED)
+        return self._spare
 
     def seal(self, info: weights_pb2.SnapshotInfo) -> Snapshot:
-        self.require_open(info.version)
-        if info.layout_digest != self.layout.digest or len(info.digests) != len(self.layout.specs):
-            raise BatonError("the snapshot is of another architecture or dtype", Code.REFUSED)
-        if not self._spare.try_lock(writing=False):
-            raise BatonError(f"version {info.version} is being overwritten by a later one", Code.SUPERSEDED)
-        if unhashed := [tensor for tensor in range(len(info.digests)) if tensor not in self._digests]:
-            with ThreadPoolExecutor(_HASHING_THREADS, "baton-verify") as threads:  # An adopted slot is hashed whole.
-                list(threads.map(self._digest_of, unhashed))
-        for tensor, digest in enumerate(info.digests):
-            if self._digests[tensor] != digest:
-                raise self._damaged(tensor, "it does not match the sender's digest")
+        slot, layout = self.stop_writing(info.version), self.staged_layout
+        expected = layout.digests_in(info)
+        fits = info.layout_digest == layout.digest and len(slot.array) == max(layout.nbytes, 1)
+        if not fits or not all(map(layout.holds, expected)) or layout.gaps(expected):
+            raise _other_model()
+        found = {extent: digest for each in self._digests.values() for extent, digest in each.items()}
+        found |= layout.digests_of(slot.array, [extent for extent in expected if extent not in found])
+        for extent, digest in expected.items():
+            if found[extent] != digest:
+                raise self._damaged(extent.tensor, "it does not match the sender's digest")
         self._open_for = 0
-        self.sealed = Snapshot(info, self.layout.snapshot_digest(info.digests), self._spare)
+        self.sealed = Snapshot(info, layout, layout.snapshot_digest(expected), slot, self._changes)
         return self.sealed
 
     def require_sealed(self, version: int) -> Snapshot:
@@ -113,40 +139,77 @@ class SnapshotStore:
 
     def buckets(self, snapshot: Snapshot) -> Iterator[weights_pb2.Bucket]:
         """A snapshot as a peer's store takes it."""
-        for tensor in range(len(self.layout.specs)):
-            data = self.layout.bytes_of(snapshot.slot.array, tensor)
-            for start in range(0, len(data), MAX_MESSAGE_BYTES):
-                payload = data[start : start + MAX_MESSAGE_BYTES].tobytes()
-                if snapshot is not self.served:  # Its slot is the spare now, and may be overwritten.
-                    raise BatonError(f"version {snapshot.info.version} was replaced", Code.SUPERSEDED)
-                piece = weights_pb2.Piece(tensor=tensor, start=start, length=len(payload))
-                yield weights_pb2.Bucket(
-                    version=snapshot.info.version, pieces=[piece], size=len(payload), payload=payload
-                )
+        extents = cut(snapshot.layout.digests_in(snapshot.info))
+        for bucket in packing.inline_buckets(snapshot.layout, snapshot.slot.array, extents):
+            if snapshot is not self.served:  # Its slot is the spare now, and may have been overwritten.
+                raise BatonError(f"version {snapshot.info.version} was replaced", Code.SUPERSEDED)
+            bucket.version = snapshot.info.version
+            yield bucket
 
     @property
     def _spare(self) -> SharedBuffer:
         return self.slots[1] if self.served and self.served.slot is self.slots[0] else self.slots[0]
 
-    def _replace_spare(self, slot: SharedBuffer) -> None:
-        self._own_slots.discard(self._spare)
-        self.slots[self.slots.index(self._spare)], self._digests = slot, {}
+    def _new_slot(self) -> SharedBuffer:
+        try:  # Memory is used only once it is written to.
+            return SharedBuffer.create(self.staged_layout.nbytes, self._folder)
+        except OSError as error:
+            size, place = self.staged_layout.nbytes, self._folder or "memory"
+            raise ValueError(f"cannot keep 2 x {size} bytes in {place}: {error.strerror}") from None
 
-    def _digest_of(self, tensor: int) -> int:
-        if tensor not in self._digests:
-            self._digests[tensor] = self.layout.digest_of(self._spare.array, tensor)
-        return self._digests[tensor]
+    def _set_spare(self, slot: SharedBuffer) -> None:
+        """Nothing is known of its contents."""
+        if slot is not self._spare and not self._loans:
+            self._spare.close()  # An old error's traceback may refer to it, and would keep its memory.
+        self.slots[self.slots.index(self._spare)] = slot
+        self._is_writable, self._loans, self._digests, self._changes = False, 0, defaultdict(dict), {}
 
-    def _write_piece(self, piece: weights_pb2.Piece, payload: Bytes, base_digest: str) -> None:
-        place = slice(piece.start, piece.start + piece.length)
-        target = self.layout.bytes_of(self._spare.array, piece.tensor)[place]
-        if not piece.HasField("delta_bytes"):
-            target[:] = payload[: piece.length]
-            return
-        if self.served is None or self.served.digest != base_digest:
+    def _require_idle(self, version: int) -> None:
+        self.require_open(version)
+        if self._loans:
+            raise BatonError(f"a bucket of version {version} has not arrived", Code.TRANSFER_FAILED)
+
+    def _start_writing(self, bucket: weights_pb2.Bucket) -> None:
+        self.require_open(bucket.version)
+        for extent in map(Extent.of, bucket.pieces):
+            if not self.staged_layout.holds(extent):
+                raise BatonError(f"the model has no such bytes in tensor number {extent.tensor}", Code.REFUSED)
+        if not self._is_writable:
+            if len(self._spare.array) != max(self.staged_layout.nbytes, 1) or not self._spare.try_lock(writing=True):
+                self._set_spare(self._new_slot())
+                self._spare.try_lock(writing=True)
+            self._is_writable = True
+        for tensor, start, length in map(Extent.of, bucket.pieces):
+            known = self._digests[tensor]
+            for overlapped in [each for each in known if start - each.length < each.start < start + length]:
+                del known[overlapped]
+
+    def _hash(self, extent: Extent) -> int:
+        """It runs while the bytes are in the cache, and later buckets are on their way."""
+        digest = self._digests[extent.tensor][extent] = self.staged_layout.digest_of(self._spare.array, extent)
+        return digest
+
+    def _patch(self, extent: Extent, encoded: Bytes, base_digest: str, digest: int) -> None:
+        """The spare usually holds the snapshot before the served one, so the unchanged bytes are there already."""
+        layout, served = self.staged_layout, self.served
+        if served is None or served.digest != base_digest or served.layout.digest != layout.digest:
             raise ValueError("its delta is against a snapshot that this replica does not hold")
-        target[:] = self.layout.bytes_of(self.served.slot.array, piece.tensor)[place]
-        delta.apply(target, payload[: piece.delta_bytes], self.layout.specs[piece.tensor].dtype.itemsize)
+        target = layout.bytes_of(self._spare.array, extent)
+        itemsize = layout.specs[extent.tensor].dtype.itemsize
+        changes = self._changes[extent] = delta.decode(encoded, extent.length, itemsize)
+        if extent in served.changes:
+            served.changes[extent].apply(target)
+            changes.apply(target)
+            if self._hash(extent) == digest:
+                return
+        target[:] = layout.bytes_of(served.slot.array, extent)
+        changes.apply(target)
+        self._hash(extent)
 
     def _damaged(self, tensor: int, cause: str) -> BatonError:
-        return BatonError(f"tensor {self.layout.specs[tensor].name!r} did not arrive whole: {cause}", Code.REFUSED)
+        name = self.staged_layout.specs[tensor].name
+        return BatonError(f"tensor {name!r} did not arrive whole: {cause}", Code.REFUSED)
+
+
+def _other_model() -> BatonError:
+    return BatonError("the snapshot is of another architecture or dtype", Code.REFUSED)

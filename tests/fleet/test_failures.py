@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from baton import BatonError, RolloutClient, WeightPublisher
+from baton.weights import publishing
 from tests.support import engines, models
 from tests.support.checks import COLLECTIVE, PROMPT, assert_serves, generate, outcomes
 from tests.support.parity import assert_parity
@@ -49,6 +50,12 @@ class Scene:
     @property
     def replicas(self):
         return [replica for replica in self.fleet.replicas.values() if replica.alive]
+
+    @property
+    def head(self):
+        """The replica that received the last broadcast for the node."""
+        [head] = wait_until(lambda: len(heads := [each for each in self.replicas if each.helper]) == 1 and heads)
+        return head
 
     def publish(self, transport="grpc", **options):
         self.label = next(self._labels)
@@ -144,13 +151,14 @@ def test_a_load_that_fails_halfway_restarts_the_engine_on_a_whole_version(scene)
 
 
 @on_the_embedded_engine
-async def test_a_load_that_fails_everywhere_leaves_the_old_version_and_loses_no_request(scene):
+async def test_a_load_that_fails_everywhere_leaves_the_old_version_and_loses_no_request(scene, monkeypatch):
+    monkeypatch.setattr(publishing, "_TRIES", 1)
     scene.replicas[1].stop()
     before = scene.version
     async with scene.long_requests() as responses:
         scene.phases.once("load", lambda _: "fail")
         with WeightPublisher(scene.fleet.address, "grpc") as publisher, pytest.raises(BatonError, match="injected"):
-            await asyncio.to_thread(publisher.update_weights, iter(models.perturbed(scene.base, 1).named_parameters()))
+            await asyncio.to_thread(publisher.update_weights, models.perturbed(scene.base, 1))
     assert {span.version for response in responses for span in response.spans} == {before}
     scene.assert_whole()
 
@@ -175,7 +183,8 @@ async def test_an_engine_that_dies_or_stalls_is_replaced(scene, number):
     ("transport", "phase"), [*itertools.product([COLLECTIVE, "grpc"], ["before", "stage"]), ("shared", "stage")]
 )
 def test_a_frozen_receiver_is_named_and_the_other_gets_the_update(scene, transport, phase):
-    victim, other = scene.replicas
+    victim, other = sorted(scene.replicas, key=lambda each: each.id)
+    scene.publish("shared")  # No replica is in a group after this, so the first by name receives for the node.
     scene.publish(transport)
 
     def freeze(_=None):
@@ -195,7 +204,7 @@ def test_a_frozen_receiver_is_named_and_the_other_gets_the_update(scene, transpo
 @pytest.mark.parametrize("whose", ["replica", "publisher"])
 def test_a_lost_helper_costs_only_a_new_group(scene, whose, number):
     scene.publish(COLLECTIVE)
-    helper = (scene.replicas[0] if whose == "replica" else scene.publisher).helper
+    helper = (scene.head if whose == "replica" else scene.publisher).helper
     scene.phases.once("stage", lambda _: helper.send_signal(number))
     report = scene.publish(COLLECTIVE)
     assert [outcomes(report)[replica.id] for replica in scene.replicas] == ["committed"] * 2
@@ -204,8 +213,9 @@ def test_a_lost_helper_costs_only_a_new_group(scene, whose, number):
 
 
 @on_the_embedded_engine
-def test_a_one_shot_iterator_gets_a_retryable_error_when_its_group_breaks(scene):
-    victim, other = scene.replicas
+def test_a_one_shot_iterator_reaches_the_neighbour_of_a_receiver_that_is_killed(scene):
+    scene.publish(COLLECTIVE)
+    [other] = set(scene.replicas) - {victim := scene.head}
 
     def tensors():
         for index, named_tensor in enumerate(scene.base.named_parameters()):
@@ -214,11 +224,9 @@ def test_a_one_shot_iterator_gets_a_retryable_error_when_its_group_breaks(scene)
             yield named_tensor
 
     with WeightPublisher(scene.fleet.address, COLLECTIVE, BUCKET_MEGABYTES) as publisher:
-        with pytest.raises(BatonError, match="fresh iterator") as failure:
-            publisher.update_weights(tensors())
-        assert failure.value.retryable
-        assert_serves(other, scene.version, scene.models[scene.version])
-        assert outcomes(publisher.update_weights(scene.base))[other.id] == "committed"
+        report = publisher.update_weights(tensors())
+    assert [outcomes(report)[each.id] for each in (victim, other)] == ["failed", "committed"]
+    assert_serves(other, report.version, scene.base)
     scene.publish()
 
 
@@ -247,7 +255,7 @@ def test_a_killed_publisher_leaves_whole_weights_and_a_new_one_attaches(scene, p
 def test_a_shared_store_outlives_a_publisher_that_is_killed_in_its_capture(scene):
     for _ in range(2):
         scene.publish("shared")
-    scene.phases.once("stage", lambda _: scene.publisher.kill())
+    scene.phases.once("capture", lambda _: scene.publisher.kill())
     assert scene.publish("shared")["code"] == "killed"
     scene.assert_whole()
     scene.publisher = PublisherProcess(scene.fleet)

@@ -12,8 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 from baton import BatonError, WeightPublisher
-from baton.weights import transports
-from baton.weights.sources import TensorReader
+from baton.errors import Code
+from baton.weights.receivers import Receivers
+from baton.weights.sending import Sending
+from baton.weights.transports import collective, shared
 from tests.support import models
 from tests.support.checks import COLLECTIVE, IN_BUCKETS, TRANSPORTS, assert_serves, generate, outcomes
 from tests.support.parity import assert_no_parity
@@ -66,8 +68,9 @@ def test_labels_may_be_null_repeat_or_fall_while_versions_rise(fleet, publisher,
 
 def test_the_group_is_kept_between_updates(fleet, base):
     def group_and_helpers():
-        [sender] = publisher._sending._senders.values()
-        return [sender._helper.group, *(replica.helper for replica in fleet.replicas.values())]
+        helpers = [replica.helper for replica in fleet.replicas.values()]
+        [only_one_on_the_node] = filter(None, helpers)
+        return [publisher._publishing._sending._collective._helper.group, only_one_on_the_node]
 
     with WeightPublisher(fleet.address, COLLECTIVE, bucket_megabytes=0.02) as publisher:
         publisher.update_weights(base)
@@ -131,19 +134,29 @@ def test_a_bad_tensor_is_refused_by_name_and_the_old_version_serves(fleet, publi
 @pytest.mark.parametrize("share", [1, 0.01], ids=["whole", "delta"])
 def test_bytes_altered_on_the_way_are_refused_by_name(fleet, publisher, base, monkeypatch, share):
     before = publisher.update_weights(base)
-    [sender] = publisher._sending._senders.values()
-    victim, send = publisher._sending.layout.index[Q_PROJ], sender.send
+    victim, call_each, broadcast = (
+        publisher._publishing._sending.served.index[Q_PROJ],
+        Receivers.call_each,
+        Sending._broadcast,
+    )
 
-    def flip_a_bit(receivers, bucket, buffer):
-        for piece in bucket.pieces:
-            if piece.tensor == victim:
-                sender.buffers[buffer][piece.bucket_offset + 40] ^= 1
-        send(receivers, bucket, buffer)
+    def flip_in_a_message(self, method, calls, timeout):
+        for _, bucket in calls if method == "Put" else ():
+            for piece in (each for each in bucket.pieces if each.tensor == victim):
+                payload = bytearray(bucket.payload)
+                payload[piece.bucket_offset + 40] ^= 1
+                bucket.payload = bytes(payload)
+        return call_each(self, method, calls, timeout)
 
-    monkeypatch.setattr(sender, "send", flip_a_bit)
+    def flip_on_the_wire(self, capture, *arguments):
+        assert capture.own_digests  # They are of the right bytes.
+        capture.layout.tensor_of(capture.array, victim)[0, 0] += 1
+        return broadcast(self, capture, *arguments)
+
+    monkeypatch.setattr(Receivers, "call_each", flip_in_a_message)
+    monkeypatch.setattr(Sending, "_broadcast", flip_on_the_wire)
     with pytest.raises(BatonError, match=f"{Q_PROJ}' did not arrive whole"):
-        # A failed delta is tried again whole; a one-shot iterator shows the first failure.
-        publisher.update_weights(TensorReader().read(models.perturbed(base, 9, share=share)))
+        publisher.update_weights(models.perturbed(base, 9, share=share))
     assert_all_serve(fleet, before, base)
 
 
@@ -166,12 +179,12 @@ def test_a_second_publisher_is_told_busy_and_the_first_is_unharmed(fleet, publis
     assert [(error.code, error.retryable) for error in errors] == [("busy", True)]
 
 
-def test_a_receiver_that_is_five_seconds_late_succeeds(fleet, base):
+def test_a_receiver_that_is_five_seconds_late_succeeds(fleet, base, caplog):
     model, victim = models.perturbed(base, 13), fleet.replicas["r0"]
     thaw = threading.Timer(5, victim.signal, [signal.SIGCONT])
 
     def tensors():
-        """These can be read only once, so the update cannot succeed on a second try."""
+        """The update has begun by the time that they are read."""
         for name, tensor in model.named_parameters():
             if name == Q_PROJ:
                 victim.signal(signal.SIGSTOP)
@@ -180,6 +193,7 @@ def test_a_receiver_that_is_five_seconds_late_succeeds(fleet, base):
 
     with WeightPublisher(fleet.address, COLLECTIVE, bucket_megabytes=0.02) as publisher:
         report = publisher.update_weights(tensors())
+    assert "more tries" not in caplog.text
     assert_all_serve(fleet, report, model)
 
 
@@ -201,12 +215,12 @@ def test_nccl_without_gpus_is_refused_with_the_fix(fleet, base):
 def test_auto_falls_back_to_grpc_and_does_not_try_a_failed_transport_again(fleet, base, monkeypatch):
     tries = []
 
-    def broken(self, receivers):
+    def broken(self, receivers, *_):
         tries.append(receivers.version)
-        raise BatonError("no route", transports.collective.Code.TRANSFER_FAILED)
+        raise BatonError("no route", Code.TRANSFER_FAILED)
 
-    monkeypatch.setattr(transports.CollectiveSender, "connect", broken)
-    monkeypatch.setattr(transports.shared, "own_node", lambda: "another node")
+    monkeypatch.setattr(collective.CollectiveSender, "connect", broken)
+    monkeypatch.setattr(shared, "own_node", lambda: "another node")
     with WeightPublisher(fleet.address) as publisher:
         assert [publisher.update_weights(base).transport for _ in range(3)] == ["grpc"] * 3
     assert len(tries) == 2
@@ -223,16 +237,14 @@ def test_the_replicas_of_a_node_map_the_same_two_slots_whatever_they_got_before(
         files = Path(f"/proc/{replica.pid}/fd").iterdir()
         return {each.stat().st_ino for each in files if each.exists() and each.stat().st_size == size}
 
-    for seed, transport in enumerate(["grpc", "auto", "grpc", "auto"]):
+    for seed, transport in enumerate(["grpc", "auto", COLLECTIVE, "auto"]):
         with WeightPublisher(fleet.address, transport) as publisher:
             for step in range(3):
                 model = models.perturbed(base, 20 + 3 * seed + step)
                 assert_all_serve(fleet, report := publisher.update_weights(model), model)
-            size = publisher._sending.layout.nbytes
+            size = publisher._publishing._sending.served.nbytes
         first, second = map(slots_of, fleet.replicas.values())
-        assert (report.transport, len(first), len(first | second)) == (
-            ("shared", 2, 2) if transport == "auto" else ("grpc", 2, 4)
-        )
+        assert (report.transport, len(first), len(first | second)) == (transport.replace("auto", "shared"), 2, 2)
 
 
 def test_push_and_status_commands(fleet, base, tmp_path):

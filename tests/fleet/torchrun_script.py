@@ -38,9 +38,9 @@ def check_that_the_last_collective_stays_ours():
     """A gloo thread that freed its tensors while the program exits would abort it."""
     tensors, all_gather = [], dist.all_gather
 
-    def watched(parts, tensor, **options):
+    def watched(parts, tensor, group, **options):
         tensors.append(weakref.ref(tensor))
-        return all_gather(parts, tensor, **options)
+        return all_gather(parts, tensor, group, **options)
 
     with mock.patch.object(dist, "all_gather", watched):
         for number in range(20):
@@ -79,14 +79,30 @@ def check(transport, coordinator, replica, base):
         assert publisher.update_weights(fsdp2(base).named_parameters(), 9).global_steps == 9
 
 
+def check_each_rank_sends_its_own(coordinator, replica, base):
+    """The versions are a whole snapshot, deltas, and deltas beside a tensor that goes whole."""
+    versions = [first := models.perturbed(base, 1), second := models.perturbed(first, 2, share=0.002)]
+    versions.append(models.perturbed(second, 3, only="layers.1.mlp.up_proj"))
+    for transport in ("gloo", "grpc"):
+        with WeightPublisher(coordinator, transport, bucket_megabytes=0.05, delta=True) as publisher:
+            sent = []
+            for model in versions:
+                sent.append(publisher.update_weights(fsdp2(copy.deepcopy(model))).bytes_sent)
+                assert_same_bits(held_tensors(SimpleNamespace(grpc=replica)), dict(model.named_parameters()))
+        assert sent[0] == sum(each.nbytes for each in base.parameters()) > 20 * sent[1]
+        assert sent[2] == base.model.layers[1].mlp.up_proj.weight.nbytes
+
+
 def main(coordinator, replica, folder):
     dist.init_process_group("gloo")
     check_that_the_last_collective_stays_ours()
     for transport in ("gloo", "shared"):
         check(transport, coordinator, replica, models.load(folder))
+    check_each_rank_sends_its_own(coordinator, replica, models.load(folder))
     if dist.get_rank() == 1:  # As if it were on another node.
         os.environ["BATON_SOCKET_DIR"] = folder
     check("shared", coordinator, replica, models.load(folder))
+    check_each_rank_sends_its_own(coordinator, replica, models.load(folder))
     print("all cases passed", flush=True)
     dist.destroy_process_group()
 

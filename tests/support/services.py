@@ -16,7 +16,7 @@ import torch
 from baton import RolloutClient, rpc
 from baton.serving.announce import parse_announcement
 from baton.v1 import common_pb2, weights_pb2_grpc
-from baton.weights.layout import Layout
+from baton.weights.layout import Extent, Layout
 from tests.support import engines
 from tests.support.waiting import wait_until
 
@@ -211,11 +211,13 @@ def held_tensors(replica):
     with rpc.blocking_channel(replica.grpc) as channel:
         stub = weights_pb2_grpc.WeightsStub(channel)
         layout = Layout.from_manifest(stub.Describe(common_pb2.Empty(), timeout=60))
+        first, *parts = stub.Fetch(common_pb2.Empty(), timeout=60)
+        layout = Layout.from_manifest(first.adapter) if first.HasField("adapter") else layout
         snapshot = torch.zeros(layout.nbytes, dtype=torch.uint8).numpy()
-        for part in stub.Fetch(common_pb2.Empty(), timeout=60):
+        for part in parts:
+            payload = memoryview(part.bucket.payload)
             for piece in part.bucket.pieces:
-                target = layout.bytes_of(snapshot, piece.tensor)[piece.start : piece.start + piece.length]
-                target.data[:] = part.bucket.payload
+                layout.bytes_of(snapshot, Extent.of(piece)).data[:] = payload[piece.bucket_offset :][: piece.length]
         return dict(layout.tensors(snapshot, aliases=False))
 
 

@@ -2,25 +2,54 @@
 
 import numpy as np
 
-from baton.v1 import weights_pb2
-from baton.weights.packing import Packer
+from baton.weights import packing
+from baton.weights.capture import Capturer
+from baton.weights.delta_plan import delta_buckets
+from baton.weights.layout import PIECE_BYTES
+from baton.weights.sources import TensorReader
 
 
-def stage(store, tensors, version, global_steps=None, bucket_bytes=1 << 20, base=None):
-    """Returns the bytes that a transport would have sent."""
-    buffers = [np.empty(bucket_bytes, np.uint8) for _ in range(2)]
-    packer = Packer(store.layout, buffers, base, as_delta=base is not None)
-    store.open(version)
-    sent = 0
-    for bucket, buffer in packer.pack(tensors):
-        bucket.version = version
-        store.write(bucket, buffers[buffer][: bucket.size])
-        sent += bucket.size
-    sealed = store.seal(
-        weights_pb2.SnapshotInfo(
-            version=version, global_steps=global_steps, digests=packer.digests, layout_digest=store.layout.digest
+class Sender:
+    """The publisher's capture and packing, for one rank."""
+
+    def __init__(self, delta=False, piece_bytes=PIECE_BYTES):
+        self._capturer, self._delta = Capturer("auto", piece_bytes), delta
+        self.latest = self.base = None
+
+    def capture(self, layout, tensors):
+        self.base = self.latest if self._delta else None
+        self.latest = self._capturer.capture(
+            layout, lambda writers: TensorReader().read_shards(tensors, None, writers), self._delta, lambda: None
         )
-    )
-    if base is not None:
-        base.digest = sealed.digest
-    return sent
+        self.latest.digest = layout.snapshot_digest(self.latest.own_digests)
+        return self.latest
+
+    def info(self, version, global_steps=None):
+        return self.latest.layout.info(version, global_steps, self.latest.own_digests)
+
+    def buckets(self, version, bucket_bytes=1 << 20, as_delta=True):
+        latest, whole = self.latest, []
+        if self.base and as_delta:
+            buckets = list(delta_buckets(latest, self.base, whole))
+        else:
+            buckets, whole = [], latest.extents[0]
+        buckets += packing.inline_buckets(latest.layout, latest.array, whole, bucket_bytes)
+        for bucket in buckets:
+            bucket.version = version
+        return buckets
+
+
+def write(store, bucket):
+    store.write(bucket, np.frombuffer(bucket.payload, np.uint8))
+
+
+def stage(store, tensors, version, global_steps=None, bucket_bytes=1 << 20, sender=None, layout=None):
+    """Returns the bytes that a transport would have sent."""
+    sender = sender or Sender(piece_bytes=bucket_bytes)
+    sender.capture(layout or store.layout, tensors)
+    store.open(version)
+    store.expect(version, layout or store.layout)
+    for bucket in (buckets := sender.buckets(version, bucket_bytes)):
+        write(store, bucket)
+    store.seal(sender.info(version, global_steps))
+    return sum(map(packing.bytes_in, buckets))

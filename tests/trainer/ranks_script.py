@@ -1,9 +1,11 @@
 """Runs on every rank under `test_ranks`: the real backend on 2 or 4 ranks, against one plain pass for each sample."""
 
 import asyncio
+import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +13,7 @@ import torch
 import torch.distributed as dist
 
 from baton import Sample
-from baton.weights.buffers import Mappings
-from baton.weights.capture import capture
+from baton.weights.capture import Capturer
 from baton.weights.saved_names import SavedNames
 from baton.weights.sources import TensorReader
 from baton_trainer.backend.worker import RankWorker
@@ -20,7 +21,6 @@ from baton_trainer.types import Loss
 from tests.support import backend as support
 from tests.support import families, vision
 from tests.support.backend import TEMPERATURE, batch_of, unclipped
-from tests.support.services import assert_same_bits
 
 MIXED = support.grouped_samples() + support.conversation() + support.uneven_samples()
 TRAJECTORIES = [*range(10), 10, 10, 10, 11, 11, 11, *range(12, 17)]
@@ -161,24 +161,26 @@ async def continue_checkpoint(backend, root):
     torch.testing.assert_close(await last_step(backend), torch.load(root / "expected-0.pt"), atol=3e-5, rtol=0)
 
 
-def same_capture(name, most, writers=None, **settings):
-    """The slot must hold what a gather gives, and no rank may write more than the share `most` of it."""
+def same_capture(name, most, elsewhere=(), transport="auto", **settings):
+    """The slots must hold what a gather gives, and no rank may write more than the share `most` of it."""
 
     async def check():
         ranks, layout = dist.get_world_size(), SavedNames(families.load(ROOT / name).config).layout(torch.bfloat16)
         async with backend_of(name, ranks=ranks, **settings) as backend:
-            model, path = backend.worker().model.model, ROOT / "slot"
-            if dist.get_rank() == 0:
-                path.unlink(missing_ok=True)
-                path.write_bytes(bytes(layout.nbytes))
-            dist.barrier()
-            mapped, able = Mappings(lock_pages=False).of(str(path)), writers or range(ranks)
-            digests = capture(TensorReader(), model, layout, mapped if dist.get_rank() in able else None, lambda: None)
+            model = backend.worker().model.model
+            with mock.patch.dict(os.environ, BATON_SOCKET_DIR="." if dist.get_rank() in elsewhere else ""):
+                capture = Capturer(transport, 1024).capture(
+                    layout, lambda able: TensorReader().read_shards(model, torch.bfloat16, able), False, lambda: None
+                )
             expected = {key: each.bfloat16() for key, each in TensorReader().read(model)}
-            own = sum(shard.values.numel() for shard in TensorReader().read_shards(model, None, able))
-        assert_same_bits(dict(layout.tensors(mapped, aliases=False)), expected)
-        assert digests == [layout.digest_of(mapped, index) for index in range(len(layout.specs))]
-        assert own <= most * sum(each.numel() for each in expected.values())
+        whole = np.zeros(layout.nbytes, np.uint8)
+        for key, tensor in layout.tensors(whole, aliases=False):
+            tensor.copy_(expected[key])
+        owner = capture.owners[dist.get_rank()]
+        of_node = [each for rank in range(ranks) if capture.owners[rank] == owner for each in capture.extents[rank]]
+        assert all(np.array_equal(layout.bytes_of(capture.array, e), layout.bytes_of(whole, e)) for e in of_node)
+        assert sum(each.length for each in capture.own_digests) <= most * sum(e.nbytes for e in expected.values())
+        return f"senders {capture.senders}"
 
     return check
 
@@ -193,8 +195,9 @@ CHECKS = {
         "HSDP with experts and sinks": same_gradient("gpt_oss", ranks=4, shard_size=2, expert_parallel=2),
         "context over more ranks than key heads": same_gradient("qwen3", ranks=4, context_parallel=4),
         "capture of spread experts": same_capture("qwen3_moe", 0.26, expert_parallel=2),
-        "capture by the first copy": same_capture("gpt_oss", 0.51, [0, 1], shard_size=2, expert_parallel=2),
-        "capture with a rank on another node": same_capture("qwen3_moe", 1, [0, 1, 2]),
+        "capture by the first copy": same_capture("gpt_oss", 0.51, [2, 3], "shared", shard_size=2, expert_parallel=2),
+        "capture with a rank on another node": same_capture("qwen3_moe", 1, [3], "shared"),
+        "capture on two nodes": same_capture("qwen3_moe", 0.26, [3]),
         "an adapter's start": an_adapter_starts_the_same_on_any_number_of_ranks,
         "a checkpoint of context and experts": saves_a_checkpoint,
         "that checkpoint under HSDP": continues_the_checkpoint(ranks=4, shard_size=2),

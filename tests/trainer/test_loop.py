@@ -10,16 +10,19 @@ import pytest
 import torch
 
 from baton import BatonError, TrainerClient
+from baton.errors import Code
+from baton.weights.sending import Sending
 from baton_trainer.backend.service.listening import trainer_service
 from baton_trainer.backend.service.remote import RemoteBackend
 from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.export import export, find_checkpoint
 from tests.support import models, parity
 from tests.support.backend import weights_of
-from tests.support.checks import PROMPT
+from tests.support.checks import PROMPT, assert_serves
 from tests.support.in_process import Job, before_call, own_backend
 from tests.support.runs import REWARD, reward_gain, write_config
 from tests.support.services import Fleet
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 IN_ORDER = {"train": "train.jsonl", "shuffle": False}
@@ -102,7 +105,7 @@ async def test_a_crash_costs_only_the_steps_since_the_clock_last_asked_for_a_sav
         raise OSError("the machine is gone")
 
     config = write_config(tmp_path, llama, rows=20, reward=reward_that("if row % 10 == 0: return None"), epochs=2)
-    job = Job(fleet, config, hook=before_call("optim_step", 6, crash), clock=lambda: 360 * len(job.rows()))
+    job = Job(fleet, config, hook=before_call("optim_step", 6, crash), clock=lambda: 360 * job.backend.optimizer_steps)
     with pytest.raises(OSError, match="the machine is gone"):
         await job.run()
     assert (saved_steps(job), len(job.rows())) == ([3], 5)
@@ -116,6 +119,51 @@ async def test_a_crash_costs_only_the_steps_since_the_clock_last_asked_for_a_sav
     assert sorted(dropped) == [(0, "unscored", 8)] * 2 + [(10, "unscored", 8)] * 2
     with pytest.raises(ValueError, match="was trained from model"):
         await Job(fleet, config, f"model={job.run_dir / 'model'}").run()
+
+
+async def test_a_step_is_trained_while_the_update_before_it_is_on_its_way(fleet, llama, tmp_path, monkeypatch):
+    """Each update stops before its commit until the next optimizer step is over, if that step can have a batch."""
+    job, commit, overlaps = Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1"), Sending.commit, []
+
+    def late_commit(self, capture, global_steps, interrupt):
+        if 0 < global_steps < 4:
+            overlaps.append(wait_until(lambda: job.backend.optimizer_steps == global_steps + 1))
+        return commit(self, capture, global_steps, interrupt)
+
+    monkeypatch.setattr(Sending, "commit", late_commit)
+    rows = (await job.run()).rows()
+    assert overlaps == [True] * 3
+    assert [row["staleness/max"] for row in rows] == [0, 1, 1, 1]
+    assert [row["version"] for row in rows] == sorted({row["version"] for row in rows})
+    assert all(row["time/publish"] < row["time/commit"] for row in rows)
+    await asyncio.to_thread(
+        assert_serves, fleet.replicas["r0"], rows[-1]["version"], models.load(job.run_dir / "model")
+    )
+
+
+@pytest.mark.parametrize("code", [Code.OUTCOME_UNKNOWN, Code.REFUSED])
+async def test_an_update_that_fails_behind_the_loop_is_sent_again_or_stops_it(
+    fleet, llama, tmp_path, monkeypatch, code
+):
+    job, commit, sent = Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1"), Sending.commit, []
+
+    def failing_once(self, capture, global_steps, interrupt):
+        if global_steps == 2:
+            wait_until(lambda: job.backend.optimizer_steps == 3)
+            sent.append(capture.array.tobytes())
+            if len(sent) == 1:
+                raise BatonError("the commit broke", code)
+        return commit(self, capture, global_steps, interrupt)
+
+    monkeypatch.setattr(Sending, "commit", failing_once)
+    if code is Code.REFUSED:
+        with pytest.raises(BatonError, match="the commit broke"):
+            await job.run()
+        assert (saved_steps(job), [row["update/bytes"] > 0 for row in job.rows()]) == ([3], [True, False, False])
+    else:
+        assert len((await job.run()).rows()) == 4
+        assert "will be tried again: the commit broke" in job.log
+        assert sent == [sent[0]] * 2
 
 
 async def test_a_start_without_a_checkpoint_keeps_the_earlier_records(fleet, llama, tmp_path):

@@ -1,6 +1,6 @@
 """The update protocol and the resume logic under random orders of events.
 
-The ledger, the stores, the packer and the dispatcher are the real ones. The network is a list of messages
+The ledger, the stores, the packing and the dispatcher are the real ones. The network is a list of messages
 that may be delayed, repeated or lost, and the engines are a function of version and position.
 """
 
@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import functools
 
-import numpy as np
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -18,12 +17,12 @@ from baton import BatonError
 from baton.serving.call import Call
 from baton.serving.dispatcher import Dispatcher
 from baton.timeouts import timeouts
-from baton.v1 import rollout_pb2, weights_pb2
+from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
 from baton.weights.layout import Layout, TensorSpec
-from baton.weights.packing import DeltaBase, Packer
 from baton_coordinator.ledger import Ledger
 from baton_rollout.store import SnapshotStore
+from tests.support.snapshots import Sender, write
 
 LAYOUT = Layout([TensorSpec("a", (64,), torch.int64), TensorSpec("b", (64,), torch.int64)])
 BUDGET = 4
@@ -80,7 +79,7 @@ class Protocol(RuleBasedStateMachine):
         self.replicas = [SimulatedReplica(f"r{index}") for index in range(2)]
         self.every_replica = list(self.replicas)
         self.ledger, self.issued, self.committing = self.new_ledger(), [], set()
-        self.base, self.network, self.calls = DeltaBase(LAYOUT), [], []
+        self.sender, self.network, self.calls = Sender(delta=True), [], []
         self.dispatcher = Dispatcher(self, self.loop)
 
     def new_ledger(self):
@@ -109,17 +108,12 @@ class Protocol(RuleBasedStateMachine):
         assert version > max(self.issued, default=0)
         self.issued.append(version)
         self.now += 0.01
-        buffers = [np.empty(512, np.uint8) for _ in range(2)]
-        packer, buckets = Packer(LAYOUT, buffers, self.base, delta), []
-        for bucket, buffer in packer.pack(weights_of(version).items()):
-            bucket.version = version
-            buckets.append((bucket, buffers[buffer][: bucket.size].copy()))
-        self.base.digest = LAYOUT.snapshot_digest(packer.digests)
-        self.info = weights_pb2.SnapshotInfo(version=version, digests=packer.digests, layout_digest=LAYOUT.digest)
+        self.sender.capture(LAYOUT, weights_of(version))
+        buckets, self.info = self.sender.buckets(version, 512, delta), self.sender.info(version)
         for replica in self.replicas:
             replica.heard_of = version
             replica.store.open(version)
-            self.network += [functools.partial(replica.store.write, *bucket) for bucket in buckets]
+            self.network += [functools.partial(write, replica.store, bucket) for bucket in buckets]
 
     @precondition(lambda self: self.issued)
     @rule()
@@ -181,7 +175,7 @@ class Protocol(RuleBasedStateMachine):
         if replica.store.version < self.ledger.floor <= holder.version and replica.heard_of <= self.ledger.settled:
             replica.store.open(holder.version)
             for bucket in holder.buckets(holder.served):
-                replica.store.write(bucket, np.frombuffer(bucket.payload, np.uint8))
+                write(replica.store, bucket)
             replica.store.seal(holder.served.info)
             replica.load(holder.version)
 

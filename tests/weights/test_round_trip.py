@@ -1,19 +1,19 @@
-"""Tensors through the packer and into a store, bit for bit."""
+"""Tensors through a capture and its buckets and into a store, bit for bit."""
 
 import numpy as np
 import pytest
 import torch
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
 from baton import BatonError
 from baton.v1 import weights_pb2
-from baton.weights.layout import ALIGNMENT, Layout, TensorSpec
-from baton.weights.packing import DeltaBase
-from baton.weights.transports import auto_transports
+from baton.weights import packing
+from baton.weights.layout import ALIGNMENT, Extent, Layout, TensorSpec, cut
 from baton_rollout.store import SnapshotStore
 from tests.support.services import assert_same_bits
-from tests.support.snapshots import stage
+from tests.support.snapshots import Sender, stage, write
 
 MEGABYTE = 1 << 20
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool]
@@ -66,22 +66,22 @@ def test_random_tensors_and_deltas_survive_random_buckets_in_any_order(kinds, up
     generator = torch.Generator().manual_seed(random.getrandbits(32))
     tensors = {f"t{index}": random_tensor(shape, dtype, generator) for index, (shape, dtype) in enumerate(kinds)}
     store = store_for(tensors)
-    base = DeltaBase(store.layout)
+    sender = Sender(delta=True, piece_bytes=updates[0][0] * ALIGNMENT)
     for version, (blocks, share) in enumerate(updates, 1):
         for name in random.sample(list(tensors), len(tensors)):
             old = tensors.pop(name)
             chosen = torch.rand(old.shape, generator=generator) < share
             tensors[name] = torch.where(chosen, random_tensor(old.shape, old.dtype, generator), old)
-        sent = serve(store, tensors, version, bucket_bytes=blocks * ALIGNMENT, base=base)
+        sent = serve(store, tensors, version, bucket_bytes=blocks * ALIGNMENT, sender=sender)
         assert sent <= (0 if share == 0 and version > 1 else store.layout.nbytes)
 
 
 def test_a_delta_keeps_the_sign_of_zero():
     tensors = {"w": torch.zeros(1000)}
     store = store_for(tensors)
-    serve(store, tensors, 1, base=(base := DeltaBase(store.layout)))
+    serve(store, tensors, 1, sender=(sender := Sender(delta=True)))
     tensors["w"][5] = -0.0
-    assert 0 < serve(store, tensors, 2, base=base) < 100
+    assert 0 < serve(store, tensors, 2, sender=sender) < 100
 
 
 def test_a_strided_tensor_is_sent_by_value():
@@ -109,28 +109,87 @@ def test_bytes_written_after_a_tensor_was_whole_are_verified_too():
 def test_a_delta_on_another_base_is_refused_by_name():
     tensors = {"w": torch.zeros(1000)}
     store = store_for(tensors)
-    serve(store, tensors, 1, base=(base := DeltaBase(store.layout)))
+    serve(store, tensors, 1, sender=(sender := Sender(delta=True)))
     serve(store, {"w": torch.ones(1000)}, 2)
     with pytest.raises(BatonError, match=r"'w'.*does not hold"):
-        stage(store, tensors.items(), 3, base=base)
+        stage(store, tensors.items(), 3, sender=sender)
     assert store.version == 2
 
 
-@pytest.mark.parametrize(
-    ("own", "replicas", "expected"),
-    [
-        (None, [[], []], "gloo"),
-        (None, [["a"]], "gloo"),
-        ("a", [[]], "gloo"),
-        ("a", [["b", "c"], ["d", "e"]], "nccl"),
-        ("a", [["b"], ["a"]], "grpc"),
-        ("a", [["b"], ["b"]], "grpc"),
-    ],
-)
-def test_auto_picks_nccl_only_between_distinct_gpus(own, replicas, expected):
-    receivers = [weights_pb2.Receiver(gpus=gpus, node="here") for gpus in replicas]
-    assert auto_transports(own, "there", receivers)[0] == expected
-    assert auto_transports(own, "here", receivers)[:2] == ["shared", expected]
+def test_a_delta_copies_no_unchanged_bytes_while_the_spare_holds_the_version_before():
+    tensors = {"w": torch.zeros(1000)}
+    store, sender = store_for(tensors), Sender(delta=True)
+    for version in range(1, 6):
+        tensors["w"][version] = version
+        if version >= 3:  # A copy from the served slot would bring this damage along.
+            store.served.slot.array[-200] ^= 1
+            sender.capture(store.layout, tensors)
+            store.open(version)
+            [write(store, bucket) for bucket in sender.buckets(version)]
+            store.seal(sender.info(version))
+            store.served.slot.array[-200] ^= 1
+            store.promote(version)
+        else:
+            serve(store, tensors, version, sender=sender)
+    assert_same_bits(dict(store.layout.tensors(store.served.slot.array)), tensors)
+    stage(store, [("w", torch.ones(1000))], 6)  # It is never committed, and leaves other bytes in the spare.
+    tensors["w"][9] = 9
+    assert serve(store, tensors, 7, sender=sender) < 100
+
+
+@given(st.lists(st.integers(0, 700), min_size=1, max_size=6), st.integers(1, 1500), st.randoms(use_true_random=False))
+def test_a_buckets_runs_cover_its_extents_and_no_other_bytes(sizes, bucket_bytes, random):
+    layout = Layout(TensorSpec(str(index), (size,), torch.uint8) for index, size in enumerate(sizes))
+    extents = cut((Extent(index, 0, size) for index, size in enumerate(sizes)), random.randint(1, bucket_bytes))
+    chosen = [each for each in extents if random.random() < 0.8]
+    touched = np.zeros(layout.nbytes, np.uint8)
+    for bucket in packing.buckets(layout, chosen, bucket_bytes):
+        runs = packing.runs_of(layout, bucket)
+        assert sum(run.length for run in runs) == bucket.size <= bucket_bytes
+        for run in runs:
+            touched[run.slot_offset :][: run.length] += 1
+    assert all((layout.bytes_of(touched, each) == (each in chosen)).all() for each in extents)
+    assert all(len(packing.runs_of(layout, each)) == 1 for each in packing.buckets(layout, extents, bucket_bytes))
+
+
+def test_a_slot_that_a_helper_did_not_give_back_is_never_sealed_or_used_again():
+    tensors = {"w": torch.ones(1000)}
+    store, sender = store_for(tensors), Sender()
+    sender.capture(store.layout, tensors)
+    store.open(1)
+    [bucket] = sender.buckets(1)
+    lent, _ = store.lend(bucket)
+    lent.array[:] = sender.latest.array
+    with pytest.raises(BatonError, match="has not arrived"):
+        store.seal(sender.info(1))
+    for version in (2, 3):
+        serve(store, tensors, version)
+    assert lent not in store.slots
+
+
+def test_a_digest_for_each_whole_tensor_is_still_accepted():
+    tensors = {"a": torch.ones(1000), "empty": torch.ones(0), "b": torch.randn(3)}
+    store, sender = store_for(tensors), Sender(piece_bytes=512)
+    sender.capture(store.layout, tensors)
+    store.open(1)
+    [write(store, bucket) for bucket in sender.buckets(1)]
+    digests = [xxhash.xxh3_64_intdigest(each.numpy().tobytes()) for each in tensors.values()]
+    store.seal(weights_pb2.SnapshotInfo(version=1, digests=digests, layout_digest=store.layout.digest))
+    store.promote(1)
+    (peer := store_for(tensors)).open(1)
+    [write(peer, bucket) for bucket in store.buckets(store.served)]
+    assert peer.seal(store.served.info).digest == store.served.digest
+
+
+def test_digests_that_leave_out_some_bytes_are_refused():
+    tensors = {"w": torch.ones(1000)}
+    store, sender = store_for(tensors), Sender(piece_bytes=512)
+    sender.capture(store.layout, tensors)
+    store.open(1)
+    [write(store, bucket) for bucket in sender.buckets(1)]
+    del (info := sender.info(1)).pieces[3]
+    with pytest.raises(BatonError, match="another architecture"):
+        store.seal(info)
 
 
 def test_the_same_bytes_under_another_dtype_are_refused():

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from baton import BatonError, RolloutClient, UpdateReport, models, tasks
+from baton import BatonError, RolloutClient, models, tasks
 from baton.errors import Code
 from baton_trainer.algorithms.policy_gradient import PolicyGradient, check_functions
 from baton_trainer.backend.spec import BackendSpec
@@ -17,8 +17,9 @@ from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.source import Rollouts
 from baton_trainer.run.checkpoints import RunCheckpoints
-from baton_trainer.run.progress import Clock, Run
+from baton_trainer.run.progress import Run
 from baton_trainer.run.trackers import require_installed, tracking
+from baton_trainer.run.updates import Clock
 from baton_trainer.types import Backend, StepGroups
 
 MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
@@ -39,23 +40,19 @@ class Fleet:
         await tasks.race(work, *(watch() for watch in self.watches))
 
 
-async def loop(config: TrainingConfig, rollouts: Rollouts, method: PolicyGradient, backend: Backend, run: Run) -> None:
-    def publish() -> Awaitable[UpdateReport]:
-        return backend.publish(run.step, config.update.interrupt)
-
+async def loop(rollouts: Rollouts, method: PolicyGradient, backend: Backend, run: Run) -> None:
     async def learn(groups: StepGroups) -> None:
         step = await method.prepare(run.step + 1, groups)  # Advantages and masks become columns of a TokenBatch.
         async for part in method.mini_batches(step):
             method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
             method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))
-        with run.finishing_step(method.finish(step), rollouts.settle(groups)):
-            await run.update_fleet(publish)
-        rollouts.advance(run.version, run.step)
+        committed = await run.publish_step(method.finish(step), rollouts.settle(groups))
+        rollouts.advance(committed, run.step)  # The weights are captured, and the commit goes on behind the next step.
 
     async with contextlib.aclosing(rollouts), run.resumed([rollouts, method], rollouts.total_steps):
-        await run.update_fleet(publish)
+        committed = await run.publish_first()
         await run.between_steps(rollouts.validate)
-        rollouts.advance(run.version, run.step)
+        rollouts.advance(committed, run.step)
         async for groups in rollouts.batches():  # Groups come scored, and no token is older than max_staleness.
             await run.take_step(learn(groups))
             await run.between_steps(rollouts.validate)
@@ -79,7 +76,7 @@ async def train(
                 rollouts, run = Rollouts(config, inputs, environments), Run(config, backend, track, clock)
                 method = PolicyGradient(config, backend, rollouts.total_steps)
                 try:
-                    return await fleet.watching(loop(config, rollouts, method, backend, run))
+                    return await fleet.watching(loop(rollouts, method, backend, run))
                 except BatonError as error:
                     restarts, saved_step = restarts + 1 if run.saved_step == saved_step else 1, run.saved_step
                     if error.code is not Code.TRAINER_RESTARTED or restarts > MAX_RESTARTS:

@@ -257,8 +257,11 @@ class Backend(Protocol):
     async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
         """Applies the gradient so far and clears it. A gradient that is not finite is `skipped`."""
 
-    async def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Makes the policy's weights the fleet's next version."""
+    async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
+        """Returns once the policy's weights are captured, so that training can go on. The result waits for the commit.
+
+        `again` sends the weights that were captured last, after an update that failed.
+        """
 
     async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:
         """Returns once the state is copied, so that training can go on. The result waits until it is on disk."""

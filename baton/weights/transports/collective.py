@@ -1,8 +1,7 @@
-"""The `nccl` and `gloo` transports: one broadcast a bucket, between helper processes.
+"""The `nccl` and `gloo` transports: one broadcast a bucket, from a trainer node's slot into one slot on each node.
 
-A collective can hang, and NCCL's watchdog ends its process. So trainer and engine never join one:
-each shares two bucket buffers with a helper, and kills it at the first sign of trouble. A helper
-never maps a snapshot, so it cannot damage one.
+A collective can hang, and NCCL's watchdog ends its process. So trainer and engine never join one: each lends its
+slot to a helper process, and kills that at the first sign of trouble. Every sender has a group of its own.
 """
 
 import asyncio
@@ -11,32 +10,27 @@ import ipaddress
 import socket
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 import psutil
-import torch
 
 from baton import addresses, tasks
 from baton.errors import BatonError, Code
 from baton.process.worker import WorkerLost, WorkerProcess, WorkerRaised
 from baton.timeouts import timeouts
 from baton.v1 import weights_pb2
-from baton.weights.buffers import Bytes, SharedBuffer
+from baton.weights import ranks
+from baton.weights.buffers import SharedBuffer
+from baton.weights.packing import Run
 from baton.weights.receivers import Receivers
 
 
 class _Helper:
-    """A helper process and the buffers that it shares with us."""
-
-    def __init__(self, backend: str, bucket_bytes: int, device: int) -> None:
-        self.kind = (backend, bucket_bytes)
+    def __init__(self, backend: str, device: int, bucket_bytes: int) -> None:
+        self.kind = (backend, device, bucket_bytes)
         self.group = ""
-        shared = [SharedBuffer.create(bucket_bytes) for _ in range(2)]
-        self.buffers = [each.array for each in shared]
-        self._setup = (backend, device, [each.fd for each in shared])
-        self.process = WorkerProcess("baton.weights.transports.member:Member", self._setup[2])
-        for each in shared:
-            each.close()
+        self.process = WorkerProcess("baton.weights.transports.member:Member")
 
     def open_store(self, host: str) -> str:
         return addresses.join(host, self.process.call("open_store", host, timeout=timeouts().rendezvous))
@@ -44,67 +38,71 @@ class _Helper:
     def join(self, group: str, store: str, rank: int, world_size: int) -> None:
         self.group = ""
         place = (store, rank, world_size, _interface_of(addresses.local_host_toward(store)))
-        self.process.call("join", *self._setup, *place, timeout=timeouts().rendezvous)
+        self.process.call("join", *self.kind, *place, timeout=timeouts().rendezvous)
         self.group = group
 
-    def broadcast(self, buffer: int, size: int) -> None:
-        self.process.call("broadcast", buffer, size, timeout=timeouts().transfer)
+    def broadcast(self, slot: SharedBuffer, runs: list[Run], size: int) -> None:
+        self.process.call("broadcast", runs, size, timeout=timeouts().transfer, fd=slot.fd)
 
 
 class CollectiveSender:
-    def __init__(self, backend: str, bucket_bytes: int) -> None:
-        self._backend = backend
+    def __init__(self, bucket_bytes: int) -> None:
         self._bucket_bytes = bucket_bytes
         self._helper: _Helper | None = None
         self._size = 0
 
-    @property
-    def buffers(self) -> list[Bytes]:
-        assert self._helper is not None
-        return self._helper.buffers
-
-    def connect(self, receivers: Receivers) -> None:
+    def connect(self, receivers: Receivers, heads: Sequence[weights_pb2.Receiver], backend: str, device: int) -> None:
         """Keeps the group if its members are exactly these replicas, else forms a new one."""
-        if self._helper is None or not self._helper.process.alive:
+        if not heads:
+            raise BatonError("stage: no replica is left to broadcast to", Code.TRANSFER_FAILED)
+        kind = (backend, device, self._bucket_bytes)
+        if self._helper is None or not self._helper.process.alive or self._helper.kind != kind:
             self.close()
-            device = torch.cuda.current_device() if self._backend == "nccl" else 0
-            self._helper = _Helper(self._backend, self._bucket_bytes, device)
-        helper, members = self._helper, receivers.live
-        if helper.group and self._size == len(members) and all(each.group == helper.group for each in members):
+            self._helper = _Helper(*kind)
+        helper = self._helper
+        if self._size == 1 + len(heads) and all(helper.group in head.groups for head in heads):
             return
         with _helper_failures("stage: the publisher's helper", self.close):
-            hosts = [addresses.local_host_toward(member.address) for member in members]
+            hosts = [addresses.local_host_toward(head.address) for head in heads]
             store = helper.open_store(min(hosts, key=lambda host: ipaddress.ip_address(host).is_loopback))
-        group, self._size = uuid.uuid4().hex, len(members)
+        group, self._size = uuid.uuid4().hex, 1 + len(heads)
 
-        def invitation(receiver: weights_pb2.Receiver) -> weights_pb2.JoinRequest:
+        def invitation(rank: int) -> weights_pb2.JoinRequest:
             return weights_pb2.JoinRequest(
                 version=receivers.version,
                 group=group,
-                backend=self._backend,
+                backend=backend,
                 address=store,
-                rank=1 + members.index(receiver),
-                world_size=1 + self._size,
+                rank=rank,
+                world_size=self._size,
                 bucket_bytes=self._bucket_bytes,
+                sender=ranks.own(),
             )
 
         receivers.call_together(
             "Join",
-            invitation,
+            [(head, invitation(rank)) for rank, head in enumerate(heads, 1)],
             timeouts().rendezvous,
-            own_part=lambda: helper.join(group, store, 0, 1 + self._size),
+            own_part=lambda: helper.join(group, store, 0, self._size),
             interrupt=helper.process.kill,
         )
 
-    def send(self, receivers: Receivers, bucket: weights_pb2.Bucket, buffer: int) -> None:
+    def send(
+        self,
+        receivers: Receivers,
+        heads: Sequence[weights_pb2.Receiver],
+        bucket: weights_pb2.Bucket,
+        slot: SharedBuffer,
+        runs: list[Run],
+    ) -> None:
         helper = self._helper
         assert helper is not None
         bucket.group = helper.group
         receivers.call_together(
             "Put",
-            lambda _: bucket,
+            [(head, bucket) for head in heads],
             timeouts().transfer,
-            own_part=lambda: helper.broadcast(buffer, bucket.size),
+            own_part=lambda: helper.broadcast(slot, runs, bucket.size),
             interrupt=helper.process.kill,
         )
 
@@ -114,44 +112,45 @@ class CollectiveSender:
 
 
 class CollectiveReceiver:
-    """A replica's end. A step that fails or is cancelled kills the helper, and so leaves the group."""
+    """A replica's end of each sender's group. A step that fails or is cancelled kills that helper."""
 
     def __init__(self) -> None:
-        self._helper: _Helper | None = None
-        self._turn = 0
-        self._one_at_a_time = asyncio.Lock()
+        self._helpers: dict[int, _Helper] = {}  # By sender.
+        self._one_at_a_time: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
-    def group(self) -> str:
-        return self._helper.group if self._helper and self._helper.process.alive else ""
+    def groups(self) -> dict[str, int]:
+        """Each with its sender."""
+        return {each.group: sender for sender, each in self._helpers.items() if each.group and each.process.alive}
 
     async def join(self, request: weights_pb2.JoinRequest) -> None:
-        async with self._one_at_a_time:
-            kind = (request.backend, request.bucket_bytes)
-            if self._helper is None or not self._helper.process.alive or self._helper.kind != kind:
-                self.close()
-                self._helper = _Helper(*kind, device=0)
-            helper = self._helper
-            await self._run(lambda: helper.join(request.group, request.address, request.rank, request.world_size))
+        async with self._one_at_a_time[sender := request.sender]:
+            kind, helper = (request.backend, 0, request.bucket_bytes), self._helpers.get(sender)
+            if helper is None or not helper.process.alive or helper.kind != kind:
+                self._dismiss(sender)
+                helper = self._helpers[sender] = _Helper(*kind)
+            place = (request.group, request.address, request.rank, request.world_size)
+            await self._run(sender, lambda: helper.join(*place))
 
-    async def receive(self, bucket: weights_pb2.Bucket) -> Bytes:
-        """The bucket's bytes. They stay valid until the call after next."""
-        async with self._one_at_a_time:
-            helper = self._helper
-            if helper is None or bucket.group != self.group:
+    async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[Run]) -> None:
+        """If it fails, the helper may go on writing to the slot for a while."""
+        async with self._one_at_a_time[self.groups.get(bucket.group, -1)]:
+            if (sender := self.groups.get(bucket.group)) is None:
                 raise BatonError("it is not in the publisher's group", Code.TRANSFER_FAILED)
-            self._turn = turn = 1 - self._turn
-            await self._run(lambda: helper.broadcast(turn, bucket.size))
-            return helper.buffers[turn][: bucket.size]
+            helper = self._helpers[sender]
+            await self._run(sender, lambda: helper.broadcast(slot, runs, bucket.size))
 
     def close(self) -> None:
-        if self._helper is not None:
-            # One that is stuck in a driver is slow to die, and generation must not wait for that.
-            threading.Thread(target=self._helper.process.kill, daemon=True).start()
-            self._helper = None
+        for sender in list(self._helpers):
+            self._dismiss(sender)
 
-    async def _run(self, step: Callable[[], None]) -> None:
-        with _helper_failures("its helper", self.close):
+    def _dismiss(self, sender: int) -> None:
+        if helper := self._helpers.pop(sender, None):
+            # One that is stuck in a driver is slow to die, and generation must not wait for that.
+            threading.Thread(target=helper.process.kill, daemon=True).start()
+
+    async def _run(self, sender: int, step: Callable[[], None]) -> None:
+        with _helper_failures("its helper", lambda: self._dismiss(sender)):
             await tasks.in_daemon_thread(step)
 
 

@@ -8,14 +8,15 @@ import torch.distributed as dist
 
 from baton.rendezvous import dial_store, host_store
 from baton.timeouts import timeouts
-from baton.weights.buffers import map_bytes, page_lock
+from baton.weights.buffers import Mappings
+from baton.weights.packing import Run
 
 
 class Member:
     def __init__(self) -> None:
         self._store: dist.TCPStore | None = None
-        self._host: list[torch.Tensor] = []
-        self._on_gpu: torch.Tensor | None = None
+        self._slots = Mappings(lock_pages=False)
+        self._buffer = torch.empty(0, dtype=torch.uint8)
         # Loopback is what an engine or a private Ray set for itself, not a user's choice for us.
         self._interface_is_chosen = os.environ.get("GLOO_SOCKET_IFNAME", "lo") not in ("lo", "lo0")
         self._timeout = timedelta(seconds=max(timeouts().rendezvous, timeouts().transfer))
@@ -26,10 +27,13 @@ class Member:
         return self._store.port
 
     def join(
-        self, backend: str, device: int, fds: list[int], store: str, rank: int, size: int, interface: str | None
+        self, backend: str, device: int, bucket_bytes: int, store: str, rank: int, size: int, interface: str | None
     ) -> None:
-        if not self._host:
-            self._map_buffers(backend, device, fds)
+        if not len(self._buffer):
+            if backend == "nccl":
+                torch.cuda.set_device(device)
+            self._buffer = torch.empty(bucket_bytes, dtype=torch.uint8, device="cuda" if backend == "nccl" else "cpu")
+            self._slots = Mappings(lock_pages=self._buffer.is_cuda)
         if interface and not self._interface_is_chosen:
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         if rank != 0:
@@ -42,37 +46,29 @@ class Member:
             world_size=size,
             timeout=self._timeout,
             # Makes NCCL connect now, under the rendezvous deadline, not at the first bucket.
-            device_id=None if self._on_gpu is None else self._on_gpu.device,
+            device_id=self._buffer.device if self._buffer.is_cuda else None,
         )
 
-    def broadcast(self, buffer: int, size: int) -> None:
-        if size == 0:
-            return
-        host = self._host[buffer][:size]
-        if self._on_gpu is None:
-            dist.broadcast(host, src=0)
-            return
-        on_gpu = self._on_gpu[:size]
+    def broadcast(self, slot_fd: int, runs: list[Run], size: int) -> None:
+        """Rank 0 sends these runs of its slot, and the others receive them into theirs."""
+        slot, wire = torch.from_numpy(self._slots.of(slot_fd)), self._buffer[:size]
+        pairs = [(slot[start : start + length], wire[at : at + length]) for start, at, length in runs]
+        if wire.is_cpu and [run.length for run in runs] == [size]:
+            wire, pairs = pairs[0][0], []
         if dist.get_rank() == 0:
-            on_gpu.copy_(host)
-        dist.broadcast(on_gpu, src=0)
+            for in_slot, on_wire in pairs:
+                on_wire.copy_(in_slot, non_blocking=True)
+        dist.broadcast(wire, src=0)
         if dist.get_rank() != 0:
-            host.copy_(on_gpu)
-        torch.cuda.synchronize()
-
-    def _map_buffers(self, backend: str, device: int, fds: list[int]) -> None:
-        arrays = [map_bytes(fd) for fd in fds]
-        self._host = [torch.from_numpy(array) for array in arrays]
-        if backend == "nccl":
-            torch.cuda.set_device(device)
-            self._on_gpu = torch.empty_like(self._host[0], device="cuda")
-            for array in arrays:
-                page_lock(array)
+            for in_slot, on_wire in pairs:
+                in_slot.copy_(on_wire, non_blocking=True)
+        if wire.is_cuda:
+            torch.cuda.synchronize()
 
     def _leave(self) -> None:
         if not dist.is_initialized():
             return
-        if self._on_gpu is None:
+        if self._buffer.is_cpu:
             dist.destroy_process_group()
         else:  # An orderly NCCL shutdown waits for peers that may be dead.
             dist.distributed_c10d._abort_process_group()

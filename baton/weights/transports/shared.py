@@ -5,6 +5,7 @@ lock on those that it still needs. So a process that dies leaks nothing, and one
 """
 
 import contextlib
+import errno
 import hmac
 import os
 import re
@@ -12,6 +13,7 @@ import secrets
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -43,34 +45,38 @@ def obstacle(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None
 
 
 class Slots:
-    """A publisher's two slots."""
+    """A publisher's slots. It needs a second one only while somebody holds the first."""
 
     def __init__(self) -> None:
         self._slots: list[SharedBuffer] = []  # The latest last.
 
-    @contextlib.contextmanager
-    def writing(self, size: int) -> Iterator[SharedBuffer]:
-        """A slot that no replica needs. If a replica lags and both are held, the older is left to that replica."""
-        fitting = [each for each in self._slots if len(each.array) == max(size, 1)]
-        slot = next((each for each in fitting if each.try_lock(writing=True)), None) or SharedBuffer.create(size)
-        self._slots = [*(each for each in fitting if each is not slot), slot][-2:]
-        try:
-            yield slot
-        finally:
-            slot.unlock()
+    def take(self, size: int, keep_latest: bool = False) -> SharedBuffer:
+        """A slot that no replica needs, locked for writing. If both are held, the older is left to its holder."""
+        free = self._slots[:-1] if keep_latest else self._slots
+        for each in free:
+            each.unlock()
+        fitting = (each for each in reversed(free) if len(each.array) == max(size, 1))
+        if (slot := next((each for each in fitting if each.try_lock(writing=True)), None)) is None:
+            (slot := SharedBuffer.create(size)).try_lock(writing=True)
+        self._slots = [*(each for each in self._slots if each is not slot), slot][-2:]
+        return slot
 
 
 @contextlib.contextmanager
-def offering(slot: SharedBuffer) -> Iterator[str]:
-    """Yields a ticket for which `fetch_slot` gets the slot. Any local user can see the socket, so it has a secret."""
+def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
+    """Yields a ticket for which `fetch_slot` gets the slot. Any local user can see the socket, so it has a secret.
+
+    Whoever fetches it takes locks of its own, or `with_lock` shares ours.
+    """
+    _remove_dead_sockets()
     name, secret = secrets.token_hex(8), secrets.token_hex(16)
 
     def hand_over(connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
             connection.settimeout(timeouts().control)
             if hmac.compare_digest(connection.recv(len(secret)), secret.encode()):
-                with Path(slot.path).open("r+b") as file:  # Opened anew, since a duplicate would share our lock.
-                    socket.send_fds(connection, [b"."], [file.fileno()])
+                with Path(slot.path).open("r+b") as opened_anew:
+                    socket.send_fds(connection, [b"."], [slot.fd if with_lock else opened_anew.fileno()])
 
     def accept() -> None:
         with contextlib.suppress(OSError):
@@ -104,9 +110,20 @@ def fetch_slot(ticket: str) -> int:
             connection.send(parts[2].encode())
             [fd] = socket.recv_fds(connection, 1, 1)[1]
     except (OSError, ValueError) as error:
-        raise BatonError(f"the publisher did not hand over its slot: {error}", Code.TRANSFER_FAILED) from None
+        raise BatonError(f"its owner did not hand over the slot: {error}", Code.TRANSFER_FAILED) from None
     os.set_inheritable(fd, False)
     return fd
+
+
+def _remove_dead_sockets() -> None:
+    """A process that is killed leaves its socket's file behind. A new file may be one that is about to listen."""
+    folder = os.environ.get(_FOLDER_VARIABLE)
+    for path in Path(folder).glob("baton-*.sock") if folder else ():
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+            probe.setblocking(False)
+            is_old = time.time() - path.stat().st_mtime > timeouts().control
+            if is_old and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()
 
 
 def _address(name: str) -> str:

@@ -51,6 +51,21 @@ def _hook_load(module):
     module.Layout.tensors = tensors
 
 
+def _hook_sending(module):
+    """`stage` is after the first bucket, or before the replicas attach a slot that needed none."""
+    _before(module.Sending, "_route", "begin")
+    _before(module.Sending, "_attach", "stage", lambda _, capture, route: not route.heads)
+    original = module.packing.buckets
+
+    def buckets(*arguments):
+        for number, bucket in enumerate(original(*arguments)):
+            if number == 1 and sys.argv[1:2] != ["rollout"]:
+                _reach("stage")
+            yield bucket
+
+    module.packing.buckets = buckets
+
+
 def _hook_floor(module):
     """A failure here is a heartbeat whose answer was lost."""
     original = module.Replica.raise_floor
@@ -76,15 +91,9 @@ def _new_floor(balancer):
 
 
 _HOOKS = {
-    "baton.weights.sending": lambda module: _before(module.Sending, "connect", "begin"),
-    "baton.weights.packing": lambda module: _before(
-        module.Packer,
-        "_pack_tensor",
-        "stage",
-        lambda packer, *_: len(packer._digests) == len(packer._layout.specs) // 2,
-    ),
-    "baton.weights.capture": lambda module: _before(
-        module._Writer, "write", "stage", lambda writer, _: len(writer.written) == len(writer._layout.specs) // 2
+    "baton.weights.sending": _hook_sending,
+    "baton.weights.writer": lambda module: _before(
+        module.ShardWriter, "write", "capture", lambda writer, _: len(writer.written) == len(writer._layout.specs) // 2
     ),
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
     "baton_rollout.replica": _hook_floor,

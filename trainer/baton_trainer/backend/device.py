@@ -1,10 +1,14 @@
 """The device of a rank, and how memory is handled there."""
 
 import ctypes
+import functools
 import platform
+from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
+from baton.timeouts import timeouts
 from baton_trainer.types import Array
 
 # From glibc's malloc.h.
@@ -31,3 +35,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@functools.cache
+def side_group(purpose: str) -> dist.ProcessGroup:
+    """Threads that talk to each other while the ranks train need a group of their own. All ranks ask for it at once."""
+    group: dist.ProcessGroup = dist.new_group(
+        backend="gloo", timeout=timedelta(seconds=timeouts().trainer), group_desc=purpose
+    )
+    return group

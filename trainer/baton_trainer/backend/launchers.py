@@ -29,6 +29,8 @@ class RankGroup(Protocol):
 
     def on_each(self, method: str, shares: Sequence[Any], *args: Any) -> Awaitable[list[Any]]: ...
 
+    def in_background(self, method: str, *args: Any) -> Awaitable[list[Any]]: ...
+
     def kill(self) -> None: ...
 
 
@@ -38,7 +40,8 @@ Launcher = Callable[[str, BackendSpec], RankGroup]  # Starts the ranks of a role
 def on_ray(pools: Mapping[str, ResourcePool], coordinator: str, env: Mapping[str, str]) -> Launcher:
     def launch(role: str, spec: BackendSpec) -> RankGroup:
         pool = pools.get(role, pools["policy"])  # A run that claims the trainer may bring new roles.
-        return WorkerGroup(pool, f"{__name__}:worker_with_own_process", role, spec, coordinator, name=role, env=env)
+        worker = f"{__name__}:worker_with_own_process"
+        return WorkerGroup(pool, worker, role, spec, coordinator, name=role, env=env, background=True)
 
     return launch
 
@@ -79,12 +82,15 @@ class _InProcess:
     def on_each(self, method: str, shares: Sequence[Any], *args: Any) -> Awaitable[list[Any]]:
         return self.on_all(method, *shares, *args)
 
+    def in_background(self, method: str, *args: Any) -> Awaitable[list[Any]]:
+        return self._submit(lambda: [getattr(self._worker, method)(*args)], tasks.in_daemon_thread)
+
     def kill(self) -> None:
         worker, self._worker = self._worker, None
         if worker is not None:
             self._thread.submit(worker.close)
 
-    def _submit(self, work: Callable[[], Any]) -> Awaitable[Any]:
+    def _submit(self, work: Callable[[], Any], start: Callable[[Any], object] = _thread.submit) -> Awaitable[Any]:
         result = tasks.Pending[Any]()
 
         def run() -> None:
@@ -95,5 +101,5 @@ class _InProcess:
                 failure.__cause__ = error
                 result.set_exception(failure)
 
-        self._thread.submit(run)
+        start(run)
         return result

@@ -46,7 +46,9 @@ class RankBackend:
         self._one_at_a_time = asyncio.Lock()
         self._tokens: Counter[str] = Counter()  # By role, those in the gradient so far.
         self._last_checkpoint: Path | None = None
-        self._last_update: UpdateReport | None = None
+        self._last_version: int | None = None
+        self._captured_steps: int | None = None  # The label of the weights that the ranks captured last.
+        self._one_update_at_a_time = asyncio.Lock()
         self._one_save_at_a_time = asyncio.Lock()
         # A restart that happened outside any call. The next call raises it.
         self._unreported: BatonError | None = None
@@ -66,7 +68,7 @@ class RankBackend:
             for role in spec.roles
         }
         await tasks.all_of(each.start() for each in self._roles.values())
-        self.optimizer_steps, self._last_update = 0, None
+        self.optimizer_steps, self._last_version = 0, None
         self._tokens.clear()
 
     async def start_afresh(self, spec: BackendSpec) -> None:
@@ -124,21 +126,28 @@ class RankBackend:
 
         return await self._run(work)
 
-    async def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
-        return await self._run(lambda: self._publish(global_steps, interrupt))
+    async def update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport:
+        """Returns after the commit, and no other call runs until then."""
+        async with self._one_update_at_a_time:
+            return await self._run(lambda: self._update_weights(global_steps, interrupt))
+
+    async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
+        captured = asyncio.Event()
+        committed = tasks.detached(self._publish(global_steps, interrupt, again, captured))
+        await tasks.race(captured.wait(), asyncio.shield(committed))
+        return committed
 
     async def republish(self, lost_version: int) -> None:
-        """Publishes again if no replica holds our last version any more."""
-
-        async def work() -> None:
-            if (last := self._last_update) is not None and last.version <= lost_version:
-                log.warning("no replica holds version %d any more; publishing again", lost_version)
-                await self._publish(last.global_steps, "abort")
-
-        try:
-            await self._run_unasked(work)
-        except BatonError as error:
-            log.warning("could not publish again: %s", error)
+        """Sends the last capture again if no replica holds our last version any more."""
+        async with self._one_update_at_a_time:
+            try:
+                if self._last_version is not None and self._last_version <= lost_version:
+                    policy = self._roles["policy"]
+                    if (await self._run_unasked(lambda: policy.on_all("capture", True)))[0]:
+                        log.warning("no replica holds version %d any more; publishing again", lost_version)
+                        await self._send(policy, "abort")
+            except BatonError as error:
+                log.warning("could not publish again: %s", error)
 
     async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:
         copied = asyncio.Event()
@@ -158,12 +167,41 @@ class RankBackend:
     async def count_optimizer_steps(self) -> int:
         return self.optimizer_steps
 
-    async def _publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
-        outcome: UpdateReport | BatonError = (await self._roles["policy"].on_all("publish", global_steps, interrupt))[0]
-        if isinstance(outcome, BatonError):
-            raise outcome
-        self._last_update = outcome
-        return outcome
+    async def _update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport:
+        self._captured_steps = global_steps
+        return self._noted(await self._roles["policy"].on_all("update_weights", global_steps, interrupt))
+
+    async def _publish(
+        self, global_steps: int | None, interrupt: str, again: bool, captured: asyncio.Event
+    ) -> UpdateReport:
+        async def capture() -> RoleRanks | UpdateReport:
+            if not _of_first(await self._roles["policy"].on_all("capture", again)):
+                return await self._update_weights(global_steps, interrupt)
+            self._captured_steps = global_steps
+            return self._roles["policy"]
+
+        async with self._one_update_at_a_time:
+            if isinstance(outcome := await self._run(capture), UpdateReport):
+                return outcome
+            captured.set()
+            return await self._send(outcome, interrupt)
+
+    async def _send(self, policy: RoleRanks, interrupt: str) -> UpdateReport:
+        """The ranks send their capture on threads of their own, while other calls run."""
+        sent = asyncio.ensure_future(policy.group.in_background("send", self._captured_steps, interrupt))
+
+        async def outcome() -> UpdateReport:
+            if policy is not self._roles["policy"]:
+                raise BatonError("the trainer restarted before its update was committed", Code.TRAINER_RESTARTED)
+            return self._noted(sent.result())
+
+        await asyncio.wait([sent])
+        return await (self._run_unasked(outcome) if sent.exception() else outcome())
+
+    def _noted(self, outcomes: list[Any]) -> UpdateReport:
+        report: UpdateReport = _of_first(outcomes)
+        self._last_version = report.version
+        return report
 
     async def _save(self, folder: Path, notes: Mapping[str, Any], copied: asyncio.Event) -> None:
         """The ranks write on threads of their own. The checkpoint gets its name when all of them are done."""
@@ -232,6 +270,12 @@ class RankBackend:
             await self._load(checkpoint)
         message = f"{failure}; the trainer started again from {checkpoint or self.spec.model}"
         return BatonError(message, Code.TRAINER_RESTARTED if failure.died else Code.INTERNAL)
+
+
+def _of_first(outcomes: list[Any]) -> Any:
+    if isinstance(outcomes[0], BatonError):
+        raise outcomes[0]
+    return outcomes[0]
 
 
 def _check_written(folder: Path, outcomes: list[Any]) -> None:

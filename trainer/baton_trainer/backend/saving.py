@@ -1,17 +1,14 @@
 """Weights on disk: a model for `from_pretrained`, and training state that any number of ranks can read."""
 
 import contextlib
-import functools
 import json
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import save_file
@@ -20,9 +17,9 @@ from transformers.dynamic_module_utils import custom_object_save
 from baton import models
 from baton.errors import one_line
 from baton.prompts import PromptEncoder
-from baton.timeouts import timeouts
 from baton.types import ModelSource
 from baton.weights.saved_names import SavedNames
+from baton_trainer.backend.device import side_group
 
 _SHARD_BYTES = 4 << 30
 
@@ -73,7 +70,7 @@ def save_model(
 
 def start_saving_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder: Path) -> Future[Any]:
     """Copies this rank's state to host memory, and returns while a thread writes the copy."""
-    written = dcp.async_save(_state(parameters, optimizer), checkpoint_id=folder, process_group=_saving_group())
+    written = dcp.async_save(_state(parameters, optimizer), checkpoint_id=folder, process_group=side_group("saving"))
     assert isinstance(written, Future)
     return written
 
@@ -123,9 +120,3 @@ def _load(state: dict[str, Any], folder: Path) -> None:
 
 def _first_cause(error: Any) -> str:
     return str(next(iter(error.failures.values()))[0])
-
-
-@functools.cache
-def _saving_group() -> Any:
-    """The writing threads talk to each other while the ranks train, so they need a group of their own."""
-    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeouts().trainer))

@@ -3,32 +3,34 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from baton import models
+from baton.access import Keys
 from baton.errors import BatonError
 from baton.prompts import PromptEncoder
 from baton.types import UpdateReport
-from baton.weights.publisher import WeightPublisher
+from baton.weights.publishing import Publishing
 from baton.weights.sources import TensorReader
 from baton_trainer.algorithms import objectives
 from baton_trainer.algorithms.losses import policy_loss
 from baton_trainer.backend import saving
-from baton_trainer.backend.device import own_device
+from baton_trainer.backend.device import own_device, side_group
 from baton_trainer.backend.loading import load_sharded
 from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch
 from baton_trainer.backend.probe import Probe
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, TokenBatch
 
+T = TypeVar("T")
 Share = Sequence[TokenBatch]  # A rank's micro-batches.
 
 
@@ -68,7 +70,8 @@ class RankWorker:
                 groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
             )
         update = spec.update
-        self._publisher = WeightPublisher(coordinator, update.transport, update.bucket_megabytes, update.delta)
+        keys = Keys.of_caller(None)
+        self._publishing = Publishing(coordinator, update.transport, update.bucket_megabytes, update.delta, keys)
         self._saving: Future[Any] | None = None
 
     def capabilities(self, images: bool) -> Capabilities:
@@ -129,12 +132,20 @@ class RankWorker:
         self._optimizer.zero_grad()
         return norm
 
-    def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
+    def update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
         """A failed update is returned, not raised: it leaves the ranks in step."""
-        try:
-            return self._publisher.update_weights(self.model.model, global_steps, interrupt)
-        except BatonError as error:
-            return error
+        return _or_error(lambda: self._publishing.update(self.model.model, global_steps, interrupt))
+
+    def capture(self, again: bool) -> bool | BatonError:
+        """Whether there is now a capture for `send`. There is none before an update has met the fleet."""
+        self._sending_group = side_group("sending")
+        if self._publishing.knows_fleet and not again:
+            return _or_error(lambda: self._publishing.capture(self.model.model)) or True
+        return self._publishing.knows_fleet
+
+    def send(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
+        """It may run on another thread, beside any call but the two above."""
+        return _or_error(lambda: self._publishing.send(self._sending_group, global_steps, interrupt))
 
     def save_model(self, folder: Path) -> OSError | None:
         tensors = TensorReader().read(self.model.model, self._dtype)
@@ -160,7 +171,7 @@ class RankWorker:
         return saving.load_state(self._trained, self._optimizer, folder)
 
     def close(self) -> None:
-        self._publisher.close()
+        self._publishing.close()
 
     @contextlib.contextmanager
     def _without_adapter(self) -> Iterator[None]:
@@ -173,3 +184,10 @@ class RankWorker:
         finally:
             for layer in layers:
                 layer.set_scale("default", 1.0)
+
+
+def _or_error(work: Callable[[], T]) -> T | BatonError:
+    try:
+        return work()
+    except BatonError as error:
+        return error

@@ -69,8 +69,14 @@ class Buffer:
     def advance(self, version: int, step: int) -> None:
         """The fleet now serves `step` as `version`, which makes room for more groups."""
         self.versions.record(version, step)
-        self._published = self._taken = step
+        self._published, self._taken = step, max(self._taken, step)
         self._fill()
+        self._changed.notify()
+
+    def fail(self, error: BaseException) -> None:
+        """Makes `take` raise this."""
+        self._failure = self._failure or error
+        self._changed.notify()
 
     async def take(self) -> StepGroups:
         """The next step's groups. Fewer, or none, only when the data has run out."""
@@ -86,8 +92,11 @@ class Buffer:
                 len(self._ready[name]) >= count and self._can_leave(name, count) for name, count in quota.items()
             )
 
-        # Each sample has a deadline of its own, and `patience` bounds the drops.
-        await self._changed.until(lambda: self._failure or is_whole() or not self._playing, None)
+        def is_exhausted() -> bool:
+            return not self._playing and self._published == self._taken  # Otherwise a commit is about to make room.
+
+        # Each sample and each update has a deadline of its own, and `patience` bounds the drops.
+        await self._changed.until(lambda: self._failure or is_whole() or is_exhausted(), None)
         if self._failure:
             raise self._failure
         counts = {name: min(count, len(self._ready[name])) for name, count in quota.items()}

@@ -1,5 +1,6 @@
 """A run's source of scored groups: its datasets, their environments, and the buffer between them and the trainer."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -36,10 +37,19 @@ class Rollouts:
         same_data = self._mixture.restore(notes["cursor"])
         return [] if same_data else ["the data's size or order changed, so this epoch starts again"]
 
-    def advance(self, version: int, step: int) -> None:
-        """The fleet now serves `step` as `version`. Nothing is generated before the first call."""
+    def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
+        """`step` is trained. Its weights count against `max_staleness` only once `committed` gives their version.
+
+        Nothing is generated before the first commit.
+        """
+
+        def note(_: object) -> None:
+            if not committed.cancelled():
+                error = committed.exception()
+                self._buffer.fail(error) if error else self._buffer.advance(committed.result(), step)
+
         self._step = step
-        self._buffer.advance(version, step)
+        note(committed) if committed.done() else committed.add_done_callback(note)
 
     async def batches(self) -> AsyncIterator[StepGroups]:
         """Each step's groups, until the run's steps or its data end. No token is older than `max_staleness`."""

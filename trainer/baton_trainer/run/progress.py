@@ -5,12 +5,11 @@ The state of a run is that of its last checkpoint. A new process and a restarted
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from baton import BatonError, UpdateReport
 from baton.errors import Code
-from baton.timeouts import timeouts
 from baton_trainer.backend.checkpoint import replacing
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.templates import keep_chat_template
@@ -18,23 +17,22 @@ from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
 from baton_trainer.run.display import Display
 from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import Tracker
+from baton_trainer.run.updates import Clock, FleetUpdates
 from baton_trainer.types import Backend, Metrics, Prompts, Stateful, StepRecord, Validation
-
-Clock = Callable[[], float]
 
 
 class Run:
     def __init__(self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock) -> None:
         self.display = Display()
-        self.step = self.saved_step = self.version = 0
+        self.step = self.saved_step = 0
         self._config, self._backend, self._track, self._clock = config, backend, track, clock
         self._records = Records(config.run_dir)
         self._checkpoints = RunCheckpoints(config.run_dir)
         self._parts: Sequence[Stateful] = ()
         self._validated: set[int] = set()
         self._optimizer_steps = self._skipped_steps = 0
-        self._is_published = self._is_in_a_step = self._is_stopping = False
-        self._report: UpdateReport | None = None
+        self._is_in_a_step = False
+        self._updates = FleetUpdates(backend, config.update.interrupt, self.display.say, clock)
         self._saved_at = self._waiting_since = self._learning_since = clock()
         self._uninterrupted: asyncio.Future[Any] | None = None
         self._writing: asyncio.Future[None] | None = None  # A checkpoint that is being written behind training.
@@ -57,44 +55,37 @@ class Run:
         self.display.doing("training")
         await self._shielded(work)
 
-    @contextlib.contextmanager
-    def finishing_step(self, metrics: Metrics, record: StepRecord) -> Iterator[None]:
-        """Wraps the publishing of a trained step. Its row of metrics is written afterwards, even if that fails."""
-        self.step, self._is_in_a_step, self._report, learned_at = self.step + 1, False, None, self._clock()
+    async def publish_first(self) -> "asyncio.Future[int]":
+        """Gives the fleet the weights that the run starts from, and waits for the commit."""
+        committed = await self._updates.start(self.step, has_changed=True)
+        await self._updates.committed()
+        return committed
+
+    async def publish_step(self, metrics: Metrics, record: StepRecord) -> "asyncio.Future[int]":
+        """Returns once a trained step's weights are captured. Its row is written when the update ends, however."""
+        self.step, self._is_in_a_step, learned_at = self.step + 1, False, self._clock()
+        step, waiting_since, released_at = self.step, self._waiting_since, None
         self._optimizer_steps += int(metrics["optimizer/steps"])
         self._skipped_steps += int(metrics["optimizer/skipped"])
-        self._is_published = self._is_published and not metrics["optimizer/steps"]
-        self._record_prompts(self.step, record.prompts)
+        self._record_prompts(step, record.prompts)
         if record.samples:
-            self._records.append("samples", {"step": self.step, "samples": record.samples})
-        try:
-            yield
-        finally:
-            now = self._clock()
-            metrics = metrics | record.metrics | _of_update(self._report)
-            metrics |= {
-                "time/step": now - self._waiting_since,
-                "time/trainer_wait": self._learning_since - self._waiting_since,
-                "time/train": learned_at - self._learning_since,
-                "time/update": now - learned_at,
-                "time/publish": now - learned_at,
-            }
-            self._records.append("metrics", {"step": self.step, "version": self.version, **metrics})
-        self._track(self.step, metrics)
-        self.display.step(self.step, metrics)
+            self._records.append("samples", {"step": step, "samples": record.samples})
+        metrics = metrics | record.metrics
+        metrics["time/trainer_wait"] = self._learning_since - waiting_since
+        metrics["time/train"] = learned_at - self._learning_since
 
-    async def update_fleet(self, publish: Callable[[], Awaitable[UpdateReport]]) -> None:
-        """Unless the fleet has these weights already. It outlasts a restart of the coordinator or of every replica."""
-        deadline = self._clock() + timeouts().startup
-        while not self._is_published:
-            try:
-                self._report = await publish()
-                self.version, self._is_published = self._report.version, True
-            except BatonError as error:
-                if not error.retryable or self._is_stopping or self._clock() > deadline:
-                    raise
-                self.display.say(f"the update failed, and will be tried again: {error}")
-                await asyncio.sleep(timeouts().settle)
+        def write_row(report: UpdateReport | None) -> None:
+            now = self._clock()
+            held = (released_at or now) - learned_at
+            times = {"time/step": learned_at + held - waiting_since, "time/update": held, "time/publish": held}
+            row = metrics | _of_update(report) | times | {"time/commit": now - learned_at}
+            self._records.append("metrics", {"step": step, "version": self._updates.version, **row})
+            self._track(step, row)
+            self.display.step(step, row)
+
+        committed = await self._updates.start(step, bool(metrics["optimizer/steps"]), write_row)
+        released_at = self._clock()
+        return committed
 
     async def between_steps(self, validate: Callable[[int], Awaitable[Validation]]) -> None:
         """Validates and saves, where either is due."""
@@ -104,11 +95,13 @@ class Run:
         if (self.step and _due(self.step, rules.every)) or (not self.step and rules.before):
             await self._validate(validate)
         if _due(self.step, saves.every) or (saves.minutes and self._clock() - self._saved_at >= 60 * saves.minutes):
+            await self._updates.committed()  # The step's row must be written before a checkpoint holds the step.
             await self._shielded(self._start_saving())
         self.display.doing("generating")
         self._waiting_since = self._clock()
 
     async def finish(self, validate: Callable[[int], Awaitable[Validation]], dropped: Prompts) -> None:
+        await self._updates.committed()
         self._record_prompts(self.step + 1, dropped)  # They belong to the step that would have come next.
         if self._skipped_steps and not self._optimizer_steps:
             raise BatonError(
@@ -147,7 +140,8 @@ class Run:
         if self.step in self._validated or not any(each.data.validation for each in self._config.sources.values()):
             return
         self.display.doing("validating")
-        result = await validate(self.version)
+        await self._updates.committed()
+        result = await validate(self._updates.version)
         self._validated.add(self.step)
         row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
         self._records.append("validation", row)
@@ -180,10 +174,11 @@ class Run:
 
     async def _save_before_leaving(self, cause: BaseException) -> None:
         """An interrupt, a broken reward or a dead fleet need not cost the steps since the last checkpoint."""
-        self._is_stopping = True
+        self._updates.is_stopping = True
         if isinstance(cause, asyncio.CancelledError):
             self.display.say("stopping: saving a checkpoint first (interrupt again to skip it)")
         await asyncio.gather(*filter(None, [self._uninterrupted]), return_exceptions=True)
+        await self._updates.stop()
         await asyncio.gather(self._finish_saving(), return_exceptions=True)
         # There is nothing whole to save after half a step, or after the backend went back to a checkpoint.
         if self._is_in_a_step or (isinstance(cause, BatonError) and cause.code is Code.TRAINER_RESTARTED):

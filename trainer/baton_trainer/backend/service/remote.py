@@ -12,7 +12,7 @@ import grpc
 import numpy as np
 from pydantic import TypeAdapter
 
-from baton import TrainerClient, UpdateReport, tasks
+from baton import TrainerClient, UpdateReport, tasks, wire
 from baton.clients.trainer import Fields, TrainerConnection
 from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
@@ -64,19 +64,21 @@ class RemoteBackend:
     async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
         return await self._client.optim_step(learning_rate, role=role)
 
-    async def publish(self, global_steps: int | None, interrupt: str) -> UpdateReport:
-        return await self._client.update_weights(global_steps, interrupt)
+    async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
+        request = trainer_pb2.UpdateWeightsRequest(global_steps=global_steps, interrupt=interrupt, again=again)
+        call = self._trainer.stub.StartUpdate(request, timeout=2 * timeouts().trainer)
+
+        async def report() -> UpdateReport:
+            return wire.decode_report(await self._next_message(call))
+
+        await self._next_message(call)
+        return tasks.detached(report())
 
     async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:
         request = trainer_pb2.SaveCheckpointRequest(path=os.fspath(folder), notes=json.dumps(notes))
         call = self._trainer.stub.StartCheckpoint(request, timeout=2 * timeouts().trainer)
-
-        async def next_message() -> None:
-            async with self._trainer.connected():
-                await call.read()
-
-        await next_message()
-        return tasks.detached(next_message())
+        await self._next_message(call)
+        return tasks.detached(self._next_message(call))
 
     async def load(self, folder: os.PathLike[str]) -> None:
         await self._client.load_checkpoint(folder)
@@ -86,6 +88,10 @@ class RemoteBackend:
 
     async def count_optimizer_steps(self) -> int:
         return int((await self._client.describe())["optimizer_steps"])
+
+    async def _next_message(self, call: Any) -> Any:
+        async with self._trainer.connected():
+            return await call.read()
 
 
 def _samples(batch: TokenBatch) -> Iterator[Fields]:

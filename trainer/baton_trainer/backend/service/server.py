@@ -85,8 +85,15 @@ class TrainerService:
     @rpc.unary
     async def UpdateWeights(self, request: trainer_pb2.UpdateWeightsRequest) -> common_pb2.UpdateReport:
         interrupt = Interrupt.parse(request.interrupt)
-        report = await self._in_turn(lambda: self._backend.publish(wire.label_of(request), interrupt.value))
+        report = await self._in_turn(lambda: self._backend.update_weights(wire.label_of(request), interrupt.value))
         return common_pb2.UpdateReport(**dataclasses.asdict(report))
+
+    async def StartUpdate(self, request: trainer_pb2.UpdateWeightsRequest, context: rpc.Context) -> None:
+        async with rpc.answering(context):
+            arguments = (wire.label_of(request), Interrupt.parse(request.interrupt).value, request.again)
+            committed = await self._in_turn(lambda: self._backend.publish(*arguments))
+            await context.write(common_pb2.UpdateReport())
+            await context.write(common_pb2.UpdateReport(**dataclasses.asdict(await asyncio.shield(committed))))
 
     @rpc.unary
     async def SaveModel(self, request: trainer_pb2.Folder) -> common_pb2.Empty:

@@ -2,13 +2,17 @@
 
 import contextlib
 import copy
+import functools
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from baton.types import ModelSource
 
@@ -158,3 +162,17 @@ def gpu_uuids(count: int) -> list[str]:
     """Those of the first `count` visible GPUs."""
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [str(torch.cuda.get_device_properties(index).uuid) for index in range(min(count, visible))]
+
+
+def safetensors_files(source: ModelSource, download: bool = True) -> dict[str, str]:
+    """The file of each saved tensor. It is empty for a model that has no safetensors."""
+    find = functools.partial(cached_file, source.name, revision=source.revision, local_files_only=not download)
+    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": download}
+    with reading(source, "weights"):
+        if single := find(SAFE_WEIGHTS_NAME, **optional):
+            with safe_open(single, "pt") as file:
+                return dict.fromkeys(file.keys(), single)
+        index = find(SAFE_WEIGHTS_INDEX_NAME, **optional)
+        names: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
+        paths = {name: find(name, **({} if download else optional)) for name in set(names.values())}
+    return {tensor: path for tensor, name in names.items() if (path := paths[name])}

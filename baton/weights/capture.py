@@ -6,7 +6,6 @@ Each node of the trainer has a slot. Its lowest rank owns it, and all its ranks 
 import contextlib
 import functools
 import os
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -83,17 +82,12 @@ class Capturer:
         # `shared` needs the whole snapshot in one slot, so shards on other nodes are gathered to rank 0.
         writers = [rank for rank, owner in enumerate(owners) if owner == 0 or self._transport != "shared"]
         slot, array = self._open_slot(layout.nbytes, owners, ranks.own() in writers, keep_latest)
-        writer, shards = ShardWriter(layout, array), shards_for(writers)
+        writer = ShardWriter(layout, array)
 
         def write() -> list[Extent]:
-            try:
+            with ranks.reading(shards_for(writers), note_progress) as shards, contextlib.closing(writer):
                 for shard in shards:
-                    note_progress()
                     writer.write(shard)
-            finally:
-                writer.finish()
-                if ranks.count() > 1:  # Reading may gather, so a rank that fails must still read to the end.
-                    deque(shards, maxlen=0)
             return sorted(writer.written.values())
 
         written = [[Extent(*extent) for extent in each] for each in ranks.on_each(write)]

@@ -1,6 +1,7 @@
 """Publishing weights from any PyTorch program."""
 
 import functools
+import logging
 import threading
 from typing import Self
 
@@ -8,9 +9,12 @@ from baton import addresses, wire
 from baton.access import Keys
 from baton.errors import BatonError, Code
 from baton.types import Interrupt, UpdateReport
+from baton.weights.contents import Contents
 from baton.weights.publishing import Publishing
 from baton.weights.routes import TRANSPORTS
 from baton.weights.sources import Weights
+
+log = logging.getLogger(__name__)
 
 
 class WeightPublisher:
@@ -35,8 +39,8 @@ class WeightPublisher:
             raise ValueError(f"transport must be auto, {', '.join(TRANSPORTS)}, not {transport!r}")
         if not 0 < bucket_megabytes <= 16384:
             raise ValueError(f"bucket_megabytes must be above 0 and at most 16384, not {bucket_megabytes}")
-        keys = Keys.of_caller(key)
-        self._start = functools.partial(Publishing, coordinator, transport, bucket_megabytes, delta, keys)
+        keys, contents = Keys.of_caller(key), Contents(base_is_frozen=False, warn=log.warning)
+        self._start = functools.partial(Publishing, coordinator, transport, bucket_megabytes, delta, keys, contents)
         self._publishing: Publishing | None = None
         self._one_at_a_time = threading.Lock()
 
@@ -54,7 +58,8 @@ class WeightPublisher:
     def update_weights(self, model: Weights, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
         """Stages, verifies and commits. Once it returns, no new request sees older weights.
 
-        `model` is a module, or (name, tensor) pairs named as `save_pretrained` names them.
+        `model` is a module, or (name, tensor) pairs named as `save_pretrained` names them. Of a peft module only
+        the LoRA adapter is sent, if every replica can apply it.
         """
         wire.check_label(global_steps)
         Interrupt.parse(interrupt)

@@ -12,9 +12,10 @@ from baton.errors import BatonError, Code
 from baton.types import UpdateReport
 from baton.weights import ranks
 from baton.weights.capture import Capture, Capturer
+from baton.weights.contents import Contents
 from baton.weights.layout import PIECE_BYTES, align
 from baton.weights.sending import Sending
-from baton.weights.sources import TensorReader, Weights, is_one_shot
+from baton.weights.sources import Weights, is_one_shot
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +23,16 @@ _TRIES = 3
 
 
 class Publishing:
-    def __init__(self, coordinator: str, transport: str, bucket_megabytes: float, delta: bool, keys: Keys) -> None:
+    def __init__(
+        self, coordinator: str, transport: str, bucket_megabytes: float, delta: bool, keys: Keys, contents: Contents
+    ) -> None:
         bucket_bytes = align(max(int(bucket_megabytes * 2**20), 1))
         self._sending = Sending(coordinator, transport, bucket_bytes, keys)
         self._capturer = Capturer(transport, min(PIECE_BYTES, bucket_bytes))
-        self._reader = TensorReader()
+        self._contents = contents
         self._delta = delta
         self._latest: Capture | None = None
         self._base: Capture | None = None  # With `delta`, the capture before the latest.
-        self._captured_for = ""  # The digest of the layout that the fleet served at the latest capture.
 
     def close(self) -> None:
         self._latest = self._base = None
@@ -44,11 +46,12 @@ class Publishing:
         def capture_once() -> None:
             nonlocal was_read, is_captured
             if is_captured:
-                self._require_same_fleet()
+                self._announce_latest()
                 return
             if was_read and is_one_shot(model):
                 message = "stage: the update ended while the weights were read; call again with a fresh iterator"
                 raise BatonError(message, Code.SUPERSEDED)
+            self._contents.agree(model, self._sending)
             was_read = True
             self._capture(model, self._sending.note_progress)
             is_captured = True
@@ -65,22 +68,20 @@ class Publishing:
 
     def send(self, group: ranks.Group, global_steps: int | None, interrupt: str) -> UpdateReport:
         """Publishes the latest capture. It uses no other process group than this one, and no GPU."""
-        return self._try_repeatedly(group, self._require_same_fleet, global_steps, interrupt)
+        return self._try_repeatedly(group, self._announce_latest, global_steps, interrupt)
 
     def _capture(self, model: Weights, note_progress: Callable[[], None]) -> None:
-        layout = self._sending.served
         self._base, self._latest = self._latest if self._delta else None, None
-        self._latest = self._capturer.capture(
-            layout,
-            lambda writers: self._reader.read_shards(model, layout.float_dtype, writers),
-            self._base is not None,
-            note_progress,
-        )
-        self._captured_for = layout.digest
+        layout, shards_for = self._contents.layout, self._contents.shards_of(model)
+        self._latest = self._capturer.capture(layout, shards_for, self._base is not None, note_progress)
 
-    def _require_same_fleet(self) -> None:
-        if self._captured_for != self._sending.served.digest:
+    def _announce_latest(self) -> None:
+        """The fleet may have changed since it agreed to what was captured."""
+        if self._contents.served.digest != self._sending.served.digest:
             raise BatonError("the fleet has changed to another architecture or dtype", Code.REFUSED)
+        if self._latest and self._latest.layout.base_checksum:
+            obstacles = self._sending.expect(self._latest.layout)
+            self._sending.leave_out({name: f"it cannot apply the adapter: {why}" for name, why in obstacles.items()})
 
     def _try_repeatedly(
         self, group: ranks.Group, prepare: Callable[[], None], global_steps: int | None, interrupt: str

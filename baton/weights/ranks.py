@@ -1,9 +1,10 @@
 """Agreement between the ranks of a process group, in JSON. Without `torch.distributed` there is a single rank."""
 
+import contextlib
 import json
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from baton.errors import BatonError, Code, one_line
 # aborts a program which has begun to exit. So the latest ones stay ours.
 _latest: deque[Any] = deque(maxlen=8)
 
+T = TypeVar("T")
 Group = dist.ProcessGroup | None  # It has all ranks. None is the default group.
 
 
@@ -59,6 +61,22 @@ def on_each(work: Callable[[], Any], group: Group = None) -> list[Any]:
 def on_leader(work: Callable[[], Any], group: Group = None) -> Any:
     """Rank 0 runs `work`, and every rank gets its result or its error."""
     return on_each(work if is_leader() else lambda: None, group)[0]
+
+
+@contextlib.contextmanager
+def reading(items: Iterator[T], note_progress: Callable[[], None]) -> Iterator[Iterator[T]]:
+    """For items whose reading may gather, so that a rank that fails must still read to the end."""
+
+    def noted() -> Iterator[T]:
+        for item in items:
+            note_progress()
+            yield item
+
+    try:
+        yield noted()
+    finally:
+        if count() > 1:
+            deque(items, maxlen=0)
 
 
 def _gather(tensor: torch.Tensor, group: Group) -> list[torch.Tensor]:

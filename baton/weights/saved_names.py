@@ -74,6 +74,15 @@ class SavedNames:
             if len(experts) > 1 or ".experts.0." in saved:
                 yield _renumbered(saved, first), tensor
 
+    def linear_layers(self) -> dict[str, str]:
+        """The layers that LoRA can adapt. Each saved name has its path in the model."""
+        saved, head = self.renamings(self._skeleton.state_dict()), self._skeleton.get_output_embeddings()
+        return {
+            saved[f"{path}.weight"].removesuffix(".weight"): path
+            for path, module in self._skeleton.named_modules()
+            if isinstance(module, torch.nn.Linear) and module is not head and f"{path}.weight" in saved
+        }
+
     def layout(self, dtype: torch.dtype) -> Layout:
         owners: dict[int, str] = {}
         tensors: Tensors = {}

@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 
 from baton import rpc
 from baton.access import Keys
+from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
 from baton.weights import packing, ranks
@@ -76,6 +77,22 @@ class Sending:
                 self.served = Layout.from_manifest(self._from_leader(weights_pb2.Manifest, describe))
             yield
 
+    def expect(self, layout: Layout) -> dict[str, str]:
+        """Tells the replicas what they will get. Returns, by id, why some cannot apply it, if it is an adapter."""
+        receivers, adapter = self._receivers, layout.to_manifest() if layout.base_checksum else None
+        request = weights_pb2.ExpectRequest(version=receivers.version, adapter=adapter)
+
+        def ask() -> dict[str, str]:
+            answers = receivers.call_each("Expect", [(each, request) for each in receivers.live], timeouts().load)
+            return {name: answer.obstacle for name, answer in answers.items() if answer.obstacle}
+
+        return dict(self._together(lambda: ask() if ranks.is_leader() else None)[0])
+
+    def leave_out(self, causes: dict[str, str]) -> None:
+        self._receivers.dropped.update(causes)
+        if not self._receivers.live:
+            raise BatonError(f"no replica can take the update: {causes.popitem()[1]}", Code.REFUSED)
+
     def stage(self, capture: Capture, base: Capture | None) -> None:
         """Brings the capture to every replica's spare slot, as changes to `base` where that pays."""
         route = self._route(capture)
@@ -119,7 +136,8 @@ class Sending:
 
     def _transfer(self, capture: Capture, base: Capture | None, route: Route) -> None:
         # A broadcast is the same for all, so one head without the base means a whole snapshot for all.
-        if not (base and base.digest and all(each.snapshot_digest == base.digest for each in route.heads)):
+        held = {each.snapshot_digest for each in route.heads}
+        if not (base and base.digest and held == {base.digest} and base.layout.digest == capture.layout.digest):
             base = None
         elif self._asked == "auto":
             base = base if ranks.on_leader(lambda: self._delta_choice.wants_delta, self._group) else None

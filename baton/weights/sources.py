@@ -47,26 +47,40 @@ class TensorReader:
     def __init__(self) -> None:
         self._converter: tuple[Any, Any] | None = None
 
-    def read(self, weights: Weights, dtype: torch.dtype | None = None) -> Iterator[NamedTensor]:
-        """Whole tensors, on every rank. Shards are cast to `dtype`, if given, before they are gathered."""
-        for layer, names, adapters in self._layers_of(weights):
-            yield from _gathered(layer, names, adapters, dtype).items()
+    def read(
+        self, weights: Weights, dtype: torch.dtype | None = None, loss: lora.MergeLoss | None = None
+    ) -> Iterator[NamedTensor]:
+        """Whole tensors, on every rank. Shards are cast to `dtype`, if given, before they are gathered.
 
-    def read_shards(self, weights: Weights, dtype: torch.dtype | None, writers: Collection[int]) -> Iterator[Shard]:
+        LoRA adapters are merged, and `loss` measures what that costs.
+        """
+        for layer, names, adapters in self._layers_of(weights):
+            yield from _gathered(layer, names, adapters, dtype, loss).items()
+
+    def read_shards(
+        self, weights: Weights, dtype: torch.dtype | None, writers: Collection[int], loss: lora.MergeLoss | None = None
+    ) -> Iterator[Shard]:
         """Each element comes once, on one of the ranks in `writers`, of which rank 0 is one.
 
         A tensor is gathered to rank 0 only if a rank that holds a part of it is no writer, or its saved form needs it.
         """
         for layer, names, adapters in self._layers_of(weights):
-            sharded = {name: each for name, each in layer.items() if _can_stay_sharded(each, writers) and not adapters}
-            renamed = names.renamings(layer) if names and sharded else {name: name for name in sharded}
-            for name, tensor in sharded.items():
-                if name in renamed or (names and names.splits_experts(name, tensor.shape)):
-                    del layer[name]
-                    if ranks.own() in _holders(tensor.device_mesh, tensor.placements):
-                        yield from _own_shards(name, tensor, renamed.get(name), names)
-            wholes = _gathered(layer, names, adapters, dtype)
-            yield from (Shard.whole(*each) for each in wholes.items() if ranks.is_leader())
+            yield from _shards(layer, names, adapters, dtype, writers, loss)
+
+    def read_base_shards(self, weights: Weights, dtype: torch.dtype | None) -> Iterator[Shard]:
+        """As `read_shards`, with every rank a writer, and without the adapters."""
+        for layer, names, adapters in self._layers_of(weights):
+            yield from _shards(lora.base_of(layer, adapters), names, {}, dtype, range(ranks.count()), None)
+
+    def read_adapter(self, weights: Weights) -> dict[str, torch.Tensor]:
+        """The snapshot of a module's active LoRA adapter, as sharded as that is. It is empty if there is none."""
+        found: dict[str, torch.Tensor] = {}
+        if isinstance(weights, nn.Module) and any(lora.scales(_unwrap(weights), _plain_name).values()):
+            for layer, names, adapters in self._layers_of(weights):
+                base = lora.base_of(layer, adapters)
+                saved_names = names.renamings(base) if names else {name: name for name in base}
+                found |= lora.adapter_of(layer, adapters, saved_names)
+        return found
 
     def _layers_of(self, weights: Weights) -> Iterator[tuple[dict[str, Any], Any, Any]]:
         """Each comes with the model's `SavedNames` and its adapters' scales, if it has them."""
@@ -107,10 +121,31 @@ def _unwrap(module: nn.Module) -> nn.Module:
             return module
 
 
-def _gathered(layer: dict[str, Any], names: Any, adapters: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
+def _shards(
+    layer: dict[str, Any],
+    names: Any,
+    adapters: Any,
+    dtype: torch.dtype | None,
+    writers: Collection[int],
+    loss: lora.MergeLoss | None,
+) -> Iterator[Shard]:
+    sharded = {name: each for name, each in layer.items() if _can_stay_sharded(each, writers) and not adapters}
+    renamed = names.renamings(layer) if names and sharded else {name: name for name in sharded}
+    for name, tensor in sharded.items():
+        if name in renamed or (names and names.splits_experts(name, tensor.shape)):
+            del layer[name]
+            if ranks.own() in _holders(tensor.device_mesh, tensor.placements):
+                yield from _own_shards(name, tensor, renamed.get(name), names)
+    wholes = _gathered(layer, names, adapters, dtype, loss)
+    yield from (Shard.whole(*each) for each in wholes.items() if ranks.is_leader())
+
+
+def _gathered(
+    layer: dict[str, Any], names: Any, adapters: Any, dtype: torch.dtype | None, loss: lora.MergeLoss | None
+) -> dict[str, torch.Tensor]:
     # An adapter is merged before any rounding, or a small change would vanish.
     tensors = {name: _whole(tensor, None if adapters else dtype) for name, tensor in layer.items()}
-    tensors = lora.merged(tensors, adapters) if adapters else tensors
+    tensors = lora.merged(tensors, adapters, loss) if adapters else tensors
     return names.convert(tensors) if names and tensors else tensors
 
 

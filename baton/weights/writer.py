@@ -44,7 +44,7 @@ class ShardWriter:
             elif not _is_finite(space.copy_(piece)):  # This comes after the cast, which can overflow.
                 raise not_finite(shard.name, dtype)
 
-    def finish(self) -> None:
+    def close(self) -> None:
         """Waits for the copies. After a failure too, it must be called before the slot is used again."""
         for gpu in self._gpus.values():
             gpu.stream.synchronize()

@@ -99,7 +99,8 @@ def export(
 
     checkpoint = exporting.find_checkpoint(run, step)
     output = output or run / "export" / (checkpoint.folder.name + "-adapter" * adapter)
-    exporting.export(checkpoint, output, dtype, adapter)
+    if remark := exporting.export(checkpoint, output, dtype, adapter):
+        typer.echo(remark, err=True)
     print(output)
 
 

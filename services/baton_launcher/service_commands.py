@@ -67,6 +67,8 @@ def rollout(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the image processor. Repeatable.")
     ] = None,
     store_dir: Annotated[Path | None, typer.Option(help="Keep snapshots in files here, not in memory.")] = None,
+    lora_rank: Annotated[int, typer.Option(help="Lets vLLM apply LoRA adapters of up to this rank.")] = 0,
+    check_reload: Annotated[bool, typer.Option(help="Prove at the start that updates replace every weight.")] = True,
     grpc: Grpc = ANY_LOOPBACK_PORT,
     http: Http = ANY_LOOPBACK_PORT,
     advertise: Advertise = None,
@@ -88,6 +90,8 @@ def rollout(
         "vllm": parse_overrides(vllm or ()),
         "image_options": parse_overrides(image_option or ()),
         "store_dir": store_dir,
+        "lora_rank": lora_rank,
+        "check_reload": check_reload,
     }
     config = validated(ReplicaConfig, settings)
     groups = replica_set.gpu_groups(replicas, config.gpus, preflight.count_gpus())

@@ -24,6 +24,7 @@ from baton_launcher.readiness import until_serving
 from baton_launcher.run_addresses import Addresses
 from baton_launcher.run_keys import require_keys
 from baton_launcher.supervisor import Supervisor
+from baton_rollout.config import LORA_RANKS
 from baton_trainer.config import HelperModelConfig
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.types import Backend
@@ -202,7 +203,10 @@ def _worker_environment(config: RunConfig, placement: Placement) -> dict[str, st
 def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": SHARED_GPU_BUDGET} if placement.shared else {}
-    replica = rollout.model_copy(update={"vllm": budget | rollout.vllm, "image_options": config.image_options})
+    changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
+    if "lora_rank" not in rollout.model_fields_set:
+        changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
+    replica = rollout.model_copy(update=changes)
     switches = {"--insecure": config.listen.insecure, "--trust-remote-code": config.trust_remote_code}
     switches[f"--revision={config.revision}"] = config.revision is not None
     return ["rollout", f"--model={config.model}", *replica.as_flags(), *(flag for flag, on in switches.items() if on)]

@@ -10,6 +10,7 @@ from baton.types import ModelSource
 
 # Baton's guarantees rest on these, or they have a setting of their own.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these.
 
 
 class ReplicaConfig(BaseModel, extra="forbid"):
@@ -26,6 +27,10 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     image_options: dict[str, Any] = Field(default_factory=dict)
     # Keeps the two snapshots in files here, not in memory.
     store_dir: Path | None = None
+    # The largest LoRA rank that vLLM makes room for. The embedded engine takes any.
+    lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
+    # Proves at the start that an update would replace every parameter, or refuses the model.
+    check_reload: bool = True
 
     @field_validator("vllm")
     @classmethod
@@ -60,10 +65,11 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     def as_flags(self) -> list[str]:
         """For `baton rollout`."""
         plain = self.model_dump(
-            include=ReplicaConfig.model_fields.keys() - {"vllm", "image_options"}, exclude_none=True
+            include=ReplicaConfig.model_fields.keys() - {"vllm", "image_options", "check_reload"}, exclude_none=True
         )
         return [
             *(f"--{name.replace('_', '-')}={value}" for name, value in plain.items()),
+            *([] if self.check_reload else ["--no-check-reload"]),
             *(f"--vllm={name}={json.dumps(value)}" for name, value in self.vllm.items()),
             *(f"--image-option={name}={json.dumps(value)}" for name, value in self.image_options.items()),
         ]

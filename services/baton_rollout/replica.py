@@ -17,7 +17,9 @@ from baton.serving.load import SPARE_REQUESTS
 from baton.timeouts import timeouts
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2
-from baton_rollout.engines import Engine, EngineListener
+from baton.weights import lora
+from baton.weights.layout import Layout
+from baton_rollout.engines import Engine, EngineListener, cannot_update, require_all_loaded
 from baton_rollout.jobs import Jobs
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import Snapshot, SnapshotStore
@@ -34,6 +36,7 @@ class Replica:
         store: SnapshotStore,
         make_engine: Callable[[EngineListener], Engine],
         floor: int | None,
+        check_reload: bool = False,
     ) -> None:
         """`floor` is None until a coordinator names it, and nothing is served before then."""
         self.identity = identity
@@ -42,8 +45,9 @@ class Replica:
         self.floor = floor
         self.changed = tasks.Signal()
         self.engine_lock = asyncio.Lock()  # Held while the engine reads a slot.
-        self._make_engine = make_engine
+        self._model, self._make_engine, self._must_check_reload = model, make_engine, check_reload
         self._engine: Engine | None = None
+        self._has_started = False
         self._batch_size = 0
         self._condition = ReplicaState.STARTING
         self._store_thread = ThreadPoolExecutor(1, "baton-store")
@@ -99,12 +103,30 @@ class Replica:
             engine, self._engine = self._engine, None
             await engine.close()
 
+    async def adapter_obstacle(self, adapter: Layout) -> str | None:
+        """Why it cannot serve a snapshot of this layout, if that is an adapter's."""
+        if not adapter.base_checksum:
+            return None
+        ranks, engine = lora.ranks_in(adapter, self.store.layout), self._engine
+        if engine is None or not self._has_started:
+            raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
+        if obstacle := engine.adapter_obstacle(ranks) or engine.own_weights.obstacle:
+            return obstacle
+        if await engine.own_weights.checksum != adapter.base_checksum:
+            return f"the weights under the adapter are not those of its model, {self._model.source.name!r}"
+        return None
+
+    async def require_servable(self, layout: Layout) -> None:
+        if obstacle := await self.adapter_obstacle(layout):
+            raise BatonError(f"it cannot apply the adapter: {obstacle}", Code.REFUSED)
+
     async def commit(self, version: int, interrupt: Interrupt) -> float:
         """Serves the sealed snapshot. Returns how long the engine stood still."""
         async with self.engine_lock:
             if self._condition is not ReplicaState.SERVING:
                 raise BatonError(f"it is {self.state}", Code.TRANSFER_FAILED)
             snapshot = await self.in_store_thread(self.store.require_sealed, version)
+            await self.require_servable(snapshot.layout)
             self.jobs.close_admission()
             self.changed.notify()
             try:
@@ -144,10 +166,15 @@ class Replica:
     async def _start_engine(self) -> None:
         await self.close()
         self._engine = engine = self._make_engine(self.jobs)
+        self._has_started = False
         try:
             async with asyncio.timeout(timeouts().startup):
                 await engine.start()
+                self._has_started = True
+                if self._must_check_reload:
+                    await self._check_reload(engine)
                 if self.store.served is not None:
+                    await self.require_servable(self.store.served.layout)
                     await engine.pause()
                     await engine.load(self.store.served)
                     await engine.resume()
@@ -156,6 +183,17 @@ class Replica:
         self._condition, self._batch_size = ReplicaState.SERVING, engine.batch_size
         self._admit_to(engine)
         log.info("engine %s is ready on version %d", self.identity.engine, self.store.version)
+
+    async def _check_reload(self, engine: Engine) -> None:
+        self._must_check_reload = False  # A restarted engine runs the same code.
+        if obstacle := engine.own_weights.obstacle:
+            log.info("a reload cannot be tried before the first update: %s", obstacle)
+            return
+        try:
+            require_all_loaded(self._model, await engine.check_reload())
+        except Exception as error:
+            cause = one_line(error) if isinstance(error, BatonError) else cannot_update(self._model, one_line(error))
+            raise ValueError(f"{cause}; to serve it all the same, set check_reload to false") from error
 
     def _admit_to(self, engine: Engine) -> None:
         label = wire.label_of(self.store.served.info) if self.store.served else None

@@ -11,6 +11,7 @@ from baton.types import ModelSource
 from baton.weights.layout import Layout
 from baton.weights.saved_names import SavedNames
 from baton_rollout.config import ReplicaConfig
+from baton_rollout.own_weights import OwnWeights
 from baton_rollout.text import TokenBytes
 
 
@@ -23,6 +24,7 @@ class ServedModel:
     prompts: PromptEncoder
     dtype: torch.dtype
     layout: Layout
+    linear_layers: dict[str, str]  # By saved name, each one's path in a transformers model.
     vocab_size: int
     eos_ids: frozenset[int]
     max_len: int
@@ -35,6 +37,7 @@ class ServedModel:
         config, tokenizer = prompts.config, prompts.tokenizer
         dtype = models.compute_dtype(settings.dtype, config)
         max_len = served_length(source.name, config, settings)
+        names = SavedNames(config)
         return cls(
             source=source,
             config=config,
@@ -42,12 +45,18 @@ class ServedModel:
             token_bytes=TokenBytes(tokenizer),
             prompts=prompts,
             dtype=dtype,
-            layout=SavedNames(config).layout(dtype),
+            layout=names.layout(dtype),
+            linear_layers=names.linear_layers(),
             vocab_size=config.get_text_config().vocab_size,
             eos_ids=models.eos_token_ids(source, config, tokenizer),
             max_len=max_len,
             default_max_tokens=settings.default_max_tokens,
         )
+
+    def open_own_weights(self) -> OwnWeights:
+        """Only the files that an engine has already downloaded are looked for."""
+        is_quantized = getattr(self.config, "quantization_config", None)
+        return OwnWeights(self.layout, {} if is_quantized else models.safetensors_files(self.source, download=False))
 
 
 def served_length(name: str, config: Any, settings: ReplicaConfig) -> int:

@@ -45,7 +45,8 @@ async def serve(
         max_requests=config.max_requests or 0,
     )
     make_engine = functools.partial(create_engine, engine, served, config)
-    replica = Replica(identity, served, store, make_engine, floor=None if coordinator else 0)
+    floor, check_reload = (None, config.check_reload) if coordinator else (0, False)  # Alone, it gets no updates.
+    replica = Replica(identity, served, store, make_engine, floor, check_reload)
     front = DirectFront(replica)
     weights = WeightsService(replica, models.gpu_uuids(config.gpus), node="" if config.store_dir else shared.own_node())
     services = {"Rollout": ReplicaRolloutService(front, replica), "Weights": weights}

@@ -17,6 +17,7 @@ from baton.timeouts import timeouts
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2, weights_pb2_grpc
 from baton.weights.buffers import Bytes
+from baton.weights.layout import Layout
 from baton.weights.transports import shared
 from baton.weights.transports.collective import CollectiveReceiver
 from baton_rollout.replica import Replica
@@ -66,7 +67,11 @@ class WeightsService:
     @rpc.unary
     async def Expect(self, request: weights_pb2.ExpectRequest) -> weights_pb2.ExpectResponse:
         self._store.require_open(request.version)
-        return weights_pb2.ExpectResponse(obstacle="it applies no adapters" if request.HasField("adapter") else "")
+        layout = self._layout_of(request)
+        if obstacle := await self._replica.adapter_obstacle(layout):
+            return weights_pb2.ExpectResponse(obstacle=obstacle)
+        await self._replica.in_store_thread(self._store.expect, request.version, layout)
+        return weights_pb2.ExpectResponse()
 
     @rpc.unary
     async def Join(self, request: weights_pb2.JoinRequest) -> common_pb2.Empty:
@@ -125,7 +130,8 @@ class WeightsService:
             snapshot = self._store.served
             if snapshot is None:
                 raise BatonError("it holds no published snapshot", Code.STALE_REPLICA)
-            yield weights_pb2.SnapshotPart(info=snapshot.info)
+            adapter = snapshot.layout.to_manifest() if snapshot.layout.base_checksum else None
+            yield weights_pb2.SnapshotPart(info=snapshot.info, adapter=adapter)
             for bucket in self._store.buckets(snapshot):
                 yield weights_pb2.SnapshotPart(bucket=bucket)
 
@@ -152,13 +158,18 @@ class WeightsService:
             with rpc.calling(f"peer {holder}"):
                 async for part in weights_pb2_grpc.WeightsStub(rpc.keyed(channel)).Fetch(common_pb2.Empty()):
                     if part.HasField("info"):
-                        info = part.info
+                        info, layout = part.info, self._layout_of(part)
+                        await self._replica.require_servable(layout)
                         await self._open(info.version)
+                        await self._replica.in_store_thread(self._store.expect, info.version, layout)
                     else:
                         await self._replica.in_store_thread(self._store.write, part.bucket, _inline_bytes(part.bucket))
                     deadline.reschedule(asyncio.get_running_loop().time() + timeouts().transfer)
         await self._replica.in_store_thread(self._store.seal, info)
         return info.version
+
+    def _layout_of(self, message: weights_pb2.ExpectRequest | weights_pb2.SnapshotPart) -> Layout:
+        return Layout.from_manifest(message.adapter) if message.adapter.base_checksum else self._store.layout
 
     async def _open(self, version: int) -> None:
         self._offers.close()

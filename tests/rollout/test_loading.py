@@ -1,5 +1,6 @@
 """A load replaces every parameter of the engine, or its commit fails."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -48,6 +49,18 @@ def test_a_loader_that_skips_one_tensor_fails_the_commit(family, engine, skipped
         assert not refusal.value.retryable
         fleet.wait_serving(replica := fleet.replicas["r0"], version=version)
         assert_serves(replica, version, first)
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
+def test_a_model_whose_reload_gives_other_values_is_refused_at_the_start(engine, llama, tmp_path):
+    """Two tensors of one shape change places, so every count of loaded elements is right."""
+    env = Phases.hooks_env() | {"PHASES_SWAPS_OWN_WEIGHTS": "1"}
+    with Fleet(tmp_path, llama, engine, env) as fleet:
+        refused = fleet.add_replica()
+        assert refused.popen.wait(300) != 0
+        assert re.search(r"cannot update model .*\(llama\): it did not load .*check_reload", refused.log)
+        if engine == "transformers":
+            fleet.wait_serving(fleet.add_replica("--no-check-reload"))
 
 
 def test_a_write_to_a_mapping_that_forbids_it_ends_the_writer_and_changes_nothing(tmp_path):

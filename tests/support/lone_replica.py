@@ -24,7 +24,7 @@ class LoneReplica:
         self.served = ServedModel.read(model, config)
         store = SnapshotStore(self.served.layout)
         make_engine = functools.partial(create_engine, config.engine, self.served, config)
-        self.replica = Replica(common_pb2.ReplicaStatus(id="r0"), self.served, store, make_engine, 0)
+        self.replica = Replica(common_pb2.ReplicaStatus(id="r0"), self.served, store, make_engine, 0, check_reload=True)
         self.front = DirectFront(self.replica)
 
     async def generate(self, prompt, **sampling_params):

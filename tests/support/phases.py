@@ -22,10 +22,14 @@ class Phases(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
 
+    @staticmethod
+    def hooks_env():
+        paths = [str(Path(__file__).parent / "hooks"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return {"PYTHONPATH": os.pathsep.join(paths)}
+
     @property
     def env(self):
-        paths = [str(Path(__file__).parent / "hooks"), *filter(None, [os.environ.get("PYTHONPATH")])]
-        return {"PYTHONPATH": os.pathsep.join(paths), "PHASES_PORT": str(self.server_address[1])}
+        return self.hooks_env() | {"PHASES_PORT": str(self.server_address[1])}
 
     def once(self, phase, action):
         """The next process in `phase` waits for `action(pid)`, and fails if it returns "fail".

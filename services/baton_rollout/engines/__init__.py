@@ -6,7 +6,7 @@ resumption are the replica's work, so they are the same on every engine.
 
 import importlib.metadata
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,6 +17,7 @@ from baton_rollout.config import ReplicaConfig
 
 if TYPE_CHECKING:
     from baton.prompts import Expanded
+    from baton_rollout.own_weights import OwnWeights
     from baton_rollout.served_model import ServedModel
     from baton_rollout.store import Snapshot
 
@@ -55,6 +56,8 @@ class EngineListener(Protocol):
 
 
 class Engine(Protocol):
+    own_weights: "OwnWeights"  # It has them once it has started.
+
     @property
     def failure(self) -> str | None:
         """Why the engine died, if it did."""
@@ -66,6 +69,12 @@ class Engine(Protocol):
     async def start(self) -> None:
         """Loads the model's own weights, as version 0."""
 
+    async def check_reload(self) -> list[str]:
+        """Spoils the parameters, loads `own_weights` as a snapshot, and returns those that are not as they were."""
+
+    def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
+        """Why it cannot apply a LoRA adapter that has these ranks on these layers."""
+
     def submit(self, request: EngineRequest) -> None:
         """Never uses cached state of an earlier version than the one loaded now."""
 
@@ -75,7 +84,10 @@ class Engine(Protocol):
         """Returns when no step runs. Requests keep their KV cache."""
 
     async def load(self, snapshot: "Snapshot") -> None:
-        """Only while paused. It replaces every parameter or raises, and the engine is then fit only for `close`."""
+        """Only while paused. It replaces every parameter or raises, and the engine is then fit only for `close`.
+
+        An adapter is applied beside `own_weights`.
+        """
 
     async def resume(self) -> None: ...
 
@@ -87,10 +99,11 @@ def require_all_loaded(served: "ServedModel", unloaded: Collection[str]) -> None
     """Otherwise spans would name weights that did not make their tokens. Trying again would not help."""
     if unloaded:
         others = f" and {count - 1} more" if (count := len(set(unloaded))) > 1 else ""
-        model = f"{served.source.name!r} ({served.config.model_type})"
-        raise BatonError(
-            f"the engine cannot update model {model}: it did not load {min(unloaded)}{others}", Code.REFUSED
-        )
+        raise BatonError(cannot_update(served, f"it did not load {min(unloaded)}{others}"), Code.REFUSED)
+
+
+def cannot_update(served: "ServedModel", cause: str) -> str:
+    return f"the engine cannot update model {served.source.name!r} ({served.config.model_type}): {cause}"
 
 
 def vllm_obstacle() -> str | None:

@@ -9,23 +9,27 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from baton import models
 from baton.errors import one_line
+from baton.weights import lora
 from baton.weights.buffers import Mappings
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.attention import speed_up_decoding
 from baton_rollout.engines.batch import KvBatch
+from baton_rollout.engines.reload_proof import unrestored_parameters
 from baton_rollout.engines.sampling import Row, sample
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import Snapshot
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MAX_ROWS = 64
 _PREFILL_TOKENS = 2048
@@ -46,6 +50,8 @@ class EmbeddedEngine:
         self._model: Any = None
         self._batch: KvBatch | None = None
         self._slots = Mappings(lock_pages=False, read_only=True)
+        self._has_own_weights = True
+        self._adapter_hooks: list[RemovableHandle] = []
         self._version = 0
         self._paused = False
         self._waiting: dict[int, Row] = {}
@@ -55,6 +61,13 @@ class EmbeddedEngine:
     async def start(self) -> None:
         self._thread.start()
         await self._call(self._load_model)
+
+    async def check_reload(self) -> list[str]:
+        return await self._call(lambda: unrestored_parameters(self._model, self._load_own_weights))
+
+    def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
+        others = ranks.keys() - self._served.linear_layers.keys()
+        return f"its engine cannot adapt {min(others)}" if others else None
 
     def submit(self, request: EngineRequest) -> None:
         self._commands.put(lambda: self._waiting.update({request.id: Row(request)}))
@@ -81,19 +94,18 @@ class EmbeddedEngine:
         if self._thread.is_alive():
             await asyncio.to_thread(self._thread.join, 2)  # A stalled thread cannot be ended, only left.
 
-    async def _call(self, command: Callable[[], None]) -> None:
-        done: Future[None] = Future()
+    async def _call(self, command: Callable[[], T]) -> T:
+        done: Future[T] = Future()
         done.set_running_or_notify_cancel()
 
         def run() -> None:
             try:
-                command()
-                done.set_result(None)
+                done.set_result(command())
             except Exception as error:
                 done.set_exception(error)
 
         self._commands.put(run)
-        await asyncio.wrap_future(done)
+        return await asyncio.wrap_future(done)
 
     @torch.no_grad()
     def _run(self) -> None:
@@ -155,6 +167,7 @@ class EmbeddedEngine:
     def _load_model(self) -> None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         self._model = models.load_model(self._served.source, self._served.dtype).to(device).eval()
+        self.own_weights = self._served.open_own_weights()
         speed_up_decoding(self._model)
         self._batch = KvBatch(self._model)
         try:
@@ -166,7 +179,27 @@ class EmbeddedEngine:
             raise ValueError(message) from error
 
     def _load_snapshot(self, snapshot: Snapshot) -> None:
-        tensors = dict(self._served.layout.tensors(self._slots.of(os.dup(snapshot.slot.fd)), aliases=False))
+        tensors = dict(snapshot.layout.tensors(self._slots.of(os.dup(snapshot.slot.fd)), aliases=False))
+        while self._adapter_hooks:
+            self._adapter_hooks.pop().remove()
+        if is_adapter := bool(snapshot.layout.base_checksum):
+            require_all_loaded(self._served, [] if self._has_own_weights else self._load_own_weights())
+            for layer, down, up in lora.pairs(tensors):
+                self._adapt(self._model.get_submodule(self._served.linear_layers[layer]), down, up)
+        else:
+            require_all_loaded(self._served, self._replace_weights(tensors))
+        self._version, self._has_own_weights = snapshot.info.version, is_adapter
+
+    def _adapt(self, layer: torch.nn.Linear, down: torch.Tensor, up: torch.Tensor) -> None:
+        down, up = (each.to(layer.weight, copy=True) for each in (down, up))
+        hook = layer.register_forward_hook(lambda _, inputs, output: output + inputs[0] @ down.T @ up.T)
+        self._adapter_hooks.append(hook)
+
+    def _load_own_weights(self) -> list[str]:
+        return self._replace_weights(dict(self.own_weights.tensors(aliases=False)))
+
+    def _replace_weights(self, tensors: dict[str, torch.Tensor]) -> list[str]:
+        """Returns the names of those that it was not given."""
         own = self._model.state_dict(keep_vars=True)
         if not all(name in own and own[name].shape == tensor.shape for name, tensor in tensors.items()):
             # Saved names differ from those in memory, as with fused experts: let transformers convert.
@@ -177,8 +210,7 @@ class EmbeddedEngine:
             tensors = {
                 name: each for name, each in converted.state_dict().items() if name not in report["missing_keys"]
             }
-        replaced = {id(own[name]) for name in tensors}  # A tied parameter has several names.
-        require_all_loaded(self._served, [name for name, each in own.items() if id(each) not in replaced])
         for name, tensor in tensors.items():
             own[name].copy_(tensor)
-        self._version = snapshot.info.version
+        replaced = {id(own[name]) for name in tensors}  # A tied parameter has several names.
+        return [name for name, each in own.items() if id(each) not in replaced]

@@ -7,7 +7,9 @@ exact however late an output arrives. Each version has its own cache salt, so no
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
@@ -15,10 +17,13 @@ import torch
 
 from baton import tasks
 from baton.errors import one_line
-from baton_rollout.config import ReplicaConfig
+from baton_rollout.config import LORA_RANKS, ReplicaConfig
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
+from baton_rollout.own_weights import OwnWeights
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import Snapshot
+
+log = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -47,7 +52,9 @@ class VllmEngine:
         self._config = config
         self._listener = listener
         self._llm: Any = None
+        self._lora_request: Any = None
         self._version = 0
+        self._max_lora_rank, self._adaptable, self._without_lora = 0, set[str](), ""
         self._requests: dict[int, asyncio.Task[None]] = {}
 
     @property
@@ -60,10 +67,24 @@ class VllmEngine:
         return int(config.scheduler_config.max_num_seqs * self._config.vllm.get("data_parallel_size", 1))
 
     async def start(self) -> None:
-        self._llm = await tasks.in_daemon_thread(self._build)
-        manifest = self._served.layout.to_manifest().SerializeToString()
-        await self._llm.collective_rpc("baton_attach", args=(manifest, self._config.store_dir is None))
-        await self._llm.update_weight_version("0")
+        try:
+            await self._start(self._lora_options())
+        except Exception as error:
+            if not self._config.lora_rank:
+                raise
+            log.warning("vLLM did not start with LoRA, and is tried without: %s", one_line(error))
+            await self.close()
+            await self._start({})
+            self._without_lora = f"vLLM did not start with LoRA: {one_line(error)}"
+
+    async def check_reload(self) -> list[str]:
+        return [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]
+
+    def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
+        if self._max_lora_rank < max(ranks.values()):
+            return self._without_lora or f"its lora_rank is below the adapter's, {max(ranks.values())}"
+        others = ranks.keys() - self._adaptable
+        return f"vLLM cannot adapt {min(others)}" if others else None
 
     def submit(self, request: EngineRequest) -> None:
         task = self._requests[request.id] = asyncio.create_task(self._generate(request, self._version))
@@ -78,7 +99,8 @@ class VllmEngine:
         await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
 
     async def load(self, snapshot: Snapshot) -> None:
-        of_workers = await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path,))
+        adapter = snapshot.layout.to_manifest().SerializeToString() if snapshot.layout.base_checksum else b""
+        of_workers = await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path, adapter))
         require_all_loaded(self._served, [name for unloaded in of_workers for name in unloaded])
         if self._served.prompts.processor:  # The worker forgot its encoded images; the scheduler must too.
             await self._llm.reset_encoder_cache()
@@ -99,7 +121,37 @@ class VllmEngine:
                 process.kill()
         await asyncio.to_thread(psutil.wait_procs, processes, 10 * _SHUTDOWN_SECONDS)
 
-    def _build(self) -> Any:
+    async def _start(self, lora_options: dict[str, Any]) -> None:
+        self._llm = await tasks.in_daemon_thread(lambda: self._build(lora_options))
+        served, options = self._served, self._config.vllm
+        # With these options, what vLLM holds is not what the files hold.
+        is_plain = not options.get("quantization") and options.get("load_format") != "dummy"
+        self.own_weights = (
+            await asyncio.to_thread(served.open_own_weights) if is_plain else OwnWeights(served.layout, {})
+        )
+        manifest, lock_pages = served.layout.to_manifest().SerializeToString(), self._config.store_dir is None
+        setup = (manifest, lock_pages, self.own_weights.files, list(served.linear_layers))
+        self._adaptable = {
+            name for names in await self._llm.collective_rpc("baton_attach", args=setup) for name in names
+        }
+        self._max_lora_rank = getattr(self._llm.vllm_config.lora_config, "max_lora_rank", 0)
+        if self._max_lora_rank:
+            from baton_rollout.engines.vllm_adapter import REQUEST
+
+            self._lora_request = REQUEST
+        await self._llm.update_weight_version("0")
+
+    def _lora_options(self) -> dict[str, Any]:
+        if not self._config.lora_rank:
+            return {}
+        return {
+            "enable_lora": True,
+            "max_lora_rank": next(each for each in LORA_RANKS if each >= self._config.lora_rank),
+            # vLLM would also wrap the experts, the embeddings and the head, which costs memory and time.
+            "lora_target_modules": sorted({name.rpartition(".")[2] for name in self._served.linear_layers}),
+        }
+
+    def _build(self, lora_options: dict[str, Any]) -> Any:
         prepare_environment()
         from vllm.engine.arg_utils import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
@@ -112,6 +164,7 @@ class VllmEngine:
             "disable_log_stats": True,
             "max_num_seqs": 256,
             "seed": int.from_bytes(os.urandom(3)),  # With vLLM's fixed default, replicas would sample alike.
+            **lora_options,
             **self._config.vllm_options,
             **_model_options(self._served, self._config),
             "dtype": str(self._served.dtype).removeprefix("torch."),
@@ -132,9 +185,8 @@ class VllmEngine:
         else:
             prompt["type"] = "token"  # Skips its preprocessing.
         try:
-            outputs = await llm.add_request(
-                name, prompt, _sampling_params(request, self._served.prompts.placeholder_ids)
-            )
+            sampling = _sampling_params(request, self._served.prompts.placeholder_ids)
+            outputs = await llm.add_request(name, prompt, sampling, lora_request=self._lora_request)
             # The public `weight_versions` is made from this list, but only once the request has ended.
             stamps = llm.output_processor.request_states[outputs.request_id].weight_version_starts
             delivered = 0

@@ -9,7 +9,10 @@ import torch
 from baton.v1 import weights_pb2
 from baton.weights.buffers import Mappings
 from baton.weights.layout import Layout
-from baton_rollout.engines.vllm_loading import reload
+from baton_rollout.engines.reload_proof import unrestored_parameters
+from baton_rollout.engines.vllm_adapter import Adapter
+from baton_rollout.engines.vllm_loading import Tensors, reload
+from baton_rollout.own_weights import OwnWeights
 
 
 def _forget_expert_kernels(model: torch.nn.Module) -> None:
@@ -46,7 +49,8 @@ class SnapshotLoader:
     model_runner: Any
     use_v2_model_runner: bool
 
-    def baton_attach(self, manifest: bytes, lock_pages: bool) -> None:
+    def baton_attach(self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: list[str]) -> list[str]:
+        """Returns those of the `linear` layers that this worker can adapt."""
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
         # CPU workers talk through named files, which a kill would leave behind. All have opened them by now.
         for mapping in psutil.Process().memory_maps():
@@ -56,13 +60,30 @@ class SnapshotLoader:
             _spare_seeds_of_unfinished_prompts(self.model_runner)
         # Some loaders change the tensors that they are given, and the store may be the whole node's.
         self._baton_slots = Mappings(lock_pages and torch.cuda.is_available(), read_only=True)
+        self._baton_own_weights, self._baton_has_own_weights = OwnWeights(self._baton_layout, files), True
+        manager = getattr(self.model_runner, "lora_manager", None)
+        self._baton_adapter = Adapter(manager, self._baton_layout, linear) if manager else None
+        return self._baton_adapter.layers if self._baton_adapter else []
 
-    def baton_load(self, slot: str) -> list[str]:
-        """Returns the parameters that the snapshot did not replace."""
-        if not torch.cuda.is_available():
-            _forget_expert_kernels(self.get_model())
-        tensors = self._baton_layout.tensors(self._baton_slots.of(slot))
-        unloaded = reload(self.get_model(), self.reload_weights, tensors)
+    def baton_check_reload(self) -> list[str]:
+        return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_own_weights.tensors()))
+
+    def baton_load(self, slot: str, adapter: bytes) -> list[str]:
+        """Returns the parameters that the snapshot did not replace. `adapter` is its manifest, if it is one."""
+        snapshot, tensors = self._baton_slots.of(slot), {}
+        if adapter:
+            tensors = dict(Layout.from_manifest(weights_pb2.Manifest.FromString(adapter)).tensors(snapshot))
+            unloaded = [] if self._baton_has_own_weights else self._baton_reload(self._baton_own_weights.tensors())
+        else:
+            unloaded = self._baton_reload(self._baton_layout.tensors(snapshot))
+        self._baton_has_own_weights = bool(adapter)
+        if self._baton_adapter:
+            self._baton_adapter.replace(tensors)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         return unloaded
+
+    def _baton_reload(self, tensors: Tensors) -> list[str]:
+        if not torch.cuda.is_available():
+            _forget_expert_kernels(self.get_model())
+        return reload(self.get_model(), self.reload_weights, tensors)

@@ -66,6 +66,16 @@ def _hook_sending(module):
     module.packing.buckets = buckets
 
 
+def _swap_own_weights(module):
+    original, other = module.OwnWeights.tensors, {"gate_proj": "up_proj", "up_proj": "gate_proj"}
+
+    def tensors(*arguments, **options):
+        for name, tensor in original(*arguments, **options):
+            yield ".".join(other.get(part, part) for part in name.split(".")), tensor
+
+    module.OwnWeights.tensors = tensors
+
+
 def _hook_floor(module):
     """A failure here is a heartbeat whose answer was lost."""
     original = module.Replica.raise_floor
@@ -118,5 +128,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         return spec
 
 
-if "PHASES_PORT" in os.environ:
+if "PHASES_SWAPS_OWN_WEIGHTS" in os.environ:
+    _HOOKS = {"baton_rollout.own_weights": _swap_own_weights}
+if {"PHASES_PORT", "PHASES_SWAPS_OWN_WEIGHTS"} & os.environ.keys():
     sys.meta_path.insert(0, _Finder())

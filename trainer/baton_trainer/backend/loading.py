@@ -3,11 +3,9 @@
 import contextlib
 import copy
 import functools
-import json
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from baton import models
 from baton.prompts import PromptEncoder
@@ -113,7 +110,7 @@ class _SavedWeights:
 
     def __init__(self, source: ModelSource, model: Any) -> None:
         self._name, self._model = source.name, model
-        self._files = {} if hasattr(model.config, "quantization_config") else _safetensors_files(source)
+        self._files = {} if hasattr(model.config, "quantization_config") else models.safetensors_files(source)
         self._source = source
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
@@ -174,21 +171,6 @@ class _SavedWeights:
         with safe_open(self._files[saved], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(saved)
         return tensor
-
-
-def _safetensors_files(source: ModelSource) -> dict[str, str]:
-    """The file of each saved tensor, downloaded if need be. It is empty for a model that has no safetensors."""
-    find = functools.partial(
-        cached_file, source.name, revision=source.revision, _raise_exceptions_for_missing_entries=False
-    )
-    with models.reading(source, "weights"):
-        if single := find(SAFE_WEIGHTS_NAME):
-            with safe_open(single, "pt") as file:
-                return dict.fromkeys(file.keys(), single)
-        index = find(SAFE_WEIGHTS_INDEX_NAME)
-        names: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
-        paths = {name: cached_file(source.name, name, revision=source.revision) for name in set(names.values())}
-    return {tensor: paths[name] for tensor, name in names.items()}
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

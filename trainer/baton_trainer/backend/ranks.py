@@ -159,7 +159,7 @@ class RankBackend:
         await self._run(lambda: self._load(Path(folder)))
 
     async def save_model(self, folder: os.PathLike[str]) -> None:
-        _check_written(Path(folder), await self._run(lambda: self._roles["policy"].on_all("save_model", Path(folder))))
+        _check_written(Path(folder), await self._run(lambda: self._on_policy("save_model", Path(folder))))
 
     def prompts_of(self, role: Role) -> PromptEncoder:
         return self._prompts[self.spec.model_of(role)]
@@ -167,15 +167,23 @@ class RankBackend:
     async def count_optimizer_steps(self) -> int:
         return self.optimizer_steps
 
+    async def _on_policy(self, method: str, *args: Any) -> list[Any]:
+        """For the calls that may have to merge an adapter, and then say what that loses."""
+        outcomes = await self._roles["policy"].on_all(method, *args)
+        if self.spec.trainer.lora.rank:
+            for warning in (await self._roles["policy"].group.on_all("take_warnings"))[0]:
+                log.warning("%s", warning)
+        return outcomes
+
     async def _update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport:
         self._captured_steps = global_steps
-        return self._noted(await self._roles["policy"].on_all("update_weights", global_steps, interrupt))
+        return self._noted(await self._on_policy("update_weights", global_steps, interrupt))
 
     async def _publish(
         self, global_steps: int | None, interrupt: str, again: bool, captured: asyncio.Event
     ) -> UpdateReport:
         async def capture() -> RoleRanks | UpdateReport:
-            if not _of_first(await self._roles["policy"].on_all("capture", again)):
+            if not _of_first(await self._on_policy("capture", again)):
                 return await self._update_weights(global_steps, interrupt)
             self._captured_steps = global_steps
             return self._roles["policy"]

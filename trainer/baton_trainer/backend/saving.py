@@ -24,6 +24,7 @@ from baton_trainer.backend.device import side_group
 _SHARD_BYTES = 4 << 30
 
 Parameters = Mapping[str, torch.Tensor]
+HOW_TO_KEEP_AN_ADAPTER = "`baton export` keeps all of it with --adapter or --dtype float32"
 
 
 def save_model(

@@ -18,6 +18,8 @@ from baton.access import Keys
 from baton.errors import BatonError
 from baton.prompts import PromptEncoder
 from baton.types import UpdateReport
+from baton.weights.contents import Contents
+from baton.weights.lora import MergeLoss
 from baton.weights.publishing import Publishing
 from baton.weights.sources import TensorReader
 from baton_trainer.algorithms import objectives
@@ -70,8 +72,11 @@ class RankWorker:
                 groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
             )
         update = spec.update
-        keys = Keys.of_caller(None)
-        self._publishing = Publishing(coordinator, update.transport, update.bucket_megabytes, update.delta, keys)
+        self._warnings: list[str] = []
+        self._publishing = Publishing(
+            *(coordinator, update.transport, update.bucket_megabytes, update.delta, Keys.of_caller(None)),
+            Contents(base_is_frozen=True, warn=self._warnings.append),
+        )
         self._saving: Future[Any] | None = None
 
     def capabilities(self, images: bool) -> Capabilities:
@@ -148,7 +153,7 @@ class RankWorker:
         return _or_error(lambda: self._publishing.send(self._sending_group, global_steps, interrupt))
 
     def save_model(self, folder: Path) -> OSError | None:
-        tensors = TensorReader().read(self.model.model, self._dtype)
+        tensors = TensorReader().read(self.model.model, self._dtype, loss := MergeLoss(self._dtype))
         try:
             if dist.get_rank() == 0:
                 saving.save_model(tensors, folder, self._spec.source_of("policy"), self._dtype)
@@ -156,7 +161,16 @@ class RankWorker:
             return error
         finally:
             deque(tensors, maxlen=0)
+        if loss.matters:
+            self._warnings.append(
+                f"the saved model has the adapter merged in, and {loss}; {saving.HOW_TO_KEEP_AN_ADAPTER}"
+            )
         return None
+
+    def take_warnings(self) -> list[str]:
+        """Nobody reads a rank's own log."""
+        taken, self._warnings[:] = list(self._warnings), []
+        return taken
 
     def start_saving(self, folder: Path) -> None:
         self._saving = saving.start_saving_state(self._trained, self._optimizer, folder)

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from baton import models
 from baton.types import ModelSource
+from baton.weights.lora import MergeLoss
 from baton.weights.sources import TensorReader
 from baton_trainer.backend import saving
 from baton_trainer.backend.checkpoint import Checkpoint, replacing
@@ -29,7 +30,8 @@ def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
     return found
 
 
-def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> None:
+def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> str | None:
+    """Returns what the merge of an adapter lost, if there was one."""
     if output.exists() and any(output.iterdir()):
         raise ValueError(f"{output} is not empty")
     if adapter and not checkpoint.lora.rank:
@@ -47,6 +49,7 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
     saving.load_weights(
         dict(TrainedModel(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy"
     )
+    loss = MergeLoss(dtype)
     with replacing(output) as folder:
         if settings is not None and adapter:
             tensors = {
@@ -58,5 +61,8 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
             origin = {"base_model_name_or_path": base_model.name, "revision": base_model.revision}
             dataclasses.replace(settings, **origin).save_pretrained(str(folder))
         else:
-            saving.save_model(TensorReader().read(model), folder, base_model, dtype)
+            saving.save_model(TensorReader().read(model, loss=loss), folder, base_model, dtype)
         keep_chat_template(folder, config.get("data", {}).get("chat_template"))
+    if loss.share is None:
+        return None
+    return f"the adapter is merged, and {loss}" + (f"; {saving.HOW_TO_KEEP_AN_ADAPTER}" if loss.matters else "")

@@ -15,6 +15,7 @@ NAMES = [
     "shared_store",
     "transfer",
     "delta",
+    "adapter",
     "stall",
     "updating",
     "overhead",

@@ -1,13 +1,17 @@
 """An update over `shared`, from the call until every replica has verified it, beside one plain copy of its bytes.
 
 Two FSDP2 ranks hold float32 weights, as a trainer does, and real replicas on the embedded engine serve bfloat16. The
-model is the given one with its layers repeated to 1 GB. The copy is between two arrays that were written before.
+copy is between two arrays that were written before. The trainer's wait is the capture that its ranks make in a step,
+also while a replica is frozen.
 """
 
 import json
+import os
 import re
+import signal
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -15,30 +19,29 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
-from baton import WeightPublisher, models
+from baton import models
+from baton.access import Keys
+from baton.weights.contents import Contents
+from baton.weights.publishing import Publishing
 from baton.weights.sources import TensorReader
 from benchmarks.figures import compare, show
-from benchmarks.transfer import deepen, size_of
+from benchmarks.large_model import save_large, size_of
 from tests.support.services import Fleet, torchrun
-
-MODEL_BYTES = 1e9
 
 
 def run(setting, folder):
-    model = models.load_model(setting.model, torch.bfloat16)
-    deepen(model, MODEL_BYTES)
-    for part in (model, models.load_tokenizer(setting.model)):
-        part.save_pretrained(folder / "model")
-    size, verified = size_of(model), {}
+    size, verified = size_of(save_large(setting, folder / "model")), {}
     with Fleet(folder, folder / "model", env={"BATON_HEARTBEAT_SECONDS": "30"}) as fleet:
         for count in (1, 4):
             fleet.with_replicas(count - len(fleet.replicas), "--dtype", "bfloat16")
-            done = torchrun(2, "benchmarks.shared_store", fleet.address, folder, str(setting.rounds))
+            arguments = [fleet.address, folder, setting.rounds, fleet.replicas["r0"].pid]
+            done = torchrun(2, "benchmarks.shared_store", *map(str, arguments))
             assert done.returncode == 0, done.stderr[-4000:]
             found = json.loads((folder / "figures.json").read_text())
-            print(f"  {size / 1e6:.0f} MB to {count}")
+            print(f"  to {count}")
             compare("  seconds", found, "verified", "copy", at_most=3)
-            compare("  the trainer's wait", found, "returned", "copy", at_most=2.5)
+            compare("  the trainer's wait", found, "captured", "copy", at_most=2.5)
+            compare("  the trainer's wait", found, "captured beside a frozen replica", "captured")
             verified[f"{count} replicas"] = found["verified"]
         compare("seconds until verified", verified, "4 replicas", "1 replicas", at_most=1.3)
         show("the stores of 4 replicas, in model sizes", [store_bytes(fleet) / size], at_most=2.2)
@@ -51,23 +54,31 @@ def store_bytes(fleet):
     return 1024 * sum(map(int, re.findall(r"memfd:baton.*?\nPss:\s*(\d+)", mappings, re.DOTALL)))
 
 
-def publish(coordinator, folder, rounds):
+def publish(coordinator, folder, rounds, replica):
     model = models.load_model(str(folder / "model"), torch.float32)
     for layer in [*model.model.layers, model]:
         fully_shard(layer)
     count = sum(each.numel() for each in model.parameters())
     source, target = np.ones((2, count), np.uint16) if dist.get_rank() == 0 else np.ones((2, 1))
-    found = {"copy": [], "verified": [], "returned": []}
-    with WeightPublisher(coordinator, "shared") as publisher:
-        for _ in range(2 + rounds):  # There are two slots, and the first write to each is slow.
-            dist.barrier()
-            began = time.perf_counter()
-            report = publisher.update_weights(model)
-            returned = time.perf_counter()
-            target[:] = source
-            found["copy"].append(time.perf_counter() - returned)
-            found["returned"].append(returned - began)
-            found["verified"].append(max(each.stage_seconds for each in report.replicas))
+    publishing = Publishing(coordinator, "shared", 256, False, Keys.of_caller(None), Contents(True, print))
+    found = defaultdict(list)
+
+    def timed(name, work):
+        dist.barrier()
+        began = time.perf_counter()
+        work()
+        found[name].append(time.perf_counter() - began)
+
+    for _ in range(2 + rounds):  # There are two slots, and the first write to each is slow.
+        timed("copy", lambda: np.copyto(target, source))
+        dist.barrier()
+        found["verified"].append(max(each.stage_seconds for each in publishing.update(model, None, "abort").replicas))
+        timed("captured", lambda: publishing.capture(model))
+        os.kill(replica, signal.SIGSTOP)
+        timed("captured beside a frozen replica", lambda: publishing.capture(model))
+        os.kill(replica, signal.SIGCONT)
+        publishing.send(None, None, "abort")
+    publishing.close()
     own = sum(shard.values.numel() for shard in TensorReader().read_shards(model, None, [0, 1]))
     dist.all_gather_object(shares := [None, None], own / count)
     if dist.get_rank() == 0:
@@ -77,5 +88,5 @@ def publish(coordinator, folder, rounds):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    publish(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    publish(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
     dist.destroy_process_group()

@@ -24,7 +24,7 @@ def random_prompts(count, length, seed=0):
 
 
 def vllm_fleet(setting, folder):
-    fleet = Fleet(folder, setting.model, "vllm", {"BATON_HEARTBEAT_SECONDS": "30"})
+    fleet = Fleet(folder, setting.model, "vllm", {"BATON_HEARTBEAT_SECONDS": "30", "VLLM_CPU_KVCACHE_SPACE": "3"})
     fleet.vllm_options = {}
     return fleet.with_replicas(1, "--dtype", "auto", "--max-model-len", PROMPT_TOKENS + MAX_TOKENS)
 

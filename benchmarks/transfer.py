@@ -1,27 +1,25 @@
-"""A whole update, staged and verified, beside a bare broadcast of the same bytes.
+"""An update to the stores of other nodes, staged and verified, beside a bare broadcast of the same bytes.
 
-The replicas are real ones on the embedded engine. The time is each update's `stage_seconds`, so it leaves out the load.
-The large model is the given one with its layers repeated.
+The replicas are real ones on the embedded engine, and each has a socket folder of its own, as if on another node. The
+time is `stage_seconds`, so it leaves out the load. It is taken with the capture, and from a capture that is ready, as
+a trainer sends it behind its next step.
 """
 
-import copy
-import itertools
-import re
+import contextlib
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from baton import WeightPublisher, models
+from baton.access import Keys
 from baton.rendezvous import dial_store, host_store
-from benchmarks.figures import compare, in_turns, show
+from baton.weights.contents import Contents
+from baton.weights.publishing import Publishing
+from benchmarks.figures import compare, in_turns
+from benchmarks.large_model import save_large, size_of
 from benchmarks.load import module
 from tests.support.services import Fleet
-
-BUCKET_MEGABYTES = 32
-LARGE_BYTES = 2.7e9
 
 
 def bare_group(store, rank, size, device):
@@ -38,63 +36,40 @@ def broadcast(group, payload):
     return time.perf_counter() - began
 
 
-def size_of(model):
-    return sum(each.nbytes for each in model.parameters())
-
-
-def own_megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
-
-
 def measure(setting, folder, model, fleet):
-    """Returns Baton's speeds."""
     count, size = len(fleet.replicas), size_of(model)
     store, payload = host_store("127.0.0.1", 120), torch.ones(size, dtype=torch.uint8, device=setting.device)
     for rank in range(1, count + 1):
         arguments = [f"127.0.0.1:{store.port}", rank, count + 1, size, setting.rounds + 1, setting.device]
         fleet.processes.append(module(folder, "transfer", *arguments))
     group = bare_group(store, 0, count + 1, setting.device)
-    resident, extra = own_megabytes("VmRSS"), []
+    publishing = Publishing(fleet.address, setting.transport, 256, False, Keys.of_caller(None), Contents(True, print))
 
-    def update():
-        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak.
-        seconds = max(each.stage_seconds for each in publisher.update_weights(model).replicas)
-        extra.append(own_megabytes("VmHWM") - resident)
-        return size / 1e6 / seconds
+    def speed(report):
+        return size / 1e6 / max(each.stage_seconds for each in report.replicas)
 
-    with WeightPublisher(fleet.address, setting.transport, BUCKET_MEGABYTES) as publisher:
-        update()  # A replica has two slots, and the first write to each is slow.
-        speeds = {"Baton": update, "bare broadcast": lambda: size / 1e6 / broadcast(group, payload)}
+    def after_the_capture():
+        publishing.capture(model)
+        return speed(publishing.send(None, None, "abort"))
+
+    with contextlib.closing(publishing):
+        speeds = {
+            "with the capture": lambda: speed(publishing.update(model, None, "abort")),
+            "after the capture": after_the_capture,
+            "bare broadcast": lambda: size / 1e6 / broadcast(group, payload),
+        }
         found = in_turns(setting, speeds)
-    compare(f"MB a second, {size / 1e6:.0f} MB to {count}", found, *speeds, at_least=0.7)
-    show(f"the sender's extra MB at its peak, {len(model.model.layers)} layers", extra[-setting.rounds :])
-    return found["Baton"]
-
-
-def deepen(model, size):
-    layers, config = model.model.layers, model.config
-    for source in itertools.takewhile(lambda _: size_of(model) < size, itertools.count()):
-        layers.append(copy.deepcopy(layers[source]))
-        if getattr(config, "layer_types", None):
-            config.layer_types.append(config.layer_types[source])
-    config.num_hidden_layers = len(layers)
+    for ours in ("with the capture", "after the capture"):
+        compare(f"MB a second to {count}", found, ours, "bare broadcast", at_least=0.7)
 
 
 def run(setting, folder):
-    # A copy, because weights that are still mapped from their file would count as the sender's memory.
-    model = copy.deepcopy(models.load_model(setting.model, torch.bfloat16)).to(setting.device)
-    env, speeds = {"BATON_HEARTBEAT_SECONDS": "30"}, {}
-    with Fleet(folder, setting.model, env=env) as fleet:
-        for had, count in itertools.pairwise([0, 1, 2, 4]):
-            fleet.with_replicas(count - had, "--dtype", "bfloat16")
-            speeds.setdefault("small", measure(setting, folder, model, fleet))
-    if size_of(model) < LARGE_BYTES / 2:
-        deepen(model, LARGE_BYTES)
-        for part in (model, models.load_tokenizer(setting.model)):
-            part.save_pretrained(folder / "large")
-        with Fleet(folder, folder / "large", env=env).with_replicas(1, "--dtype", "bfloat16") as fleet:
-            speeds["large"] = measure(setting, folder, model, fleet)
-        compare("MB a second to 1", speeds, "large", "small")
+    model = save_large(setting, folder / "model")
+    with Fleet(folder, folder / "model", env={"BATON_HEARTBEAT_SECONDS": "30"}) as fleet:
+        for node in ("first", "second"):
+            (folder / node).mkdir()
+            fleet.env["BATON_SOCKET_DIR"] = str(folder / node)
+            measure(setting, folder, model, fleet.with_replicas(1, "--dtype", "bfloat16"))
 
 
 if __name__ == "__main__":  # A receiver of the bare broadcast.

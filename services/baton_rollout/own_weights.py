@@ -31,9 +31,9 @@ class OwnWeights:
         return None
 
     def tensors(self, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
-        """As a snapshot of these weights would give them."""
+        """Under a snapshot's names, but in the files' dtypes: an engine may keep a tensor more exactly than that."""
         for spec, name in zip(self._layout.specs, self._names, strict=True):
-            tensor = self._opened[self.files[name]].get_tensor(name).to(spec.dtype)
+            tensor = self._opened[self.files[name]].get_tensor(name)
             yield from ((each, tensor) for each in (spec.name, *(spec.aliases if aliases else ())))
 
     @functools.cached_property

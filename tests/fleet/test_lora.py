@@ -137,13 +137,16 @@ def test_an_adapter_that_a_merge_would_lose_is_served_in_bfloat16(llama, tmp_pat
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_vl"])
-def test_the_adapter_of_a_model_whose_names_differ_in_the_engine(family, tmp_path):
+@pytest.mark.parametrize("family", ["gemma3", "gpt_oss", "qwen3_vl"])
+def test_the_adapter_of_a_model_whose_names_differ_in_the_engine(family, tmp_path, caplog):
+    """vLLM's CPU build has no kernel for experts beside LoRA, so there gpt-oss shows the fallback."""
     base = families.load(folder := families.FAMILIES[family](tmp_path / "model"))
     model = adapted(base, 1, targets=r".*layers\.\d+\.self_attn\.\w_proj")
     flags = ["--vllm=skip_mm_profiling=true"] * (family == "qwen3_vl")
     with both_engines(tmp_path, folder, *flags) as fleet, WeightPublisher(fleet.address) as publisher:
-        assert publisher.update_weights(model).bytes_sent == adapter_bytes(model)
+        is_merged = family == "gpt_oss" and not torch.cuda.is_available()
+        assert (publisher.update_weights(model).bytes_sent > adapter_bytes(model)) == is_merged
+        assert ("vLLM cannot run this model with LoRA" in caplog.text) == is_merged
         for response in map(generate, fleet.replicas.values()):
             gaps = [max(parity.gaps(response, lambda _, each=each: each)) for each in (model, base)]
             assert gaps[0] < 0.03 < 0.1 < gaps[1]

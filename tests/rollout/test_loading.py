@@ -57,7 +57,7 @@ def test_a_model_whose_reload_gives_other_values_is_refused_at_the_start(engine,
     env = Phases.hooks_env() | {"PHASES_SWAPS_OWN_WEIGHTS": "1"}
     with Fleet(tmp_path, llama, engine, env) as fleet:
         refused = fleet.add_replica()
-        assert refused.popen.wait(300) != 0
+        assert refused.popen.wait(120) != 0
         assert re.search(r"cannot update model .*\(llama\): it did not load .*check_reload", refused.log)
         if engine == "transformers":
             fleet.wait_serving(fleet.add_replica("--no-check-reload"))

@@ -38,6 +38,7 @@ _CPU_ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A lone worker then runs inside the engine core.
 }
 _SHUTDOWN_SECONDS = 3
+_TRIAL_TOLERANCE = 1e-2
 
 
 def prepare_environment() -> None:
@@ -72,13 +73,19 @@ class VllmEngine:
         except Exception as error:
             if not self._config.lora_rank:
                 raise
-            log.warning("vLLM did not start with LoRA, and is tried without: %s", one_line(error))
+            log.warning("vLLM cannot run this model with LoRA, and is tried without: %s", one_line(error))
             await self.close()
+            self._lora_request = None
             await self._start({})
-            self._without_lora = f"vLLM did not start with LoRA: {one_line(error)}"
+            self._without_lora = "vLLM cannot run this model with LoRA here; the replica's log says why"
 
     async def check_reload(self) -> list[str]:
-        return [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]
+        """On a CPU, vLLM packs its matrices where no parameter shows them, so an output is compared too."""
+        before = await self._trial("before")
+        if unrestored := [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]:
+            return unrestored
+        is_same = torch.allclose(before, await self._trial("after"), atol=_TRIAL_TOLERANCE)
+        return [] if is_same or torch.cuda.is_available() else ["its matrices rightly: the model's output changed"]
 
     def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
         if self._max_lora_rank < max(ranks.values()):
@@ -139,7 +146,18 @@ class VllmEngine:
             from baton_rollout.engines.vllm_adapter import REQUEST
 
             self._lora_request = REQUEST
+            await self._trial("lora")  # Some of vLLM's LoRA kernels fail only when they are first used.
         await self._llm.update_weight_version("0")
+
+    async def _trial(self, name: str) -> torch.Tensor:
+        """The highest log-probabilities after a short prompt, computed with no cache."""
+        from vllm.sampling_params import SamplingParams
+
+        token_ids = self._served.tokenizer.encode("A trial")[: self._served.max_len - 1]
+        prompt = {"prompt_token_ids": token_ids, "cache_salt": name}
+        sampling = SamplingParams(max_tokens=1, logprobs=5, temperature=0, detokenize=False)
+        outputs = [each async for each in self._llm.generate(prompt, sampling, name, lora_request=self._lora_request)]
+        return torch.tensor([value for _, value in _ranked(outputs[-1].outputs[0].logprobs[0])])
 
     def _lora_options(self) -> dict[str, Any]:
         if not self._config.lora_rank:

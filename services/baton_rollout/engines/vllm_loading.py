@@ -4,15 +4,35 @@ vLLM reloads a layer once its weight loaders have been given all of it. For a la
 warning, and serves the old weights or uninitialized memory.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
+
+
+@contextlib.contextmanager
+def without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
+    """Some loaders look parameters up by their full names, which the wrappers change."""
+    wrapped = [
+        (parent, name, child)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if isinstance(child, BaseLinearLayerWithLoRA)
+    ]
+    for parent, name, wrapper in wrapped:
+        setattr(parent, name, wrapper.base_layer)
+    try:
+        yield
+    finally:
+        for parent, name, wrapper in wrapped:
+            setattr(parent, name, wrapper)
 
 
 def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) -> list[str]:

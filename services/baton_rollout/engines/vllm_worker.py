@@ -11,7 +11,7 @@ from baton.weights.buffers import Mappings
 from baton.weights.layout import Layout
 from baton_rollout.engines.reload_proof import unrestored_parameters
 from baton_rollout.engines.vllm_adapter import Adapter
-from baton_rollout.engines.vllm_loading import Tensors, reload
+from baton_rollout.engines.vllm_loading import Tensors, reload, without_lora_wrappers
 from baton_rollout.own_weights import OwnWeights
 
 
@@ -86,4 +86,5 @@ class SnapshotLoader:
     def _baton_reload(self, tensors: Tensors) -> list[str]:
         if not torch.cuda.is_available():
             _forget_expert_kernels(self.get_model())
-        return reload(self.get_model(), self.reload_weights, tensors)
+        with without_lora_wrappers(self.get_model()):
+            return reload(self.get_model(), self.reload_weights, tensors)

@@ -5,7 +5,7 @@ For each adapted layer X, an adapter's snapshot has `X.lora_A.weight` and `X.lor
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -57,11 +57,11 @@ def owner_of(name: str) -> str:
     return match[1] if match else name.rpartition(".")[0]
 
 
-def scales(model: nn.Module, plain_name: Callable[[str], str]) -> Scales:
+def scales(modules: Iterable[tuple[str, nn.Module]], plain_name: Callable[[str], str]) -> Scales:
     """For each adapted layer, the scale of each active adapter."""
     found: Scales = {}
     layer: Any
-    for path, layer in model.named_modules():
+    for path, layer in modules:
         if "lora_A" not in layer._modules:
             continue
         plain = isinstance(layer.base_layer, nn.Linear) and not layer.lora_variant and not any(layer.lora_bias.values())

@@ -38,6 +38,8 @@ class Receivers:
         wanted = {receiver.address for receiver in self.live}
         for address in self._channels.keys() - wanted:
             self._channels.pop(address).close()
+        for address in wanted - self._channels.keys():
+            self._channels[address] = rpc.blocking_channel(address)
 
     def close(self) -> None:
         self.start(0, [], False)
@@ -118,8 +120,6 @@ class Receivers:
         ]
 
     def _method(self, receiver: weights_pb2.Receiver, method: str) -> Any:
-        if receiver.address not in self._channels:
-            self._channels[receiver.address] = rpc.blocking_channel(receiver.address)
         return getattr(weights_pb2_grpc.WeightsStub(rpc.keyed(self._channels[receiver.address], self._keys)), method)
 
     def _drop(self, receiver: weights_pb2.Receiver, error: grpc.RpcError) -> None:

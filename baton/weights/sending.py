@@ -8,7 +8,9 @@ import contextlib
 import functools
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -30,6 +32,8 @@ from baton.weights.transports.collective import CollectiveSender
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
+
+_PUTS_IN_FLIGHT = 3  # The link stays busy while one message is being packed and another unpacked.
 
 
 class Sending:
@@ -165,12 +169,21 @@ class Sending:
 
     def _put(self, route: Route, buckets: Iterable[weights_pb2.Bucket]) -> int:
         """The bytes travel inside the calls. There is no collective, so a head that has no neighbours fails alone."""
-        sent = 0
-        for bucket in buckets:
-            self.note_progress()
-            bucket.version, sent = self._receivers.version, sent + packing.bytes_in(bucket)
+
+        def put(bucket: weights_pb2.Bucket) -> None:
             self._receivers.call_each("Put", [(head, bucket) for head in route.heads], timeouts().transfer)
             self._receivers.require(route.neighbours)
+
+        sent, in_flight = 0, deque[Future[None]]()
+        with ThreadPoolExecutor(_PUTS_IN_FLIGHT, "baton-put") as threads:
+            for bucket in buckets:
+                if len(in_flight) == _PUTS_IN_FLIGHT:
+                    in_flight.popleft().result()
+                self.note_progress()
+                bucket.version, sent = self._receivers.version, sent + packing.bytes_in(bucket)
+                in_flight.append(threads.submit(put, bucket))
+            for call in in_flight:
+                call.result()
         return sent
 
     def _connect(self, capture: Capture, route: Route) -> None:

@@ -75,7 +75,7 @@ class TensorReader:
     def read_adapter(self, weights: Weights) -> dict[str, torch.Tensor]:
         """The snapshot of a module's active LoRA adapter, as sharded as that is. It is empty if there is none."""
         found: dict[str, torch.Tensor] = {}
-        if isinstance(weights, nn.Module) and any(lora.scales(_unwrap(weights), _plain_name).values()):
+        if isinstance(weights, nn.Module) and any(lora.scales(_unwrap(weights).named_modules(), _plain_name).values()):
             for layer, names, adapters in self._layers_of(weights):
                 base = lora.base_of(layer, adapters)
                 saved_names = names.renamings(base) if names else {name: name for name in base}
@@ -91,9 +91,11 @@ class TensorReader:
                 yield {_plain_name(item[0]): item[1]}, None, None
             return
         module = _unwrap(weights)
-        layers = _fsdp1_layers(module) if FullyShardedDataParallel.fsdp_modules(module) else _layers(module)
+        parts = dict(module.named_modules())
+        has_fsdp1 = any(isinstance(each, FullyShardedDataParallel) for each in parts.values())
+        layers = _fsdp1_layers(module) if has_fsdp1 else _layers(module)
         config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
-        names, adapters = self._saved_names(config) if config else None, lora.scales(module, _plain_name)
+        names, adapters = self._saved_names(config) if config else None, lora.scales(parts.items(), _plain_name)
         for layer in layers:
             yield {_plain_name(name): tensor for name, tensor in layer}, names, adapters
 
@@ -105,6 +107,7 @@ class TensorReader:
         return self._converter[1]
 
 
+@functools.cache
 def _plain_name(name: str) -> str:
     return _WRAPPER_NAMES.sub("", name)
 
@@ -150,18 +153,22 @@ def _gathered(
 
 
 @functools.lru_cache(maxsize=16)
-def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[int]:
-    """The ranks that together hold the first copy of a tensor. A mesh is slow to list its ranks."""
+def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[int]:
+    """The ranks that together hold the first copy of a tensor. A mesh is slow to list its ranks.
+
+    There are none unless each has whole rows, since only those are one run of the tensor's bytes.
+    """
+    if any(placement.is_partial() or getattr(placement, "dim", 0) for placement in placements):
+        return frozenset()
     first_copy = tuple(0 if placement.is_replicate() else slice(None) for placement in placements)
-    return list(mesh.mesh[first_copy].flatten().tolist())
+    return frozenset(mesh.mesh[first_copy].flatten().tolist())
 
 
 def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
-    """Only a shard of whole rows is one run of the tensor's bytes."""
-    if not isinstance(tensor, DTensor) or any(p.is_partial() or getattr(p, "dim", 0) for p in tensor.placements):
+    if not isinstance(tensor, DTensor):
         return False
     # A mesh without rank 0 is a part of a larger one, and holds one more copy.
-    return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and set(holders) <= set(writers)
+    return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and holders.issubset(writers)
 
 
 @functools.lru_cache(maxsize=256)

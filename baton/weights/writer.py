@@ -16,7 +16,7 @@ _CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 2 << 20, 256 << 20
 class ShardWriter:
     def __init__(self, layout: Layout, slot: Bytes) -> None:
         self.written: dict[int, Extent] = {}  # By tensor.
-        self._layout, self._slot, self._names = layout, torch.from_numpy(slot), TensorNames(layout)
+        self._layout, self._slot, self._names = layout, slot, TensorNames(layout)
         self._gpus: dict[torch.device, _GpuCopies] = {}
         self._ties: list[tuple[Shard, torch.Tensor]] = []
 
@@ -28,8 +28,7 @@ class ShardWriter:
         extent = Extent(index, shard.first_row * row_bytes, len(source) * row_bytes)
         if not extent.length:
             return
-        start = self._layout.offset_of(extent)
-        target = self._slot[start : start + extent.length].view(dtype).view(source.shape)
+        target = torch.frombuffer(self._layout.bytes_of(self._slot, extent).data, dtype=dtype).view(source.shape)
         if index in self.written:
             self._ties.append((shard, target))
             return

@@ -1,8 +1,8 @@
 """A seeded chaos run: `python -m tests.fleet.chaos --help`, or `make chaos`.
 
-Clients generate without pause through a series of updates. In most updates one process is killed, frozen or
-drained at an exact phase. In two more, a replica goes on serving the older version beside the newer. Then every
-response is checked against the promises.
+Clients generate without pause through a series of updates from two FSDP2 ranks. In most updates one process is killed,
+frozen or drained at an exact phase. In two more, a replica goes on serving the older version beside the newer. Then
+every response is checked against the promises.
 """
 
 import argparse
@@ -37,6 +37,13 @@ FAULTS = [
     *itertools.product(("kill", "freeze"), ("replica", "helper", "balancer", "coordinator", "publisher")),
     ("drain", "replica"),
 ]
+# These are in every run, each with its transport. Under `shared` the publisher's rank 0 made the node's slots, and
+# under a broadcast the head did, which is the replica that receives for the node.
+STORE_FAULTS = {
+    (("kill", "second rank"), "capture"): "shared",
+    (("kill", "store's owner"), "capture"): "shared",
+    (("kill", "head"), "verify"): COLLECTIVE,
+}
 # Chance seldom leaves an older version in service, so these two updates see to it. Each is also the name of its count.
 SLOW_COMMIT = "resumed from a newer replica while an older one served"
 MISSED_UPDATE = "sent after an update while an older replica served"
@@ -48,7 +55,7 @@ class Chaos:
     def __init__(self, fleet, phases, options):
         self.fleet, self.phases, self.options = fleet, phases, options
         self.random = random.Random(options.seed)
-        self.publisher = PublisherProcess(fleet)
+        self.publisher = PublisherProcess(fleet, sharded=True)
         self.balancers = [fleet.balancer, fleet.start("balancer", "--coordinator", fleet.address)]
         self.counts, self.failures, self.handovers = Counter(), [], {"kill": [], "freeze": []}
         self.responses, self.returns = [], []  # With the time of sending, and of returning.
@@ -71,7 +78,7 @@ class Chaos:
         """Every kind of fault and every phase comes up before any pair repeats."""
         kinds, phases = (self.random.sample(each, len(each)) for each in (FAULTS, [*PHASES, "between"]))
         faults = list(itertools.islice(zip(itertools.cycle(kinds), itertools.cycle(phases)), self.options.faults))
-        faults += [SLOW_COMMIT, MISSED_UPDATE]
+        faults += [*STORE_FAULTS, SLOW_COMMIT, MISSED_UPDATE]
         plan = faults + [None] * (self.options.updates - len(faults) - 1)
         return [None, *self.random.sample(plan, len(plan))]
 
@@ -99,14 +106,14 @@ class Chaos:
             self.phases.once("verify", self.leave_behind)
         elif fault:
             (verb, target), phase = fault
-            if target == "helper":
-                transport = COLLECTIVE
+            if target == "helper" or fault in STORE_FAULTS:
+                transport = STORE_FAULTS.get(fault, COLLECTIVE)
+                self.replace_a_dead_publisher()
                 await asyncio.to_thread(self.publisher.publish, next(self.labels), interrupt, transport, delta)
             strike = functools.partial(self.strike, verb, target, phase, self.random.random())
             await asyncio.to_thread(strike, None) if phase == "between" else self.phases.once(phase, strike)
         for _ in range(10):
-            if not self.publisher.alive:
-                self.publisher = PublisherProcess(self.fleet)
+            self.replace_a_dead_publisher()
             report = await asyncio.to_thread(self.publisher.publish, next(self.labels), interrupt, transport, delta)
             if "version" in report:
                 break
@@ -124,6 +131,12 @@ class Chaos:
         await asyncio.to_thread(self.mend)
         answered = len(self.responses) + len(self.failures)
         await until(lambda: len(self.responses) + len(self.failures) >= answered + CLIENTS)
+
+    def replace_a_dead_publisher(self):
+        if not all(rank.alive for rank in self.publisher.ranks):
+            for rank in self.publisher.ranks:
+                rank.kill()
+            self.publisher = PublisherProcess(self.fleet, sharded=True)
 
     def status_of(self, replica):
         return self.fleet.replica_statuses()[replica.id]
@@ -178,6 +191,9 @@ class Chaos:
             "balancer": [each for each in self.balancers if each.pid == pid] or self.balancers,
             "coordinator": [self.fleet.coordinator],
             "publisher": [self.publisher],
+            "store's owner": [self.publisher],
+            "second rank": [self.publisher.other_rank],
+            "head": [each for each in self.replicas if each.helper],
         }[target]
         victim = victims[int(dice * len(victims))]
         process = psutil.Process(victim.pid)
@@ -250,7 +266,8 @@ class Chaos:
                 (span.replica, span.version) == self.lost_ahead and following.replica != span.replica
                 for span, following in itertools.pairwise(spans)
             )
-        wanted = [f"fault: {verb} {target}" for verb, target in FAULTS] + [f"phase: {each}" for each in PHASES]
+        kinds = [*FAULTS, *(kind for kind, _ in STORE_FAULTS)]
+        wanted = [f"fault: {verb} {target}" for verb, target in kinds] + [f"phase: {each}" for each in PHASES]
         for name in [*wanted, "resumed across versions", "resumed across replicas", SLOW_COMMIT, MISSED_UPDATE]:
             broken[f"never occurred: {name}"] = not self.counts[name]
         return +broken

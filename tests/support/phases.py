@@ -6,7 +6,7 @@ import socketserver
 import threading
 from pathlib import Path
 
-PHASES = ("begin", "stage", "verify", "load", "return")
+PHASES = ("begin", "capture", "stage", "verify", "load", "return")
 
 
 class Phases(socketserver.ThreadingTCPServer):

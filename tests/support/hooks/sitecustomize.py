@@ -51,9 +51,18 @@ def _hook_load(module):
     module.Layout.tensors = tensors
 
 
+def _hook_capture(module):
+    """It is the last rank that waits, with half of its tensors written."""
+
+    def is_halfway(writer, _):
+        ranks = sys.modules["baton.weights.ranks"]
+        return ranks.own() == ranks.count() - 1 and len(writer.written) == len(writer._layout.specs) // 2
+
+    _before(module.ShardWriter, "write", "capture", is_halfway)
+
+
 def _hook_sending(module):
     """`stage` is after the first bucket, or before the replicas attach a slot that needed none."""
-    _before(module.Sending, "_route", "begin")
     _before(module.Sending, "_attach", "stage", lambda _, capture, route: not route.heads)
     original = module.packing.buckets
 
@@ -102,9 +111,8 @@ def _new_floor(balancer):
 
 _HOOKS = {
     "baton.weights.sending": _hook_sending,
-    "baton.weights.writer": lambda module: _before(
-        module.ShardWriter, "write", "capture", lambda writer, _: len(writer.written) == len(writer._layout.specs) // 2
-    ),
+    "baton.weights.contents": lambda module: _before(module.Contents, "agree", "begin"),
+    "baton.weights.writer": _hook_capture,
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
     "baton_rollout.replica": _hook_floor,
     "baton_rollout.engines.batch": _hook_step,

@@ -64,7 +64,7 @@ def _estimates(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     """For GPUs in bfloat16. A trained weight takes 16 bytes: float32 value, gradient and two moments."""
     trainer, spec, weights = config.trainer, config.backend_spec(), _count_weights(inputs.encoder.config)
     yield f"estimate, {weights / 1e9:.2f} billion weights:"
-    offloaded = all_trained = 0.0
+    offloaded = all_trained = published = 0.0
     for role, each in spec.roles.items():
         model = models.load_config(spec.source_of(role))
         text, own, tokens = model.get_text_config(), _count_weights(model), trainer.micro_batch_tokens
@@ -79,21 +79,19 @@ def _estimates(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         passing = activations + gathered + 12 * min(LOGITS_PER_CHUNK, tokens * text.vocab_size)
         ranks = each.ranks or trainer.ranks or 1
         shard_size = math.gcd(trainer.shard_size or ranks, ranks)
-        all_trained += trained
+        all_trained, published = all_trained + trained, trained if role == "policy" else published
         offloaded += state * ranks / shard_size if each.cpu_offload else 0
         peak = (0 if each.cpu_offload else state / shard_size) + (gathered if role == "reference" else passing)
         yield f"  GPU memory, {role}: {_gb(peak)} on each of {ranks}"
     width = config.rollout.gpus
     yield f"  GPU memory, replica: {_gb(2 * weights / width)} on each of {width}, and the KV cache"
-    replicas, update = config.rollout.replicas, config.update
-    if update.transport in ("auto", "shared") and config.ray.address is None and not config.rollout.store_dir:
-        stores, buckets, delta_base = 4 * weights, 0.0, 0.0  # All replicas of this one node map the same store.
-    else:
-        stores = 0 if config.rollout.store_dir else 4 * weights * replicas
-        buckets, delta_base = 2 * update.bucket_megabytes * 2**20 * (replicas + 1), 2 * weights * update.delta
+    # A node's replicas share two slots. The trainer has slots of its own too, except under `shared`.
+    in_memory = not config.rollout.store_dir
+    is_shared = in_memory and config.update.transport in ("auto", "shared") and config.ray.address is None
+    snapshots = 2 * published * (2 * in_memory + (0 if is_shared else 1 + config.update.delta))
     checkpoint = 12 * all_trained
     yield (
-        f"  host memory: {_gb(stores + buckets + offloaded + delta_base)}, about 1 GB a process, "
+        f"  host memory: {_gb(snapshots + offloaded)}, about 1 GB a process, "
         f"and {_gb(checkpoint)} more while a checkpoint is written"
     )
     saves = config.checkpoint.every or config.checkpoint.minutes

@@ -102,8 +102,9 @@ class SnapshotStore:
     def take_back(self, bucket: weights_pb2.Bucket) -> None:
         self.require_open(bucket.version)
         self._loans -= 1
-        for piece in bucket.pieces:
-            self._hash(Extent.of(piece))
+        extents = [Extent.of(piece) for piece in bucket.pieces]  # One thread could not keep up with NCCL.
+        for extent, digest in self.staged_layout.digests_of(self._spare.array, extents).items():
+            self._digests[extent.tensor][extent] = digest
 
     def stop_writing(self, version: int) -> SharedBuffer:
         """Returns the spare, which the node's other replicas can now lock for reading too."""

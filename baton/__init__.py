@@ -6,6 +6,7 @@ The names in `__all__` are the Python API. Every submodule but `baton.cluster` a
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from baton.clients.fleet import FleetClient
 from baton.clients.rollout import RolloutClient
 from baton.clients.trainer import TrainerClient
 from baton.errors import BatonError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BatonError",
+    "FleetClient",
     "Generation",
     "ReplicaOutcome",
     "RolloutClient",

@@ -20,6 +20,7 @@ class Timeouts:
     update_idle: float = 120  # An update that makes no progress expires.
     drain: float = 60  # `interrupt="drain"` turns into "abort".
     load: float = 600  # A replica verifies a snapshot, or loads it.
+    sleep: float = 120  # The fleet sleeps on after its sleeper has died.
     stall: float = 120  # An engine has requests and makes no token.
     placement: float = 120  # Ray finds room for a pool.
     startup: float = 1800  # A model is downloaded and loaded.

@@ -29,6 +29,7 @@ class Interrupt(StrEnum):
 class ReplicaState(StrEnum):
     STARTING = "starting"
     SERVING = "serving"
+    SLEEPING = "sleeping"
     CATCHING_UP = "catching_up"
     RECOVERING = "recovering"
     DRAINING = "draining"

@@ -157,7 +157,7 @@ class Dispatcher:
             case Progress.INVALID:
                 self._finish(flight, BatonError(progress.error, Code.INVALID_REQUEST))
             case Progress.INTERRUPTED if flight.call.resumes:
-                self._log.resumed(flight.call, "update", f"an update interrupted it on {backend.id}")
+                self._log.resumed(flight.call, "update", progress.error or f"an update interrupted it on {backend.id}")
                 self._place(flight)
             case Progress.INTERRUPTED:
                 self._finish(flight, "aborted")

@@ -56,11 +56,13 @@ class ReplicaStatus(_message.Message):
     MAX_REQUESTS_FIELD_NUMBER: _builtins.int
     LOAD_TOKENS_FIELD_NUMBER: _builtins.int
     TOKENS_GENERATED_FIELD_NUMBER: _builtins.int
+    ASLEEP_FIELD_NUMBER: _builtins.int
+    SLEEP_ORDER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """Where peers dial its gRPC listener."""
     state: _builtins.str
-    """"starting", "serving", "catching_up", "recovering", "draining" or "lost"."""
+    """"starting", "serving", "sleeping", "catching_up", "recovering", "draining" or "lost"."""
     version: _builtins.int
     """The version that it serves; 0 is what it started with."""
     global_steps: _builtins.int
@@ -81,6 +83,10 @@ class ReplicaStatus(_message.Message):
     """What the requests in flight weigh: their tokens so far, and some of those to come."""
     tokens_generated: _builtins.int
     """Since the process started."""
+    asleep: _builtins.bool
+    """Its engine has freed its weights and its cache. The state is "sleeping" also while it falls asleep or wakes."""
+    sleep_order: _builtins.int
+    """The number of the latest `SleepOrder` that it has heard."""
     def __init__(
         self,
         *,
@@ -99,16 +105,43 @@ class ReplicaStatus(_message.Message):
         max_requests: _builtins.int = ...,
         load_tokens: _builtins.int = ...,
         tokens_generated: _builtins.int = ...,
+        asleep: _builtins.bool = ...,
+        sleep_order: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "decoding", b"decoding", "engine", b"engine", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "decoding", b"decoding", "engine", b"engine", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__global_steps) -> _WhichOneofReturnType__global_steps | None: ...
 
 Global___ReplicaStatus: _TypeAlias = ReplicaStatus  # noqa: Y015
+
+@_typing.final
+class SleepOrder(_message.Message):
+    """Of two orders, the one with the higher number holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    seconds: _builtins.float
+    """How much longer to sleep. 0 is the order to wake."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepOrder: _TypeAlias = SleepOrder  # noqa: Y015
 
 @_typing.final
 class FleetStatus(_message.Message):

@@ -29,6 +29,7 @@ class HeartbeatRequest(_message.Message):
     HIGHEST_VERSION_FIELD_NUMBER: _builtins.int
     FLOOR_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    SLEEP_FIELD_NUMBER: _builtins.int
     highest_version: _builtins.int
     """The highest version of any update that it has heard of."""
     floor: _builtins.int
@@ -37,6 +38,10 @@ class HeartbeatRequest(_message.Message):
     """It is shutting down."""
     @_builtins.property
     def status(self) -> _common_pb2.ReplicaStatus: ...
+    @_builtins.property
+    def sleep(self) -> _common_pb2.SleepOrder:
+        """The latest that it has heard."""
+
     def __init__(
         self,
         *,
@@ -44,10 +49,11 @@ class HeartbeatRequest(_message.Message):
         highest_version: _builtins.int = ...,
         floor: _builtins.int = ...,
         leaving: _builtins.bool = ...,
+        sleep: _common_pb2.SleepOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sleep", b"sleep", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor", b"floor", "highest_version", b"highest_version", "leaving", b"leaving", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor", b"floor", "highest_version", b"highest_version", "leaving", b"leaving", "sleep", b"sleep", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -60,26 +66,54 @@ class Directive(_message.Message):
     FLOOR_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
     SETTLED_VERSION_FIELD_NUMBER: _builtins.int
+    SLEEP_FIELD_NUMBER: _builtins.int
     floor: _builtins.int
     """A replica below the floor copies the snapshot from a holder before it serves."""
     settled_version: _builtins.int
     """Every update up to this version has ended."""
     @_builtins.property
     def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def sleep(self) -> _common_pb2.SleepOrder: ...
     def __init__(
         self,
         *,
         floor: _builtins.int = ...,
         holders: _abc.Iterable[_builtins.str] | None = ...,
         settled_version: _builtins.int = ...,
+        sleep: _common_pb2.SleepOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sleep", b"sleep"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor", b"floor", "holders", b"holders", "settled_version", b"settled_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor", b"floor", "holders", b"holders", "settled_version", b"settled_version", "sleep", b"sleep"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Directive: _TypeAlias = Directive  # noqa: Y015
+
+@_typing.final
+class SleepRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: _builtins.int
+    RENEWAL_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    """The replicas wake by themselves after this long, unless the call is repeated."""
+    renewal: _builtins.bool
+    """It only puts off the end of a sleep, and returns at once."""
+    def __init__(
+        self,
+        *,
+        seconds: _builtins.float = ...,
+        renewal: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["renewal", b"renewal", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepRequest: _TypeAlias = SleepRequest  # noqa: Y015
 
 @_typing.final
 class WatchRequest(_message.Message):

@@ -75,6 +75,16 @@ class CoordinatorStub:
                 request_serializer=baton_dot_v1_dot_coordinator__pb2.CommitRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.UpdateReport.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/baton.v1.Coordinator/Sleep',
+                request_serializer=baton_dot_v1_dot_coordinator__pb2.SleepRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Wake = channel.unary_unary(
+                '/baton.v1.Coordinator/Wake',
+                request_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class CoordinatorServicer:
@@ -135,6 +145,21 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sleep(self, request, context):
+        """Returns when every live replica has handed its requests back and freed its weights and its cache.
+        They still take updates, and the requests wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wake(self, request, context):
+        """Returns when every live replica has loaded its latest version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -177,6 +202,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Commit,
                     request_deserializer=baton_dot_v1_dot_coordinator__pb2.CommitRequest.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.UpdateReport.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=baton_dot_v1_dot_coordinator__pb2.SleepRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            ),
+            'Wake': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wake,
+                    request_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -395,6 +430,60 @@ class Coordinator:
             '/baton.v1.Coordinator/Commit',
             baton_dot_v1_dot_coordinator__pb2.CommitRequest.SerializeToString,
             baton_dot_v1_dot_common__pb2.UpdateReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Coordinator/Sleep',
+            baton_dot_v1_dot_coordinator__pb2.SleepRequest.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Wake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Coordinator/Wake',
+            baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,12 @@ class CoordinatorStub:
     Cancel: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.UpdateId, _common_pb2.Empty]
     Commit: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.CommitRequest, _common_pb2.UpdateReport]
     """Verifies and loads on each replica, then raises the floor."""
+    Sleep: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.SleepRequest, _common_pb2.Empty]
+    """Returns when every live replica has handed its requests back and freed its weights and its cache.
+    They still take updates, and the requests wait.
+    """
+    Wake: _grpc.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.Empty]
+    """Returns when every live replica has loaded its latest version."""
 
 @_typing.type_check_only
 class CoordinatorAsyncStub(CoordinatorStub):
@@ -68,6 +74,12 @@ class CoordinatorAsyncStub(CoordinatorStub):
     Cancel: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.UpdateId, _common_pb2.Empty]  # type: ignore[assignment]
     Commit: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.CommitRequest, _common_pb2.UpdateReport]  # type: ignore[assignment]
     """Verifies and loads on each replica, then raises the floor."""
+    Sleep: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.SleepRequest, _common_pb2.Empty]  # type: ignore[assignment]
+    """Returns when every live replica has handed its requests back and freed its weights and its cache.
+    They still take updates, and the requests wait.
+    """
+    Wake: _aio.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.Empty]  # type: ignore[assignment]
+    """Returns when every live replica has loaded its latest version."""
 
 class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -133,5 +145,23 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.UpdateReport, _abc.Awaitable[_common_pb2.UpdateReport]]:
         """Verifies and loads on each replica, then raises the floor."""
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _coordinator_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
+        """Returns when every live replica has handed its requests back and freed its weights and its cache.
+        They still take updates, and the requests wait.
+        """
+
+    @_abc_1.abstractmethod
+    def Wake(
+        self,
+        request: _common_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
+        """Returns when every live replica has loaded its latest version."""
 
 def add_CoordinatorServicer_to_server(servicer: CoordinatorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

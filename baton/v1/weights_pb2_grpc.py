@@ -80,6 +80,11 @@ class WeightsStub:
                 request_serializer=baton_dot_v1_dot_weights__pb2.LoadRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_weights__pb2.LoadResponse.FromString,
                 _registered_method=True)
+        self.Rest = channel.unary_unary(
+                '/baton.v1.Weights/Rest',
+                request_serializer=baton_dot_v1_dot_common__pb2.SleepOrder.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
         self.Fetch = channel.unary_stream(
                 '/baton.v1.Weights/Fetch',
                 request_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
@@ -153,6 +158,13 @@ class WeightsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rest(self, request, context):
+        """Passes on an order to sleep or wake. The replica's heartbeats say when it has followed it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Fetch(self, request, context):
         """Streams the served snapshot to a peer: its info, then its buckets.
         """
@@ -207,6 +219,11 @@ def add_WeightsServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=baton_dot_v1_dot_weights__pb2.LoadRequest.FromString,
                     response_serializer=baton_dot_v1_dot_weights__pb2.LoadResponse.SerializeToString,
+            ),
+            'Rest': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rest,
+                    request_deserializer=baton_dot_v1_dot_common__pb2.SleepOrder.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
             'Fetch': grpc.unary_stream_rpc_method_handler(
                     servicer.Fetch,
@@ -457,6 +474,33 @@ class Weights:
             '/baton.v1.Weights/Load',
             baton_dot_v1_dot_weights__pb2.LoadRequest.SerializeToString,
             baton_dot_v1_dot_weights__pb2.LoadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Weights/Rest',
+            baton_dot_v1_dot_common__pb2.SleepOrder.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -21,7 +21,7 @@ class Balancer:
         self._floor = 0
         self._fleet = common_pb2.FleetStatus()
         self._links: dict[Link, asyncio.Task[None]] = {}
-        self._newest = -1  # The highest version that is served.
+        self._newest = -1  # The highest version that is served, or that a sleeping replica will serve.
         self._routing = Routing[Link]()
 
     async def follow(self, coordinator: str, own_address: str) -> None:
@@ -84,9 +84,9 @@ class Balancer:
 
     def _survey(self) -> bool:
         """After a link's state or version has changed. Whether that changes which calls have a replica."""
-        serving = [link for link in self._links if link.serving]
-        self._routing.set_replicas(serving)
-        before, self._newest = self._newest, max((link.version for link in serving), default=-1)
+        self._routing.set_replicas([link for link in self._links if link.serving])
+        versions = [link.version for link in self._links if link.serving or link.sleeping]
+        before, self._newest = self._newest, max(versions, default=-1)
         return before != self._newest
 
     async def _keep(self, link: Link) -> None:

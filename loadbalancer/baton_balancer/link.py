@@ -36,12 +36,13 @@ class LinkListener(Protocol):
 
 class Link:
     def __init__(self, member: common_pb2.ReplicaStatus, listener: LinkListener, survey: Callable[[], bool]) -> None:
-        """`survey` is called when `serving` or `version` changes, and says whether waiting calls are concerned."""
+        """`survey` is called when its state or version changes, and says whether waiting calls are concerned."""
         self.id = member.id
         self.address = member.address
         self.listed = True  # The coordinator knows it. An unlisted link lives until it breaks.
         self.status = common_pb2.ReplicaStatus(id=self.id, address=self.address, state=ReplicaState.STARTING)
         self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0  # Quicker than `status`.
+        self.sleeping = False
         self._listener = listener
         self._survey = survey
         self._own = Load()
@@ -107,10 +108,11 @@ class Link:
 
     def _take_status(self, status: common_pb2.ReplicaStatus) -> bool:
         """Whether it changes which calls have a replica."""
-        before, self.status = (self.serving, self.version), status
+        before, self.status = (self.serving, self.sleeping, self.version), status
         self.serving, self.version = status.state == ReplicaState.SERVING, status.version
+        self.sleeping = status.state == ReplicaState.SLEEPING
         self.paused, self.max_requests = status.paused, status.max_requests
-        return before != (self.serving, self.version) and self._survey()
+        return before != (self.serving, self.sleeping, self.version) and self._survey()
 
     def _open_frame(self, more_bytes: int) -> rollout_pb2.BalancerFrame:
         if not self._outbox or self._last_frame_bytes > _FRAME_BYTES:

@@ -53,7 +53,7 @@ class Replica(Member):
 
     @property
     def can_update(self) -> bool:
-        return self.state in (ReplicaState.SERVING, ReplicaState.CATCHING_UP)
+        return self.state in (ReplicaState.SERVING, ReplicaState.SLEEPING, ReplicaState.CATCHING_UP)
 
 
 @dataclass
@@ -84,15 +84,17 @@ class Fleet:
                     self.remove_replica(other.status.id)
             known = self.replicas[status.id] = Replica(common_pb2.ReplicaStatus(), rpc.channel(status.address))
             log.info("replica %s joined from %s", status.id, status.address)
-        before = (known.state, known.status.version)
+        before, order_before = (known.state, known.status.version, known.status.asleep), known.status.sleep_order
         known.silent_intervals = 0
         if status.version >= known.status.version:  # Else a heartbeat that the reply to a load overtook.
             known.status = status
         self._ledger.learn(status.version)
         self._labels = {version: label for version, label in self._labels.items() if version >= self.floor}
         self._labels[status.version] = wire.label_of(status)
-        if before != (known.state, known.status.version):
+        if before != (known.state, known.status.version, known.status.asleep):
             self.note_change()
+        elif order_before != known.status.sleep_order:
+            self.changed.notify()
 
     def remove_replica(self, replica_id: str) -> None:
         if replica := self.replicas.pop(replica_id, None):

@@ -16,6 +16,7 @@ from baton.types import Interrupt
 from baton.v1 import common_pb2, coordinator_pb2
 from baton_coordinator.fleet import Fleet
 from baton_coordinator.ledger import Ledger
+from baton_coordinator.sleep import FleetSleep
 from baton_coordinator.updates import Updates
 
 
@@ -24,6 +25,7 @@ class CoordinatorService:
         self._ledger = Ledger()
         self._fleet = Fleet(self._ledger)
         self._updates = Updates(self._ledger, self._fleet)
+        self._sleep = FleetSleep(self._fleet)
         # Until every member has had time to call in, our floor may be lower than the true one.
         self._settled = asyncio.Event()
 
@@ -41,6 +43,7 @@ class CoordinatorService:
         except ValueError as error:
             raise BatonError(str(error), Code.INVALID_REQUEST) from None
         self._ledger.learn(request.floor, request.highest_version)
+        self._sleep.orders.hear(request.sleep)
         if request.leaving:
             self._fleet.remove_replica(request.status.id)
         else:
@@ -52,6 +55,7 @@ class CoordinatorService:
             if request.status.version < self._ledger.floor
             else (),
             settled_version=self._ledger.settled,
+            sleep=self._sleep.orders.latest,
         )
 
     @rpc.unary
@@ -104,6 +108,18 @@ class CoordinatorService:
     async def Commit(self, request: coordinator_pb2.CommitRequest) -> common_pb2.UpdateReport:
         Interrupt.parse(request.interrupt)
         return await tasks.uninterrupted(self._updates.commit(request))
+
+    @rpc.unary
+    async def Sleep(self, request: coordinator_pb2.SleepRequest) -> common_pb2.Empty:
+        await self._settled.wait()
+        await self._sleep.sleep(request.seconds, request.renewal)
+        return common_pb2.Empty()
+
+    @rpc.unary
+    async def Wake(self, _: common_pb2.Empty) -> common_pb2.Empty:
+        await self._settled.wait()
+        await self._sleep.wake()
+        return common_pb2.Empty()
 
 
 async def serve(grpc: str, http: str) -> None:

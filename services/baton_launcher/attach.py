@@ -35,7 +35,8 @@ async def attach(config: RunConfig, trainer: bool) -> AsyncIterator[Fleet]:
             backend = remote = await exits.enter_async_context(contextlib.aclosing(RemoteBackend(trainers[0])))
             lock = config.run_dir / run_addresses.LOCK_NAME
             watches.append(await exits.enter_async_context(remote.claimed(config.backend_spec(), lock)))
-        yield Fleet(await exits.enter_async_context(RolloutClient(balancers)), backend, models, watches)
+        client = await exits.enter_async_context(RolloutClient(balancers))
+        yield Fleet(client, backend, models, watches, services.turns)
 
 
 async def _registered(coordinator: str, needs_trainer: bool) -> tuple[list[str], list[str]]:

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
 from baton import addresses
 from baton_launcher.overrides import merged, parse_overrides, parse_yaml, validated
@@ -40,6 +40,8 @@ class ListenConfig(Section):
 class RunConfig(TrainingConfig):
     # A running fleet to use. Without it, the run starts its own.
     coordinator: Address | None = None
+    # The replicas and the trainer take turns on the same GPUs.
+    colocate: bool = False
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     listen: ListenConfig = Field(default_factory=ListenConfig)
     ray: RayConfig = Field(default_factory=RayConfig)
@@ -55,6 +57,12 @@ class RunConfig(TrainingConfig):
         if rollout.image_options:
             raise ValueError("set image_options at the top level, so that the trainer gets them too")
         return rollout
+
+    @model_validator(mode="after")
+    def _colocates_only_its_own_fleet(self) -> Self:
+        if self.colocate and self.coordinator is not None:
+            raise ValueError("colocate: a run takes turns only with replicas that it starts; leave out coordinator")
+        return self
 
     def backend_spec(self) -> BackendSpec:
         return BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})

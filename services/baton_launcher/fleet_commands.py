@@ -9,12 +9,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from baton import wire
+from baton import FleetClient, wire
 from baton.clients.coordinator import fleet_status
 from baton.types import Interrupt, ModelSource
+from baton_launcher.run_addresses import latest_coordinator
 from baton_launcher.service_commands import Coordinator, Revision, TrustRemoteCode
 
 commands = typer.Typer()
+LatestCoordinator = Annotated[
+    str | None, typer.Option(metavar="ADDR", help="Default: that of the latest `baton up` under runs/.")
+]
 
 
 @commands.command()
@@ -44,15 +48,28 @@ def push(
 
 
 @commands.command()
+def sleep(
+    coordinator: LatestCoordinator = None,
+    seconds: Annotated[float, typer.Option(help="They wake by themselves after this long.")] = 3600,
+) -> None:
+    """Make every replica free its GPU memory. Requests wait until they wake."""
+    FleetClient(coordinator or latest_coordinator()).sleep(seconds)
+    print(f"the replicas sleep, for at most {seconds:g} s")
+
+
+@commands.command()
+def wake(coordinator: LatestCoordinator = None) -> None:
+    """Make every sleeping replica load its latest weights and serve again."""
+    FleetClient(coordinator or latest_coordinator()).wake()
+    print("the replicas are awake")
+
+
+@commands.command()
 def status(
-    coordinator: Annotated[
-        str | None, typer.Option(metavar="ADDR", help="Default: that of the latest `baton up` under runs/.")
-    ] = None,
+    coordinator: LatestCoordinator = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Show the fleet: its version, and each replica's state and load."""
-    from baton_launcher.run_addresses import latest_coordinator
-
     fleet = wire.to_dict(asyncio.run(fleet_status(coordinator or latest_coordinator())))
     if as_json:
         print(json.dumps(fleet, indent=2))

@@ -1,12 +1,12 @@
-"""Which role gets which GPUs. Roles are kept apart where there are enough, else replicas and trainer share."""
+"""Which role gets which GPUs. Roles are kept apart where there are enough, unless they are to take turns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton_launcher.config import RunConfig
 
-# vLLM's part of a GPU that the trainer uses too.
-SHARED_GPU_BUDGET = 0.35
+_BUDGET_SIDE_BY_SIDE = 0.35
+_BUDGET_IN_TURNS = 0.8  # An offloaded trainer still has its CUDA contexts and NCCL's buffers there.
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,14 @@ class Placement:
     gpus: bool
     replicas: list[range]
     roles: dict[str, range]
+    takes_turns: bool = False
+
+    @property
+    def vllm_budget(self) -> float | None:
+        """The share of a GPU that vLLM gets unless the user says, if it cannot have its own default."""
+        if not self.shared:
+            return None
+        return _BUDGET_IN_TURNS if self.takes_turns else _BUDGET_SIDE_BY_SIDE
 
     @property
     def shared(self) -> bool:
@@ -25,7 +33,8 @@ class Placement:
     @property
     def processes(self) -> int:
         """Those that compute at the same time. The trainer's roles take turns."""
-        return sum(map(len, self.replicas)) + max(map(len, self.roles.values()), default=0)
+        sides = sum(map(len, self.replicas)), max(map(len, self.roles.values()), default=0)
+        return max(sides) if self.takes_turns else sum(sides)
 
     def describe(self) -> list[str]:
         def where(places: range) -> str:
@@ -35,7 +44,9 @@ class Placement:
 
         lines = [f"replica r{index}: {where(places)}" for index, places in enumerate(self.replicas)]
         lines += [f"{role}: {where(places)}" for role, places in self.roles.items()]
-        return lines + ["replicas and trainer share GPUs"] * self.shared
+        if self.takes_turns:
+            return [*lines, "replicas and trainer take turns"]
+        return lines + ["replicas and trainer share GPUs; with colocate: true they would take turns"] * self.shared
 
 
 def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, trainer: bool) -> Placement:
@@ -45,21 +56,29 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
     own = {role: each.ranks for role, each in config.backend_spec().roles.items()} if trainer else {}
     sizes = [size for size in own.values() if size]
     for_replicas, for_trainer, available = count * width, sum(sizes), sum(gpus_per_node)
-    if not available or for_replicas + for_trainer <= available:
+    takes_turns = config.colocate and bool(for_replicas and for_trainer)
+    could_share = max(for_replicas, for_trainer) <= available
+    if takes_turns and (could_share or not available):
+        # The trainer has the replicas' places, and then as many more as it needs.
+        start, more = 0, max(for_trainer - for_replicas, 0)
+        nodes = _pieces(list(gpus_per_node) or [for_replicas + more], count, width, [more])
+    elif not available or for_replicas + for_trainer <= available:
         start = for_replicas
         nodes = _pieces(list(gpus_per_node) or [for_replicas + for_trainer], count, width, sizes)
-    elif len(gpus_per_node) == 1 and max(for_replicas, for_trainer) <= available:
+    elif len(gpus_per_node) == 1 and could_share:
         start, nodes = available - for_trainer, [available]
     else:
         raise ValueError(
             f"the replicas need {for_replicas} GPUs and the trainer {for_trainer}, but there are {available}; "
-            "lower rollout.replicas, rollout.tensor_parallel_size or trainer.ranks"
+            + "set colocate: true to let them take turns, or " * could_share
+            + "lower rollout.replicas, rollout.tensor_parallel_size or trainer.ranks"
         )
     roles: dict[str, range] = {}
     for role, size in own.items():
         roles[role] = range(start, start + size) if size else roles["policy"]
         start += size or 0
-    return Placement(nodes, bool(available), [range(i * width, (i + 1) * width) for i in range(count)], roles)
+    of_replicas = [range(index * width, (index + 1) * width) for index in range(count)]
+    return Placement(nodes, bool(available), of_replicas, roles, takes_turns)
 
 
 def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int]:

@@ -11,7 +11,7 @@ from baton import models
 from baton.weights.saved_names import SavedNames
 from baton_launcher import preflight
 from baton_launcher.config import RunConfig
-from baton_launcher.placement import SHARED_GPU_BUDGET, place
+from baton_launcher.placement import place
 from baton_rollout.engines import choose_engine
 from baton_rollout.served_model import served_length
 from baton_trainer.backend.model import LOGITS_PER_CHUNK
@@ -48,10 +48,8 @@ def describe_plan(config: RunConfig, inputs: Inputs, estimates: bool) -> Iterato
         placement = place(config, [preflight.count_gpus()], replicas=True, trainer=True)
         preflight.check_placement(config, placement)
         yield f"placement: {'; '.join(placement.describe())}"
-        yield (
-            f"engine: {choose_engine(config.rollout)}"
-            + f", with {SHARED_GPU_BUDGET:.0%} of a GPU unless set" * placement.shared
-        )
+        budget = f", with {placement.vllm_budget:.0%} of a GPU unless set" if placement.vllm_budget else ""
+        yield f"engine: {choose_engine(config.rollout)}{budget}"
 
 
 def _require_writable(config: RunConfig) -> None:
@@ -80,7 +78,7 @@ def _estimates(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         ranks = each.ranks or trainer.ranks or 1
         shard_size = math.gcd(trainer.shard_size or ranks, ranks)
         all_trained, published = all_trained + trained, trained if role == "policy" else published
-        offloaded += state * ranks / shard_size if each.cpu_offload else 0
+        offloaded += state * ranks / shard_size if each.cpu_offload or config.colocate else 0
         peak = (0 if each.cpu_offload else state / shard_size) + (gathered if role == "reference" else passing)
         yield f"  GPU memory, {role}: {_gb(peak)} on each of {ranks}"
     width = config.rollout.gpus

@@ -19,7 +19,7 @@ from baton.timeouts import timeouts
 from baton_launcher import preflight
 from baton_launcher.config import RunConfig
 from baton_launcher.lifetime import own_environment
-from baton_launcher.placement import SHARED_GPU_BUDGET, Placement, place
+from baton_launcher.placement import Placement, place
 from baton_launcher.readiness import until_serving
 from baton_launcher.run_addresses import Addresses
 from baton_launcher.run_keys import require_keys
@@ -27,6 +27,7 @@ from baton_launcher.supervisor import Supervisor
 from baton_rollout.config import LORA_RANKS
 from baton_trainer.config import HelperModelConfig
 from baton_trainer.rollouts.helper_models.pool import ModelPool
+from baton_trainer.run.turns import Turns
 from baton_trainer.types import Backend
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ Ask = Callable[[str], Awaitable[Any]]  # Calls a method of a supervisor, whereve
 class Stack:
     def __init__(self, config: RunConfig, exits: contextlib.AsyncExitStack) -> None:
         self.backend: Backend | None = None  # Once a trainer is started.
+        self.turns: Turns | None = None
         self._config = config
         self._exits = exits
         self._fronts: list[Ask] = []
@@ -49,6 +51,8 @@ class Stack:
         """
         config = self._config
         preflight.check_configured_listeners(config.listen)
+        if config.colocate and trainer and not for_run:
+            raise ValueError("colocate: only `baton train` takes turns by itself; for your own loop, see `baton sleep`")
         self._join_ray()
         require_keys(config, self._host)
         self._exits.push_async_callback(self._stop)
@@ -62,7 +66,12 @@ class Stack:
         async def start_trainer() -> dict[str, str]:
             return await self._start_trainer(coordinator, placement, advertise, for_run) if trainer else {}
 
-        if placement.shared:  # vLLM measures free memory as it starts, and must see it hold still.
+        if placement.takes_turns:
+            balancer, self.turns = await self._start_fleet(coordinator, placement), Turns(coordinator)
+            self._exits.callback(self.turns.close)
+            await self.turns.to_trainer()
+            own = await start_trainer()
+        elif placement.shared:  # vLLM measures free memory as it starts, and must see it hold still.
             balancer, own = await self._start_fleet(coordinator, placement), await start_trainer()
         else:
             balancer, own = await tasks.all_of([self._start_fleet(coordinator, placement), start_trainer()])
@@ -202,8 +211,10 @@ def _worker_environment(config: RunConfig, placement: Placement) -> dict[str, st
 
 def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     rollout = config.rollout
-    budget = {"gpu_memory_utilization": SHARED_GPU_BUDGET} if placement.shared else {}
+    budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
     changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
+    if placement.takes_turns:
+        changes["sleep_mode"] = True
     if "lora_rank" not in rollout.model_fields_set:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
     replica = rollout.model_copy(update=changes)

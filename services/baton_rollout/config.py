@@ -31,6 +31,8 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
     # Proves at the start that an update would replace every parameter, or refuses the model.
     check_reload: bool = True
+    # Lets vLLM sleep and wake in seconds. Without it, a sleep ends the engine and a wake starts it again.
+    sleep_mode: bool = False
 
     @field_validator("vllm")
     @classmethod
@@ -65,11 +67,13 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     def as_flags(self) -> list[str]:
         """For `baton rollout`."""
         plain = self.model_dump(
-            include=ReplicaConfig.model_fields.keys() - {"vllm", "image_options", "check_reload"}, exclude_none=True
+            include=ReplicaConfig.model_fields.keys() - {"vllm", "image_options", "check_reload", "sleep_mode"},
+            exclude_none=True,
         )
         return [
             *(f"--{name.replace('_', '-')}={value}" for name, value in plain.items()),
             *([] if self.check_reload else ["--no-check-reload"]),
+            *(["--sleep-mode"] if self.sleep_mode else []),
             *(f"--vllm={name}={json.dumps(value)}" for name, value in self.vllm.items()),
             *(f"--image-option={name}={json.dumps(value)}" for name, value in self.image_options.items()),
         ]

@@ -45,7 +45,7 @@ class DirectFront:
         return self
 
     def has_replica(self, call: Call) -> bool:
-        return self._replica.state in (ReplicaState.SERVING, ReplicaState.DRAINING)
+        return self._replica.state in (ReplicaState.SERVING, ReplicaState.SLEEPING, ReplicaState.DRAINING)
 
     def start(self, attempt: rollout_pb2.Attempt) -> None:
         self._replica.jobs.start(attempt, self._report)
@@ -54,7 +54,7 @@ class DirectFront:
         self._replica.jobs.cancel(attempt_id, self._report)
 
     def can_serve(self) -> bool:
-        return self._replica.state is ReplicaState.SERVING
+        return self._replica.state in (ReplicaState.SERVING, ReplicaState.SLEEPING)
 
     def explain_wait(self) -> str:
         return f"replica {self.id} is {self._replica.state}"

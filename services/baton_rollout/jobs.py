@@ -102,16 +102,20 @@ class Jobs:
     def close_admission(self) -> None:
         self._engine = None
 
-    def open_admission(self, engine: Engine, version: int, global_steps: int | None) -> None:
-        self._engine, self.version, self.last_progress = engine, version, time.monotonic()
-        self._labels[version] = global_steps
-        if len(self._labels) > _LABELS_KEPT:
-            self._labels.popitem(last=False)
+    def open_admission(self, engine: Engine) -> None:
+        self._engine, self.last_progress = engine, time.monotonic()
         self._admit_held()
 
-    def interrupt_running(self) -> None:
+    def take_version(self, version: int, global_steps: int | None) -> None:
+        self.version, self._labels[version] = version, global_steps
+        if len(self._labels) > _LABELS_KEPT:
+            self._labels.popitem(last=False)
+
+    def interrupt_running(self, cause: str = "") -> None:
+        """Without a cause, it is an update."""
         for job, _ in list(self._running.values()):
-            self._end(job, self._progress(job, self.version, end=Progress.INTERRUPTED))
+            (ending := self._progress(job, self.version, end=Progress.INTERRUPTED)).error = cause
+            self._end(job, ending)
 
     def hold_those_without_tokens(self) -> None:
         """They start again after the load, and so owe nothing to the old weights."""

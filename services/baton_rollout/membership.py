@@ -7,7 +7,7 @@ import grpc
 
 from baton import rpc
 from baton.timeouts import timeouts
-from baton.v1 import coordinator_pb2, coordinator_pb2_grpc
+from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 from baton_rollout.replica import Replica
 from baton_rollout.staging import WeightsService
 
@@ -21,11 +21,19 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
 
     def heartbeat(leaving: bool = False) -> coordinator_pb2.HeartbeatRequest:
         return coordinator_pb2.HeartbeatRequest(
-            status=replica.status(), highest_version=weights.highest_version, floor=replica.floor or 0, leaving=leaving
+            status=replica.status(),
+            highest_version=weights.highest_version,
+            floor=replica.floor or 0,
+            leaving=leaving,
+            sleep=replica.sleep_orders.latest,
         )
 
-    async def next_beat(sent_state: str) -> None:
-        await replica.changed.until(lambda: replica.state != sent_state, timeouts().heartbeat_interval)
+    async def next_beat(sent: common_pb2.ReplicaStatus) -> None:
+        def has_changed() -> bool:
+            now = (replica.state, replica.is_asleep, replica.sleep_orders.number)
+            return now != (sent.state, sent.asleep, sent.sleep_order)
+
+        await replica.changed.until(has_changed, timeouts().heartbeat_interval)
 
     async with rpc.channel(coordinator) as channel:
         stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
@@ -42,7 +50,7 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
                             "waiting for the coordinator at %s: %s", coordinator, rpc.to_baton_error(error, "it")
                         )
                     reachable = False
-                await next_beat(request.status.state)
+                await next_beat(request.status)
         finally:
             with contextlib.suppress(grpc.RpcError):
                 await stub.Heartbeat(heartbeat(leaving=True), timeout=_GOODBYE_SECONDS)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from baton import tasks, wire
 from baton.errors import BatonError, Code, one_line
 from baton.serving.load import SPARE_REQUESTS
+from baton.sleep import SleepOrders
 from baton.timeouts import timeouts
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2
@@ -43,6 +44,8 @@ class Replica:
         self.store = store
         self.jobs = Jobs(model, self.refusal)
         self.floor = floor
+        self.sleep_orders = SleepOrders()
+        self.is_asleep = False  # Its memory is free.
         self.changed = tasks.Signal()
         self.engine_lock = asyncio.Lock()  # Held while the engine reads a slot.
         self._model, self._make_engine, self._must_check_reload = model, make_engine, check_reload
@@ -54,11 +57,11 @@ class Replica:
 
     @property
     def state(self) -> ReplicaState:
-        if self._condition is not ReplicaState.SERVING:
+        if self._condition not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
             return self._condition
         if self.floor is None:
             return ReplicaState.STARTING
-        return ReplicaState.CATCHING_UP if self.jobs.version < self.floor else ReplicaState.SERVING
+        return ReplicaState.CATCHING_UP if self.jobs.version < self.floor else self._condition
 
     def refusal(self) -> str | None:
         return None if self.state is ReplicaState.SERVING else f"replica {self.identity.id} is {self.state}"
@@ -75,6 +78,8 @@ class Replica:
             decoding=self.jobs.decoding,
             paused=self.state is ReplicaState.SERVING and not self.jobs.admitting,
             layout_digest=self.store.layout.digest,
+            asleep=self.is_asleep,
+            sleep_order=self.sleep_orders.number,
         )
         status.MergeFrom(self.identity)  # Its `max_requests` wins, if the user set one.
         return status
@@ -82,6 +87,10 @@ class Replica:
     def raise_floor(self, floor: int) -> None:
         if self.floor is None or floor > self.floor:
             self.floor = floor
+            self.changed.notify()
+
+    def hear(self, order: common_pb2.SleepOrder) -> None:
+        if self.sleep_orders.hear(order):
             self.changed.notify()
 
     def in_store_thread(self, change: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
@@ -92,6 +101,11 @@ class Replica:
         """Keeps an engine running until cancelled. Raises if one cannot be started."""
         try:
             while True:
+                if self.sleep_orders.is_asleep:  # A new engine would take memory that the trainer is using.
+                    async with self.engine_lock:
+                        await self.close()
+                        self._condition = ReplicaState.SLEEPING
+                    await self._stay_asleep()
                 async with self.engine_lock:
                     await self._start_engine()
                 await self._watch_engine()
@@ -108,6 +122,8 @@ class Replica:
         if not adapter.base_checksum:
             return None
         ranks, engine = lora.ranks_in(adapter, self.store.layout), self._engine
+        if engine is None and self._condition is ReplicaState.SLEEPING:
+            return None  # It has no engine to ask. The next one is asked when it starts.
         if engine is None or not self._has_started:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
         if obstacle := engine.adapter_obstacle(ranks) or engine.own_weights.obstacle:
@@ -123,10 +139,14 @@ class Replica:
     async def commit(self, version: int, interrupt: Interrupt) -> float:
         """Serves the sealed snapshot. Returns how long the engine stood still."""
         async with self.engine_lock:
-            if self._condition is not ReplicaState.SERVING:
+            if self._condition not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
                 raise BatonError(f"it is {self.state}", Code.TRANSFER_FAILED)
             snapshot = await self.in_store_thread(self.store.require_sealed, version)
             await self.require_servable(snapshot.layout)
+            if self._condition is ReplicaState.SLEEPING:  # The wake will load it.
+                await self.in_store_thread(self.store.promote, version)
+                self._take_version()
+                return 0.0
             self.jobs.close_admission()
             self.changed.notify()
             try:
@@ -195,22 +215,63 @@ class Replica:
             cause = one_line(error) if isinstance(error, BatonError) else cannot_update(self._model, one_line(error))
             raise ValueError(f"{cause}; to serve it all the same, set check_reload to false") from error
 
-    def _admit_to(self, engine: Engine) -> None:
-        label = wire.label_of(self.store.served.info) if self.store.served else None
-        self.jobs.open_admission(engine, self.store.version, label)
+    def _take_version(self) -> None:
+        self.jobs.take_version(self.store.version, wire.label_of(self.store.served.info) if self.store.served else None)
         self.changed.notify()
+
+    def _admit_to(self, engine: Engine) -> None:
+        self._take_version()
+        self.jobs.open_admission(engine)
 
     async def _watch_engine(self) -> None:
         """Returns when the engine must be replaced."""
         assert self._engine is not None
         interval, stalled_for, seen = timeouts().heartbeat_interval / 2, 0.0, 0.0
-        while not await self.changed.until(lambda: self._condition is not ReplicaState.SERVING, interval):
+        while self._condition is ReplicaState.SERVING:
+            if await self.changed.until(self._must_stop, interval):
+                await self._sleep_and_wake(self._engine)
+                continue
             waiting = self.jobs.running and self.jobs.admitting and self.jobs.last_progress == seen
             stalled_for, seen = stalled_for + interval if waiting else 0.0, self.jobs.last_progress
             if self._engine.failure:
                 self._stop_serving(ReplicaState.RECOVERING, self._engine.failure)
             elif stalled_for > timeouts().stall:
                 self._stop_serving(ReplicaState.RECOVERING, f"its engine made no token for {timeouts().stall:g} s")
+
+    def _must_stop(self) -> bool:
+        """A commit is left to end first, since its engine must still be watched."""
+        must_sleep = self.sleep_orders.is_asleep and self.jobs.admitting
+        return must_sleep or self._condition is not ReplicaState.SERVING
+
+    async def _sleep_and_wake(self, engine: Engine) -> None:
+        """An engine that cannot sleep, or fails to, is left for `run` to end. That frees its memory too."""
+        try:
+            async with self.engine_lock, asyncio.timeout(timeouts().load):
+                if self._condition is not ReplicaState.SERVING:
+                    return
+                self._condition, cause = ReplicaState.SLEEPING, f"replica {self.identity.id} went to sleep"
+                self.jobs.close_admission()
+                self.jobs.interrupt_running(cause)
+                self.jobs.hand_back_all(cause)
+                self.changed.notify()
+                if not engine.can_sleep:
+                    return
+                await engine.sleep()
+            await self._stay_asleep()
+            async with self.engine_lock, asyncio.timeout(timeouts().load):
+                await engine.wake(self.store.served)
+                self._condition = ReplicaState.SERVING
+                self._admit_to(engine)
+        except Exception as error:  # It stays `sleeping` until a new engine is ready, so that the requests wait.
+            log.error("restarting the engine, which failed to sleep or wake: %s", one_line(error))
+
+    async def _stay_asleep(self) -> None:
+        self.is_asleep = True
+        self.changed.notify()
+        while self.sleep_orders.is_asleep:
+            await self.changed.next(self.sleep_orders.seconds_left)
+        self.is_asleep = False
+        self.changed.notify()
 
     def _stop_serving(self, condition: ReplicaState, cause: str) -> None:
         if self._condition in (condition, ReplicaState.DRAINING):

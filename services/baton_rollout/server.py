@@ -8,6 +8,7 @@ from baton import addresses, models, tasks
 from baton.serving.announce import announce
 from baton.serving.http import generation_app
 from baton.serving.listeners import grpc_listener, http_listener
+from baton.timeouts import timeouts
 from baton.types import ModelSource
 from baton.v1 import common_pb2
 from baton.weights.transports import shared
@@ -62,4 +63,6 @@ async def serve(
             await stack.enter_async_context(tasks.background(stay_member(coordinator, replica, weights)))
         stack.callback(front.dispatcher.abort_all)
         announce("rollout", grpc=grpc, http=http)
+        if coordinator is not None and config.sleep_mode:  # The fleet may be asleep, and its GPUs the trainer's.
+            await replica.changed.until(lambda: replica.floor is not None, timeouts().control)
         await replica.run()

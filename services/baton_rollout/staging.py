@@ -125,6 +125,11 @@ class WeightsService:
         pause = await tasks.uninterrupted(self._replica.commit(request.version, Interrupt.parse(request.interrupt)))
         return weights_pb2.LoadResponse(pause_seconds=pause, status=self._replica.status())
 
+    @rpc.unary
+    async def Rest(self, order: common_pb2.SleepOrder) -> common_pb2.Empty:
+        self._replica.hear(order)
+        return common_pb2.Empty()
+
     async def Fetch(self, _: common_pb2.Empty, context: rpc.Context) -> AsyncIterator[weights_pb2.SnapshotPart]:
         async with rpc.answering(context):
             snapshot = self._store.served
@@ -137,6 +142,7 @@ class WeightsService:
 
     def follow(self, directive: coordinator_pb2.Directive) -> None:
         """Starts a catch-up if the replica is behind and no running update is about to mend that."""
+        self._replica.hear(directive.sleep)
         self._replica.raise_floor(directive.floor)
         in_update = self.highest_version > directive.settled_version
         busy = in_update or (self._catch_up is not None and not self._catch_up.done())

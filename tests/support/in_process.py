@@ -22,6 +22,8 @@ async def own_backend(fleet, spec):
 class Job:
     """`backend(fleet, spec)` opens its backend. `hook(backend)` may change that before the loop sees it."""
 
+    turns = None
+
     def __init__(self, fleet, config, *overrides, backend=own_backend, hook=None, clock=time.monotonic):
         self.config = load_config(str(config), overrides)
         self.run_dir, self._output = self.config.run_dir, io.StringIO()
@@ -48,7 +50,7 @@ class Job:
         async with self._open_backend(self._fleet, spec) as self.backend, self._fleet.client() as client:
             if self._hook:
                 self._hook(self.backend)
-            yield training.Fleet(client, self.backend, {})
+            yield training.Fleet(client, self.backend, {}, turns=self.turns)
 
 
 def before_call(method, number, action):

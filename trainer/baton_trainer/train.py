@@ -4,6 +4,7 @@ Groups are generated without pause. Each step takes a batch of them, learns from
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from baton_trainer.rollouts.source import Rollouts
 from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.progress import Run
 from baton_trainer.run.trackers import require_installed, tracking
+from baton_trainer.run.turns import Turns
 from baton_trainer.run.updates import Clock
 from baton_trainer.types import Backend, StepGroups
 
@@ -35,6 +37,7 @@ class Fleet:
     backend: Backend | None
     helper_models: Mapping[str, ModelPool]
     watches: Sequence[Watch] = ()
+    turns: Turns | None = None  # If the replicas and the backend take turns on their GPUs.
 
     async def watching(self, work: Awaitable[None]) -> None:
         await tasks.race(work, *(watch() for watch in self.watches))
@@ -54,7 +57,7 @@ async def loop(rollouts: Rollouts, method: PolicyGradient, backend: Backend, run
         await run.between_steps(rollouts.validate)
         rollouts.advance(committed, run.step)
         async for groups in rollouts.batches():  # Groups come scored, and no token is older than max_staleness.
-            await run.take_step(learn(groups))
+            await run.take_step(functools.partial(learn, groups))
             await run.between_steps(rollouts.validate)
         await run.finish(rollouts.validate, rollouts.dropped_at_end)
 
@@ -73,7 +76,7 @@ async def train(
             environments = inputs.environments(config, fleet.client, fleet.helper_models)
             restarts, saved_step = 0, None
             while True:
-                rollouts, run = Rollouts(config, inputs, environments), Run(config, backend, track, clock)
+                rollouts, run = Rollouts(config, inputs, environments), Run(config, backend, track, clock, fleet.turns)
                 method = PolicyGradient(config, backend, rollouts.total_steps)
                 try:
                     return await fleet.watching(loop(rollouts, method, backend, run))

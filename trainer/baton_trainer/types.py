@@ -272,5 +272,8 @@ class Backend(Protocol):
     async def save_model(self, folder: os.PathLike[str]) -> None:
         """Writes the policy for `from_pretrained`."""
 
+    async def offload(self) -> None:
+        """Moves every role's weights and optimizer state to host memory. The next call brings them back."""
+
     async def count_optimizer_steps(self) -> int:
         """How many the policy has taken, including those of a checkpoint that was loaded."""

@@ -91,6 +91,15 @@ class Engine(Protocol):
 
     async def resume(self) -> None: ...
 
+    @property
+    def can_sleep(self) -> bool: ...
+
+    async def sleep(self) -> None:
+        """Frees its weights and its cache. It has no requests."""
+
+    async def wake(self, snapshot: "Snapshot | None") -> None:
+        """Serves this snapshot from now on, or without one the model's own weights."""
+
     async def close(self) -> None:
         """Works on a dead or frozen engine too."""
 

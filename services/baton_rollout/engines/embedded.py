@@ -5,8 +5,10 @@ One thread owns the model. It runs commands between steps, so a pause or a load 
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import os
+import platform
 import queue
 import threading
 from collections.abc import Callable, Mapping
@@ -37,6 +39,7 @@ _PREFILL_TOKENS = 2048
 
 class EmbeddedEngine:
     batch_size = MAX_ROWS
+    can_sleep = True
 
     def __init__(self, served: ServedModel, listener: EngineListener) -> None:
         self.failure: str | None = None
@@ -51,6 +54,7 @@ class EmbeddedEngine:
         self._batch: KvBatch | None = None
         self._slots = Mappings(lock_pages=False, read_only=True)
         self._has_own_weights = True
+        self._shapes: list[torch.Size] = []  # Those of the parameters, while it sleeps.
         self._adapter_hooks: list[RemovableHandle] = []
         self._version = 0
         self._paused = False
@@ -87,6 +91,12 @@ class EmbeddedEngine:
 
     async def resume(self) -> None:
         await self._call(lambda: setattr(self, "_paused", False))
+
+    async def sleep(self) -> None:
+        await self._call(self._free_memory)
+
+    async def wake(self, snapshot: Snapshot | None) -> None:
+        await self._call(lambda: self._load_again(snapshot))
 
     async def close(self) -> None:
         self._closed = True
@@ -177,6 +187,26 @@ class EmbeddedEngine:
         except Exception as error:
             message = f"engine transformers cannot run {self._served.source.name!r} ({one_line(error)}); use vllm"
             raise ValueError(message) from error
+
+    def _free_memory(self) -> None:
+        self._batch, self._rows, self._has_own_weights = None, [], False
+        self._shapes = [each.shape for each in self._model.parameters()]
+        for parameter in self._model.parameters():
+            parameter.data = parameter.new_empty(0)
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+        elif platform.libc_ver()[0] == "glibc":  # It would keep what small tensors had.
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def _load_again(self, snapshot: Snapshot | None) -> None:
+        if snapshot is None:
+            self._load_model()
+            self._has_own_weights = True
+            return
+        for parameter, shape in zip(self._model.parameters(), self._shapes, strict=True):
+            parameter.data = parameter.new_empty(shape)
+        self._batch = KvBatch(self._model)
+        self._load_snapshot(snapshot)
 
     def _load_snapshot(self, snapshot: Snapshot) -> None:
         tensors = dict(snapshot.layout.tensors(self._slots.of(os.dup(snapshot.slot.fd)), aliases=False))

@@ -55,6 +55,7 @@ class VllmEngine:
         self._llm: Any = None
         self._lora_request: Any = None
         self._version = 0
+        self._has_weights = True  # They outlast the current sleep.
         self._max_lora_rank, self._adaptable, self._without_lora = 0, set[str](), ""
         self._requests: dict[int, asyncio.Task[None]] = {}
 
@@ -116,6 +117,22 @@ class VllmEngine:
 
     async def resume(self) -> None:
         await self._llm.resume_generation()
+
+    @property
+    def can_sleep(self) -> bool:
+        return self._config.sleep_mode
+
+    async def sleep(self) -> None:
+        """Level 2 discards the weights, which is right only if a snapshot will replace all. Level 1 keeps a copy."""
+        self._has_weights = not self._version or bool(self._max_lora_rank)
+        await self._llm.sleep(level=1 if self._has_weights else 2)
+
+    async def wake(self, snapshot: Snapshot | None) -> None:
+        """The cache comes back last, since a load needs memory of its own."""
+        await self._llm.wake_up(["weights"])
+        if snapshot is not None and (snapshot.info.version != self._version or not self._has_weights):
+            await self.load(snapshot)
+        await self._llm.wake_up(["kv_cache"])
 
     async def close(self) -> None:
         llm, self._llm = self._llm, None
@@ -179,6 +196,7 @@ class VllmEngine:
             raise ValueError(f"vLLM has no option {unknown[0]!r}")
         options = {
             "enforce_eager": not torch.cuda.is_available(),
+            "enable_sleep_mode": self._config.sleep_mode and torch.cuda.is_available(),
             "disable_log_stats": True,
             "max_num_seqs": 256,
             "seed": int.from_bytes(os.urandom(3)),  # With vLLM's fixed default, replicas would sample alike.

@@ -86,7 +86,8 @@ def _swap_own_weights(module):
 
 
 def _hook_floor(module):
-    """A failure here is a heartbeat whose answer was lost."""
+    """A failure at the floor is a heartbeat whose answer was lost."""
+    _before(module.Jobs, "interrupt_running", "sleep", lambda _, cause="": cause)
     original = module.Replica.raise_floor
 
     def raise_floor(self, floor):

@@ -43,6 +43,7 @@ class RankBackend:
         self._roles: dict[str, RoleRanks] = {}
         self._prompts: dict[str, PromptEncoder] = {}  # By model.
         self._launch = launch
+        self._is_offloaded = False
         self._one_at_a_time = asyncio.Lock()
         self._tokens: Counter[str] = Counter()  # By role, those in the gradient so far.
         self._last_checkpoint: Path | None = None
@@ -161,6 +162,13 @@ class RankBackend:
     async def save_model(self, folder: os.PathLike[str]) -> None:
         _check_written(Path(folder), await self._run(lambda: self._on_policy("save_model", Path(folder))))
 
+    async def offload(self) -> None:
+        async def work() -> None:
+            await tasks.all_of(each.on_all("offload") for each in self._roles.values())
+            self._is_offloaded = True
+
+        await self._run(work)
+
     def prompts_of(self, role: Role) -> PromptEncoder:
         return self._prompts[self.spec.model_of(role)]
 
@@ -253,6 +261,9 @@ class RankBackend:
                 if unreported:
                     raise unreported
                 try:
+                    if self._is_offloaded:
+                        await tasks.all_of(each.on_all("bring_back") for each in self._roles.values())
+                        self._is_offloaded = False
                     return await work()
                 except WorkerFailure as failure:
                     raise await self._restart(failure) from failure

@@ -28,6 +28,7 @@ from baton_trainer.backend import saving
 from baton_trainer.backend.device import own_device, side_group
 from baton_trainer.backend.loading import load_sharded
 from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch
+from baton_trainer.backend.offload import Offload
 from baton_trainer.backend.probe import Probe
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, TokenBatch
@@ -77,6 +78,7 @@ class RankWorker:
             *(coordinator, update.transport, update.bucket_megabytes, update.delta, Keys.of_caller(None)),
             Contents(base_is_frozen=True, warn=self._warnings.append),
         )
+        self._offload = Offload(self._device)
         self._saving: Future[Any] | None = None
 
     def capabilities(self, images: bool) -> Capabilities:
@@ -183,6 +185,15 @@ class RankWorker:
     def load_state(self, folder: Path) -> int:
         self._optimizer.zero_grad()
         return saving.load_state(self._trained, self._optimizer, folder)
+
+    def offload(self) -> None:
+        """Until `bring_back`, only `send`, `saving_outcome` and a repeated `capture` may be called."""
+        gradients = [each.grad for each in self._trained.values() if each.grad is not None]
+        moments = [each for state in self._optimizer.state.values() for each in state.values()] if self._trained else []
+        self._offload.move_out([*self.model.parameters(), *gradients, *moments])
+
+    def bring_back(self) -> None:
+        self._offload.bring_back()
 
     def close(self) -> None:
         self._publishing.close()

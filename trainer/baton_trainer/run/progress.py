@@ -17,15 +17,20 @@ from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
 from baton_trainer.run.display import Display
 from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import Tracker
+from baton_trainer.run.turns import Turns
 from baton_trainer.run.updates import Clock, FleetUpdates
 from baton_trainer.types import Backend, Metrics, Prompts, Stateful, StepRecord, Validation
 
 
 class Run:
-    def __init__(self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock) -> None:
+    def __init__(
+        self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock, turns: Turns | None
+    ) -> None:
+        """There are `turns` if the replicas and the backend share GPUs."""
         self.display = Display()
         self.step = self.saved_step = 0
         self._config, self._backend, self._track, self._clock = config, backend, track, clock
+        self._turns = turns
         self._records = Records(config.run_dir)
         self._checkpoints = RunCheckpoints(config.run_dir)
         self._parts: Sequence[Stateful] = ()
@@ -43,17 +48,23 @@ class Run:
         self._parts = parts
         try:
             with self.display.bar(total_steps):
+                await self._give_turn_to_trainer()
                 await self._restore()
                 yield
         except (Exception, asyncio.CancelledError) as error:
             await self._save_before_leaving(error)
             raise
 
-    async def take_step(self, work: Awaitable[None]) -> None:
+    async def take_step(self, work: Callable[[], Awaitable[None]]) -> None:
         """An interrupt waits for a step, so that the backend, the place in the data and the records always agree."""
+
+        async def in_turn() -> None:
+            await self._give_turn_to_trainer()
+            await work()
+
         self._is_in_a_step, self._learning_since = True, self._clock()
         self.display.doing("training")
-        await self._shielded(work)
+        await self._shielded(in_turn())
 
     async def publish_first(self) -> "asyncio.Future[int]":
         """Gives the fleet the weights that the run starts from, and waits for the commit."""
@@ -99,6 +110,7 @@ class Run:
             await self._shielded(self._start_saving())
         self.display.doing("generating")
         self._waiting_since = self._clock()
+        await self._give_turn_to_replicas()
 
     async def finish(self, validate: Callable[[int], Awaitable[Validation]], dropped: Prompts) -> None:
         await self._updates.committed()
@@ -111,6 +123,7 @@ class Run:
         await self._validate(validate)
         await self._shielded(self._start_saving())
         await self._finish_saving()
+        await self._give_turn_to_trainer()
         with replacing(self._config.run_dir / "model") as folder:
             await self._backend.save_model(folder)
             keep_chat_template(folder, self._config.data.chat_template)
@@ -141,6 +154,7 @@ class Run:
             return
         self.display.doing("validating")
         await self._updates.committed()
+        await self._give_turn_to_replicas()
         result = await validate(self._updates.version)
         self._validated.add(self.step)
         row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
@@ -160,6 +174,7 @@ class Run:
         if self.step == self.saved_step:
             return
         self.display.doing("saving")
+        await self._give_turn_to_trainer()
         notes = {"step": self.step, "config": self._config.model_dump(mode="json")}
         notes |= {name: value for part in self._parts for name, value in part.state().items()}
         written, self._saved_at = await self._backend.save(self._checkpoints.folder(self.step), notes), self._clock()
@@ -189,6 +204,15 @@ class Run:
                 await self._finish_saving()
         except (BatonError, OSError) as error:
             self.display.say(f"could not save step {self.step}: {error}")
+
+    async def _give_turn_to_trainer(self) -> None:
+        if self._turns is not None:
+            await self._turns.to_trainer()
+
+    async def _give_turn_to_replicas(self) -> None:
+        if self._turns is not None:
+            await self._updates.committed()  # They then load weights only once, as they wake.
+            await self._turns.to_replicas(self._backend.offload)
 
     async def _shielded(self, work: Awaitable[None]) -> None:
         self._uninterrupted = asyncio.ensure_future(work)

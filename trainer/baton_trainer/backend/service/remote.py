@@ -86,6 +86,9 @@ class RemoteBackend:
     async def save_model(self, folder: os.PathLike[str]) -> None:
         await self._client.save_model(folder)
 
+    async def offload(self) -> None:
+        raise BatonError("colocate: a run cannot take turns on the GPUs of a running fleet's trainer", Code.REFUSED)
+
     async def count_optimizer_steps(self) -> int:
         return int((await self._client.describe())["optimizer_steps"])
 

@@ -1,0 +1,83 @@
+"""Putting a fleet's replicas to sleep and waking them, so that a trainer can take turns with them on their GPUs."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from baton import addresses, rpc
+from baton.access import Keys
+from baton.errors import BatonError, Code
+from baton.timeouts import timeouts
+from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
+
+
+class FleetClient:
+    """Its calls block. `key` is the control key; by default, `BATON_CONTROL_KEY`."""
+
+    def __init__(self, coordinator: str, *, key: str | None = None) -> None:
+        addresses.split(coordinator)
+        self._address, self._keys = coordinator, Keys.of_caller(key)
+
+    def sleep(self, seconds: float = 3600) -> None:
+        """Returns when every replica has freed its memory. They wake after `seconds`, if nobody wakes them before."""
+        self._call("Sleep", coordinator_pb2.SleepRequest(seconds=seconds))
+
+    def wake(self) -> None:
+        """Returns when every replica has loaded its latest version."""
+        self._call("Wake", common_pb2.Empty())
+
+    @contextlib.contextmanager
+    def asleep(self) -> Iterator[None]:
+        """The fleet sleeps for as long as the block runs. If this process dies, it wakes after the `sleep` timeout."""
+        lease = SleepLease(self)
+        try:
+            lease.take()
+            yield
+        finally:
+            lease.end()
+
+    def _call(self, method: str, request: Any) -> None:
+        """Both calls are safe to repeat, so they outlast a restart of the coordinator."""
+        give_up_at = None
+        while True:
+            try:
+                with rpc.blocking_channel(self._address) as channel, rpc.calling(f"coordinator {self._address}"):
+                    stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel, self._keys))
+                    getattr(stub, method)(request, timeout=timeouts().startup + 2 * timeouts().control)
+                    return
+            except BatonError as error:
+                give_up_at = give_up_at or time.monotonic() + timeouts().reconnect
+                if error.code is not Code.UNREACHABLE or time.monotonic() > give_up_at:
+                    raise
+                time.sleep(timeouts().heartbeat_interval)
+
+
+class SleepLease:
+    """One sleep, whose end a thread keeps putting off."""
+
+    def __init__(self, fleet: FleetClient) -> None:
+        self._fleet, self._has_ended = fleet, threading.Event()
+        self._renewing = threading.Thread(target=self._renew, name="baton-sleep", daemon=True)
+
+    @property
+    def seconds(self) -> float:
+        return timeouts().sleep
+
+    def take(self) -> None:
+        self._renewing.start()
+        self._fleet.sleep(self.seconds)
+
+    def let_lapse(self) -> None:
+        self._has_ended.set()
+
+    def end(self) -> None:
+        self.let_lapse()
+        self._renewing.join()  # A renewal that came after the wake would undo it.
+        self._fleet.wake()
+
+    def _renew(self) -> None:
+        while not self._has_ended.wait(self.seconds / 4):
+            with contextlib.suppress(BatonError):  # The next renewal may still be in time.
+                self._fleet._call("Sleep", coordinator_pb2.SleepRequest(seconds=self.seconds, renewal=True))

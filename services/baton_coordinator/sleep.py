@@ -1,0 +1,55 @@
+"""The coordinator's part of sleep and wake: give the order, and wait until every replica has followed it."""
+
+import asyncio
+import contextlib
+import math
+
+from baton.errors import BatonError, Code
+from baton.sleep import SleepOrders
+from baton.timeouts import timeouts
+from baton.types import ReplicaState
+from baton.v1 import common_pb2
+from baton_coordinator.fleet import Fleet, Replica
+
+
+class FleetSleep:
+    def __init__(self, fleet: Fleet) -> None:
+        self.orders = SleepOrders()
+        self._fleet = fleet
+
+    async def sleep(self, seconds: float, is_renewal: bool) -> None:
+        """A lost replica is not waited for, though one that is only frozen still has its memory."""
+        if not (math.isfinite(seconds) and seconds > 0):
+            raise BatonError(f"a sleep must last a positive number of seconds, not {seconds:g}", Code.INVALID_REQUEST)
+        order = self.orders.give(seconds)
+        if not is_renewal:
+            await self._carry_out(order)
+
+    async def wake(self) -> None:
+        await self._carry_out(self.orders.give(0))
+
+    async def _carry_out(self, order: common_pb2.SleepOrder) -> None:
+        fleet, to_sleep = self._fleet, order.seconds > 0
+
+        async def tell(replica: Replica) -> None:
+            """The answer to its next heartbeat would tell it too, but a GPU would stand idle until then."""
+            with contextlib.suppress(BatonError):
+                await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
+
+        def laggards() -> list[str]:
+            return [name for name, each in fleet.replicas.items() if each.alive and not has_followed(each.status)]
+
+        def has_followed(status: common_pb2.ReplicaStatus) -> bool:
+            is_done = status.asleep if to_sleep else not status.asleep and status.state != ReplicaState.SLEEPING
+            return is_done and status.sleep_order >= order.number
+
+        def is_overruled() -> bool:
+            return self.orders.is_asleep != to_sleep
+
+        await asyncio.gather(*map(tell, fleet.replicas.values()))
+        await fleet.changed.until(lambda: not laggards() or is_overruled(), timeouts().startup)
+        verb = "sleep" if to_sleep else "wake"
+        if is_overruled():
+            raise BatonError(f"the order to {verb} ran out or was overruled before it was followed", Code.SUPERSEDED)
+        if late := laggards():
+            raise BatonError(f"replica {late[0]} did not {verb} within {timeouts().startup:g} s", Code.NO_REPLICA)

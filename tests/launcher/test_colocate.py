@@ -1,0 +1,78 @@
+"""Replicas and trainer take turns on the same places."""
+
+import pytest
+
+from baton_launcher.config import RunConfig
+from baton_launcher.placement import place
+from baton_trainer.run.turns import Turns
+from tests.support.in_process import Job, before_call
+from tests.support.runs import reward_gain, train, write_config
+from tests.support.services import Fleet
+
+
+def placed(gpus, colocate=True, replicas=4, width=2, **trainer):
+    rollout = {"replicas": replicas, "tensor_parallel_size": width}
+    config = RunConfig(model="m", run_dir="r", colocate=colocate, rollout=rollout, trainer=trainer)
+    return place(config, gpus, replicas=True, trainer=True)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "replicas", "ranks", "reserved"),
+    [([8], 4, 8, 8), ([8, 8], 8, 16, 16), ([8, 8], 2, 16, 16), ([8], 4, 2, 8)],
+)
+def test_the_trainer_has_the_replicas_gpus_and_no_more_than_it_needs(gpus, replicas, ranks, reserved):
+    placement = placed(gpus, replicas=replicas, ranks=ranks)
+    assert (placement.roles["policy"], placement.replicas[-1][-1] + 1) == (range(ranks), 2 * replicas)
+    assert (sum(placement.nodes), placement.vllm_budget) == (reserved, 0.8)
+
+
+def test_too_few_gpus_offer_colocate_only_where_it_would_fit():
+    with pytest.raises(ValueError, match="set colocate: true"):
+        placed([8, 8], colocate=False, replicas=8, ranks=16)
+    with pytest.raises(ValueError, match="there are 8; lower"):
+        placed([8], ranks=16)
+
+
+def texts(job):
+    return [piece["text"] for row in job.rows("samples") for each in row["samples"] for piece in each["pieces"]]
+
+
+@pytest.mark.slow
+async def test_turns_change_no_token_even_with_a_critic_a_reference_lora_and_a_restart(llama, tmp_path):
+    settings = ["kl.coefficient=0.01", "advantage.function=gae", "trainer.lora.rank=4", "validation.every=2"]
+    config = write_config(tmp_path, llama, steps=4, max_staleness=0, seed=5, checkpoint={"every": 1})
+    resident = []
+
+    class WatchedTurns(Turns):
+        async def to_replicas(self, offload):
+            assert self._lease is None or fleet.replica_statuses()["r0"]["asleep"]
+            await super().to_replicas(offload)
+            workers = [role.group._worker for role in job.backend._roles.values()]
+            resident.append(sum(p.to_local().untyped_storage().nbytes() for w in workers for p in w.model.parameters()))
+
+    async def kill(backend):
+        backend._roles["policy"].group.kill()
+
+    with Fleet(tmp_path, llama).with_replicas(1) as fleet:
+        apart = await Job(fleet, config, *settings, f"run_dir={tmp_path / 'apart'}").run()
+        job = Job(fleet, config, *settings, hook=before_call("publish", 4, kill))
+        job.turns = WatchedTurns(fleet.address)
+        try:
+            await job.run()
+        finally:
+            job.turns.close()
+    assert "resuming from step" in job.log
+    assert set(resident) == {0}
+    assert texts(job) == texts(apart) != []
+    for name in ("metrics", "validation"):
+        assert [row["reward/mean"] for row in job.rows(name)] == [row["reward/mean"] for row in apart.rows(name)]
+
+
+@pytest.mark.long
+@pytest.mark.vllm
+def test_a_colocated_run_learns_with_tensor_parallelism_and_carries_responses_into_the_next_turn(llama, tmp_path):
+    overrides = ["colocate=true", "rollout.engine=vllm", "rollout.tensor_parallel_size=2", "trainer.ranks=2"]
+    run = train(write_config(tmp_path, llama), *overrides, "steps=32", "max_staleness=1", "checkpoint.every=16")
+    assert "replicas and trainer take turns" in run.log
+    assert reward_gain(run.rows()) > 0.3
+    assert "went to sleep" in (run.run_dir / "logs/balancer.log").read_text()

@@ -47,6 +47,7 @@ def examine(config: RunConfig | None) -> bool:
 
 
 def _gpus(config: RunConfig | None) -> str:
+    preflight.check_machine(config.rollout if config else ReplicaConfig())
     count = preflight.count_gpus()
     if config is not None and config.ray.address is None:
         preflight.check_placement(config, place(config, [count], replicas=True, trainer=config.trainer.ranks > 0))

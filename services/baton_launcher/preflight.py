@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 from baton import addresses, tls
 from baton.access import Keys, Scope
+from baton_launcher.machine import Machine
 
 if TYPE_CHECKING:
     from baton_launcher.config import ListenConfig, RunConfig
     from baton_launcher.placement import Placement
+    from baton_rollout.config import ReplicaConfig
 
 SHARED_MEMORY = Path("/dev/shm")
 # NCCL's buffers and vLLM's queues between workers live there. Docker's default is 64 MB.
@@ -70,6 +72,13 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
+def check_machine(replica: "ReplicaConfig") -> None:
+    from baton_rollout.engines import vllm_obstacle
+
+    machine = Machine.read()
+    machine.check(runs_vllm=machine.torch_has_gpus and replica.engine != "transformers" and not vllm_obstacle())
+
+
 def check_replicas(count: int, width: int, gpus: int) -> None:
     """`count` replicas on this machine, of `width` GPUs each."""
     if 0 < gpus < count * width:
@@ -82,6 +91,8 @@ def check_replicas(count: int, width: int, gpus: int) -> None:
 
 
 def check_placement(config: "RunConfig", placement: "Placement") -> None:
+    if config.ray.address is None:
+        check_machine(config.rollout)
     if config.update.transport == "nccl" and placement.roles:
         if not placement.gpus:
             raise ValueError("update.transport is nccl, but there is no GPU; use auto")

@@ -96,6 +96,7 @@ def rollout(
         "sleep_mode": sleep_mode,
     }
     config = validated(ReplicaConfig, settings)
+    preflight.check_machine(config)
     groups = replica_set.gpu_groups(replicas, config.gpus, preflight.count_gpus())
     offered = [(grpc, {Scope.GENERATION, Scope.CONTROL}), (http, {Scope.GENERATION})]
     listeners = [(replica_set.nth_address(at, index), scopes) for index in range(len(groups)) for at, scopes in offered]

@@ -37,6 +37,7 @@ _CPU_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A lone worker then runs inside the engine core.
 }
+_CPU_BATCH = 256
 _SHUTDOWN_SECONDS = 3
 _TRIAL_TOLERANCE = 1e-2
 
@@ -189,6 +190,7 @@ class VllmEngine:
     def _build(self, lora_options: dict[str, Any]) -> Any:
         prepare_environment()
         from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
@@ -198,7 +200,7 @@ class VllmEngine:
             "enforce_eager": not torch.cuda.is_available(),
             "enable_sleep_mode": self._config.sleep_mode and torch.cuda.is_available(),
             "disable_log_stats": True,
-            "max_num_seqs": 256,
+            "max_num_seqs": None if torch.cuda.is_available() else _CPU_BATCH,
             "seed": int.from_bytes(os.urandom(3)),  # With vLLM's fixed default, replicas would sample alike.
             **lora_options,
             **self._config.vllm_options,
@@ -209,7 +211,8 @@ class VllmEngine:
             "logprobs_mode": "processed_logprobs",
             "worker_extension_cls": "baton_rollout.engines.vllm_worker.SnapshotLoader",
         }
-        return AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
+        # Only in this context does vLLM choose its batch limits by the card, as `vllm serve` does.
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(**options), usage_context=UsageContext.OPENAI_API_SERVER)
 
     async def _generate(self, request: EngineRequest, version: int) -> None:
         from vllm.exceptions import VLLMClientError

@@ -62,7 +62,8 @@ def _hook_capture(module):
 
 
 def _hook_sending(module):
-    """`stage` is after the first bucket, or before the replicas attach a slot that needed none."""
+    """`stage` is after the first raw bucket, before any deltas, or before the replicas attach the publisher's slot."""
+    _before(module.Sending, "_send_deltas", "stage")
     _before(module.Sending, "_attach", "stage", lambda _, capture, route: not route.heads)
     original = module.packing.buckets
 

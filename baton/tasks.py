@@ -81,6 +81,13 @@ def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     return task
 
 
+async def detached_after(milestone: asyncio.Event, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """Starts `work`, and returns its task once it has set `milestone` or ended. An earlier failure is raised here."""
+    task = detached(work)
+    await race(milestone.wait(), asyncio.shield(task))
+    return task
+
+
 _detached: set["asyncio.Task[Any]"] = set()  # The event loop holds tasks only weakly.
 
 

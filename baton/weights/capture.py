@@ -113,7 +113,7 @@ class Capturer:
             nonlocal slot
             if writes and owner == ranks.own():
                 slot = self._slots.take(size, keep_latest)
-                if owners.count(owner) > 1:  # The lock must outlive its owner while other ranks may be writing.
+                if owners.count(owner) > 1:  # They share the lock, so it holds even if the owner dies mid-capture.
                     return offers.enter_context(shared.offering(slot, with_lock=True))
             return ""
 

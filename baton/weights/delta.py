@@ -28,7 +28,7 @@ class Changes(NamedTuple):
 
 
 def encode(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
-    """None if sending `new` whole is better."""
+    """The changes that turn `old` into `new`, or None if there are so many that `new` is better sent whole."""
     element, word = _element(itemsize), _element(math.gcd(len(new), 8))
     most = MAX_CHANGED_SHARE * len(new) / element.itemsize
     # Changes are few, so it is quicker to look for them in whole words first.

@@ -69,7 +69,7 @@ def rollout(
     store_dir: Annotated[Path | None, typer.Option(help="Keep snapshots in files here, not in memory.")] = None,
     lora_rank: Annotated[int, typer.Option(help="Lets vLLM apply LoRA adapters of up to this rank.")] = 0,
     check_reload: Annotated[bool, typer.Option(help="Prove at the start that updates replace every weight.")] = True,
-    sleep_mode: Annotated[bool, typer.Option("--sleep-mode", help="Lets vLLM sleep and wake in seconds.")] = False,
+    sleep_mode: Annotated[bool, typer.Option("--sleep-mode", help="Lets vLLM sleep without a restart.")] = False,
     grpc: Grpc = ANY_LOOPBACK_PORT,
     http: Http = ANY_LOOPBACK_PORT,
     advertise: Advertise = None,

@@ -31,7 +31,7 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
     # Proves at the start that an update would replace every parameter, or refuses the model.
     check_reload: bool = True
-    # Lets vLLM sleep and wake in seconds. Without it, a sleep ends the engine and a wake starts it again.
+    # Lets vLLM sleep without a restart. Otherwise a sleep ends the engine and a wake starts it again.
     sleep_mode: bool = False
 
     @field_validator("vllm")

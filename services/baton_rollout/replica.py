@@ -239,7 +239,7 @@ class Replica:
                 self._stop_serving(ReplicaState.RECOVERING, f"its engine made no token for {timeouts().stall:g} s")
 
     def _must_stop(self) -> bool:
-        """A commit is left to end first, since its engine must still be watched."""
+        """A sleep waits for a running commit, so that an engine that dies during the load is still noticed."""
         must_sleep = self.sleep_orders.is_asleep and self.jobs.admitting
         return must_sleep or self._condition is not ReplicaState.SERVING
 

@@ -63,6 +63,7 @@ async def serve(
             await stack.enter_async_context(tasks.background(stay_member(coordinator, replica, weights)))
         stack.callback(front.dispatcher.abort_all)
         announce("rollout", grpc=grpc, http=http)
-        if coordinator is not None and config.sleep_mode:  # The fleet may be asleep, and its GPUs the trainer's.
+        if coordinator is not None and config.sleep_mode:
+            # If the fleet is asleep, a trainer is using this GPU. So no engine starts before the coordinator answers.
             await replica.changed.until(lambda: replica.floor is not None, timeouts().control)
         await replica.run()

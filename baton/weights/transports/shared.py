@@ -45,7 +45,7 @@ def obstacle(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None
 
 
 class Slots:
-    """A publisher's slots. It needs a second one only while somebody holds the first."""
+    """A publisher's slots. It makes a second one only if a replica or a delta still needs the first."""
 
     def __init__(self) -> None:
         self._slots: list[SharedBuffer] = []  # The latest last.

@@ -56,7 +56,6 @@ class VllmEngine:
         self._llm: Any = None
         self._lora_request: Any = None
         self._version = 0
-        self._has_weights = True  # They outlast the current sleep.
         self._max_lora_rank, self._adaptable, self._without_lora = 0, set[str](), ""
         self._requests: dict[int, asyncio.Task[None]] = {}
 
@@ -83,11 +82,11 @@ class VllmEngine:
 
     async def check_reload(self) -> list[str]:
         """On a CPU, vLLM packs its matrices where no parameter shows them, so an output is compared too."""
-        before = await self._trial("before")
-        if unrestored := [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]:
+        before = None if torch.cuda.is_available() else await self._trial("before")
+        unrestored = [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]
+        if unrestored or before is None or torch.allclose(before, await self._trial("after"), atol=_TRIAL_TOLERANCE):
             return unrestored
-        is_same = torch.allclose(before, await self._trial("after"), atol=_TRIAL_TOLERANCE)
-        return [] if is_same or torch.cuda.is_available() else ["its matrices rightly: the model's output changed"]
+        return ["its matrices rightly: the model's output changed"]
 
     def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
         if self._max_lora_rank < max(ranks.values()):
@@ -123,15 +122,19 @@ class VllmEngine:
     def can_sleep(self) -> bool:
         return self._config.sleep_mode
 
+    @property
+    def _sleep_keeps_weights(self) -> bool:
+        """Weights may be discarded only if the wake has a snapshot of the whole model to load."""
+        return not self._version or bool(self._max_lora_rank)
+
     async def sleep(self) -> None:
-        """Level 2 discards the weights, which is right only if a snapshot will replace all. Level 1 keeps a copy."""
-        self._has_weights = not self._version or bool(self._max_lora_rank)
-        await self._llm.sleep(level=1 if self._has_weights else 2)
+        """At level 1 vLLM copies its weights to the host, and at level 2 it discards them."""
+        await self._llm.sleep(level=1 if self._sleep_keeps_weights else 2)
 
     async def wake(self, snapshot: Snapshot | None) -> None:
         """The cache comes back last, since a load needs memory of its own."""
         await self._llm.wake_up(["weights"])
-        if snapshot is not None and (snapshot.info.version != self._version or not self._has_weights):
+        if snapshot is not None and (snapshot.info.version != self._version or not self._sleep_keeps_weights):
             await self.load(snapshot)
         await self._llm.wake_up(["kv_cache"])
 

@@ -134,9 +134,7 @@ class RankBackend:
 
     async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
         captured = asyncio.Event()
-        committed = tasks.detached(self._publish(global_steps, interrupt, again, captured))
-        await tasks.race(captured.wait(), asyncio.shield(committed))
-        return committed
+        return await tasks.detached_after(captured, self._publish(global_steps, interrupt, again, captured))
 
     async def republish(self, lost_version: int) -> None:
         """Sends the last capture again if no replica holds our last version any more."""
@@ -152,9 +150,7 @@ class RankBackend:
 
     async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:
         copied = asyncio.Event()
-        written = tasks.detached(self._save(Path(folder), notes, copied))
-        await tasks.race(copied.wait(), asyncio.shield(written))
-        return written
+        return await tasks.detached_after(copied, self._save(Path(folder), notes, copied))
 
     async def load(self, folder: os.PathLike[str]) -> None:
         await self._run(lambda: self._load(Path(folder)))

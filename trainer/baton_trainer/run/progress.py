@@ -73,7 +73,7 @@ class Run:
         return committed
 
     async def publish_step(self, metrics: Metrics, record: StepRecord) -> "asyncio.Future[int]":
-        """Returns once a trained step's weights are captured. Its row is written when the update ends, however."""
+        """Returns once a trained step's weights are captured. Its row is written when the update ends or fails."""
         self.step, self._is_in_a_step, learned_at = self.step + 1, False, self._clock()
         step, waiting_since, released_at = self.step, self._waiting_since, None
         self._optimizer_steps += int(metrics["optimizer/steps"])

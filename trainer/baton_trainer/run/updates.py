@@ -54,7 +54,7 @@ class FleetUpdates:
             await tasks.cancel(self._latest)
 
     async def _publish(self, step: int, captured: asyncio.Event) -> UpdateReport:
-        """It outlasts a restart of the coordinator or of every replica."""
+        """Tries again for long enough that the coordinator, or every replica, can restart meanwhile."""
         deadline = self._clock() + timeouts().startup
         while True:
             try:

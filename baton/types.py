@@ -8,6 +8,7 @@ from typing import Any, Literal
 from baton.errors import BatonError, Code
 
 StopReason = Literal["stop", "length", "aborted"]
+GB = 1 << 30  # As the memory of GPUs and hosts is sold.
 
 
 class Interrupt(StrEnum):

@@ -21,6 +21,7 @@ NAMES = [
     "overhead",
     "packing",
     "memory",
+    "estimate",
     "training",
     "asynchrony",
 ]

@@ -1,4 +1,5 @@
 # DAPO on 8 GPUs: a higher upper clip, only groups that disagree, and a soft limit on length.
+# baton train dapo --dry-run --gpus 8 --gpu-memory 80
 model: Qwen/Qwen3-4B
 steps: 300
 max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.

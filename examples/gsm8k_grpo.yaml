@@ -1,4 +1,5 @@
 # GRPO on GSM8K with Qwen3-8B, for a node of 8 H100s: four generate while four train.
+# baton train gsm8k_grpo --dry-run --gpus 8 --gpu-memory 80
 model: Qwen/Qwen3-8B
 epochs: 4
 max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.

@@ -1,4 +1,5 @@
 # LoRA on one 24 GB GPU, which the replica and the trainer share.
+# baton train lora --dry-run --gpus 1 --gpu-memory 24
 model: Qwen/Qwen3-1.7B
 steps: 200
 max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.

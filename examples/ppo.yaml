@@ -1,4 +1,5 @@
 # PPO with a critic on 8 GPUs. The reference shares the policy's GPUs; the critic has its own.
+# baton train ppo --dry-run --gpus 8 --gpu-memory 80
 model: Qwen/Qwen3-1.7B
 epochs: 4
 max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.

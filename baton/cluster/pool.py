@@ -69,7 +69,7 @@ class ResourcePool:
             raise ValueError(f"a pool of {len(self)} places cannot be split by {sizes}: the pieces must add up to it")
         return [self.part(range(*edges)) for edges in itertools.pairwise([0, *itertools.accumulate(listed)])]
 
-    def part(self, places: range) -> Self:
+    def part(self, places: Sequence[int]) -> Self:
         """Some of its places. Unlike the pieces of `split`, parts may overlap."""
         piece = copy.copy(self)
         piece.places, piece._groups = [self.places[index] for index in places], []

@@ -16,9 +16,9 @@ from baton_trainer.types import Backend
 
 
 @contextlib.asynccontextmanager
-async def attach(config: RunConfig, trainer: bool) -> AsyncIterator[Fleet]:
+async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> AsyncIterator[Fleet]:
     """A trainer that the job starts itself is called directly. That of a running fleet is claimed over gRPC."""
-    async with stack(config) as services, contextlib.AsyncExitStack() as exits:
+    async with stack(config, longest_prompt) as services, contextlib.AsyncExitStack() as exits:
         trainers: list[str] = []
         if config.coordinator is None:
             addresses = await services.start(trainer, for_run=True)

@@ -1,7 +1,7 @@
 """`baton doctor`: whether this machine can run Baton, and what to do where it cannot."""
 
 import importlib.metadata
-import resource
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,10 +9,14 @@ import torch
 from baton import addresses, tls
 from baton.access import VARIABLES, Keys
 from baton.errors import one_line
+from baton.types import GB
 from baton_launcher import preflight
 from baton_launcher.config import ListenConfig, RunConfig
+from baton_launcher.fit import Hardware, Workload
+from baton_launcher.machine import Machine
 from baton_launcher.placement import place
-from baton_launcher.trial_update import trial_update
+from baton_launcher.plan import check_fit
+from baton_launcher.trial_run import trial_run
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import choose_engine, vllm_obstacle
 
@@ -25,36 +29,44 @@ class Caution(Exception):
 
 def examine(config: RunConfig | None) -> bool:
     """Prints a line for each check, as it ends. False if one failed."""
-    rollout = config.rollout if config else ReplicaConfig()
-    checks: dict[str, Callable[[], str]] = {
-        "GPUs": lambda: _gpus(config),
-        "vLLM": lambda: _vllm(rollout),
-        "shared memory": _shared_memory,
+    machine = Machine.read()
+
+    def say(name: str, finding: str, verdict: str = "ok") -> None:
+        print(f"{verdict:<5}{name}: {finding}", flush=True)
+
+    checks: dict[str, Callable[[], str | None]] = {
+        "GPUs": lambda: _gpus(config, machine),
+        "vLLM": lambda: _vllm(config.rollout if config else ReplicaConfig()),
+        "shared memory": lambda: _shared_memory(machine),
         "ports": lambda: _ports(config.listen if config else None),
         "access": _access,
-        "update": lambda: trial_update(choose_engine(ReplicaConfig(engine=rollout.engine))),
+        "trial run": lambda: trial_run(config, say),  # It prints a line for each of its parts.
     }
     healthy = True
     for name, check in checks.items():
         try:
-            verdict, finding = "ok", check()
+            if finding := check():
+                say(name, finding)
         except Caution as caution:
-            verdict, finding = "note", str(caution)
+            say(name, str(caution), "note")
         except Exception as error:  # One broken part must not hide the state of the rest.
-            verdict, finding, healthy = "FAIL", one_line(error), False
-        print(f"{verdict:<5}{name}: {finding}", flush=True)
+            say(name, one_line(error), "FAIL")
+            healthy = False
     return healthy
 
 
-def _gpus(config: RunConfig | None) -> str:
-    preflight.check_machine(config.rollout if config else ReplicaConfig())
+def _gpus(config: RunConfig | None, machine: Machine) -> str:
+    machine.check(wants_vllm=config is None or config.rollout.engine != "transformers")
     count = preflight.count_gpus()
     if config is not None and config.ray.address is None:
-        preflight.check_placement(config, place(config, [count], replicas=True, trainer=config.trainer.ranks > 0))
+        has_trainer = config.trainer.ranks > 0
+        preflight.check_placement(config, place(config, [count], replicas=True, trainer=has_trainer), [machine])
+        if hardware := Hardware.of([machine], [count]):
+            check_fit(config, Workload.of(config, 0, has_trainer), hardware)
     if not count:
         raise Caution("torch sees none, so everything runs on the CPU")
     cards = map(torch.cuda.get_device_properties, range(count))
-    return ", ".join(f"{card.name} ({card.total_memory / 2**30:.0f} GB)" for card in cards)
+    return ", ".join(f"{card.name} ({card.total_memory / GB:.0f} GB)" for card in cards)
 
 
 def _vllm(rollout: ReplicaConfig) -> str:
@@ -66,18 +78,17 @@ def _vllm(rollout: ReplicaConfig) -> str:
     )
 
 
-def _shared_memory() -> str:
+def _shared_memory(machine: Machine) -> str:
     try:
-        preflight.check_shared_memory()
+        machine.check_shared_memory()
     except ValueError as shortage:
         if torch.cuda.device_count() > 1:
             raise
         raise Caution(f"{shortage} (one GPU, or none, can do without)") from None
-    locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if torch.cuda.is_available() and locked != resource.RLIM_INFINITY:
-        raise Caution(f"only {locked / 2**20:.0f} MB may be page-locked; use `ulimit -l unlimited`")
-    free = preflight.free_shared_memory()
-    return "this system has no /dev/shm, and needs none" if free is None else f"{free / 2**30:.1f} GB free"
+    if machine.caution:
+        raise Caution(machine.caution)
+    free = machine.free_shared_memory
+    return "this system has no /dev/shm, and needs none" if free == math.inf else f"{free / GB:.1f} GB free"
 
 
 def _ports(listen: ListenConfig | None) -> str:

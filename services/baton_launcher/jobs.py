@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fcntl
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from baton import models, tasks
 from baton_launcher import run_addresses
 from baton_launcher.attach import attach
 from baton_launcher.config import RunConfig
-from baton_launcher.plan import describe_plan
+from baton_launcher.fit import Hardware
+from baton_launcher.plan import describe_dry_run, describe_run, describe_start
 from baton_launcher.stack import stack
 from baton_rollout.engines import choose_engine
 from baton_trainer import train as training
@@ -19,17 +21,19 @@ from baton_trainer.rollouts.validation import validate
 from baton_trainer.run.display import Display
 
 
-async def train(config: RunConfig, dry_run: bool) -> None:
+async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = None) -> None:
+    """A dry run can plan for hardware that is `elsewhere`."""
     display, spec = Display(), config.backend_spec()
     if config.trainer.ranks == 0 and config.coordinator is None:
         raise ValueError("trainer.ranks: training needs at least 1")
     async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
         await tasks.in_daemon_thread(lambda: training.check(config, spec))
-        for line in describe_plan(config, inputs, estimates=dry_run):
+        needs = describe_dry_run(config, inputs.longest_prompt, elsewhere) if dry_run else describe_start(config)
+        for line in itertools.chain(describe_run(config, inputs), needs):
             display.say(line)
         if not dry_run:
             with _owning(config.run_dir):
-                await training.train(config, inputs, attach(config, trainer=True))
+                await training.train(config, inputs, attach(config, True, inputs.longest_prompt))
 
 
 async def evaluate(config: RunConfig) -> None:
@@ -43,7 +47,7 @@ async def evaluate(config: RunConfig) -> None:
 
     async with (
         Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=False) as inputs,
-        attach(config, trainer=False) as fleet,
+        attach(config, False, inputs.longest_prompt) as fleet,
     ):
         await fleet.watching(score())
 

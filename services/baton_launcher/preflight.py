@@ -1,14 +1,15 @@
 """What can be known to fail before anything loads. Each check raises ValueError, with the fix."""
 
 import contextlib
+import logging
 import os
-import shutil
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from baton import addresses, tls
 from baton.access import Keys, Scope
+from baton.types import GB, ModelSource
 from baton_launcher.machine import Machine
 
 if TYPE_CHECKING:
@@ -16,9 +17,7 @@ if TYPE_CHECKING:
     from baton_launcher.placement import Placement
     from baton_rollout.config import ReplicaConfig
 
-SHARED_MEMORY = Path("/dev/shm")
-# NCCL's buffers and vLLM's queues between workers live there. Docker's default is 64 MB.
-SHARED_MEMORY_NEEDED = 1 << 30
+log = logging.getLogger(__name__)
 
 
 def check_listeners(listeners: list[tuple[str, set[Scope]]], insecure: bool) -> None:
@@ -37,19 +36,6 @@ def check_configured_listeners(listen: "ListenConfig") -> None:
     chosen = {name: address for name, address in listen.model_dump(exclude={"insecure"}).items() if address}
     scopes = {name: Scope.GENERATION if name.startswith("balancer") else Scope.CONTROL for name in chosen}
     check_listeners([(address, {scopes[name]}) for name, address in chosen.items()], listen.insecure)
-
-
-def free_shared_memory() -> int | None:
-    return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
-
-
-def check_shared_memory() -> None:
-    free = free_shared_memory()
-    if free is not None and free < SHARED_MEMORY_NEEDED:
-        raise ValueError(
-            f"{SHARED_MEMORY} has {free / 2**20:.0f} MB free, but NCCL and vLLM's workers need 1 GB; "
-            "give the container --ipc=host or --shm-size=2g, or in Kubernetes an emptyDir of medium Memory"
-        )
 
 
 def listed_gpus() -> list[str] | None:
@@ -72,11 +58,29 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def check_machine(replica: "ReplicaConfig") -> None:
-    from baton_rollout.engines import vllm_obstacle
+def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machine) -> None:
+    """vLLM would find that its cache cannot hold one context only after it has loaded the model."""
+    from baton import models
+    from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
+    from baton_rollout.served_model import served_length
 
-    machine = Machine.read()
-    machine.check(runs_vllm=machine.torch_has_gpus and replica.engine != "transformers" and not vllm_obstacle())
+    machine.check(wants_vllm := replica.engine != "transformers")
+    if replica.gpus > 1:
+        machine.check_shared_memory()
+    if machine.caution:
+        log.warning("%s", machine.caution)
+    if not (machine.gpu_memory and machine.has_vllm and wants_vllm):
+        return
+    config = models.load_config(replica.model_source(source))
+    memory, context = ReplicaMemory.of(config, replica), served_length(source.name, config, replica)
+    share = replica.vllm.get("gpu_memory_utilization") or DEFAULT_SHARE
+    if memory.weights + memory.cache_for(context) > share * machine.gpu_memory and not memory.is_set_by_hand:
+        raise ValueError(
+            f"vLLM gets {share * machine.gpu_memory / GB:.1f} GB of a GPU, but the weights take "
+            f"{memory.weights / GB:.1f} and the KV cache for one context of {context} tokens "
+            f"{memory.cache_for(context) / GB:.1f}; lower --max-model-len, or raise --tensor-parallel-size or "
+            "--vllm gpu_memory_utilization"
+        )
 
 
 def check_replicas(count: int, width: int, gpus: int) -> None:
@@ -86,13 +90,17 @@ def check_replicas(count: int, width: int, gpus: int) -> None:
             f"{count} x {width} GPUs are needed, but {gpus} are visible; "
             "lower --replicas or --tensor-parallel-size, or name more in CUDA_VISIBLE_DEVICES"
         )
-    if width > 1:
-        check_shared_memory()
 
 
-def check_placement(config: "RunConfig", placement: "Placement") -> None:
-    if config.ray.address is None:
-        check_machine(config.rollout)
+def check_placement(config: "RunConfig", placement: "Placement", machines: Sequence[Machine]) -> None:
+    several_gpus = placement.gpus and sum(placement.nodes) > 1
+    for machine in machines:
+        try:
+            machine.check(wants_vllm=bool(placement.replicas) and config.rollout.engine != "transformers")
+            if several_gpus or any(len(each) > 1 for each in placement.replicas):
+                machine.check_shared_memory()
+        except ValueError as error:
+            raise ValueError(f"node {machine.name}: " * bool(config.ray.address) + str(error)) from None
     if config.update.transport == "nccl" and placement.roles:
         if not placement.gpus:
             raise ValueError("update.transport is nccl, but there is no GPU; use auto")
@@ -101,6 +109,3 @@ def check_placement(config: "RunConfig", placement: "Placement") -> None:
                 "update.transport is nccl, but the trainer shares a GPU with a replica, and NCCL cannot have "
                 "two ranks on one GPU; use auto, or lower rollout.replicas or trainer.ranks"
             )
-    several_gpus = placement.gpus and sum(placement.nodes) > 1
-    if config.ray.address is None and (several_gpus or any(len(each) > 1 for each in placement.replicas)):
-        check_shared_memory()

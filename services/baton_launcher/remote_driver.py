@@ -16,9 +16,10 @@ from baton.cluster import ResourcePool, WorkerGroup, connect
 from baton.timeouts import timeouts
 from baton_launcher.config import RunConfig
 from baton_launcher.lifetime import own_environment
+from baton_launcher.machine import PASSED_ON
 
 _MARK = "BATON_DRIVER_IS_PLACED"
-_FORWARDED = ("HF_", "WANDB_", "MLFLOW_", "PYTHONPATH")
+_FORWARDED = (*PASSED_ON, "WANDB_", "MLFLOW_", "PYTHONPATH")
 _POLL_SECONDS = 0.2
 
 

@@ -22,10 +22,17 @@ def train(
     config: ConfigName,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check config and data, print the plan.")] = False,
+    gpus: Annotated[int | None, typer.Option(metavar="N", help="With --dry-run: plan for this many GPUs.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(metavar="GB", help="With --gpus: each one's memory.")] = None,
 ) -> None:
     """Train. Starts the services, unless `coordinator=ADDR` is set."""
     from baton_launcher.config import load_config
 
+    if gpus is not None or gpu_memory is not None:
+        if not dry_run or gpus is None or gpu_memory is None:
+            raise ValueError("to plan for another machine, give all of --dry-run, --gpus and --gpu-memory")
+        if not (0 < gpus <= 4096 and 0 < gpu_memory <= 4096):
+            raise ValueError("--gpus and --gpu-memory, which is in GB, must be above 0 and at most 4096")
     settings = load_config(config, overrides)
     from baton_launcher.remote_driver import run_off_the_head
 
@@ -33,8 +40,10 @@ def train(
         if not dry_run and (status := await run_off_the_head(settings)) is not None:
             lifetime.leave(status)
         from baton_launcher import jobs
+        from baton_launcher.fit import Hardware
 
-        await jobs.train(settings, dry_run)
+        elsewhere = Hardware.described(gpus, gpu_memory, bool(settings.ray.address)) if gpus and gpu_memory else None
+        await jobs.train(settings, dry_run, elsewhere)
 
     lifetime.run(work(), spawns=True, service=False)
 
@@ -122,7 +131,7 @@ def doctor(
     config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="Also check that this one fits.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Check GPUs, vLLM, shared memory and ports, then make a real update and test its result."""
+    """Check GPUs, vLLM, shared memory and ports, then generate, train and update with a tiny model."""
     from baton.process.reaper import reap_descendants_on_exit
     from baton_launcher.config import load_config
 

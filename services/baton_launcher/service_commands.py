@@ -78,6 +78,7 @@ def rollout(
 ) -> None:
     """Run a replica, or several."""
     from baton_launcher import replica_set
+    from baton_launcher.machine import Machine
     from baton_launcher.overrides import parse_overrides, validated
     from baton_rollout.config import ReplicaConfig
 
@@ -96,7 +97,8 @@ def rollout(
         "sleep_mode": sleep_mode,
     }
     config = validated(ReplicaConfig, settings)
-    preflight.check_machine(config)
+    source = ModelSource(model, revision, trust_remote_code)
+    preflight.check_replica(source, config, Machine.read())
     groups = replica_set.gpu_groups(replicas, config.gpus, preflight.count_gpus())
     offered = [(grpc, {Scope.GENERATION, Scope.CONTROL}), (http, {Scope.GENERATION})]
     listeners = [(replica_set.nth_address(at, index), scopes) for index in range(len(groups)) for at, scopes in offered]
@@ -110,7 +112,6 @@ def rollout(
         return
     from baton_rollout.server import serve
 
-    source = ModelSource(model, revision, trust_remote_code)
     serving = serve(
         source, config, coordinator=coordinator, grpc=grpc, http=http, advertise=advertise, replica_id=replica_id
     )

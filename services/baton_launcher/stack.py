@@ -7,19 +7,21 @@ GPU, and stay on the launcher's node.
 import asyncio
 import contextlib
 import logging
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
 
 from baton import addresses, tasks
 from baton.cluster import ResourcePool, WorkerGroup, connect
 from baton.cluster.pool import gpus_per_node
 from baton.errors import BatonError
-from baton.timeouts import timeouts
 from baton_launcher import preflight
 from baton_launcher.config import RunConfig
+from baton_launcher.fit import Hardware, Workload
 from baton_launcher.lifetime import own_environment
+from baton_launcher.machine import Machine
+from baton_launcher.nodes import survey, worker_environment
+from baton_launcher.placed_replica import PlacedReplica
 from baton_launcher.placement import Placement, place
+from baton_launcher.plan import check_fit
 from baton_launcher.readiness import until_serving
 from baton_launcher.run_addresses import Addresses
 from baton_launcher.run_keys import require_keys
@@ -31,17 +33,17 @@ from baton_trainer.run.turns import Turns
 from baton_trainer.types import Backend
 
 log = logging.getLogger(__name__)
-Ask = Callable[[str], Awaitable[Any]]  # Calls a method of a supervisor, wherever it is.
 
 
 class Stack:
-    def __init__(self, config: RunConfig, exits: contextlib.AsyncExitStack) -> None:
+    def __init__(self, config: RunConfig, longest_prompt: int, exits: contextlib.AsyncExitStack) -> None:
         self.backend: Backend | None = None  # Once a trainer is started.
         self.turns: Turns | None = None
         self._config = config
+        self._longest_prompt = longest_prompt
         self._exits = exits
-        self._fronts: list[Ask] = []
-        self._replicas: list[Ask] = []
+        self._fronts: list[Supervisor] = []
+        self._replicas: list[PlacedReplica] = []
         self._host = ""  # Where other nodes reach this one, once Ray is joined.
 
     async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
@@ -57,9 +59,10 @@ class Stack:
         require_keys(config, self._host)
         self._exits.push_async_callback(self._stop)
         placement = place(config, gpus_per_node(), replicas=config.coordinator is None, trainer=trainer)
-        preflight.check_placement(config, placement)
         self._pool = await tasks.in_daemon_thread(lambda: ResourcePool(placement.nodes, gpus=placement.gpus))
-        self._env = _worker_environment(config, placement)
+        machines = await survey(config, placement, self._pool)
+        await tasks.in_daemon_thread(lambda: self._check(placement, machines))
+        self._env = worker_environment(config, placement, machines)
         front = {"grpc": config.coordinator} if config.coordinator else await self._start_coordinator()
         coordinator = front["grpc"]
 
@@ -105,13 +108,21 @@ class Stack:
         told = 0
         while True:
             await asyncio.sleep(1)
-            failures = await _failures(self._replicas)
-            fatal = await _failures(self._fronts) or (failures if len(failures) == len(self._replicas) else [])
+            failures = await self._replica_failures()
+            fatal = self._front_failures() or (failures if len(failures) == len(self._replicas) else [])
             if fatal:
                 raise BatonError(fatal[0])
             if len(failures) > told:
                 log.warning("going on without %d of the replicas: %s", len(failures), "; ".join(failures))
             told = len(failures)
+
+    def _check(self, placement: Placement, machines: Sequence[Machine]) -> None:
+        config = self._config
+        preflight.check_placement(config, placement, machines)
+        if caution := next((each.caution for each in machines if each.caution), None):
+            log.warning("%s", caution)
+        if hardware := Hardware.of(machines, [count for count in gpus_per_node() if count]):
+            check_fit(config, Workload.of(config, self._longest_prompt, bool(placement.roles)), hardware)
 
     def _join_ray(self) -> None:
         """Late, since a job on a running fleet may have nothing to place."""
@@ -130,41 +141,27 @@ class Stack:
         http = config.listen.balancer_http or addresses.join(self._host, 0)
         arguments = (f"--coordinator={coordinator}", f"--http={http}", f"--tool-parser={config.tool_parser}")
         balancer = await self._start_front("balancer", config.listen.balancer_grpc, *arguments)
-        await asyncio.gather(
-            *(
-                self._start_replica(f"r{i}", places, coordinator, placement)
-                for i, places in enumerate(placement.replicas)
-            )
-        )
+        command = [*_rollout_command(config, placement), f"--coordinator={coordinator}"]
+        self._replicas = [
+            PlacedReplica(f"r{index}", self._pool.part(places), command, self._env, config.run_dir / "logs")
+            for index, places in enumerate(placement.replicas)
+        ]
+        await asyncio.gather(*(replica.start() for replica in self._replicas))
         await until_serving(balancer["grpc"], len(self._replicas), self._first_failure)
-        await asyncio.gather(*(ask("restart_from_now_on") for ask in self._fronts + self._replicas))
+        for front in self._fronts:
+            front.restart_from_now_on()
+        await asyncio.gather(*(replica.restart_from_now_on() for replica in self._replicas))
         return balancer
 
     async def _start_front(self, role: str, grpc: str | None, *arguments: str) -> dict[str, str]:
         supervisor = Supervisor()
-        self._fronts.append(lambda method: asyncio.to_thread(getattr(supervisor, method)))
+        self._fronts.append(supervisor)
         command = [role, f"--grpc={grpc or addresses.join(self._host, 0)}", *arguments]
         command += ["--insecure"] * self._config.listen.insecure
         listeners = await tasks.in_daemon_thread(
             lambda: supervisor.start(role, command, {}, self._config.run_dir / "logs")
         )
         return {kind: addresses.advertised(address, None) for kind, address in listeners.items()}
-
-    async def _start_replica(self, name: str, places: range, coordinator: str, placement: Placement) -> None:
-        """Each of its GPUs is held by a worker. The first runs the replica, and shows it all of them."""
-        group = WorkerGroup(
-            self._pool.part(places), Supervisor, name=f"replica {name}", distributed=False, env=self._env
-        )
-        await group.ready
-        seconds = 2 * timeouts().control
-        self._replicas.append(lambda method: group.on_first(method, seconds=seconds))
-        gpus = await group.on_all("visible_gpus", seconds=seconds)
-        listen = addresses.join(await group.on_first("node_host", seconds=seconds), 0)
-        command = [*_rollout_command(self._config, placement), f"--coordinator={coordinator}", f"--grpc={listen}"]
-        env = (
-            {"CUDA_VISIBLE_DEVICES": ",".join(sorted(gpus, key=lambda gpu: (len(gpu), gpu)))} if placement.gpus else {}
-        )
-        await group.on_first("start", name, command, env, self._config.run_dir / "logs", seconds=timeouts().startup)
 
     async def _start_trainer(
         self, coordinator: str, placement: Placement, advertise: str | None, claimed: bool
@@ -182,31 +179,24 @@ class Stack:
             trainer_service(backend, coordinator, grpc, http, advertise, claimed)
         )
 
+    def _front_failures(self) -> list[str]:
+        return [failure for front in self._fronts if (failure := front.failure())]
+
+    async def _replica_failures(self) -> list[str]:
+        return [failure for failure in await asyncio.gather(*(each.failure() for each in self._replicas)) if failure]
+
     async def _first_failure(self) -> str | None:
-        return next(iter(await _failures(self._fronts + self._replicas)), None)
+        return next(iter(self._front_failures() or await self._replica_failures()), None)
 
     async def _stop(self) -> None:
-        for supervisors in (self._replicas, self._fronts):
-            await asyncio.gather(*(ask("stop") for ask in supervisors), return_exceptions=True)
+        await asyncio.gather(*(replica.stop() for replica in self._replicas), return_exceptions=True)
+        await asyncio.gather(*(asyncio.to_thread(front.stop) for front in self._fronts), return_exceptions=True)
 
 
 @contextlib.asynccontextmanager
-async def stack(config: RunConfig) -> AsyncIterator[Stack]:
+async def stack(config: RunConfig, longest_prompt: int = 0) -> AsyncIterator[Stack]:
     async with contextlib.AsyncExitStack() as exits:
-        yield Stack(config, exits)
-
-
-async def _failures(supervisors: Sequence[Ask]) -> list[str]:
-    answers = await asyncio.gather(*(ask("failure") for ask in supervisors), return_exceptions=True)
-    return [str(answer) for answer in answers if answer]
-
-
-def _worker_environment(config: RunConfig, placement: Placement) -> dict[str, str]:
-    env = own_environment()
-    if config.ray.address is None:  # Ray would give each process one thread.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(cores // placement.processes, 1)))
-    return env
+        yield Stack(config, longest_prompt, exits)
 
 
 def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:

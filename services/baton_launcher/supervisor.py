@@ -38,11 +38,12 @@ class Supervisor:
         return str(ray.util.get_node_ip_address())
 
     def start(
-        self, name: str, arguments: Sequence[str], env: Mapping[str, str], log_dir: Path | None
+        self, name: str, arguments: Sequence[str], env: Mapping[str, str | None], log_dir: Path | None
     ) -> dict[str, str]:
         """Returns the addresses of its listeners. Raises ValueError with its last words if it exits first.
 
-        Without `log_dir` it shares our output, and this returns at once, with no addresses.
+        Without `log_dir` it shares our output, and this returns at once, with no addresses. A variable that is
+        None in `env` is not inherited.
         """
         self._name, self._arguments, self._env = name, list(arguments), env
         if log_dir is not None:
@@ -89,7 +90,7 @@ class Supervisor:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "baton_launcher", *self._arguments]
                 + (identity if self._arguments[0] == "rollout" else []),
-                env={**os.environ, **self._env},
+                env={name: value for name, value in {**os.environ, **self._env}.items() if value is not None},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -10,7 +10,7 @@ import torch
 from baton_launcher.machine import Machine
 from tests.support.services import BATON
 
-H100S = Machine(("NVIDIA H100 80GB HBM3",) * 8, "580.65.06", torch_cuda="13.0", torch_has_gpus=True)
+H100S = Machine("dgx", ("NVIDIA H100 80GB HBM3",) * 8, "580.65.06", torch_cuda="13.0", torch_has_gpus=True)
 
 
 @pytest.mark.parametrize(
@@ -26,11 +26,11 @@ H100S = Machine(("NVIDIA H100 80GB HBM3",) * 8, "580.65.06", torch_cuda="13.0", 
 )
 def test_what_stops_the_gpus_is_named(changes, cause):
     with pytest.raises(ValueError, match=cause):
-        dataclasses.replace(H100S, **changes).check(runs_vllm=True)
+        dataclasses.replace(H100S, **changes).check(wants_vllm=True)
 
 
 @pytest.mark.parametrize(
-    ("machine", "runs_vllm"),
+    ("machine", "wants_vllm"),
     [
         (H100S, True),
         (Machine(has_compiler=False), True),
@@ -39,8 +39,13 @@ def test_what_stops_the_gpus_is_named(changes, cause):
     ],
     ids=["sound", "no GPU", "GPUs hidden on purpose", "the embedded engine"],
 )
-def test_a_machine_that_can_run_as_asked_passes(machine, runs_vllm):
-    assert machine.check(runs_vllm) is None
+def test_a_machine_that_can_run_as_asked_passes(machine, wants_vllm):
+    assert machine.check(wants_vllm) is None
+
+
+def test_a_low_memlock_limit_is_a_caution_where_there_are_gpus():
+    assert "only 8 MB may be page-locked" in dataclasses.replace(H100S, memlock=8 << 20).caution
+    assert H100S.caution is Machine(memlock=8 << 20).caution is None
 
 
 @pytest.mark.slow

@@ -18,9 +18,9 @@ from baton_trainer.types import Array
 
 # Attention gathers a copy of each sequence's keys, shared or not. A micro-batch holds this many for each token of its
 # budget at most, which keeps the copies below half of a typical model's other activations.
-_KEYS_PER_TOKEN = 16
+KEYS_PER_TOKEN = 16
 # A sequence that is over the budget anyway may be joined by others of its group that add this share of its length.
-_GROWTH = 1 / 8
+GROWTH = 1 / 8
 
 Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of sequences.
 
@@ -127,9 +127,9 @@ def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: i
     starts, tokens, keys, longest = [], math.inf, 0, 0
     for at in group:
         tokens, keys, longest = tokens + lengths[at] - shared[at], keys + lengths[at], max(longest, lengths[at])
-        grown = longest * (1 + _GROWTH)
+        grown = longest * (1 + GROWTH)
         limit = min(max(fair_share, grown), budget) if longest <= budget else grown
-        if tokens > limit or keys > _KEYS_PER_TOKEN * max(budget, longest):
+        if tokens > limit or keys > KEYS_PER_TOKEN * max(budget, longest):
             starts.append(at)
             tokens = keys = longest = lengths[at]
     return list(itertools.starmap(range, itertools.pairwise([*starts, group.stop])))
@@ -162,7 +162,7 @@ class _Bins:
 
     def place(self, piece: int, tokens: Array, work: Array, keys: int) -> None:
         """`tokens` and `work` are what the piece would add to each bin."""
-        has_room = (self._tokens + tokens <= self._budget) & (self._keys + keys <= _KEYS_PER_TOKEN * self._budget)
+        has_room = (self._tokens + tokens <= self._budget) & (self._keys + keys <= KEYS_PER_TOKEN * self._budget)
         costs = np.where(has_room | (self._tokens == 0), self.work + work, np.inf)[: self._open]
         chosen = int(costs.argmin()) if np.isfinite(costs).any() else self._open
         self._bin_of[piece] = chosen

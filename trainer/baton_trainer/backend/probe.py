@@ -26,7 +26,9 @@ class Probe:
         # Each rank checks the whole of the tokens, also where context ranks will share them.
         self._builder = LayoutBuilder(builder.model, builder.prompts, builder.device, context_group=None)
         self._model, self._dtype = builder.model, dtype
-        self._words = np.resize(builder.prompts.tokenizer.encode(_TEXT, add_special_tokens=False), 20)
+        # The tokens are all different, or samples would share more than they are meant to.
+        token_ids = [*builder.prompts.tokenizer.encode(_TEXT, add_special_tokens=False), *range(10, 30)]
+        self._words = np.array(list(dict.fromkeys(token_ids))[:20])
 
     def check_head(self) -> str | None:
         """Whether logits can be made from the hidden states, a chunk at a time."""

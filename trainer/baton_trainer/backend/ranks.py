@@ -44,6 +44,7 @@ class RankBackend:
         self._prompts: dict[str, PromptEncoder] = {}  # By model.
         self._launch = launch
         self._is_offloaded = False
+        self._failed_while_offloaded: WorkerFailure | None = None
         self._one_at_a_time = asyncio.Lock()
         self._tokens: Counter[str] = Counter()  # By role, those in the gradient so far.
         self._last_checkpoint: Path | None = None
@@ -57,7 +58,7 @@ class RankBackend:
     async def start(self) -> None:
         """From the model's own weights. Ends any earlier ranks first."""
         self.close()
-        spec = self.spec
+        spec, self._is_offloaded, self._failed_while_offloaded = self.spec, False, None
         sources = {spec.model_of(role): spec.source_of(role) for role in spec.roles}
         self._prompts = await tasks.in_daemon_thread(
             lambda: {name: PromptEncoder(source, spec.image_options) for name, source in sources.items()}
@@ -257,6 +258,8 @@ class RankBackend:
                 if unreported:
                     raise unreported
                 try:
+                    if failed := self._failed_while_offloaded:
+                        raise failed
                     if self._is_offloaded:
                         await tasks.all_of(each.on_all("bring_back") for each in self._roles.values())
                         self._is_offloaded = False
@@ -272,6 +275,9 @@ class RankBackend:
             try:
                 return await work()
             except WorkerFailure as failure:
+                if self._is_offloaded:  # The replicas have the GPUs, so new ranks must wait for the next call.
+                    self._failed_while_offloaded = failure
+                    raise BatonError(f"{failure}; the trainer will start again", Code.TRAINER_RESTARTED) from failure
                 self._unreported = await self._restart(failure)
                 raise self._unreported from failure
 

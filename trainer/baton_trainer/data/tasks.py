@@ -21,6 +21,8 @@ class Tasks:
         self._reader = RowReader(self._table, config, prompting.chats)
         self._kept = array("q")
         self.overlong = 0
+        self.longest_prompt = 0  # In tokens. Of the prompts that are far below the limit, only the wordiest is counted.
+        self._wordiest: tuple[int, Row | None] = (0, None)
         for number, (place, row) in enumerate(self._table):
             try:
                 fits = self._fits(row)
@@ -32,6 +34,9 @@ class Tasks:
                 self.overlong += 1
         if not self._kept:
             raise ValueError(f"{source}: every prompt is over the limit of {max_tokens} tokens")
+        if (wordiest := self._wordiest[1]) is not None:
+            prompt_ids = prompting.encode(self._reader.prompt(wordiest))
+            self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -50,15 +55,17 @@ class Tasks:
         prompting, prompt, images = self._prompting, self._reader.prompt(row), self._reader.images(row)
         self._reader.answer(row)
         # A token is at least a byte, so most prompts need no tokenizing here.
-        if (
-            not prompting.encoder.processor
-            and len(prompting.render(prompt, len(images)).encode()) + 2 <= self._max_tokens
-        ):
-            return True
+        if not prompting.encoder.processor:
+            size = len(prompting.render(prompt, len(images)).encode())
+            if size + 2 <= self._max_tokens:
+                self._wordiest = (size, row) if size > self._wordiest[0] else self._wordiest
+                return True
         length = len(prompting.encoder.expand(prompting.encode(prompt, len(images)), images).token_ids)
         if length > self._max_tokens and not self._drops_overlong:
             raise ValueError(
                 f"the prompt has {length} tokens, over the limit of {self._max_tokens}; "
                 "set data.overlong=drop to skip such rows"
             )
+        if length <= self._max_tokens:
+            self.longest_prompt = max(self.longest_prompt, length)
         return length <= self._max_tokens

@@ -89,6 +89,10 @@ class Inputs:
     def sizes(self) -> dict[str, int]:
         return {name: len(tasks) for name, tasks in self.train.items()}
 
+    @property
+    def longest_prompt(self) -> int:
+        return max(tasks.longest_prompt for tasks in (*self.train.values(), *self.held_out.values()))
+
 
 def _open(dataset: DatasetConfig, split: str, prompting: Prompting, response_tokens: int) -> Tasks:
     data, context = dataset.data, prompting.context

@@ -1,0 +1,14 @@
+"""The dry run's estimate of a rank's peak, over what torch's memory tracker counts, for whole models.
+
+The real rank runs on tensors that have shapes and no bytes, in a fake process group, with CUDA's attention.
+"""
+
+from baton.types import GB
+from benchmarks.figures import show
+from tests.support.tracked_memory import at_real_sizes
+
+
+def run(setting, folder):
+    for name, (estimated, tracked) in at_real_sizes(folder):
+        print(f"  {name}: estimated {estimated / GB:.1f} GB, tracked {tracked / GB:.1f} GB")
+        show("  error", [abs(estimated / tracked - 1)], at_most=0.15)

@@ -1,0 +1,22 @@
+# Qwen3-8B with responses of 16,000 tokens, on 8 H100s that all generate and then all train.
+# baton train long_responses_colocated --dry-run --gpus 8 --gpu-memory 80
+model: Qwen/Qwen3-8B
+steps: 300
+colocate: true
+max_staleness: 2  # A turn ends when one batch is whole, and the longest responses go on in the next.
+
+data:
+  train: BytedTsinghua-SIA/DAPO-Math-17k@train
+  answer_key: reward_model.ground_truth
+  max_prompt_tokens: 1024
+  overlong: drop
+
+reward: {function: math, workers: 16, overlong_tokens: 4096}
+sampling: {max_tokens: 16000}
+batch: {prompts: 64, group_size: 8, mini_batch_prompts: 16}
+filter: {equal_rewards: true}
+loss: {clip_high: 0.28, clip_dual: 10}
+optimizer: {learning_rate: 1e-6, warmup_steps: 10}
+rollout: {replicas: 8, max_model_len: 17024}
+trainer: {ranks: 8, micro_batch_tokens: 20480, gradient_checkpointing: true}
+checkpoint: {every: 20}

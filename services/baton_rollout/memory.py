@@ -1,0 +1,67 @@
+"""An estimate of what a replica needs on each of its GPUs, from the model's config alone."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from baton.types import GB
+from baton.weights.saved_names import SavedNames
+from baton_rollout.config import ReplicaConfig
+
+DEFAULT_SHARE = 0.92  # vLLM's own `gpu_memory_utilization`.
+# On a card of at least this size, vLLM runs 1,024 requests at once and not 256.
+_LARGE_CARD = 70 * GB
+# Allowances for the CUDA context, graphs and activations, and for the sampler's copies of each request's logits.
+_CONTEXT, _LOGIT_COPIES = 1.5 * GB, 8
+_CACHE_SIZES = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
+
+
+@dataclass(frozen=True)
+class ReplicaMemory:
+    """Bytes on one GPU."""
+
+    weights: float
+    windows: tuple[int | None, ...]  # For each layer that has a KV cache, the most tokens that it keeps.
+    per_token: float  # In one such layer.
+    vocabulary: int
+    batch_limit: int | None
+    is_set_by_hand: bool  # Whether vLLM's options size the cache or move weights off the GPU, which is not estimated.
+
+    @classmethod
+    def of(cls, model: Any, settings: ReplicaConfig, weights: int | None = None) -> Self:
+        """`model` is a transformers config, and `weights` the number of its weights, if that is known."""
+        weights = weights or SavedNames(model).layout(torch.bfloat16).nbytes // 2
+        text, options = model.get_text_config(), settings.vllm_options
+        itemsize = 4 if settings.dtype == "float32" else 2
+        tensor, pipeline = options["tensor_parallel_size"], options.get("pipeline_parallel_size", 1)
+        heads = getattr(text, "num_attention_heads", None) or 1
+        if latent := getattr(text, "kv_lora_rank", None):  # Latent attention keeps one vector, whole on every GPU.
+            width = latent + text.qk_rope_head_dim
+        else:
+            own_heads = max((getattr(text, "num_key_value_heads", None) or heads) // tensor, 1)
+            width = 2 * own_heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
+        window = getattr(text, "sliding_window", None)
+        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+        known = {"full_attention": None, "chunked_attention": None, "sliding_attention": window}
+        cache_itemsize = 1 if str(options.get("kv_cache_dtype")).startswith("fp8") else itemsize
+        is_quantized = options.get("quantization") or getattr(model, "quantization_config", None)
+        return cls(
+            # Half a byte is the least that a quantized weight takes, so no such model is refused wrongly.
+            weights=weights * (0.5 if is_quantized else itemsize) / (tensor * pipeline),
+            windows=tuple(known[kind] for kind in kinds if kind in known),
+            per_token=width * cache_itemsize / pipeline,
+            vocabulary=text.vocab_size,
+            batch_limit=options.get("max_num_seqs"),
+            is_set_by_hand=any("offload" in name or name in _CACHE_SIZES for name in options),
+        )
+
+    def cache_for(self, tokens: int) -> float:
+        """The KV cache of one sequence."""
+        return self.per_token * sum(min(tokens, window or tokens) for window in self.windows)
+
+    def batch_size(self, card: float) -> int:
+        return self.batch_limit or (1024 if card >= _LARGE_CARD else 256)
+
+    def working(self, card: float) -> float:
+        return _CONTEXT + _LOGIT_COPIES * 4 * self.vocabulary * self.batch_size(card)

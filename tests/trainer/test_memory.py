@@ -1,0 +1,38 @@
+"""The estimate of a rank's memory, against torch's memory tracker."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from baton_trainer.backend.memory import Samples
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.config import TrainerConfig
+from tests.support import models
+from tests.support.backend import backend_of
+from tests.support.services import ROOT
+from tests.support.tracked_memory import CASES, estimated_peak, tracked_peak
+
+
+@pytest.mark.slow
+def test_it_is_within_15_percent_at_real_widths(tmp_path):
+    """With two layers, in a process of its own, since it needs a fake process group. `make bench` has all layers."""
+    command = [sys.executable, "-m", "tests.support.tracked_memory", tmp_path, "2"]
+    found = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=600))
+    assert {name: estimated / tracked for name, (estimated, tracked) in found.items()} == pytest.approx(
+        dict.fromkeys(CASES, 1), abs=0.15
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("qwen3", {}), ("qwen3", {"gradient_checkpointing": True}), ("llama", {"lora": {"rank": 8}}), ("qwen3_moe", {})],
+)
+async def test_it_is_within_15_percent_of_a_real_small_run(kind, settings, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_hidden_layers": 4}
+    folder = models.save_tiny(kind, tmp_path, **sizes)
+    spec = BackendSpec(folder, TrainerConfig(dtype="float32", micro_batch_tokens=512, **settings))
+    async with backend_of(folder):  # This joins the process group.
+        samples = Samples(prompt=16, response=240, group_size=1, groups=2)
+        assert estimated_peak(spec, samples) == pytest.approx(tracked_peak(spec, samples), rel=0.15)

@@ -1,0 +1,182 @@
+"""An estimate of a rank's peak memory, from the model's config alone.
+
+It counts the tensors that exist at the fullest moments of a pass over one micro-batch. The multiples of temporary
+tensors were read from torch's memory tracker, and a test holds the sum to it.
+"""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from baton import models
+from baton_trainer.backend.model import LOGITS_PER_CHUNK, blocks_of
+from baton_trainer.backend.packing import GROWTH, KEYS_PER_TOKEN
+from baton_trainer.backend.parallelism import experts_of
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.config import LoraConfig
+
+_FLOAT32 = 4
+# A trained weight has a float32 value, a gradient and two moments. A checkpoint leaves the gradient out.
+_TRAINED_BYTES, SAVED_BYTES = 4 * _FLOAT32, 3 * _FLOAT32
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Counts of elements. Those of a block are the largest block's."""
+
+    weights: int
+    layers: int
+    hidden: int
+    vocabulary: int
+    outside_blocks: int  # The embeddings, the head and a vision tower.
+    is_tied: bool
+    block: int
+    block_experts: int  # The part of `block` that is its experts' weights.
+    experts: int
+    linear_layers: dict[str, int]  # For each name, its inputs and outputs, summed over all blocks.
+    # The widths, for one token, of a block's queries, keys, normalized tensors and MLP, and of its routed copies.
+    queries: int
+    keys: int
+    normalized: int
+    inner: int
+    routed: int
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        with torch.device("meta"):
+            model = models.model_class(config)._from_config(copy.deepcopy(config))
+        text, blocks = config.get_text_config(), blocks_of(model) or [model]
+        hidden, block = text.hidden_size, max(blocks, key=_count)
+        heads = getattr(text, "num_attention_heads", None) or 1
+        head_size = getattr(text, "head_dim", None) or hidden // heads
+        queries, keys = heads * head_size, (getattr(text, "num_key_value_heads", None) or heads) * head_size
+        linear_layers: dict[str, int] = {}
+        for name, module in (named for each in blocks for named in each.named_modules()):
+            if isinstance(module, nn.Linear):
+                linear_layers[name] = linear_layers.get(name, 0) + module.in_features + module.out_features
+        stacks = experts_of(block)
+        in_experts = sum(map(_count, stacks))
+        chosen = (getattr(text, "num_experts_per_tok", None) or 1) if stacks else 0
+        # What is not attention is taken for gated MLPs, which have three matrices.
+        in_use = _count(block) - in_experts + sum(chosen * _count(each) // each.num_experts for each in stacks)
+        norms = [name for name, module in block.named_modules() if "Norm" in type(module).__name__]
+        return cls(
+            weights=_count(model),
+            layers=len(blocks),
+            hidden=hidden,
+            vocabulary=text.vocab_size,
+            outside_blocks=_count(model) - sum(map(_count, blocks)),
+            is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+            block=_count(block),
+            block_experts=in_experts,
+            experts=stacks[0].num_experts if stacks else 0,
+            linear_layers=linear_layers,
+            queries=queries,
+            keys=keys,
+            normalized=sum(queries if "q_norm" in name else keys if "k_norm" in name else hidden for name in norms),
+            inner=max(in_use - 2 * hidden * (queries + keys), 0) // (3 * hidden),
+            routed=chosen * hidden,
+        )
+
+    def adapter(self, lora: LoraConfig) -> int:
+        def is_target(name: str) -> bool:
+            return not lora.targets or f".{name}".endswith(tuple(f".{each}" for each in lora.targets))
+
+        return lora.rank * sum(width for name, width in self.linear_layers.items() if is_target(name))
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The longest that a step's samples can be."""
+
+    prompt: int
+    response: int
+    group_size: int
+    groups: int
+
+    def micro_batch(self, budget: int) -> tuple[float, float]:
+        """The tokens of the largest micro-batch, and the keys that attention gathers for them."""
+        longest, shared = self.prompt + self.response, self.prompt + self.group_size * self.response
+        if longest > budget:
+            # A sample is never cut, and shorter ones of its group may join it.
+            grown = longest * (1 + GROWTH * (self.group_size > 1))
+            return grown, grown
+        tokens = min(budget, self.groups * shared)
+        together = min((tokens - self.prompt) / self.response, self.group_size)
+        return tokens, tokens * min(together * longest / (self.prompt + together * self.response), KEYS_PER_TOKEN)
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Bytes. `state` is on the host if the role is offloaded, and the rest is always on the rank's device."""
+
+    trained_weights: int  # A count, for the whole model.
+    weights: float
+    optimizer: float  # Gradients and moments.
+    gathered: float  # The whole weights and gradients of the layers in use, and the buffers that move them.
+    activations: float
+    logits: float
+
+    @property
+    def state(self) -> float:
+        return self.weights + self.optimizer
+
+    @property
+    def working(self) -> float:
+        return self.gathered + self.activations + self.logits
+
+
+def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples, itemsize: int) -> RankMemory:
+    """`itemsize` is that of the compute dtype."""
+    config, ranks = spec.trainer, spec.roles[role].ranks or spec.trainer.ranks
+    shard, context = math.gcd(config.shard_size or ranks, ranks), math.gcd(config.context_parallel, ranks)
+    expert = math.gcd(config.expert_parallel, shard)
+    head = size.vocabulary * size.hidden
+    dropped = head * (role == "critic" and not size.is_tied)
+    root, block = size.outside_blocks - dropped, size.block - size.block_experts * (1 - 1 / expert)
+    adapter = size.adapter(config.lora) if role == "policy" else 0
+    in_full = role != "reference" and not adapter
+    trained = (size.weights - dropped) * in_full + adapter
+    weights = (_FLOAT32 * trained + itemsize * size.weights * (not in_full)) / shard
+    optimizer = (_TRAINED_BYTES - _FLOAT32) * trained / shard
+
+    tokens, keys = (each / context for each in samples.micro_batch(config.micro_batch_tokens * context))
+    # A norm keeps its input in float32, attention its queries and output, and an MLP four tensors of its width.
+    elements = 2 * size.hidden + in_full * size.normalized + (2 + (context > 1)) * size.queries + 4 * size.inner
+    elements += (1 + in_full) * size.routed
+    per_layer = tokens * (_FLOAT32 * size.normalized + itemsize * elements) + keys * itemsize * 2 * size.keys
+    temporary = tokens * itemsize * (2 * size.hidden + max(2 * size.inner, (2 + (expert > 1)) * size.routed))
+    chunk = 0 if role == "critic" else min(LOGITS_PER_CHUNK, tokens * size.vocabulary) * _FLOAT32
+    # FSDP holds the root throughout, and fetches a block while it computes another.
+    resident = itemsize * (root + 2 * block)
+    fetching = itemsize * max(root, block) * (shard > 1)  # What it gathers arrives in a buffer, and is copied out.
+    if role == "reference":
+        forward = [(resident + fetching, 0, 0), (resident, per_layer / 2, 0), (resident, 0, 3 * chunk)]
+        return RankMemory(0, weights, 0, *max(forward, key=sum))
+
+    recomputed = per_layer * config.gradient_checkpointing
+    kept = size.layers * (tokens * itemsize * size.hidden if recomputed else per_layer)
+    of_head = itemsize * head * (in_full and role == "policy")  # The head's gradient waits for the embeddings'.
+    reducing = _FLOAT32 if ranks > 1 else itemsize
+
+    def reduction(count: float) -> float:
+        """Whole gradients are copied into one buffer, and this rank's part of their sum comes back."""
+        return in_full * count * (itemsize + reducing + _FLOAT32 / shard)
+
+    moments = [
+        (resident + fetching, 0, 0),
+        # The backward pass through the head, through the last block, and at its end through the embeddings.
+        (resident - itemsize * block + 2 * of_head, kept + tokens * size.hidden * (_FLOAT32 + 4 * itemsize), 4 * chunk),
+        (resident + of_head + in_full * reducing * block, kept + recomputed + temporary, 0),
+        (resident + of_head + reduction(block), kept, 0),
+        (reduction(root), 0, 0),
+    ]
+    return RankMemory(trained, weights, optimizer, *max(moments, key=sum))
+
+
+def _count(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters())

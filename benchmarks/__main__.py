@@ -10,6 +10,7 @@ from benchmarks.figures import Setting
 
 NAMES = [
     "balancer",
+    "replica",
     "prefixes",
     "scale",
     "shared_store",

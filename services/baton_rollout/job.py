@@ -75,29 +75,32 @@ class Job:
 
     def advance(self, token_ids: list[int], log_probs: list[float], likeliest: Likeliest, progress: Progress) -> None:
         """Adds tokens to `progress`, up to and including one that ends the response."""
-        self.has_tokens = True
-        for index, (token, log_prob) in enumerate(zip(token_ids, log_probs, strict=True)):
+        self.has_tokens, earlier, texts = True, self._count, []
+        for token, log_prob in zip(token_ids, log_probs, strict=True):
             if not math.isfinite(log_prob):
                 progress.end, progress.error = Progress.HANDED_BACK, "the model's logits are not finite"
-                return
+                break
             self._count += 1
-            progress.token_ids.append(token)
-            if self._params.logprobs:
-                progress.log_probs.append(log_prob)
-            if self._token_bytes:
-                detail = progress.details.add(piece=self._token_bytes(token), log_prob=log_prob)
+            text, trim = self._text.feed(token)
+            texts.append(text)
+            if trim and self._count > self._params.min_tokens:
+                progress.end, progress.trim = Progress.STOP, trim
+                break
+            if token in self._stop_ids or self._count >= self._max_tokens:
+                progress.end = Progress.STOP if token in self._stop_ids else Progress.LENGTH
+                texts.append(self._text.flush())
+                break
+        taken = self._count - earlier
+        progress.text = "".join(texts)
+        progress.token_ids.extend(token_ids[:taken])
+        if self._params.logprobs:
+            progress.log_probs.extend(log_probs[:taken])
+        if self._token_bytes:
+            for index in range(taken):
+                detail = progress.details.add(piece=self._token_bytes(token_ids[index]), log_prob=log_probs[index])
                 for other, value in likeliest[index] if likeliest else ():
                     if math.isfinite(value):  # Else top_p or top_k ruled it out.
                         detail.likeliest.add(piece=self._token_bytes(other), log_prob=value)
-            text, trim = self._text.feed(token)
-            progress.text += text
-            if trim and self._count > self._params.min_tokens:
-                progress.end, progress.trim = Progress.STOP, trim
-                return
-            if token in self._stop_ids or self.spent:
-                progress.end = Progress.STOP if token in self._stop_ids else Progress.LENGTH
-                progress.text += self._text.flush()
-                return
 
 
 def _encode_prompt(request: GenerateRequest, model: ServedModel) -> list[int]:

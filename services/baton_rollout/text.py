@@ -34,6 +34,8 @@ class TextStream:
         if not text:
             return "", 0
         self._pending.clear()
+        if not self._stop:
+            return text, 0
         window = self._tail + text
         found = [window.find(stop, max(len(self._tail) - len(stop) + 1, 0)) for stop in self._stop]
         self._tail = window[-self._overlap :] if self._overlap else ""

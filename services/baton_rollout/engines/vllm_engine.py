@@ -1,12 +1,12 @@
 """The vLLM engine, through `AsyncLLM`.
 
-The engine core stamps each step with the weight version, and tokens are split by those stamps, so spans are
-exact however late an output arrives. Each version has its own cache salt, so none sees another's prefix cache.
+Each version has its own cache salt, so none sees another's prefix cache.
 """
 
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ from baton import tasks
 from baton.errors import one_line
 from baton_rollout.config import LORA_RANKS, ReplicaConfig
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
+from baton_rollout.engines.vllm_outputs import Outputs
 from baton_rollout.own_weights import OwnWeights
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import Snapshot
@@ -58,6 +59,7 @@ class VllmEngine:
         self._version = 0
         self._max_lora_rank, self._adaptable, self._without_lora = 0, set[str](), ""
         self._requests: dict[int, asyncio.Task[None]] = {}
+        self._sweeping: list[asyncio.Task[None]] = []
 
     @property
     def failure(self) -> str | None:
@@ -99,12 +101,14 @@ class VllmEngine:
         task.add_done_callback(lambda _: self._requests.pop(request.id))
 
     def cancel(self, request_id: int) -> None:
+        self._outputs.forget(request_id)
         if task := self._requests.get(request_id):
             task.cancel()
 
     async def pause(self) -> None:
         # Not `pause_generation`, which adds a 20 ms sleep that the version stamps make needless.
         await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
+        self._outputs.sweep()
 
     async def load(self, snapshot: Snapshot) -> None:
         adapter = snapshot.layout.to_manifest().SerializeToString() if snapshot.layout.base_checksum else b""
@@ -141,7 +145,8 @@ class VllmEngine:
     async def close(self) -> None:
         llm, self._llm = self._llm, None
         processes = _engine_processes()
-        await tasks.cancel(*self._requests.values())
+        gc.unfreeze()
+        await tasks.cancel(*self._requests.values(), *self._sweeping)
         if llm is not None:
             await tasks.in_daemon_thread(lambda: llm.shutdown(_SHUTDOWN_SECONDS))
         for process in processes:  # A frozen worker ignores the shutdown and would keep its GPU.
@@ -151,6 +156,8 @@ class VllmEngine:
 
     async def _start(self, lora_options: dict[str, Any]) -> None:
         self._llm = await tasks.in_daemon_thread(lambda: self._build(lora_options))
+        self._outputs = Outputs(self._llm.output_processor, self._listener)
+        self._sweeping = [asyncio.create_task(self._outputs.run())]
         served, options = self._served, self._config.vllm
         # With these options, what vLLM holds is not what the files hold.
         is_plain = not options.get("quantization") and options.get("load_format") != "dummy"
@@ -169,6 +176,7 @@ class VllmEngine:
             self._lora_request = REQUEST
             await self._trial("lora")  # Some of vLLM's LoRA kernels fail only when they are first used.
         await self._llm.update_weight_version("0")
+        gc.freeze()  # As in `vllm serve`: the collector then skips the million objects that vLLM's imports made.
 
     async def _trial(self, name: str) -> torch.Tensor:
         """The highest log-probabilities after a short prompt, computed with no cache."""
@@ -178,7 +186,7 @@ class VllmEngine:
         prompt = {"prompt_token_ids": token_ids, "cache_salt": name}
         sampling = SamplingParams(max_tokens=1, logprobs=5, temperature=0, detokenize=False)
         outputs = [each async for each in self._llm.generate(prompt, sampling, name, lora_request=self._lora_request)]
-        return torch.tensor([value for _, value in _ranked(outputs[-1].outputs[0].logprobs[0])])
+        return torch.tensor(sorted(each.logprob for each in outputs[-1].outputs[0].logprobs[0].values()))
 
     def _lora_options(self) -> dict[str, Any]:
         if not self._config.lora_rank:
@@ -220,7 +228,7 @@ class VllmEngine:
     async def _generate(self, request: EngineRequest, version: int) -> None:
         from vllm.exceptions import VLLMClientError
 
-        llm, name, finished = self._llm, str(request.id), False
+        llm, name, finished = self._llm, self._outputs.expect(request), False
         prompt: dict[str, Any] = {"prompt_token_ids": request.token_ids, "cache_salt": f"v{version}"}
         if request.with_images:  # vLLM expands the placeholders itself.
             prompt["multi_modal_data"] = {"image": request.with_images.images}
@@ -229,14 +237,7 @@ class VllmEngine:
         try:
             sampling = _sampling_params(request, self._served.prompts.placeholder_ids)
             outputs = await llm.add_request(name, prompt, sampling, lora_request=self._lora_request)
-            # The public `weight_versions` is made from this list, but only once the request has ended.
-            stamps = llm.output_processor.request_states[outputs.request_id].weight_version_starts
-            delivered = 0
-            while not finished:
-                output = await outputs.get()
-                finished, [completion] = output.finished, output.outputs
-                self._deliver(request, completion, stamps, delivered)
-                delivered += len(completion.token_ids)
+            [completion], finished = (await outputs.get()).outputs, True
             if completion.finish_reason not in ("stop", "length"):
                 self._listener.on_request_failed(request.id, f"vLLM ended it with {completion.finish_reason!r}", False)
         except Exception as error:
@@ -245,17 +246,6 @@ class VllmEngine:
         finally:
             if not finished and not llm.errored:
                 await llm.abort(name)
-
-    def _deliver(self, request: EngineRequest, completion: Any, stamps: list[tuple[str, int]], delivered: int) -> None:
-        token_ids = list(completion.token_ids)
-        log_probs = [top[token].logprob for token, top in zip(token_ids, completion.logprobs or (), strict=True)]
-        likeliest = [_ranked(top)[: request.top_logprobs] for top in completion.logprobs or () if request.top_logprobs]
-        starts = [max(start - delivered, 0) for _, start in stamps]
-        for (version, _), start, end in zip(stamps, starts, [*starts[1:], len(token_ids)], strict=False):
-            if token_ids[start:end]:
-                self._listener.on_tokens(
-                    request.id, token_ids[start:end], log_probs[start:end], int(version), likeliest[start:end]
-                )
 
 
 def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]:
@@ -276,10 +266,6 @@ def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]
     }
 
 
-def _ranked(top: dict[int, Any]) -> list[tuple[int, float]]:
-    return sorted(((token, each.logprob) for token, each in top.items()), key=lambda pair: -pair[1])
-
-
 def _sampling_params(request: EngineRequest, banned_ids: frozenset[int]) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -295,7 +281,7 @@ def _sampling_params(request: EngineRequest, banned_ids: frozenset[int]) -> Any:
         logit_bias=dict.fromkeys(banned_ids, -100.0) or None,
         logprobs=request.top_logprobs,
         detokenize=False,
-        output_kind=RequestOutputKind.DELTA,
+        output_kind=RequestOutputKind.FINAL_ONLY,  # `Outputs` takes the tokens as they come.
     )
 
 

@@ -1,0 +1,100 @@
+"""Taking tokens from the steps of vLLM's engine core, and passing them on in batches.
+
+vLLM's own path makes several objects and wakes a task for each token, which holds a replica far below what a GPU
+makes. So it sees only a request's first and last step. One sweep passes on what all requests have gained: at a light
+load after every step, and at a heavy one after a rest, so that it carries several tokens of each request.
+
+The core stamps each step with the weight version that it used, so spans are exact however late a sweep comes.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.errors import one_line
+from baton_rollout.engines import EngineListener, EngineRequest
+
+# After a sweep it rests this many times as long as the sweep took, but at most so many seconds.
+_REST, _LONGEST_REST = 3, 0.1
+
+
+@dataclass(slots=True)
+class _Gained:
+    """One request's tokens since the last sweep."""
+
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
+
+
+class Outputs:
+    def __init__(self, processor: Any, listener: EngineListener) -> None:
+        """`processor` is the `output_processor` of an `AsyncLLM`. Its steps come here first."""
+        self._processor, self._listener = processor, listener
+        self._let_vllm_process, processor.process_outputs = processor.process_outputs, self._on_step
+        self._unstarted: dict[str, EngineRequest] = {}  # By the name that vLLM was given.
+        self._started: dict[str, EngineRequest] = {}  # By the id that vLLM made of that name.
+        self._vllm_ids: dict[int, str] = {}
+        self._gained: dict[int, _Gained] = {}
+        self._version = "0"  # That of all that is gained.
+        self._has_news = asyncio.Event()
+
+    def expect(self, request: EngineRequest) -> str:
+        """Returns the name to give vLLM."""
+        self._unstarted[name := str(request.id)] = request
+        return name
+
+    def forget(self, request_id: int) -> None:
+        self._unstarted.pop(str(request_id), None)
+        self._started.pop(self._vllm_ids.pop(request_id, ""), None)
+
+    async def run(self) -> None:
+        while True:
+            await self._has_news.wait()
+            self._has_news.clear()
+            began = time.thread_time()
+            self.sweep()
+            await asyncio.sleep(min(_REST * (time.thread_time() - began), _LONGEST_REST))
+
+    def sweep(self) -> None:
+        """A finished response waits for it too. If it did not, an interruption would favour responses that end."""
+        gained, self._gained, version = self._gained, {}, int(self._version)
+        for request_id, each in gained.items():
+            try:
+                self._listener.on_tokens(request_id, each.token_ids, each.log_probs, version, each.likeliest)
+            except Exception as error:  # One request's fault must not stop the tokens of the others.
+                self._listener.on_request_failed(request_id, one_line(error), False)
+
+    def _on_step(self, outputs: Sequence[Any], timestamp: float, statistics: Any, weight_version: str | None) -> Any:
+        if weight_version is not None and weight_version != self._version:
+            self.sweep()
+            self._version = weight_version
+        for_vllm = []
+        for output in outputs:
+            request = self._started.get(output.request_id)
+            if request is None or output.finish_reason is not None or statistics is not None:
+                for_vllm.append(output)
+            if (request := request or self._start(output.request_id)) and output.new_token_ids:
+                self._gain(request, output.new_token_ids, output.new_logprobs)
+        self._has_news.set()
+        return self._let_vllm_process(for_vllm, timestamp, statistics, weight_version=weight_version)
+
+    def _start(self, vllm_id: str) -> EngineRequest | None:
+        """None for a request that was cancelled, or that is the engine's own trial."""
+        state = self._processor.request_states.get(vllm_id)
+        if request := self._unstarted.pop(state.external_req_id, None) if state else None:
+            self._started[vllm_id], self._vllm_ids[request.id] = request, vllm_id
+        return request
+
+    def _gain(self, request: EngineRequest, token_ids: list[int], scores: Any) -> None:
+        """`scores` has a row for each token: its own log-probability, and then those of the likeliest in order."""
+        gained = self._gained.get(request.id) or self._gained.setdefault(request.id, _Gained())
+        gained.token_ids += token_ids
+        rows = scores.logprobs.tolist()
+        for row in rows:
+            gained.log_probs.append(row[0])
+        if top := request.top_logprobs:
+            for ids, row in zip(scores.logprob_token_ids.tolist(), rows, strict=True):
+                gained.likeliest.append(list(zip(ids[1 : top + 1], row[1 : top + 1], strict=True)))

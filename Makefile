@@ -28,7 +28,12 @@ ifeq ($(HAS_GPU),0)
 test-gpu:
 	@echo "skipped: nvidia-smi lists no GPU, and these tests need NCCL and vLLM's CUDA build"
 else
+# The first four use what a run uses: bfloat16, CUDA graphs and flash attention. The rest compare exactly, in float32.
 test-gpu: .venv-gpu/ready
+	.venv-gpu/bin/pytest tests/device
+	.venv-gpu/bin/baton doctor
+	.venv-gpu/bin/baton doctor serve colocate=true
+	$(if $(filter 1,$(HAS_GPU)),,.venv-gpu/bin/baton doctor serve update.transport=nccl)
 	.venv-gpu/bin/pytest tests/trainer tests/rollout tests/fleet tests/launcher/test_train.py $(ARGS)
 endif
 

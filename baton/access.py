@@ -1,6 +1,7 @@
 """Who may call what. One key is for generation, another for control, and neither stands in for the other.
 
-Keys come from the environment, never from a flag or a config, so that no process list or checkpoint holds one.
+Keys come from the environment or from files that it names, never from a flag or a config,
+so that no process list or checkpoint holds one.
 """
 
 import hmac
@@ -9,6 +10,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 from typing import Self
 
 from baton import addresses
@@ -44,7 +46,7 @@ class Keys:
 
     @classmethod
     def from_environment(cls) -> Self:
-        keys = cls(*(_checked(os.environ.get(name), name) for name in VARIABLES.values()))
+        keys = cls(*(_checked(_read(name), name) for name in VARIABLES.values()))
         if keys.control and keys.control == keys.generation:
             raise ValueError(f"{' and '.join(VARIABLES.values())} must differ, or whoever generates has control")
         return keys
@@ -82,6 +84,19 @@ class Keys:
     def _accepted(self, scope: Scope) -> list[str]:
         keys = {Scope.GENERATION: self.generation, Scope.CONTROL: self.control}
         return [key for own, key in keys.items() if key and scope in (own, Scope.WATCH)]
+
+
+def _read(variable: str) -> str | None:
+    """`NAME_FILE` is how Docker and Kubernetes commonly hand over a secret."""
+    if os.environ.get(variable) or not (path := os.environ.get(f"{variable}_FILE")):
+        return os.environ.get(variable)
+    try:
+        key = Path(path).read_text().strip()
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{variable}_FILE: {error}") from None
+    if not key:  # An empty key would leave the service open.
+        raise ValueError(f"{variable}_FILE: {path} is empty")
+    return key
 
 
 def _checked(key: str | None, name: str) -> str | None:

@@ -12,6 +12,7 @@ services:
   coordinator:
     <<: *image
     build: {args: {EXTRAS: vision}}
+  keys: *image
   balancer: *image
   train: *image
   baton: *image

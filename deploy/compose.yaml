@@ -1,9 +1,12 @@
-# One GPU node. Settings and keys come from .env; see docs/deployment.md.
+# One GPU node. Settings come from .env, and all have defaults; see docs/deployment.md.
 name: baton
 
 x-keys: &keys
-  BATON_API_KEY: ${BATON_API_KEY:?copy .env.example to .env, and set both keys}
-  BATON_CONTROL_KEY: ${BATON_CONTROL_KEY:?copy .env.example to .env, and set both keys}
+  BATON_API_KEY_FILE: /home/baton/keys/api_key
+  BATON_CONTROL_KEY_FILE: /home/baton/keys/control_key
+  # A service restarts when its environment changes, and so when you set another key.
+  BATON_API_KEY: ${BATON_API_KEY:-}
+  BATON_CONTROL_KEY: ${BATON_CONTROL_KEY:-}
 
 x-service: &service
   image: baton-rl
@@ -11,11 +14,15 @@ x-service: &service
   init: true
   restart: unless-stopped
   environment: *keys
+  volumes: ["keys:/home/baton/keys:ro"]
+  depends_on: &after-keys
+    keys: {condition: service_completed_successfully}
   logging: {driver: local}  # It rotates, and there is a line for every request.
 
 x-with-files: &with-files
   <<: *service
   volumes:
+    - keys:/home/baton/keys:ro
     - cache:/home/baton/.cache
     - sockets:/home/baton/sockets
     - ${RUNS:-runs}:/home/baton/runs
@@ -48,6 +55,15 @@ x-probe: &probe "import sys, urllib.request as r; r.build_opener(r.ProxyHandler(
 x-health: &health {interval: 5s, timeout: 10s, retries: 6, start_period: 30m}
 
 services:
+  # It writes the keys for the others, and says how to read them.
+  keys:
+    image: baton-rl
+    pull_policy: never
+    entrypoint: [baton-keys]
+    network_mode: none
+    environment: *keys
+    volumes: ["keys:/home/baton/keys"]
+
   coordinator:
     <<: *service
     build: {context: .., dockerfile: deploy/Dockerfile}
@@ -110,16 +126,17 @@ services:
   baton:
     <<: *job
     entrypoint: [baton]
-    depends_on: {}
+    depends_on: *after-keys
 
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [monitoring]
     restart: unless-stopped
-    secrets: [api_key]
+    depends_on: *after-keys
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
     volumes:
       - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - keys:/run/secrets:ro
       - metrics:/prometheus
 
   grafana:
@@ -145,10 +162,8 @@ services:
       GF_PLUGINS_PREINSTALL_DISABLED: "true"
       GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
 
-secrets:
-  api_key: {environment: BATON_API_KEY}
-
 volumes:
+  keys:
   cache:
   runs:
   sockets:

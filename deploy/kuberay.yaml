@@ -1,14 +1,19 @@
-# A run on four nodes of eight GPUs: eight replicas of two GPUs, and a trainer of sixteen ranks.
-# It needs the KubeRay operator, the image built with EXTRAS=vllm,vision,cluster, a ReadWriteMany
-# claim `baton-shared`, and a secret `baton-keys` with BATON_API_KEY and BATON_CONTROL_KEY.
+# A run on four nodes of eight GPUs: sixteen replicas, and a trainer of sixteen ranks with a sharded copy on each node.
+# It needs the KubeRay operator, a ReadWriteMany claim `baton-shared`, and an image in a registry that the cluster can
+# pull from. The secret `baton-keys` holds BATON_API_KEY, BATON_CONTROL_KEY and, for a gated model, HF_TOKEN.
+#
+#   export BATON_IMAGE=YOUR_REGISTRY/baton-rl:0.1.0
+#   docker build --file deploy/Dockerfile --build-arg EXTRAS=vllm,vision,cluster --tag "$BATON_IMAGE" .
+#   docker push "$BATON_IMAGE"
+#   envsubst '$BATON_IMAGE' < deploy/kuberay.yaml | kubectl apply --filename -
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: baton
 spec:
   entrypoint: >-
-    baton train gsm8k_grpo ray.address=auto run_dir=/shared/runs/gsm8k
-    rollout.replicas=8 rollout.tensor_parallel_size=2 trainer.ranks=16
+    baton train long_responses ray.address=auto run_dir=/shared/runs/long_responses
+    rollout.replicas=16 trainer.ranks=16 trainer.shard_size=8
   entrypointNumCpus: 4  # The head offers none, so the driver runs on a worker.
   shutdownAfterJobFinishes: true
   backoffLimit: 3  # A new try resumes from the last checkpoint.
@@ -21,7 +26,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: &image baton-rl
+              image: &image ${BATON_IMAGE}
               resources: {limits: {cpu: "4", memory: 16Gi}}
     workerGroupSpecs:
       - groupName: gpu
@@ -36,9 +41,18 @@ spec:
             containers:
               - name: worker
                 image: *image
-                env: [{name: HF_HOME, value: /shared/cache}]
+                env:  # Add your network's NCCL_* settings here, such as NCCL_IB_HCA and NCCL_SOCKET_IFNAME.
+                  - {name: HF_HOME, value: /shared/cache}
+                  - {name: NCCL_DEBUG, value: WARN}
                 envFrom: [{secretRef: {name: baton-keys}}]
-                resources: {limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: 8}}
+                resources:
+                  limits:
+                    cpu: "64"
+                    memory: 512Gi
+                    nvidia.com/gpu: 8
+                    # Use the name that your RDMA device plugin offers. Without RDMA, remove the line.
+                    # The container runtime must also leave memlock unlimited (containerd: LimitMEMLOCK=infinity).
+                    rdma/ib: 1
                 volumeMounts:
                   - {name: shared, mountPath: /shared}
                   - {name: shared-memory, mountPath: /dev/shm}

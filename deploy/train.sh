@@ -1,5 +1,6 @@
 #!/bin/sh
-# `docker compose run train CONFIG [key=value ...]`: installs the project's requirements, then trains on the fleet.
+# `docker compose run train CONFIG [key=value ...]`: installs the project's requirements, then trains.
+# With COORDINATOR it uses that fleet, and otherwise it starts its own.
 set -eu
 
 config=${1:?name a config in the project folder, as in: docker compose run train my.yaml}
@@ -16,4 +17,7 @@ if [ -f project/requirements.txt ]; then
     export PYTHONPATH
 fi
 
-exec baton train "$config" "coordinator=$COORDINATOR" trainer.ranks=0 "$@"
+if [ -n "${COORDINATOR:-}" ]; then
+    set -- "coordinator=$COORDINATOR" trainer.ranks=0 "$@"
+fi
+exec baton train "$config" "$@"

@@ -97,7 +97,7 @@ class Machine:
         if self.torch_has_gpus and self.memlock < _MEMLOCK_WANTED:
             return (
                 f"only {self.memlock / 2**20:g} MB may be page-locked, which can make updates and NCCL over "
-                "InfiniBand fail; use `ulimit -l unlimited`, Docker's --ulimit memlock=-1, or in Kubernetes IPC_LOCK"
+                "InfiniBand fail; use `ulimit -l unlimited`, or give the container an unlimited memlock"
             )
         return None
 

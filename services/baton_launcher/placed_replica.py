@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,7 @@ class PlacedReplica:
 
     async def start(self) -> None:
         """Each of its GPUs is held by a worker. The first runs the replica, and shows it all of them."""
-        number, seconds = next(self._placings), 2 * timeouts().control
-        self._group = None
+        self._group, seconds = None, 2 * timeouts().control
         group = WorkerGroup(self._places, Supervisor, name=f"replica {self._name}", distributed=False, env=self._env)
         try:
             await group.ready
@@ -41,6 +41,7 @@ class PlacedReplica:
             if self._places.places[0].has_gpu:
                 # Without a number of threads, vLLM chooses its own, as under `vllm serve`.
                 env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": None}
+            number = next(self._placings)
             name = self._name if number == 1 else f"{self._name}-{number}"  # The fleet may still know the old id.
             command = [*self._command, f"--grpc={listen}"]
             await group.on_first("start", name, command, env, self._logs, seconds=timeouts().startup)
@@ -74,11 +75,17 @@ class PlacedReplica:
     async def _return(self) -> None:
         assert self._group is not None
         self._group.kill()
-        try:
-            await self.start()
-            await self.restart_from_now_on()
-        except WorkerFailure as error:
-            self._failure = f"replica {self._name} could not be placed again: {error}"
+        deadline = time.monotonic() + timeouts().startup
+        while self._failure is None:
+            try:
+                await self.start()
+                await self.restart_from_now_on()
+                return
+            except WorkerFailure as error:
+                # Until Ray has noticed that a node is gone, it puts new workers there, and they die.
+                if not error.died or time.monotonic() > deadline:
+                    self._failure = f"replica {self._name} could not be placed again: {error}"
+                await asyncio.sleep(timeouts().heartbeat_interval)
 
     async def _ask(self, method: str) -> Any:
         return self._group and await self._group.on_first(method, seconds=2 * timeouts().control)

@@ -13,9 +13,10 @@ def require_keys(config: RunConfig, host: str) -> None:
     listener = addresses.join(host, 0)
     if config.listen.insecure or addresses.is_loopback(listener):
         return
+    keys = Keys.from_environment()
     if config.coordinator is not None:  # That fleet could not know keys of our making.
-        Keys.from_environment().require_for(listener, {Scope.CONTROL}, insecure=False)
-    elif made := {name: secrets.token_urlsafe(24) for name in VARIABLES.values() if not os.environ.get(name)}:
+        keys.require_for(listener, {Scope.CONTROL}, insecure=False)
+    elif made := {name: secrets.token_urlsafe(24) for scope, name in VARIABLES.items() if not keys.for_scope(scope)}:
         os.environ.update(made)
         path = config.run_dir / "keys.env"
         path.parent.mkdir(parents=True, exist_ok=True)

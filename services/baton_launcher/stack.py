@@ -203,7 +203,7 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
     changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
-    if placement.takes_turns:
+    if placement.takes_turns and "sleep_mode" not in rollout.model_fields_set:
         changes["sleep_mode"] = True
     if "lora_rank" not in rollout.model_fields_set:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])

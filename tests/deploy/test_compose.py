@@ -8,33 +8,32 @@ import contextlib
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-import yaml
 
+from baton.types import GB
 from baton_launcher.config import load_config
-from baton_launcher.placement import place
-from tests.support import forks, models
+from baton_launcher.fit import Fit, Hardware, Workload
+from tests.support import forks, models, real_sizes
 from tests.support.programs import free_ports, program
 from tests.support.runs import REWARD, write_config
 from tests.support.services import BATON, HTTP, QUICK_TIMEOUTS, ROOT, Process
 from tests.support.waiting import wait_until
 
 DEPLOY = ROOT / "deploy"
-KEYS = {"BATON_API_KEY": "for-generation", "BATON_CONTROL_KEY": "for-control"}
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 GPU, CPU = ["compose.yaml"], ["compose.yaml", "compose.cpu.yaml"]
 CONTAINER_PORTS = [7000, 7001, 7003, 7100, 7101, 8000, 8001, 8003, 8100, 8101, 9090]
 
 
-def resolve(files, **settings):
-    command = [program("docker-compose"), "--env-file", ".env.example", *(f"--file={name}" for name in files)]
+def resolve(files, folder=DEPLOY, **settings):
+    command = [program("docker-compose"), f"--env-file={os.devnull}", *(f"--file={name}" for name in files)]
     command += ["--profile=jobs", "--profile=monitoring", "config", "--format=json"]
-    done = subprocess.run(command, cwd=DEPLOY, env=settings, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True, timeout=120)
     if done.returncode or done.stderr:
         raise ValueError(done.stderr)
     return json.loads(done.stdout)["services"]
@@ -42,7 +41,7 @@ def resolve(files, **settings):
 
 @pytest.mark.parametrize("files", [GPU, CPU], ids=["gpu", "cpu"])
 def test_compose_accepts_each_variant_and_it_is_closed_to_the_network(files):
-    services = resolve(files, **KEYS, ROLLOUT_GPUS="0,1,2,3", TRAINER_GPUS="4")
+    services = resolve(files, ROLLOUT_GPUS="0,1,2,3", TRAINER_GPUS="4")
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     for name in ("coordinator", "balancer", "rollout", "trainer"):
         assert services[name].keys() >= {"init", "restart", "healthcheck"}
@@ -60,35 +59,60 @@ def test_compose_accepts_each_variant_and_it_is_closed_to_the_network(files):
         volume["source"] for each in services.values() for volume in each.get("volumes", ()) if volume["type"] == "bind"
     ]
     assert all(Path(source).exists() for source in mounted)
-    with pytest.raises(ValueError, match="set both keys"):
-        resolve(files)
 
 
-def test_the_kuberay_job_is_a_valid_run_that_fits_its_nodes():
-    job, _ = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
-    _, _, name, *overrides = shlex.split(job["spec"]["entrypoint"])
-    cluster = job["spec"]["rayClusterSpec"]
-    [group] = cluster["workerGroupSpecs"]
-    gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
-    assert (
-        sum(place(load_config(name, overrides), [gpus] * group["replicas"], True, True).nodes)
-        == gpus * group["replicas"]
+def gpus_of_rollout(services):
+    return services["rollout"]["environment"].get("CUDA_VISIBLE_DEVICES")
+
+
+def test_the_root_file_needs_no_setting_and_takes_every_gpu():
+    services = resolve([], folder=ROOT)
+    assert (gpus_of_rollout(services), services["trainer"]["environment"]["CUDA_VISIBLE_DEVICES"]) == (None, "0")
+    assert services["coordinator"]["build"]["context"] == str(ROOT)
+    assert gpus_of_rollout(resolve([], folder=ROOT, ROLLOUT_GPUS="2,3")) == "2,3"
+    assert gpus_of_rollout(resolve(GPU)) == "0"
+
+
+def test_the_example_for_eight_gpus_fits_them(tmp_path):
+    settings = dict(re.findall(r"^# (\w+)=(.*)", (DEPLOY / ".env.example").read_text(), re.MULTILINE))
+    settings["MODEL"] = real_sizes.save_config(settings["MODEL"], tmp_path)
+    _, name, *arguments = resolve(GPU, **settings)["trainer"]["command"]
+    config = load_config(
+        name, [each for each in arguments if not each.startswith("--")] + ["sampling.max_tokens=16000"]
     )
-    assert f"\nray=={cluster['rayVersion']}\n" in (ROOT / "requirements/constraints.txt").read_text()
+    assert not Fit(config, Workload.of(config, 1024, trainer=True), Hardware([8], 76 * GB)).shortages
+
+
+def test_keys_are_made_once_kept_and_replaced_by_those_that_are_set(tmp_path):
+    def shown(**env):
+        script = f'eval "$(sh {DEPLOY / "keys.sh"} show)"; echo "$BATON_API_KEY $BATON_CONTROL_KEY"'
+        return subprocess.check_output(["sh", "-c", script], cwd=tmp_path, env={"PATH": PATH} | env, text=True).split()
+
+    (tmp_path / "keys").mkdir()
+    generation, control = shown()
+    assert len({generation, control}) == 2 and len(control) == 48
+    assert shown() == [generation, control]
+    assert shown(BATON_API_KEY="it's$(mine)") == ["it's$(mine)", control]
+    assert (tmp_path / "keys/control_key").stat().st_mode & 0o777 == 0o600
 
 
 class Node:
-    def __init__(self, home, exits, **settings):
+    def __init__(self, home, exits, files, **settings):
         self.home, self.exits = home, exits
-        self.services = resolve(CPU, **KEYS, **settings)
+        self.services = resolve(files, **settings)
         self.ports = dict(zip(CONTAINER_PORTS, free_ports(len(CONTAINER_PORTS)), strict=True))
-        (home / "bin").mkdir()
-        (home / "sockets").mkdir()
-        (home / "bin/baton-train").symlink_to(DEPLOY / "train.sh")
-        [project] = [each for each in self.services["train"]["volumes"] if each["target"] == "/home/baton/project"]
-        (home / "project").symlink_to(project["source"])
-        path = os.pathsep.join([str(home / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+        for name in ("bin", "sockets", "keys"):
+            (home / name).mkdir()
+        for name in ("train", "keys"):
+            (home / f"bin/baton-{name}").symlink_to(DEPLOY / f"{name}.sh")
+        mounts = {
+            each["target"]: each["source"] for service in self.services.values() for each in service.get("volumes", ())
+        }
+        (home / "project").symlink_to(mounts["/home/baton/project"])
+        path = os.pathsep.join([str(home / "bin"), PATH])
         self.env = {"PATH": path, "BATON_SETTLE_SECONDS": QUICK_TIMEOUTS["BATON_SETTLE_SECONDS"]}
+        assert "docker compose run" in output_of(self.start("keys"))
+        self.keys = dict(re.findall(r"export (\w+)=(\w+)", output_of(self.start("keys", "show"))))
 
     def local(self, text):
         hosts = "|".join(["0.0.0.0", "127.0.0.1", *self.services])
@@ -104,9 +128,9 @@ class Node:
 
     def start(self, name, *arguments):
         service = self.services[name]
-        for other in service.get("depends_on", ()):
+        for other in service.get("depends_on", {}).keys() - {"keys"}:
             self.wait_healthy(other)
-        command, env = [*(service["entrypoint"] or ["baton"]), *(arguments or service["command"])], {}
+        command, env = [*(service["entrypoint"] or ["baton"]), *(arguments or service["command"] or ())], {}
         if command[0] == "baton" and name not in ("coordinator", "balancer"):  # Those two run the installed script.
             command, env = [*BATON, *command[1:]], forks.WITH_TORCH
         service["process"] = self.spawn(command, service["environment"] | env)
@@ -121,7 +145,7 @@ class Node:
         wait_until(healthy, 400, pause=1)
 
     def get(self, address, path, **query):
-        headers = {"Authorization": f"Bearer {KEYS['BATON_API_KEY']}"}
+        headers = {"Authorization": f"Bearer {self.keys['BATON_API_KEY']}"}
         return HTTP.get(f"http://{self.local(address)}{path}", params=query, headers=headers).json()
 
 
@@ -153,7 +177,7 @@ def node(llama, tmp_path_factory):
         "ROLLOUT_ARGS": "--engine=transformers",
     }
     with contextlib.ExitStack() as exits:
-        node = Node(tmp_path_factory.mktemp("home"), exits, **settings)
+        node = Node(tmp_path_factory.mktemp("home"), exits, CPU, **settings)
         names = ["rollout", "balancer", "coordinator", "trainer"]
         for name in names:
             node.start(name)
@@ -163,9 +187,8 @@ def node(llama, tmp_path_factory):
             lambda: [each["state"] for each in node.get("balancer:8000", "/status")["replicas"]] == ["serving"] * 2
         )
 
-        (node.home / "key").write_text(KEYS["BATON_API_KEY"])
         scraping = node.local((DEPLOY / "monitoring/prometheus.yaml").read_text())
-        (node.home / "prometheus.yaml").write_text(scraping.replace("/run/secrets/api_key", str(node.home / "key")))
+        (node.home / "prometheus.yaml").write_text(scraping.replace("/run/secrets", str(node.home / "keys")))
         node.spawn([program("prometheus"), "--config.file=prometheus.yaml", "--web.listen-address=127.0.0.1:9090"], {})
         yield node
 
@@ -178,7 +201,7 @@ def example(node, *command, **env):
     }
     command = [*command[:-1], ROOT / "examples/clients" / command[-1]]
     return output_of(
-        node.spawn(command, KEYS | addresses | {"BATON_URL": "http://balancer:8000", "NO_PROXY": "*"} | env)
+        node.spawn(command, node.keys | addresses | {"BATON_URL": "http://balancer:8000", "NO_PROXY": "*"} | env)
     )
 
 
@@ -188,6 +211,11 @@ def test_curl_generates(node):
     assert json.loads(whole)["request_id"] == "a1"
     assert json.loads(events[-2].removeprefix("data: "))["stop_reason"]
     assert events[-1] == "data: [DONE]"
+
+
+@pytest.mark.long
+def test_the_keys_that_compose_made_are_asked_for(node):
+    assert HTTP.post(f"http://{node.local('balancer:8000')}/generate", json={"prompt": "a"}).status_code == 401
 
 
 @pytest.mark.long
@@ -241,3 +269,13 @@ def test_prometheus_has_data_for_every_panel(node):
             wait_until(
                 lambda query=query: node.get("127.0.0.1:9090", "/api/v1/query", query=query)["data"]["result"], pause=1
             )
+
+
+@pytest.mark.long
+def test_the_training_variant_runs_a_project_on_a_fleet_of_its_own(llama, tmp_path_factory):
+    write_project(project := tmp_path_factory.mktemp("project"), llama)
+    with contextlib.ExitStack() as exits:
+        settings = {"PROJECT": str(project), "CONFIG": "config.yaml"}
+        node = Node(tmp_path_factory.mktemp("home"), exits, ["compose.train.yaml"], **settings)
+        output_of(node.start("run"))
+    assert (node.home / "runs/demo/model/config.json").exists()

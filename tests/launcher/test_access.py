@@ -153,3 +153,17 @@ def test_a_run_on_a_cluster_makes_the_keys_that_it_lacks(monkeypatch, tmp_path):
     require_keys(load_config("serve", [f"run_dir={tmp_path}"]), "node7")
     assert (tmp_path / "keys.env").read_text() == f"BATON_CONTROL_KEY={Keys.from_environment().control}\n"
     assert (tmp_path / "keys.env").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_key_can_come_from_a_file_which_must_hold_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATON_API_KEY", "")
+    monkeypatch.setenv("BATON_API_KEY_FILE", str(path := tmp_path / "key"))
+    with pytest.raises(ValueError, match=r"BATON_API_KEY_FILE: .*No such file"):
+        Keys.from_environment()
+    path.write_text("\n")
+    with pytest.raises(ValueError, match="is empty"):
+        Keys.from_environment()
+    path.write_text("from-a-file\r\n")
+    assert Keys.from_environment().generation == "from-a-file"
+    monkeypatch.setenv("BATON_API_KEY", "set")
+    assert Keys.from_environment().generation == "set"

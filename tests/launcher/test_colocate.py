@@ -2,9 +2,11 @@
 
 import pytest
 
+from baton import BatonError
 from baton_launcher.config import RunConfig
 from baton_launcher.placement import place
 from baton_trainer.run.turns import Turns
+from tests.support.backend import backend_of
 from tests.support.in_process import Job, before_call
 from tests.support.runs import reward_gain, train, write_config
 from tests.support.services import Fleet
@@ -66,6 +68,20 @@ async def test_turns_change_no_token_even_with_a_critic_a_reference_lora_and_a_r
     assert texts(job) == texts(apart) != []
     for name in ("metrics", "validation"):
         assert [row["reward/mean"] for row in job.rows(name)] == [row["reward/mean"] for row in apart.rows(name)]
+
+
+async def test_ranks_that_fail_in_the_replicas_turn_start_again_only_in_their_own(llama, tmp_path):
+    async with backend_of(llama) as backend:
+        written, ranks = await backend.save(tmp_path / "saved", {}), backend.groups["policy"]
+        backend.worker().saving_outcome = lambda: False
+        await backend.offload()
+        ranks.kill()
+        with pytest.raises(BatonError, match="will start again"):
+            await written
+        assert backend.groups["policy"] is ranks
+        with pytest.raises(BatonError, match="the trainer started again"):
+            await backend.optim_step(0)
+        assert backend.groups["policy"] is not ranks
 
 
 @pytest.mark.long

@@ -17,14 +17,18 @@ ENV |= {"RAY_worker_niceness": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 @contextlib.contextmanager
-def ray_nodes(folder, *nodes):
+def ray_nodes(folder, *nodes, env=None):
     """Each node is (CPUs, GPUs); the first is the head. Yields the process, with its `address` and `node_ids`."""
     command = [sys.executable, "-m", __name__, json.dumps(nodes)]
-    cluster = Process(command, folder, ENV, "ray", stdin=subprocess.PIPE, cwd=ROOT, bufsize=0)
+    cluster = Process(command, folder, ENV | (env or {}), "ray", stdin=subprocess.PIPE, cwd=ROOT, bufsize=0)
 
     def remove_last_node():
         cluster.popen.stdin.write(b"\n")
         wait_until(lambda: "removed" in cluster.log)
+
+    def add_node(cpus, gpus):
+        cluster.popen.stdin.write(f"{cpus} {gpus}\n".encode())
+        wait_until(lambda: "added" in cluster.log)
 
     def announcement():
         assert cluster.alive, cluster.log
@@ -32,7 +36,7 @@ def ray_nodes(folder, *nodes):
 
     try:
         cluster.address, *cluster.node_ids = wait_until(announcement)[1].split()
-        cluster.remove_last_node = remove_last_node
+        cluster.remove_last_node, cluster.add_node = remove_last_node, add_node
         yield cluster
     finally:
         cluster.popen.stdin.close()
@@ -49,15 +53,20 @@ def _serve(nodes):
 
     reap_descendants_on_exit()
     common = {"node_ip_address": "127.0.0.1", "resources": {"TPU": 0}, "object_store_memory": 200 << 20}
-    with no_api_server():
-        cluster = Cluster()
-        added = [
-            cluster.add_node(num_cpus=cpus, num_gpus=gpus, include_dashboard=False, **common) for cpus, gpus in nodes
-        ]
+    cluster = Cluster()
+
+    def add(cpus, gpus):
+        with no_api_server():
+            return cluster.add_node(num_cpus=cpus, num_gpus=gpus, include_dashboard=False, **common)
+
+    added = [add(*each) for each in nodes]
     print("at", cluster.address, *(node.node_id for node in added), flush=True)
-    for _ in sys.stdin:
-        cluster.remove_node(added.pop(), allow_graceful=False)
-        print("removed", flush=True)
+    for line in sys.stdin:
+        if line.strip():
+            added.append(add(*map(int, line.split())))
+        else:
+            cluster.remove_node(added.pop(), allow_graceful=False)
+        print("added" if line.strip() else "removed", flush=True)
     cluster.shutdown()
     os._exit(0)
 

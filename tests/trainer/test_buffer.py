@@ -183,3 +183,23 @@ def test_a_held_out_sample_without_a_reward_counts_as_the_worst(wrong, mean):
     samples = [trajectory(1, accuracy=1), trajectory(wrong, accuracy=0), trajectory(None), Trajectory.failed("oops")]
     metrics = summaries.of_validation([Group(TASK, samples)])
     assert [metrics[name] for name in ("reward/mean", "reward/accuracy/mean", "pass@1")] == [mean, 0.25, 0.25]
+
+
+async def test_the_replicas_get_a_turn_only_when_a_batch_is_not_whole():
+    has_turn, turns = asyncio.Event(), []
+
+    async def play(position, version):
+        await has_turn.wait()
+        return group(1, 0, versions=(version,))
+
+    async def give_turn():
+        turns.append(step)
+        has_turn.set()
+
+    buffer = buffer_of(config(max_staleness=1, batch={"prompts": 2}), play)
+    for step in range(4):
+        buffer.advance(100 + step, step)
+        assert len((await asyncio.wait_for(buffer.take(give_turn), 10)).trained) == 2
+        has_turn.clear()
+    await buffer.close()
+    assert turns == [0, 2]

@@ -56,7 +56,8 @@ async def loop(rollouts: Rollouts, method: PolicyGradient, backend: Backend, run
         committed = await run.publish_first()
         await run.between_steps(rollouts.validate)
         rollouts.advance(committed, run.step)
-        async for groups in rollouts.batches():  # Groups come scored, and no token is older than max_staleness.
+        # Groups come scored, and no token is older than max_staleness.
+        async for groups in rollouts.batches(before_waiting=run.give_turn_to_replicas):
             await run.take_step(functools.partial(learn, groups))
             await run.between_steps(rollouts.validate)
         await run.finish(rollouts.validate, rollouts.dropped_at_end)

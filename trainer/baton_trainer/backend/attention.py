@@ -4,6 +4,7 @@ Each sequence owns the tokens that it does not share with an earlier one. Their 
 the keys of the whole sequence, with the causal mask aligned to the last key.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,10 @@ from baton_trainer.types import Array
 IMPLEMENTATION = "baton_packed"
 _QUERY_BLOCK = 1024  # Without flash attention, a mask is built for this many queries at a time.
 _HEAD_ALIGNMENT, _MAX_FLASH_HEAD_SIZE = 8, 256  # Flash attention's limits on the size of a head.
+# torch 2.11, on which the tests for a bare GPU also run, takes grouped heads without being asked.
+_GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 class PackedLayout:
@@ -124,7 +129,7 @@ def _flash_attention(
         scale=scale,
         # transformers counts the token itself in a window, and flash attention does not.
         window_size=(-1 if window is None else window - 1, 0),
-        enable_gqa=True,
+        **_GROUPED_HEADS,
     )
     assert isinstance(output, torch.Tensor)
     return output

@@ -78,7 +78,7 @@ class Buffer:
         self._failure = self._failure or error
         self._changed.notify()
 
-    async def take(self) -> StepGroups:
+    async def take(self, before_waiting: Callable[[], Awaitable[None]] | None = None) -> StepGroups:
         """The next step's groups. Fewer, or none, only when the data has run out."""
         for ready in self._ready.values():
             for place, group in [each for each in ready if self._is_stale(each[1])]:
@@ -95,6 +95,8 @@ class Buffer:
         def is_exhausted() -> bool:
             return not self._playing and self._published == self._taken  # Otherwise a commit is about to make room.
 
+        if before_waiting is not None and not is_whole():
+            await before_waiting()
         # Each sample and each update has a deadline of its own, and `patience` bounds the drops.
         await self._changed.until(lambda: self._failure or is_whole() or is_exhausted(), None)
         if self._failure:

@@ -1,7 +1,7 @@
 """A run's source of scored groups: its datasets, their environments, and the buffer between them and the trainer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from baton import BatonError
@@ -51,10 +51,13 @@ class Rollouts:
         self._step = step
         note(committed) if committed.done() else committed.add_done_callback(note)
 
-    async def batches(self) -> AsyncIterator[StepGroups]:
-        """Each step's groups, until the run's steps or its data end. No token is older than `max_staleness`."""
+    async def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
+        """Each step's groups, until the run's steps or its data end. No token is older than `max_staleness`.
+
+        `before_waiting` is called whenever a batch is not whole yet.
+        """
         while self._step < self._mixture.last_step:
-            groups = await self._buffer.take()
+            groups = await self._buffer.take(before_waiting)
             if not groups.trained:
                 self._require_a_sound_end(groups)
                 self.dropped_at_end = self._prompts_of(groups)

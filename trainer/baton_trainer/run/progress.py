@@ -110,7 +110,6 @@ class Run:
             await self._shielded(self._start_saving())
         self.display.doing("generating")
         self._waiting_since = self._clock()
-        await self._give_turn_to_replicas()
 
     async def finish(self, validate: Callable[[int], Awaitable[Validation]], dropped: Prompts) -> None:
         await self._updates.committed()
@@ -154,7 +153,7 @@ class Run:
             return
         self.display.doing("validating")
         await self._updates.committed()
-        await self._give_turn_to_replicas()
+        await self.give_turn_to_replicas()
         result = await validate(self._updates.version)
         self._validated.add(self.step)
         row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
@@ -209,7 +208,7 @@ class Run:
         if self._turns is not None:
             await self._turns.to_trainer()
 
-    async def _give_turn_to_replicas(self) -> None:
+    async def give_turn_to_replicas(self) -> None:
         if self._turns is not None:
             await self._updates.committed()  # They then load weights only once, as they wake.
             await self._turns.to_replicas(self._backend.offload)

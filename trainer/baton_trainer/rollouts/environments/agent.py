@@ -51,7 +51,7 @@ class Agent:
             raise ValueError("an agent gets only text, so it cannot be given data.image_key")
         prompt = task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1]["content"])
         async with recording(policy, self._settings.max_calls) as base_url:
-            env = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
+            env = {name: value for name, value in os.environ.items() if not name.startswith(tuple(VARIABLES.values()))}
             env |= {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": "unused"}
             env["no_proxy"] = env["NO_PROXY"] = f"127.0.0.1,{env.get('no_proxy') or env.get('NO_PROXY', '')}"
             output = await _output_of(self._command, prompt, env)

@@ -109,7 +109,8 @@ async def test_clients_that_disconnect_stop_their_generation(http, fleet):
 async def test_the_client_generates_aborts_and_reports_errors(service):
     async with RolloutClient(service.grpc) as client:
         running = asyncio.create_task(client.generate(request_id="g", **ENDLESS))
-        await until(lambda: total([service], "decoding"))
+        # A balancer's count of those that are decoding can still be that of the test before.
+        await until(lambda: total([service], "in_flight") and total([service], "decoding"))
         assert await client.abort("g")
         assert (await running).stop_reason == "aborted"
         with pytest.raises(BatonError, match="token id 999") as refusal:

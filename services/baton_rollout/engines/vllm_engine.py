@@ -156,6 +156,7 @@ class VllmEngine:
 
     async def _start(self, lora_options: dict[str, Any]) -> None:
         self._llm = await tasks.in_daemon_thread(lambda: self._build(lora_options))
+        await self._llm.update_weight_version("0")
         self._outputs = Outputs(self._llm.output_processor, self._listener)
         self._sweeping = [asyncio.create_task(self._outputs.run())]
         served, options = self._served, self._config.vllm
@@ -175,7 +176,6 @@ class VllmEngine:
 
             self._lora_request = REQUEST
             await self._trial("lora")  # Some of vLLM's LoRA kernels fail only when they are first used.
-        await self._llm.update_weight_version("0")
         gc.freeze()  # As in `vllm serve`: the collector then skips the million objects that vLLM's imports made.
 
     async def _trial(self, name: str) -> torch.Tensor:

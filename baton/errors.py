@@ -1,6 +1,9 @@
 """The one exception that Baton's calls raise, and its stable codes."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import Any
 
@@ -52,9 +55,36 @@ class BatonError(Exception):
 def one_line(error: BaseException) -> str:
     """Says what went wrong, with the exception's type where its message may not stand alone."""
     message = " ".join(str(error).split())
-    if isinstance(error, BatonError | ValueError) and message:
+    if isinstance(error, BatonError | ValueError | WriteError) and message:
         return message
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Writes out control characters other than line breaks and tabs, so that text cannot command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
+
+
+@contextlib.contextmanager
+def writing(path: os.PathLike[str]) -> Iterator[None]:
+    """A failed write names no file, and libraries wrap it in errors of their own. This raises OSError with both."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError):
+            cause = cause.__context__
+        if cause is None and "os error" not in str(error):  # That is how libraries in Rust word it.
+            raise
+        if isinstance(cause, WriteError):
+            raise cause from None
+        raise WriteError(
+            f"cannot write {os.fspath(path)}: {getattr(cause, 'strerror', None) or cause or error}"
+        ) from error
+
+
+class WriteError(OSError):
+    """Its message names the file and the cause."""
 
 
 def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:

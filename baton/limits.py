@@ -8,9 +8,12 @@ from baton.overridable import with_environment
 
 CHOICES = 128
 CHARACTERS_PER_TOKEN = 32  # Text longer than this times the context is refused without being tokenized.
+HEAD_BYTES = 64 << 10  # An HTTP request's line and headers.
 IMAGES = 64
 IMAGE_PIXELS = 50_000_000
 JSON_DEPTH = 64
+JSON_PARTS = 1 << 20  # The lists, objects and strings of a request.
+JSON_VALUES = 1 << 18  # Those of one free-form object, such as a tool.
 MESSAGES = 16_384
 NAME_CHARACTERS = 1024  # An id or a stop string.
 STOP_STRINGS = 64
@@ -35,6 +38,18 @@ class Limits:
     def check_body(self, size: int) -> None:
         if size > self.body_bytes:
             message = f"the request is over the limit of {self.body_megabytes:g} MB (BATON_MAX_BODY_MEGABYTES)"
+            raise BatonError(message, Code.TOO_LARGE)
+
+
+def check_width(body: bytes) -> None:
+    """Parsing millions of tiny values would hold up every other request, so their marks are counted first.
+
+    Those inside strings count too, but a text with a million of them is past any context.
+    """
+    if len(body) > JSON_PARTS:
+        parts, commas = body.count(b"[") + body.count(b"{") + body.count(b'"') // 2, body.count(b",")
+        if parts > JSON_PARTS or commas > TOKENS + JSON_PARTS:
+            message = f"the request has over {JSON_PARTS} lists, objects and strings, or {TOKENS + JSON_PARTS} values"
             raise BatonError(message, Code.TOO_LARGE)
 
 

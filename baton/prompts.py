@@ -4,6 +4,8 @@ A prompt holds one placeholder token for each image. Only next to the model is i
 image's real length, so the ids that callers keep and send back are always the short ones.
 """
 
+import contextlib
+import functools
 import inspect
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,13 +16,13 @@ import PIL.Image
 import torch
 
 from baton import limits, models
+from baton.chat.format import Chat, ChatFormat, Render, Tools
 from baton.request import IMAGE_MARK
 from baton.types import ModelSource
 
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
-
-Chat = Sequence[Mapping[str, Any]]
+_TOKENS_OF_A_MARKER = 48
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,9 @@ class PromptEncoder:
         self.processor = models.load_processor(model) if models.sees_images(self.config) else None
         self.image_options = dict(image_options or {})
         self.image_id: int | None = self.config.image_token_id if self.processor else None
-        # Gemma 3's prompts mark an image with the token that opens it, and not with the one that its patches fill.
         self._is_gemma3 = self.config.model_type == "gemma3"
         # The token that stands for an image until it is expanded.
-        self.mark_id = self.config.boi_token_id if self._is_gemma3 else self.image_id
+        self.mark_id = self._find_mark() if self.processor else None
         # A response that held one could be neither resumed nor trained on, so they are never sampled.
         self.placeholder_ids = frozenset(
             token
@@ -56,6 +57,39 @@ class PromptEncoder:
     @property
     def chat_template(self) -> Any:
         return getattr(self.processor, "chat_template", None) or self.tokenizer.chat_template
+
+    @functools.cached_property
+    def chat_format(self) -> ChatFormat:
+        """That of the model's own template."""
+        return self.format_of(None)
+
+    @functools.cached_property
+    def end_ids(self) -> frozenset[int]:
+        return models.eos_token_ids(self.source, self.config, self.tokenizer)
+
+    def format_of(self, chat_template: str | None, **arguments: Any) -> ChatFormat:
+        source = str(chat_template or self.chat_template or "")
+        return ChatFormat.of(self.renderer(chat_template, **arguments), source, self.tokenizer.get_added_vocab())
+
+    def renderer(self, chat_template: str | None, **arguments: Any) -> Render:
+        def render(chat: Chat, *, tools: Tools = (), opens_reply: bool = True) -> str:
+            own = {"tools": tools or None, "add_generation_prompt": opens_reply}
+            return self._apply(chat, 0, chat_template, arguments | own)
+
+        return render
+
+    def unmarked_ids(self, chat_format: ChatFormat) -> frozenset[int]:
+        """The special tokens that text leaves out even where it keeps the format's markup."""
+        added = self.tokenizer.added_tokens_decoder.items()
+        return frozenset(
+            token
+            for token, each in added
+            if each.special and (token in self.end_ids or not chat_format.is_markup(each.content))
+        )
+
+    def opened_by(self, prompt_ids: Sequence[int], chat_format: ChatFormat) -> str:
+        """The marker with which a prompt has already begun the reasoning of its reply, if it has."""
+        return chat_format.opened_by(self.tokenizer.decode(prompt_ids[-_TOKENS_OF_A_MARKER:]))
 
     def encode(
         self, prompt: str | Chat, images: int = 0, max_length: int | None = None, **template_arguments: Any
@@ -82,19 +116,16 @@ class PromptEncoder:
             raise ValueError("images: the model takes no images")
         if isinstance(prompt, str):
             return prompt.replace(IMAGE_MARK, self._image_token) if images else prompt
-        template = chat_template or self.chat_template
-        if template is None:
-            raise ValueError("the model has no chat template, so it cannot take messages")
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                _in_parts(prompt, images) if self.processor else list(prompt),
-                chat_template=template if isinstance(template, str) else None,
-                add_generation_prompt=True,
-                tokenize=False,
-                **arguments,
-            )
-        except Exception as error:  # A template raises what it likes.
-            raise ValueError(f"the chat template refused the messages: {error}") from error
+        arguments = {"add_generation_prompt": not arguments.get("continue_final_message")} | arguments
+        text = self._apply(prompt, images, chat_template, arguments)
+        is_known_to_show = not chat_template and self.chat_format.shows_tools
+        if (
+            arguments.get("tools")
+            and not is_known_to_show
+            and text == self._apply(prompt, images, chat_template, arguments | {"tools": None})
+        ):
+            whose = "data.chat_template" if chat_template else f"the chat template of {self.source.name!r}"
+            raise ValueError(f"tools: {whose} leaves them out, so the model would never see them")
         return text
 
     def expand(self, prompt_ids: Sequence[int], images: Sequence[bytes]) -> Expanded:
@@ -128,6 +159,39 @@ class PromptEncoder:
         pixels = {name: _joined([prompt.pixels[name] for prompt in prompts]) for name in prompts[0].pixels}
         inputs = {name: value.to(token_ids.device) for name, value in pixels.items()}
         return inputs | {name: token_ids.eq(self.image_id or -1).long() for name in prompts[0].marks}
+
+    def _apply(self, chat: Chat, images: int, chat_template: str | None, arguments: Mapping[str, Any]) -> str:
+        template = chat_template or self.chat_template
+        if template is None:
+            raise ValueError("the model has no chat template, so it cannot take messages")
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                _in_parts(chat, images) if self.processor else list(chat),
+                chat_template=template if isinstance(template, str) else None,
+                tokenize=False,
+                **arguments,
+            )
+        except Exception as error:  # A template raises what it likes.
+            raise ValueError(f"the chat template refused the messages: {error}") from error
+        return text
+
+    def _find_mark(self) -> int | None:
+        """Of the tokens that the template writes for an image, the one that the processor turns into its patches."""
+        assert self.processor is not None
+        written: list[int] = []
+        with contextlib.suppress(ValueError):
+            plain, marked = (self._apply([{"role": "user", "content": "?"}], count, None, {}) for count in (0, 1))
+            others = set(self.tokenizer.encode(plain))
+            written = [token for token in self.tokenizer.encode(marked) if token not in others]
+        if self.image_id in written:
+            return self.image_id
+        named = self.tokenizer.convert_tokens_to_ids(str(getattr(self.processor, "image_token", "")))
+        for token in dict.fromkeys([*written, getattr(self.config, "boi_token_id", named), named]):
+            with contextlib.suppress(Exception):  # A processor raises what it likes at text without its placeholder.
+                text, picture = self.tokenizer.convert_ids_to_tokens(token), PIL.Image.new("RGB", (224, 224))
+                if self.image_id in self.processor(text=[text], images=[[picture]])["input_ids"][0]:
+                    return int(token)
+        return self.image_id
 
     def _with_newlines_joined(self, token_ids: list[int]) -> list[int]:
         """Gemma 3 puts two newlines on each side of an image. Its tokenizer and vLLM join them with those beside."""

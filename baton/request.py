@@ -46,9 +46,11 @@ def image_bytes(image: object) -> object:
 
 def plain_json(value: Any) -> Any:
     """A free-form value must be shallow, finite and text, or a template or a parser further on could fail."""
-    level = [value]
+    level, count = [value], 0
     for _ in range(limits.JSON_DEPTH):
         nested = [each for each in level if isinstance(each, dict | list)]
+        if (count := count + sum(map(len, nested))) > limits.JSON_VALUES:
+            raise ValueError(f"has more than {limits.JSON_VALUES} values")
         level = [item for each in nested for item in (each.values() if isinstance(each, dict) else each)]
         if not level:
             try:

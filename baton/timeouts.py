@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from baton.overridable import with_environment
 
+GOODBYE_SECONDS = 1  # A service that is shutting down tells the coordinator so.
+
 
 @dataclass(frozen=True)
 class Timeouts:

@@ -2,12 +2,14 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
+from baton import limits
+from baton.chat.format import ChatFormat, Markers
 from baton.errors import BatonError, Code
 from baton.request import Closed, GenerateRequest
 from baton.types import Generation, ReplicaOutcome, Span, UpdateReport
@@ -69,6 +71,7 @@ def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
 
 
 def decode_request(message: rollout_pb2.GenerateRequest) -> GenerateRequest:
+    _check_counts(message)
     fields = _as_given(to_dict(message))
     fields["sampling_params"] = _as_given(fields.get("sampling_params", {}))
     fields["messages"] = [_as_given(each) for each in fields["messages"]]
@@ -81,10 +84,43 @@ def decode_generation(message: rollout_pb2.GenerateResponse) -> Generation:
     return Generation(**fields)
 
 
+def encode_chat_format(chat_format: ChatFormat) -> rollout_pb2.ChatFormat:
+    markers = vars(chat_format.reasoning).values() if chat_format.reasoning else ()
+    return rollout_pb2.ChatFormat(tool_parser=chat_format.tool_parser or "", reasoning_markers=markers)
+
+
+def decode_chat_format(message: rollout_pb2.ChatFormat) -> ChatFormat:
+    reasoning = Markers(*message.reasoning_markers) if message.reasoning_markers else None
+    return ChatFormat(tool_parser=message.tool_parser or None, reasoning=reasoning)
+
+
 def decode_report(message: common_pb2.UpdateReport) -> UpdateReport:
     fields = to_dict(message)
     fields["replicas"] = [ReplicaOutcome(**outcome) for outcome in fields["replicas"]]
     return UpdateReport(**fields)
+
+
+def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
+    """A list that is far too long is refused before its items become Python objects."""
+    sampling = message.sampling_params
+    lists: dict[str, Sized] = {"prompt_ids": message.prompt_ids, "generated_ids": message.generated_ids}
+    short: dict[str, Sized] = {
+        "messages": message.messages,
+        "images": message.images,
+        "sampling_params.stop": sampling.stop,
+    }
+    short["sampling_params.stop_token_ids"] = sampling.stop_token_ids
+    for fields, limit in ((lists, limits.TOKENS), (short, limits.MESSAGES)):
+        for name, items in fields.items():
+            if len(items) > limit:
+                raise BatonError(f"{name}: {len(items)} items are too many", Code.INVALID_REQUEST)
+    if message.messages or message.tools_json or message.chat_template_kwargs_json:
+        texts = [
+            message.tools_json,
+            message.chat_template_kwargs_json,
+            *(each.tool_calls_json for each in message.messages),
+        ]
+        limits.check_width("".join(texts).encode())
 
 
 def _given(model: Closed) -> dict[str, Any]:

@@ -74,7 +74,7 @@ services:
   balancer:
     <<: *service
     command: >-
-      balancer --coordinator=coordinator:7000 --tool-parser=${TOOL_PARSER:-hermes}
+      balancer --coordinator=coordinator:7000 --tool-parser=${TOOL_PARSER:-auto}
       --http=0.0.0.0:8000 --grpc=0.0.0.0:7001 --advertise=balancer
     ports: ["127.0.0.1:${HTTP_PORT:-8000}:8000", "127.0.0.1:${GRPC_PORT:-7001}:7001"]
     healthcheck: {<<: *health, test: [CMD, python, -c, *probe, "http://127.0.0.1:8000/health"]}

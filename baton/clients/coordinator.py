@@ -1,13 +1,14 @@
 """Reading the fleet from the coordinator, once or for as long as a service runs."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
 
 import grpc
 
 from baton import rpc
-from baton.timeouts import timeouts
+from baton.timeouts import GOODBYE_SECONDS, timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -40,15 +41,22 @@ async def watch_fleet(
     revision, reachable = 0, True
     async with rpc.channel(coordinator) as channel:
         stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
-        while True:
-            request = coordinator_pb2.WatchRequest(role=role, address=address, floor=floor(), revision=revision)
-            try:
-                fleet = await stub.Watch(request, timeout=timeouts().control)
-            except grpc.RpcError as error:
-                if reachable:
-                    log.warning("waiting for the coordinator at %s: %s", coordinator, rpc.to_baton_error(error, "it"))
-                reachable = False
-                await asyncio.sleep(timeouts().heartbeat_interval / 2)
-                continue
-            revision, reachable = fleet.revision, True
-            yield fleet
+        try:
+            while True:
+                request = coordinator_pb2.WatchRequest(role=role, address=address, floor=floor(), revision=revision)
+                try:
+                    fleet = await stub.Watch(request, timeout=timeouts().control)
+                except grpc.RpcError as error:
+                    if reachable:
+                        cause = rpc.to_baton_error(error, "it")
+                        log.warning("waiting for the coordinator at %s: %s", coordinator, cause)
+                    reachable = False
+                    await asyncio.sleep(timeouts().heartbeat_interval / 2)
+                    continue
+                revision, reachable = fleet.revision, True
+                yield fleet
+        except asyncio.CancelledError:
+            with contextlib.suppress(grpc.RpcError):
+                goodbye = coordinator_pb2.WatchRequest(role=role, address=address, floor=floor(), leaving=True)
+                await stub.Watch(goodbye, timeout=GOODBYE_SECONDS)
+            raise

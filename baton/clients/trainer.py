@@ -42,7 +42,7 @@ class TrainerClient:
     async def update_weights(self, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
         """Publishes the trainer's weights. Once it returns, no new request sees older ones."""
         wire.check_label(global_steps)
-        request = trainer_pb2.UpdateWeightsRequest(global_steps=global_steps, interrupt=interrupt)
+        request = _message(trainer_pb2.UpdateWeightsRequest, global_steps=global_steps, interrupt=interrupt)
         return wire.decode_report(await self._trainer.call(self._trainer.stub.UpdateWeights, request))
 
     async def forward_backward(
@@ -57,11 +57,11 @@ class TrainerClient:
     ) -> dict[str, float]:
         """Adds the gradient of these samples' loss to the gradient so far, and returns the loss and its metrics."""
         settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
-        return await self._trainer.forward_backward(map(vars, samples), loss, role=role, **settings)
+        return await self._trainer.forward_backward(_fields_of(samples), loss, role=role, **settings)
 
     async def optim_step(self, learning_rate: float | None = None, *, role: str = "policy") -> dict[str, float]:
         """Applies the gradient so far and clears it. Returns `grad_norm` and `skipped`."""
-        request = trainer_pb2.OptimStepRequest(role=role, learning_rate=learning_rate)
+        request = _message(trainer_pb2.OptimStepRequest, role=role, learning_rate=learning_rate)
         return dict((await self._trainer.call(self._trainer.stub.OptimStep, request)).metrics)
 
     async def train_step(
@@ -76,38 +76,38 @@ class TrainerClient:
     ) -> dict[str, float]:
         """`forward_backward` and `optim_step` in one call. `loss` overrides keys of the trainer's `loss`."""
         settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
-        step = trainer_pb2.OptimStepRequest(learning_rate=learning_rate)
-        return await self._trainer.forward_backward(map(vars, samples), loss, then_step=step, **settings)
+        step = _message(trainer_pb2.OptimStepRequest, learning_rate=learning_rate)
+        return await self._trainer.forward_backward(_fields_of(samples), loss, then_step=step, **settings)
 
     async def compute_log_probs(
         self, samples: Sequence[Sample], *, temperature: float = 1.0, reference: bool = False
     ) -> list[list[float]]:
         """For each sample, the log-probabilities of its response tokens under the policy or the reference."""
-        rows = await self._trainer.forward(map(vars, samples), "reference" if reference else "policy", temperature)
+        rows = await self._trainer.forward(_fields_of(samples), "reference" if reference else "policy", temperature)
         return [list(row) for row in rows]
 
     async def train_critic(
         self, samples: Sequence[Sample], *, learning_rate: float | None = None, loss: Mapping[str, Any] | None = None
     ) -> dict[str, float]:
         """Takes one optimizer step toward the samples' `returns`."""
-        step = trainer_pb2.OptimStepRequest(learning_rate=learning_rate)
-        return await self._trainer.forward_backward(map(vars, samples), loss, role="critic", then_step=step)
+        step = _message(trainer_pb2.OptimStepRequest, learning_rate=learning_rate)
+        return await self._trainer.forward_backward(_fields_of(samples), loss, role="critic", then_step=step)
 
     async def compute_values(self, samples: Sequence[Sample]) -> list[list[float]]:
         """For each sample, the critic's value of the state before each response token."""
-        return [list(row) for row in await self._trainer.forward(map(vars, samples), "critic", 1.0)]
+        return [list(row) for row in await self._trainer.forward(_fields_of(samples), "critic", 1.0)]
 
     async def save_model(self, path: str | os.PathLike[str]) -> None:
         """Writes weights and tokenizer to a new folder on the trainer's machine."""
-        await self._trainer.call(self._trainer.stub.SaveModel, trainer_pb2.Folder(path=os.fspath(path)))
+        await self._trainer.call(self._trainer.stub.SaveModel, trainer_pb2.Folder(path=_path(path)))
 
     async def save_checkpoint(self, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None) -> None:
         """Writes trained weights, optimizer state and your JSON `notes` to a new folder, all or nothing."""
-        request = trainer_pb2.SaveCheckpointRequest(path=os.fspath(path), notes=json.dumps(notes or {}))
+        request = trainer_pb2.SaveCheckpointRequest(path=_path(path), notes=_encode_notes(notes))
         await self._trainer.call(self._trainer.stub.SaveCheckpoint, request)
 
     async def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        await self._trainer.call(self._trainer.stub.LoadCheckpoint, trainer_pb2.Folder(path=os.fspath(path)))
+        await self._trainer.call(self._trainer.stub.LoadCheckpoint, trainer_pb2.Folder(path=_path(path)))
 
     async def describe(self) -> dict[str, Any]:
         """The trainer's `model`, `ranks`, `roles`, `lora_rank` and `optimizer_steps`."""
@@ -134,14 +134,14 @@ class TrainerConnection:
         return trainer_pb2_grpc.TrainerStub(rpc.keyed(self._channel, self._keys))
 
     async def forward(self, samples: Iterable[Fields], role: str, temperature: float) -> list[Sequence[float]]:
-        first = trainer_pb2.ForwardRequest(role=role, temperature=temperature)
+        first = _message(trainer_pb2.ForwardRequest, role=role, temperature=temperature)
         messages = await self._send("Forward", first, samples, list)
         return [row.values for message in messages for row in message.rows]
 
     async def forward_backward(
         self, samples: Iterable[Fields], loss: Mapping[str, Any] | None, **settings: Any
     ) -> dict[str, float]:
-        first = trainer_pb2.ForwardBackwardRequest(loss=_encode_loss(loss), **settings)
+        first = _message(trainer_pb2.ForwardBackwardRequest, loss=_encode_loss(loss), **settings)
         return await self._send("ForwardBackward", first, samples, lambda reply: dict(reply.metrics))
 
     async def call(self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
@@ -201,8 +201,48 @@ def _parts(samples: Iterable[Fields]) -> Iterator[trainer_pb2.BatchPart]:
     yield part
 
 
+def _fields_of(samples: Iterable[Sample]) -> Iterator[Fields]:
+    if not isinstance(samples, Iterable):
+        raise _invalid(f"samples must be a list of Sample, not {type(samples).__name__}")
+    for index, sample in enumerate(samples):
+        if not hasattr(sample, "images"):
+            raise _invalid(f"sample {index}: it must be a Sample, not {type(sample).__name__}")
+        yield vars(sample)
+
+
+def _message(kind: Callable[..., Request], within: str = "", /, **arguments: Any) -> Request:
+    """protobuf does not say which argument has the wrong type, so each is tried alone."""
+    for name, value in arguments.items():
+        try:
+            kind(**{name: value})
+        except (TypeError, ValueError, OverflowError):
+            raise _invalid(f"{within}{name} cannot be {value!r:.100}") from None
+    return kind(**arguments)
+
+
 def _encode_loss(settings: Mapping[str, Any] | None) -> trainer_pb2.LossSettings:
+    if not isinstance(settings, Mapping | None):
+        raise _invalid(
+            f"loss must be a dict of the config's loss keys, as in {{'function': 'gspo'}}, not {settings!r:.100}"
+        )
+    known = trainer_pb2.LossSettings.DESCRIPTOR.fields_by_name
+    if unknown := [name for name in settings or () if name not in known]:
+        raise _invalid(f"loss: there is no key {unknown[0]!r}; there are {', '.join(known)}")
+    return _message(trainer_pb2.LossSettings, "loss.", **settings or {})
+
+
+def _encode_notes(notes: Mapping[str, Any] | None) -> str:
     try:
-        return trainer_pb2.LossSettings(**settings or {})
+        return json.dumps(notes or {})
     except (TypeError, ValueError) as error:
-        raise BatonError(f"loss: {error}", Code.INVALID_REQUEST) from None
+        raise _invalid(f"notes must be JSON: {error}") from None
+
+
+def _path(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise _invalid(f"path must be text or a Path, not {path!r:.100}")
+    return os.fspath(path)
+
+
+def _invalid(message: str) -> BatonError:
+    return BatonError(message, Code.INVALID_REQUEST)

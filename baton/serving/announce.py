@@ -4,6 +4,9 @@ import re
 
 _LINE = re.compile(r"baton \w+ listening: (.*)")
 
+# A launcher looks for these in a replica's log. A number comes before the second.
+RESTARTING, BARREN = "restarting the engine", "engines in a row made no token"
+
 
 def announce(role: str, **listeners: str) -> None:
     places = " ".join(f"{kind}={address}" for kind, address in listeners.items())

@@ -7,7 +7,9 @@ import asyncio
 from typing import Any, cast
 
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from baton.serving.request_heads import BoundedHeads
+from baton.timeouts import timeouts
 
 _KEY = "baton.transport"
 
@@ -16,7 +18,7 @@ def batching_protocol() -> type[asyncio.Protocol]:
     """uvicorn's HTTP protocol, for the running loop."""
     batch = _Batch()
 
-    class Batching(HttpToolsProtocol):
+    class Batching(BoundedHeads):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             self._batched = BatchedTransport(transport, batch)
             self.app_state = {_KEY: self._batched}
@@ -55,7 +57,7 @@ class _Batch:
 
 
 class BatchedTransport:
-    __slots__ = ("_batch", "_transport", "_unsent", "has_room", "is_closing")
+    __slots__ = ("_batch", "_is_watched", "_transport", "_unsent", "_written", "has_room", "is_closing")
 
     def __init__(self, transport: asyncio.Transport, batch: _Batch) -> None:
         self.has_room = True
@@ -63,6 +65,7 @@ class BatchedTransport:
         self._transport = transport
         self._batch = batch
         self._unsent: list[bytes] = []
+        self._written, self._is_watched = 0, False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
@@ -81,9 +84,21 @@ class BatchedTransport:
 
     def flush(self) -> None:
         if self._unsent and not self.is_closing():
-            self._transport.write(b"".join(self._unsent))
+            self._transport.write(data := b"".join(self._unsent))
+            self._written += len(data)
+            if not self._is_watched and self._transport.get_write_buffer_size():
+                self._watch(taken_before=-1)
         self._unsent.clear()
 
     def close(self) -> None:
         self.flush()
         self._transport.close()
+
+    def _watch(self, taken_before: int) -> None:
+        """Drops a caller that takes no byte for a whole period. A plain close would wait for it to read the rest."""
+        waiting = self._transport.get_write_buffer_size()
+        self._is_watched, taken = bool(waiting), self._written - waiting
+        if waiting and taken == taken_before:
+            self._transport.abort()
+        elif waiting:
+            asyncio.get_running_loop().call_later(timeouts().stall, self._watch, taken)

@@ -10,13 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 from baton import wire
+from baton.chat.format import ChatFormat
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
+
+_PLAIN = ChatFormat()
 
 
 class Call:
     def __init__(
-        self, request: rollout_pb2.GenerateRequest, top_logprobs: int | None = None, part_of: str = ""
+        self,
+        request: rollout_pb2.GenerateRequest,
+        top_logprobs: int | None = None,
+        part_of: str = "",
+        keeps_markup: bool = False,
     ) -> None:
         """With `top_logprobs`, each token gets its `details`. Aborting the id `part_of` aborts it too."""
         self.part_of = part_of
@@ -36,14 +43,16 @@ class Call:
         self.first_label: int | None = None
         self.last_label: int | None = None
         self._source: tuple[int, str, bool] | None = None  # That of the last span.
-        self._top_logprobs = top_logprobs
+        self.chat_format = _PLAIN  # With `keeps_markup`, the model's own once a replica has taken the call.
+        self._top_logprobs, self._keeps_markup = top_logprobs, keeps_markup
 
     @classmethod
-    def ended_with(cls, response: rollout_pb2.GenerateResponse) -> "Call":
-        """One that was made elsewhere, for a format to word."""
+    def ended_with(cls, response: rollout_pb2.GenerateResponse, chat_format: ChatFormat) -> "Call":
+        """A finished generation, ready to be written in an API's format."""
         call = cls(rollout_pb2.GenerateRequest())
         call.so_far.MergeFrom(response)
         call.spans, call.ended = [wire.to_dict(span) for span in response.spans], True
+        call.chat_format = chat_format
         return call
 
     @property
@@ -56,7 +65,7 @@ class Call:
 
     def next_attempt(self, attempt_id: int) -> rollout_pb2.Attempt:
         """What a replica needs to go on from here."""
-        attempt = rollout_pb2.Attempt(id=attempt_id, top_logprobs=self._top_logprobs)
+        attempt = rollout_pb2.Attempt(id=attempt_id, top_logprobs=self._top_logprobs, keeps_markup=self._keeps_markup)
         request = attempt.request
         request.CopyFrom(self.request)  # A constructor would serialize it, and parse it again.
         request.min_version = self.min_version
@@ -75,6 +84,8 @@ class Call:
         if not self.taken:
             self.taken, self.first_label = True, self.last_label
             self.so_far.prompt_ids.extend(progress.prompt_ids)
+            if self._keeps_markup:
+                self.chat_format = wire.decode_chat_format(progress.chat_format)
         if token_ids := progress.token_ids:
             if (source := (progress.version, replica, progress.stale_kv)) != self._source:
                 self._begin_span(source)

@@ -8,7 +8,7 @@ from starlette.types import Scope as Connection
 
 from baton.access import Keys, Scope
 from baton.errors import BatonError, Code
-from baton.limits import limits
+from baton.limits import check_width, limits
 from baton.serving import eager
 from baton.serving.http_errors import error_response
 from baton.serving.shortcuts import Shortcuts
@@ -83,4 +83,5 @@ async def _read_body(receive: Receive, announced: int) -> bytes:
         size, more = size + len(parts[-1]), message.get("more_body", False)
         if size > announced:
             limits().check_body(size)
-    return b"".join(parts)
+    check_width(body := b"".join(parts))
+    return body

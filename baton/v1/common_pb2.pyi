@@ -58,6 +58,7 @@ class ReplicaStatus(_message.Message):
     TOKENS_GENERATED_FIELD_NUMBER: _builtins.int
     ASLEEP_FIELD_NUMBER: _builtins.int
     SLEEP_ORDER_FIELD_NUMBER: _builtins.int
+    FLOOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """Where peers dial its gRPC listener."""
@@ -87,6 +88,8 @@ class ReplicaStatus(_message.Message):
     """Its engine has freed its weights and its cache. The state is "sleeping" also while it falls asleep or wakes."""
     sleep_order: _builtins.int
     """The number of the latest `SleepOrder` that it has heard."""
+    floor: _builtins.int
+    """The highest floor that it has been told. A balancer that is cut off from the coordinator learns it here."""
     def __init__(
         self,
         *,
@@ -107,10 +110,11 @@ class ReplicaStatus(_message.Message):
         tokens_generated: _builtins.int = ...,
         asleep: _builtins.bool = ...,
         sleep_order: _builtins.int = ...,
+        floor: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "decoding", b"decoding", "engine", b"engine", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "decoding", b"decoding", "engine", b"engine", "floor", b"floor", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015
@@ -154,6 +158,8 @@ class FleetStatus(_message.Message):
     BALANCERS_FIELD_NUMBER: _builtins.int
     TRAINERS_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    UNHEARD_REPLICAS_FIELD_NUMBER: _builtins.int
+    AWAITS_UNHEARD_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The floor: no new request is served from an older version."""
     global_steps: _builtins.int
@@ -161,6 +167,10 @@ class FleetStatus(_message.Message):
     """No live replica holds the floor, so nothing is served until somebody publishes."""
     revision: _builtins.int
     """Changes whenever anything above does, load apart."""
+    unheard_replicas: _builtins.int
+    """Replicas that have not reported to a new coordinator, and may hold a later version than `version`."""
+    awaits_unheard: _builtins.bool
+    """Requests still wait for them."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     @_builtins.property
@@ -179,10 +189,12 @@ class FleetStatus(_message.Message):
         balancers: _abc.Iterable[_builtins.str] | None = ...,
         trainers: _abc.Iterable[_builtins.str] | None = ...,
         revision: _builtins.int = ...,
+        unheard_replicas: _builtins.int = ...,
+        awaits_unheard: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "balancers", b"balancers", "global_steps", b"global_steps", "needs_publish", b"needs_publish", "replicas", b"replicas", "revision", b"revision", "trainers", b"trainers", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "awaits_unheard", b"awaits_unheard", "balancers", b"balancers", "global_steps", b"global_steps", "needs_publish", b"needs_publish", "replicas", b"replicas", "revision", b"revision", "trainers", b"trainers", "unheard_replicas", b"unheard_replicas", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

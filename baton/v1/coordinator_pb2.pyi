@@ -30,12 +30,18 @@ class HeartbeatRequest(_message.Message):
     FLOOR_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     SLEEP_FIELD_NUMBER: _builtins.int
+    FLEET_SIZE_FIELD_NUMBER: _builtins.int
+    WAS_CUT_OFF_FIELD_NUMBER: _builtins.int
     highest_version: _builtins.int
     """The highest version of any update that it has heard of."""
     floor: _builtins.int
     """The highest floor that it has been told."""
     leaving: _builtins.bool
     """It is shutting down."""
+    fleet_size: _builtins.int
+    """As its last directive had it. 0 before the first."""
+    was_cut_off: _builtins.bool
+    """It was frozen or cut off for long enough to miss an update, and has had no directive since."""
     @_builtins.property
     def status(self) -> _common_pb2.ReplicaStatus: ...
     @_builtins.property
@@ -50,10 +56,12 @@ class HeartbeatRequest(_message.Message):
         floor: _builtins.int = ...,
         leaving: _builtins.bool = ...,
         sleep: _common_pb2.SleepOrder | None = ...,
+        fleet_size: _builtins.int = ...,
+        was_cut_off: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sleep", b"sleep", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor", b"floor", "highest_version", b"highest_version", "leaving", b"leaving", "sleep", b"sleep", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fleet_size", b"fleet_size", "floor", b"floor", "highest_version", b"highest_version", "leaving", b"leaving", "sleep", b"sleep", "status", b"status", "was_cut_off", b"was_cut_off"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -67,10 +75,13 @@ class Directive(_message.Message):
     HOLDERS_FIELD_NUMBER: _builtins.int
     SETTLED_VERSION_FIELD_NUMBER: _builtins.int
     SLEEP_FIELD_NUMBER: _builtins.int
+    FLEET_SIZE_FIELD_NUMBER: _builtins.int
     floor: _builtins.int
     """A replica below the floor copies the snapshot from a holder before it serves."""
     settled_version: _builtins.int
     """Every update up to this version has ended."""
+    fleet_size: _builtins.int
+    """How many replicas are alive."""
     @_builtins.property
     def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -82,10 +93,11 @@ class Directive(_message.Message):
         holders: _abc.Iterable[_builtins.str] | None = ...,
         settled_version: _builtins.int = ...,
         sleep: _common_pb2.SleepOrder | None = ...,
+        fleet_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sleep", b"sleep"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor", b"floor", "holders", b"holders", "settled_version", b"settled_version", "sleep", b"sleep"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fleet_size", b"fleet_size", "floor", b"floor", "holders", b"holders", "settled_version", b"settled_version", "sleep", b"sleep"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -136,12 +148,15 @@ class WatchRequest(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     FLOOR_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     role: Global___WatchRequest.Role.ValueType
     address: _builtins.str
     floor: _builtins.int
     """The floor that a balancer enforces. This is its acknowledgement."""
     revision: _builtins.int
     """The revision that it last saw."""
+    leaving: _builtins.bool
+    """It is shutting down."""
     def __init__(
         self,
         *,
@@ -149,10 +164,11 @@ class WatchRequest(_message.Message):
         address: _builtins.str = ...,
         floor: _builtins.int = ...,
         revision: _builtins.int = ...,
+        leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "floor", b"floor", "revision", b"revision", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "floor", b"floor", "leaving", b"leaving", "revision", b"revision", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -364,10 +364,15 @@ class Attempt(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    KEEPS_MARKUP_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Never reused on a stream."""
     top_logprobs: _builtins.int
     """If set, each token comes with its `details`, which list this many of the likeliest tokens."""
+    keeps_markup: _builtins.bool
+    """The text keeps the special tokens that mark reasoning and calls, and the first news has the `chat_format`.
+    If the prompt has opened the reasoning, the text begins with that marker.
+    """
     @_builtins.property
     def request(self) -> Global___GenerateRequest: ...
     def __init__(
@@ -376,16 +381,45 @@ class Attempt(_message.Message):
         id: _builtins.int = ...,
         request: Global___GenerateRequest | None = ...,
         top_logprobs: _builtins.int | None = ...,
+        keeps_markup: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "id", b"id", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "id", b"id", "keeps_markup", b"keeps_markup", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
+
+@_typing.final
+class ChatFormat(_message.Message):
+    """What a model's chat template shows of its replies."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_PARSER_FIELD_NUMBER: _builtins.int
+    REASONING_MARKERS_FIELD_NUMBER: _builtins.int
+    tool_parser: _builtins.str
+    """Empty if the template teaches no format that a parser reads."""
+    @_builtins.property
+    def reasoning_markers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The marker before reasoning, the one after it, and the one before the answer. None if the model has none."""
+
+    def __init__(
+        self,
+        *,
+        tool_parser: _builtins.str = ...,
+        reasoning_markers: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reasoning_markers", b"reasoning_markers", "tool_parser", b"tool_parser"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChatFormat: _TypeAlias = ChatFormat  # noqa: Y015
 
 @_typing.final
 class TokenDetail(_message.Message):
@@ -485,6 +519,7 @@ class Progress(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
+    CHAT_FORMAT_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     version: _builtins.int
     """Unset if the replica never took the attempt."""
@@ -506,6 +541,8 @@ class Progress(_message.Message):
 
     @_builtins.property
     def details(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenDetail]: ...
+    @_builtins.property
+    def chat_format(self) -> Global___ChatFormat: ...
     def __init__(
         self,
         *,
@@ -521,10 +558,11 @@ class Progress(_message.Message):
         end: Global___Progress.End.ValueType = ...,
         error: _builtins.str = ...,
         details: _abc.Iterable[Global___TokenDetail] | None = ...,
+        chat_format: Global___ChatFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "global_steps", b"global_steps", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "chat_format", b"chat_format", "global_steps", b"global_steps", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "details", b"details", "end", b"end", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "chat_format", b"chat_format", "details", b"details", "end", b"end", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

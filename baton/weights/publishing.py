@@ -6,6 +6,8 @@
 import logging
 from collections.abc import Callable
 
+import torch
+
 from baton import wire
 from baton.access import Keys
 from baton.errors import BatonError, Code
@@ -62,6 +64,11 @@ class Publishing:
     def knows_fleet(self) -> bool:
         """Whether an `update` has learned what the replicas take. Only then can `capture` and `send` be used."""
         return self._latest is not None
+
+    @property
+    def served_dtype(self) -> torch.dtype | None:
+        """That of the replicas' largest tensor, once an update has met them."""
+        return max(self._contents.served.specs, key=lambda spec: spec.nbytes).dtype if self.knows_fleet else None
 
     def capture(self, model: Weights) -> None:
         self._capture(model, lambda: None)

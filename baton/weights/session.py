@@ -37,13 +37,7 @@ class UpdateSession:
         self._stub = coordinator_pb2_grpc.CoordinatorStub(channel)
         self._peer = f"coordinator {address}"
         self._committed = False
-        try:
-            self._stub.Status(common_pb2.Empty(), wait_for_ready=True, timeout=timeouts().reconnect)
-        except grpc.RpcError as rpc_error:
-            if not (error := rpc.to_baton_error(rpc_error, self._peer)).retryable:
-                raise error from None
-            message = f"begin: no coordinator answered at {address} within {timeouts().reconnect:g} s"
-            raise BatonError(message, Code.UNREACHABLE) from None
+        self._wait_for_coordinator(address)
         self._begin: Any = self._stub.Begin(coordinator_pb2.BeginRequest(exclude=exclude))
         # The call outlives its first message, so that message needs a deadline of its own.
         deadline = threading.Timer(timeouts().replica_wait + 2 * timeouts().control, self._begin.cancel)
@@ -55,6 +49,20 @@ class UpdateSession:
             deadline.cancel()
         self._id = coordinator_pb2.UpdateId(version=self.plan.version)
         self._renewals = Renewals(channel, self.plan.version)
+
+    def _wait_for_coordinator(self, address: str) -> None:
+        """Keep-alives end a call to a frozen coordinator early, so it is asked again."""
+        deadline = time.monotonic() + timeouts().reconnect
+        while (seconds := deadline - time.monotonic()) > 0:
+            try:
+                self._stub.Status(common_pb2.Empty(), wait_for_ready=True, timeout=seconds)
+                return
+            except grpc.RpcError as rpc_error:
+                if not (error := rpc.to_baton_error(rpc_error, self._peer)).retryable:
+                    raise error from None
+                time.sleep(timeouts().heartbeat_interval)
+        message = f"begin: no coordinator answered at {address} within {timeouts().reconnect:g} s"
+        raise BatonError(message, Code.UNREACHABLE)
 
     def __enter__(self) -> Self:
         return self

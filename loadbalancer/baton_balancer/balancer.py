@@ -30,9 +30,9 @@ class Balancer:
         try:
             async for fleet in watch_fleet(coordinator, role, own_address, lambda: self._floor):
                 before, self._floor = self._floor, max(self._floor, fleet.version)
-                self._fleet = fleet
+                awaited, self._fleet = self._fleet.awaits_unheard, fleet
                 self._link_members()
-                if before <= self._newest < self._floor:
+                if before <= self._newest < self._floor or awaited != fleet.awaits_unheard:
                     self.dispatcher.on_backends_changed()
         finally:
             await tasks.cancel(*self._links.values())
@@ -43,25 +43,30 @@ class Balancer:
     def has_replica(self, call: Call) -> bool:
         """Raises the call's `min_version` to the floor."""
         call.min_version = max(call.min_version, self._floor)
-        return call.min_version <= self._newest
+        return call.min_version <= self._newest and not self._fleet.awaits_unheard
 
     @property
     def model(self) -> str:
         return next((link.status.model for link in self._links if link.status.model), "")
 
     def can_serve(self) -> bool:
-        return self._floor <= self._newest
+        return self._floor <= self._newest and not self._fleet.awaits_unheard
 
     def explain_wait(self) -> str:
         if self._fleet.needs_publish:
             return f"no replica holds version {self._floor} any more; publish weights again"
+        if self._fleet.awaits_unheard:
+            return f"{self._fleet.unheard_replicas} replicas that may hold a later version have not reported yet"
         states = [f"{link.id} is {link.status.state} at version {link.status.version}" for link in self._links]
         return ", ".join(states[:8]) or "no replica has registered"
 
     def fleet_status(self) -> common_pb2.FleetStatus:
+        holders = (link.status for link in self._links if link.version == self._floor != self._fleet.version)
         status = common_pb2.FleetStatus(
             version=self._floor,
-            global_steps=wire.label_of(self._fleet),
+            global_steps=wire.label_of(next(holders, self._fleet)),
+            unheard_replicas=self._fleet.unheard_replicas,
+            awaits_unheard=self._fleet.awaits_unheard,
             needs_publish=self._fleet.needs_publish,
             balancers=self._fleet.balancers,
             trainers=self._fleet.trainers,
@@ -83,11 +88,12 @@ class Balancer:
             self._links[link] = asyncio.create_task(self._keep(link))
 
     def _survey(self) -> bool:
-        """After a link's state or version has changed. Whether that changes which calls have a replica."""
+        """After a link's state, version or floor has changed. Whether that changes which calls have a replica."""
         self._routing.set_replicas([link for link in self._links if link.serving])
         versions = [link.version for link in self._links if link.serving or link.sleeping]
-        before, self._newest = self._newest, max(versions, default=-1)
-        return before != self._newest
+        before, self._newest = (self._newest, self._floor), max(versions, default=-1)
+        self._floor = max([self._floor, *(link.status.floor for link in self._links)])
+        return before[0] != self._newest or before[1] <= self._newest < self._floor
 
     async def _keep(self, link: Link) -> None:
         try:

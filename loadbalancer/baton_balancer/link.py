@@ -108,11 +108,11 @@ class Link:
 
     def _take_status(self, status: common_pb2.ReplicaStatus) -> bool:
         """Whether it changes which calls have a replica."""
-        before, self.status = (self.serving, self.sleeping, self.version), status
+        before, self.status = (self.serving, self.sleeping, self.version, self.status.floor), status
         self.serving, self.version = status.state == ReplicaState.SERVING, status.version
         self.sleeping = status.state == ReplicaState.SLEEPING
         self.paused, self.max_requests = status.paused, status.max_requests
-        return before != (self.serving, self.sleeping, self.version) and self._survey()
+        return before != (self.serving, self.sleeping, self.version, status.floor) and self._survey()
 
     def _open_frame(self, more_bytes: int) -> rollout_pb2.BalancerFrame:
         if not self._outbox or self._last_frame_bytes > _FRAME_BYTES:

@@ -16,18 +16,17 @@ from baton.serving.http import STREAMS
 from baton.serving.openai.answers import ChatAnswer, CompletionAnswer
 from baton.serving.openai.requests import ChatRequest, CompletionRequest
 from baton.serving.replies import reply
-from baton.tool_calls import Parser
 from baton_balancer.balancer import Balancer
 
 
-def add_openai_routes(app: FastAPI, balancer: Balancer, parser: Parser) -> None:
+def add_openai_routes(app: FastAPI, balancer: Balancer, tool_parser: str) -> None:
     started = int(time.time())
 
     @app.post("/v1/chat/completions", responses=STREAMS)
     async def chat(body: ChatRequest) -> Response:
         name = body.request_id or f"chatcmpl-{uuid.uuid4().hex}"
         calls = _calls(name, body, body.top_logprobs if body.logprobs or body.top_logprobs else None)
-        answer = ChatAnswer(body, name, calls, lambda: balancer.model, parser)
+        answer = ChatAnswer(body, name, calls, lambda: balancer.model, tool_parser)
         return reply(balancer.dispatcher, calls, answer, body.stream)
 
     @app.post("/v1/completions", responses=STREAMS)
@@ -63,5 +62,5 @@ def _calls(name: str, body: ChatRequest | CompletionRequest, top_logprobs: int |
             request.request_id = choice.request_id or ""
             if choice.sampling_params.seed is not None:
                 request.sampling_params.seed = choice.sampling_params.seed
-            calls.append(Call(request, top_logprobs, part_of=name))
+            calls.append(Call(request, top_logprobs, part_of=name, keeps_markup=isinstance(body, ChatRequest)))
     return calls

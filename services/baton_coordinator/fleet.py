@@ -10,17 +10,19 @@ from typing import TypeVar
 
 import grpc
 
-from baton import rpc, tasks, wire
+from baton import addresses, rpc, tasks, wire
 from baton.errors import BatonError, Code
 from baton.timeouts import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2_grpc
 from baton_coordinator.ledger import Ledger
+from baton_coordinator.witnesses import Witnesses
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# A lost member stays listed for this many heartbeat timeouts, so that reports can name it.
+# A lost member stays listed for this many heartbeat timeouts, so that reports can name it. A balancer may still be
+# serving its callers, so it stays until it is known to be gone.
 _REMEMBERED_FOR = 6
 
 
@@ -60,6 +62,7 @@ class Replica(Member):
 class Watcher(Member):
     role: int
     floor: int
+    check: "asyncio.Task[None] | None" = None  # Whether it is gone.
 
 
 class Fleet:
@@ -68,6 +71,7 @@ class Fleet:
         self.watchers: dict[str, Watcher] = {}
         self.changed = tasks.Signal()
         self.revision = random.getrandbits(48)  # So that none of an earlier coordinator's matches.
+        self.witnesses = Witnesses()
         self._ledger = ledger
         self._labels: dict[int, int | None] = {}
         self._retired: list[grpc.aio.Channel] = []
@@ -103,6 +107,8 @@ class Fleet:
             self.note_change()
 
     def hear_watcher(self, request: coordinator_pb2.WatchRequest) -> Watcher:
+        if request.role == coordinator_pb2.WatchRequest.BALANCER:
+            self.witnesses.hear_balancer(request)
         known = self.watchers.get(request.address)
         watcher = self.watchers[request.address] = Watcher(request.role, request.floor)
         floor_before = self.floor
@@ -143,6 +149,8 @@ class Fleet:
             balancers=self._addresses(coordinator_pb2.WatchRequest.BALANCER),
             trainers=self._addresses(coordinator_pb2.WatchRequest.TRAINER),
             revision=self.revision,
+            unheard_replicas=self.witnesses.unheard,
+            awaits_unheard=self.witnesses.is_waiting,
         )
         for listed, replica in zip(status.replicas, self.replicas.values(), strict=True):
             listed.state = replica.state
@@ -170,10 +178,25 @@ class Fleet:
                     member.lose()
                     self.note_change()
                 elif member.silent_intervals > limit * _REMEMBERED_FOR:
-                    self.watchers.pop(name, None)
-                    self.remove_replica(name)
+                    if not isinstance(member, Watcher):
+                        self.remove_replica(name)
+                    elif member.role != coordinator_pb2.WatchRequest.BALANCER:
+                        del self.watchers[name]
+                    elif member.silent_intervals % limit == 0:
+                        member.check = tasks.detached(self._forget_if_gone(name, member))
             while self._retired:
                 await self._retired.pop().close(grace=timeouts().heartbeat_interval)
+
+    async def _forget_if_gone(self, address: str, balancer: Watcher) -> None:
+        """Only a refused connection shows that. Silence may be a cut network."""
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(*addresses.split(address)), timeouts().heartbeat)
+            writer.close()
+        except ConnectionRefusedError:
+            if self.watchers.get(address) is balancer:
+                del self.watchers[address]
+        except (OSError, ValueError):
+            pass
 
     def _addresses(self, role: int) -> list[str]:
         return [address for address, each in self.watchers.items() if each.role == role and each.alive]

@@ -47,6 +47,7 @@ class CoordinatorService:
         if request.leaving:
             self._fleet.remove_replica(request.status.id)
         else:
+            self._fleet.witnesses.hear_replica(request)
             self._fleet.hear_replica(request.status)
         await self._settled.wait()
         return coordinator_pb2.Directive(
@@ -56,12 +57,17 @@ class CoordinatorService:
             else (),
             settled_version=self._ledger.settled,
             sleep=self._sleep.orders.latest,
+            fleet_size=sum(each.alive for each in self._fleet.replicas.values()),
         )
 
     @rpc.unary
     async def Watch(self, request: coordinator_pb2.WatchRequest) -> common_pb2.FleetStatus:
         fleet = self._fleet
         watcher = fleet.hear_watcher(request)
+        if request.leaving:
+            del fleet.watchers[request.address]
+            fleet.note_change()
+            return common_pb2.FleetStatus()
         try:
             await self._settled.wait()
             await fleet.changed.until(lambda: fleet.revision != request.revision, timeouts().heartbeat_interval)

@@ -73,6 +73,8 @@ class Updates:
             code = Code.REFUSED if Code.REFUSED in failures else Code.TRANSFER_FAILED
             raise BatonError(f"no replica took update {version}: {_causes(outcomes)}", code)
 
+        self._fleet.witnesses.note_commit()
+
         def acknowledged() -> bool:
             return not any(balancer.alive for balancer in self._fleet.balancers_below(version).values())
 

@@ -8,7 +8,7 @@ import traceback
 
 import typer
 
-from baton.errors import BatonError, one_line
+from baton.errors import BatonError, one_line, printable
 from baton_launcher import fleet_commands, lifetime, run_commands, service_commands
 
 app = typer.Typer(
@@ -35,8 +35,8 @@ def main() -> None:
         if os.environ.get("BATON_TRACEBACK"):
             traceback.print_exc()
         for note in getattr(error, "__notes__", ()):  # The traceback of a user's own code.
-            print(note, file=sys.stderr)
-        print(lifetime.ERROR_PREFIX + one_line(error), file=sys.stderr)
+            print(printable(note), file=sys.stderr)
+        print(lifetime.ERROR_PREFIX + printable(one_line(error)), file=sys.stderr)
         lifetime.leave(1)
     except SystemExit as end:
         lifetime.leave(end.code if isinstance(end.code, int) else 0)

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from baton_launcher.config import RunConfig
-from baton_launcher.overrides import merged, nested, parse_overrides, parse_yaml, validated
+from baton_launcher.overrides import merged, nested, parse_overrides, parse_yaml, plain, validated
 from baton_trainer.config import flattened
 
 # EasyR1's key: Baton's key, and EasyR1's default.
@@ -187,7 +187,7 @@ def convert_file(path: Path, overrides: Sequence[str]) -> tuple[str, list[str]]:
     source = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(source, dict) or "worker" not in source:
         raise ValueError(f"{path} is not an EasyR1 config: it has no `worker` section")
-    conversion = _Conversion(merged(source, parse_overrides(overrides)))
+    conversion = _Conversion(plain(merged(source, parse_overrides(overrides))))
     settings: dict[str, Any] = {}
     for key, value in conversion.run().items():
         settings = merged(settings, nested(key, value))

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from baton import FleetClient, wire
 from baton.clients.coordinator import fleet_status
+from baton.errors import printable
 from baton.types import Interrupt, ModelSource
 from baton_launcher.run_addresses import latest_coordinator
 from baton_launcher.service_commands import Coordinator, Revision, TrustRemoteCode
@@ -42,9 +43,9 @@ def push(
     print(f"version {report.version}: sent {report.bytes_sent / 1e6:.1f} MB over {report.transport}")
     for replica in report.replicas:
         timing = f"staged in {replica.stage_seconds:.2f} s, paused for {replica.pause_seconds:.2f} s"
-        print(f"  {replica.id} {replica.outcome}: {replica.error or timing}")
+        print(printable(f"  {replica.id} {replica.outcome}: {replica.error or timing}"))
     for address in report.unacknowledged_balancers:
-        print(f"  balancer {address} did not acknowledge it")
+        print(printable(f"  balancer {address} did not acknowledge it"))
 
 
 @commands.command()
@@ -77,10 +78,14 @@ def status(
     print(f"version {fleet['version']}, global_steps {json.dumps(fleet['global_steps'])}")
     if fleet["needs_publish"]:
         print("no replica holds this version; nothing is served until weights are published again")
+    if unheard := fleet["unheard_replicas"]:
+        print(f"{unheard} replicas have not reported since the coordinator started, and may hold a later version")
     for role in ("balancers", "trainers"):
-        print(f"{role}: {', '.join(fleet[role]) or 'none'}")
+        print(printable(f"{role}: {', '.join(fleet[role]) or 'none'}"))
     columns = ("id", "state", "version", "global_steps", "in_flight", "engine")
     table = Table(*columns, box=None, pad_edge=False)
     for replica in fleet["replicas"]:
-        table.add_row(*(Text("-" if replica[column] is None else str(replica[column])) for column in columns))
+        table.add_row(
+            *(Text("-" if replica[column] is None else printable(str(replica[column]))) for column in columns)
+        )
     Console().print(table)

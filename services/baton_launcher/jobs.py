@@ -4,21 +4,26 @@ import contextlib
 import dataclasses
 import fcntl
 import itertools
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from baton import models, tasks
+from baton.errors import writing
 from baton_launcher import run_addresses
 from baton_launcher.attach import attach
 from baton_launcher.config import RunConfig
 from baton_launcher.fit import Hardware
 from baton_launcher.plan import describe_dry_run, describe_run, describe_start
+from baton_launcher.preview import describe_prompts
 from baton_launcher.stack import stack
 from baton_rollout.engines import choose_engine
 from baton_trainer import train as training
+from baton_trainer.rollouts import excerpts
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.validation import validate
 from baton_trainer.run.display import Display
+from baton_trainer.run.records import Row, finite
 
 
 async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = None) -> None:
@@ -29,7 +34,8 @@ async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = N
     async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
         await tasks.in_daemon_thread(lambda: training.check(config, spec))
         needs = describe_dry_run(config, inputs.longest_prompt, elsewhere) if dry_run else describe_start(config)
-        for line in itertools.chain(describe_run(config, inputs), needs):
+        prompts = await describe_prompts(config, inputs) if dry_run else []
+        for line in itertools.chain(describe_run(config, inputs), prompts, needs):
             display.say(line)
         if not dry_run:
             with _owning(config.run_dir):
@@ -44,6 +50,9 @@ async def evaluate(config: RunConfig) -> None:
         environments = inputs.environments(config, fleet.client, fleet.helper_models)
         result = await validate(config, inputs.held_out, environments, min_version=0)
         Display().validation(f"held-out, version {result.version}", result)
+        scores = {"model": config.model, "version": result.version, **finite(result.metrics)}
+        paths = _write_evaluation(config.run_dir, scores, excerpts.responses(result.groups, inputs.promptings))
+        Display().say("the scores are in {}, and every response in {}".format(*paths))
 
     async with (
         Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=False) as inputs,
@@ -70,6 +79,20 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
                     print(f"{name}: {address or 'none'}", flush=True)
                 print(f"ready; addresses and logs are in {config.run_dir}", flush=True)
                 await services.watch()
+
+
+def _write_evaluation(folder: Path, scores: Row, responses: Iterable[Row]) -> tuple[Path, Path]:
+    """A later evaluation in the same folder gets a number, and replaces nothing."""
+    suffixes = (f"-{number}" if number > 1 else "" for number in itertools.count(1))
+    suffix = next(each for each in suffixes if not (folder / f"scores{each}.json").exists())
+    scores_path, responses_path = folder / f"scores{suffix}.json", folder / f"responses{suffix}.jsonl"
+    with writing(responses_path):
+        folder.mkdir(parents=True, exist_ok=True)
+        with responses_path.open("w") as file:
+            file.writelines(json.dumps(each) + "\n" for each in responses)
+    with writing(scores_path):
+        scores_path.write_text(json.dumps(scores, indent=2) + "\n")
+    return scores_path, responses_path
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
+from baton.errors import printable
 from baton.limits import limits
 from baton.process.reaper import reap_descendants_on_exit
 from baton.timeouts import timeouts
@@ -79,8 +80,11 @@ def own_environment() -> dict[str, str]:
 class _LineFormatter(logging.Formatter):
     """Each line of a message gets the time and the level."""
 
+    def formatException(self, ei: Any) -> str:
+        return printable(super().formatException(ei))
+
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return super().formatMessage(record).replace("\n", f"\n{record.asctime} {record.levelname} ")
+        return printable(super().formatMessage(record)).replace("\n", f"\n{record.asctime} {record.levelname} ")
 
 
 def _log_level(service: bool) -> str:

@@ -1,7 +1,8 @@
 """YAML, `key.path=value` arguments, and their errors in one line."""
 
+import logging
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import yaml
@@ -10,6 +11,17 @@ from pydantic import BaseModel, ValidationError
 from baton.errors import describe_invalid
 
 Model = TypeVar("Model", bound=BaseModel)
+
+log = logging.getLogger(__name__)
+
+_YES_OR_NO = r"(?i:yes|no|on|off)"
+# The values under these keys have no declared type, so nothing tells the text `no` from false.
+_FOR_LIBRARIES, _FOR_USERS_CODE = {"chat_template_arguments", "image_options", "vllm"}, {"arguments"}
+_MAX_DEPTH, _MAX_VALUES = 64, 1_000_000
+
+
+class _YesOrNo(str):
+    """One of those words, typed without quotes."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -32,18 +44,36 @@ for _tag, _pattern in {
     "int": r"[-+]?(0|[1-9][0-9_]*)",
     "float": r"[-+]?((\.[0-9]+|[0-9]+\.[0-9]*)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
+    "yes_or_no": _YES_OR_NO,
 }.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:yes_or_no", lambda _, node: _YesOrNo(node.value))
 
 
 def parse_yaml(source: str | bytes, name: str) -> Any:
     try:
-        return yaml.load(source, _Loader)
+        document = yaml.load(source, _Loader)
+    except RecursionError:
+        raise ValueError(f"{name} is nested more than {_MAX_DEPTH} deep") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{name}{line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{name} is not UTF-8 or UTF-16 text: {error}") from None
+    # An anchor can hold itself, or be repeated until it fills the memory.
+    for count, (path, _) in enumerate(_walk(document)):
+        if len(path) > _MAX_DEPTH:
+            raise ValueError(f"{name}: {'.'.join(path[:3])} holds itself, or is nested more than {_MAX_DEPTH} deep")
+        if count > _MAX_VALUES:
+            raise ValueError(f"{name}: its anchors repeat to more than {_MAX_VALUES} values")
+    return document
+
+
+def _walk(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every value at any depth, with the keys that lead to it."""
+    yield path, value
+    for key, each in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from _walk(each, (*path, str(key)))
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -68,7 +98,7 @@ def _parse_value(text: str) -> Any:
     except ValueError:
         return text
     structured = text.startswith(("[", "{", '"', "'"))
-    scalar = isinstance(value, int | float | None) and "#" not in text
+    scalar = isinstance(value, int | float | _YesOrNo | None) and "#" not in text
     return value if structured or scalar else text
 
 
@@ -81,7 +111,28 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def validated(model: type[Model], settings: dict[str, Any]) -> Model:
+    for path, value in _walk(settings):
+        if isinstance(value, _YesOrNo) and (_FOR_LIBRARIES | _FOR_USERS_CODE).intersection(path[:-1]):
+            doubt = f'{".".join(path)}: {value} could be text or a switch; write true or false, or "{value}" in quotes'
+            if _FOR_LIBRARIES.intersection(path[:-1]):
+                raise ValueError(doubt)
+            log.warning("%s. It is passed on as text", doubt)
     try:
-        return model.model_validate(settings)
+        result = model.model_validate(plain(settings))
     except ValidationError as error:
         raise ValueError(describe_invalid(error.errors())) from None
+    # pydantic takes true for the number 1.
+    values = dict(_walk(result.model_dump(exclude_unset=True)))
+    for path, value in _walk(settings):
+        if isinstance(value, bool) and type(values.get(path)) in (int, float):
+            raise ValueError(f"{'.'.join(path)}: it must be a number, not {str(value).lower()}")
+    return result
+
+
+def plain(value: Any) -> Any:
+    """A copy of parsed settings that holds only Python's own types."""
+    if isinstance(value, dict):
+        return {plain(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [plain(each) for each in value]
+    return str(value) if isinstance(value, _YesOrNo) else value

@@ -12,7 +12,7 @@ from baton import addresses
 from baton.cluster import ResourcePool, WorkerGroup
 from baton.cluster.group import WorkerFailure
 from baton.timeouts import timeouts
-from baton_launcher.supervisor import Supervisor
+from baton_launcher.supervisor import Restart, Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,14 @@ class PlacedReplica:
             self._returning = asyncio.create_task(self._return())
             return None
         return cause
+
+    async def restarts(self) -> list[Restart]:
+        if self._returning and not self._returning.done():
+            return []
+        try:
+            return await self._ask("restarts") or []
+        except WorkerFailure:  # `failure` tells of it.
+            return []
 
     async def stop(self) -> None:
         if self._returning is not None:

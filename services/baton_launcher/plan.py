@@ -10,6 +10,7 @@ from baton_launcher.config import RunConfig
 from baton_launcher.fit import Fit, Hardware, Workload
 from baton_launcher.machine import Machine
 from baton_launcher.placement import Placement, place
+from baton_launcher.preview import describe_data, describe_trained_weights
 from baton_launcher.remedies import explain_shortage
 from baton_rollout.engines import choose_engine
 from baton_rollout.served_model import served_length
@@ -22,10 +23,8 @@ log = logging.getLogger(__name__)
 def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     batch = config.batch
     yield f"model: {config.model}"
-    for split, datasets in {"train": inputs.train, "held-out": inputs.held_out}.items():
-        for name, found in datasets.items():
-            dropped = f", {found.overlong} overlong ones dropped" * bool(found.overlong)
-            yield f"{split}{name and f' ({name})'}: {len(found)} prompts{dropped}"
+    yield from describe_data(config, inputs)
+    yield describe_trained_weights(config)
     optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))
     yield (
         f"steps: {Mixture(config, inputs.sizes).total_steps}, each of {batch.prompts} prompts, "

@@ -1,15 +1,17 @@
-"""Waiting for replicas that were just started."""
+"""Waiting for services that were just started."""
 
 import asyncio
+import contextlib
+import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
-from baton import BatonError, RolloutClient
+from baton import BatonError, RolloutClient, tasks
 from baton.errors import Code
 from baton.timeouts import timeouts
 from baton.types import ReplicaState
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _REMINDER_SECONDS = 0.25, 15
 
 
 async def until_serving(address: str, count: int, failure: Callable[[], Awaitable[str | None]]) -> None:
@@ -31,3 +33,19 @@ async def until_serving(address: str, count: int, failure: Callable[[], Awaitabl
                 raise BatonError(f"the replicas did not serve within {seconds:g} s: {seen}", Code.NO_REPLICA)
             await asyncio.sleep(_POLL_SECONDS)
     raise BatonError(cause)
+
+
+@contextlib.asynccontextmanager
+async def shown_starting(part: str) -> AsyncIterator[None]:
+    """Loading a large model takes minutes, in which the console must not look dead."""
+    began = time.monotonic()
+
+    async def remind() -> None:
+        while True:
+            await asyncio.sleep(_REMINDER_SECONDS)
+            print(f"still starting {part}, after {time.monotonic() - began:.0f} s", file=sys.stderr)
+
+    print(f"starting {part}", file=sys.stderr)
+    async with tasks.background(remind()):
+        yield
+    print(f"started {part} in {time.monotonic() - began:.0f} s", file=sys.stderr)

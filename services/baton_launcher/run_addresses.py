@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from baton.errors import writing
+
 FILE_NAME = "addresses.json"
 LOCK_NAME = ".lock"
 
@@ -24,7 +26,8 @@ class Addresses:
 def published(addresses: Addresses, run_dir: Path) -> Iterator[None]:
     path = run_dir / FILE_NAME
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(asdict(addresses), indent=2) + "\n")
+    with writing(path):
+        partial.write_text(json.dumps(asdict(addresses), indent=2) + "\n")
     partial.replace(path)
     try:
         yield

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from baton.addresses import ANY_LOOPBACK_PORT
+from baton.errors import writing
 from baton_launcher import lifetime
 from baton_launcher.service_commands import Advertise, Coordinator, Grpc, Http, Insecure
 
@@ -101,7 +102,7 @@ def export(
     step: Annotated[str, typer.Option(help="best, last or a number.")] = "last",
     output: Annotated[Path | None, typer.Option(help="Default: RUN/export/step-N.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not merged weights.")] = False,
-    dtype: Annotated[str, typer.Option(help="Default: the base model's.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="Default: the one that the replicas served.")] = "auto",
 ) -> None:
     """Write a checkpoint as a model for transformers and vLLM."""
     from baton_trainer.run import export as exporting
@@ -115,14 +116,15 @@ def export(
 
 @commands.command()
 def report(
-    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, finished or not.")],
-    output: Annotated[Path | None, typer.Option(help="Default: RUN_DIR/report.html.")] = None,
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="A run's folder, or several to compare.")],
+    output: Annotated[Path | None, typer.Option(help="Default: report.html, or comparison.html, in the first.")] = None,
 ) -> None:
-    """Write one HTML file: reward, validation, staleness, time, and sample responses."""
-    from baton_trainer.run.report.page import render
+    """Write one HTML file: reward, validation, staleness, time and sample groups, or several runs side by side."""
+    from baton_trainer.run.report.page import render, render_comparison
 
-    page, output = render(run), output or run / "report.html"
-    output.write_text(page, encoding="utf-8", errors="replace")
+    page, name = (render(runs[0]), "report") if len(runs) == 1 else (render_comparison(runs), "comparison")
+    with writing(output := output or runs[0] / f"{name}.html"):
+        output.write_text(page, encoding="utf-8", errors="replace")
     print(output)
 
 

@@ -37,7 +37,9 @@ def balancer(
     http: Http = ANY_LOOPBACK_PORT,
     grpc: Grpc = ANY_LOOPBACK_PORT,
     advertise: Advertise = None,
-    tool_parser: Annotated[str, typer.Option(help="hermes, qwen_xml, json or pythonic.")] = "hermes",
+    tool_parser: Annotated[
+        str, typer.Option(help="auto follows the chat template. See the manual for others.")
+    ] = "auto",
     insecure: Insecure = False,
 ) -> None:
     """Run a balancer: routing, resume, failover and the OpenAI routes."""

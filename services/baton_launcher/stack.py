@@ -6,6 +6,7 @@ GPU, and stay on the launcher's node.
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import AsyncIterator, Sequence
 
@@ -22,7 +23,7 @@ from baton_launcher.nodes import survey, worker_environment
 from baton_launcher.placed_replica import PlacedReplica
 from baton_launcher.placement import Placement, place
 from baton_launcher.plan import check_fit
-from baton_launcher.readiness import until_serving
+from baton_launcher.readiness import shown_starting, until_serving
 from baton_launcher.run_addresses import Addresses
 from baton_launcher.run_keys import require_keys
 from baton_launcher.supervisor import Supervisor
@@ -34,6 +35,8 @@ from baton_trainer.types import Backend
 
 log = logging.getLogger(__name__)
 
+_MAX_BARREN_ENGINES = 3
+
 
 class Stack:
     def __init__(self, config: RunConfig, longest_prompt: int, exits: contextlib.AsyncExitStack) -> None:
@@ -42,6 +45,7 @@ class Stack:
         self._config = config
         self._longest_prompt = longest_prompt
         self._exits = exits
+        self._is_for_a_job = False
         self._fronts: list[Supervisor] = []
         self._replicas: list[PlacedReplica] = []
         self._host = ""  # Where other nodes reach this one, once Ray is joined.
@@ -51,7 +55,7 @@ class Stack:
 
         A trainer that is `for_run` is the caller's own, and no other run can claim it.
         """
-        config = self._config
+        config, self._is_for_a_job = self._config, for_run
         preflight.check_configured_listeners(config.listen)
         if config.colocate and trainer and not for_run:
             raise ValueError("colocate: only `baton train` takes turns by itself; for your own loop, see `baton sleep`")
@@ -108,6 +112,7 @@ class Stack:
         told = 0
         while True:
             await asyncio.sleep(1)
+            await self._tell_of_restarts()
             failures = await self._replica_failures()
             fatal = self._front_failures() or (failures if len(failures) == len(self._replicas) else [])
             if fatal:
@@ -115,6 +120,14 @@ class Stack:
             if len(failures) > told:
                 log.warning("going on without %d of the replicas: %s", len(failures), "; ".join(failures))
             told = len(failures)
+
+    async def _tell_of_restarts(self) -> None:
+        """A job ends if engines keep dying. A fleet that serves others fails only the request that kills them."""
+        of_replicas = await asyncio.gather(*(replica.restarts() for replica in self._replicas))
+        for restart in itertools.chain(*of_replicas, *(front.restarts() for front in self._fronts)):
+            if self._is_for_a_job and restart.barren_engines >= _MAX_BARREN_ENGINES:
+                raise BatonError(f"the engine keeps dying: {restart.account}")
+            log.warning("%s", restart.account)
 
     def _check(self, placement: Placement, machines: Sequence[Machine]) -> None:
         config = self._config
@@ -146,8 +159,10 @@ class Stack:
             PlacedReplica(f"r{index}", self._pool.part(places), command, self._env, config.run_dir / "logs")
             for index, places in enumerate(placement.replicas)
         ]
-        await asyncio.gather(*(replica.start() for replica in self._replicas))
-        await until_serving(balancer["grpc"], len(self._replicas), self._first_failure)
+        count = len(self._replicas)
+        async with shown_starting(f"{count} replica{'s' * (count > 1)} (logs: {config.run_dir / 'logs'})"):
+            await asyncio.gather(*(replica.start() for replica in self._replicas))
+            await until_serving(balancer["grpc"], count, self._first_failure)
         for front in self._fronts:
             front.restart_from_now_on()
         await asyncio.gather(*(replica.restart_from_now_on() for replica in self._replicas))
@@ -175,9 +190,9 @@ class Stack:
         self.backend = backend = RankBackend(self._config.backend_spec(), on_ray(pools, coordinator, self._env))
         listen, anywhere = self._config.listen, addresses.join(self._host, 0)
         grpc, http = listen.trainer or anywhere, listen.trainer_http or anywhere
-        return await self._exits.enter_async_context(
-            trainer_service(backend, coordinator, grpc, http, advertise, claimed)
-        )
+        async with shown_starting("the trainer"):
+            service = trainer_service(backend, coordinator, grpc, http, advertise, claimed)
+            return await self._exits.enter_async_context(service)
 
     def _front_failures(self) -> list[str]:
         return [failure for front in self._fronts if (failure := front.failure())]

@@ -2,15 +2,17 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from baton.serving.announce import parse_announcement
+from baton.serving.announce import BARREN, RESTARTING, parse_announcement
 from baton.timeouts import timeouts
 from baton_launcher.lifetime import ERROR_PREFIX
 
@@ -18,6 +20,14 @@ from baton_launcher.lifetime import ERROR_PREFIX
 MAX_QUICK_DEATHS = 5
 _QUICK_SECONDS = 600
 _STOP_SECONDS = 15
+# vLLM prints the exception that killed an engine in another process, and raises only that it is dead.
+_EXCEPTION = re.compile(r"\b(?!EngineDead|EngineGenerate)\w*(Error|Exception): .+")
+
+
+@dataclass(frozen=True)
+class Restart:
+    account: str
+    barren_engines: int = 0  # How many in a row have died without making a token.
 
 
 class Supervisor:
@@ -28,6 +38,8 @@ class Supervisor:
         self._stopped = False
         self._restarting = False
         self._failure: str | None = None
+        self._restarts: list[Restart] = []
+        self._read_to, self._exception = 0, ""
 
     def visible_gpus(self) -> str:
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
@@ -49,6 +61,7 @@ class Supervisor:
         if log_dir is not None:
             log_dir.mkdir(parents=True, exist_ok=True)
             self._log = log_dir / f"{name}.log"
+            self._read_to = self._log.stat().st_size if self._log.exists() else 0
         process = self._spawn(0)
         listeners = self._await_listeners(process) if self._log else {}
         if arguments[0] != "rollout":  # Its peers know it by its address. A replica registers anew.
@@ -62,6 +75,28 @@ class Supervisor:
 
     def failure(self) -> str | None:
         return self._failure
+
+    def restarts(self) -> list[Restart]:
+        """Those of the service and of its engine, since the last call."""
+        with self._lock:
+            found, self._restarts = self._restarts, []
+        if self._log is None:
+            return found
+        with self._log.open("rb") as log:
+            log.seek(self._read_to)
+            text = log.read().rpartition(b"\n")[0]
+        self._read_to += len(text)
+        for line in text.decode(errors="replace").split("\n"):
+            if f"ERROR {RESTARTING}" in line:
+                barren, cause = re.search(rf"(\d+) {BARREN}", line), self._exception and f" ({self._exception})"
+                account = f"replica {self._name} is {line[line.index(RESTARTING) :]}{cause}; see {self._log}"
+                found.append(Restart(account, int(barren[1]) if barren else 0))
+                self._exception = ""
+            elif " is ready on version " in line:
+                self._exception = ""
+            elif not self._exception and (match := _EXCEPTION.search(line)):
+                self._exception = match[0][:300]
+        return found
 
     def stop(self) -> None:
         with self._lock:
@@ -112,6 +147,7 @@ class Supervisor:
                 if self._stopped:
                     return
                 restarts += 1
+                self._restarts.append(Restart(f"{self._last_words(process)}; it is started again"))
                 process = self._spawn(restarts)
 
     def _lines(self) -> list[str]:

@@ -20,6 +20,8 @@ Sink = Callable[[Progress], None]
 
 # vLLM raises any lower temperature to this, short of 0.
 _MIN_TEMPERATURE = 0.01
+# The likeliest token always has more than this, so nothing below it samples otherwise. Far less is 0 in float32.
+_MIN_TOP_P = 1e-7
 
 
 class Job:
@@ -44,7 +46,11 @@ class Job:
         self._vocab_size = model.vocab_size
         self._max_tokens = _checked_budget(request, self._expanded.token_ids, model)
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
-        self._text = TextStream(model.tokenizer, params.stop)
+        self.chat_format = model.prompts.chat_format if attempt.keeps_markup else None
+        self._text = TextStream(model.tokenizer, params.stop, model.unmarked_ids if self.chat_format else None)
+        self._opening = ""  # The reasoning's marker, if the prompt ends with it and no text has been sent.
+        if self.chat_format and self.chat_format.reasoning and not self._earlier:
+            self._opening = model.prompts.opened_by(self.prompt_ids, self.chat_format)
         for token in self._earlier:
             self._text.feed(token)
 
@@ -67,7 +73,7 @@ class Job:
             min_tokens=max(params.min_tokens - self._count, 0),
             stop_ids=self._stop_ids,
             temperature=params.temperature and max(params.temperature, _MIN_TEMPERATURE),
-            top_p=params.top_p,
+            top_p=max(params.top_p, _MIN_TOP_P),
             top_k=params.top_k if params.top_k < self._vocab_size else 0,
             seed=None if seed is None else seed % 2**63,  # To vLLM, -1 means no seed.
             top_logprobs=self._top_logprobs,
@@ -75,7 +81,8 @@ class Job:
 
     def advance(self, token_ids: list[int], log_probs: list[float], likeliest: Likeliest, progress: Progress) -> None:
         """Adds tokens to `progress`, up to and including one that ends the response."""
-        self.has_tokens, earlier, texts = True, self._count, []
+        self.has_tokens, earlier = True, self._count
+        texts = [self._opening] * (not earlier)
         for token, log_prob in zip(token_ids, log_probs, strict=True):
             if not math.isfinite(log_prob):
                 progress.end, progress.error = Progress.HANDED_BACK, "the model's logits are not finite"
@@ -91,7 +98,7 @@ class Job:
                 texts.append(self._text.flush())
                 break
         taken = self._count - earlier
-        progress.text = "".join(texts)
+        progress.text = "".join(texts) if taken else ""
         progress.token_ids.extend(token_ids[:taken])
         if self._params.logprobs:
             progress.log_probs.extend(log_probs[:taken])

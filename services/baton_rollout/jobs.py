@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from baton import tasks
+from baton import tasks, wire
 from baton.errors import one_line
 from baton.serving.call_log import tag
 from baton.serving.load import Load
@@ -189,6 +189,8 @@ class Jobs:
         taken = self._progress(job, self.version, end=Progress.LENGTH if job.spent else Progress.RUNNING)
         if job.tokenized_here:
             taken.prompt_ids.extend(job.prompt_ids)
+        if job.chat_format:
+            taken.chat_format.CopyFrom(wire.encode_chat_format(job.chat_format))
         if taken.end:
             self._end(job, taken)
             return

@@ -2,22 +2,27 @@
 
 import contextlib
 import logging
+import time
 
 import grpc
 
 from baton import rpc
-from baton.timeouts import timeouts
+from baton.timeouts import GOODBYE_SECONDS, timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 from baton_rollout.replica import Replica
 from baton_rollout.staging import WeightsService
 
 log = logging.getLogger(__name__)
 
-_GOODBYE_SECONDS = 1
-
 
 async def stay_member(coordinator: str, replica: Replica, weights: WeightsService) -> None:
     """Beats at every interval and at every change of state, until cancelled."""
+
+    fleet_size, was_cut_off, heard_at, reachable = 0, False, time.monotonic(), True
+
+    def is_overdue() -> bool:
+        """A coordinator that dies is noticed at once. After a longer silence, updates may have passed us by."""
+        return reachable and time.monotonic() - heard_at > timeouts().heartbeat
 
     def heartbeat(leaving: bool = False) -> coordinator_pb2.HeartbeatRequest:
         return coordinator_pb2.HeartbeatRequest(
@@ -26,6 +31,8 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
             floor=replica.floor or 0,
             leaving=leaving,
             sleep=replica.sleep_orders.latest,
+            fleet_size=fleet_size,
+            was_cut_off=was_cut_off,
         )
 
     async def next_beat(sent: common_pb2.ReplicaStatus) -> None:
@@ -37,14 +44,15 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
 
     async with rpc.channel(coordinator) as channel:
         stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
-        reachable = True
         try:
             while True:
-                request = heartbeat()
+                was_cut_off |= is_overdue()
+                request, sent_at = heartbeat(), time.monotonic()
                 try:
-                    weights.follow(await stub.Heartbeat(request, timeout=timeouts().control))
-                    reachable = True
+                    weights.follow(directive := await stub.Heartbeat(request, timeout=timeouts().control))
+                    fleet_size, was_cut_off, heard_at, reachable = directive.fleet_size, False, sent_at, True
                 except grpc.RpcError as error:
+                    was_cut_off |= is_overdue()
                     if reachable:
                         log.warning(
                             "waiting for the coordinator at %s: %s", coordinator, rpc.to_baton_error(error, "it")
@@ -53,4 +61,4 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
                 await next_beat(request.status)
         finally:
             with contextlib.suppress(grpc.RpcError):
-                await stub.Heartbeat(heartbeat(leaving=True), timeout=_GOODBYE_SECONDS)
+                await stub.Heartbeat(heartbeat(leaving=True), timeout=GOODBYE_SECONDS)

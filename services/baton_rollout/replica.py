@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from baton import tasks, wire
 from baton.errors import BatonError, Code, one_line
+from baton.serving.announce import BARREN, RESTARTING
 from baton.serving.load import SPARE_REQUESTS
 from baton.sleep import SleepOrders
 from baton.timeouts import timeouts
@@ -52,6 +53,7 @@ class Replica:
         self._engine: Engine | None = None
         self._has_started = False
         self._batch_size = 0
+        self._barren_engines = self._tokens_before = 0  # Engines in a row that made no token, and the count then.
         self._condition = ReplicaState.STARTING
         self._store_thread = ThreadPoolExecutor(1, "baton-store")
 
@@ -80,6 +82,7 @@ class Replica:
             layout_digest=self.store.layout.digest,
             asleep=self.is_asleep,
             sleep_order=self.sleep_orders.number,
+            floor=self.floor or 0,
         )
         status.MergeFrom(self.identity)  # Its `max_requests` wins, if the user set one.
         return status
@@ -263,7 +266,7 @@ class Replica:
                 self._condition = ReplicaState.SERVING
                 self._admit_to(engine)
         except Exception as error:  # It stays `sleeping` until a new engine is ready, so that the requests wait.
-            log.error("restarting the engine, which failed to sleep or wake: %s", one_line(error))
+            log.error("%s: it failed to sleep or wake: %s", RESTARTING, one_line(error))
 
     async def _stay_asleep(self) -> None:
         self.is_asleep = True
@@ -277,7 +280,9 @@ class Replica:
         if self._condition in (condition, ReplicaState.DRAINING):
             return
         if condition is ReplicaState.RECOVERING:
-            log.error("restarting the engine: %s", cause)
+            self._barren_engines = self._barren_engines + 1 if self.jobs.tokens_generated == self._tokens_before else 0
+            self._tokens_before = self.jobs.tokens_generated
+            log.error("%s: %s%s", RESTARTING, cause, f"; {self._barren_engines} {BARREN}" * (self._barren_engines > 1))
             self.jobs.suspect_those_without_tokens()
         self._condition = condition
         self.jobs.close_admission()

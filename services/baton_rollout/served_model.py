@@ -27,6 +27,7 @@ class ServedModel:
     linear_layers: dict[str, str]  # By saved name, each one's path in a transformers model.
     vocab_size: int
     eos_ids: frozenset[int]
+    unmarked_ids: frozenset[int]  # The special tokens that even a text with the chat format's markup leaves out.
     max_len: int
     default_max_tokens: int | None
 
@@ -48,7 +49,8 @@ class ServedModel:
             layout=names.layout(dtype),
             linear_layers=names.linear_layers(),
             vocab_size=config.get_text_config().vocab_size,
-            eos_ids=models.eos_token_ids(source, config, tokenizer),
+            eos_ids=prompts.end_ids,
+            unmarked_ids=prompts.unmarked_ids(prompts.chat_format),
             max_len=max_len,
             default_max_tokens=settings.default_max_tokens,
         )

@@ -5,7 +5,7 @@ a character or inside a stop string.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -15,9 +15,11 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class TextStream:
-    def __init__(self, tokenizer: Any, stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, stop: Sequence[str], left_out: Collection[int] | None = None) -> None:
+        """Only the special tokens in `left_out` are left out of the text, or without it all of them."""
         self._tokenizer = tokenizer.backend_tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._left_out, self._skips_special = left_out or (), left_out is None
+        self._stream = DecodeStream(skip_special_tokens=self._skips_special)
         self._pending: list[int] = []
         self._stop = stop
         self._overlap = max(map(len, stop), default=1) - 1
@@ -25,11 +27,13 @@ class TextStream:
 
     def feed(self, token: int) -> tuple[str, int]:
         """The characters that this token completes, and how many to cut if they complete a stop string."""
+        if token in self._left_out:
+            return "", 0
         self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # A few decoders rewrite earlier text, which a stream cannot take back.
-            self._stream = DecodeStream(skip_special_tokens=True)
+            self._stream = DecodeStream(skip_special_tokens=self._skips_special)
             text = self.flush()
         if not text:
             return "", 0
@@ -43,7 +47,7 @@ class TextStream:
 
     def flush(self) -> str:
         """What is left when the response ends inside a character."""
-        text: str = self._tokenizer.decode(self._pending, skip_special_tokens=True)
+        text: str = self._tokenizer.decode(self._pending, skip_special_tokens=self._skips_special)
         self._pending.clear()
         return text
 

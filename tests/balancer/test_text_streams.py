@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from baton.chat.format import THINK, ChatFormat, Markers
+from baton.chat.tool_calls import PARSERS, ToolCall
 from baton.serving.call import Call
 from baton.serving.feed import Feed
-from baton.serving.openai.tool_stream import ToolStream
+from baton.serving.openai.message_stream import MessageStream, ToolStream
 from baton.serving.replies import encode_events
-from baton.tool_calls import PARSERS, ToolCall
 from baton.v1.rollout_pb2 import GenerateRequest, Progress
 from baton_rollout.text import TextStream, TokenBytes
 from tests.support.models import tiny_tokenizer
@@ -62,7 +63,7 @@ def test_what_is_no_call_stays_text(parser, inside):
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<tool", "<", AS_JSON, AS_XML, AS_PYTHON, " ", "\n", "word", "{", "["]
-FRAGMENTS += ["<think>", "</think>"]
+FRAGMENTS += ["<think>", "</think>", "</th", "[TOOL_CALLS]", "to=functions.weather<|message|>{}", "<|channel|>", "to"]
 
 
 @given(st.sampled_from(list(PARSERS)), st.lists(st.sampled_from(FRAGMENTS)).map("".join), st.integers(1, 9))
@@ -104,3 +105,17 @@ def test_the_bytes_of_tokens_join_to_their_text(text):
 def test_an_event_is_one_line_for_any_client(text):
     line, blank = encode_events([{"text": text}]).decode().splitlines()
     assert (json.loads(line.removeprefix("data: ")), blank) == ({"text": text}, "")
+
+
+@given(
+    st.sampled_from([THINK, Markers("<think>", "</think>", "<|channel|>")]),
+    st.lists(st.sampled_from(FRAGMENTS)).map("".join),
+    st.sampled_from(["", "<think>", " <think>a</think>"]),
+    st.integers(1, 9),
+)
+def test_streamed_reasoning_equals_the_whole(markers, text, start, size):
+    text, chat_format = start + text, ChatFormat(reasoning=markers)
+    stream = MessageStream(chat_format, TOOLS)
+    parts = [stream.feed(text[at : at + size], False) for at in range(0, len(text), size)] + [stream.feed("", True)]
+    reasoning, content, calls = zip(*parts, strict=True)
+    assert ("".join(reasoning), "".join(content), calls[-1]) == MessageStream(chat_format, TOOLS).feed(text, True)

@@ -73,7 +73,7 @@ async def test_turns_change_no_token_even_with_a_critic_a_reference_lora_and_a_r
 async def test_ranks_that_fail_in_the_replicas_turn_start_again_only_in_their_own(llama, tmp_path):
     async with backend_of(llama) as backend:
         written, ranks = await backend.save(tmp_path / "saved", {}), backend.groups["policy"]
-        backend.worker().saving_outcome = lambda: False
+        backend.worker().saving_outcome = lambda: None
         await backend.offload()
         ranks.kill()
         with pytest.raises(BatonError, match="will start again"):

@@ -81,7 +81,7 @@ def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llam
         def frozen_in_a_save():
             run.signal(signal.SIGSTOP)
             partial = [
-                each for each in run.run_dir.glob("checkpoints/*.partial") if not (each / "checkpoint.json").exists()
+                each for each in run.run_dir.glob("checkpoints/*partial") if not (each / "checkpoint.json").exists()
             ]
             if not (partial and int(partial[0].stem[5:]) > RunCheckpoints(run.run_dir).last().notes["step"]):
                 return os.kill(run.pid, signal.SIGCONT)
@@ -102,7 +102,7 @@ def test_a_run_survives_a_dead_rank_then_sigkill_in_a_save_then_fewer_ranks(llam
     settled = [each for row in run.rows("prompts") for each in row["trained"] + row["dropped"]]
     assert Counter((each["epoch"], each["row"]) for each in settled) == {(e, r): 1 for e in range(2) for r in range(60)}
     assert {each["row"] for each in settled if "reason" in each} == set(range(0, 60, 10))
-    assert not list(run.run_dir.glob("checkpoints/*.partial"))
+    assert not list(run.run_dir.glob("checkpoints/*partial"))
 
 
 @pytest.mark.long

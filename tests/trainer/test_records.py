@@ -58,8 +58,8 @@ def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
     for cause, spec in misfits.items():
         with pytest.raises(ValueError, match=cause):
             checkpoints.last().require_fit(spec)
-    (checkpoints.folder(1) / "checkpoint.json").write_text('{"format_version": 2}')
-    with pytest.raises(ValueError, match="format 2"):
+    (checkpoints.folder(1) / "checkpoint.json").write_text('{"format_version": 3}')
+    with pytest.raises(ValueError, match="format 3"):
         checkpoints.last()
 
 
@@ -68,6 +68,7 @@ def test_a_run_folder_of_format_1_opens():
     """Never write this folder again: it stands for what users have stored. Its one tensor is made up."""
     checkpoint = RunCheckpoints(Path(__file__).parent / "format_1").best()
     checkpoint.require_fit(BackendSpec("m"))
+    checkpoint.verify()
     weight = torch.nn.Parameter(torch.zeros(2))
     optimizer = torch.optim.AdamW([weight])
     assert load_state({"model.weight": weight}, optimizer, checkpoint.folder / "policy") == 1

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import subprocess
 from types import SimpleNamespace
@@ -7,11 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton import Span
+from baton_trainer.backend.checkpoint import Checkpoint
+from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.rollouts import excerpts
+from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.records import Records
 from baton_trainer.run.report import charts
-from baton_trainer.run.report.page import render
+from baton_trainer.run.report.page import render, render_comparison
 from baton_trainer.types import Group, Score, Segment, Trajectory
+from tests.support.groups import TASK
 from tests.support.models import tiny_tokenizer
 from tests.support.programs import browser_page
 from tests.support.services import BATON
@@ -24,9 +29,10 @@ def sample_of(text, cuts):
     token_ids = tokenizer.encode(text, add_special_tokens=False)
     edges = [0, *cuts, len(token_ids)]
     spans = [Span(edges[at], edges[at + 1], 100 + at, None, HOSTILE, False) for at in range(len(cuts) + 1)]
-    trajectory = Trajectory([Segment([0], token_ids, [], spans)], None, Score(1))
-    group = Group(SimpleNamespace(prompt=HOSTILE), [trajectory])
-    return excerpts.samples([group], 1, tokenizer, lambda version: version - 100)
+    trajectory = Trajectory([Segment(tokenizer.encode(HOSTILE), token_ids, [], spans)], None, Score(1, {HOSTILE: 2}))
+    group = Group(dataclasses.replace(TASK, ground_truth=HOSTILE), [trajectory])
+    prompting = SimpleNamespace(encoder=SimpleNamespace(tokenizer=tokenizer), decode=tokenizer.decode)
+    return excerpts.samples([group], [0.5], 1, {"": prompting}, lambda version: version - 100)
 
 
 def test_a_character_that_two_versions_share_goes_to_the_second():
@@ -59,11 +65,30 @@ def test_the_report_is_one_file_in_which_text_stays_text(tmp_path):
         assert (page.errors, page.requested) == ([], [page.url])
 
 
-@pytest.mark.parametrize(("text", "cause"), [("", "has no steps"), ("{\n", "is damaged"), ("[1]\n", "without a step")])
-def test_a_folder_that_is_no_run_is_named(tmp_path, text, cause):
+@pytest.mark.parametrize("text", ["", "{\n", "[1]\n"])
+def test_a_folder_that_is_no_run_is_named(tmp_path, text):
     (tmp_path / "metrics.jsonl").write_text(text)
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(ValueError, match="has no steps"):
         render(tmp_path)
+
+
+def test_single_responses_of_format_1_still_show(tmp_path):
+    pieces = [{"version": 5, "step": 0, "replica": "r0", "text": "four"}]
+    Records(tmp_path).append("metrics", {"step": 1, "reward/mean": 1})
+    Records(tmp_path).append("samples", {"step": 1, "samples": [{"prompt": "2+2", "reward": 1, "pieces": pieces}] * 2})
+    assert render(tmp_path).count(">four</mark>") == 2
+
+
+def test_a_comparison_has_a_line_for_each_run_and_the_settings_that_differ(tmp_path):
+    runs = [tmp_path / "a/run", tmp_path / "b/run"]
+    for number, run in enumerate(runs, 1):
+        notes = {"step": 1, "config": {"seed": 0, "optimizer": {"learning_rate": number}, "model": HOSTILE * number}}
+        with Checkpoint.writing(RunCheckpoints(run).folder(1), BackendSpec("m"), notes):
+            Records(run).append("metrics", {"step": 1, "reward/mean": number / 4})
+    page = render_comparison(runs)
+    assert "<th>Last reward</th><td>0.25</td><td>0.5</td>" in page
+    assert "<th>optimizer.learning_rate</th><td>1</td><td>2</td>" in page
+    assert (page.count("<polyline"), "seed" in page, "<script" in page) == (2, False, False)
 
 
 @given(

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -19,11 +20,13 @@ from pydantic import (
     model_validator,
 )
 
+from baton.chat.tool_calls import ParserName
 from baton.errors import describe_invalid
-from baton.tool_calls import ParserName
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
+# A lone value stands for a list of one.
+ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
 KlEstimator = Literal["k1", "abs", "k2", "k3"]
 
 GROUP_ADVANTAGES = ("grpo", "grpo_passk", "rloo")
@@ -67,7 +70,9 @@ class DataConfig(Section):
     prompt_key: str = "prompt"
     # Default: `answer`, if there is such a column.
     answer_key: str | None = None
+    # Default: `images` or `image`, and `tools`, if there are such columns. An empty name takes none.
     image_key: str | None = None
+    tools_key: str | None = None
     # Jinja, or a file of it. It sees the row's columns, and the prompt as `content`.
     prompt_template: str | None = None
     system_prompt: str | None = None
@@ -172,7 +177,7 @@ class LoraConfig(Section):
     rank: NonNegativeInt = 0  # 0 trains every weight.
     alpha: PositiveFloat | None = None  # Default: twice the rank.
     # Names of linear layers. Default: all those of the language model's blocks.
-    targets: list[str] | None = None
+    targets: Annotated[list[str], ONE_OR_MANY] | None = None
 
 
 class RoleConfig(Section):
@@ -266,7 +271,7 @@ class SamplingConfig(Section):
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     top_p: float = 1.0
     top_k: int = 0
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], ONE_OR_MANY] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _untruncated(self) -> Self:
@@ -298,7 +303,7 @@ class CheckpointConfig(Section):
 
 
 class LoggingConfig(Section):
-    samples: NonNegativeInt = 2  # Responses of each step that are kept for `baton report`.
+    samples: NonNegativeInt = 2  # Whole groups of each step that are kept for `baton report`.
     tensorboard: bool = False
     wandb: str | None = None  # The project.
     mlflow: str | None = None  # The experiment.
@@ -338,7 +343,7 @@ class TrainingConfig(Section):
     # What a step does about a group that would be too old for the next one. Dropping loses the longest responses.
     slow_groups: Literal["wait", "drop"] = "wait"
     image_options: dict[str, Any] = Field(default_factory=dict)
-    tool_parser: ParserName = "hermes"
+    tool_parser: ParserName = "auto"
 
     data: DataConfig = Field(default_factory=DataConfig)
     reward: RewardConfig = Field(default_factory=RewardConfig)
@@ -358,12 +363,12 @@ class TrainingConfig(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
 
-    @field_validator("revision", mode="before")
+    @field_validator("revision", "run_dir", mode="before")
     @classmethod
-    def _not_a_float(cls, revision: Any) -> Any:
-        if isinstance(revision, float):  # The tag 1.10 would become 1.1, and the commit 12e4567 infinity.
-            raise ValueError(f"it reads as the number {revision}; put it in quotes")
-        return revision
+    def _name_as_typed(cls, name: Any) -> Any:
+        if isinstance(name, float):  # The tag 1.10 would become 1.1, and the commit 12e4567 infinity.
+            raise ValueError(f"it reads as the number {name}; put it in quotes")
+        return str(name) if type(name) is int else name
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

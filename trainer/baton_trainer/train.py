@@ -49,7 +49,7 @@ async def loop(rollouts: Rollouts, method: PolicyGradient, backend: Backend, run
         async for part in method.mini_batches(step):
             method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
             method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))
-        committed = await run.publish_step(method.finish(step), rollouts.settle(groups))
+        committed = await run.publish_step(method.finish(step), rollouts.settle(groups, step.advantages))
         rollouts.advance(committed, run.step)  # The weights are captured, and the commit goes on behind the next step.
 
     async with contextlib.aclosing(rollouts), run.resumed([rollouts, method], rollouts.total_steps):
@@ -94,7 +94,7 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
     check_functions(config)
     for role in spec.roles:
         models.load_config(spec.source_of(role))
-    if checkpoint := RunCheckpoints(config.run_dir).last():
+    if checkpoint := RunCheckpoints(config.run_dir).newest_whole()[0]:
         checkpoint.require_fit(spec)
     elif (config.run_dir / "model").exists():  # It may be the very model that this run starts from.
         raise ValueError(f"run_dir: {config.run_dir} has a model and no checkpoint; a new run would replace it")

@@ -16,7 +16,7 @@ from baton import Generation, Span, UpdateReport
 from baton_trainer.config import KlEstimator, LossConfig
 
 if TYPE_CHECKING:
-    from baton.prompts import Chat
+    from baton.chat.format import Chat, Tools
 
 Array = NDArray[Any]
 Metrics = dict[str, float]
@@ -33,6 +33,7 @@ class Task:
     prompt_ids: list[int]
     images: list[bytes]
     ground_truth: Any
+    tools: "Tools" = ()
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Trajectory:
     text: str = ""  # What the reward function gets as the response.
     role: str = ""
     replies: int = 1
+    tool_calls: int | None = None  # How many its replies made, if it was offered tools.
 
     @classmethod
     def failed(cls, cause: str) -> "Trajectory":
@@ -133,6 +135,11 @@ class Group:
         return [each for each in self.trajectories if each.reward is not None]
 
     @property
+    def has_equal_rewards(self) -> bool:
+        """Roles are never compared."""
+        return len({(each.role, each.reward) for each in self.scored}) == len({each.role for each in self.scored})
+
+    @property
     def versions(self) -> set[int]:
         return {span.version for each in self.trajectories for span in each.spans}
 
@@ -160,6 +167,7 @@ class Validation:
     version: int
     metrics: Metrics
     examples: list[dict[str, Any]]
+    groups: Sequence[Group] = ()
 
 
 @dataclass(frozen=True)

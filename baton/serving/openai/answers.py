@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from baton.chat.tool_calls import ToolCall
 from baton.serving.call import Call
 from baton.serving.feed import Piece
+from baton.serving.openai.message_stream import MessageStream
 from baton.serving.openai.requests import ChatRequest, CompletionRequest
-from baton.serving.openai.tool_stream import ToolStream
-from baton.tool_calls import Parser, ToolCall
 from baton.v1.rollout_pb2 import TokenDetail
 
 Json = dict[str, Any]
@@ -71,11 +71,11 @@ class ChatAnswer(_Answer):
     WHOLE, CHUNK = "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, request: ChatRequest, name: str, calls: list[Call], model: Callable[[], str], parser: Parser
+        self, request: ChatRequest, name: str, calls: list[Call], model: Callable[[], str], tool_parser: str
     ) -> None:
         super().__init__(request, name, calls, model)
-        self._request = request
-        self._texts = [ToolStream(parser, request.tools if request.tool_choice == "auto" else []) for _ in calls]
+        self._request, self._tool_parser = request, tool_parser
+        self._messages: dict[int, MessageStream] = {}
 
     def opening_events(self) -> Iterable[Json]:
         """The client's stream helper needs each choice announced, in order, and keeps what these hold for good."""
@@ -83,9 +83,11 @@ class ChatAnswer(_Answer):
         return [self._envelope(self.CHUNK, [{"index": index, **opening}]) for index in range(len(self._calls))]
 
     def _own_fields(self, index: int, piece: Piece, streaming: bool) -> Json:
-        content, calls = self._texts[index].feed(piece.text, piece.is_last)
+        reasoning, content, calls = self._message_of(index, piece.call).feed(piece.text, piece.is_last)
         message: Json = {} if streaming else {"role": "assistant"}
         message["content"] = content or (None if calls else "")
+        if reasoning:
+            message["reasoning_content"] = reasoning
         fields: Json = {"delta" if streaming else "message": message, "logprobs": None}
         if calls:
             kept = calls if self._request.parallel_tool_calls else calls[:1]
@@ -98,6 +100,14 @@ class ChatAnswer(_Answer):
             tokens = [_token(each) | {"top_logprobs": [*map(_token, each.likeliest)]} for each in piece.details]
             fields["logprobs"] = {"content": tokens}
         return fields
+
+    def _message_of(self, index: int, call: Call) -> MessageStream:
+        """It is made with the first text, since only a replica knows the model's format."""
+        if index not in self._messages:
+            chat_format = call.chat_format.with_parser(self._tool_parser)
+            tools = self._request.tools if self._request.tool_choice == "auto" else []
+            self._messages[index] = MessageStream(chat_format, tools)
+        return self._messages[index]
 
 
 class CompletionAnswer(_Answer):

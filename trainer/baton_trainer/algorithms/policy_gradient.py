@@ -43,6 +43,7 @@ class PreparedStep:
     groups: Array
     mean_age: float
     metrics: Metrics
+    advantages: list[float] = field(default_factory=list)  # Each trajectory's mean, for the samples that are kept.
     # What the backend has reported so far: by role and name, one value for each mini-batch.
     reported: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
 
@@ -112,6 +113,7 @@ class PolicyGradient:
         if not isinstance(estimates, torch.Tensor) or estimates.shape != mask.shape:
             raise ValueError(f"{config.advantage.function} must return a tensor of [samples, response tokens]")
         columns["advantages"] = table.column(estimates)
+        prepared.advantages = (estimates.where(mask.bool(), 0).sum(-1) / table.lengths).tolist()
         if inputs.values is not None:
             columns |= {"values": table.column(inputs.values), "returns": table.column(advantages.gae_returns(inputs))}
         prepared.batch = batch.with_columns(**columns)

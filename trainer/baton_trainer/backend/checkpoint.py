@@ -1,27 +1,49 @@
 """A checkpoint's folder. One that has its name is complete, since it gets the name last.
 
-    checkpoint.json     format_version, each role's base model, lora, freeze_vision, and the caller's notes
+    checkpoint.json     format_version, each role's base model, lora, freeze_vision, and the caller's notes;
+                        since format 2 also the dtype that was served, and each other file's size and digest
     policy/, critic/    torch.distributed.checkpoint: "weights.NAME" and "optimizer.NAME.*", for trained tensors
 
 A change to any of this needs a new FORMAT_VERSION, and `read` must still open the old ones.
 """
 
 import contextlib
+import functools
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from baton.errors import one_line
+import xxhash
+
+from baton.errors import one_line, writing
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import LoraConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX = "checkpoint.json"
-PARTIAL_SUFFIX = ".partial"
+PARTIAL_SUFFIX = ".baton-partial"  # Baton removes a folder of this name, so it must be none that a user would choose.
+_READERS = 8
+
+Files = dict[str, tuple[int, str]]  # By path within a folder, each file's bytes and its xxh3 digest.
+
+
+class Damaged(ValueError):
+    """A checkpoint is not as it was written. The message names the file."""
+
+
+@dataclass
+class Contents:
+    """What the ranks have put into a checkpoint that is being written."""
+
+    folder: Path
+    files: Files = field(default_factory=dict)
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,35 +53,71 @@ class Checkpoint:
     lora: LoraConfig
     freeze_vision: bool
     notes: dict[str, Any]
+    dtype: str | None  # Format 1 has neither this nor `files`.
+    files: Files | None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Only its index. `verify` reads the rest."""
         try:
             index = json.loads((folder / _INDEX).read_text())
-            if (found := index["format_version"]) != FORMAT_VERSION:
-                raise ValueError(f"it has format {found}, and this Baton reads up to {FORMAT_VERSION}")
-            lora = LoraConfig(**index["lora"])
-            return cls(folder.absolute(), index["models"], lora, index["freeze_vision"], index["notes"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{folder} is not a checkpoint that can be read: {one_line(error)}") from None
+            if (found := index["format_version"]) <= FORMAT_VERSION:
+                trained = index["models"], LoraConfig(**index["lora"]), index["freeze_vision"], dict(index["notes"])
+                files = {name: (size, digest) for name, (size, digest) in index["files"].items()} if found > 1 else None
+                return cls(folder.absolute(), *trained, index.get("dtype"), files)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{folder} is not a checkpoint that can be read: {_INDEX}: {one_line(error)}") from None
+        raise ValueError(f"{folder} has format {found}, and this Baton reads up to {FORMAT_VERSION}")
 
     @staticmethod
     @contextlib.contextmanager
-    def writing(folder: Path, spec: BackendSpec, notes: dict[str, Any]) -> Iterator[Path]:
+    def writing(folder: Path, spec: BackendSpec, notes: dict[str, Any]) -> Iterator[Contents]:
         """Yields the place for the roles' state. It becomes `folder` if the block succeeds."""
         with replacing(folder) as partial:
-            yield partial
+            yield (contents := Contents(partial))
             index = {
                 "format_version": FORMAT_VERSION,
                 "models": {role: spec.model_of(role) for role in spec.trained_roles},
                 "lora": spec.trainer.lora.model_dump(),
                 "freeze_vision": spec.trainer.freeze_vision,
+                "dtype": contents.dtype,
+                "files": contents.files,
                 "notes": notes,
             }
-            with (partial / _INDEX).open("w") as file:
+            with writing(folder / _INDEX), (partial / _INDEX).open("w") as file:
                 json.dump(index, file, indent=2)
                 file.flush()
                 os.fsync(file.fileno())
+
+    def verify(self) -> None:
+        """Raises `Damaged`. In format 1, which has no digests, it finds only a file that is missing or cut."""
+
+        def check(name: str, size: int, digest: str | None) -> None:
+            try:
+                found = (path := self.folder / name).stat().st_size
+                if found < size or (digest and found != size):
+                    raise Damaged(f"{path} is damaged: it has {found} bytes, and was written with {size}")
+                if digest and digest_of(path) != digest:
+                    raise Damaged(f"{path} is damaged: its bytes are not those that were written")
+            except OSError as error:
+                raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+
+        expected = self._sizes_in_format_1() if self.files is None else self.files
+        with ThreadPoolExecutor(_READERS) as readers:
+            list(readers.map(lambda name: check(name, *expected[name]), expected))
+
+    def _sizes_in_format_1(self) -> dict[str, tuple[int, None]]:
+        from torch.distributed.checkpoint import FileSystemReader
+
+        sizes: dict[str, tuple[int, None]] = {}
+        for role in self.models:
+            try:
+                pieces = FileSystemReader(self.folder / role).read_metadata().storage_data.values()
+            except Exception as error:  # A pickle that is cut raises what it likes.
+                raise Damaged(f"{self.folder / role / '.metadata'} is damaged: {one_line(error)}") from None
+            for piece in sorted(pieces, key=lambda piece: piece.offset):
+                sizes[f"{role}/{piece.relative_path}"] = piece.offset + piece.length, None
+        return sizes
 
     @property
     def run_config(self) -> dict[str, Any]:
@@ -85,15 +143,38 @@ class Checkpoint:
             raise ValueError(f"{self.folder} was trained with trainer.freeze_vision {self.freeze_vision}")
 
 
+def digest_of(path: Path) -> str:
+    """A run checks a checkpoint before its fleet starts and again when it loads it, but reads it only once."""
+    status = path.stat()
+    return _digest_of(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(4096)
+def _digest_of(path: Path, _state: tuple[int, ...]) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `folder` if the block succeeds."""
-    partial = folder.with_name(folder.name + PARTIAL_SUFFIX)
+    """Yields an empty folder whose contents take the place of `folder`'s if the block succeeds."""
+    folder = folder.resolve()
+    # One that exists may be a mount point or somebody's working folder, and then cannot be renamed over.
+    stays = folder.is_dir() and (
+        os.path.ismount(folder) or {each.name for each in folder.iterdir()} <= {PARTIAL_SUFFIX}
+    )
+    partial = folder / PARTIAL_SUFFIX if stays else folder.with_name(folder.name + PARTIAL_SUFFIX)
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
+    with writing(folder):
+        partial.mkdir(parents=True)
     try:
         yield partial
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+        if not stays:
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+            return
+        # A folder counts as a checkpoint or a model once it has its index or its config, so those come last.
+        for each in sorted(partial.iterdir(), key=lambda each: each.name in (_INDEX, "config.json")):
+            each.replace(folder / each.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

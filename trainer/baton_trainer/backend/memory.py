@@ -33,6 +33,7 @@ class ModelSize:
     hidden: int
     vocabulary: int
     outside_blocks: int  # The embeddings, the head and a vision tower.
+    vision: int
     is_tied: bool
     block: int
     block_experts: int  # The part of `block` that is its experts' weights.
@@ -70,6 +71,7 @@ class ModelSize:
             hidden=hidden,
             vocabulary=text.vocab_size,
             outside_blocks=_count(model) - sum(map(_count, blocks)),
+            vision=_count(model.base_model) - _count(model.get_decoder()) if hasattr(config, "vision_config") else 0,
             is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
             block=_count(block),
             block_experts=in_experts,
@@ -140,8 +142,10 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
     root, block = size.outside_blocks - dropped, size.block - size.block_experts * (1 - 1 / expert)
     adapter = size.adapter(config.lora) if role == "policy" else 0
     in_full = role != "reference" and not adapter
-    trained = (size.weights - dropped) * in_full + adapter
-    weights = (_FLOAT32 * trained + itemsize * size.weights * (not in_full)) / shard
+    trained = (size.weights - dropped - size.vision * config.freeze_vision) * in_full + adapter
+    weights = (
+        _FLOAT32 * trained + itemsize * (size.vision * config.freeze_vision if in_full else size.weights)
+    ) / shard
     optimizer = (_TRAINED_BYTES - _FLOAT32) * trained / shard
 
     tokens, keys = (each / context for each in samples.micro_batch(config.micro_batch_tokens * context))

@@ -22,7 +22,7 @@ from baton.prompts import PromptEncoder
 from baton.timeouts import timeouts
 from baton.types import UpdateReport
 from baton_trainer.backend import monitoring
-from baton_trainer.backend.checkpoint import Checkpoint
+from baton_trainer.backend.checkpoint import Checkpoint, Contents
 from baton_trainer.backend.launchers import Launcher
 from baton_trainer.backend.role import RoleRanks
 from baton_trainer.backend.spec import BackendSpec
@@ -220,29 +220,31 @@ class RankBackend:
         """The ranks write on threads of their own. The checkpoint gets its name when all of them are done."""
         writers: list[RoleRanks] = []
 
-        async def start(partial: Path) -> None:
+        async def start(contents: Contents) -> None:
+            contents.dtype = (await self._roles["policy"].group.on_all("served_dtype"))[0]
             for role in self.spec.trained_roles:
                 writers.append(self._roles[role])
-                await self._roles[role].on_all("start_saving", partial / role)
+                await self._roles[role].on_all("start_saving", contents.folder / role)
 
-        async def outcomes() -> list[bool | OSError]:
+        async def outcomes() -> list[Any]:
             if writers[0] is not self._roles["policy"]:
                 raise BatonError(f"the trainer restarted before {folder} was written", Code.TRAINER_RESTARTED)
             return [outcome for each in writers for outcome in await each.group.on_all("saving_outcome")]
 
         async with self._one_save_at_a_time:
             try:
-                with Checkpoint.writing(folder, self.spec, dict(notes)) as partial:
-                    await self._run(lambda: start(partial))
+                with Checkpoint.writing(folder, self.spec, dict(notes)) as contents:
+                    await self._run(lambda: start(contents))
                     copied.set()
                     deadline = time.monotonic() + timeouts().trainer
-                    while not all(found := await self._run_unasked(outcomes)):
+                    while None in (found := await self._run_unasked(outcomes)):
                         if time.monotonic() > deadline:
                             raise BatonError(f"{folder} was not written within {timeouts().trainer:g} s")
                         await asyncio.sleep(_POLL_SECONDS)
                     _check_written(folder, found)
+                    contents.files = {name: file for of_rank in found for name, file in of_rank.items()}
             except OSError as error:
-                raise BatonError(f"cannot write {folder}: {error}", Code.INVALID_REQUEST) from None
+                raise BatonError(_cannot_write(folder, error), Code.INVALID_REQUEST) from None
             self._last_checkpoint = folder
 
     async def _load(self, folder: Path) -> None:
@@ -301,4 +303,8 @@ def _of_first(outcomes: list[Any]) -> Any:
 
 def _check_written(folder: Path, outcomes: list[Any]) -> None:
     if failure := next((each for each in outcomes if isinstance(each, OSError)), None):
-        raise BatonError(f"cannot write {folder}: {failure}", Code.REFUSED)
+        raise BatonError(_cannot_write(folder, failure), Code.REFUSED)
+
+
+def _cannot_write(folder: Path, error: OSError) -> str:
+    return str(error) if str(error).startswith("cannot write") else f"cannot write {folder}: {error}"

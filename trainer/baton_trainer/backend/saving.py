@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import stat
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
@@ -9,16 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import save_file
 from transformers.dynamic_module_utils import custom_object_save
 
-from baton import models
-from baton.errors import one_line
+from baton import models, tasks
+from baton.errors import one_line, writing
 from baton.prompts import PromptEncoder
 from baton.types import ModelSource
 from baton.weights.saved_names import SavedNames
+from baton_trainer.backend.checkpoint import Files, digest_of
 from baton_trainer.backend.device import side_group
 
 _SHARD_BYTES = 4 << 30
@@ -42,7 +45,7 @@ def save_model(
         file = (
             "model.safetensors" if layout.nbytes <= _SHARD_BYTES else f"model-{len(set(files.values())):05}.safetensors"
         )
-        save_file(shard, folder / file, {"format": "pt"})
+        save_tensors(shard, folder / file)
         files.update(dict.fromkeys(shard, file))
         shard.clear()
 
@@ -54,33 +57,62 @@ def save_model(
         shard[spec.name] = tensor.to("cpu", spec.dtype, copy=True).contiguous()
         size += spec.nbytes
     write_shard()
-    if layout.nbytes > _SHARD_BYTES:
-        index = {"metadata": {"total_size": sum(spec.nbytes for spec in layout.specs)}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     for config in (prompts.config, *(getattr(prompts.config, name) for name in prompts.config.sub_configs)):
         config.dtype = dtype
-    if (model_class := models.model_class(prompts.config)).is_remote_code():
-        custom_object_save(model_class, folder)
-    prompts.config.save_pretrained(folder)
-    (prompts.processor or prompts.tokenizer).save_pretrained(folder)
-    with contextlib.suppress(OSError, ValueError):  # It has none, or one that transformers will not write.
-        transformers.GenerationConfig.from_pretrained(base_model.name, revision=base_model.revision).save_pretrained(
-            folder
-        )
+    generation_config = None
+    with contextlib.suppress(OSError, ValueError):  # It has none.
+        generation_config = transformers.GenerationConfig.from_pretrained(base_model.name, revision=base_model.revision)
+    with writing(folder):
+        if layout.nbytes > _SHARD_BYTES:
+            index = {"metadata": {"total_size": sum(spec.nbytes for spec in layout.specs)}, "weight_map": files}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        if (model_class := models.model_class(prompts.config)).is_remote_code():
+            custom_object_save(model_class, folder)
+        prompts.config.save_pretrained(folder)
+        (prompts.processor or prompts.tokenizer).save_pretrained(folder)
+        with contextlib.suppress(ValueError):  # transformers will not write one whose settings contradict each other.
+            if generation_config is not None:
+                generation_config.save_pretrained(folder)
 
 
-def start_saving_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder: Path) -> Future[Any]:
-    """Copies this rank's state to host memory, and returns while a thread writes the copy."""
-    written = dcp.async_save(_state(parameters, optimizer), checkpoint_id=folder, process_group=side_group("saving"))
+def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """safetensors would leave the file readable by its owner alone, so it gets the mode of any new file."""
+    with writing(path):
+        path.touch()
+        mode = stat.S_IMODE(path.stat().st_mode)
+        save_file(tensors, path, {"format": "pt"})
+        path.chmod(mode)
+
+
+class _Writer(dcp.FileSystemWriter):
+    """torch words a full disk as a failed check of its own, and the ranks exchange only that outermost error."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        with writing(Path(self.path)):
+            return super().write_data(plan, planner)
+
+
+def start_saving_state(
+    parameters: Parameters, optimizer: torch.optim.Optimizer, folder: Path
+) -> Future[Files | OSError]:
+    """Copies this rank's state to host memory, and returns while a thread writes the copy and digests its files.
+
+    A full disk is the result, and is not raised: it leaves the ranks in step.
+    """
+    state, rank = _state(parameters, optimizer), dist.get_rank()
+    written = dcp.async_save(state, storage_writer=_Writer(folder), process_group=side_group("saving"))
     assert isinstance(written, Future)
-    return written
 
+    def digests() -> Files | OSError:
+        if (error := written.exception()) is not None:
+            return OSError(_first_cause(error) if isinstance(error, dcp.CheckpointException) else one_line(error))
+        own = [*folder.glob(f"__{rank}_*"), *folder.glob(".metadata" if rank == 0 else f"__{rank}.metadata")]
+        try:
+            return {f"{folder.name}/{each.name}": (each.stat().st_size, digest_of(each)) for each in own}
+        except OSError as failure:
+            return failure
 
-def failure_of(saving: Future[Any]) -> OSError | None:
-    """A full disk is returned, not raised: it leaves the ranks in step."""
-    if (error := saving.exception()) is None:
-        return None
-    return OSError(_first_cause(error) if isinstance(error, dcp.CheckpointException) else one_line(error))
+    return tasks.in_daemon_thread(digests)
 
 
 def load_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder: Path) -> int:

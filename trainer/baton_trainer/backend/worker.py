@@ -25,6 +25,7 @@ from baton.weights.sources import TensorReader
 from baton_trainer.algorithms import objectives
 from baton_trainer.algorithms.losses import policy_loss
 from baton_trainer.backend import saving
+from baton_trainer.backend.checkpoint import Files
 from baton_trainer.backend.device import own_device, side_group
 from baton_trainer.backend.loading import load_sharded
 from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch
@@ -79,7 +80,7 @@ class RankWorker:
             Contents(base_is_frozen=True, warn=self._warnings.append),
         )
         self._offload = Offload(self._device)
-        self._saving: Future[Any] | None = None
+        self._saving: Future[Files | OSError] | None = None
 
     def capabilities(self, images: bool) -> Capabilities:
         """For batches with images or without. Some vision models can be packed only without."""
@@ -155,10 +156,12 @@ class RankWorker:
         return _or_error(lambda: self._publishing.send(self._sending_group, global_steps, interrupt))
 
     def save_model(self, folder: Path) -> OSError | None:
-        tensors = TensorReader().read(self.model.model, self._dtype, loss := MergeLoss(self._dtype))
+        """In the compute dtype, or in the served one if that is finer: the saved model must be as good as was seen."""
+        dtype = torch.float32 if self.served_dtype() == "float32" else self._dtype
+        tensors = TensorReader().read(self.model.model, dtype, loss := MergeLoss(dtype))
         try:
             if dist.get_rank() == 0:
-                saving.save_model(tensors, folder, self._spec.source_of("policy"), self._dtype)
+                saving.save_model(tensors, folder, self._spec.source_of("policy"), dtype)
         except OSError as error:
             return error
         finally:
@@ -169,6 +172,10 @@ class RankWorker:
             )
         return None
 
+    def served_dtype(self) -> str:
+        """That of the replicas, or before any update the compute dtype."""
+        return str(self._publishing.served_dtype or self._dtype).removeprefix("torch.")
+
     def take_warnings(self) -> list[str]:
         """Nobody reads a rank's own log."""
         taken, self._warnings[:] = list(self._warnings), []
@@ -177,10 +184,10 @@ class RankWorker:
     def start_saving(self, folder: Path) -> None:
         self._saving = saving.start_saving_state(self._trained, self._optimizer, folder)
 
-    def saving_outcome(self) -> bool | OSError:
-        """Whether this rank's state is on disk, or why it never will be. The ranks need not call it together."""
+    def saving_outcome(self) -> Files | OSError | None:
+        """This rank's files once they are on disk, or why they never will be. The ranks need not call it together."""
         assert self._saving is not None
-        return self._saving.done() and (saving.failure_of(self._saving) or True)
+        return self._saving.result() if self._saving.done() else None
 
     def load_state(self, folder: Path) -> int:
         self._optimizer.zero_grad()

@@ -1,20 +1,27 @@
-"""A dataset's prompts, and its environment's, as token ids: with the run's chat template and its arguments."""
+"""A dataset's prompts as token ids, and its replies as text: with the run's chat template and its arguments."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from baton.prompts import Chat, PromptEncoder
+from baton import Generation
+from baton.chat.format import Chat, Tools
+from baton.chat.turns import Turns
+from baton.prompts import PromptEncoder
 from baton_trainer.config import DataConfig
 from baton_trainer.data.templates import template_text
 
-Tools = Sequence[Mapping[str, Any]]
 
-_REPLY = "\N{OBJECT REPLACEMENT CHARACTER}reply\N{OBJECT REPLACEMENT CHARACTER}"
-_QUESTION = {"role": "user", "content": "?"}
+@dataclass(frozen=True)
+class ReplyText:
+    raw: str  # With every special token.
+    marked: str  # With only those that mark reasoning and calls.
+    to_parse: str  # The same, with a line break for each of the others, after the marker that the prompt ended with.
 
 
 class Prompting:
-    def __init__(self, encoder: PromptEncoder, data: DataConfig, context: int) -> None:
+    def __init__(self, encoder: PromptEncoder, data: DataConfig, context: int, tool_parser: str = "auto") -> None:
         self.encoder = encoder
         self.context = context
         self._arguments: dict[str, Any] = {
@@ -22,46 +29,64 @@ class Prompting:
             **data.chat_template_arguments,
         }
         self.chats = bool(data.chat_template or encoder.chat_template) if data.chat is None else data.chat
+        self.own_format = encoder.format_of(**self._arguments)  # As the template has it.
+        self.format = self.own_format.with_parser(tool_parser)
+        self._turns = Turns(encoder.renderer(**self._arguments), self.own_format, encoder.tokenizer, encoder.end_ids)
+        self._unmarked = encoder.unmarked_ids(self.format)
+        self._special = frozenset(
+            token for token, each in encoder.tokenizer.added_tokens_decoder.items() if each.special
+        )
+
+    @property
+    def shows_tools(self) -> bool:
+        return self.chats and self.format.shows_tools
 
     def encode(self, prompt: str | Chat, images: int = 0, tools: Tools = (), **arguments: Any) -> list[int]:
         """Text becomes a user's message, if that is what happens to the data's text."""
         if isinstance(prompt, str) and self.chats:
             prompt = [{"role": "user", "content": prompt}]
-        arguments = self._arguments | arguments | ({"tools": tools} if tools else {})
-        return self.encoder.encode(prompt, images, **arguments)
+        return self.encoder.encode(prompt, images, **self._with(tools) | arguments)
 
-    def render(self, prompt: str | Chat, images: int = 0) -> str:
-        return self.encoder.render(prompt, images, **self._arguments)
+    def encode_task(self, prompt: str | Chat, images: int, tools: Tools) -> list[int]:
+        """If a row ends with an assistant's message, the reply goes on with it."""
+        return self.encode(prompt, images, tools, **_continuation(prompt))
+
+    def render_task(self, prompt: str | Chat, images: int, tools: Tools) -> str:
+        return self.encoder.render(prompt, images, **self._with(tools) | _continuation(prompt))
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self.encoder.tokenizer.decode(token_ids, skip_special_tokens=True))
+        """It keeps the special tokens that mark reasoning and calls."""
+        return self._decode([token for token in token_ids if token not in self._unmarked])
+
+    def read(self, reply: Generation) -> ReplyText:
+        token_ids, opening = reply.token_ids, self.encoder.opened_by(reply.prompt_ids, self.format)
+        raw, last = self._decode(token_ids), token_ids[-1:]
+        if self._special.isdisjoint(token_ids[:-1]) and (
+            self._unmarked.issuperset(last) or last[0] not in self._special
+        ):
+            return ReplyText(raw, reply.text, opening + reply.text)
+        runs = [list(run) for skipped, run in itertools.groupby(token_ids, self._unmarked.__contains__) if not skipped]
+        stop_string = self._decode([each for each in token_ids if each not in self._special]).removeprefix(reply.text)
+        marked, parted = self.decode(token_ids), "\n".join(map(self._decode, runs))
+        return ReplyText(raw, marked.removesuffix(stop_string), opening + parted.removesuffix(stop_string))
 
     def room_after(self, prompt_ids: Sequence[int], images: Sequence[bytes]) -> int:
         return self.context - len(self.encoder.expand(prompt_ids, images).token_ids if images else prompt_ids)
 
-    def shows(self, tools: Tools) -> bool:
-        """Whether the template puts tools into the prompt at all."""
-        return self.chats and self.encode([_QUESTION], tools=tools) != self.encode([_QUESTION])
-
     def bridge(self, last_id: int, messages: Chat) -> list[int]:
-        """What comes between a reply and the next one: the end of its turn, the messages, and a new turn's start.
-
-        The history is never rendered again, since neither templates nor tokenizers give back what was sampled.
-        """
-        tokenizer = self.encoder.tokenizer
+        """What comes between a reply and the next one."""
         if self.chats:
-            text = self._after_a_reply(messages)
-            if messages and text == self._after_a_reply([]):
-                raise ValueError(f"the chat template leaves out messages of the role {messages[0]['role']!r}")
-        else:
-            text = "".join(f"\n{each['content']}" for each in messages) + "\n"
-        token_ids: list[int] = tokenizer.encode(text, add_special_tokens=False)
-        ended_its_turn = token_ids[:1] == [last_id] and last_id in tokenizer.added_tokens_decoder
-        return token_ids[ended_its_turn:]
+            return self._turns.bridge(last_id, messages)
+        text = "".join(f"\n{each['content']}" for each in messages) + "\n"
+        return list(self.encoder.tokenizer.encode(text, add_special_tokens=False))
 
-    def _after_a_reply(self, messages: Chat) -> str:
-        chat = [_QUESTION, {"role": "assistant", "content": _REPLY}, *messages]
-        _, found, text = self.render(chat).partition(_REPLY)
-        if not found:
-            raise ValueError("the chat template leaves out earlier replies, so a conversation cannot go on")
-        return text
+    def _with(self, tools: Tools) -> dict[str, Any]:
+        return self._arguments | ({"tools": tools} if tools else {})
+
+    def _decode(self, token_ids: Sequence[int]) -> str:
+        return str(self.encoder.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
+
+
+def _continuation(prompt: str | Chat) -> dict[str, Any]:
+    is_begun = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+    return {"continue_final_message": True} if is_begun else {}

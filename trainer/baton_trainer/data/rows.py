@@ -1,50 +1,79 @@
-"""What a row holds: its prompt, its answer and its images. A cell that does not fit raises ValueError."""
+"""What a row holds: its prompt, images, tools and answer. A cell that does not fit raises ValueError."""
 
+import math
 from typing import Any
 
 import jinja2
 
-from baton.prompts import Chat
+from baton.chat.format import Chat, Tools
 from baton.request import IMAGE_MARK, image_bytes
 from baton_trainer.config import DataConfig
+from baton_trainer.data.chats import read_chat, read_tools
 from baton_trainer.data.tables import Table, column
-from baton_trainer.data.templates import prompt_template
-from baton_trainer.data.text_files import Decimal, Row
+from baton_trainer.data.templates import prompt_template, variables_of
+from baton_trainer.data.text_files import Decimal, Row, normal_name
+
+_USUAL_IMAGE_KEYS = ("images", "image")
 
 
 class RowReader:
-    def __init__(self, table: Table, config: DataConfig, chats: bool) -> None:
+    def __init__(self, table: Table, config: DataConfig, chats: bool, sees_images: bool) -> None:
         """With `chats`, text becomes a user's message."""
         self._config = config
-        self._chats = chats
-        self._folder = table.folder
+        self._chats, self._sees_images = chats, sees_images
+        self._folder, self._has_filler_nulls = table.folder, table.is_arrow
         self._template = prompt_template(config.prompt_template)
         _, first_row = table[0]
         self._answer_key = config.answer_key or ("answer" if _has(first_row, "answer") else None)
 
-    def prompt(self, row: Row) -> str | Chat:
-        value = _cell(row, self._config.prompt_key, "data.prompt_key")
+    def unused_columns(self, row: Row) -> list[str]:
+        """Only a reward or an environment of the user's own can read these."""
+        keys = [self._config.prompt_key, self._answer_key, self._image_key(row), self._tools_key(row)]
+        used = {normal_name(part) for key in keys if key for part in (key, key.partition(".")[0])}
+        in_template = variables_of(self._config.prompt_template)
+        return [name for name in row if normal_name(name) not in used and name not in in_template]
+
+    def prompt(self, row: Row) -> tuple[str | Chat, list[bytes]]:
+        """The prompt, and its images."""
+        value, images = _cell(row, self._config.prompt_key, "data.prompt_key"), list[Any]()
+        prompt: str | Chat
         if isinstance(value, list):
-            if not value or not all(
-                isinstance(each, dict) and each.get("role") and isinstance(each.get("content"), str | list)
-                for each in value
-            ):
-                raise ValueError(f"{self._config.prompt_key!r} must be text, or messages with a role and content")
-            messages = [{name: part for name, part in each.items() if part is not None} for each in value]
-            for message in messages:
-                message["content"] = _plain_content(message["content"])
-            if self._template and messages[-1]["role"] == "user":
-                messages[-1]["content"] = self._fill(messages[-1]["content"], row)
+            prompt, images = self._chat(value, row)
+        elif not isinstance(text := _as_text(value), str) or not text.strip():
+            raise ValueError(f"{self._config.prompt_key!r} holds no text")
+        elif self._chats:
+            prompt, _ = self._chat([{"role": "user", "content": text}], row)
         else:
-            text = _as_text(value)
-            if not isinstance(text, str) or not text.strip():
-                raise ValueError(f"{self._config.prompt_key!r} holds no text")
-            if not self._chats:
-                return "\n\n".join(filter(None, [self._config.system_prompt, self._fill(text, row)]))
-            messages = [{"role": "user", "content": self._fill(text, row)}]
+            prompt = "\n\n".join(filter(None, [self._config.system_prompt, self._fill(text, row)]))
+        texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
+        return prompt, self._images(row, images, marks=sum(each.count(IMAGE_MARK) for each in texts))
+
+    def tools(self, row: Row) -> Tools:
+        key = self._tools_key(row)
+        value = _cell(row, key, "data.tools_key") if key else None
+        return [] if _is_empty(value) else read_tools(value, self._has_filler_nulls)
+
+    def answer(self, row: Row) -> Any:
+        if self._answer_key is None:
+            return None
+        answer = _as_text(_cell(row, self._answer_key, "data.answer_key"))
+        if _is_empty(answer):
+            raise ValueError(f"{self._answer_key!r} is empty")
+        return answer
+
+    def _chat(self, stored: list[Any], row: Row) -> tuple[Chat, list[Any]]:
+        try:
+            messages, images = read_chat(stored or [None], self._has_filler_nulls)
+        except ValueError as error:
+            raise ValueError(f"{self._config.prompt_key!r}: {error}") from None
+        if self._template:
+            # A last assistant's message only begins the reply, so the question comes before it.
+            question = messages[-2:][0] if messages[-1]["role"] == "assistant" else messages[-1]
+            if question["role"] == "user":
+                question["content"] = self._fill(question["content"], row)
         if self._config.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._config.system_prompt})
-        return messages
+        return messages, images
 
     def _fill(self, content: str, row: Row) -> str:
         try:
@@ -52,19 +81,33 @@ class RowReader:
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"data.prompt_template: {error}") from None
 
-    def answer(self, row: Row) -> Any:
-        if self._answer_key is None:
-            return None
-        answer = _as_text(_cell(row, self._answer_key, "data.answer_key"))
-        if answer is None or answer == "":
-            raise ValueError(f"{self._answer_key!r} is empty")
-        return answer
+    def _tools_key(self, row: Row) -> str | None:
+        key = self._config.tools_key
+        return key if key is not None else "tools" if self._chats and _has(row, "tools") else None
 
-    def images(self, row: Row) -> list[bytes]:
-        if self._config.image_key is None:
-            return []
-        value = _cell(row, self._config.image_key, "data.image_key")
-        return [self._image(each) for each in (value if isinstance(value, list) else [value]) if each]
+    def _image_key(self, row: Row) -> str | None:
+        """A model that sees no images takes no column by itself."""
+        usual = (key for key in _USUAL_IMAGE_KEYS if self._sees_images and _has(row, key))
+        return self._config.image_key if self._config.image_key is not None else next(usual, None)
+
+    def _images(self, row: Row, in_messages: list[Any], marks: int) -> list[bytes]:
+        key = self._image_key(row)
+        value = _cell(row, key, "data.image_key") if key else None
+        images = in_messages or [
+            each for each in (value if isinstance(value, list) else [value]) if not _is_empty(each)
+        ]
+        if marks and marks != len(images) and self._config.image_key != "":
+            if self._sees_images:
+                where = f"{key!r} has {len(images)}" if key else "the row has no column `images` or `image`"
+                raise ValueError(
+                    f"the prompt has {marks} x {IMAGE_MARK}, but {where}; name the column in data.image_key, "
+                    "or set that to '' if the mark is only text"
+                )
+            if any(_has(row, each) and column(row, each) for each in _USUAL_IMAGE_KEYS):
+                raise ValueError(
+                    "the row has images, but the model takes none; to train without, set data.image_key to ''"
+                )
+        return [self._image(each) for each in images]
 
     def _image(self, value: Any) -> bytes:
         if isinstance(value, dict):  # As `datasets` stores one.
@@ -79,16 +122,9 @@ class RowReader:
         return data
 
 
-def _plain_content(content: str | list[Any]) -> str:
-    """A list of parts as text, with a mark where each image goes."""
-    if isinstance(content, str):
-        return content
-    if not all(
-        isinstance(part, dict) and (part.get("type") == "image" or isinstance(part.get("text"), str))
-        for part in content
-    ):
-        raise ValueError("a message's parts must be of type text or image")
-    return "".join(IMAGE_MARK if part.get("type") == "image" else part["text"] for part in content)
+def _is_empty(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or value in ("", b"") or (isinstance(value, float) and math.isnan(value))
 
 
 def _has(row: Row, key: str) -> bool:
@@ -108,6 +144,8 @@ def _cell(row: Row, key: str, setting: str) -> Any:
 
 def _as_text(value: Any) -> Any:
     """A number becomes the text that it was written as. Lists and objects stay what they are."""
+    if _is_empty(value):
+        return None
     if isinstance(value, Decimal):
         return value.literal
     return str(value) if isinstance(value, int | float) else value

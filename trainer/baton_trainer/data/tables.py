@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from baton.errors import one_line
 from baton_trainer.data import text_files
+from baton_trainer.data.splits import files_of
 from baton_trainer.data.text_files import Row, normal_name
 
 _SUFFIXES = (*text_files.SUFFIXES, ".parquet")
-_SPLIT_WORDS = ("train", "validation", "val", "dev", "test")
 
 
 class _Part(Protocol):
@@ -30,16 +30,23 @@ class Table:
         path = Path(name)
         self.folder = path if path.is_dir() else path.parent  # Where image paths start.
         self._parts: Sequence[_Part]
+        # The files that are read, and for a folder all that it offers. A saved or a hub dataset has neither.
+        self.files: list[Path] = []
+        self.offered_files: list[Path] = []
         if path.is_file():
+            self.files = [path]
             self._parts = [_read_file(path, prompt_key)]
         elif (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
             self._parts = [_Arrow(source, "load_from_disk", name, pick=split or default_split)]
         elif path.is_dir():
-            self._parts = [_read_file(file, prompt_key) for file in _files_of(path, split, default_split)]
+            self.offered_files = _data_files(path)
+            self.files = files_of(path, self.offered_files, split, default_split)
+            self._parts = [_read_file(file, prompt_key) for file in self.files]
         elif path.suffix.lower() in _SUFFIXES or name.startswith((".", "/", "~")):
             raise ValueError(f"{name}: no such file or folder")
         else:
             self._parts = [_Arrow(source, "load_dataset", *name.split(":", 1), split=split or default_split)]
+        self.is_arrow = any(isinstance(each, _Arrow) for each in self._parts)
         self._starts = list(itertools.accumulate(map(len, self._parts), initial=0))
         if not self._starts[-1]:
             raise ValueError(f"{source} has no rows")
@@ -78,20 +85,9 @@ def _read_file(path: Path, prompt_key: str) -> _Part:
     return list(text_files.read_rows(path, prompt_key))
 
 
-def _files_of(folder: Path, split: str | None, default_split: str) -> list[Path]:
-    """Those of the split, if names say which split a file is of; else all."""
+def _data_files(folder: Path) -> list[Path]:
     visible = (each for each in sorted(folder.rglob("*")) if "/." not in f"/{each.relative_to(folder)}")
-    words = {
-        file: set(normal_name(" ".join(file.relative_to(folder).parts).replace(".", " ")).split("_"))
-        for file in visible
-        if file.suffix.lower() in _SUFFIXES
-    }
-    if split is None and not any(each.intersection(_SPLIT_WORDS) for each in words.values()):
-        return list(words)
-    wanted = split or default_split
-    if files := [file for file, each in words.items() if each.issuperset(normal_name(wanted).split("_"))]:
-        return files
-    raise ValueError(f"{folder} has no data file of split {wanted!r}; name one as {folder}@SPLIT")
+    return [each for each in visible if each.suffix.lower() in _SUFFIXES and each.is_file()]
 
 
 class _Arrow:

@@ -2,6 +2,9 @@
 
 from array import array
 from collections.abc import Iterator
+from typing import Any
+
+import xxhash
 
 from baton_trainer.config import DataConfig
 from baton_trainer.data.prompting import Prompting
@@ -14,29 +17,25 @@ from baton_trainer.types import Task
 class Tasks:
     def __init__(self, source: str, split: str, config: DataConfig, prompting: Prompting, max_tokens: int) -> None:
         """`max_tokens` is the most that a prompt may have."""
+        self.source, self.table = source, Table(source, split, config.prompt_key)
+        self.overlong = self.with_images = self.with_tools = 0  # These count rows.
+        self.longest_prompt = 0  # In tokens. Of the prompts that are far below the limit, only the wordiest is counted.
+        self.prompt_digests = array("Q")
         self._prompting = prompting
         self._max_tokens = max_tokens
         self._drops_overlong = config.overlong == "drop"
-        self._table = Table(source, split, config.prompt_key)
-        self._reader = RowReader(self._table, config, prompting.chats)
+        self._reader = RowReader(self.table, config, prompting.chats, sees_images=bool(prompting.encoder.processor))
         self._kept = array("q")
-        self.overlong = 0
-        self.longest_prompt = 0  # In tokens. Of the prompts that are far below the limit, only the wordiest is counted.
-        self._wordiest: tuple[int, Row | None] = (0, None)
-        for number, (place, row) in enumerate(self._table):
+        self._wordiest = (0, 0)  # Its bytes, and its index.
+        self._contents = xxhash.xxh3_64()
+        for number, (place, row) in enumerate(self.table):
             try:
-                fits = self._fits(row)
+                self._admit(number, row)
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
-            if fits:
-                self._kept.append(number)
-            else:
-                self.overlong += 1
         if not self._kept:
             raise ValueError(f"{source}: every prompt is over the limit of {max_tokens} tokens")
-        if (wordiest := self._wordiest[1]) is not None:
-            prompt_ids = prompting.encode(self._reader.prompt(wordiest))
-            self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
+        self.longest_prompt = max(self.longest_prompt, len(self[self._wordiest[1]].prompt_ids))
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -45,27 +44,43 @@ class Tasks:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Task:
-        _, row = self._table[self._kept[index]]
-        prompt, images = self._reader.prompt(row), self._reader.images(row)
-        prompt_ids = self._prompting.encode(prompt, len(images))
-        return Task(self._kept[index], row, prompt, prompt_ids, images, self._reader.answer(row))
+        _, row = self.table[self._kept[index]]
+        (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
+        prompt_ids = self._prompting.encode_task(prompt, len(images), tools)
+        return Task(self._kept[index], row, prompt, prompt_ids, images, self._reader.answer(row), tools)
 
-    def _fits(self, row: Row) -> bool:
-        """False for an overlong prompt that is to be dropped. Any other fault raises."""
-        prompting, prompt, images = self._prompting, self._reader.prompt(row), self._reader.images(row)
-        self._reader.answer(row)
+    def answer(self, index: int) -> Any:
+        return self._reader.answer(self.table[self._kept[index]][1])
+
+    @property
+    def digest(self) -> str:
+        """Of its prompts, images, tools and answers, in their order."""
+        return self._contents.hexdigest()
+
+    @property
+    def unused_columns(self) -> list[str]:
+        return self._reader.unused_columns(self.table[0][1])
+
+    def _admit(self, number: int, row: Row) -> None:
+        """Keeps the row, unless it is overlong and such rows are dropped. Any other fault raises."""
+        (prompt, images), tools, answer = self._reader.prompt(row), self._reader.tools(row), self._reader.answer(row)
+        prompting = self._prompting
+        size = len(prompting.render_task(prompt, len(images), tools).encode())
         # A token is at least a byte, so most prompts need no tokenizing here.
-        if not prompting.encoder.processor:
-            size = len(prompting.render(prompt, len(images)).encode())
-            if size + 2 <= self._max_tokens:
-                self._wordiest = (size, row) if size > self._wordiest[0] else self._wordiest
-                return True
-        length = len(prompting.encoder.expand(prompting.encode(prompt, len(images)), images).token_ids)
-        if length > self._max_tokens and not self._drops_overlong:
-            raise ValueError(
-                f"the prompt has {length} tokens, over the limit of {self._max_tokens}; "
-                "set data.overlong=drop to skip such rows"
-            )
-        if length <= self._max_tokens:
+        if not prompting.encoder.processor and size + 2 <= self._max_tokens:
+            self._wordiest = max(self._wordiest, (size, len(self)))
+        else:
+            length = len(prompting.encoder.expand(prompting.encode_task(prompt, len(images), tools), images).token_ids)
+            if length > self._max_tokens and not self._drops_overlong:
+                raise ValueError(
+                    f"the prompt has {length} tokens, over the limit of {self._max_tokens}; "
+                    "set data.overlong=drop to skip such rows"
+                )
+            if length > self._max_tokens:
+                self.overlong += 1
+                return
             self.longest_prompt = max(self.longest_prompt, length)
-        return length <= self._max_tokens
+        self._kept.append(number)
+        self.with_images, self.with_tools = self.with_images + bool(images), self.with_tools + bool(tools)
+        self.prompt_digests.append(xxhash.xxh3_64_intdigest(b"".join([repr((prompt, tools)).encode(), *images])))
+        self._contents.update(repr((self.prompt_digests[-1], answer)).encode())

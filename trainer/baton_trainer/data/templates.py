@@ -1,8 +1,11 @@
 """Settings that hold Jinja, or name a file that does."""
 
+import math
 from pathlib import Path
+from typing import Any
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import SandboxedEnvironment
 
 _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
@@ -25,9 +28,21 @@ def template_text(setting: str | None) -> str | None:
 def prompt_template(setting: str | None) -> jinja2.Template | None:
     text = template_text(setting)
     try:
-        return SandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(text) if text else None
+        environment = SandboxedEnvironment(undefined=jinja2.StrictUndefined, finalize=_not_missing)
+        return environment.from_string(text) if text else None
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"data.prompt_template, line {error.lineno}: {error.message}") from None
+
+
+def variables_of(setting: str | None) -> set[str]:
+    return jinja2.meta.find_undeclared_variables(SandboxedEnvironment().parse(template_text(setting) or ""))
+
+
+def _not_missing(value: Any) -> Any:
+    """Otherwise the prompt would hold the word None or nan."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        raise jinja2.TemplateError("it shows a cell that is empty; write {{ name or '' }} if that is meant")
+    return value
 
 
 def keep_chat_template(folder: Path, setting: str | None) -> None:

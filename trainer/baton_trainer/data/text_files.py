@@ -8,9 +8,12 @@ import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from baton.limits import JSON_DEPTH
 
 Row = dict[str, Any]
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -37,8 +40,7 @@ def read_rows(path: Path, prompt_key: str) -> Iterator[tuple[str, Row]]:
     text = _decode(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         return _csv_rows(path, text, prompt_key)
-    if text.lstrip().startswith("["):
-        rows = _parse(text, path, 1)
+    if (rows := _whole_document(text, path, prompt_key)) is not None:
         return (_object(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
     lines = enumerate(io.StringIO(text, newline=None), 1)
@@ -59,7 +61,30 @@ def _decode(path: Path) -> str:
         raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
 
 
-_DECODER = json.JSONDecoder(parse_float=Decimal)
+_DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=lambda word: None if word == "NaN" else Decimal(word))
+
+
+def _whole_document(text: str, path: Path, prompt_key: str) -> list[Any] | None:
+    """The rows of a file that is one list, or one object around a list. None if it has an object a line."""
+    text = text.rstrip()
+    if text.lstrip().startswith("["):
+        return list(_parse(text, path, 1))
+    try:
+        document, end = _DECODER.raw_decode(text := text.lstrip())
+    except (ValueError, RecursionError):
+        # An object that begins with a line of its own is indented, and its error lies further down.
+        return _parse(text, path, 1) if text.partition("\n")[0].strip() == "{" else None
+    if end < len(text) or not isinstance(document, dict):
+        return None
+    if normal_name(prompt_key).partition(".")[0] in {normal_name(name).partition(".")[0] for name in document}:
+        return [document] if "\n" in text else None
+    lists = [name for name, each in document.items() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    if len(lists) > 1:
+        raise ValueError(
+            f"{path}: it is one object around the lists {', '.join(lists)}; save each as a file of its own"
+        )
+    is_a_chat = bool(lists) and "role" in document[lists[0]][0] and "content" in document[lists[0]][0]
+    return list(document[lists[0]]) if lists and not is_a_chat else [document] if "\n" in text else None
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
@@ -69,12 +94,21 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         place = f"{path}, line {first_line + error.lineno - 1}"
         hint = "give one object a line, or one list of objects"
         raise ValueError(f"{place}: not JSON ({error.msg}, column {error.colno}); {hint}") from None
+    except RecursionError:
+        raise ValueError(f"{path}, line {first_line}: it is nested more than {JSON_DEPTH} deep") from None
+    except ValueError as error:  # An integer has too many digits.
+        raise ValueError(f"{path}, line {first_line}: {error}") from None
 
 
 def _object(place: str, row: Any) -> tuple[str, Row]:
     if not isinstance(row, dict):
         raise ValueError(f"{place}: a row must be a JSON object, not {type(row).__name__}")
-    return place, row
+    level: list[Any] = [row]
+    for _ in range(JSON_DEPTH):  # A row is copied and pickled later, which recurses.
+        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return place, row
+    raise ValueError(f"{place}: it is nested more than {JSON_DEPTH} deep")
 
 
 def _csv_rows(path: Path, text: str, prompt_key: str) -> Iterator[tuple[str, Row]]:
@@ -83,7 +117,9 @@ def _csv_rows(path: Path, text: str, prompt_key: str) -> Iterator[tuple[str, Row
     lines = io.StringIO(text, newline=None)
     for _ in range(header_line):
         lines.readline()
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    body = lines.readlines()
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(body) else csv.QUOTE_MINIMAL
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
     header: list[str] = []
     line = header_line + 1
     try:
@@ -104,6 +140,23 @@ def _csv_rows(path: Path, text: str, prompt_key: str) -> Iterator[tuple[str, Row
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: not CSV ({error})") from None
+
+
+def _quotes_are_text(lines: list[str]) -> bool:
+    """Whether a TSV is plain, with a cell between any two tabs, and not quoted as a spreadsheet writes it."""
+    plain = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
+    try:
+        quoted = [row for row in csv.reader(lines, delimiter="\t", strict=True) if "".join(row).strip()]
+    except csv.Error:
+        return True
+    if not plain or any(cell.startswith('"') for cell in plain[0]):
+        return False
+    if list(map(len, quoted)) != list(map(len, plain)):  # Quotes span tabs or lines: by design, or by accident.
+        return len(plain[0]) > 1 and all(len(row) == len(plain[0]) for row in plain)
+    cells = [cell for row in plain for cell in row if '"' in cell]
+    # A spreadsheet quotes every cell that holds a quotation mark, and no cell that is only words.
+    has_bare_mark = any(not cell.lstrip().startswith('"') for cell in cells)
+    return has_bare_mark or not any(re.search(r'[",;]', cell.strip()[1:-1]) for cell in cells)
 
 
 def _find_header(text: str, prompt_key: str) -> tuple[str, int]:

@@ -1,9 +1,11 @@
 """Sample answers, for the console and the report."""
 
 import itertools
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from baton_trainer.data.prompting import Prompting
 from baton_trainer.types import Group, Segment, Trajectory
 
 
@@ -17,33 +19,70 @@ def example(group: Group) -> dict[str, Any]:
     }
 
 
+def responses(groups: Iterable[Group], promptings: Mapping[str, Prompting]) -> Iterator[dict[str, Any]]:
+    """Every response of a validation."""
+    for group in groups:
+        for each in group.trajectories:
+            yield _described(group, each, promptings[group.dataset]) | {"response": each.text}
+
+
 def samples(
-    groups: Collection[Group], count: int, tokenizer: Any, step_of: Callable[[int], int]
+    groups: Sequence[Group],
+    advantages: Sequence[float],
+    count: int,
+    promptings: Mapping[str, Prompting],
+    step_of: Callable[[int], int],
 ) -> list[dict[str, Any]]:
-    """One response each from `count` groups, in pieces by version. Those that crossed an update come first."""
+    """The responses of `count` whole groups, in pieces by version. Groups whose rewards differ come first.
 
-    def versions(trajectory: Trajectory) -> int:
-        return len({span.version for span in trajectory.spans})
+    `advantages` has one for each scored trajectory of `groups`.
+    """
+    advantage_of = dict(zip((id(each) for group in groups for each in group.scored), advantages, strict=True))
 
-    def pieces(segment: Segment) -> list[dict[str, Any]]:
-        """A piece without a version was given to the policy. A character that two pieces share goes to the second."""
-        edges = sorted({0, *(edge for span in segment.spans for edge in (span.start, span.end))})
-        texts = [tokenizer.decode(segment.response_ids[:edge], skip_special_tokens=True) for edge in edges]
-        cuts = [*itertools.accumulate((len(text.rstrip("\ufffd")) for text in texts[:-1]), max), len(texts[-1])]
-        sources = {
-            span.start: {"version": span.version, "step": step_of(span.version), "replica": span.replica}
-            for span in segment.spans
-        }
-        return [
-            sources.get(edge, {}) | {"text": texts[-1][start:end]}
-            for edge, (start, end) in zip(edges, itertools.pairwise(cuts), strict=False)
-        ]
+    def interest(group: Group) -> tuple[bool, int]:
+        return not group.has_equal_rewards, max(len({span.version for span in each.spans}) for each in group.scored)
 
-    chosen = sorted(((group, max(group.scored, key=versions)) for group in groups), key=lambda pair: -versions(pair[1]))
     return [
-        {"prompt": _question(group), "reward": each.reward, "pieces": pieces(each.segments[-1])}
-        for group, each in chosen[:count]
+        _described(group, each, promptings[group.dataset])
+        | {"group": number, "advantage": _finite(advantage_of.get(id(each)))}
+        | {"pieces": _pieces(each.segments[-1], promptings[group.dataset], step_of) if each.segments else []}
+        for number, group in enumerate(sorted(groups, key=interest, reverse=True)[:count])
+        for each in group.trajectories
     ]
+
+
+def _described(group: Group, trajectory: Trajectory, prompting: Prompting) -> dict[str, Any]:
+    task, score = group.task, trajectory.score
+    prompt_ids = trajectory.segments[-1].prompt_ids if trajectory.segments else task.prompt_ids
+    optional = {"dataset": group.dataset, "role": trajectory.role, "failure": score and score.failure}
+    return {name: value for name, value in optional.items() if value} | {
+        "row": task.row_number,
+        "prompt": prompting.encoder.tokenizer.decode(prompt_ids),
+        "ground_truth": None if task.ground_truth is None else str(task.ground_truth),
+        "reward": trajectory.reward,
+        "reward_parts": score.others if score else {},
+        "stop_reason": trajectory.last_reply and trajectory.last_reply.stop_reason,
+        "length": trajectory.length,
+    }
+
+
+def _pieces(segment: Segment, prompting: Prompting, step_of: Callable[[int], int]) -> list[dict[str, Any]]:
+    """A piece without a version was given to the policy. A character that two pieces share goes to the second."""
+    edges = sorted({0, *(edge for span in segment.spans for edge in (span.start, span.end))})
+    texts = [prompting.decode(segment.response_ids[:edge]) for edge in edges]
+    cuts = [*itertools.accumulate((len(text.rstrip("\ufffd")) for text in texts[:-1]), max), len(texts[-1])]
+    sources = {
+        span.start: {"version": span.version, "step": step_of(span.version), "replica": span.replica}
+        for span in segment.spans
+    }
+    return [
+        sources.get(edge, {}) | {"text": texts[-1][start:end]}
+        for edge, (start, end) in zip(edges, itertools.pairwise(cuts), strict=False)
+    ]
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _question(group: Group) -> str:

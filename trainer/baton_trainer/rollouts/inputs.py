@@ -1,13 +1,13 @@
 """What a run reads, checks and starts before any weights load: its data, environments and reward workers."""
 
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 from baton import RolloutClient, models, tasks
 from baton.prompts import PromptEncoder
-from baton.tool_calls import PARSERS
 from baton.types import ModelSource
 from baton_trainer.config import DatasetConfig, TrainingConfig
 from baton_trainer.data.prompting import Prompting
@@ -48,7 +48,7 @@ class Inputs:
         self, config: TrainingConfig, client: RolloutClient, helpers: Mapping[str, ModelPool]
     ) -> dict[str, Environment]:
         def backstage(name: str) -> Backstage:
-            return Backstage(client, self.rewards[name], helpers, self.promptings[name], PARSERS[config.tool_parser])
+            return Backstage(client, self.rewards[name], helpers, self.promptings[name])
 
         return {
             name: Environment(name, each.environment, self.plays[name], backstage(name))
@@ -68,7 +68,9 @@ class Inputs:
             find_model(name, model)
         encoder = PromptEncoder(source, config.image_options)
         context = max_model_len or models.context_length(encoder.config) or 2**31
-        promptings = {name: Prompting(encoder, dataset.data, context) for name, dataset in sources.items()}
+        promptings = {
+            name: Prompting(encoder, dataset.data, context, config.tool_parser) for name, dataset in sources.items()
+        }
 
         def open_split(split: str, response_tokens: int) -> dict[str, Tasks]:
             return {
@@ -77,13 +79,16 @@ class Inputs:
                 if getattr(dataset.data, split) is not None
             }
 
-        return cls(
+        inputs = cls(
             encoder,
             open_split("train", config.sampling.max_tokens) if training else {},
             open_split("validation", config.validation.max_tokens or config.sampling.max_tokens),
             plays,
             promptings,
         )
+        for train, held_out in itertools.product(inputs.train.values(), inputs.held_out.values()):
+            _require_apart(train, held_out)
+        return inputs
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -92,6 +97,16 @@ class Inputs:
     @property
     def longest_prompt(self) -> int:
         return max(tasks.longest_prompt for tasks in (*self.train.values(), *self.held_out.values()))
+
+
+def _require_apart(train: Tasks, held_out: Tasks) -> None:
+    """A user may name one file for both on purpose, but a folder must not bring a held-out file into training."""
+    shared = sorted({each.resolve() for each in train.table.files} & {each.resolve() for each in held_out.table.files})
+    if shared and (train.table.offered_files or held_out.table.offered_files):
+        raise ValueError(
+            f"{shared[0]} would be both trained on and held out; name the files of data.train and data.validation, "
+            "or put train and validation into their names"
+        )
 
 
 def _open(dataset: DatasetConfig, split: str, prompting: Prompting, response_tokens: int) -> Tasks:

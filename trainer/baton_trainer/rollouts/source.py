@@ -1,7 +1,7 @@
 """A run's source of scored groups: its datasets, their environments, and the buffer between them and the trainer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from baton import BatonError
@@ -31,11 +31,23 @@ class Rollouts:
         await self._buffer.close()
 
     def state(self) -> dict[str, Any]:
-        return {"cursor": self._mixture.state()}
+        return {
+            "cursor": self._mixture.state(),
+            "data": {name: each.digest for name, each in self._inputs.train.items()},
+        }
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
         same_data = self._mixture.restore(notes["cursor"])
-        return [] if same_data else ["the data's size or order changed, so this epoch starts again"]
+        remarks = [] if same_data else ["the data's size or order changed, so this epoch starts again"]
+        if same_data and notes.get("data") not in (None, self.state()["data"]):
+            remarks.append(
+                "the data has as many rows as before, but other prompts or answers; it goes on at the same place"
+            )
+        if notes["step"] >= self.total_steps:
+            remarks.append(
+                f"the run has {self.total_steps} steps, so nothing is left to train; raise steps or epochs to go on"
+            )
+        return remarks
 
     def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
         """`step` is trained. Its weights count against `max_staleness` only once `committed` gives their version.
@@ -64,13 +76,16 @@ class Rollouts:
                 return
             yield groups
 
-    def settle(self, groups: StepGroups) -> StepRecord:
-        """Marks the groups' prompts as done for this epoch, so that a resumed run does not play them again."""
+    def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+        """Marks the groups' prompts as done for this epoch, so that a resumed run does not play them again.
+
+        `advantages` has one for each scored trajectory of the trained groups.
+        """
         for name, position in (*groups.trained, *groups.dropped):
             self._mixture.cursors[name].settle(position)
         metrics = summaries.of_step(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
-        count, tokenizer = self._config.logging.samples, self._inputs.encoder.tokenizer
-        samples = excerpts.samples(groups.trained.values(), count, tokenizer, self._buffer.versions.step_of)
+        trained, count = list(groups.trained.values()), self._config.logging.samples
+        samples = excerpts.samples(trained, advantages, count, self._inputs.promptings, self._buffer.versions.step_of)
         return StepRecord(metrics, self._prompts_of(groups), samples)
 
     async def validate(self, version: int) -> Validation:

@@ -22,6 +22,9 @@ def summarize(groups: Collection[Group]) -> Metrics:
         columns["response/replies"].append(each.replies)
         columns["response/truncated"].append(bool(each.last_reply and each.last_reply.stop_reason == "length"))
         columns["response/resumed"].append(len(each.spans) > each.replies)
+        if each.tool_calls is not None:
+            columns["tools/calls"].append(each.tool_calls)
+            columns["tools/used"].append(each.tool_calls > 0)
     return {name: statistics.fmean(values) for name, values in sorted(columns.items())} | {
         "reward/unscored": sum(each.reward is None for each in played),
         "reward/failed": sum(bool(each.score and each.score.failure) for each in played),
@@ -48,6 +51,7 @@ def of_step(step: StepGroups) -> Metrics:
         "staleness/mean": statistics.fmean(step.ages),
         "groups/trained": len(step.trained),
         "groups/dropped": len(dropped),
+        "groups/equal_rewards": statistics.fmean(group.has_equal_rewards for group in counted if group.scored),
     }
     if lengths := [each.length for group in dropped for each in group.trajectories if not each.has_failed]:
         metrics["dropped/response/length"] = statistics.fmean(lengths)

@@ -36,5 +36,6 @@ async def validate(
         versions = set[int]().union(*(group.versions for group in groups)) or {min_version}
         if len(versions) == 1:
             examples = [excerpts.example(group) for group in groups[: rules.show]]
-            return Validation(versions.pop(), summaries.with_each_dataset(groups, summaries.of_validation), examples)
+            metrics = summaries.with_each_dataset(groups, summaries.of_validation)
+            return Validation(versions.pop(), metrics, examples, groups)
     raise BatonError(f"the weights changed during each of {_TRIES} validations; is another publisher running?")

@@ -1,5 +1,7 @@
 """A run's checkpoints: which to resume from, which is best, and which to keep."""
 
+import contextlib
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -7,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint
+from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, Damaged
 from baton_trainer.config import flattened
 from baton_trainer.run.records import Records
 
@@ -22,12 +24,41 @@ class RunCheckpoints:
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:06}"
 
+    def folders(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        found = (each for each in self._root.glob("step-*") if re.fullmatch(r"step-\d+", each.name))
+        return dict(sorted((int(each.name.removeprefix("step-")), each) for each in found))
+
     def all(self) -> list[Checkpoint]:
-        folders = [each for each in self._root.glob("step-*") if re.fullmatch(r"step-\d+", each.name)]
-        return sorted(map(Checkpoint.read, folders), key=lambda each: each.notes["step"])
+        """Those whose index can be read."""
+        readable = []
+        for folder in self.folders().values():
+            with contextlib.suppress(Damaged):
+                readable.append(Checkpoint.read(folder))
+        return readable
 
     def last(self) -> Checkpoint | None:
         return next(reversed(self.all()), None)
+
+    def newest_whole(self) -> tuple[Checkpoint | None, dict[Path, str]]:
+        """Also the later ones that are damaged, each with the cause. Raises if there are only such."""
+        damaged: dict[Path, str] = {}
+        for folder in reversed(self.folders().values()):
+            try:
+                (checkpoint := Checkpoint.read(folder)).verify()
+                return checkpoint, damaged
+            except Damaged as error:
+                damaged[folder] = str(error)
+        if damaged:
+            raise ValueError(
+                f"no checkpoint is whole: {next(iter(damaged.values()))}; restore it, or take another run_dir"
+            )
+        return None, damaged
+
+    def set_aside(self, folder: Path) -> Path:
+        """Its step will be saved again, which would replace it."""
+        names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in itertools.count(1))
+        return folder.rename(next(each for each in names if not each.exists()))
 
     def best(self) -> Checkpoint | None:
         """By validation reward. The later one wins a tie."""
@@ -47,8 +78,9 @@ class RunCheckpoints:
         for checkpoint in self.all()[:-keep]:
             if checkpoint != best:  # It loses its name first, so that a kill leaves no half of one.
                 checkpoint.folder.rename(checkpoint.folder.with_name(checkpoint.folder.name + PARTIAL_SUFFIX))
-        for partial in self._root.glob(f"*{PARTIAL_SUFFIX}"):
-            shutil.rmtree(partial)
+        for each in self._root.glob("step-*"):
+            if re.fullmatch(rf"step-\d+({PARTIAL_SUFFIX}|\.partial)", each.name):  # Format 1 had the shorter name.
+                shutil.rmtree(each)
 
 
 def config_changes(saved: dict[str, Any], config: BaseModel) -> list[str]:

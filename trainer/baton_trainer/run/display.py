@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from baton.errors import printable
 from baton_trainer.types import Validation
 
 _EXCERPT_CHARACTERS = 200
@@ -27,7 +28,7 @@ class Display:
             yield
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def doing(self, activity: str) -> None:
         self._bar.update(self._task, description=f"{activity:<10}")

@@ -4,35 +4,39 @@ import dataclasses
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from baton import models
+from baton.errors import writing
 from baton.types import ModelSource
 from baton.weights.lora import MergeLoss
 from baton.weights.sources import TensorReader
 from baton_trainer.backend import saving
-from baton_trainer.backend.checkpoint import Checkpoint, replacing
+from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, replacing
 from baton_trainer.backend.model import TrainedModel, add_lora
 from baton_trainer.data.templates import keep_chat_template
 from baton_trainer.run.checkpoints import RunCheckpoints
 
 
 def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
+    """Raises if it is damaged: another one is never taken in its place."""
     checkpoints = RunCheckpoints(run_dir)
-    by_step = {str(each.notes["step"]): each for each in checkpoints.all()}
-    if not by_step:
+    if not (folders := {str(number): folder for number, folder in checkpoints.folders().items()}):
         raise ValueError(f"{run_dir} has no checkpoints")
-    if step == "best" and checkpoints.best() is None:
-        raise ValueError(f"no checkpoint of {run_dir} was validated, so none is best; use --step last")
-    found = (by_step | {"last": checkpoints.last(), "best": checkpoints.best()}).get(step)
-    if found is None:
-        raise ValueError(f"--step must be best, last or one of {', '.join(by_step)}, not {step!r}")
+    if step == "best":
+        if (found := checkpoints.best()) is None:
+            raise ValueError(f"no checkpoint of {run_dir} was validated, so none is best; use --step last")
+    elif step == "last" or step in folders:
+        found = Checkpoint.read(folders.get(step) or [*folders.values()][-1])
+    else:
+        raise ValueError(f"--step must be best, last or one of {', '.join(folders)}, not {step!r}")
+    found.verify()
     return found
 
 
 def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> str | None:
     """Returns what the merge of an adapter lost, if there was one."""
-    if output.exists() and any(output.iterdir()):
+    # A new file system has a lost+found, and a killed export leaves its own folder.
+    if output.exists() and {each.name for each in output.iterdir()} - {"lost+found", PARTIAL_SUFFIX}:
         raise ValueError(f"{output} is not empty")
     if adapter and not checkpoint.lora.rank:
         raise ValueError("--adapter: the run did not use LoRA")
@@ -43,21 +47,26 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
     base_model = ModelSource(
         checkpoint.models["policy"], config.get("revision"), config.get("trust_remote_code", False), overrides
     )
-    dtype = models.DTYPES.get(dtype_name) or models.load_config(base_model).dtype or torch.float32
+    dtype = (
+        models.DTYPES.get(dtype_name)
+        or _served_dtype(checkpoint)
+        or models.load_config(base_model).dtype
+        or torch.float32
+    )
     model = models.load_model(base_model, torch.float32)
     settings = add_lora(model, checkpoint.lora) if checkpoint.lora.rank else None
     saving.load_weights(
         dict(TrainedModel(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy"
     )
     loss = MergeLoss(dtype)
-    with replacing(output) as folder:
+    with replacing(output) as folder, writing(output):
         if settings is not None and adapter:
             tensors = {
                 f"base_model.model.{name.replace('.default.', '.')}": each.detach().contiguous()
                 for name, each in model.named_parameters()
                 if ".lora_" in name
             }
-            save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+            saving.save_tensors(tensors, folder / "adapter_model.safetensors")
             origin = {"base_model_name_or_path": base_model.name, "revision": base_model.revision}
             dataclasses.replace(settings, **origin).save_pretrained(str(folder))
         else:
@@ -66,3 +75,9 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
     if loss.share is None:
         return None
     return f"the adapter is merged, and {loss}" + (f"; {saving.HOW_TO_KEEP_AN_ADAPTER}" if loss.matters else "")
+
+
+def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    """A coarser one could round away what was learned. In format 1 it is known only if the run's config named it."""
+    named = (checkpoint.run_config.get(section, {}).get("dtype") for section in ("rollout", "trainer"))
+    return next((models.DTYPES[name] for name in (checkpoint.dtype, *named) if name in models.DTYPES), None)

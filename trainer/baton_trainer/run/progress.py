@@ -5,6 +5,7 @@ The state of a run is that of its last checkpoint. A new process and a restarted
 
 import asyncio
 import contextlib
+import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from baton.errors import Code
 from baton_trainer.backend.checkpoint import replacing
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.templates import keep_chat_template
+from baton_trainer.run.advice import Advice
 from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
 from baton_trainer.run.display import Display
 from baton_trainer.run.records import Records
@@ -33,6 +35,7 @@ class Run:
         self._turns = turns
         self._records = Records(config.run_dir)
         self._checkpoints = RunCheckpoints(config.run_dir)
+        self._advice = Advice(config, turns is not None, self.display.say)
         self._parts: Sequence[Stateful] = ()
         self._validated: set[int] = set()
         self._optimizer_steps = self._skipped_steps = 0
@@ -53,6 +56,8 @@ class Run:
                 yield
         except (Exception, asyncio.CancelledError) as error:
             await self._save_before_leaving(error)
+            if not (isinstance(error, BatonError) and error.code is Code.TRAINER_RESTARTED):  # That goes on by itself.
+                self._say_how_to_go_on()
             raise
 
     async def take_step(self, work: Callable[[], Awaitable[None]]) -> None:
@@ -90,9 +95,12 @@ class Run:
             held = (released_at or now) - learned_at
             times = {"time/step": learned_at + held - waiting_since, "time/update": held, "time/publish": held}
             row = metrics | _of_update(report) | times | {"time/commit": now - learned_at}
+            for wait in ("time/trainer_wait", "time/replica_wait"):
+                row[f"{wait}_share"] = min(row[wait] / (row["time/step"] or 1), 1)
             self._records.append("metrics", {"step": step, "version": self._updates.version, **row})
             self._track(step, row)
             self.display.step(step, row)
+            self._advice.observe(row)
 
         committed = await self._updates.start(step, bool(metrics["optimizer/steps"]), write_row)
         released_at = self._clock()
@@ -101,6 +109,7 @@ class Run:
     async def between_steps(self, validate: Callable[[int], Awaitable[Validation]]) -> None:
         """Validates and saves, where either is due."""
         rules, saves = self._config.validation, self._config.checkpoint
+        self._records.flush()
         if self._writing is not None and self._writing.done():
             await self._finish_saving()
         if (self.step and _due(self.step, rules.every)) or (not self.step and rules.before):
@@ -114,6 +123,7 @@ class Run:
     async def finish(self, validate: Callable[[int], Awaitable[Validation]], dropped: Prompts) -> None:
         await self._updates.committed()
         self._record_prompts(self.step + 1, dropped)  # They belong to the step that would have come next.
+        self._advice.tell()
         if self._skipped_steps and not self._optimizer_steps:
             raise BatonError(
                 f"all {self._skipped_steps} optimizer steps were skipped, so nothing was learned: "
@@ -122,6 +132,7 @@ class Run:
         await self._validate(validate)
         await self._shielded(self._start_saving())
         await self._finish_saving()
+        self._records.flush()
         await self._give_turn_to_trainer()
         with replacing(self._config.run_dir / "model") as folder:
             await self._backend.save_model(folder)
@@ -129,7 +140,9 @@ class Run:
         self.display.say(f"the trained model is in {self._config.run_dir / 'model'}")
 
     async def _restore(self) -> None:
-        checkpoint = self._checkpoints.last()
+        checkpoint, damaged = await asyncio.to_thread(self._checkpoints.newest_whole)
+        for folder, cause in damaged.items():
+            self.display.say(f"{cause}; that checkpoint is kept as {self._checkpoints.set_aside(folder)}")
         if discarded := self._records.cut_back_to(checkpoint.notes["step"] if checkpoint else None):
             which = f"after step {checkpoint.notes['step']}" if checkpoint else "of an earlier start"
             self.display.say(f"no checkpoint holds the steps {which}; their records were moved to {discarded}")
@@ -138,6 +151,7 @@ class Run:
             remarks = [f"changed: {change}" for change in config_changes(checkpoint.notes["config"], self._config)]
             for remark in remarks + [remark for part in self._parts for remark in part.restore(checkpoint.notes)]:
                 self.display.say(f"  {remark}")
+            self._records.restore(checkpoint.notes.get("unwritten", []))
             await self._backend.load(checkpoint.folder)
             self.step = self.saved_step = checkpoint.notes["step"]
         self._optimizer_steps = await self._backend.count_optimizer_steps()
@@ -175,6 +189,7 @@ class Run:
         self.display.doing("saving")
         await self._give_turn_to_trainer()
         notes = {"step": self.step, "config": self._config.model_dump(mode="json")}
+        notes |= {"unwritten": list(self._records.unwritten)} if self._records.unwritten else {}
         notes |= {name: value for part in self._parts for name, value in part.state().items()}
         written, self._saved_at = await self._backend.save(self._checkpoints.folder(self.step), notes), self._clock()
         self._writing = asyncio.ensure_future(keep(self.step, written))
@@ -203,6 +218,15 @@ class Run:
                 await self._finish_saving()
         except (BatonError, OSError) as error:
             self.display.say(f"could not save step {self.step}: {error}")
+
+    def _say_how_to_go_on(self) -> None:
+        if self.saved_step:
+            saved, run_dir = self._checkpoints.folder(self.saved_step), shlex.quote(f"run_dir={self._config.run_dir}")
+            self.display.say(
+                f"step {self.saved_step} is saved in {saved}; to go on, run the same command with {run_dir}"
+            )
+        else:
+            self.display.say("no step is saved, so the same command starts from the beginning")
 
     async def _give_turn_to_trainer(self) -> None:
         if self._turns is not None:

@@ -1,28 +1,59 @@
 """The run folder's JSONL files. Each row names its step, so a restart can cut them back to its checkpoint."""
 
+import functools
 import itertools
 import json
+import logging
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from baton.errors import writing
+
+log = logging.getLogger(__name__)
+
 FILES = ("metrics", "prompts", "samples", "validation")
+Row = dict[str, Any]
 
 
 class Records:
     def __init__(self, run_dir: Path) -> None:
+        # The rows that the disk has not taken yet, each with its file's name. A checkpoint keeps them.
+        self.unwritten: list[tuple[str, Row]] = []
         self._run_dir = run_dir
 
-    def append(self, name: str, row: dict[str, Any]) -> None:
-        plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-        with self._path(name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(plain) + "\n")
+    def append(self, name: str, row: Row) -> None:
+        """It never raises, so that a step's rows are all made. `flush` says if they are not on the disk."""
+        self.unwritten.append((name, finite(row)))
+        try:
+            self.flush()
+        except OSError as error:
+            log.debug("a row waits: %s", error)
 
-    def rows(self, name: str) -> Iterator[dict[str, Any]]:
-        if self._path(name).exists():
-            with self._path(name).open(encoding="utf-8") as file:
-                yield from (json.loads(line) for line in file if line.endswith("\n"))  # A kill may cut the last.
+    def flush(self) -> None:
+        """Raises OSError if a row still cannot be written. No part of that row is left in its file."""
+        while self.unwritten:
+            name, row = self.unwritten[0]
+            with writing(path := self._path(name)):
+                size = path.stat().st_size if path.exists() else 0
+                try:
+                    with path.open("a", encoding="utf-8") as file:
+                        file.write(json.dumps(row) + "\n")
+                except OSError:
+                    os.truncate(path, size)
+                    raise
+            del self.unwritten[0]
+
+    def restore(self, unwritten: list[tuple[str, Row]]) -> None:
+        """Writes the rows that a checkpoint kept, unless an earlier resume has."""
+        self.unwritten = [(name, row) for name, row in unwritten if row not in self.rows(name)]
+        self.flush()
+
+    def rows(self, name: str) -> Iterator[Row]:
+        """A damaged line is named in a warning, and left out."""
+        return (row for _, row in self._lines(name) if row is not None)
 
     def cut_back_to(self, step: int | None) -> Path | None:
         """Moves the rows of later steps, which will be run again, to a new folder. None moves them all.
@@ -31,20 +62,50 @@ class Records:
         """
         folder = next(each for n in itertools.count(1) if not (each := self._run_dir / "discarded" / str(n)).exists())
         for name in FILES:
-            if self._path(name).exists():
-                rows = list(self.rows(name))
-                kept = [row for row in rows if step is not None and row["step"] <= step]
-                if later := [row for row in rows if step is None or row["step"] > step]:
-                    folder.mkdir(parents=True, exist_ok=True)
-                    _write(folder / self._path(name).name, later)
-                _write(self._path(name), kept)
+            path, kept, later = self._path(name), list[bytes](), list[bytes]()
+            for line, row in self._lines(name):
+                (later if step is None or (row and row["step"] > step) else kept).append(line)
+            if later:
+                _write(folder / path.name, later)
+            if path.exists() and sum(map(len, kept)) != path.stat().st_size:
+                _write(path, kept)
         return folder if folder.exists() else None
+
+    def _lines(self, name: str) -> Iterator[tuple[bytes, Row | None]]:
+        if not (path := self._path(name)).exists():
+            return
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.endswith(b"\n"):  # A kill may cut the last.
+                    if (row := _parsed(line)) is None and line.strip():
+                        _warn_once(f"{path}, line {number} is damaged, and is left out")
+                    yield line, row
 
     def _path(self, name: str) -> Path:
         return self._run_dir / f"{name}.jsonl"
 
 
-def _write(path: Path, rows: list[dict[str, Any]]) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    partial.replace(path)
+def finite(row: Row) -> Row:
+    """JSON has no NaN."""
+    return {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in row.items()}
+
+
+def _parsed(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and type(row.get("step")) is int else None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _write(path: Path, lines: list[bytes]) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_bytes(b"".join(lines))
+        partial.replace(path)

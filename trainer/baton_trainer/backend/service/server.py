@@ -121,6 +121,7 @@ class TrainerService:
         with checks.refusing():
             checkpoint = Checkpoint.read(Path(request.path))
             checkpoint.require_fit(self._spec)
+            await asyncio.to_thread(checkpoint.verify)
         await self._in_turn(lambda: self._backend.load(checkpoint.folder))
         return common_pb2.Empty()
 

@@ -12,8 +12,7 @@ from typing import Any
 from baton import BatonError, Generation, RolloutClient
 from baton.errors import Code
 from baton.timeouts import timeouts
-from baton.tool_calls import Parser
-from baton_trainer.data.prompting import Prompting
+from baton_trainer.data.prompting import Prompting, ReplyText
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.rewards.pool import RewardPool
 from baton_trainer.rollouts.rewards.worker import Case
@@ -26,7 +25,6 @@ class Backstage:
     rewards: RewardPool
     models: Mapping[str, ModelPool]
     prompting: Prompting
-    tool_parser: Parser
 
     async def generate(self, **request: Any) -> Generation:
         """Outlasts a restart of the whole fleet, which takes longer than a balancer waits."""
@@ -43,14 +41,22 @@ class Backstage:
                 if generation.stop_reason != "aborted":  # Else somebody called /abort; it is no answer.
                     return generation
 
-
-def case_of(task: Task, text: str, length: int, stop_reason: str) -> Case:
-    """What a reward function gets."""
-    return {
-        "response": text,
-        "response_length": length,
-        "stop_reason": stop_reason,
-        "ground_truth": task.ground_truth,
-        "prompt": task.prompt,
-        "row": task.row,
-    }
+    def case_of(self, task: Task, text: str, length: int, reply: Generation | None) -> Case:
+        """What a reward function gets. `text` is the reply's own, unless an environment has chosen another."""
+        prompting = self.prompting
+        read = prompting.read(reply) if reply and text == reply.text else ReplyText(text, text, text)
+        reasoning, content = prompting.format.split(read.to_parse)
+        return {
+            "response": read.marked,
+            "reasoning": reasoning,
+            "content": content,
+            "raw_response": read.raw,
+            "response_ids": reply.token_ids
+            if reply
+            else prompting.encoder.tokenizer.encode(text, add_special_tokens=False),
+            "response_length": length,
+            "stop_reason": reply.stop_reason if reply else "stop",
+            "ground_truth": task.ground_truth,
+            "prompt": task.prompt,
+            "row": task.row,
+        }

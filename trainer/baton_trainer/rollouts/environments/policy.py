@@ -9,10 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from baton import Generation
-from baton.prompts import Chat
-from baton.tool_calls import Parser
-from baton_trainer.data.prompting import Prompting, Tools
-from baton_trainer.rollouts.environments.backstage import Backstage, case_of
+from baton.chat.format import Chat, Tools
+from baton_trainer.data.prompting import Prompting
+from baton_trainer.rollouts.environments.backstage import Backstage
 from baton_trainer.rollouts.environments.conversation import Conversation
 from baton_trainer.rollouts.environments.hotline import Hotline
 from baton_trainer.rollouts.rewards.worker import as_score
@@ -43,6 +42,7 @@ class Policy:
         self._seeds = random.Random(sampling.get("seed"))
         self._images: dict[str, Sequence[bytes]] = {}
         self._homes: dict[str, int] = {}
+        self._offered = task.tools
 
     async def generate(
         self,
@@ -82,7 +82,12 @@ class Policy:
     ) -> Conversation:
         """A conversation that keeps exact token ids from turn to turn. By default it opens with the task's prompt."""
         prompting, images = self._backstage.prompting, self._images_for(prompt, images)
-        opening = prompting.encode(self._task.prompt if prompt is None else prompt, len(images), tools)
+        if prompt is None:
+            tools = tools or self._task.tools
+            opening = prompting.encode_task(self._task.prompt, len(images), tools)
+        else:
+            opening = prompting.encode(prompt, len(images), tools)
+        self._offered = tools or self._offered
         return Conversation(
             lambda ids, **options: self.generate(ids, images=images, **options), prompting, opening, images
         )
@@ -91,9 +96,9 @@ class Policy:
         """The reward function's verdict on a reply or on text: a dict with `overall`, or None if it gave none."""
         if isinstance(response, str):
             length = len(self._backstage.prompting.encoder.tokenizer.encode(response, add_special_tokens=False))
-            case = case_of(self._task, response, length, "stop")
+            case = self._backstage.case_of(self._task, response, length, None)
         else:
-            case = case_of(self._task, response.text, len(response.token_ids), response.stop_reason)
+            case = self._backstage.case_of(self._task, response.text, len(response.token_ids), response)
         score = await self._hotline.call(self._backstage.rewards.score_one(case))
         return None if score.overall is None else score.others | {"overall": score.overall}
 
@@ -122,7 +127,12 @@ class Policy:
             raise ValueError("a trajectory needs at least one reply of the policy")
         segments = stitch((reply, self._images[reply.request_id]) for reply in replies)
         score = None if reward is None else as_score(reward)
-        return Trajectory(segments, replies[-1], score, replies[-1].text if text is None else text, role, len(replies))
+        text, prompting, calls = replies[-1].text if text is None else text, self._backstage.prompting, None
+        if self._offered:
+            calls = sum(
+                len(prompting.format.calls_in(prompting.read(each).to_parse, self._offered)) for each in replies
+            )
+        return Trajectory(segments, replies[-1], score, text, role, len(replies), calls)
 
     def _as_ids(self, prompt: Any, images: int) -> list[int]:
         is_ids = not isinstance(prompt, str) and all(isinstance(each, int) for each in prompt)
@@ -139,9 +149,9 @@ class BuiltInPolicy(Policy):
     def prompting(self) -> Prompting:
         return self._backstage.prompting
 
-    @property
-    def tool_parser(self) -> Parser:
-        return self._backstage.tool_parser
+    def offer(self, tools: Tools) -> None:
+        """Its replies' calls of these tools are counted, as those of a `chat` with tools are."""
+        self._offered = tools or self._offered
 
     @property
     def max_tokens(self) -> int:

@@ -65,9 +65,9 @@ class _Recorder:
         if self._calls_left < 0:
             raise ValueError("this episode has used up its calls (environment.arguments.max_calls)")
         pieces = await tasks.all_of(self._generate(choice) for choice in choices)
-        calls, parser = [piece.call for piece in pieces], self._policy.tool_parser
+        calls = [piece.call for piece in pieces]
         form = (
-            ChatAnswer(body, name, calls, lambda: _MODEL, parser)
+            ChatAnswer(body, name, calls, lambda: _MODEL, "auto")
             if isinstance(body, ChatRequest)
             else CompletionAnswer(body.model_copy(update={"logprobs": None}), name, calls, lambda: _MODEL)
         )
@@ -85,10 +85,15 @@ class _Recorder:
         if request.messages:
             prompting.encoder.check_template_arguments(request.chat_template_kwargs)
             chat = [message.model_dump(exclude_none=True) for message in request.messages]
+            self._policy.offer(request.tools)
             prompt_ids = prompting.encode(chat, len(request.images), request.tools, **request.chat_template_kwargs)
         elif request.prompt:
             prompt_ids = prompting.encoder.encode(request.prompt)
         reply = await self._policy.generate(
             prompt_ids, images=request.images, max_tokens=settings.max_tokens, stop=settings.stop or None
         )
-        return Piece.all_of(Call.ended_with(rollout_pb2.GenerateResponse(**dataclasses.asdict(reply))))
+        response = rollout_pb2.GenerateResponse(**dataclasses.asdict(reply))
+        if request.messages:
+            read = prompting.read(reply)
+            response.text = read.to_parse if prompting.format.reasoning else read.marked
+        return Piece.all_of(Call.ended_with(response, prompting.format))

@@ -10,7 +10,7 @@ from typing import Any
 
 from baton import BatonError, tasks
 from baton_trainer.config import ENVIRONMENTS, EnvironmentConfig, TrainingConfig
-from baton_trainer.rollouts.environments.backstage import Backstage, case_of
+from baton_trainer.rollouts.environments.backstage import Backstage
 from baton_trainer.rollouts.environments.hotline import Hotline
 from baton_trainer.rollouts.environments.isolation import Failure, isolated
 from baton_trainer.rollouts.environments.loading import Play
@@ -57,7 +57,7 @@ class Environment:
         """One sample for each set of sampling parameters. The reward function gets the whole group at once."""
         samples = await tasks.all_of(self._play_one(task, each, min_version, training) for each in settings)
         cases = [
-            case_of(task, each.text, each.length, each.last_reply.stop_reason)
+            self._backstage.case_of(task, each.text, each.length, each.last_reply)
             for sample in samples
             for each in sample
             if each.score is None and each.last_reply

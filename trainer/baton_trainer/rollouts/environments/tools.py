@@ -8,8 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from transformers.utils import get_json_schema
 
 from baton import tasks
-from baton.prompts import Chat
-from baton.tool_calls import PARSERS, ToolCall
+from baton.chat.format import Chat
+from baton.chat.tool_calls import ToolCall
 from baton.user_code import load_function
 from baton_trainer.config import Arguments
 from baton_trainer.rollouts.environments.policy import BuiltInPolicy
@@ -41,12 +41,15 @@ class Tools:
 
     async def __call__(self, task: Task, policy: BuiltInPolicy) -> None:
         settings, deadline = self._settings, time.monotonic() + self._settings.max_seconds
-        if knows_tools := policy.prompting.shows(self._schemas):
-            chat, parser = policy.chat(tools=self._schemas), policy.tool_parser
+        prompting = policy.prompting
+        if knows_tools := prompting.shows_tools:
+            chat, chat_format = policy.chat(tools=self._schemas), prompting.format
         else:
-            chat, parser = policy.chat(self._with_instruction(task.prompt), images=task.images), PARSERS["hermes"]
+            chat = policy.chat(self._with_instruction(task.prompt), images=task.images)
+            chat_format = prompting.format.with_parser("hermes")
+            policy.offer(self._schemas)
         while True:
-            _, calls = parser.split((await chat.reply()).text, self._schemas)
+            calls = chat_format.calls_in(prompting.read(await chat.reply()).to_parse, self._schemas)
             if not calls or len(chat.replies) == settings.max_turns or time.monotonic() > deadline:
                 return
             outputs = await tasks.all_of(map(self._run, calls))

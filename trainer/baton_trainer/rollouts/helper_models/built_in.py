@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from baton import Generation, models
-from baton.prompts import Chat
+from baton.chat.format import Chat
 
 
 class _OnDevice:

@@ -6,9 +6,29 @@ from math_verify import parse, verify
 
 
 def score(case: dict[str, Any]) -> dict[str, float]:
+    """Only what follows the reasoning counts, so that a guess inside it decides nothing."""
     if case["ground_truth"] is None:
         raise ValueError("the math reward needs an answer column; set data.answer_key")
-    truth = str(case["ground_truth"]).rpartition("####")[2].strip()  # GSM8K puts its working first.
-    expected = parse(truth if "$" in truth or "\\boxed" in truth else f"\\boxed{{{truth}}}")
-    correct = float(verify(expected, parse(case["response"])))
+    truth, content = _gold_answer(case["ground_truth"]), case.get("content", case["response"])
+    # A dollar sign may open a formula or be a price, so both readings are tried.
+    readings: list[Any] = [parse(f"\\boxed{{{truth}}}"), parse(truth) if "$" in truth or "\\boxed" in truth else []]
+    found = parse(content)
+    correct = float(_is_spelled_alike(truth, content) or any(verify(each, found) for each in readings if each))
     return {"overall": correct, "accuracy": correct}
+
+
+def reply_with(ground_truth: Any) -> str:
+    """A reply that gives exactly the gold answer."""
+    truth = _gold_answer(ground_truth)
+    return truth if "\\boxed" in truth else f"So it is \\boxed{{{truth}}}."
+
+
+def _gold_answer(ground_truth: Any) -> str:
+    return str(ground_truth).rpartition("####")[2].strip()  # GSM8K puts its working first.
+
+
+def _is_spelled_alike(truth: str, content: str) -> bool:
+    """math-verify cannot read every unit and escape that public sets have in their answers."""
+    truth, content = ("".join(each.split()) for each in (truth, content))
+    _, box, boxed = content.rpartition("\\boxed{")
+    return content == truth or bool(box and truth and boxed.startswith((truth + "}", truth.strip("$") + "}")))

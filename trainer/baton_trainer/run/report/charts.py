@@ -13,6 +13,7 @@ _MAX_POINTS = 1000
 class Chart:
     title: str
     lines: dict[str, list[tuple[float, float]]]
+    colours: dict[str, int]  # A key's place among those asked for, so that it has one colour in every chart.
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -33,7 +34,13 @@ def line_chart(title: str, rows: Sequence[Mapping[str, Any]], keys: Sequence[str
         return round(BOTTOM - (BOTTOM - TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
 
     lines = {key: [(x(step), y(value)) for step, value in points] for key, points in series.items()}
-    return Chart(title, lines, [(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:.3g}") for tick in ys])
+    return Chart(
+        title,
+        lines,
+        {key: keys.index(key) for key in lines},
+        [(x(tick), f"{tick:g}") for tick in xs],
+        [(y(tick), f"{tick:.3g}") for tick in ys],
+    )
 
 
 def is_number(value: object) -> bool:

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from baton_trainer.config import flattened
+from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.records import Records
 from baton_trainer.run.report import charts
 
@@ -16,12 +17,18 @@ Rows = Sequence[Mapping[str, Any]]
 _SAMPLED_STEPS = 12
 _LINES = 6
 _TIMES = {"time/trainer_wait": "waiting for rollouts", "time/train": "training", "time/update": "updating weights"}
+_COMPARED = {
+    "reward/mean": "Reward",
+    "response/length": "Response length, in tokens",
+    "entropy": "Entropy",
+    "groups/equal_rewards": "Share of groups with equal rewards",
+    "logprob_gap/mean": "Gap between rollout and trainer log-probabilities",
+    "time/step": "Seconds a step",
+}
 
 
 def render(run_dir: Path) -> str:
-    steps, validations, samples = (_read(run_dir, name) for name in ("metrics", "validation", "samples"))
-    if not steps and not validations:
-        raise ValueError(f"{run_dir} has no steps in a metrics.jsonl; name a run's folder")
+    steps, validations = _read(run_dir)
     drawn = [
         charts.line_chart("Reward", steps, _keys(steps, "reward/", "/mean")),
         charts.line_chart("Reward, by dataset", steps, _keys(steps, "datasets/", "/reward/mean")),
@@ -34,33 +41,91 @@ def render(run_dir: Path) -> str:
         charts.line_chart("Staleness, in steps", steps, ["staleness/max", "staleness/mean"]),
         charts.line_chart("Gap between rollout and trainer log-probabilities", steps, ["logprob_gap/mean"]),
         charts.line_chart("Response length, in tokens", steps, ["response/length"]),
+        charts.line_chart("Shares", steps, ["response/truncated", "groups/equal_rewards", "tools/used"]),
         charts.line_chart("Seconds a step", steps, [*_TIMES, "update/pause"]),
     ]
-    template = resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"number": _number, "duration": _duration}
-    return environment.from_string(template).render(
+    return _page(
+        "run",
+        drawn,
         name=run_dir.resolve().name,
         steps=steps,
         rewards=[row["reward/mean"] for row in steps if charts.is_number(row.get("reward/mean"))],
         validations=validations,
-        charts=[chart for chart in drawn if chart],
-        frame=charts,
         times={label: _total(steps, key) for key, label in _TIMES.items()},
         paused=_total(steps, "update/pause"),
         idle=_total(steps, "time/replica_wait"),
-        samples=_spread(samples),
+        groups=_groups(run_dir),
     )
 
 
-def _read(run_dir: Path, name: str) -> Rows:
-    try:
-        rows = list(Records(run_dir).rows(name))
-    except (json.JSONDecodeError, UnicodeError) as error:
-        raise ValueError(f"{run_dir / name}.jsonl is damaged: {error}") from None
-    if not all(isinstance(row, dict) and charts.is_number(row.get("step")) for row in rows):
-        raise ValueError(f"{run_dir / name}.jsonl has a row without a step, so Baton did not write it")
-    return rows
+def render_comparison(run_dirs: Sequence[Path]) -> str:
+    """A line for each run in each chart, and the settings in which the runs differ."""
+    if len(run_dirs) > _LINES:
+        raise ValueError(f"at most {_LINES} runs can be compared, not {len(run_dirs)}")
+    names = [each.resolve().name for each in run_dirs]
+    names = names if len(set(names)) == len(names) else [f"{at}: {each}" for at, each in enumerate(run_dirs, 1)]
+    steps, validations = (dict(zip(names, each, strict=True)) for each in zip(*map(_read, run_dirs), strict=True))
+
+    def chart(title: str, runs: Mapping[str, Rows], key: str) -> charts.Chart | None:
+        rows = [{"step": row["step"], f"{name} ": row.get(key)} for name, rows in runs.items() for row in rows]
+        return charts.line_chart(title, rows, [f"{name} " for name in names])  # The space keeps a name from "step".
+
+    def last(runs: Mapping[str, Rows], key: str) -> list[str]:
+        return [_number(rows[-1].get(key) if rows else None) for rows in runs.values()]
+
+    table = {
+        "Steps": [rows[-1]["step"] if rows else 0 for rows in steps.values()],
+        "Last reward": last(steps, "reward/mean"),
+        "Last held-out reward": last(validations, "reward/mean"),
+        "Time in steps": [_duration(sum(_total(rows, key) for key in _TIMES)) for rows in steps.values()],
+    }
+    drawn = [
+        chart("Validation", validations, "reward/mean"),
+        *(chart(title, steps, key) for key, title in _COMPARED.items()),
+    ]
+    return _page("comparison", drawn, name=" and ".join(names), names=names, table=table | _differences(run_dirs))
+
+
+def _differences(run_dirs: Sequence[Path]) -> dict[str, list[Any]]:
+    """A run's config is in its checkpoints, so one that has none yet shows no settings."""
+    saved = (RunCheckpoints(each).last() for each in run_dirs)
+    configs = [dict(flattened(each.run_config)) if each else {} for each in saved]
+    keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
+    differing = [key for key in keys if len({json.dumps(config[key]) for config in configs if key in config}) > 1]
+    return {key: [json.dumps(config[key]) if key in config else "" for config in configs] for key in differing}
+
+
+def _page(template: str, drawn: Sequence[charts.Chart | None], **content: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"number": _number, "duration": _duration}
+    charted = [chart for chart in drawn if chart]
+    return environment.get_template(f"{template}.html.jinja").render(charts=charted, frame=charts, **content)
+
+
+def _read(run_dir: Path) -> tuple[Rows, Rows]:
+    """Its steps and its validations."""
+    steps, validations = (list(Records(run_dir).rows(name)) for name in ("metrics", "validation"))
+    if not steps and not validations:
+        raise ValueError(f"{run_dir} has no steps in a metrics.jsonl; name a run's folder")
+    return steps, validations
+
+
+def _groups(run_dir: Path) -> list[tuple[int, Rows]]:
+    """Each with its step. Format 1 kept single responses, with fewer fields."""
+    missing: dict[str, Any] = dict.fromkeys(("ground_truth", "stop_reason", "advantage", "failure")) | {
+        "reward_parts": {}
+    }
+    numbers = {row["step"] for row in _spread([{"step": row["step"]} for row in Records(run_dir).rows("samples")])}
+    groups: dict[tuple[int, int], list[Mapping[str, Any]]] = {}
+    for row in (each for each in Records(run_dir).rows("samples") if each["step"] in numbers):
+        for at, sample in enumerate(row["samples"]):
+            groups.setdefault((row["step"], sample.get("group", at)), []).append(missing | sample)
+    return [(step, samples) for (step, _), samples in groups.items()]
 
 
 def _keys(rows: Rows, start: str, end: str) -> list[str]:

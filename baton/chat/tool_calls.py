@@ -12,11 +12,10 @@ from typing import Any, Literal
 
 from baton.request import plain_json
 
-ParserName = Literal["hermes", "qwen_xml", "json", "pythonic"]
+ParserName = Literal["auto", "hermes", "qwen_xml", "glm", "gemma", "mistral", "lfm", "harmony", "json", "pythonic"]
 Schemas = Mapping[str, Mapping[str, Any]]  # Each tool's parameters, by its name.
 
-OPENING_TAG = "<tool_call>"
-_CLOSING_TAG = "</tool_call>"
+_GEMMA_QUOTE = '<|"|>'
 _UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
@@ -29,23 +28,32 @@ class ToolCall:
 @dataclass(frozen=True)
 class Parser:
     read: Callable[[str, Schemas], list[ToolCall]]
-    # The characters with which a response that is nothing but calls begins. None: calls stand in tags.
-    first_characters: str | None = None
+    # Each call stands between these. Without a closing tag, it runs up to the next.
+    opening: str = "<tool_call>"
+    closing: str = "</tool_call>"
+    # If it has these, calls have no tags: a response that begins with one of them may be nothing but calls.
+    beginnings: tuple[str, ...] = ()
+    inner_tags: tuple[str, ...] = ()
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """A model may have any of these as a special token."""
+        return (self.opening, self.closing, *self.inner_tags)
 
     def split(self, text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[ToolCall]]:
         """The text that is left, and the calls. `tools` are in OpenAI's form."""
         schemas = {each["function"]["name"]: each["function"].get("parameters") or {} for each in tools}
-        if self.first_characters:
-            calls = self._checked(text.strip(), schemas)
+        if self.beginnings:
+            calls = self._checked(text.strip(), schemas) if text.lstrip().startswith(self.beginnings) else []
             return "" if calls else text, calls
-        # A call that the model only thinks about is no call.
+        # A model that has no markers of its own may still have been told to think between these.
         thought, mark, said = text.rpartition("</think>")
-        left, *blocks = [said] if said.lstrip().startswith("<think>") else said.split(OPENING_TAG)
+        left, *blocks = [said] if said.lstrip().startswith("<think>") else said.split(self.opening)
         left, calls = thought + mark + left, []
         for block in blocks:
-            inside, _, after = block.partition(_CLOSING_TAG)
+            inside, _, after = block.partition(self.closing) if self.closing else (block, "", "")
             found = self._checked(inside.strip(), schemas)
-            left += after if found else OPENING_TAG + block
+            left += after if found else self.opening + block
             calls += found
         return left.rstrip() if calls else text, calls
 
@@ -75,19 +83,55 @@ def _read_json(text: str, _: Schemas) -> list[ToolCall]:
 
 
 def _read_xml(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Values are bare, so the tool's schema says which of them are strings."""
     function = re.fullmatch(r"<function=([^>]+)>(.*)</function>", text, re.DOTALL)
     if function is None:
         return []
-    properties = schemas.get(function[1], {}).get("properties")
-    arguments = {}
+    values = {}
     for parameter in function[2].split("<parameter=")[1:]:
         name, _, rest = parameter.partition(">")
-        value = rest.partition("</parameter>")[0].removeprefix("\n").removesuffix("\n")
+        values[name] = rest.partition("</parameter>")[0].removeprefix("\n").removesuffix("\n")
+    return [_typed(function[1], values, schemas)]
+
+
+def _read_glm(text: str, schemas: Schemas) -> list[ToolCall]:
+    name, *pairs = text.split("<arg_key>")
+    values = {
+        pair.partition("</arg_key>")[0]: pair.partition("<arg_value>")[2].partition("</arg_value>")[0] for pair in pairs
+    }
+    return [_typed(name.strip(), values, schemas)]
+
+
+def _read_gemma(text: str, _: Schemas) -> list[ToolCall]:
+    """`call:f{a:1}`. Keys are bare, and a string stands between two special tokens, with nothing escaped."""
+    name, brace, rest = text.removeprefix("call:").partition("{")
+    pieces = [
+        json.dumps(piece) if number % 2 else re.sub(r"(?<=[{,])\s*([\w.-]+)\s*:", r'"\1":', piece)
+        for number, piece in enumerate((brace + rest).split(_GEMMA_QUOTE))
+    ]
+    return [ToolCall(name, json.loads("".join(pieces)))]
+
+
+def _read_mistral(text: str, schemas: Schemas) -> list[ToolCall]:
+    """`f[ARGS]{...}`, or in older models a list of objects."""
+    name, tag, arguments = text.partition("[ARGS]")
+    return [ToolCall(name.partition("[CALL_ID]")[0], json.loads(arguments))] if tag else _read_json(text, schemas)
+
+
+def _read_harmony(text: str, schemas: Schemas) -> list[ToolCall]:
+    """One message, whose header names its recipient before the channel or after it."""
+    header, _, arguments = text.rpartition("<|start|>")[2].partition("<|message|>")
+    recipient = re.search(r"to=functions\.([\w.-]+)", header)
+    return [ToolCall(recipient[1], json.loads(arguments))] if recipient else []
+
+
+def _typed(tool: str, values: Mapping[str, str], schemas: Schemas) -> ToolCall:
+    """The values are bare, so the tool's schema says which of them are strings."""
+    properties, arguments = schemas.get(tool, {}).get("properties"), {}
+    for name, value in values.items():
         schema = properties.get(name) if isinstance(properties, dict) else None
         is_text = not isinstance(schema, dict) or '"string"' in json.dumps([schema.get("type"), schema.get("anyOf")])
         arguments[name] = value if is_text else _literal(value)
-    return [ToolCall(function[1], arguments)]
+    return ToolCall(tool, arguments)
 
 
 def _literal(text: str) -> Any:
@@ -114,6 +158,11 @@ def _read_python(text: str, _: Schemas) -> list[ToolCall]:
 PARSERS: dict[str, Parser] = {
     "hermes": Parser(_read_json),
     "qwen_xml": Parser(_read_xml),
-    "json": Parser(_read_json, "{["),
-    "pythonic": Parser(_read_python, "["),
+    "glm": Parser(_read_glm, inner_tags=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")),
+    "gemma": Parser(_read_gemma, "<|tool_call>", "<tool_call|>", inner_tags=(_GEMMA_QUOTE,)),
+    "mistral": Parser(_read_mistral, "[TOOL_CALLS]", "", inner_tags=("[ARGS]", "[CALL_ID]")),
+    "lfm": Parser(_read_python, "<|tool_call_start|>", "<|tool_call_end|>"),
+    "harmony": Parser(_read_harmony, "", "", ("<|channel|>", "to="), ("<|channel|><|constrain|><|message|><|start|>",)),
+    "json": Parser(_read_json, "", "", ("{", "[")),
+    "pythonic": Parser(_read_python, "", "", ("[",)),
 }

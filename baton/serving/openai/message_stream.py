@@ -1,0 +1,83 @@
+"""A response's text, split into reasoning, content and calls as it arrives. Where it is cut changes nothing."""
+
+from baton.chat.format import ChatFormat, Tools
+from baton.chat.tool_calls import Parser, ToolCall
+from baton.serving.feed import overhang
+
+
+class MessageStream:
+    def __init__(self, chat_format: ChatFormat, tools: Tools) -> None:
+        self._thoughts = ReasoningStream(chat_format)
+        self._calls = ToolStream(chat_format.parser, tools)
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, str, list[ToolCall]]:
+        """The reasoning and the content that are now certain. Calls come whole, with the last text."""
+        reasoning, said = self._thoughts.feed(text, is_last)
+        return reasoning, *self._calls.feed(said, is_last)
+
+
+class ReasoningStream:
+    """What was sent cannot be taken back, so only a block at the start of a reply counts as reasoning."""
+
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self._markers = chat_format.markers
+        self._phase = "start" if chat_format.reasoning else "answer"
+        self._held, self._has_reasoned = "", False
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, str]:
+        markers, reasoning = self._markers, ""
+        self._held += text
+        if self._phase == "start":
+            if self._held.lstrip().startswith(markers.opening):
+                self._phase, self._held = "reasoning", self._held.lstrip().removeprefix(markers.opening)
+            elif is_last or not markers.opening.startswith(self._held.lstrip()):
+                self._phase = "between"
+        if self._phase == "reasoning":
+            reasoning = self._take_reasoning(is_last)
+        if self._phase == "between":
+            said = self._held.lstrip()
+            if is_last or (said and not (markers.before_answer.startswith(said) and said != markers.before_answer)):
+                self._phase, self._held = "answer", said.removeprefix(markers.before_answer)
+        if self._phase != "answer":
+            return reasoning, ""
+        said, self._held = self._held, ""
+        return reasoning, said
+
+    def _take_reasoning(self, is_last: bool) -> str:
+        """White space around it is dropped, so that at its end is held."""
+        held = self._held if self._has_reasoned else self._held.lstrip()
+        thought, closing, said = held.partition(self._markers.closing)
+        if not (closing or is_last):
+            thought = thought[: len(thought) - overhang(thought, [self._markers.closing])]
+        thought = thought.rstrip()
+        self._phase, self._held = ("between", said) if closing else ("reasoning", held[len(thought) :])
+        self._has_reasoned |= bool(thought)
+        return thought
+
+
+class ToolStream:
+    def __init__(self, parser: Parser, tools: Tools) -> None:
+        self._parser = parser
+        self._tools = tools
+        self._text = ""
+        self._sent = 0
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
+        if not self._tools:
+            return text, []
+        self._text += text
+        if is_last:
+            content, calls = self._parser.split(self._text, self._tools)
+            return content[self._sent :], calls
+        certain = self._certain(self._text[self._sent :])
+        self._sent += len(certain)
+        return certain, []
+
+    def _certain(self, unsent: str) -> str:
+        if beginnings := self._parser.beginnings:
+            start = unsent.lstrip()
+            may_be_calls = any(each.startswith(start) or start.startswith(each) for each in beginnings)
+            return unsent if self._sent or not may_be_calls else ""
+        before, tag, _ = unsent.partition(opening := self._parser.opening)
+        # White space is held too: if only calls follow, it is dropped.
+        return (before if tag else before[: len(before) - overhang(before, [opening])]).rstrip()

@@ -16,7 +16,7 @@ import PIL.Image
 import torch
 
 from baton import limits, models
-from baton.chat.format import Chat, ChatFormat, Render, Tools
+from baton.chat.format import QUESTION, Chat, ChatFormat, Render, Tools
 from baton.request import IMAGE_MARK
 from baton.types import ModelSource
 
@@ -117,16 +117,14 @@ class PromptEncoder:
         if isinstance(prompt, str):
             return prompt.replace(IMAGE_MARK, self._image_token) if images else prompt
         arguments = {"add_generation_prompt": not arguments.get("continue_final_message")} | arguments
-        text = self._apply(prompt, images, chat_template, arguments)
-        is_known_to_show = not chat_template and self.chat_format.shows_tools
-        if (
-            arguments.get("tools")
-            and not is_known_to_show
-            and text == self._apply(prompt, images, chat_template, arguments | {"tools": None})
-        ):
-            whose = "data.chat_template" if chat_template else f"the chat template of {self.source.name!r}"
-            raise ValueError(f"tools: {whose} leaves them out, so the model would never see them")
-        return text
+        return self._apply(prompt, images, chat_template, arguments)
+
+    def require_tools_shown(self, tools: Tools, chat_template: str | None = None, **arguments: Any) -> None:
+        if tools and (chat_template or not self.chat_format.shows_tools):
+            render = self.renderer(chat_template, **arguments)
+            if render([QUESTION], tools=tools) == render([QUESTION]):
+                whose = "data.chat_template" if chat_template else f"the chat template of {self.source.name!r}"
+                raise ValueError(f"tools: {whose} leaves them out, so the model would never see them")
 
     def expand(self, prompt_ids: Sequence[int], images: Sequence[bytes]) -> Expanded:
         if self.processor is None:

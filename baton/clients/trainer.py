@@ -201,13 +201,13 @@ def _parts(samples: Iterable[Fields]) -> Iterator[trainer_pb2.BatchPart]:
     yield part
 
 
-def _fields_of(samples: Iterable[Sample]) -> Iterator[Fields]:
+def _fields_of(samples: Iterable[Sample]) -> list[Fields]:
     if not isinstance(samples, Iterable):
         raise _invalid(f"samples must be a list of Sample, not {type(samples).__name__}")
-    for index, sample in enumerate(samples):
+    for index, sample in enumerate(samples := list(samples)):
         if not hasattr(sample, "images"):
             raise _invalid(f"sample {index}: it must be a Sample, not {type(sample).__name__}")
-        yield vars(sample)
+    return [vars(sample) for sample in samples]
 
 
 def _message(kind: Callable[..., Request], within: str = "", /, **arguments: Any) -> Request:

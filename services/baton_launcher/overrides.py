@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _YES_OR_NO = r"(?i:yes|no|on|off)"
 # The values under these keys have no declared type, so nothing tells the text `no` from false.
 _FOR_LIBRARIES, _FOR_USERS_CODE = {"chat_template_arguments", "image_options", "vllm"}, {"arguments"}
-_MAX_DEPTH, _MAX_VALUES = 64, 1_000_000
+_MAX_DEPTH, _MAX_VALUES = 64, 200_000
 
 
 class _YesOrNo(str):

@@ -24,7 +24,7 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
             counts["overlong ones dropped"] = tasks.overlong
             remarks = "".join(f", {count} {kind}" for kind, count in counts.items() if count)
             files = _listed(tasks.table.files) or tasks.source
-            yield f"{_titled(split, name)}: {len(tasks)} prompts{remarks}; from {files}"
+            yield f"{_titled(split, name)}: {len(tasks)} prompt{'s' * (len(tasks) > 1)}{remarks}; from {files}"
     tables = [tasks.table for datasets in splits.values() for tasks in datasets.values()]
     used = {file.resolve() for table in tables for file in table.files}
     if unused := sorted({file for table in tables for file in table.offered_files if file.resolve() not in used}):
@@ -34,7 +34,9 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     if count := sum(each in trained for each in held_out):
         yield f"warning: {count} of the held-out prompts are also in the training data"
     for name, dataset in config.sources.items():
-        if dataset.environment.function in ("tools", "agent") or inputs.train[name].with_tools:
+        if inputs.train[name].with_tools and not inputs.promptings[name].shows_tools:
+            yield "warning: the chat template leaves out the rows' tools, so the model never sees them"
+        elif dataset.environment.function in ("tools", "agent") or inputs.train[name].with_tools:
             yield f"{_titled('tool calls', name)}: {_describe_parser(inputs.promptings[name])}"
 
 
@@ -112,4 +114,4 @@ def _listed(files: Sequence[Path]) -> str:
 
 
 def _count(weights: int) -> str:
-    return f"{weights / 1e9:.2f} billion" if weights >= 1e9 else f"{weights / 1e6:.3g} million"
+    return f"{weights / 1e9:.2f} billion" if weights >= 1e9 else f"{weights:,}"

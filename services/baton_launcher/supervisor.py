@@ -162,6 +162,8 @@ class Supervisor:
         lines = [line for line in self._lines() if line.strip()]
         errors = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
         if errors:
-            return f"{self._name}: {errors[-1]}"
+            # After an engine's death, the replica's own error does not hold the cause.
+            cause = "EngineDead" in errors[-1] and next(filter(None, map(_EXCEPTION.search, lines)), None)
+            return f"{self._name}: {errors[-1]}" + (f" ({cause[0][:300]}); see {self._log}" if cause else "")
         last = lines[-1][:300] if lines else "no output"
         return f"{self._name} exited with status {process.returncode} ({last}); see {self._log}"

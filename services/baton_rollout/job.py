@@ -112,6 +112,7 @@ class Job:
 
 def _encode_prompt(request: GenerateRequest, model: ServedModel) -> list[int]:
     model.prompts.check_template_arguments(request.chat_template_kwargs)
+    model.prompts.require_tools_shown(request.tools, **request.chat_template_kwargs)
     return model.prompts.encode(
         request.prompt or [message.model_dump(exclude_none=True) for message in request.messages or ()],
         len(request.images),

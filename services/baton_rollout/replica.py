@@ -215,6 +215,8 @@ class Replica:
         try:
             require_all_loaded(self._model, await engine.check_reload())
         except Exception as error:
+            if engine.failure:
+                raise ValueError(f"the engine died on its first work: {type(error).__name__}") from error
             cause = one_line(error) if isinstance(error, BatonError) else cannot_update(self._model, one_line(error))
             raise ValueError(f"{cause}; to serve it all the same, set check_reload to false") from error
 

@@ -1,8 +1,8 @@
 """A seeded chaos run: `python -m tests.fleet.chaos --help`, or `make chaos`.
 
 Clients generate without pause through a series of updates from two FSDP2 ranks. In most updates one process is killed,
-frozen or drained at an exact phase. In two more, a replica goes on serving the older version beside the newer. Then
-every response is checked against the promises.
+frozen or drained at an exact phase, or the network between services is cut. In two more, a replica goes on serving the
+older version beside the newer. Then every response is checked against the promises.
 """
 
 import argparse
@@ -28,9 +28,9 @@ import torch
 from baton import BatonError, RolloutClient
 from tests.support import forks, models, parity
 from tests.support.checks import COLLECTIVE, generate
+from tests.support.network import RelayedFleet
 from tests.support.phases import PHASES, Phases
 from tests.support.publisher_process import PublisherProcess, weights_for
-from tests.support.services import Fleet
 from tests.support.waiting import until, wait_until
 
 FAULTS = [
@@ -44,9 +44,16 @@ STORE_FAULTS = {
     (("kill", "store's owner"), "capture"): "shared",
     (("kill", "head"), "verify"): COLLECTIVE,
 }
+# These too are in every run. A brief cut ends before its member counts as lost. On an island, a balancer and a replica
+# still reach each other, and the update comes while neither reaches the coordinator.
+CUTS = [
+    *itertools.product(("cut briefly", "cut for long"), ("heartbeats", "a balancer's watch", "a replica's callers")),
+    ("cut for long", "an island"),
+]
 # Chance seldom leaves an older version in service, so these two updates see to it. Each is also the name of its count.
 SLOW_COMMIT = "resumed from a newer replica while an older one served"
 MISSED_UPDATE = "sent after an update while an older replica served"
+UNACKNOWLEDGED = "updates that listed a balancer on an island"
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
 CLIENTS = 16
 
@@ -59,6 +66,7 @@ class Chaos:
         self.balancers = [fleet.balancer, fleet.start("balancer", "--coordinator", fleet.address)]
         self.counts, self.failures, self.handovers = Counter(), [], {"kill": [], "freeze": []}
         self.responses, self.returns = [], []  # With the time of sending, and of returning.
+        self.min_version = 0  # Callers pass it once a report has listed a balancer that did not acknowledge.
         self.lost_ahead = None  # The id and version of the replica that was killed during a slow commit.
         self.labels, self.threads, self.updating = itertools.count(1), [], True
 
@@ -78,6 +86,7 @@ class Chaos:
         """Every kind of fault and every phase comes up before any pair repeats."""
         kinds, phases = (self.random.sample(each, len(each)) for each in (FAULTS, [*PHASES, "between"]))
         faults = list(itertools.islice(zip(itertools.cycle(kinds), itertools.cycle(phases)), self.options.faults))
+        faults += [(cut, "between" if "an island" in cut else self.random.choice(phases)) for cut in CUTS]
         faults += [*STORE_FAULTS, SLOW_COMMIT, MISSED_UPDATE]
         plan = faults + [None] * (self.options.updates - len(faults) - 1)
         return [None, *self.random.sample(plan, len(plan))]
@@ -90,7 +99,9 @@ class Chaos:
             settings = {"max_tokens": choices.randint(8, self.options.max_tokens), "ignore_eos": True}
             prompt = [0, *(choices.randrange(3, 250) for _ in range(choices.randint(1, 8)))]
             try:
-                response = await client.generate(request_id=name, prompt_ids=prompt, sampling_params=settings)
+                response = await client.generate(
+                    request_id=name, prompt_ids=prompt, sampling_params=settings, min_version=self.min_version
+                )
                 self.responses.append((name, sent_at, settings["max_tokens"], response))
             except BatonError as error:
                 self.failures.append(f"request {name} failed: {error}")
@@ -110,7 +121,9 @@ class Chaos:
                 transport = STORE_FAULTS.get(fault, COLLECTIVE)
                 self.replace_a_dead_publisher()
                 await asyncio.to_thread(self.publisher.publish, next(self.labels), interrupt, transport, delta)
-            strike = functools.partial(self.strike, verb, target, phase, self.random.random())
+            strike = functools.partial(
+                self.cut if fault[0] in CUTS else self.strike, verb, target, phase, self.random.random()
+            )
             await asyncio.to_thread(strike, None) if phase == "between" else self.phases.once(phase, strike)
         for _ in range(10):
             self.replace_a_dead_publisher()
@@ -122,6 +135,9 @@ class Chaos:
             await asyncio.sleep(0.5)
         else:
             raise AssertionError(f"no update succeeded in 10 tries: {report}")
+        if report["unacknowledged_balancers"] and fault and "an island" in fault[0]:
+            self.min_version = report["version"]
+            self.counts[UNACKNOWLEDGED] += 1
         self.returns.append((time.monotonic(), report["version"]))
         self.counts.update(["updates", f"updates with {interrupt}", f"updates over {report['transport']}"])
         self.counts["updates sent as deltas"] += report["bytes_sent"] < self.options.model_bytes
@@ -202,6 +218,24 @@ class Chaos:
         self.threads.append(threading.Thread(target=self.aftermath, args=(verb, target, victim, process)))
         self.threads[-1].start()
 
+    def cut(self, verb, target, phase, dice, pid):
+        replica, balancer = (each[int(dice * len(each))] for each in (self.replicas, self.balancers))
+        relays = {
+            "heartbeats": [replica.to_coordinator],
+            "a balancer's watch": [balancer.to_coordinator],
+            "a replica's callers": [replica.from_callers],
+            "an island": [replica.to_coordinator, balancer.to_coordinator],
+        }[target]
+        seconds = self.options.heartbeat * (0.4 if verb == "cut briefly" else self.options.long_cut)
+        for relay in relays:
+            relay.cut()
+        self.counts.update(["faults", f"fault: {verb} {target}", f"phase: {phase}"])
+        if target == "an island":
+            time.sleep(seconds)
+            seconds = self.options.heartbeat
+        self.threads.append(threading.Timer(seconds, lambda: [relay.mend() for relay in relays]))
+        self.threads[-1].start()
+
     def aftermath(self, verb, target, victim, process):
         struck_at = time.monotonic()
         if target == "replica" and verb in self.handovers:
@@ -266,9 +300,16 @@ class Chaos:
                 (span.replica, span.version) == self.lost_ahead and following.replica != span.replica
                 for span, following in itertools.pairwise(spans)
             )
-        kinds = [*FAULTS, *(kind for kind, _ in STORE_FAULTS)]
+        kinds = [*FAULTS, *CUTS, *(kind for kind, _ in STORE_FAULTS)]
         wanted = [f"fault: {verb} {target}" for verb, target in kinds] + [f"phase: {each}" for each in PHASES]
-        for name in [*wanted, "resumed across versions", "resumed across replicas", SLOW_COMMIT, MISSED_UPDATE]:
+        for name in [
+            *wanted,
+            "resumed across versions",
+            "resumed across replicas",
+            SLOW_COMMIT,
+            MISSED_UPDATE,
+            UNACKNOWLEDGED,
+        ]:
             broken[f"never occurred: {name}"] = not self.counts[name]
         return +broken
 
@@ -276,10 +317,11 @@ class Chaos:
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", default="transformers", choices=["transformers", "vllm"])
-    defaults = {"seed": 0, "requests": 5000, "updates": 50, "faults": 44, "replicas": 2, "max-tokens": 160}
+    defaults = {"seed": 0, "requests": 5000, "updates": 57, "faults": 44, "replicas": 2, "max-tokens": 160}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--heartbeat", type=float, default=4, help="The timeout, in seconds.")
+    parser.add_argument("--long-cut", type=float, default=7, help="In timeouts. After 6, a replica is forgotten.")
     parser.add_argument("--step-seconds", type=float, default=0, help="Slows each step of the embedded engine.")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder, Phases() as phases:
@@ -292,7 +334,7 @@ def main(arguments=None):
             "BATON_REPLICA_WAIT_SECONDS": "180",
             "PHASES_STEP_SECONDS": str(options.step_seconds),
         }
-        with Fleet(folder, model, options.engine, env).with_replicas(options.replicas) as fleet:
+        with RelayedFleet(folder, model, options.engine, env).with_replicas(options.replicas) as fleet:
             chaos = Chaos(fleet, phases, options)
             asyncio.run(chaos.run())
         broken = chaos.check(base)

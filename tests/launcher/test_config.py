@@ -31,6 +31,38 @@ def test_defaults_then_yaml_then_the_command_line(load):
     )
 
 
+def test_values_are_taken_as_people_type_them(load, caplog):
+    text = (
+        "model: m\nsampling: {stop: END}\ntrainer: {lora: {targets: q_proj}, packing: no}\nreward: {arguments: {a: no}}"
+    )
+    config = load(text, "run_dir=20240305", "data.chat_template_arguments={effort: 'off'}")
+    assert (config.run_dir.name, config.sampling.stop, config.trainer.lora.targets) == ("20240305", ["END"], ["q_proj"])
+    assert (config.trainer.packing, config.data.chat_template_arguments) == (False, {"effort": "off"})
+    assert type(config.reward.arguments["a"]) is str
+    assert "reward.arguments.a: no could be text or a switch" in caplog.text
+
+
+BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "cause"),
+    [
+        ("data: {chat_template_arguments: {enable_thinking: no}}", "seed=1", "enable_thinking: no could be text or a"),
+        ("", "rollout.vllm.enforce_eager=Off", "enforce_eager: Off could be text or a switch"),
+        ("steps: true", "seed=1", "^steps: it must be a number, not true"),
+        ("", "optimizer.learning_rate=false", "learning_rate: it must be a number"),
+        ("", "run_dir=1.10", "run_dir: it reads as the number 1.1"),
+        ("reward: &a {arguments: *a}", "seed=1", r"c\.yaml: reward\.arguments.* holds itself"),
+        pytest.param(f"seed: {'[' * 5000}{']' * 5000}", "seed=1", r"c\.yaml is nested", id="deep"),
+        pytest.param(BOMB, "seed=1", "its anchors repeat to more than", id="wide"),
+    ],
+)
+def test_what_is_ambiguous_or_endless_is_refused(load, text, override, cause):
+    with pytest.raises(ValueError, match=cause):
+        load(f"model: m\n{text}", override)
+
+
 def test_one_key_of_the_critics_optimizer_leaves_its_other_defaults(load):
     assert load("model: m", "trainer.critic.optimizer.warmup_steps=5").trainer.critic.optimizer.learning_rate == 1e-5
 

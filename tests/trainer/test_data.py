@@ -1,14 +1,22 @@
+import csv
+import io
 import json
 from collections import Counter
+from pathlib import Path
 
 import datasets
+import PIL.Image
+import pyarrow.parquet
 import pytest
 
 from baton.prompts import PromptEncoder
 from baton_trainer.config import DataConfig
 from baton_trainer.data.cursor import Cursor
 from baton_trainer.data.prompting import Prompting
+from baton_trainer.data.splits import files_of
 from baton_trainer.data.tasks import Tasks
+from tests.support import families
+from tests.support.models import TOOL_TEMPLATE
 
 ROWS = [
     {"prompt": 'Say, "é"\nnow', "answer": "007"},
@@ -54,6 +62,8 @@ def pairs(tasks):
         ("a.jsonl", JSONL.replace('"1.50"', "1.50").replace('"answer"', '"Answer"')),
         ("a.json", JSONL),
         ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", json.dumps({"version": 1, "data": ROWS}, indent=2)),
+        ("a.json", json.dumps({"rows": ROWS})),
         ("a.csv", CSV),
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n\r\n"),
         ("a.csv", 'sep=;\nMy tasks\n\n PROMPT ;Answer;\n"Say, ""é""\nnow"; 007\n\n"b; c";1.50;\nNA;2020-01-01'),
@@ -133,6 +143,19 @@ def test_templates_shape_the_prompt_and_a_row_stays_text(read, encoder):
         ("a.jsonl", JSONL, {"max_tokens": 25}, r"line 1: the prompt has 3\d tokens, over the limit of 25"),
         ("a.csv", CSV + "x,y,z\n", {}, r"a\.csv, line 6: 3 cells under 2 columns"),
         ("a.csv", CSV + '"x,y\n', {}, r"a\.csv, line 6: not CSV"),
+        ("a.jsonl", JSONL + '{"prompt": "x", "answer": NaN}', {}, r"line 4: 'answer' is empty"),
+        ("a.jsonl", '{"prompt": NaN}', {}, "'prompt' holds no text"),
+        ("a.jsonl", '{"prompt": "x", "hint": NaN}', {"prompt_template": "{{ hint }}"}, "shows a cell that is empty"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}, indent=1), {}, "one object around the lists train, test"),
+        ("a.json", json.dumps({"data": ROWS}, indent=1).replace('"NA"', "NA"), {}, r"a\.json, line 12: not JSON"),
+        *(
+            pytest.param(
+                "a.jsonl", JSONL + f'{{"a": {"[" * depth}{"]" * depth}}}', {}, "line 4: it is nested", id=str(depth)
+            )
+            for depth in (500, 5000)
+        ),
+        ("a.jsonl", '{"prompt": "<image>?", "images": ["a.png"]}', {}, "has images, but the model takes none"),
+        ("a.jsonl", '{"prompt": "x", "tools": "hammer"}', {}, "tools must be a list"),
         ("a.xlsx", "x", {}, "must end in one of"),
         ("a.parquet", "x", {}, r"a\.parquet is not a file, folder or hub dataset that can be read"),
         ("absent.jsonl", None, {}, "no such file"),
@@ -152,6 +175,105 @@ def test_a_templates_file_is_read_whatever_it_is_called(read, tmp_path, name):
 def test_a_message_in_parts_is_templated_as_its_text(read):
     row = {"prompt": [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]}
     assert pairs(read("a.jsonl", json.dumps(row), prompt_template="{{ content }}!")) == [("ab!", None)]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [['"Hello" in French?', "b"], ['"Open', 'shut"'], ['"Hello"', "b"], ['"a, b"', 'say "c"'], ['5" nail', '"']],
+)
+def test_a_plain_tsv_has_a_cell_a_tab_and_a_row_a_line(read, prompts):
+    text = "prompt\tanswer\n" + "".join(f"{each}\t1\n" for each in prompts)
+    assert pairs(read("a.tsv", text)) == [(each, "1") for each in prompts]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("prompts", [['"Hello" in French?', "b"], ['"Hello"', "c\td"], ["a\nb", "c"]])
+def test_a_spreadsheets_tsv_is_unquoted(read, prompts, quoting):
+    rows = [("prompt", "answer"), *((each, "1") for each in prompts)]
+    csv.writer(text := io.StringIO(), delimiter="\t", quoting=quoting).writerows(rows)
+    assert pairs(read("a.tsv", text.getvalue())) == rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("names", "train", "validation"),
+    [
+        ("training testing", "training", "testing"),
+        ("train train2 test notes", "train train2", "test"),
+        ("train val test", "train", "val"),
+        ("TrainSet Valid", "TrainSet", "Valid"),
+        ("train/a held-out/a pretrain/a", "train/a", "held-out/a"),
+        ("contest latest", "contest latest", "contest latest"),
+    ],
+)
+def test_a_folders_files_go_to_the_split_that_their_names_say(names, train, validation):
+    files = [Path(f"/test/{name}.jsonl") for name in names.split()]
+    for split, expected in {"train": train, "validation": validation}.items():
+        assert files_of(Path("/test"), files, None, split) == [Path(f"/test/{each}.jsonl") for each in expected.split()]
+
+
+def test_a_file_named_after_two_splits_is_asked_about():
+    with pytest.raises(ValueError, match=r"train_test\.jsonl is named after test and train"):
+        files_of(Path(), [Path("train.jsonl"), Path("train_test.jsonl")], None, "train")
+
+
+def calling(name, arguments, content):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    turns = [("user", "Go.", None), ("assistant", content, [call]), ("tool", "done", None)]
+    schema = {"name": name, "parameters": {"properties": {key: {"type": "string"} for key in arguments}}}
+    return {
+        "prompt": [dict(zip(("role", "content", "tool_calls"), each, strict=True)) for each in turns],
+        "tools": [schema],
+    }
+
+
+def test_chat_rows_keep_their_own_tools_and_arguments_in_parquet_as_in_json(read, tmp_path, encoder):
+    rows = [calling("add", {"a": "1"}, None), calling("weather", {"city": "Oslo"}, "")]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    as_text = [row | {"tools": json.dumps(row["tools"])} for row in rows]
+    for name, content in {"a.parquet": None, "a.json": json.dumps(as_text)}.items():
+        task = read(name, content, max_tokens=900, chat_template=TOOL_TEMPLATE)[0]
+        assert task.tools == [{"type": "function", "function": rows[0]["tools"][0]}]
+        assert encoder.tokenizer.decode(task.prompt_ids) == (
+            "<s>tools: add\nuser: Go.</s>\nassistant: "
+            '<tool_call>{"name": "add", "arguments": {"a": "1"}}</tool_call></s>\n'
+            "tool: done</s>\nassistant: "
+        )
+
+
+def test_a_last_assistants_message_is_continued(read, encoder):
+    row = {"prompt": [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "First,"}]}
+    [task] = read("a.jsonl", json.dumps(row), prompt_template="{{ content }}!")
+    assert encoder.tokenizer.decode(task.prompt_ids) == "<s>user: Go.!\nassistant: First,"
+
+
+def test_a_vision_model_gets_the_usual_column_or_the_images_in_its_messages(tmp_path):
+    families.FAMILIES["qwen3_vl"](tmp_path)
+    PIL.Image.new("RGB", (64, 64), "red").save(picture := tmp_path / "a.png")
+    parts = [{"type": "image", "image": "a.png"}, {"type": "text", "text": "?"}]
+    encoder = PromptEncoder(str(tmp_path))
+
+    def task_of(row, **settings):
+        (tmp_path / "a.jsonl").write_text(json.dumps(row))
+        return open_tasks(str(tmp_path / "a.jsonl"), encoder, **settings)[0]
+
+    for row in (
+        {"prompt": "<image>?", "images": ["a.png"]},
+        {"prompt": "?", "Image": "a.png"},
+        {"prompt": [{"role": "user", "content": parts}]},
+    ):
+        task = task_of(row)
+        assert (task.images, task.prompt_ids.count(encoder.mark_id)) == ([picture.read_bytes()], 1)
+    with pytest.raises(ValueError, match=r"1 x <image>, but the row has no column.*data\.image_key"):
+        task_of({"prompt": "<image>?", "photo": "a.png"})
+    assert task_of({"prompt": "Is <image> SVG?"}, image_key="").images == []
+
+
+def test_the_processor_decides_which_token_stands_for_an_image(tmp_path):
+    """Gemma 3's template writes the token that opens an image, and its patches fill another."""
+    families.FAMILIES["gemma3_vision"](tmp_path)
+    encoder = PromptEncoder(str(tmp_path))
+    expected, encoder.config.boi_token_id = encoder.config.boi_token_id, 5
+    assert encoder._find_mark() == expected != encoder.image_id
 
 
 def test_overlong_prompts_can_be_dropped(read):

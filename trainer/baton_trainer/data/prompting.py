@@ -43,13 +43,18 @@ class Prompting:
 
     def encode(self, prompt: str | Chat, images: int = 0, tools: Tools = (), **arguments: Any) -> list[int]:
         """Text becomes a user's message, if that is what happens to the data's text."""
+        self.require_shown(tools, **arguments)
         if isinstance(prompt, str) and self.chats:
             prompt = [{"role": "user", "content": prompt}]
         return self.encoder.encode(prompt, images, **self._with(tools) | arguments)
 
     def encode_task(self, prompt: str | Chat, images: int, tools: Tools) -> list[int]:
         """If a row ends with an assistant's message, the reply goes on with it."""
-        return self.encode(prompt, images, tools, **_continuation(prompt))
+        return self.encoder.encode(prompt, images, **self._with(tools) | _continuation(prompt))
+
+    def require_shown(self, tools: Tools, **arguments: Any) -> None:
+        if not self.shows_tools:
+            self.encoder.require_tools_shown(tools, **self._arguments | arguments)
 
     def render_task(self, prompt: str | Chat, images: int, tools: Tools) -> str:
         return self.encoder.render(prompt, images, **self._with(tools) | _continuation(prompt))

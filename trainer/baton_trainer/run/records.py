@@ -1,5 +1,6 @@
 """The run folder's JSONL files. Each row names its step, so a restart can cut them back to its checkpoint."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -42,7 +43,8 @@ class Records:
                     with path.open("a", encoding="utf-8") as file:
                         file.write(json.dumps(row) + "\n")
                 except OSError:
-                    os.truncate(path, size)
+                    with contextlib.suppress(OSError):  # The first error is the one to tell.
+                        os.truncate(path, size)
                     raise
             del self.unwritten[0]
 

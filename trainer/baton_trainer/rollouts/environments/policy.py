@@ -83,6 +83,7 @@ class Policy:
         """A conversation that keeps exact token ids from turn to turn. By default it opens with the task's prompt."""
         prompting, images = self._backstage.prompting, self._images_for(prompt, images)
         if prompt is None:
+            prompting.require_shown(tools)
             tools = tools or self._task.tools
             opening = prompting.encode_task(self._task.prompt, len(images), tools)
         else:

@@ -76,7 +76,9 @@ class RelayedFleet(Fleet):
             arguments = [self._relay(each).address if each == self.address else each for each in arguments]
         to_coordinator, from_callers = next(filter(None, map(self._relays.get, arguments)), None), None
         if role == "rollout":
-            [port] = free_ports(1)
+            port = next(
+                each for each in free_ports(len(self._relays) + 1) if f"{RELAY_HOST}:{each}" not in self._relays
+            )
             from_callers = self._relay(f"127.0.0.1:{port}", port)
             arguments = [*arguments, "--grpc", f"127.0.0.1:{port}", "--advertise", RELAY_HOST]
         service = super().start(role, *arguments, env=env)

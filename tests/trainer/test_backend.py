@@ -374,7 +374,7 @@ async def test_a_failed_write_is_named_and_costs_no_state(llama, tmp_path, monke
     monkeypatch.setattr(torch.distributed.checkpoint.FileSystemWriter, "write_data", full)
     async with backend_of(llama) as backend:
         await step(backend, batch := batch_of(support.uneven_samples((5, 6))))
-        with pytest.raises(BatonError, match=r"cannot write .*saved: No space left"):
+        with pytest.raises(BatonError, match=r"cannot write .*saved.*: No space left"):
             await (await backend.save(tmp_path / "saved", {}))
         await step(backend, batch)
         assert (backend.optimizer_steps, list(tmp_path.iterdir())) == (2, [])

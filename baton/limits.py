@@ -13,7 +13,7 @@ IMAGES = 64
 IMAGE_PIXELS = 50_000_000
 JSON_DEPTH = 64
 JSON_PARTS = 1 << 20  # The lists, objects and strings of a request.
-JSON_VALUES = 1 << 18  # Those of one free-form object, such as a tool.
+JSON_VALUES = 1 << 18  # The values of one free-form object, such as a tool, and the objects of a request.
 MESSAGES = 16_384
 NAME_CHARACTERS = 1024  # An id or a stop string.
 STOP_STRINGS = 64
@@ -41,16 +41,23 @@ class Limits:
             raise BatonError(message, Code.TOO_LARGE)
 
 
-def check_width(body: bytes) -> None:
+def check_width(body: bytes, is_chat: bool) -> None:
     """Parsing millions of tiny values would hold up every other request, so their marks are counted first.
 
-    Those inside strings count too, but a text with a million of them is past any context.
+    Those inside strings count too, but a text with so many of them is past any real context.
     """
-    if len(body) > JSON_PARTS:
-        parts, commas = body.count(b"[") + body.count(b"{") + body.count(b'"') // 2, body.count(b",")
-        if parts > JSON_PARTS or commas > TOKENS + JSON_PARTS:
-            message = f"the request has over {JSON_PARTS} lists, objects and strings, or {TOKENS + JSON_PARTS} values"
-            raise BatonError(message, Code.TOO_LARGE)
+    if len(body) <= JSON_VALUES:
+        return
+    objects = body.count(b"{")
+    counts = {
+        "objects": (objects, JSON_VALUES),
+        "lists, objects and strings": (objects + body.count(b"[") + body.count(b'"') // 2, JSON_PARTS),
+        # Only token ids, which a chat does not have, come in millions.
+        "values": (body.count(b","), JSON_PARTS + TOKENS * (not is_chat)),
+    }
+    for kind, (count, limit) in counts.items():
+        if count > limit:
+            raise BatonError(f"the request has over {limit} {kind}", Code.TOO_LARGE)
 
 
 @functools.cache

@@ -120,7 +120,7 @@ def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
             message.chat_template_kwargs_json,
             *(each.tool_calls_json for each in message.messages),
         ]
-        limits.check_width("".join(texts).encode())
+        limits.check_width("".join(texts).encode(), is_chat=True)
 
 
 def _given(model: Closed) -> dict[str, Any]:

@@ -83,5 +83,6 @@ async def _read_body(receive: Receive, announced: int) -> bytes:
         size, more = size + len(parts[-1]), message.get("more_body", False)
         if size > announced:
             limits().check_body(size)
-    check_width(body := b"".join(parts))
+    body = b"".join(parts)
+    check_width(body, is_chat=b'"messages"' in body)
     return body

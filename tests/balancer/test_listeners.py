@@ -100,8 +100,8 @@ async def test_a_caller_that_never_reads_loses_its_socket(quick):
 def test_a_body_of_millions_of_tiny_values_is_refused_unparsed_on_http_and_on_grpc(item):
     text = b'{"a":[' + item * 6_000_000 + b"0]}"
     request = GenerateRequest(messages=[{"role": "user", "content": "a"}], chat_template_kwargs_json=text)
-    for check in (lambda: limits.check_width(text), lambda: wire.decode_request(request)):
-        with pytest.raises(BatonError, match="lists, objects and strings"):
+    for check in (lambda: limits.check_width(text, False), lambda: wire.decode_request(request)):
+        with pytest.raises(BatonError, match=r"the request has over \d+ "):
             check()
 
 
@@ -109,4 +109,4 @@ def test_the_longest_prompt_and_the_longest_chat_are_within_the_limits():
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": [1, 2], "b": "c"}'}}
     chat = [{"role": "assistant", "content": "{x} [y]", "tool_calls": [call]}] * limits.MESSAGES
     for body in ({"prompt_ids": [5] * limits.TOKENS}, {"messages": chat}):
-        assert limits.check_width(json.dumps(body).encode()) is None
+        assert limits.check_width(json.dumps(body).encode(), "messages" in body) is None

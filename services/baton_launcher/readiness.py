@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -43,9 +42,9 @@ async def shown_starting(part: str) -> AsyncIterator[None]:
     async def remind() -> None:
         while True:
             await asyncio.sleep(_REMINDER_SECONDS)
-            print(f"still starting {part}, after {time.monotonic() - began:.0f} s", file=sys.stderr)
+            print(f"still starting {part}, after {time.monotonic() - began:.0f} s", flush=True)
 
-    print(f"starting {part}", file=sys.stderr)
+    print(f"starting {part}", flush=True)
     async with tasks.background(remind()):
         yield
-    print(f"started {part} in {time.monotonic() - began:.0f} s", file=sys.stderr)
+    print(f"started {part} in {time.monotonic() - began:.0f} s", flush=True)

@@ -21,6 +21,8 @@ from tests.support.forks import WITH_TORCH
 from tests.support.runs import Launch, write_config
 from tests.support.services import BATON, HTTP
 
+VERDICTS = ("ok   ", "note ", "FAIL ")
+
 
 def check(gpus, *overrides, machine=Machine()):  # noqa: B008
     config = load_config("serve", overrides)
@@ -87,7 +89,7 @@ def test_the_doctor_trains_and_updates_and_goes_on_past_a_failure(tmp_path):
         settings = ["serve", "rollout.engine=transformers", f"listen.trainer=127.0.0.1:{taken.getsockname()[1]}"]
         command, env = [*BATON, "doctor", *settings], os.environ | WITH_TORCH
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600)
-    lines = {line[5:].partition(":")[0]: line for line in done.stdout.splitlines()}
+    lines = {line[5:].partition(":")[0]: line for line in done.stdout.splitlines() if line[:5] in VERDICTS}
     assert list(lines) == ["GPUs", "vLLM", "shared memory", "ports", "access", "generation", "trainer", "update"], (
         done.stderr
     )

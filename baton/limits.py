@@ -14,6 +14,7 @@ IMAGE_PIXELS = 50_000_000
 JSON_DEPTH = 64
 JSON_PARTS = 1 << 20  # The lists, objects and strings of a request.
 JSON_VALUES = 1 << 18  # The values of one free-form object, such as a tool, and the objects of a request.
+LOGIT_BIASES = 1000  # vLLM's CUDA sampler takes 1,024, and Baton needs a few of them itself.
 MESSAGES = 16_384
 NAME_CHARACTERS = 1024  # An id or a stop string.
 STOP_STRINGS = 64

@@ -85,6 +85,21 @@ def load_tokenizer(model: str | ModelSource) -> Any:
         return transformers.AutoTokenizer.from_pretrained(source.name, **options)
 
 
+def require_same_tokens(model: ModelSource, other: ModelSource, setting: str) -> None:
+    """Raises ValueError unless `other` can score every token of `model`, and each id means the same to both."""
+    own, others = (load_tokenizer(each).get_vocab() for each in (model, other))
+    if differing := [token for token, number in own.items() if others.get(token) != number]:
+        raise ValueError(
+            f"{setting}: {other.name!r} has another tokenizer than {model.name!r}; "
+            f"{len(differing)} tokens differ, such as {min(differing, key=own.__getitem__)!r}"
+        )
+    own_rows, other_rows = (load_config(each).get_text_config().vocab_size for each in (model, other))
+    if other_rows < own_rows:
+        raise ValueError(
+            f"{setting}: {other.name!r} scores {other_rows} token ids, but the policy can sample {own_rows}"
+        )
+
+
 def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind: Any = None) -> Any:
     """`kind` is a transformers class. By default, the model is a language model."""
     source = ModelSource.of(model)

@@ -23,6 +23,7 @@ from baton.types import ModelSource
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 _TOKENS_OF_A_MARKER = 48
+_OPEN_TO_CALLERS = {"documents", "continue_final_message", "add_generation_prompt"}  # Of `apply_chat_template`.
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class PromptEncoder:
     def check_template_arguments(self, names: Iterable[str]) -> None:
         """A caller gives the template its variables, and cannot bring a template or change how it is applied."""
         taken = {"messages", "conversations", "self", "prompt", "images"}
-        taken |= inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        taken |= inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - _OPEN_TO_CALLERS
         if reserved := sorted(taken.intersection(names)):
             raise ValueError(f"chat_template_kwargs: {reserved[0]} cannot be set")
 

@@ -101,6 +101,38 @@ class Closed(BaseModel):
             raise BatonError(describe_invalid(error.errors()), Code.INVALID_REQUEST) from None
 
 
+def _is_function(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool stays as the caller wrote it, since the order of its keys reaches the prompt."""
+    function = tool.get("function")
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError('a tool is {"type": "function", "function": {"name": ..., "parameters": ...}}')
+    if not isinstance(function.get("parameters") or {}, dict):
+        raise ValueError("function.parameters must be a JSON Schema object")
+    return tool
+
+
+Functions = Annotated[Many[Annotated[JsonObject, AfterValidator(_is_function)]], Field(max_length=limits.TOOLS)]
+LogitBias = Annotated[
+    dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=limits.LOGIT_BIASES),
+]
+
+
+class StructuredOutputs(Closed):
+    """The response is JSON that fits the schema, or one call of one of the tools."""
+
+    json_schema: JsonObject | None = None
+    tools: Functions = Field(default_factory=list)
+    # Whether a model that has reasoning markers may reason first.
+    reasoning: bool = False
+
+    @model_validator(mode="after")
+    def _allows_something(self) -> Self:
+        if self.json_schema is None and not self.tools:
+            raise ValueError("give json_schema or tools")
+        return self
+
+
 class SamplingParams(Closed):
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     temperature: float = Field(default=1.0, ge=0, le=2)
@@ -113,6 +145,26 @@ class SamplingParams(Closed):
     min_tokens: Count = 0
     ignore_eos: bool = False
     logprobs: bool = True
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    logit_bias: LogitBias = Field(default_factory=dict)
+    structured_outputs: StructuredOutputs | None = None
+
+    @model_validator(mode="after")
+    def _only_the_grammar_ends_it(self) -> Self:
+        for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos") if self.structured_outputs else ():
+            if getattr(self, name):
+                raise ValueError(f"{name}: it cannot be used with structured output, whose end the schema decides")
+        return self
+
+    @property
+    def constrains(self) -> bool:
+        """Whether anything but the temperature changes the model's distribution."""
+        truncates = self.temperature > 0 and (self.top_p < 1 or self.top_k or self.min_p)
+        penalizes = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(truncates or penalizes or self.min_tokens or self.logit_bias or self.structured_outputs)
 
 
 class ChatMessage(Closed):

@@ -62,6 +62,8 @@ class Span:
     global_steps: int | None
     replica: str
     stale_kv: bool
+    # A setting other than the temperature changed the distribution, so the tokens are not the policy's own choice.
+    constrained: bool = False
 
 
 @dataclass(frozen=True)

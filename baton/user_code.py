@@ -1,14 +1,20 @@
-"""Functions that a config names as `file.py:function`."""
+"""Functions that a config names, as `file.py:function` or as `module:function` of an installed package."""
 
 import functools
 import importlib.util
+import pkgutil
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from baton.errors import one_line
+
+
+def is_reference(text: str) -> bool:
+    return ".py:" in text or re.fullmatch(r"[\w.]+:[\w.]+", text) is not None
 
 
 def split_reference(reference: str) -> tuple[Path, str]:
@@ -22,11 +28,17 @@ def split_reference(reference: str) -> tuple[Path, str]:
 
 
 def load_function(reference: str) -> Callable[..., Any]:
-    path, name = split_reference(reference)
-    function: Callable[..., Any] | None = getattr(_module(path.resolve(), path.stat().st_mtime_ns), name, None)
+    if ".py:" in reference or not is_reference(reference):
+        path, name = split_reference(reference)
+        function = getattr(_module(path.resolve(), path.stat().st_mtime_ns), name, None)
+    else:
+        try:
+            function = pkgutil.resolve_name(reference)
+        except Exception as error:
+            raise ValueError(f"{reference} could not be imported: {one_line(error)}") from error
     if not callable(function):
-        raise ValueError(f"{path} has no function {name!r}")
-    return function
+        raise ValueError("{} has no function {!r}".format(*reference.rsplit(":", 1)))
+    return cast(Callable[..., Any], function)
 
 
 @functools.cache

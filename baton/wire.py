@@ -17,7 +17,7 @@ from baton.v1 import common_pb2, rollout_pb2
 
 # A protobuf Struct would lose their integers and the order of their keys.
 _AS_JSON = ("tools", "chat_template_kwargs")
-_NOT_COPIED = {"stream", "messages", "sampling_params", *_AS_JSON}
+_NOT_COPIED = {"stream", "messages", "sampling_params", "structured_outputs", *_AS_JSON}
 
 
 def to_dict(message: Message) -> dict[str, Any]:
@@ -39,10 +39,12 @@ def _fields_of(kind: Descriptor) -> list[tuple[str, bool, Callable[[Any], Any] |
         (True, False): lambda values: values[:],
         (False, True): to_dict,
     }
-    return [
-        (field.name, field.has_presence, converters.get((field.is_repeated, bool(field.message_type))))
-        for field in kind.fields
-    ]
+
+    def converter(field: Any) -> Callable[[Any], Any] | None:
+        is_map = field.message_type and field.message_type.GetOptions().map_entry
+        return dict if is_map else converters.get((field.is_repeated, bool(field.message_type)))
+
+    return [(field.name, field.has_presence, converter(field)) for field in kind.fields]
 
 
 def label_of(message: Message) -> int | None:
@@ -61,6 +63,8 @@ def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
     fields = _given(request)
     fields["sampling_params"] = _given(request.sampling_params)
     message = rollout_pb2.GenerateRequest(**fields)
+    if structure := request.sampling_params.structured_outputs:
+        message.sampling_params.structured_outputs_json = json.dumps(structure.model_dump())
     for name in _AS_JSON:
         if value := getattr(request, name):
             setattr(message, f"{name}_json", json.dumps(value))
@@ -109,13 +113,14 @@ def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
         "images": message.images,
         "sampling_params.stop": sampling.stop,
     }
-    short["sampling_params.stop_token_ids"] = sampling.stop_token_ids
+    short |= {"sampling_params.stop_token_ids": sampling.stop_token_ids, "logit_bias": sampling.logit_bias}
     for fields, limit in ((lists, limits.TOKENS), (short, limits.MESSAGES)):
         for name, items in fields.items():
             if len(items) > limit:
                 raise BatonError(f"{name}: {len(items)} items are too many", Code.INVALID_REQUEST)
-    if message.messages or message.tools_json or message.chat_template_kwargs_json:
+    if message.messages or message.tools_json or message.chat_template_kwargs_json or sampling.structured_outputs_json:
         texts = [
+            sampling.structured_outputs_json,
             message.tools_json,
             message.chat_template_kwargs_json,
             *(each.tool_calls_json for each in message.messages),

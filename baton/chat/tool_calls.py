@@ -7,7 +7,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from baton.request import plain_json
@@ -39,6 +39,11 @@ class Parser:
     def markup(self) -> tuple[str, ...]:
         """A model may have any of these as a special token."""
         return (self.opening, self.closing, *self.inner_tags)
+
+    @property
+    def constrained(self) -> "Parser":
+        """The form that a grammar gives a call: one JSON object with `name` and `arguments`, between the same tags."""
+        return replace(self, read=_read_constrained, beginnings=("{",) if self.beginnings else ())
 
     def split(self, text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[ToolCall]]:
         """The text that is left, and the calls. `tools` are in OpenAI's form."""
@@ -80,6 +85,10 @@ def _read_json(text: str, _: Schemas) -> list[ToolCall]:
             )
         text = text[end:].lstrip("; \n")
     return calls
+
+
+def _read_constrained(text: str, _: Schemas) -> list[ToolCall]:
+    return [ToolCall(**json.loads(text))]
 
 
 def _read_xml(text: str, schemas: Schemas) -> list[ToolCall]:

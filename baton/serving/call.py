@@ -7,7 +7,7 @@ import copy
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton import wire
 from baton.chat.format import ChatFormat
@@ -17,15 +17,17 @@ from baton.v1 import rollout_pb2
 _PLAIN = ChatFormat()
 
 
+class Extras(NamedTuple):
+    """What an API format needs of a replica beyond the fields of a response. `Attempt` has the same fields."""
+
+    top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    keeps_markup: bool = False
+
+
 class Call:
-    def __init__(
-        self,
-        request: rollout_pb2.GenerateRequest,
-        top_logprobs: int | None = None,
-        part_of: str = "",
-        keeps_markup: bool = False,
-    ) -> None:
-        """With `top_logprobs`, each token gets its `details`. Aborting the id `part_of` aborts it too."""
+    def __init__(self, request: rollout_pb2.GenerateRequest, extras: Extras | None = None, part_of: str = "") -> None:
+        """Aborting the id `part_of` aborts this call too."""
         self.part_of = part_of
         self.id = request.request_id = request.request_id or os.urandom(16).hex()
         self.request = request
@@ -33,6 +35,8 @@ class Call:
         self.first_token_at: float | None = None
         self.on_news: Callable[[], None] | None = None  # For all but its end. It must not raise.
         self.details: list[rollout_pb2.TokenDetail] = []
+        self.prompt_details: list[rollout_pb2.TokenDetail] = []
+        self.stop_string = ""
         self.min_version = request.min_version
         self.setbacks = 0  # Attempts that a replica took and lost, since the last token.
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
@@ -44,7 +48,8 @@ class Call:
         self.last_label: int | None = None
         self._source: tuple[int, str, bool] | None = None  # That of the last span.
         self.chat_format = _PLAIN  # With `keeps_markup`, the model's own once a replica has taken the call.
-        self._top_logprobs, self._keeps_markup = top_logprobs, keeps_markup
+        self._top_logprobs, self._prompt_logprobs, self._keeps_markup = extras or Extras()
+        self._is_constrained = False
 
     @classmethod
     def ended_with(cls, response: rollout_pb2.GenerateResponse, chat_format: ChatFormat) -> "Call":
@@ -66,6 +71,8 @@ class Call:
     def next_attempt(self, attempt_id: int) -> rollout_pb2.Attempt:
         """What a replica needs to go on from here."""
         attempt = rollout_pb2.Attempt(id=attempt_id, top_logprobs=self._top_logprobs, keeps_markup=self._keeps_markup)
+        if self._prompt_logprobs is not None and not self.has_tokens:
+            attempt.prompt_logprobs = self._prompt_logprobs
         request = attempt.request
         request.CopyFrom(self.request)  # A constructor would serialize it, and parse it again.
         request.min_version = self.min_version
@@ -82,7 +89,7 @@ class Call:
         """For news from a replica that has taken the call."""
         self.last_label = progress.global_steps if progress.HasField("global_steps") else None
         if not self.taken:
-            self.taken, self.first_label = True, self.last_label
+            self.taken, self.first_label, self._is_constrained = True, self.last_label, progress.constrained
             self.so_far.prompt_ids.extend(progress.prompt_ids)
             if self._keeps_markup:
                 self.chat_format = wire.decode_chat_format(progress.chat_format)
@@ -95,8 +102,11 @@ class Call:
             self.spans[-1]["end"] = len(self.token_ids)
             if self._top_logprobs is not None:
                 self.details += map(copy.copy, progress.details)  # Or each would keep its whole frame alive.
+            if self._prompt_logprobs is not None:
+                self.prompt_details += progress.prompt_details
         self.texts.append(progress.text)
         if progress.trim:
+            self.stop_string = progress.stop_string
             self.texts = ["".join(self.texts)[: -progress.trim]]
 
     def response(self, stop_reason: StopReason) -> rollout_pb2.GenerateResponse:
@@ -123,5 +133,6 @@ class Call:
                 "global_steps": self.last_label,
                 "replica": replica,
                 "stale_kv": stale_kv,
+                "constrained": self._is_constrained,
             }
         )

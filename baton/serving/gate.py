@@ -45,7 +45,7 @@ class Gate:
         headers, path = dict(connection["headers"]), connection["path"]
         scope = scope_of_path(path)
         if self._has_keys:
-            self._keys.check(scope, headers.get(b"authorization", b""))
+            self._keys.check(scope, _credentials(headers))
         body = await _read_body(receive, int(headers.get(b"content-length", 0))) if scope is Scope.GENERATION else b""
         if b"origin" not in headers:  # `curl -d` labels its body as a form. Browsers get no such favour.
             headers[b"content-type"] = _JSON
@@ -54,6 +54,13 @@ class Gate:
             return response
         connection["headers"] = list(headers.items())
         return _with_body(self._app, body)
+
+
+def _credentials(headers: dict[bytes, bytes]) -> bytes:
+    """Anthropic's clients send their key in a header of its own."""
+    if b"authorization" not in headers and b"x-api-key" in headers:
+        return b"Bearer " + headers[b"x-api-key"]
+    return headers.get(b"authorization", b"")
 
 
 def _with_body(app: ASGIApp, body: bytes) -> ASGIApp:
@@ -84,5 +91,5 @@ async def _read_body(receive: Receive, announced: int) -> bytes:
         if size > announced:
             limits().check_body(size)
     body = b"".join(parts)
-    check_width(body, is_chat=b'"messages"' in body)
+    check_width(body, is_chat=b'"messages"' in body or b'"input"' in body)
     return body

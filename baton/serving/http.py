@@ -1,9 +1,8 @@
 """The HTTP routes that every service has, and those that a balancer and a replica share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
@@ -14,8 +13,8 @@ from baton.access import Scope
 from baton.errors import BatonError, Code
 from baton.request import Closed, GenerateRequest, Name
 from baton.serving import metrics
+from baton.serving.api.native import NativeAnswer
 from baton.serving.call import Call
-from baton.serving.feed import Piece
 from baton.serving.front import Front
 from baton.serving.gate import Gate, scope_of_path
 from baton.serving.http_errors import ErrorBody, report_errors
@@ -73,7 +72,7 @@ def generation_app(front: Front, title: str) -> FastAPI:
 
     @app.post("/generate", response_model=Generation, responses=STREAMS)
     async def generate(body: GenerateRequest) -> Response:
-        return reply(front.dispatcher, [Call(wire.encode_request(body))], _Native(body.prompt_ids), body.stream)
+        return reply(front.dispatcher, [Call(wire.encode_request(body))], NativeAnswer(body.prompt_ids), body.stream)
 
     @app.post("/abort")
     async def abort(body: AbortRequest) -> JSONResponse:
@@ -84,37 +83,3 @@ def generation_app(front: Front, title: str) -> FastAPI:
         return JSONResponse(wire.to_dict(front.fleet_status()) | {"queued": front.dispatcher.queued})
 
     return app
-
-
-class _Native:
-    """An event has the fields of a response, for its own tokens. Only the last has a `stop_reason`."""
-
-    def __init__(self, prompt_ids: list[int] | None) -> None:
-        # As JSON they take a sixth of a list's memory, and need not be read back from the message.
-        self._prompt_ids = msgspec.Raw(msgspec.json.encode(prompt_ids)) if prompt_ids else None
-
-    def whole(self, pieces: Sequence[Piece]) -> Any:
-        return self.events(0, pieces[0])[0]
-
-    def opening_events(self) -> Iterable[Any]:
-        return ()
-
-    def events(self, index: int, piece: Piece) -> list[Any]:
-        event: dict[str, Any] = {
-            "request_id": piece.call.id,
-            "token_ids": piece.token_ids,
-            "log_probs": piece.log_probs,
-            "text": piece.text,
-            "stop_reason": None,
-            "spans": piece.spans,
-        }
-        if piece.is_last:
-            call = piece.call
-            event["stop_reason"] = call.so_far.stop_reason
-            event["global_steps"] = event["max_global_steps"] = call.last_label
-            event["min_global_steps"] = call.first_label
-            event["prompt_ids"] = self._prompt_ids or call.so_far.prompt_ids[:]
-        return [event]
-
-    def closing_events(self) -> Iterable[Any]:
-        return ()

@@ -1,4 +1,4 @@
-"""Errors over HTTP: a status, a stable code and one line. Under /v1 they also have OpenAI's fields."""
+"""Errors over HTTP: a status, a stable code and one line. Under /v1 they also have the fields of that API."""
 
 import re
 from typing import Any
@@ -40,6 +40,9 @@ def error_body(path: str, error: BatonError) -> dict[str, Any]:
         field = re.match(r"([\w.]+): ", message) if error.code is Code.INVALID_REQUEST else None
         problem["type"] = _OPENAI_TYPES.get(_STATUS.get(error.code, 503), "invalid_request_error")
         problem["param"] = field and field[1]
+    if path == "/v1/messages":
+        problem["type"] = problem["type"].replace("server_error", "api_error")
+        return {"type": "error", "error": problem}
     return {"error": problem}
 
 

@@ -5,46 +5,29 @@ However the answer ends, by a failure or by a caller that left, the calls that s
 
 import asyncio
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-import msgspec
 from starlette.responses import Response
 
 from baton.errors import BatonError
+from baton.serving.api.base import Answer, to_json
 from baton.serving.batched_writes import chunked_transport
 from baton.serving.call import Call
 from baton.serving.dispatcher import Dispatcher, Result
 from baton.serving.feed import Feed, Piece
-from baton.serving.http_errors import error_body
 from baton.serving.outlet import Outlet
 
-END_OF_STREAM = b"data: [DONE]\n\n"
 _KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent.
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
-_to_json = msgspec.json.Encoder().encode
 
 
-class Format(Protocol):
-    """How a route words its answer."""
-
-    def whole(self, pieces: Sequence[Piece]) -> Any:
-        """Each piece is all of a call."""
-
-    def opening_events(self) -> Iterable[Any]: ...
-
-    def events(self, index: int, piece: Piece) -> Iterable[Any]: ...
-
-    def closing_events(self) -> Iterable[Any]: ...
-
-
-def reply(dispatcher: Dispatcher, calls: list[Call], form: Format, stream: bool) -> Response:
+def reply(dispatcher: Dispatcher, calls: list[Call], form: Answer, stream: bool) -> Response:
     """The calls begin when the response is sent. One that fails before the first byte raises its error there."""
     return (_EventStream if stream else _Whole)(dispatcher, calls, form)
 
 
 class _Reply(Outlet):
-    def __init__(self, dispatcher: Dispatcher, calls: list[Call], form: Format) -> None:
+    def __init__(self, dispatcher: Dispatcher, calls: list[Call], form: Answer) -> None:
         self._dispatcher = dispatcher
         self._calls = calls
         self._form = form
@@ -75,7 +58,7 @@ class _Whole(_Reply):
         if self._ended or not self._all_ended():
             return
         self._ended = True
-        body = _to_json(self._form.whole([Piece.all_of(call) for call in self._calls]))
+        body = to_json(self._form.whole([Piece.all_of(call) for call in self._calls]))
         headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
@@ -109,7 +92,7 @@ class _EventStream(_Reply):
         try:
             if piece := self._feeds[index].take():
                 self._silent = False
-                transport.write_chunk(encode_events(self._form.events(index, piece)))
+                transport.write_chunk(self._form.encode(self._form.events(index, piece)))
         except Exception as error:
             self._hand_over(error)
 
@@ -129,7 +112,7 @@ class _EventStream(_Reply):
             await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
             events += self._form.opening_events()
         events += self._take_events()
-        body = encode_events(events) + END_OF_STREAM * self._ended
+        body = self._form.encode(events, is_last=self._ended)
         if body or self._overdue:
             self._silent, self._overdue = self._silent and not body, False
             body = body or b": waiting\n\n"
@@ -148,14 +131,6 @@ class _EventStream(_Reply):
                 return events
             events += self._form.closing_events()
         except BatonError as error:
-            events.append(error_body(self._scope["path"], error))
+            events.append(self._form.error_event(self._scope["path"], error))
         self._ended = True
         return events
-
-
-def encode_events(events: Iterable[Any]) -> bytes:
-    lines = b"".join([b"data: %s\n\n" % _to_json(event) for event in events])
-    if not lines.isascii():
-        for separator in "\x85\u2028\u2029":  # Some clients break lines at these too.
-            lines = lines.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return lines

@@ -24,6 +24,26 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class SamplingParams(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
@@ -34,6 +54,12 @@ class SamplingParams(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     IGNORE_EOS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    STRUCTURED_OUTPUTS_JSON_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Counts `generated_ids` too. Default: the server's setting, else the room left in the context."""
     temperature: _builtins.float
@@ -47,10 +73,20 @@ class SamplingParams(_message.Message):
     ignore_eos: _builtins.bool
     logprobs: _builtins.bool
     """Default true."""
+    min_p: _builtins.float
+    presence_penalty: _builtins.float
+    """These two count the tokens of the whole response, also those in `generated_ids`."""
+    frequency_penalty: _builtins.float
+    repetition_penalty: _builtins.float
+    """Default 1. It counts the prompt too."""
+    structured_outputs_json: _builtins.str
+    """A JSON object, as `structured_outputs` over HTTP. A protobuf Struct would lose the order of a schema's keys."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     def __init__(
         self,
         *,
@@ -64,15 +100,23 @@ class SamplingParams(_message.Message):
         min_tokens: _builtins.int = ...,
         ignore_eos: _builtins.bool = ...,
         logprobs: _builtins.bool | None = ...,
+        min_p: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        repetition_penalty: _builtins.float | None = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        structured_outputs_json: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "seed", b"seed", "temperature", b"temperature", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs_json", b"structured_outputs_json", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
+    _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
@@ -83,6 +127,8 @@ class SamplingParams(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
@@ -220,6 +266,7 @@ class Span(_message.Message):
     GLOBAL_STEPS_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     STALE_KV_FIELD_NUMBER: _builtins.int
+    CONSTRAINED_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     end: _builtins.int
     """Exclusive."""
@@ -228,6 +275,8 @@ class Span(_message.Message):
     replica: _builtins.str
     stale_kv: _builtins.bool
     """These tokens attended to a KV cache that older weights made."""
+    constrained: _builtins.bool
+    """A setting other than the temperature changed the distribution that these tokens were sampled from."""
     def __init__(
         self,
         *,
@@ -237,10 +286,11 @@ class Span(_message.Message):
         global_steps: _builtins.int | None = ...,
         replica: _builtins.str = ...,
         stale_kv: _builtins.bool = ...,
+        constrained: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "end", b"end", "global_steps", b"global_steps", "replica", b"replica", "stale_kv", b"stale_kv", "start", b"start", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "constrained", b"constrained", "end", b"end", "global_steps", b"global_steps", "replica", b"replica", "stale_kv", b"stale_kv", "start", b"start", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015
@@ -365,6 +415,7 @@ class Attempt(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     KEEPS_MARKUP_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Never reused on a stream."""
     top_logprobs: _builtins.int
@@ -373,6 +424,8 @@ class Attempt(_message.Message):
     """The text keeps the special tokens that mark reasoning and calls, and the first news has the `chat_format`.
     If the prompt has opened the reasoning, the text begins with that marker.
     """
+    prompt_logprobs: _builtins.int
+    """If set, the first tokens come with `prompt_details`, which list this many of the likeliest tokens."""
     @_builtins.property
     def request(self) -> Global___GenerateRequest: ...
     def __init__(
@@ -382,13 +435,19 @@ class Attempt(_message.Message):
         request: Global___GenerateRequest | None = ...,
         top_logprobs: _builtins.int | None = ...,
         keeps_markup: _builtins.bool = ...,
+        prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "prompt_logprobs", b"prompt_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "id", b"id", "keeps_markup", b"keeps_markup", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "id", b"id", "keeps_markup", b"keeps_markup", "prompt_logprobs", b"prompt_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
@@ -428,9 +487,14 @@ class TokenDetail(_message.Message):
     PIECE_FIELD_NUMBER: _builtins.int
     LOG_PROB_FIELD_NUMBER: _builtins.int
     LIKELIEST_FIELD_NUMBER: _builtins.int
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     piece: _builtins.bytes
     """The token's own bytes, which need not be whole characters."""
     log_prob: _builtins.float
+    token_id: _builtins.int
+    """Only for a prompt's tokens. The likeliest token has rank 1."""
+    rank: _builtins.int
     @_builtins.property
     def likeliest(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenDetail]: ...
     def __init__(
@@ -439,10 +503,12 @@ class TokenDetail(_message.Message):
         piece: _builtins.bytes = ...,
         log_prob: _builtins.float = ...,
         likeliest: _abc.Iterable[Global___TokenDetail] | None = ...,
+        token_id: _builtins.int = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["likeliest", b"likeliest", "log_prob", b"log_prob", "piece", b"piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["likeliest", b"likeliest", "log_prob", b"log_prob", "piece", b"piece", "rank", b"rank", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -520,6 +586,9 @@ class Progress(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
     CHAT_FORMAT_FIELD_NUMBER: _builtins.int
+    CONSTRAINED_FIELD_NUMBER: _builtins.int
+    PROMPT_DETAILS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     version: _builtins.int
     """Unset if the replica never took the attempt."""
@@ -531,6 +600,10 @@ class Progress(_message.Message):
     """Characters to cut from the end of the text so far: a stop string and what follows it."""
     end: Global___Progress.End.ValueType
     error: _builtins.str
+    constrained: _builtins.bool
+    """Sent when the replica takes the attempt. It means the same as in a Span."""
+    stop_string: _builtins.str
+    """The stop string that ended the response, if one did."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -543,6 +616,10 @@ class Progress(_message.Message):
     def details(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenDetail]: ...
     @_builtins.property
     def chat_format(self) -> Global___ChatFormat: ...
+    @_builtins.property
+    def prompt_details(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenDetail]:
+        """One for each token of the prompt but its first."""
+
     def __init__(
         self,
         *,
@@ -559,10 +636,13 @@ class Progress(_message.Message):
         error: _builtins.str = ...,
         details: _abc.Iterable[Global___TokenDetail] | None = ...,
         chat_format: Global___ChatFormat | None = ...,
+        constrained: _builtins.bool = ...,
+        prompt_details: _abc.Iterable[Global___TokenDetail] | None = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "chat_format", b"chat_format", "global_steps", b"global_steps", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "chat_format", b"chat_format", "details", b"details", "end", b"end", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "chat_format", b"chat_format", "constrained", b"constrained", "details", b"details", "end", b"end", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_details", b"prompt_details", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

@@ -9,9 +9,9 @@ from baton.serving.announce import announce
 from baton.serving.front import RolloutService
 from baton.serving.http import generation_app
 from baton.serving.listeners import grpc_listener, http_listener
+from baton_balancer.api_routes import add_api_routes
 from baton_balancer.balancer import Balancer
 from baton_balancer.live import LivePage
-from baton_balancer.openai_routes import add_openai_routes
 
 
 async def serve(coordinator: str, grpc: str, http: str, advertise: str | None, tool_parser: str) -> None:
@@ -21,7 +21,7 @@ async def serve(coordinator: str, grpc: str, http: str, advertise: str | None, t
         raise ValueError(f"--tool-parser must be auto or one of {', '.join(PARSERS)}, not {tool_parser!r}")
     balancer = Balancer()
     app, live = generation_app(balancer, "Baton balancer"), LivePage(balancer, coordinator)
-    add_openai_routes(app, balancer, tool_parser)
+    add_api_routes(app, balancer, tool_parser)
     live.add_routes(app)
     gc.freeze()  # A full collection holds up every stream, so it should not look at what is here to stay.
     async with (

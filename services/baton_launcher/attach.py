@@ -23,7 +23,7 @@ async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> Async
         if config.coordinator is None:
             addresses = await services.start(trainer, for_run=True)
             exits.enter_context(run_addresses.published(addresses, config.run_dir))
-            balancers = [addresses.balancer_grpc or ""]
+            balancers = [addresses.balancer_grpc] if addresses.balancer_grpc else []
         else:
             balancers, trainers = await _registered(config.coordinator, trainer and config.trainer.ranks == 0)
             if trainer and not trainers:
@@ -35,7 +35,7 @@ async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> Async
             backend = remote = await exits.enter_async_context(contextlib.aclosing(RemoteBackend(trainers[0])))
             lock = config.run_dir / run_addresses.LOCK_NAME
             watches.append(await exits.enter_async_context(remote.claimed(config.backend_spec(), lock)))
-        client = await exits.enter_async_context(RolloutClient(balancers))
+        client = None if config.method == "sft" else await exits.enter_async_context(RolloutClient(balancers))
         yield Fleet(client, backend, models, watches, services.turns)
 
 

@@ -64,6 +64,11 @@ class RunConfig(TrainingConfig):
             raise ValueError("colocate: a run takes turns only with replicas that it starts; leave out coordinator")
         return self
 
+    @property
+    def starts_replicas(self) -> bool:
+        """Whether `baton train` does."""
+        return self.coordinator is None and self.method != "sft"
+
     def backend_spec(self) -> BackendSpec:
         return BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})
 

@@ -60,7 +60,9 @@ def _gpus(config: RunConfig | None, machine: Machine) -> str:
     count = preflight.count_gpus()
     if config is not None and config.ray.address is None:
         has_trainer = config.trainer.ranks > 0
-        preflight.check_placement(config, place(config, [count], replicas=True, trainer=has_trainer), [machine])
+        preflight.check_placement(
+            config, place(config, [count], replicas=config.method != "sft", trainer=has_trainer), [machine]
+        )
         if hardware := Hardware.of([machine], [count]):
             check_fit(config, Workload.of(config, 0, has_trainer), hardware)
     if not count:

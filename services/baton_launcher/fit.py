@@ -63,13 +63,17 @@ class Workload:
         spec = config.backend_spec()
         configs = {role: models.load_config(spec.source_of(role)) for role in spec.roles}
         sizes = {role: ModelSize.of(each) for role, each in configs.items()}
-        return cls(configs["policy"], sizes, longest_prompt, config.coordinator is None, trainer)
+        return cls(configs["policy"], sizes, longest_prompt, config.starts_replicas, trainer)
 
     def context(self, config: RunConfig) -> int:
         return served_length(config.model, self.model, config.rollout)
 
     def samples(self, config: RunConfig) -> Samples:
         """A conversation can grow until it fills the context."""
+        if config.method == "sft":  # Here the longest prompt is a whole conversation.
+            return Samples(
+                1, max(self.longest_prompt - 1, 1), 1, config.batch.mini_batch_prompts or config.batch.prompts
+            )
         has_turns = any(each.environment.function != "single_turn" for each in config.sources.values())
         response = self.context(config) - self.longest_prompt if has_turns else config.sampling.max_tokens
         batch = config.batch

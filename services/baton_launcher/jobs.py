@@ -43,10 +43,15 @@ async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = N
 
 
 async def evaluate(config: RunConfig) -> None:
+    if not config.has_reward:
+        raise ValueError(
+            "`baton eval` scores with a reward, and this config has none; `baton train` gives a held-out loss"
+        )
     spec = config.backend_spec()
     config = config.model_copy(update={"run_dir": config.run_dir / "eval"})  # A run may be using the folder itself.
 
     async def score() -> None:
+        assert fleet.client is not None
         environments = inputs.environments(config, fleet.client, fleet.helper_models)
         result = await validate(config, inputs.held_out, environments, min_version=0)
         Display().validation(f"held-out, version {result.version}", result)
@@ -63,6 +68,8 @@ async def evaluate(config: RunConfig) -> None:
 
 async def serve(config: RunConfig, advertise: str | None = None) -> None:
     """All services, or with `config.coordinator` only a trainer, until cancelled."""
+    if config.method == "sft":  # The method is a training run's. Services are started for any loop.
+        config = config.model_copy(update={"method": "rl"})
     await tasks.in_daemon_thread(
         lambda: models.model_class(models.load_config(config.backend_spec().source_of("policy")))
     )

@@ -10,9 +10,12 @@ from typing import Any
 
 # Keys, and the form of their values: a path, and what may follow it. The first that finds a file wins.
 _RULES = [
-    (r"model|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)", r"(.+)()"),
+    (
+        r"model|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",
+        r"(.+)()",
+    ),
     (r"data\.(train|validation)", r"(.+)(@.*)"),
-    (r"(reward|advantage|loss|environment|models\.[^.]+)\.function", r"(.+)(:.*)"),
+    (r"(reward|advantage|loss|environment|models\.[^.]+)\.function", r"(.+\.py)(:.*)"),
     # Arguments are anybody's, so only what looks like a path counts.
     (r"(environment|models\.[^.]+)\.arguments\..+", r"(.+\.(?:py|sh)|\.\.?/.+?)(:\w+|)"),
 ]

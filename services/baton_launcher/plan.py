@@ -26,11 +26,12 @@ def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     yield from describe_data(config, inputs)
     yield describe_trained_weights(config)
     optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))
+    samples = batch.prompts if config.method == "sft" else batch.prompts * batch.group_size
     yield (
         f"steps: {Mixture(config, inputs.sizes).total_steps}, each of {batch.prompts} prompts, "
-        f"{batch.prompts * batch.group_size} samples and {optimizer_steps} optimizer step{'s' * (optimizer_steps > 1)}"
+        f"{samples} samples and {optimizer_steps} optimizer step{'s' * (optimizer_steps > 1)}"
     )
-    yield f"advantage: {config.advantage.function}; loss: {config.loss.function}; max_staleness: {config.max_staleness}"
+    yield _describe_method(config)
     yield f"run_dir: {config.run_dir}"
     if config.coordinator is None or config.rollout.max_model_len:
         served_length(config.model, inputs.encoder.config, config.rollout)
@@ -45,11 +46,12 @@ def describe_start(config: RunConfig) -> Iterator[str]:
     elif config.ray.address is not None:
         yield f"placement: by the Ray cluster at {config.ray.address}"
     else:
-        placement = place(config, [preflight.count_gpus()], replicas=True, trainer=True)
+        placement = place(config, [preflight.count_gpus()], config.starts_replicas, trainer=True)
         preflight.check_placement(config, placement, [Machine.read()])
         yield _describe_placement(placement)
         budget = f", with {placement.vllm_budget:.0%} of a GPU unless set" if placement.vllm_budget else ""
-        yield f"engine: {choose_engine(config.rollout)}{budget}"
+        if placement.replicas:
+            yield f"engine: {choose_engine(config.rollout)}{budget}"
 
 
 def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware | None) -> Iterator[str]:
@@ -80,6 +82,15 @@ def check_fit(config: RunConfig, work: Workload, hardware: Hardware) -> None:
         if any(each.is_certain for each in shortages):
             raise ValueError(explanation)
         log.warning("with samples of full length, %s", explanation)
+
+
+def _describe_method(config: RunConfig) -> str:
+    if config.method == "sft":
+        return "method: sft, with cross-entropy on the assistant's tokens of every turn"
+    signals = [f"advantage: {config.advantage.function}"] if config.has_reward else ["no reward"]
+    if config.method == "distill":
+        signals.insert(0, f"method: distill, from {config.distill.teacher}")
+    return "; ".join([*signals, f"loss: {config.loss.function}", f"max_staleness: {config.max_staleness}"])
 
 
 def _describe_placement(placement: Placement) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from baton import models
 from baton_launcher.config import RunConfig
 from baton_trainer.backend.memory import ModelSize
+from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.prompting import Prompting
 from baton_trainer.data.tasks import Tasks
 from baton_trainer.rollouts.inputs import Inputs
@@ -56,16 +57,17 @@ def describe_trained_weights(config: RunConfig) -> str:
 
 async def describe_prompts(config: RunConfig, inputs: Inputs) -> list[str]:
     """Each dataset's first prompt, exactly as the model gets it."""
-    lines = []
+    lines: list[str] = []
     for name, tasks in inputs.train.items():
         prompting, task, dataset = inputs.promptings[name], tasks[0], config.sources[name]
+        if isinstance(tasks, Demonstrations):
+            lines += _describe_demonstration(tasks, prompting, name)
+            continue
         text = prompting.encoder.tokenizer.decode(task.prompt_ids)
-        if len(text) > _PROMPT_CHARACTERS:
-            text = f"{text[: _PROMPT_CHARACTERS // 2]}\n[...]\n{text[-_PROMPT_CHARACTERS // 2 :]}"
         expanded = prompting.encoder.expand(task.prompt_ids, task.images)
         pictures = "".join(f", an image of {each.width} x {each.height}" for each in expanded.images)
         lines.append(f"{_titled('the first prompt', name)}: {len(expanded.token_ids)} tokens{pictures}")
-        lines += [f"  | {line}" for line in text.split("\n")]
+        lines += _quoted(text)
         if dataset.environment.function != "single_turn":
             lines.append(f"  environment {dataset.environment.function} may add to it")
         lines.append(f"  its answer: {str(task.ground_truth)[:_PROMPT_CHARACTERS]!r}")
@@ -78,6 +80,25 @@ async def describe_prompts(config: RunConfig, inputs: Inputs) -> list[str]:
         if dataset.reward.function == "math" and dataset.environment.always_uses_reward:
             lines.append(f"  {await _check_gold_answers(tasks, inputs, name)}")
     return lines
+
+
+def _describe_demonstration(rows: Demonstrations, prompting: Prompting, dataset: str) -> Iterator[str]:
+    decode = prompting.encoder.tokenizer.decode
+    yield f"{_titled('the first conversation', dataset)}: the loss is on the tokens between «« and »»"
+    for segment in rows.segments(rows[0]):
+        text, done, token_ids = decode(segment.prompt_ids), 0, segment.response_ids
+        for span in segment.spans:
+            text += f"{decode(token_ids[done : span.start])}««{decode(token_ids[span.start : span.end])}»»"
+            done = span.end
+        yield from _quoted(text)
+    if unused := rows.unused_columns:
+        yield f"  columns that nothing uses: {', '.join(map(repr, unused))}"
+
+
+def _quoted(text: str) -> list[str]:
+    if len(text) > _PROMPT_CHARACTERS:
+        text = f"{text[: _PROMPT_CHARACTERS // 2]}\n[...]\n{text[-_PROMPT_CHARACTERS // 2 :]}"
+    return [f"  | {line}" for line in text.split("\n")]
 
 
 async def _check_gold_answers(tasks: Tasks, inputs: Inputs, dataset: str) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from baton.addresses import ANY_LOOPBACK_PORT
-from baton.errors import writing
+from baton.errors import printable, writing
 from baton_launcher import lifetime
 from baton_launcher.service_commands import Advertise, Coordinator, Grpc, Http, Insecure
 
@@ -146,12 +146,15 @@ def doctor(
 
 @commands.command()
 def import_config(
-    file: Annotated[Path, typer.Argument(help="An EasyR1 YAML file.")], overrides: Overrides = None
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="[FILE] [key=value ...]", help="A script that starts verl, or an EasyR1 YAML file."),
+    ],
 ) -> None:
-    """Print an EasyR1 config as Baton's. Keys that have no counterpart are listed."""
-    from baton_launcher.easyr1 import convert_file
+    """Print verl's or EasyR1's settings as a Baton config. Keys that have no effect here are listed."""
+    from baton_launcher.importers import convert
 
-    text, remarks = convert_file(file, overrides or ())
-    print(text, end="")
-    for remark in remarks:
-        print(remark, file=sys.stderr)
+    conversion = convert(arguments)
+    for remark in conversion.remarks:
+        print(printable(remark), file=sys.stderr)
+    print(conversion.as_yaml(), end="")

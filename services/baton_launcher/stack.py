@@ -62,7 +62,7 @@ class Stack:
         self._join_ray()
         require_keys(config, self._host)
         self._exits.push_async_callback(self._stop)
-        placement = place(config, gpus_per_node(), replicas=config.coordinator is None, trainer=trainer)
+        placement = place(config, gpus_per_node(), replicas=config.starts_replicas, trainer=trainer)
         self._pool = await tasks.in_daemon_thread(lambda: ResourcePool(placement.nodes, gpus=placement.gpus))
         machines = await survey(config, placement, self._pool)
         await tasks.in_daemon_thread(lambda: self._check(placement, machines))
@@ -149,7 +149,9 @@ class Stack:
 
     async def _start_fleet(self, coordinator: str, placement: Placement) -> dict[str, str]:
         config = self._config
-        if config.coordinator is not None:
+        if not placement.replicas:
+            for front in self._fronts:
+                front.restart_from_now_on()
             return {}
         http = config.listen.balancer_http or addresses.join(self._host, 0)
         arguments = (f"--coordinator={coordinator}", f"--http={http}", f"--tool-parser={config.tool_parser}")

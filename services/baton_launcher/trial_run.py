@@ -58,15 +58,15 @@ def trial_run(like: RunConfig | None, report: Report) -> None:
 
 
 async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: Report) -> None:
-    backend, turns = fleet.backend, fleet.turns
-    assert backend is not None
+    backend, client, turns = fleet.backend, fleet.client, fleet.turns
+    assert backend is not None and client is not None
 
     async def generate() -> tuple[list[Generation], TokenBatch, Array]:
         if turns is not None:
             await turns.to_replicas(backend.offload)
         sampling = {"max_tokens": 24, "ignore_eos": True}
         responses = await asyncio.gather(
-            *(fleet.client.generate(prompt_ids=_PROMPT, sampling_params=sampling) for _ in range(_GROUP_SIZE))
+            *(client.generate(prompt_ids=_PROMPT, sampling_params=sampling) for _ in range(_GROUP_SIZE))
         )
         if turns is not None:
             await turns.to_trainer()

@@ -4,7 +4,7 @@ Budget, `min_tokens`, stop strings and the seed all count from the start of the 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import xxhash
@@ -12,7 +12,8 @@ import xxhash
 from baton import limits, wire
 from baton.request import GenerateRequest
 from baton.v1.rollout_pb2 import Attempt, Progress
-from baton_rollout.engines import EngineRequest, Likeliest
+from baton_rollout.engines import EngineRequest, Likeliest, PromptScore
+from baton_rollout.engines.logit_rules import LogitRules
 from baton_rollout.served_model import ServedModel
 from baton_rollout.text import TextStream
 
@@ -35,12 +36,17 @@ class Job:
         self.tokenized_here = not request.prompt_ids
         self.prompt_ids = request.prompt_ids or _encode_prompt(request, model)
         self._top_logprobs = min(attempt.top_logprobs, limits.TOP_LOGPROBS)
-        self._token_bytes = model.token_bytes if attempt.HasField("top_logprobs") else None
+        self._token_bytes, self._has_details = model.token_bytes, attempt.HasField("top_logprobs")
+        self._prompt_logprobs = attempt.prompt_logprobs if attempt.HasField("prompt_logprobs") else None
+        self.prompt_scores: Sequence[PromptScore] = ()  # They go out with the first tokens, and so share their version.
+        if self._prompt_logprobs is not None and request.images:
+            raise ValueError("prompt_logprobs: a prompt with images cannot be scored")
         self._expanded = model.prompts.expand(self.prompt_ids, request.images)
         self.engine_id: int | None = None
         self.cache_version = 0  # The version that began its KV cache.
         self.has_tokens = False
         self._params = params = request.sampling_params
+        self.constrained = params.constrains
         self._earlier = request.generated_ids
         self._count = len(self._earlier)
         self._vocab_size = model.vocab_size
@@ -51,6 +57,14 @@ class Job:
         self._opening = ""  # The reasoning's marker, if the prompt ends with it and no text has been sent.
         if self.chat_format and self.chat_format.reasoning and not self._earlier:
             self._opening = model.prompts.opened_by(self.prompt_ids, self.chat_format)
+        self._grammar = self._matcher = None
+        if structure := params.structured_outputs:
+            chat_format = model.prompts.chat_format
+            is_opened = bool(model.prompts.opened_by(self.prompt_ids, chat_format))
+            self._grammar = model.grammars.write(structure, chat_format, is_opened)
+            self._matcher = model.grammars.matcher(self._grammar)
+            if not self._matcher.consume_tokens(self._earlier):
+                raise ValueError("generated_ids: they are not the beginning of a response that fits the schema")
         for token in self._earlier:
             self._text.feed(token)
 
@@ -63,6 +77,8 @@ class Job:
         params, seed = self._params, self._params.seed
         if seed is not None and self._earlier:  # Or the continuation would replay the first random numbers.
             seed = xxhash.xxh3_64_intdigest(f"{seed}/{self._count}".encode())
+        penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+        rules = LogitRules(*penalties, self._grammar, earlier=self._count)
         return EngineRequest(
             id=engine_id,
             token_ids=self.prompt_ids + self._earlier,
@@ -77,6 +93,10 @@ class Job:
             top_k=params.top_k if params.top_k < self._vocab_size else 0,
             seed=None if seed is None else seed % 2**63,  # To vLLM, -1 means no seed.
             top_logprobs=self._top_logprobs,
+            min_p=params.min_p,
+            logit_bias=params.logit_bias,
+            rules=rules if rules.grammar or rules.penalizes else None,
+            prompt_logprobs=self._prompt_logprobs,
         )
 
     def advance(self, token_ids: list[int], log_probs: list[float], likeliest: Likeliest, progress: Progress) -> None:
@@ -87,11 +107,17 @@ class Job:
             if not math.isfinite(log_prob):
                 progress.end, progress.error = Progress.HANDED_BACK, "the model's logits are not finite"
                 break
+            if self._matcher and not self._fits_grammar(token):
+                progress.end, progress.error = (
+                    Progress.INVALID,
+                    "the response cannot go on in a way that fits the schema",
+                )
+                break
             self._count += 1
             text, trim = self._text.feed(token)
             texts.append(text)
             if trim and self._count > self._params.min_tokens:
-                progress.end, progress.trim = Progress.STOP, trim
+                progress.end, progress.trim, progress.stop_string = Progress.STOP, trim, self._text.stop_string
                 break
             if token in self._stop_ids or self._count >= self._max_tokens:
                 progress.end = Progress.STOP if token in self._stop_ids else Progress.LENGTH
@@ -102,12 +128,26 @@ class Job:
         progress.token_ids.extend(token_ids[:taken])
         if self._params.logprobs:
             progress.log_probs.extend(log_probs[:taken])
-        if self._token_bytes:
+        if taken and self.prompt_scores:
+            self._add_prompt_details(progress)
+        if self._has_details:
             for index in range(taken):
                 detail = progress.details.add(piece=self._token_bytes(token_ids[index]), log_prob=log_probs[index])
                 for other, value in likeliest[index] if likeliest else ():
                     if math.isfinite(value):  # Else top_p or top_k ruled it out.
                         detail.likeliest.add(piece=self._token_bytes(other), log_prob=value)
+
+    def _fits_grammar(self, token: int) -> bool:
+        """An engine whose matcher has failed ends the response, which must not look like a whole answer."""
+        assert self._matcher is not None
+        return self._matcher.is_accepting() if token in self._stop_ids else self._matcher.consume_token(token)
+
+    def _add_prompt_details(self, progress: Progress) -> None:
+        scores, self.prompt_scores, piece = self.prompt_scores, (), self._token_bytes
+        for token, (log_prob, rank, likeliest) in zip(self.prompt_ids[1:], scores, strict=True):
+            detail = progress.prompt_details.add(piece=piece(token), log_prob=log_prob, token_id=token, rank=rank)
+            for place, (other, value) in enumerate(likeliest, 1):
+                detail.likeliest.add(piece=piece(other), log_prob=value, token_id=other, rank=place)
 
 
 def _encode_prompt(request: GenerateRequest, model: ServedModel) -> list[int]:
@@ -125,7 +165,7 @@ def _encode_prompt(request: GenerateRequest, model: ServedModel) -> list[int]:
 def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: ServedModel) -> int:
     params = request.sampling_params
     fields = {"prompt_ids": prompt_ids, "generated_ids": request.generated_ids, "stop_token_ids": params.stop_token_ids}
-    for field, token_ids in fields.items():
+    for field, token_ids in (fields | {"logit_bias": list(params.logit_bias)}).items():
         if (largest := max(token_ids, default=0)) >= model.vocab_size:
             raise ValueError(f"{field}: token id {largest} is outside the vocabulary of {model.vocab_size}")
     if model.prompts.placeholder_ids.intersection(request.generated_ids):

@@ -8,7 +8,7 @@ import itertools
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from baton import tasks, wire
@@ -17,7 +17,7 @@ from baton.serving.call_log import tag
 from baton.serving.load import Load
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
-from baton_rollout.engines import Engine, Likeliest
+from baton_rollout.engines import Engine, Likeliest, PromptScore
 from baton_rollout.job import Job, Sink
 from baton_rollout.served_model import ServedModel
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # Tokens can arrive just after the next version is loaded, never several versions late.
 _LABELS_KEPT = 8
-# A larger request, or one with images, is read in a thread, so that the others' tokens keep flowing.
+# A larger request, or one with images or a grammar, is read in a thread, so that the others' tokens keep flowing.
 _QUICK_BYTES = 32_768
 
 
@@ -71,7 +71,8 @@ class Jobs:
             self._tell(sink, attempt.request.request_id, _handed_back(attempt.id, cause))
             return
         self.loads.setdefault(sink, Load()).start(attempt)
-        if not attempt.request.images and attempt.ByteSize() <= _QUICK_BYTES:
+        is_slow = attempt.request.images or attempt.request.sampling_params.structured_outputs_json
+        if not is_slow and attempt.ByteSize() <= _QUICK_BYTES:
             self._take(attempt.id, sink, lambda: Job(attempt, self._model, sink))
             return
 
@@ -153,6 +154,10 @@ class Jobs:
             job.sink(progress)
         self._start_next_suspect(job)
 
+    def on_prompt_scored(self, request_id: int, scores: Sequence[PromptScore]) -> None:
+        if request_id in self._running:
+            self._running[request_id][0].prompt_scores = scores
+
     def on_request_failed(self, request_id: int, cause: str, invalid: bool) -> None:
         if request_id in self._running:
             job, _ = self._running[request_id]
@@ -187,6 +192,7 @@ class Jobs:
             self._hand_back(job, f"it holds version {self.version}, below min_version {job.min_version}")
             return
         taken = self._progress(job, self.version, end=Progress.LENGTH if job.spent else Progress.RUNNING)
+        taken.constrained = job.constrained
         if job.tokenized_here:
             taken.prompt_ids.extend(job.prompt_ids)
         if job.chat_format:

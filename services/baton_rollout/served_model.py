@@ -11,6 +11,7 @@ from baton.types import ModelSource
 from baton.weights.layout import Layout
 from baton.weights.saved_names import SavedNames
 from baton_rollout.config import ReplicaConfig
+from baton_rollout.grammars import Grammars
 from baton_rollout.own_weights import OwnWeights
 from baton_rollout.text import TokenBytes
 
@@ -21,6 +22,7 @@ class ServedModel:
     config: Any
     tokenizer: Any
     token_bytes: TokenBytes
+    grammars: Grammars
     prompts: PromptEncoder
     dtype: torch.dtype
     layout: Layout
@@ -44,6 +46,7 @@ class ServedModel:
             config=config,
             tokenizer=tokenizer,
             token_bytes=TokenBytes(tokenizer),
+            grammars=Grammars(tokenizer, config.get_text_config().vocab_size, prompts.end_ids),
             prompts=prompts,
             dtype=dtype,
             layout=names.layout(dtype),

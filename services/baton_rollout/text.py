@@ -24,6 +24,7 @@ class TextStream:
         self._stop = stop
         self._overlap = max(map(len, stop), default=1) - 1
         self._tail = ""
+        self.stop_string = ""  # The one that `feed` found last.
 
     def feed(self, token: int) -> tuple[str, int]:
         """The characters that this token completes, and how many to cut if they complete a stop string."""
@@ -43,7 +44,9 @@ class TextStream:
         window = self._tail + text
         found = [window.find(stop, max(len(self._tail) - len(stop) + 1, 0)) for stop in self._stop]
         self._tail = window[-self._overlap :] if self._overlap else ""
-        return text, max((len(window) - at for at in found if at >= 0), default=0)
+        matches = ((at, stop) for at, stop in zip(found, self._stop, strict=True) if at >= 0)
+        first, self.stop_string = min(matches, default=(len(window), ""))
+        return text, len(window) - first
 
     def flush(self) -> str:
         """What is left when the response ends inside a character."""

@@ -10,6 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Histogram
 
 from baton.serving import gate, http, metrics, outlet, replies
+from baton.serving.api.native import NativeAnswer
 from baton.serving.dispatcher import Dispatcher
 from baton.serving.listeners import http_listener
 from baton.timeouts import Timeouts
@@ -105,7 +106,7 @@ async def test_a_slow_reader_gets_what_it_missed_as_one_event():
     front.say(5, end=Progress.LENGTH)
     assert await exchange.status() == 200
     assert [event["token_ids"] for event in exchange.events] == [[1], [2], [3, 4], [5]]
-    assert exchange.body.endswith(replies.END_OF_STREAM)
+    assert exchange.body.endswith(b"data: [DONE]\n\n")
 
 
 @pytest.mark.parametrize("fault", ["leaves", "stops reading"])
@@ -166,7 +167,7 @@ async def test_a_full_socket_holds_tokens_back_and_loses_none():
 @pytest.mark.parametrize("end", [Progress.RUNNING, Progress.STOP])
 async def test_a_bug_in_one_answer_ends_that_request_and_not_the_reader_of_the_link(monkeypatch, end):
     async with stream_on_a_socket() as (front, response):
-        monkeypatch.setattr(replies, "encode_events", lambda _: 1 / 0)
+        monkeypatch.setattr(NativeAnswer, "encode", lambda *_, **__: 1 / 0)
         front.say(1, end=end)
         with pytest.raises(httpx.RemoteProtocolError):
             await response.aread()

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from baton.chat.format import THINK, ChatFormat, Markers
 from baton.chat.tool_calls import PARSERS, ToolCall
+from baton.serving.api.message_stream import MessageStream, ToolStream
+from baton.serving.api.native import NativeAnswer
 from baton.serving.call import Call
 from baton.serving.feed import Feed
-from baton.serving.openai.message_stream import MessageStream, ToolStream
-from baton.serving.replies import encode_events
 from baton.v1.rollout_pb2 import GenerateRequest, Progress
 from baton_rollout.text import TextStream, TokenBytes
 from tests.support.models import tiny_tokenizer
@@ -103,7 +103,7 @@ def test_the_bytes_of_tokens_join_to_their_text(text):
 
 @given(st.text(st.sampled_from("a€\n\r\x85\u2028\u2029\x1c\\")))
 def test_an_event_is_one_line_for_any_client(text):
-    line, blank = encode_events([{"text": text}]).decode().splitlines()
+    line, blank = NativeAnswer(None).encode([{"text": text}]).decode().splitlines()
     assert (json.loads(line.removeprefix("data: ")), blank) == ({"text": text}, "")
 
 
@@ -115,7 +115,7 @@ def test_an_event_is_one_line_for_any_client(text):
 )
 def test_streamed_reasoning_equals_the_whole(markers, text, start, size):
     text, chat_format = start + text, ChatFormat(reasoning=markers)
-    stream = MessageStream(chat_format, TOOLS)
+    stream, whole = (MessageStream(chat_format, chat_format.parser, TOOLS) for _ in range(2))
     parts = [stream.feed(text[at : at + size], False) for at in range(0, len(text), size)] + [stream.feed("", True)]
     reasoning, content, calls = zip(*parts, strict=True)
-    assert ("".join(reasoning), "".join(content), calls[-1]) == MessageStream(chat_format, TOOLS).feed(text, True)
+    assert ("".join(reasoning), "".join(content), calls[-1]) == whole.feed(text, True)

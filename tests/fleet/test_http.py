@@ -48,7 +48,7 @@ async def test_a_response_has_the_documented_shape(http):
     response = reply.json()
     [span] = response.pop("spans")
     assert span.pop("replica").startswith("r")
-    assert span == {"start": 0, "end": 5, "version": 0, "global_steps": None, "stale_kv": False}
+    assert span == {"start": 0, "end": 5, "version": 0, "global_steps": None, "stale_kv": False, "constrained": False}
     assert len(response.pop("token_ids")) == len(response.pop("log_probs")) == 5
     assert isinstance(response.pop("text"), str)
     labels = dict.fromkeys(["global_steps", "min_global_steps", "max_global_steps"])

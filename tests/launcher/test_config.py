@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from baton_launcher.config import RunConfig, load_config
-from baton_launcher.easyr1 import convert_file
+from baton_launcher.importers import convert
 from baton_launcher.placement import place
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -164,7 +164,8 @@ def test_an_easyr1_config_keeps_its_meaning(tmp_path):
         "trainer": {"total_epochs": 3, "val_freq": -1, "save_freq": 5, "logger": ["console", "swanlab"]},
     }
     (tmp_path / "e.yaml").write_text(yaml.safe_dump(source))
-    text, remarks = convert_file(tmp_path / "e.yaml", ["worker.actor.loss_avg_mode=seq"])
+    conversion = convert([str(tmp_path / "e.yaml"), "worker.actor.loss_avg_mode=seq"])
+    text, remarks = conversion.as_yaml(), conversion.remarks
     config = RunConfig(**yaml.safe_load(text))
     assert (config.max_staleness, config.loss.clip_low, config.loss.clip_high, config.loss.average) == (
         0,

@@ -50,6 +50,9 @@ class Bench:
         if token_ids:
             self.replica.jobs.on_tokens(request_id, token_ids, log_probs, version, likeliest)
 
+    def on_prompt_scored(self, *scored):
+        self.replica.jobs.on_prompt_scored(*scored)
+
     def on_request_failed(self, *failure):
         self.replica.jobs.on_request_failed(*failure)
 

@@ -3,10 +3,12 @@
 import asyncio
 import dataclasses
 import itertools
+import json
 import math
 import threading
 from unittest import mock
 
+import jsonschema
 import pytest
 import pytest_asyncio
 import torch
@@ -152,9 +154,72 @@ async def test_a_resumed_seed_does_not_replay_its_random_numbers(bench, undecide
     assert sum(abs(a - b) < 3 for a, b in zip(response.token_ids, response.token_ids[12:], strict=False)) < 4
 
 
-async def test_penalties_are_refused_up_front(bench):
-    with pytest.raises(BatonError, match=r"sampling_params\.repetition_penalty: unknown key"):
-        bench.start(repetition_penalty=1.2)
+@pytest.mark.parametrize(
+    "penalties",
+    [
+        {"presence_penalty": 1.5},
+        {"frequency_penalty": -0.3},
+        {"repetition_penalty": 1.4},
+        {"presence_penalty": 0.7, "frequency_penalty": 0.4, "repetition_penalty": 0.8, "logit_bias": {50: 2.0}},
+    ],
+)
+async def test_penalties_follow_their_definition_with_and_without_a_cut(bench, penalties):
+    settings = {"max_tokens": 40, "temperature": 0, **penalties}
+    whole, cut = await bench.start(**settings), await bench.cut([7, 21], same_weights=True, **settings)
+    assert cut.token_ids == whole.token_ids
+    assert cut.log_probs == pytest.approx(whole.log_probs, abs=TOLERANCE)
+    assert [span.constrained for span in cut.spans] == [True] * 3
+    with torch.no_grad():
+        rows = bench.model(torch.tensor([whole.prompt_ids + whole.token_ids])).logits[0, len(whole.prompt_ids) - 1 : -1]
+    for place, logits in enumerate(rows):
+        for token, bias in penalties.get("logit_bias", {}).items():
+            logits[token] += bias
+        for token in {*whole.prompt_ids, *whole.token_ids[:place]}:
+            logits[token] *= penalties.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
+            count = whole.token_ids[:place].count(token)
+            logits[token] -= penalties.get("frequency_penalty", 0) * count
+            logits[token] -= penalties.get("presence_penalty", 0) if count else 0
+        assert logits.log_softmax(-1).max().item() == pytest.approx(whole.log_probs[place], abs=TOLERANCE)
+
+
+async def test_min_p_leaves_only_tokens_near_the_likeliest_and_marks_them(bench):
+    response, plain = await bench.start(max_tokens=30, min_p=0.5, seed=1), await bench.start(max_tokens=2)
+    with torch.no_grad():
+        rows = bench.model(torch.tensor([response.prompt_ids + response.token_ids])).logits[0, -31:-1].softmax(-1)
+    kept = rows.where(rows >= 0.5 * rows.max(-1, keepdim=True).values, 0)
+    expected = (kept / kept.sum(-1, keepdim=True))[range(30), response.token_ids].log()
+    assert response.log_probs == pytest.approx(expected.tolist(), abs=TOLERANCE)
+    assert (response.spans[0].constrained, plain.spans[0].constrained) == (True, False)
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "minLength": 4, "maxLength": 9}, "kind": {"$ref": "#/$defs/kind"}},
+    "$defs": {"kind": {"enum": ["cat", "dog"]}},
+    "required": ["name", "kind"],
+    "additionalProperties": False,
+}
+
+
+async def test_a_schema_holds_across_cuts(bench):
+    settings = {"structured_outputs": {"json_schema": SCHEMA}, "ignore_eos": False, "max_tokens": 200, "temperature": 0}
+    whole, cut = await bench.start(**settings), await bench.cut([1, 12, 20], same_weights=True, **settings)
+    jsonschema.validate(json.loads(cut.text), SCHEMA)
+    assert (cut.token_ids, cut.stop_reason, len(cut.spans)) == (whole.token_ids, "stop", 4)
+
+
+@pytest.mark.parametrize(
+    ("schema", "fields", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, {}, "cannot be enforced.*uniqueItems"),
+        ({"$ref": "#/$defs/missing"}, {}, "cannot be enforced"),
+        ({"$ref": "http://127.0.0.1:1/schema.json"}, {}, "cannot be enforced"),
+        (SCHEMA, {"generated_ids": [70]}, "not the beginning"),
+    ],
+)
+async def test_a_schema_that_cannot_be_kept_is_refused(bench, schema, fields, cause):
+    with pytest.raises(BatonError, match=cause):
+        await bench.start(structured_outputs={"json_schema": schema}, ignore_eos=False, fields=fields)
 
 
 async def test_a_padded_vocabulary_row_can_be_sampled_and_fed_back(bench, undecided):

@@ -1,9 +1,10 @@
-"""Training runs whose loop and ranks are in the test's own process, on a fleet that is already running."""
+"""Training runs whose loop and ranks are in the test's own process, on a fleet that is already running, if any."""
 
 import contextlib
 import io
 import time
 
+from baton.addresses import ANY_LOOPBACK_PORT
 from baton_launcher.config import load_config
 from baton_trainer import train as training
 from baton_trainer.backend.launchers import in_process
@@ -14,7 +15,7 @@ from baton_trainer.run.records import Records
 
 @contextlib.asynccontextmanager
 async def own_backend(fleet, spec):
-    with contextlib.closing(RankBackend(spec, in_process(fleet.address))) as backend:
+    with contextlib.closing(RankBackend(spec, in_process(fleet.address if fleet else ANY_LOOPBACK_PORT))) as backend:
         await backend.start()
         yield backend
 
@@ -47,7 +48,8 @@ class Job:
 
     @contextlib.asynccontextmanager
     async def _launch(self, spec):
-        async with self._open_backend(self._fleet, spec) as self.backend, self._fleet.client() as client:
+        clients = self._fleet.client() if self._fleet else contextlib.nullcontext()
+        async with self._open_backend(self._fleet, spec) as self.backend, clients as client:
             if self._hook:
                 self._hook(self.backend)
             yield training.Fleet(client, self.backend, {}, turns=self.turns)

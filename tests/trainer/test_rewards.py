@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from baton import BatonError
-from baton_trainer.config import RewardConfig
+from baton_trainer.config import DatasetConfig, RewardConfig
 from baton_trainer.rollouts.rewards.pool import MAX_FAILED_GROUPS, RewardPool
 
 
@@ -15,7 +15,9 @@ from baton_trainer.rollouts.rewards.pool import MAX_FAILED_GROUPS, RewardPool
 def pool(tmp_path):
     def pool(source, **settings):
         (tmp_path / "reward.py").write_text(source)
-        return RewardPool.running(RewardConfig(function=f"{tmp_path}/reward.py:score", **settings))
+        return RewardPool.running(
+            DatasetConfig(reward=RewardConfig(function=f"{tmp_path}/reward.py:score", **settings))
+        )
 
     return pool
 
@@ -109,6 +111,6 @@ async def test_the_math_reward_compares_values_not_text():
         ("\\boxed{x+1}", "1+x"),
         ("\\boxed{3}", "4"),
     ]
-    async with RewardPool.running(RewardConfig(workers=1)) as rewards:
+    async with RewardPool.running(DatasetConfig(reward=RewardConfig(workers=1))) as rewards:
         scores = await rewards.score([{"response": response, "ground_truth": truth} for response, truth in examples])
     assert [score.overall for score in scores] == [1, 1, 1, 0]

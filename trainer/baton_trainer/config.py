@@ -22,17 +22,21 @@ from pydantic import (
 
 from baton.chat.tool_calls import ParserName
 from baton.errors import describe_invalid
+from baton.user_code import is_reference
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
 # A lone value stands for a list of one.
 ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+Sources = str | Annotated[list[str], Field(min_length=1)]
 KlEstimator = Literal["k1", "abs", "k2", "k3"]
 
 GROUP_ADVANTAGES = ("grpo", "grpo_passk", "rloo")
 ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "remax", "gae")
-LOSSES = ("ppo", "gspo", "cispo", "sapo")
-ENVIRONMENTS = ("single_turn", "tools", "agent", "tree_search", "self_play")
+CROSS_ENTROPY = "cross_entropy"
+LOSSES = ("ppo", "gspo", "cispo", "sapo", CROSS_ENTROPY)
+ENVIRONMENTS = ("single_turn", "tools", "agent", "tree_search", "self_play", "openenv")
+REWARDS = ("math", "reasoning_gym")
 HELPER_MODELS = ("classifier", "judge", "reference")
 
 
@@ -55,21 +59,23 @@ def builtin_or_file(*builtins: str) -> AfterValidator:
     """For a key that names a function."""
 
     def check(name: str) -> str:
-        if name not in builtins and ".py:" not in name:
-            raise ValueError(f"{name!r} is neither file.py:function nor one of {', '.join(builtins)}")
+        if name not in builtins and not is_reference(name):
+            raise ValueError(f"{name!r} is not file.py:function, module:function or one of {', '.join(builtins)}")
         return name
 
     return AfterValidator(check)
 
 
 class DataConfig(Section):
-    # A file, a folder or a hub name; the last two may end in `@split`.
-    train: str | None = None
-    validation: str | None = None
+    # A file, a reasoning-gym task, a folder or a hub name; the last two may end in `@split`. A list is joined.
+    train: Sources | None = None
+    validation: Sources | None = None
     # Dots reach into nested columns.
     prompt_key: str = "prompt"
     # Default: `answer`, if there is such a column.
     answer_key: str | None = None
+    # For `method: sft`, unless the prompt's messages end with the assistant's.
+    response_key: str = "response"
     # Default: `images` or `image`, and `tools`, if there are such columns. An empty name takes none.
     image_key: str | None = None
     tools_key: str | None = None
@@ -86,8 +92,13 @@ class DataConfig(Section):
     shuffle: bool = True
 
 
+RewardName = Annotated[str, builtin_or_file(*REWARDS)]
+
+
 class RewardConfig(Section):
-    function: Annotated[str, builtin_or_file("math")] = "math"
+    # The reward is the weighted sum of a list's functions. An empty list gives every sample 0.
+    function: RewardName | list[RewardName] = "math"
+    weights: Annotated[list[float], ONE_OR_MANY] | None = None  # Default: 1 for each function.
     arguments: dict[str, Any] = Field(default_factory=dict)
     # Whether it takes a list of cases. A `REWARD_TYPE` in its file says so too, and wins.
     batch: bool = False
@@ -96,6 +107,10 @@ class RewardConfig(Section):
     # DAPO: over the last `overlong_tokens` of the budget, the score falls by up to `overlong_penalty`.
     overlong_tokens: NonNegativeInt = 0
     overlong_penalty: NonNegativeFloat = 1.0
+
+    @property
+    def functions(self) -> list[str]:
+        return [self.function] if isinstance(self.function, str) else self.function
 
 
 class EnvironmentConfig(Section):
@@ -107,7 +122,7 @@ class EnvironmentConfig(Section):
 
     @property
     def always_uses_reward(self) -> bool:
-        return self.function in ENVIRONMENTS and self.function != "self_play"
+        return self.function in ENVIRONMENTS and self.function not in ("self_play", "openenv")
 
 
 class HelperModelConfig(Section):
@@ -149,6 +164,12 @@ class KlConfig(Section):
     # With a target, the coefficient adapts to reach it over about `horizon` samples.
     target: PositiveFloat | None = None
     horizon: PositiveFloat = 10_000
+
+
+class DistillConfig(Section):
+    teacher: str | None = None  # A model with the student's tokenizer.
+    # A token's advantage falls by this much for each nat of its reverse KL.
+    coefficient: PositiveFloat = 1.0
 
 
 class OptimizerConfig(Section):
@@ -216,6 +237,7 @@ class TrainerConfig(Section):
     freeze_vision: bool = False
     lora: LoraConfig = Field(default_factory=LoraConfig)
     reference: RoleConfig = Field(default_factory=RoleConfig)
+    teacher: RoleConfig = Field(default_factory=RoleConfig)
     critic: CriticConfig = Field(default_factory=CriticConfig)
 
     @model_validator(mode="after")
@@ -325,7 +347,9 @@ class DatasetConfig(Section):
         sections = {}
         for name in ("data", "reward", "environment"):
             own = getattr(self, name).model_dump(exclude_unset=True)
-            unbound: dict[str, Any] = {"arguments": {}} if "function" in own else {}  # They were for another function.
+            unbound: dict[str, Any] = {}
+            if "function" in own:  # The top level's arguments and weights are for another function.
+                unbound = {"arguments": {}} | ({"weights": None} if name == "reward" else {})
             sections[name] = getattr(defaults, name).model_copy(update=unbound | own)
         return self.model_copy(update=sections)
 
@@ -335,6 +359,7 @@ class TrainingConfig(Section):
     revision: str | None = None
     trust_remote_code: bool = False
     run_dir: Path
+    method: Literal["rl", "sft", "distill"] = "rl"
     # The run ends at whichever comes first. With neither, after one pass over the data.
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
@@ -356,6 +381,7 @@ class TrainingConfig(Section):
     advantage: AdvantageConfig = Field(default_factory=AdvantageConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
     kl: KlConfig = Field(default_factory=KlConfig)
+    distill: DistillConfig = Field(default_factory=DistillConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     update: UpdateConfig = Field(default_factory=UpdateConfig)
@@ -371,8 +397,28 @@ class TrainingConfig(Section):
         return str(name) if type(name) is int else name
 
     @model_validator(mode="after")
+    def _fits_its_method(self) -> Self:
+        if (self.method == "distill") != (self.distill.teacher is not None):
+            raise ValueError("distill.teacher must be set with method: distill, and only then")
+        if self.method != "sft" and self.loss.function == CROSS_ENTROPY:
+            raise ValueError("loss.function: cross_entropy ignores rewards; for supervised training, set method: sft")
+        if self.method == "sft" and (self.kl.coefficient or self.advantage.function == "gae"):
+            raise ValueError("method: sft has no reference and no critic; leave out kl and advantage")
+        if self.method != "rl" and "function" not in self.reward.model_fields_set:
+            self.reward = self.reward.model_copy(update={"function": []})
+        if self.method == "distill" and "temperature" not in self.validation.model_fields_set:
+            # The held-out KL is an expectation over the student's samples, which greedy responses would not estimate.
+            self.validation = self.validation.model_copy(update={"temperature": self.sampling.temperature})
+        for reward in (each.reward for each in self.sources.values()):
+            if reward.weights is not None and len(reward.weights) != len(reward.functions):
+                raise ValueError(f"reward.weights: got {len(reward.weights)} for {len(reward.functions)} functions")
+            if self.method == "rl" and not reward.functions:
+                raise ValueError("reward.function: reinforcement learning needs at least one")
+        return self
+
+    @model_validator(mode="after")
     def _consistent(self) -> Self:
-        one_each = any(each.environment.function == "single_turn" for each in self.sources.values())
+        one_each = self.has_reward and any(each.environment.function == "single_turn" for each in self.sources.values())
         if (
             self.batch.group_size == 1
             and one_each
@@ -388,6 +434,16 @@ class TrainingConfig(Section):
         if self.trainer.context_parallel > 1 and any(each.data.image_key for each in self.sources.values()):
             raise ValueError("trainer.context_parallel: it cannot be used with images (data.image_key)")
         return self
+
+    @property
+    def has_reward(self) -> bool:
+        """Whether samples are scored, by a reward function or by their environment."""
+        scores = (each.reward.functions or not each.environment.always_uses_reward for each in self.sources.values())
+        return self.method != "sft" and any(scores)
+
+    @property
+    def has_held_out_loss(self) -> bool:
+        return self.method != "rl"
 
     @property
     def passes(self) -> int | None:

@@ -11,19 +11,24 @@ from dataclasses import dataclass
 
 from baton import BatonError, RolloutClient, models, tasks
 from baton.errors import Code
+from baton_trainer.algorithms.distillation import Distillation
+from baton_trainer.algorithms.method import Method
 from baton_trainer.algorithms.policy_gradient import PolicyGradient, check_functions
+from baton_trainer.algorithms.supervised import Supervised
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import TrainingConfig
+from baton_trainer.rollouts.demonstrations import DemonstrationSource
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
-from baton_trainer.rollouts.source import Rollouts
+from baton_trainer.rollouts.source import Rollouts, Source
 from baton_trainer.run.checkpoints import RunCheckpoints
-from baton_trainer.run.progress import Run
+from baton_trainer.run.progress import Run, Validator
 from baton_trainer.run.trackers import require_installed, tracking
 from baton_trainer.run.turns import Turns
 from baton_trainer.run.updates import Clock
 from baton_trainer.types import Backend, StepGroups
 
+METHODS: dict[str, type[Method]] = {"rl": PolicyGradient, "sft": Supervised, "distill": Distillation}
 MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
 
 Watch = Callable[[], Awaitable[None]]  # It raises when a service is gone for good.
@@ -33,7 +38,7 @@ Watch = Callable[[], Awaitable[None]]  # It raises when a service is gone for go
 class Fleet:
     """The services that a launcher has started or joined for a job."""
 
-    client: RolloutClient
+    client: RolloutClient | None  # A supervised run has no replicas.
     backend: Backend | None
     helper_models: Mapping[str, ModelPool]
     watches: Sequence[Watch] = ()
@@ -43,7 +48,7 @@ class Fleet:
         await tasks.race(work, *(watch() for watch in self.watches))
 
 
-async def loop(rollouts: Rollouts, method: PolicyGradient, backend: Backend, run: Run) -> None:
+async def loop(rollouts: Source, method: Method, backend: Backend, run: Run) -> None:
     async def learn(groups: StepGroups) -> None:
         step = await method.prepare(run.step + 1, groups)  # Advantages and masks become columns of a TokenBatch.
         async for part in method.mini_batches(step):
@@ -52,15 +57,16 @@ async def loop(rollouts: Rollouts, method: PolicyGradient, backend: Backend, run
         committed = await run.publish_step(method.finish(step), rollouts.settle(groups, step.advantages))
         rollouts.advance(committed, run.step)  # The weights are captured, and the commit goes on behind the next step.
 
+    validation = Validator(rollouts.validate, method.held_out_loss)
     async with contextlib.aclosing(rollouts), run.resumed([rollouts, method], rollouts.total_steps):
         committed = await run.publish_first()
-        await run.between_steps(rollouts.validate)
+        await run.between_steps(validation)
         rollouts.advance(committed, run.step)
         # Groups come scored, and no token is older than max_staleness.
         async for groups in rollouts.batches(before_waiting=run.give_turn_to_replicas):
             await run.take_step(functools.partial(learn, groups))
-            await run.between_steps(rollouts.validate)
-        await run.finish(rollouts.validate, rollouts.dropped_at_end)
+            await run.between_steps(validation)
+        await run.finish(validation, rollouts.dropped_at_end)
 
 
 async def train(
@@ -74,11 +80,14 @@ async def train(
         async with launch as fleet:
             backend = fleet.backend
             assert backend is not None
-            environments = inputs.environments(config, fleet.client, fleet.helper_models)
+            environments = fleet.client and inputs.environments(config, fleet.client, fleet.helper_models)
             restarts, saved_step = 0, None
             while True:
-                rollouts, run = Rollouts(config, inputs, environments), Run(config, backend, track, clock, fleet.turns)
-                method = PolicyGradient(config, backend, rollouts.total_steps)
+                rollouts = (
+                    Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
+                )
+                run = Run(config, backend, track, clock, fleet.turns)
+                method = METHODS[config.method](config, backend, rollouts.total_steps)
                 try:
                     return await fleet.watching(loop(rollouts, method, backend, run))
                 except BatonError as error:
@@ -94,6 +103,8 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
     check_functions(config)
     for role in spec.roles:
         models.load_config(spec.source_of(role))
+    if spec.teacher:
+        models.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
     if checkpoint := RunCheckpoints(config.run_dir).newest_whole()[0]:
         checkpoint.require_fit(spec)
     elif (config.run_dir / "model").exists():  # It may be the very model that this run starts from.

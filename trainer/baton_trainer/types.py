@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 Metrics = dict[str, float]
-Role = Literal["policy", "reference", "critic"]
+Role = Literal["policy", "reference", "teacher", "critic"]
 Prompts = dict[str, list[dict[str, Any]]]  # The rows that were `trained`, and those that were `dropped`.
 Place = tuple[str, int]  # A dataset's name, and a position in its cursor.
 
@@ -55,6 +55,10 @@ class Segment:
     spans: list[Span]
     images: Sequence[bytes] = ()
 
+    @classmethod
+    def of(cls, reply: Generation, images: Sequence[bytes] = ()) -> "Segment":
+        return cls(reply.prompt_ids, reply.token_ids, reply.log_probs, reply.spans, tuple(images))
+
     def leads_to(self, later: "Segment") -> bool:
         known = self.prompt_ids + self.response_ids
         return later.prompt_ids[: len(known)] == known and later.images == self.images
@@ -71,11 +75,10 @@ class Segment:
         )
 
 
-def stitch(replies: Iterable[tuple[Generation, Sequence[bytes]]]) -> list[Segment]:
-    """A reply joins an earlier one only if its prompt continues that one's ids exactly."""
+def stitch_segments(turns: Iterable[Segment]) -> list[Segment]:
+    """A turn joins an earlier segment only if its prompt continues that one's ids exactly."""
     segments: list[Segment] = []
-    for reply, images in replies:
-        new = Segment(reply.prompt_ids, reply.token_ids, reply.log_probs, reply.spans, tuple(images))
+    for new in turns:
         index = next((at for at in reversed(range(len(segments))) if segments[at].leads_to(new)), None)
         if index is None:
             segments.append(new)
@@ -121,6 +124,11 @@ class Trajectory:
     def length(self) -> int:
         """In tokens that the policy sampled."""
         return sum(span.end - span.start for span in self.spans)
+
+    @property
+    def trained_length(self) -> int:
+        """In tokens that the policy sampled from its own distribution."""
+        return sum(span.end - span.start for span in self.spans if not span.constrained)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ resumption are the replica's work, so they are the same on every engine.
 import importlib.metadata
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 
 from baton.errors import BatonError, Code
 from baton_rollout.config import ReplicaConfig
+from baton_rollout.engines.logit_rules import LogitRules
 
 if TYPE_CHECKING:
     from baton.prompts import Expanded
@@ -42,6 +43,19 @@ class EngineRequest:
     top_k: int
     seed: int | None
     top_logprobs: int
+    min_p: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    rules: LogitRules | None = None
+    # If set, the prompt is scored too, with this many of the likeliest tokens in each place.
+    prompt_logprobs: int | None = None
+
+
+class PromptScore(NamedTuple):
+    """The score of one token of a prompt, under the model's unscaled distribution."""
+
+    log_prob: float
+    rank: int
+    likeliest: Sequence[tuple[int, float]]
 
 
 class EngineListener(Protocol):
@@ -50,6 +64,9 @@ class EngineListener(Protocol):
     def on_tokens(
         self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: Likeliest
     ) -> None: ...
+
+    def on_prompt_scored(self, request_id: int, scores: Sequence[PromptScore]) -> None:
+        """It comes before the request's first tokens, and has a score for each token of the prompt but the first."""
 
     def on_request_failed(self, request_id: int, cause: str, invalid: bool) -> None:
         """`invalid`: the request is at fault, and would fail anywhere."""

@@ -9,6 +9,9 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from baton.prompts import Expanded, PromptEncoder
+from baton_rollout.engines import PromptScore
+
+_SCORED_AT_ONCE = 256  # The logits of a whole long prompt would take gigabytes.
 
 
 class KvBatch:
@@ -39,6 +42,18 @@ class KvBatch:
         shift = getattr(self._model.base_model, "rope_deltas", None)
         self._append(cache, mask, self._mask.new_zeros(1, 1) if shift is None else shift.long().view(1, 1))
         return logits
+
+    def score(self, prompt: Sequence[int], top: int) -> list[PromptScore]:
+        """Scores each token of a prompt but the first, apart from the batch."""
+        token_ids, cache, scores = self._mask.new_tensor(prompt), self._empty_cache(), list[PromptScore]()
+        for start in range(0, len(prompt) - 1, _SCORED_AT_ONCE):
+            targets = token_ids[start + 1 : start + 1 + _SCORED_AT_ONCE, None]
+            inputs = token_ids[None, start : start + len(targets)]
+            log_probs = self._model(inputs, past_key_values=cache, use_cache=True).logits[0].float().log_softmax(-1)
+            own, best = log_probs.gather(1, targets), log_probs.topk(top)
+            likeliest = [list(zip(*each, strict=True)) for each in zip(best[1].tolist(), best[0].tolist(), strict=True)]
+            scores += map(PromptScore, own[:, 0].tolist(), (log_probs >= own).sum(1).tolist(), likeliest)
+        return scores
 
     def _append(self, cache: Any, mask: torch.Tensor, shifts: torch.Tensor) -> None:
         if len(self._mask):

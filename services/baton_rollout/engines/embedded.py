@@ -25,6 +25,7 @@ from baton.weights.buffers import Mappings
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.attention import speed_up_decoding
 from baton_rollout.engines.batch import KvBatch
+from baton_rollout.engines.logit_rules import RuleState
 from baton_rollout.engines.reload_proof import unrestored_parameters
 from baton_rollout.engines.sampling import Row, sample
 from baton_rollout.served_model import ServedModel
@@ -74,7 +75,11 @@ class EmbeddedEngine:
         return f"its engine cannot adapt {min(others)}" if others else None
 
     def submit(self, request: EngineRequest) -> None:
-        self._commands.put(lambda: self._waiting.update({request.id: Row(request)}))
+        def enqueue() -> None:
+            rules = RuleState(request.rules, request.token_ids, self._served.grammars) if request.rules else None
+            self._waiting[request.id] = Row(request, rules)
+
+        self._commands.put(enqueue)
 
     def cancel(self, request_id: int) -> None:
         def forget() -> None:
@@ -142,6 +147,10 @@ class EmbeddedEngine:
         if joining := self._take_waiting():
             self._rows += joining
             self._live.update(row.request.id for row in joining)
+            for request in (row.request for row in joining):
+                if request.prompt_logprobs is not None:
+                    scores = self._batch.score(request.token_ids, request.prompt_logprobs)
+                    self._loop.call_soon_threadsafe(self._listener.on_prompt_scored, request.id, scores)
             if prompt := joining[0].request.with_images:
                 self._emit(joining, self._batch.add_with_images(prompt, self._served.prompts))
             else:

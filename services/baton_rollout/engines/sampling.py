@@ -1,5 +1,6 @@
 """Sampling for the embedded engine, with vLLM's meaning for every setting."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from baton_rollout.engines import EngineRequest, Likeliest
+from baton_rollout.engines.logit_rules import RuleState
 
 
 @dataclass(eq=False)
@@ -14,6 +16,7 @@ class Row:
     """A request in the batch."""
 
     request: EngineRequest
+    rules: RuleState | None = None
     sampled: list[int] = field(default_factory=list)
     likeliest: Likeliest = ()  # For the last token.
 
@@ -43,13 +46,18 @@ def _draw(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A token and its log-probability. They stay on the device, so that a GPU is not waited for at each row."""
     request = row.request
-    logits = logits.float() / (request.temperature or 1)
+    logits = logits.to(torch.float32, copy=True)
+    if request.logit_bias:
+        logits[list(request.logit_bias)] += logits.new_tensor(list(request.logit_bias.values()))
+    if row.rules is not None:
+        row.rules.apply(logits, row.sampled[row.rules.sampled :])
+    logits /= request.temperature or 1
     if len(row.sampled) < request.min_tokens:
         banned_ids |= request.stop_ids | eos_ids
     if banned_ids:
         logits[list(banned_ids)] = -torch.inf
     if request.temperature > 0:
-        _truncate(logits, request.top_k, request.top_p)
+        _truncate(logits, request.min_p, request.top_k, request.top_p)
     log_probs = logits.log_softmax(-1)
     if request.temperature > 0:
         cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
@@ -63,7 +71,9 @@ def _draw(
     return token, log_probs[token]
 
 
-def _truncate(logits: torch.Tensor, top_k: int, top_p: float) -> None:
+def _truncate(logits: torch.Tensor, min_p: float, top_k: int, top_p: float) -> None:
+    if min_p:
+        logits[logits < logits.max() + math.log(min_p)] = -torch.inf
     if 0 < top_k < len(logits):
         logits[logits < logits.topk(top_k).values[-1]] = -torch.inf
     if top_p < 1:

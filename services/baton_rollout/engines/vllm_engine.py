@@ -223,7 +223,13 @@ class VllmEngine:
             "worker_extension_cls": "baton_rollout.engines.vllm_worker.SnapshotLoader",
         }
         # Only in this context does vLLM choose its batch limits by the card, as `vllm serve` does.
-        return AsyncLLM.from_engine_args(AsyncEngineArgs(**options), usage_context=UsageContext.OPENAI_API_SERVER)
+        usage, arguments = UsageContext.OPENAI_API_SERVER, AsyncEngineArgs(**options)
+        config = arguments.create_engine_config(usage)
+        if not config.speculative_config:  # Logit rules cannot follow draft tokens.
+            processor = "SlotProcessor" if config.use_v2_model_runner else "RequestProcessor"
+            own = config.model_config.logits_processors or ()
+            config.model_config.logits_processors = [*own, f"{__package__}.vllm_logit_rules:{processor}"]
+        return AsyncLLM.from_vllm_config(config, usage_context=usage, disable_log_stats=arguments.disable_log_stats)
 
     async def _generate(self, request: EngineRequest, version: int) -> None:
         from vllm.exceptions import VLLMClientError
@@ -235,7 +241,11 @@ class VllmEngine:
         else:
             prompt["type"] = "token"  # Skips its preprocessing.
         try:
-            sampling = _sampling_params(request, self._served.prompts.placeholder_ids)
+            sampling = _sampling_params(request, self._served)
+            if sampling.extra_args and llm.vllm_config.speculative_config:
+                cause = "with speculative decoding, vLLM has no structured output, and cannot resume with penalties"
+                self._listener.on_request_failed(request.id, cause, True)
+                return
             outputs = await llm.add_request(name, prompt, sampling, lora_request=self._lora_request)
             [completion], finished = (await outputs.get()).outputs, True
             if completion.finish_reason not in ("stop", "length"):
@@ -266,8 +276,10 @@ def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]
     }
 
 
-def _sampling_params(request: EngineRequest, banned_ids: frozenset[int]) -> Any:
+def _sampling_params(request: EngineRequest, served: ServedModel) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    from baton_rollout.engines.vllm_logit_rules import options_for
 
     return SamplingParams(
         max_tokens=request.max_tokens,
@@ -278,7 +290,10 @@ def _sampling_params(request: EngineRequest, banned_ids: frozenset[int]) -> Any:
         top_p=request.top_p,
         top_k=request.top_k,
         seed=request.seed,
-        logit_bias=dict.fromkeys(banned_ids, -100.0) or None,
+        min_p=request.min_p,
+        logit_bias={**request.logit_bias, **dict.fromkeys(served.prompts.placeholder_ids, -100.0)} or None,
+        prompt_logprobs=request.prompt_logprobs,
+        **options_for(request.rules, served.eos_ids) if request.rules else {},
         logprobs=request.top_logprobs,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,  # `Outputs` takes the tokens as they come.

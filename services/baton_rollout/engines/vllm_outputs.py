@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from baton.errors import one_line
-from baton_rollout.engines import EngineListener, EngineRequest
+from baton_rollout.engines import EngineListener, EngineRequest, PromptScore
 
 # After a sweep it rests this many times as long as the sweep took, but at most so many seconds.
 _REST, _LONGEST_REST = 3, 0.1
@@ -77,6 +77,8 @@ class Outputs:
             if request is None or output.finish_reason is not None or statistics is not None:
                 for_vllm.append(output)
             if (request := request or self._start(output.request_id)) and output.new_token_ids:
+                if request.prompt_logprobs is not None and output.new_prompt_logprobs_tensors is not None:
+                    self._listener.on_prompt_scored(request.id, _prompt_scores(output.new_prompt_logprobs_tensors))
                 self._gain(request, output.new_token_ids, output.new_logprobs)
         self._has_news.set()
         return self._let_vllm_process(for_vllm, timestamp, statistics, weight_version=weight_version)
@@ -98,3 +100,12 @@ class Outputs:
         if top := request.top_logprobs:
             for ids, row in zip(scores.logprob_token_ids.tolist(), rows, strict=True):
                 gained.likeliest.append(list(zip(ids[1 : top + 1], row[1 : top + 1], strict=True)))
+
+
+def _prompt_scores(tensors: Any) -> list[PromptScore]:
+    """In each row, the prompt's own token comes before the likeliest ones."""
+    columns = (tensors.logprob_token_ids.tolist(), tensors.logprobs.tolist(), tensors.selected_token_ranks.tolist())
+    return [
+        PromptScore(log_probs[0], rank, list(zip(token_ids[1:], log_probs[1:], strict=True)))
+        for token_ids, log_probs, rank in zip(*columns, strict=True)
+    ]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from baton.user_code import load_function
-from baton_trainer.config import LossConfig
+from baton_trainer.config import CROSS_ENTROPY, LossConfig
 
 _MAX_LOG_RATIO = 20.0
 
@@ -64,6 +64,8 @@ def sapo(batch: LossInputs) -> torch.Tensor:
 
 @functools.cache
 def policy_loss(name: str) -> LossFunction:
+    if name == CROSS_ENTROPY:
+        return lambda batch: -batch.log_probs
     return {each.__name__: each for each in (ppo, gspo, cispo, sapo)}.get(name) or load_function(name)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from baton_trainer.algorithms import losses
 from baton_trainer.algorithms.kl import kl_penalty
+from baton_trainer.config import CROSS_ENTROPY
 from baton_trainer.types import Array, Loss, TokenBatch
 
 Tensors = Mapping[str, torch.Tensor]
@@ -15,6 +16,8 @@ Tensors = Mapping[str, torch.Tensor]
 def required_columns(loss: Loss) -> list[str]:
     if loss.role == "critic":
         return ["values", "returns"]
+    if loss.config.function == CROSS_ENTROPY:
+        return []
     return ["log_probs", "advantages", *(["reference_log_probs"] if loss.kl_coefficient else [])]
 
 
@@ -40,6 +43,8 @@ def per_token(loss: Loss, outputs: torch.Tensor, entropy: torch.Tensor, columns:
     if loss.role == "critic":
         errors = losses.value_loss(outputs, columns["values"], columns["returns"], loss.config.value_clip)
         return {"loss": errors, "value/mean": outputs}
+    if loss.config.function == CROSS_ENTROPY:
+        return {"loss": -outputs, "entropy": entropy}
     return _policy_terms(loss, outputs, entropy, columns)
 
 

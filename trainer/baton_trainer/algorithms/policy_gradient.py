@@ -4,11 +4,7 @@ GRPO, PPO, RLOO and the rest differ only in the advantage estimator and the loss
 """
 
 import math
-import random
-import statistics
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,34 +14,9 @@ from baton import BatonError
 from baton_trainer.algorithms import advantages, objectives
 from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate
 from baton_trainer.algorithms.losses import policy_loss
-from baton_trainer.algorithms.token_table import TokenTable
+from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep
 from baton_trainer.config import TrainingConfig
 from baton_trainer.types import Array, Backend, Group, Loss, Metrics, StepGroups, TokenBatch, Trajectory
-
-_COUNTS = {"skipped", "tokens", "tokens/total", "tokens/computed"}
-
-
-@dataclass(frozen=True)
-class MiniBatch:
-    """The work of one optimizer step."""
-
-    batch: TokenBatch
-    loss: Loss
-    learning_rate: float
-
-
-@dataclass
-class PreparedStep:
-    number: int
-    batch: TokenBatch
-    # Each segment's trajectory and group, numbered within the step.
-    trajectories: Array
-    groups: Array
-    mean_age: float
-    metrics: Metrics
-    advantages: list[float] = field(default_factory=list)  # Each trajectory's mean, for the samples that are kept.
-    # What the backend has reported so far: by role and name, one value for each mini-batch.
-    reported: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
 
 
 def check_functions(config: TrainingConfig) -> None:
@@ -54,11 +25,9 @@ def check_functions(config: TrainingConfig) -> None:
     policy_loss(config.loss.function)
 
 
-class PolicyGradient:
+class PolicyGradient(Method):
     def __init__(self, config: TrainingConfig, backend: Backend, total_steps: int) -> None:
-        self._config = config
-        self._backend = backend
-        self._total_steps = total_steps
+        super().__init__(config, backend, total_steps)
         self._rewards = {name: dataset.reward for name, dataset in config.sources.items()}
         self._kl_coefficient = config.kl.coefficient
         self._has_critic = config.advantage.function == "gae"
@@ -68,17 +37,15 @@ class PolicyGradient:
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
         if notes["config"]["kl"] == self._config.kl.model_dump():
-            self._kl_coefficient = notes["kl_coefficient"]
+            self._kl_coefficient = notes.get("kl_coefficient", self._kl_coefficient)
         return []
 
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
-        """Makes every column that does not depend on the mini-batch."""
         config, temperature = self._config, self._config.sampling.temperature
         members = [(index, group, each) for index, group in enumerate(groups.trained.values()) for each in group.scored]
-        table = TokenTable([each for _, _, each in members])
-        batch, mask = table.batch, table.mask
-        group_of_row = np.array([index for index, _, _ in members])
-        prepared = PreparedStep(step, batch, table.rows, group_of_row[table.rows], statistics.fmean(groups.ages), {})
+        prepared = PreparedStep.of(step, groups)
+        table, batch, mask = prepared.table, prepared.batch, prepared.table.mask
+
         rewards = torch.zeros(mask.shape)
         rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor([self._shaped(*row[1:]) for row in members])
         columns: dict[str, Array] = {}
@@ -93,7 +60,7 @@ class PolicyGradient:
         if self._kl_coefficient:
             reference = await self._backend.forward(batch, "reference", temperature)
             divergence = kl_estimate(table.tensor(anchor), table.tensor(reference), config.kl.estimator)
-            prepared.metrics["kl/mean"] = (divergence.sum(-1) / table.lengths).mean().item()
+            prepared.metrics["kl/mean"] = table.means(divergence).mean().item()
             prepared.metrics["kl/coefficient"] = self._kl_coefficient
             if config.kl.into == "reward":
                 rewards -= self._kl_coefficient * divergence
@@ -113,7 +80,7 @@ class PolicyGradient:
         if not isinstance(estimates, torch.Tensor) or estimates.shape != mask.shape:
             raise ValueError(f"{config.advantage.function} must return a tensor of [samples, response tokens]")
         columns["advantages"] = table.column(estimates)
-        prepared.advantages = (estimates.where(mask.bool(), 0).sum(-1) / table.lengths).tolist()
+        prepared.advantages = table.means(estimates).tolist()
         if inputs.values is not None:
             columns |= {"values": table.column(inputs.values), "returns": table.column(advantages.gae_returns(inputs))}
         prepared.batch = batch.with_columns(**columns)
@@ -128,52 +95,32 @@ class PolicyGradient:
             for batch, trajectories in self._cut(step):
                 if config.loss.function == "gspo" and len(np.unique(trajectories)) < len(trajectories):
                     batch = await self._with_trajectory_ratios(batch, trajectories)
-                yield MiniBatch(batch, loss, config.optimizer.rate_at(step.number, self._total_steps))
+                yield MiniBatch(batch, loss, self._learning_rate(step))
         if self._has_critic:
             rate = config.trainer.critic.optimizer.rate_at(step.number, self._total_steps)
             for batch, _ in self._cut(step):
                 yield MiniBatch(batch, Loss(config.loss, "critic"), rate)
 
     def observe(self, step: PreparedStep, part: MiniBatch, metrics: Metrics) -> None:
-        """Takes what the backend reported. Raises if the tokens did not come from the weights that it has."""
+        """Raises if the tokens did not come from the weights that the trainer has."""
         # Only the first mini-batch meets the weights as they were published.
         if "logprob_gap/mean" in metrics and "logprob_gap/mean" not in step.metrics:
             self._check_gap(step, metrics["logprob_gap/mean"])
-        for name, value in metrics.items():
-            step.reported[part.loss.role][name].append(value)
+        super().observe(step, part, metrics)
 
     def finish(self, step: PreparedStep) -> Metrics:
-        """The step's metrics. `optimizer/steps` is 0 if the policy did not change."""
-        config, policy, critic = self._config, step.reported["policy"], step.reported["critic"]
-        skipped = sum(policy["skipped"])
-        metrics = _means(policy, "") | _means(critic, "critic/") | step.metrics
-        metrics |= {"optimizer/steps": len(policy["skipped"]) - skipped, "optimizer/skipped": skipped}
+        metrics = super().finish(step)
         if self._trains_policy(step.number):
-            metrics["ratio/first"] = policy["ratio/mean"][0]
-            metrics["optimizer/learning_rate"] = config.optimizer.rate_at(step.number, self._total_steps)
+            metrics["ratio/first"] = step.reported["policy"]["ratio/mean"][0]
         if self._has_critic:
-            metrics["critic/skipped"] = sum(critic["skipped"])
-        for name in ("tokens/total", "tokens/computed"):
-            metrics[name] = round(sum(policy[name] or critic[name]) / config.batch.ppo_epochs)
+            metrics["critic/skipped"] = sum(step.reported["critic"]["skipped"])
         if math.isfinite(divergence := metrics.get("kl/mean", math.nan)):
-            samples = int(step.trajectories[-1]) + 1
-            self._kl_coefficient = adapted_coefficient(self._kl_coefficient, divergence, samples, config.kl)
+            samples = len(step.groups)
+            self._kl_coefficient = adapted_coefficient(self._kl_coefficient, divergence, samples, self._config.kl)
         return metrics
 
     def _trains_policy(self, step: int) -> bool:
         return not self._has_critic or step > self._config.trainer.critic.warmup_steps
-
-    def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
-        """Whole groups, in a new order each epoch, with their loss weights. Also each segment's trajectory."""
-        config, order = self._config, np.unique(step.groups).tolist()
-        size, shuffler = config.batch.mini_batch_prompts or len(order), random.Random(f"{config.seed}/{step.number}")
-        for _ in range(config.batch.ppo_epochs):
-            shuffler.shuffle(order)
-            for start in range(0, len(order), size):
-                chosen = np.flatnonzero(np.isin(step.groups, order[start : start + size])).tolist()
-                batch, trajectories = step.batch.select(chosen), step.trajectories[chosen]
-                weights = objectives.loss_weights(batch, trajectories, config.loss.average)
-                yield batch.with_columns(loss_weights=weights), trajectories
 
     async def _with_trajectory_ratios(self, batch: TokenBatch, trajectories: Array) -> TokenBatch:
         """A trajectory's segments may fall into different micro-batches, so its ratio takes a pass of its own."""
@@ -197,7 +144,3 @@ class PolicyGradient:
                 f"the trainer's log-probabilities are {gap:.2f} from the rollout's, where {allowed:.2f} is allowed: "
                 "the replicas serve other weights, or the learning rate is far too high (batch.max_logprob_gap)"
             )
-
-
-def _means(reported: Mapping[str, list[float]], prefix: str) -> Metrics:
-    return {prefix + name: sum(reported[name]) / len(reported[name]) for name in sorted(reported.keys() - _COUNTS)}

@@ -21,7 +21,7 @@ from baton.prompts import PromptEncoder
 from baton.types import ModelSource
 from baton_trainer.backend.model import TrainedModel, add_lora, blocks_of
 from baton_trainer.backend.parallelism import Mesh, experts_of, own_rows, parallelize
-from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.backend.spec import FROZEN_ROLES, BackendSpec
 
 
 def load_sharded(
@@ -42,8 +42,8 @@ def load_sharded(
         if role == "policy" and config.lora.rank:
             add_lora(plain, config.lora)
         model = TrainedModel(plain, prompts.placeholder_ids, critic=role == "critic")
-    frozen = model.parameters() if role == "reference" else model.vision_parameters() if config.freeze_vision else ()
-    for parameter in frozen:
+    frozen = model.vision_parameters() if config.freeze_vision else ()
+    for parameter in model.parameters() if role in FROZEN_ROLES else frozen:
         parameter.requires_grad_(False)
     if role == "policy" and config.expert_parallel > 1 and not experts_of(model):
         raise ValueError(f"trainer.expert_parallel: model {spec.model!r} has no stacked experts to spread")

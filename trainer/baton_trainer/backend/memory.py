@@ -16,7 +16,7 @@ from baton import models
 from baton_trainer.backend.model import LOGITS_PER_CHUNK, blocks_of
 from baton_trainer.backend.packing import GROWTH, KEYS_PER_TOKEN
 from baton_trainer.backend.parallelism import experts_of
-from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.backend.spec import FROZEN_ROLES, BackendSpec
 from baton_trainer.config import LoraConfig
 
 _FLOAT32 = 4
@@ -141,7 +141,7 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
     dropped = head * (role == "critic" and not size.is_tied)
     root, block = size.outside_blocks - dropped, size.block - size.block_experts * (1 - 1 / expert)
     adapter = size.adapter(config.lora) if role == "policy" else 0
-    in_full = role != "reference" and not adapter
+    in_full = role not in FROZEN_ROLES and not adapter
     trained = (size.weights - dropped - size.vision * config.freeze_vision) * in_full + adapter
     weights = (
         _FLOAT32 * trained + itemsize * (size.vision * config.freeze_vision if in_full else size.weights)
@@ -158,7 +158,7 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
     # FSDP holds the root throughout, and fetches a block while it computes another.
     resident = itemsize * (root + 2 * block)
     fetching = itemsize * max(root, block) * (shard > 1)  # What it gathers arrives in a buffer, and is copied out.
-    if role == "reference":
+    if role in FROZEN_ROLES:
         forward = [(resident + fetching, 0, 0), (resident, per_layer / 2, 0), (resident, 0, 3 * chunk)]
         return RankMemory(0, weights, 0, *max(forward, key=sum))
 

@@ -1,10 +1,13 @@
 """What a backend is started with. It is also the message with which a run claims a fleet's trainer."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from baton.types import ModelSource
 from baton_trainer.config import LossConfig, OptimizerConfig, RoleConfig, TrainerConfig, TrainingConfig, UpdateConfig
+from baton_trainer.types import Role
+
+FROZEN_ROLES = ("reference", "teacher")  # These only score tokens.
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class BackendSpec:
     # The replicas' changes to the model's config, such as a longer context. The trainer must run the same model.
     config_overrides: dict[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
+    teacher: str | None = None
 
     @classmethod
     def of(cls, config: TrainingConfig, max_model_len: int | None, config_overrides: dict[str, Any]) -> Self:
@@ -40,6 +44,7 @@ class BackendSpec:
             trust_remote_code=config.trust_remote_code,
             config_overrides=config_overrides,
             max_model_len=max_model_len,
+            teacher=config.distill.teacher,
         )
 
     @property
@@ -48,20 +53,22 @@ class BackendSpec:
         roles = {"policy": RoleConfig(ranks=self.trainer.ranks or None, cpu_offload=self.trainer.cpu_offload)}
         if self.needs_reference and not self.trainer.lora.rank:
             roles["reference"] = self.trainer.reference
+        if self.teacher:
+            roles["teacher"] = self.trainer.teacher
         if self.needs_critic:
             roles["critic"] = self.trainer.critic
         return roles
 
     @property
     def role_names(self) -> list[str]:
-        return ["policy"] + ["reference"] * self.needs_reference + ["critic"] * self.needs_critic
+        return [role for role in get_args(Role) if role in self.roles or (role == "reference" and self.needs_reference)]
 
     @property
     def trained_roles(self) -> list[str]:
-        return [role for role in self.roles if role != "reference"]
+        return [role for role in self.roles if role not in FROZEN_ROLES]
 
     def model_of(self, role: str) -> str:
-        return (self.trainer.critic.model if role == "critic" else None) or self.model
+        return {"critic": self.trainer.critic.model, "teacher": self.teacher}.get(role) or self.model
 
     def source_of(self, role: str) -> ModelSource:
         if self.model_of(role) != self.model:

@@ -52,6 +52,14 @@ class Prompting:
         """If a row ends with an assistant's message, the reply goes on with it."""
         return self.encoder.encode(prompt, images, **self._with(tools) | _continuation(prompt))
 
+    def encode_turn(self, chat: Chat, images: int, tools: Tools) -> tuple[list[int], list[int]]:
+        """The prompt that the last message answers, and the whole chat with that message."""
+        if not self.chats and len(chat) == 2:
+            prompt, response = (message["content"] for message in chat)
+            return self.encoder.encode(prompt, images), self.encoder.encode(prompt + response, images)
+        encode, arguments = self.encoder.encode, self._with(tools)
+        return encode(chat[:-1], images, **arguments), encode(chat, images, **arguments, add_generation_prompt=False)
+
     def require_shown(self, tools: Tools, **arguments: Any) -> None:
         if not self.shows_tools:
             self.encoder.require_tools_shown(tools, **self._arguments | arguments)

@@ -21,14 +21,14 @@ class RowReader:
         """With `chats`, text becomes a user's message."""
         self._config = config
         self._chats, self._sees_images = chats, sees_images
-        self._folder, self._has_filler_nulls = table.folder, table.is_arrow
+        self._path_of, self._has_filler_nulls = table.path_of, table.is_arrow
         self._template = prompt_template(config.prompt_template)
         _, first_row = table[0]
         self._answer_key = config.answer_key or ("answer" if _has(first_row, "answer") else None)
 
-    def unused_columns(self, row: Row) -> list[str]:
+    def unused_columns(self, row: Row, *also_used: str) -> list[str]:
         """Only a reward or an environment of the user's own can read these."""
-        keys = [self._config.prompt_key, self._answer_key, self._image_key(row), self._tools_key(row)]
+        keys = [self._config.prompt_key, self._answer_key, self._image_key(row), self._tools_key(row), *also_used]
         used = {normal_name(part) for key in keys if key for part in (key, key.partition(".")[0])}
         in_template = variables_of(self._config.prompt_template)
         return [name for name in row if normal_name(name) not in used and name not in in_template]
@@ -47,6 +47,25 @@ class RowReader:
             prompt = "\n\n".join(filter(None, [self._config.system_prompt, self._fill(text, row)]))
         texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
         return prompt, self._images(row, images, marks=sum(each.count(IMAGE_MARK) for each in texts))
+
+    def conversation(self, row: Row) -> tuple[Chat, list[bytes]]:
+        """The prompt with its response, which may be text or messages. Plain text is a chat of two messages."""
+        prompt, images = self.prompt(row)
+        chat, key = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt),
+            self._config.response_key,
+        )
+        if chat[-1]["role"] != "assistant" or (_has(row, key) and not _is_empty(column(row, key))):
+            response = _cell(row, key, "data.response_key")
+            if isinstance(response, list):
+                chat += read_chat(response, self._has_filler_nulls)[0]
+            elif isinstance(text := _as_text(response), str) and text.strip():
+                chat.append({"role": "assistant", "content": text})
+        if len(chat) < 2 or chat[-1]["role"] != "assistant":
+            raise ValueError(f"{key!r} holds no response, and the prompt does not end with one of the assistant")
+        if chat[-2]["role"] == "assistant":
+            raise ValueError(f"the prompt ends with the assistant's message, and {key!r} holds another one")
+        return chat, images
 
     def tools(self, row: Row) -> Tools:
         key = self._tools_key(row)
@@ -114,7 +133,7 @@ class RowReader:
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str) and not value.startswith(("data:", "http:", "https:")):
             try:
-                return (self._folder / value).read_bytes()
+                return self._path_of(value).read_bytes()
             except OSError as error:
                 raise ValueError(f"image {value[:200]!r}: {error.strerror}") from None
         if not isinstance(data := image_bytes(value), bytes):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from baton.errors import one_line
-from baton_trainer.data import text_files
+from baton_trainer.data import gym, text_files
 from baton_trainer.data.splits import files_of
 from baton_trainer.data.text_files import Row, normal_name
 
@@ -24,32 +24,46 @@ class _Part(Protocol):
 
 
 class Table:
-    def __init__(self, source: str, default_split: str, prompt_key: str) -> None:
-        """`source` is a file, a folder or a hub name; the last two may end in `@split`."""
-        name, split = split_source(source)
-        path = Path(name)
-        self.folder = path if path.is_dir() else path.parent  # Where image paths start.
-        self._parts: Sequence[_Part]
-        # The files that are read, and for a folder all that it offers. A saved or a hub dataset has neither.
+    def __init__(self, sources: str | Sequence[str], default_split: str, prompt_key: str) -> None:
+        """A source is a file, a reasoning-gym task, a folder or a hub name; the last two may end in `@split`."""
+        # The files that are read, and for a folder all that it offers. Other sources have neither.
         self.files: list[Path] = []
         self.offered_files: list[Path] = []
+        self._parts: list[_Part] = []
+        self._folders: set[Path] = set()
+        for source in [sources] if isinstance(sources, str) else sources:
+            parts = self._open(source, default_split, prompt_key)
+            if not any(map(len, parts)):
+                raise ValueError(f"{source} has no rows")
+            self._parts += parts
+        self.is_arrow = any(isinstance(each, _Arrow) for each in self._parts)
+        self._starts = list(itertools.accumulate(map(len, self._parts), initial=0))
+
+    def path_of(self, name: str) -> Path:
+        """Where a file lies that a row names."""
+        if len(self._folders) > 1 and not Path(name).is_absolute():
+            raise ValueError(f"{name[:200]!r} could be in any of the data's folders; give its whole path")
+        return min(self._folders) / name
+
+    def _open(self, source: str, default_split: str, prompt_key: str) -> Sequence[_Part]:
+        name, split = split_source(source)
+        path = Path(name)
+        self._folders.add(path if path.is_dir() else path.parent)
+        if source.startswith(gym.PREFIX):
+            return [gym.generate_rows(source, default_split)]
+        if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+            return [_Arrow(source, "load_from_disk", name, pick=split or default_split)]
         if path.is_file():
-            self.files = [path]
-            self._parts = [_read_file(path, prompt_key)]
-        elif (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
-            self._parts = [_Arrow(source, "load_from_disk", name, pick=split or default_split)]
+            files = [path]
         elif path.is_dir():
-            self.offered_files = _data_files(path)
-            self.files = files_of(path, self.offered_files, split, default_split)
-            self._parts = [_read_file(file, prompt_key) for file in self.files]
+            self.offered_files += (offered := _data_files(path))
+            files = files_of(path, offered, split, default_split)
         elif path.suffix.lower() in _SUFFIXES or name.startswith((".", "/", "~")):
             raise ValueError(f"{name}: no such file or folder")
         else:
-            self._parts = [_Arrow(source, "load_dataset", *name.split(":", 1), split=split or default_split)]
-        self.is_arrow = any(isinstance(each, _Arrow) for each in self._parts)
-        self._starts = list(itertools.accumulate(map(len, self._parts), initial=0))
-        if not self._starts[-1]:
-            raise ValueError(f"{source} has no rows")
+            return [_Arrow(source, "load_dataset", *name.split(":", 1), split=split or default_split)]
+        self.files += files
+        return [_read_file(file, prompt_key) for file in files]
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         return itertools.chain.from_iterable(self._parts)

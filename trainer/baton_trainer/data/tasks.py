@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from baton_trainer.config import DataConfig
+from baton_trainer.config import DataConfig, Sources
 from baton_trainer.data.prompting import Prompting
 from baton_trainer.data.rows import RowReader
 from baton_trainer.data.tables import Table
@@ -15,13 +15,16 @@ from baton_trainer.types import Task
 
 
 class Tasks:
-    def __init__(self, source: str, split: str, config: DataConfig, prompting: Prompting, max_tokens: int) -> None:
+    KIND = "prompt"
+
+    def __init__(self, source: Sources, split: str, config: DataConfig, prompting: Prompting, max_tokens: int) -> None:
         """`max_tokens` is the most that a prompt may have."""
-        self.source, self.table = source, Table(source, split, config.prompt_key)
+        self.source = source if isinstance(source, str) else ", ".join(source)
+        self.table = Table(source, split, config.prompt_key)
         self.overlong = self.with_images = self.with_tools = 0  # These count rows.
         self.longest_prompt = 0  # In tokens. Of the prompts that are far below the limit, only the wordiest is counted.
         self.prompt_digests = array("Q")
-        self._prompting = prompting
+        self._config, self._prompting = config, prompting
         self._max_tokens = max_tokens
         self._drops_overlong = config.overlong == "drop"
         self._reader = RowReader(self.table, config, prompting.chats, sees_images=bool(prompting.encoder.processor))
@@ -34,7 +37,7 @@ class Tasks:
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
         if not self._kept:
-            raise ValueError(f"{source}: every prompt is over the limit of {max_tokens} tokens")
+            raise ValueError(f"{self.source}: every {self.KIND} is over the limit of {max_tokens} tokens")
         self.longest_prompt = max(self.longest_prompt, len(self[self._wordiest[1]].prompt_ids))
 
     def __len__(self) -> int:
@@ -44,10 +47,7 @@ class Tasks:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Task:
-        _, row = self.table[self._kept[index]]
-        (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
-        prompt_ids = self._prompting.encode_task(prompt, len(images), tools)
-        return Task(self._kept[index], row, prompt, prompt_ids, images, self._reader.answer(row), tools)
+        return self._read(self._kept[index], self.table[self._kept[index]][1])
 
     def answer(self, index: int) -> Any:
         return self._reader.answer(self.table[self._kept[index]][1])
@@ -61,26 +61,38 @@ class Tasks:
     def unused_columns(self) -> list[str]:
         return self._reader.unused_columns(self.table[0][1])
 
+    def _read(self, number: int, row: Row) -> Task:
+        (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
+        prompt_ids = self._prompting.encode_task(prompt, len(images), tools)
+        return Task(number, row, prompt, prompt_ids, images, self._reader.answer(row), tools)
+
     def _admit(self, number: int, row: Row) -> None:
         """Keeps the row, unless it is overlong and such rows are dropped. Any other fault raises."""
-        (prompt, images), tools, answer = self._reader.prompt(row), self._reader.tools(row), self._reader.answer(row)
-        prompting = self._prompting
-        size = len(prompting.render_task(prompt, len(images), tools).encode())
-        # A token is at least a byte, so most prompts need no tokenizing here.
-        if not prompting.encoder.processor and size + 2 <= self._max_tokens:
-            self._wordiest = max(self._wordiest, (size, len(self)))
-        else:
-            length = len(prompting.encoder.expand(prompting.encode_task(prompt, len(images), tools), images).token_ids)
-            if length > self._max_tokens and not self._drops_overlong:
-                raise ValueError(
-                    f"the prompt has {length} tokens, over the limit of {self._max_tokens}; "
-                    "set data.overlong=drop to skip such rows"
-                )
-            if length > self._max_tokens:
-                self.overlong += 1
-                return
-            self.longest_prompt = max(self.longest_prompt, length)
+        task, length = self._measure(number, row)
+        if length > self._max_tokens and not self._drops_overlong:
+            raise ValueError(
+                f"the {self.KIND} has {length} tokens, over the limit of {self._max_tokens}; "
+                "set data.overlong=drop to skip such rows"
+            )
+        if length > self._max_tokens:
+            self.overlong += 1
+            return
+        self.longest_prompt = max(self.longest_prompt, length)
         self._kept.append(number)
-        self.with_images, self.with_tools = self.with_images + bool(images), self.with_tools + bool(tools)
-        self.prompt_digests.append(xxhash.xxh3_64_intdigest(b"".join([repr((prompt, tools)).encode(), *images])))
-        self._contents.update(repr((self.prompt_digests[-1], answer)).encode())
+        self.with_images += 1 if task.images else 0
+        self.with_tools += 1 if task.tools else 0
+        content = b"".join([repr((task.prompt, task.tools)).encode(), *task.images])
+        self.prompt_digests.append(xxhash.xxh3_64_intdigest(content))
+        self._contents.update(repr((self.prompt_digests[-1], task.ground_truth)).encode())
+
+    def _measure(self, number: int, row: Row) -> tuple[Task, int]:
+        """The task and its length in tokens. A prompt that surely fits is not tokenized, and counts as 0."""
+        (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
+        size = len(self._prompting.render_task(prompt, len(images), tools).encode())
+        if self._prompting.encoder.processor or size + 2 > self._max_tokens:  # A token is at least one byte.
+            return self._with_length(self._read(number, row))
+        self._wordiest = max(self._wordiest, (size, len(self)))
+        return Task(number, row, prompt, [], images, self._reader.answer(row), tools), 0
+
+    def _with_length(self, task: Task) -> tuple[Task, int]:
+        return task, len(self._prompting.encoder.expand(task.prompt_ids, task.images).token_ids)

@@ -10,6 +10,7 @@ from baton import RolloutClient, models, tasks
 from baton.prompts import PromptEncoder
 from baton.types import ModelSource
 from baton_trainer.config import DatasetConfig, TrainingConfig
+from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.prompting import Prompting
 from baton_trainer.data.tasks import Tasks
 from baton_trainer.rollouts.environments.backstage import Backstage
@@ -40,8 +41,10 @@ class Inputs:
         inputs = await tasks.in_daemon_thread(lambda: cls._read(config, source, max_model_len, training))
         async with contextlib.AsyncExitStack() as exits:
             for name, dataset in config.sources.items():
-                needed = dataset.environment.always_uses_reward or dataset.reward.function != "math"
-                inputs.rewards[name] = await exits.enter_async_context(RewardPool.running(dataset.reward, needed))
+                own = inputs.train.get(name) or inputs.held_out.get(name)
+                columns = list(own.table[0][1]) if own else []
+                if own and config.method != "sft":
+                    inputs.rewards[name] = await exits.enter_async_context(RewardPool.running(dataset, columns))
             yield inputs
 
     def environments(
@@ -53,6 +56,7 @@ class Inputs:
         return {
             name: Environment(name, each.environment, self.plays[name], backstage(name))
             for name, each in config.sources.items()
+            if name in self.rewards
         }
 
     @classmethod
@@ -74,7 +78,7 @@ class Inputs:
 
         def open_split(split: str, response_tokens: int) -> dict[str, Tasks]:
             return {
-                name: _open(dataset, split, promptings[name], response_tokens)
+                name: _open(dataset, split, promptings[name], None if config.method == "sft" else response_tokens)
                 for name, dataset in sources.items()
                 if getattr(dataset.data, split) is not None
             }
@@ -109,9 +113,14 @@ def _require_apart(train: Tasks, held_out: Tasks) -> None:
         )
 
 
-def _open(dataset: DatasetConfig, split: str, prompting: Prompting, response_tokens: int) -> Tasks:
+def _open(dataset: DatasetConfig, split: str, prompting: Prompting, response_tokens: int | None) -> Tasks:
+    """Without `response_tokens`, the rows hold their own responses."""
     data, context = dataset.data, prompting.context
-    if dataset.reward.function == "math" and dataset.environment.always_uses_reward:  # It needs an answer.
+    if response_tokens is None:
+        return Demonstrations(
+            getattr(data, split), split, data, prompting, min(data.max_prompt_tokens or context, context)
+        )
+    if "math" in dataset.reward.functions and dataset.environment.always_uses_reward:  # It needs an answer.
         data = data.model_copy(update={"answer_key": data.answer_key or "answer"})
     if response_tokens >= context:
         raise ValueError(f"max_tokens is {response_tokens}, which leaves no prompt in a context of {context}")

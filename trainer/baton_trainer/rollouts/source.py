@@ -1,6 +1,7 @@
 """A run's source of scored groups: its datasets, their environments, and the buffer between them and the trainer."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,17 +19,36 @@ from baton_trainer.types import Group, Place, Prompts, StepGroups, StepRecord, T
 _MIN_UNSCORED_GROUPS = 4
 
 
-class Rollouts:
-    def __init__(self, config: TrainingConfig, inputs: Inputs, environments: Mapping[str, Environment]) -> None:
-        self._config, self._inputs, self._environments = config, inputs, environments
+class Source(ABC):
+    """What the training loop takes its groups from. It keeps the run's place in the data."""
+
+    def __init__(self, config: TrainingConfig, inputs: Inputs) -> None:
+        self._config, self._inputs = config, inputs
         self._mixture = Mixture(config, inputs.sizes)
-        self._buffer = Buffer(config, self._mixture, self._play, lambda place: len(self._task_at(place).prompt_ids))
         self._step = 0
         self.total_steps = self._mixture.total_steps
-        self.dropped_at_end: Prompts = {}  # Those after the last step. They stay unsettled, since no step holds them.
+        self.dropped_at_end: Prompts = {}  # Prompts that were dropped after the last step. No step settles them.
 
-    async def aclose(self) -> None:
-        await self._buffer.close()
+    @abstractmethod
+    def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
+        """Each step's groups, until the run's steps or its data end. `before_waiting` is called if one is not ready."""
+
+    @abstractmethod
+    def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+        """Marks the groups' prompts as done for this epoch, so that a resumed run does not take them again.
+
+        `advantages` has one for each scored trajectory of the trained groups.
+        """
+
+    @abstractmethod
+    async def validate(self, version: int) -> Validation: ...
+
+    def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
+        """Says that `step` is trained. `committed` gives the version of its weights once the fleet serves them."""
+        self._step = step
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Stops whatever is still being generated."""
 
     def state(self) -> dict[str, Any]:
         return {
@@ -49,47 +69,10 @@ class Rollouts:
             )
         return remarks
 
-    def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
-        """`step` is trained. Its weights count against `max_staleness` only once `committed` gives their version.
-
-        Nothing is generated before the first commit.
-        """
-
-        def note(_: object) -> None:
-            if not committed.cancelled():
-                error = committed.exception()
-                self._buffer.fail(error) if error else self._buffer.advance(committed.result(), step)
-
-        self._step = step
-        note(committed) if committed.done() else committed.add_done_callback(note)
-
-    async def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
-        """Each step's groups, until the run's steps or its data end. No token is older than `max_staleness`.
-
-        `before_waiting` is called whenever a batch is not whole yet.
-        """
-        while self._step < self._mixture.last_step:
-            groups = await self._buffer.take(before_waiting)
-            if not groups.trained:
-                self._require_a_sound_end(groups)
-                self.dropped_at_end = self._prompts_of(groups)
-                return
-            yield groups
-
-    def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
-        """Marks the groups' prompts as done for this epoch, so that a resumed run does not play them again.
-
-        `advantages` has one for each scored trajectory of the trained groups.
-        """
+    def _settle_prompts(self, groups: StepGroups) -> Prompts:
         for name, position in (*groups.trained, *groups.dropped):
             self._mixture.cursors[name].settle(position)
-        metrics = summaries.of_step(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
-        trained, count = list(groups.trained.values()), self._config.logging.samples
-        samples = excerpts.samples(trained, advantages, count, self._inputs.promptings, self._buffer.versions.step_of)
-        return StepRecord(metrics, self._prompts_of(groups), samples)
-
-    async def validate(self, version: int) -> Validation:
-        return await validate(self._config, self._inputs.held_out, self._environments, version)
+        return self._prompts_of(groups)
 
     def _prompts_of(self, groups: StepGroups) -> Prompts:
         def entry(place: Place, group: Group) -> dict[str, Any]:
@@ -104,6 +87,50 @@ class Rollouts:
                 for place, (group, reason) in groups.dropped.items()
             ],
         }
+
+
+class Rollouts(Source):
+    """Groups that the fleet generates and the environments score. No token is older than `max_staleness`."""
+
+    def __init__(self, config: TrainingConfig, inputs: Inputs, environments: Mapping[str, Environment]) -> None:
+        super().__init__(config, inputs)
+        self._environments = environments
+        self._buffer = Buffer(config, self._mixture, self._play, lambda place: len(self._task_at(place).prompt_ids))
+
+    async def aclose(self) -> None:
+        await self._buffer.close()
+
+    def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
+        """More groups start only after the commit, since their tokens must come from the new weights."""
+
+        def on_commit(_: object) -> None:
+            if not committed.cancelled():
+                error = committed.exception()
+                self._buffer.fail(error) if error else self._buffer.advance(committed.result(), step)
+
+        super().advance(committed, step)
+        for pool in self._inputs.rewards.values():
+            pool.progress = {"step": step, "total_steps": self.total_steps}
+        on_commit(committed) if committed.done() else committed.add_done_callback(on_commit)
+
+    async def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
+        while self._step < self._mixture.last_step:
+            groups = await self._buffer.take(before_waiting)
+            if not groups.trained:
+                self._require_a_sound_end(groups)
+                self.dropped_at_end = self._prompts_of(groups)
+                return
+            yield groups
+
+    def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+        metrics = summaries.of_step(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
+        metrics = metrics if self._config.has_reward else summaries.without_rewards(metrics)
+        trained, count = list(groups.trained.values()), self._config.logging.samples
+        samples = excerpts.samples(trained, advantages, count, self._inputs.promptings, self._buffer.versions.step_of)
+        return StepRecord(metrics, self._settle_prompts(groups), samples)
+
+    async def validate(self, version: int) -> Validation:
+        return await validate(self._config, self._inputs.held_out, self._environments, version)
 
     def _require_a_sound_end(self, leftovers: StepGroups) -> None:
         """A reward that gives only None or NaN can use up a small dataset before `filter.patience` notices."""

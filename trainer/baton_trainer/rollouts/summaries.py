@@ -85,6 +85,11 @@ def pass_at_k(groups: Collection[Group]) -> Metrics:
     }
 
 
+def without_rewards(metrics: Metrics) -> Metrics:
+    """For a run that has no reward, in which every sample counts as 0."""
+    return {name: value for name, value in metrics.items() if "reward" not in name and "pass@" not in name}
+
+
 def _mean_name(key: str) -> str:
     return "reward/mean" if key == "overall" else f"reward/{key}/mean"
 

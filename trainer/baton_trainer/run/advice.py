@@ -58,7 +58,7 @@ def _signs(config: TrainingConfig, takes_turns: bool) -> list[_Sign]:
             "that another tool_parser reads",
         ),
     ]
-    if config.advantage.function in GROUP_ADVANTAGES:
+    if config.method == "rl" and config.advantage.function in GROUP_ADVANTAGES:
         remedy = "raise batch.group_size, or give reward.function partial credit"
         remedy += "" if config.filter.equal_rewards else "; filter.equal_rewards replaces such groups"
         advice = f"{{:.0%}} of groups have equal rewards, and so teach nothing; {remedy}"

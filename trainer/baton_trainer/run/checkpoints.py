@@ -61,7 +61,7 @@ class RunCheckpoints:
         return folder.rename(next(each for each in names if not each.exists()))
 
     def best(self) -> Checkpoint | None:
-        """By validation reward. The later one wins a tie."""
+        """By held-out reward, or in a run that has none by held-out loss. The later one wins a tie."""
         rows = [row for row in self._records.rows("validation") if row.get("reward/mean") is not None]
         # Each validation counted its failed samples at its own worst reward. Here all count at the run's worst.
         worst = min((row.get("reward/worst", 0.0) for row in rows), default=0.0)
@@ -70,6 +70,10 @@ class RunCheckpoints:
             for row in rows
             if row.get("reward/missing") != 1
         }
+        if not rows:
+            scores = {
+                row["step"]: -row["loss"] for row in self._records.rows("validation") if row.get("loss") is not None
+            }
         scored = [each for each in reversed(self.all()) if each.notes["step"] in scores]
         return max(scored, key=lambda each: scores[each.notes["step"]], default=None)
 

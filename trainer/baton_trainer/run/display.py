@@ -10,10 +10,18 @@ from baton.errors import printable
 from baton_trainer.types import Validation
 
 _EXCERPT_CHARACTERS = 200
+_STEP_LINE = {
+    "reward/mean": "reward {:.3f}",
+    "response/length": "length {:.1f}",
+    "staleness/max": "staleness {:.0f}",
+    "logprob_gap/mean": "gap {:.3f}",
+    "time/step": "{:.1f} s",
+}
 
 
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, shows_loss: bool = False) -> None:
+        self._shows_loss = shows_loss
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
@@ -35,11 +43,10 @@ class Display:
 
     def step(self, step: int, metrics: dict[str, float]) -> None:
         self._bar.update(self._task, completed=step)
-        line = (
-            f"step {step:>{len(str(self._total))}}/{self._total}  reward {metrics['reward/mean']:.3f}"
-            f"  length {metrics['response/length']:.1f}  staleness {metrics['staleness/max']:.0f}"
-            f"  gap {metrics['logprob_gap/mean']:.3f}  {metrics['time/step']:.1f} s"
-        )
+        shown = [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]
+        if self._shows_loss:
+            shown.insert(0, f"loss {metrics['loss']:.3f}")
+        line = "  ".join([f"step {step:>{len(str(self._total))}}/{self._total}", *shown])
         troubles = (
             "reward/failed",
             "environment/failed",
@@ -53,11 +60,13 @@ class Display:
         shown = {
             name.removesuffix("/mean").removeprefix("reward/").removeprefix("datasets/").removeprefix("roles/"): value
             for name, value in result.metrics.items()
-            if name.endswith("/mean") or name.startswith("pass@") or (name == "environment/failed" and value)
+            if name.endswith("/mean") or name.startswith(("pass@", "loss")) or (name == "environment/failed" and value)
         }
         self.say(f"{title}: " + "  ".join(f"{name} {value:.3f}" for name, value in shown.items()))
         for each in result.examples:
             # As reprs, so that a model's control characters stay text.
             prompt, response = each["prompt"][-_EXCERPT_CHARACTERS:], each["response"][-_EXCERPT_CHARACTERS:]
             reward = "none" if each["reward"] is None else f"{each['reward']:.2f}"
-            self.say(f"  {prompt!r} -> {response!r}  (reward {reward})")
+            self.say(
+                f"  {prompt!r} -> {response!r}" + (f"  (reward {reward})" if "reward/mean" in result.metrics else "")
+            )

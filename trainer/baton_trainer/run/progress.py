@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton import BatonError, UpdateReport
 from baton.errors import Code
@@ -21,7 +21,12 @@ from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import Tracker
 from baton_trainer.run.turns import Turns
 from baton_trainer.run.updates import Clock, FleetUpdates
-from baton_trainer.types import Backend, Metrics, Prompts, Stateful, StepRecord, Validation
+from baton_trainer.types import Backend, Group, Metrics, Prompts, Stateful, StepRecord, Validation
+
+
+class Validator(NamedTuple):
+    groups: Callable[[int], Awaitable[Validation]]  # It gets the version that the fleet serves.
+    loss: Callable[[Sequence[Group]], Awaitable[float]]
 
 
 class Run:
@@ -29,10 +34,10 @@ class Run:
         self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock, turns: Turns | None
     ) -> None:
         """There are `turns` if the replicas and the backend share GPUs."""
-        self.display = Display()
+        self.display = Display(shows_loss=config.has_held_out_loss)
         self.step = self.saved_step = 0
         self._config, self._backend, self._track, self._clock = config, backend, track, clock
-        self._turns = turns
+        self._turns, self._has_fleet = turns, config.method != "sft"
         self._records = Records(config.run_dir)
         self._checkpoints = RunCheckpoints(config.run_dir)
         self._advice = Advice(config, turns is not None, self.display.say)
@@ -73,7 +78,7 @@ class Run:
 
     async def publish_first(self) -> "asyncio.Future[int]":
         """Gives the fleet the weights that the run starts from, and waits for the commit."""
-        committed = await self._updates.start(self.step, has_changed=True)
+        committed = await self._updates.start(self.step, has_changed=self._has_fleet)
         await self._updates.committed()
         return committed
 
@@ -95,32 +100,32 @@ class Run:
             held = (released_at or now) - learned_at
             times = {"time/step": learned_at + held - waiting_since, "time/update": held, "time/publish": held}
             row = metrics | _of_update(report) | times | {"time/commit": now - learned_at}
-            for wait in ("time/trainer_wait", "time/replica_wait"):
+            for wait in ("time/trainer_wait", "time/replica_wait") if self._has_fleet else ():
                 row[f"{wait}_share"] = min(row[wait] / (row["time/step"] or 1), 1)
             self._records.append("metrics", {"step": step, "version": self._updates.version, **row})
             self._track(step, row)
             self.display.step(step, row)
             self._advice.observe(row)
 
-        committed = await self._updates.start(step, bool(metrics["optimizer/steps"]), write_row)
+        committed = await self._updates.start(step, self._has_fleet and metrics["optimizer/steps"] > 0, write_row)
         released_at = self._clock()
         return committed
 
-    async def between_steps(self, validate: Callable[[int], Awaitable[Validation]]) -> None:
+    async def between_steps(self, validator: Validator) -> None:
         """Validates and saves, where either is due."""
         rules, saves = self._config.validation, self._config.checkpoint
         self._records.flush()
         if self._writing is not None and self._writing.done():
             await self._finish_saving()
         if (self.step and _due(self.step, rules.every)) or (not self.step and rules.before):
-            await self._validate(validate)
+            await self._validate(validator)
         if _due(self.step, saves.every) or (saves.minutes and self._clock() - self._saved_at >= 60 * saves.minutes):
             await self._updates.committed()  # The step's row must be written before a checkpoint holds the step.
             await self._shielded(self._start_saving())
         self.display.doing("generating")
         self._waiting_since = self._clock()
 
-    async def finish(self, validate: Callable[[int], Awaitable[Validation]], dropped: Prompts) -> None:
+    async def finish(self, validator: Validator, dropped: Prompts) -> None:
         await self._updates.committed()
         self._record_prompts(self.step + 1, dropped)  # They belong to the step that would have come next.
         self._advice.tell()
@@ -129,7 +134,7 @@ class Run:
                 f"all {self._skipped_steps} optimizer steps were skipped, so nothing was learned: "
                 "the rewards, the advantages or the loss are not finite"
             )
-        await self._validate(validate)
+        await self._validate(validator)
         await self._shielded(self._start_saving())
         await self._finish_saving()
         self._records.flush()
@@ -161,14 +166,17 @@ class Run:
         if any(prompts.values()):
             self._records.append("prompts", {"step": step, **prompts})
 
-    async def _validate(self, validate: Callable[[int], Awaitable[Validation]]) -> None:
+    async def _validate(self, validator: Validator) -> None:
         """Nothing is published while this runs."""
         if self.step in self._validated or not any(each.data.validation for each in self._config.sources.values()):
             return
         self.display.doing("validating")
         await self._updates.committed()
         await self.give_turn_to_replicas()
-        result = await validate(self._updates.version)
+        result = await validator.groups(self._updates.version)
+        if self._config.has_held_out_loss and any(group.scored for group in result.groups):
+            await self._give_turn_to_trainer()
+            result.metrics["loss"] = await validator.loss(result.groups)
         self._validated.add(self.step)
         row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
         self._records.append("validation", row)

@@ -28,7 +28,11 @@ def checked_role(name: Any, spec: BackendSpec, trained: bool) -> Role:
     if role not in allowed:
         raise invalid(f"role must be one of {', '.join(allowed)}, not {role!r}")
     if role not in spec.role_names:
-        needs = {"reference": "kl.coefficient above 0", "critic": "advantage.function gae"}[role]
+        needs = {
+            "reference": "kl.coefficient above 0",
+            "teacher": "distill.teacher",
+            "critic": "advantage.function gae",
+        }[role]
         raise invalid(f"this trainer has no {role}; it gets one with {needs}")
     return role
 
@@ -93,7 +97,8 @@ def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> Backen
         raise invalid(f"model: the fleet's trainer has {own.model!r}, but the config has {spec.model!r}")
     if spec.revision != own.revision:
         raise invalid(f"revision: the fleet's trainer has {own.revision!r}, but the config has {spec.revision!r}")
-    if spec.trust_remote_code and not (own.trust_remote_code and spec.model_of("critic") == own.model_of("critic")):
+    has_same_models = all(spec.model_of(role) == own.model_of(role) for role in ("critic", "teacher"))
+    if spec.trust_remote_code and not (own.trust_remote_code and has_same_models):
         raise invalid("trust_remote_code: the fleet's trainer runs a model's code only if its own config trusts it")
     if spec.trust_remote_code and spec.config_overrides not in ({}, own.config_overrides):  # They can name other code.
         raise invalid("rollout.vllm.hf_overrides: under trust_remote_code, they must be those of the fleet's trainer")

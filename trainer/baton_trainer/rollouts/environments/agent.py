@@ -1,4 +1,4 @@
-"""An existing agent, unchanged. Each episode is a process whose `openai` client finds a base URL of its own."""
+"""An existing agent, unchanged. Each episode is a process whose API client finds a base URL of its own."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,12 @@ from baton_trainer.rollouts.environments.recorder import recording
 from baton_trainer.types import Task
 
 _ERROR_CHARACTERS = 4000
+_FOR_CLIENTS = {
+    **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused"),
+    # Tracing would send every prompt to the client's maker. LangChain reads its switch under four names.
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    **{f"{maker}_TRACING{suffix}": "false" for maker in ("LANGSMITH", "LANGCHAIN") for suffix in ("", "_V2")},
+}
 
 
 class _Settings(Arguments):
@@ -52,7 +58,8 @@ class Agent:
         prompt = task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1]["content"])
         async with recording(policy, self._settings.max_calls) as base_url:
             env = {name: value for name, value in os.environ.items() if not name.startswith(tuple(VARIABLES.values()))}
-            env |= {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": "unused"}
+            env |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{base_url}/v1") | _FOR_CLIENTS
+            env["ANTHROPIC_BASE_URL"] = base_url
             env["no_proxy"] = env["NO_PROXY"] = f"127.0.0.1,{env.get('no_proxy') or env.get('NO_PROXY', '')}"
             output = await _output_of(self._command, prompt, env)
         return json.loads(output) if self._settings.function else output.strip()

@@ -14,8 +14,8 @@ from baton.errors import Code
 from baton.timeouts import timeouts
 from baton_trainer.data.prompting import Prompting, ReplyText
 from baton_trainer.rollouts.helper_models.pool import ModelPool
+from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.rollouts.rewards.pool import RewardPool
-from baton_trainer.rollouts.rewards.worker import Case
 from baton_trainer.types import Task
 
 
@@ -50,6 +50,7 @@ class Backstage:
             "response": read.marked,
             "reasoning": reasoning,
             "content": content,
+            "plain_response": text,
             "raw_response": read.raw,
             "response_ids": reply.token_ids
             if reply

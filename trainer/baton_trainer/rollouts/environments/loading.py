@@ -20,6 +20,7 @@ _BUILT_IN = {
     "agent": "agent:Agent",
     "tree_search": "tree_search:TreeSearch",
     "self_play": "self_play:SelfPlay",
+    "openenv": "openenv:OpenEnv",
 }
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from baton import Generation
 from baton.chat.format import Chat, Tools
+from baton.request import StructuredOutputs
 from baton_trainer.data.prompting import Prompting
 from baton_trainer.rollouts.environments.backstage import Backstage
 from baton_trainer.rollouts.environments.conversation import Conversation
 from baton_trainer.rollouts.environments.hotline import Hotline
 from baton_trainer.rollouts.rewards.worker import as_score
-from baton_trainer.types import Task, Trajectory, stitch
+from baton_trainer.types import Segment, Task, Trajectory, stitch_segments
 
 Reward = float | Mapping[str, float]
 
@@ -56,6 +57,16 @@ class Policy:
 
         The temperature is the run's, since the trainer must score the very distribution that was sampled.
         """
+        return await self._generate(prompt, images, max_tokens, stop, structure=None)
+
+    async def _generate(
+        self,
+        prompt: str | Chat | Sequence[int] | None,
+        images: Sequence[bytes] | None,
+        max_tokens: int | None,
+        stop: Sequence[str] | None,
+        structure: StructuredOutputs | None,
+    ) -> Generation:
         prompting, images = self._backstage.prompting, self._images_for(prompt, images)
         prompt_ids = self._task.prompt_ids if prompt is None else self._as_ids(prompt, len(images))
         room = prompting.context if prompt is None else prompting.room_after(prompt_ids, images)  # The task's fits.
@@ -65,6 +76,8 @@ class Policy:
         settings = {**self._sampling, "max_tokens": min(limit if max_tokens is None else max_tokens, limit, room)}
         if stop is not None:
             settings["stop"] = [stop] if isinstance(stop, str) else list(stop)
+        if structure is not None:
+            settings |= {"structured_outputs": structure, "stop": []}
         if settings.get("seed") is not None:
             settings["seed"] = self._seeds.getrandbits(62)
         # The first reply has no session, so that it is routed by the prompt that its group shares.
@@ -126,7 +139,12 @@ class Policy:
             return Trajectory([], None, as_score(reward), role=role, replies=0)
         if not replies:
             raise ValueError("a trajectory needs at least one reply of the policy")
-        segments = stitch((reply, self._images[reply.request_id]) for reply in replies)
+        if self.training and all(span.constrained for reply in replies for span in reply.spans):
+            raise ValueError(
+                "every token of the trajectory was sampled under a schema or a forced tool call, and such tokens "
+                "are not the policy's own choice, so there is nothing to train on"
+            )
+        segments = stitch_segments(Segment.of(each, self._images[each.request_id]) for each in replies)
         score = None if reward is None else as_score(reward)
         text, prompting, calls = replies[-1].text if text is None else text, self._backstage.prompting, None
         if self._offered:
@@ -149,6 +167,8 @@ class BuiltInPolicy(Policy):
     @property
     def prompting(self) -> Prompting:
         return self._backstage.prompting
+
+    generate_structured = Policy._generate
 
     def offer(self, tools: Tools) -> None:
         """Its replies' calls of these tools are counted, as those of a `chat` with tools are."""

@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from baton.errors import BatonError
 from baton.process.worker import WorkerLost, WorkerProcess, WorkerRaised
 from baton.timeouts import timeouts
-from baton_trainer.config import RewardConfig
-from baton_trainer.rollouts.rewards.worker import Case
+from baton_trainer.config import DatasetConfig
+from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.types import Score
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,10 @@ _GRACE_SECONDS = 1
 
 
 class RewardPool:
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
+    def __init__(self, dataset: DatasetConfig, columns: Collection[str]) -> None:
+        self.progress = {"step": 0, "total_steps": 0}  # Every case gets these.
+        self._config = config = dataset.reward
+        self._settings, self._name = (dataset, columns), ", ".join(config.functions)
         self._workers: set[WorkerProcess] = set()
         self._idle: asyncio.Queue[WorkerProcess | None] = asyncio.Queue()  # None is room for a new one.
         self._threads = ThreadPoolExecutor(config.workers, "reward")  # Each waits for one worker's answer.
@@ -35,9 +37,11 @@ class RewardPool:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def running(cls, config: RewardConfig, needed: bool = True) -> AsyncIterator["RewardPool"]:
-        """Raises ValueError if the function cannot be loaded. Unless it is `needed`, no worker starts before a call."""
-        pool = cls(config)
+    async def running(cls, dataset: DatasetConfig, columns: Collection[str] = ()) -> AsyncIterator["RewardPool"]:
+        """Raises ValueError if a function cannot be loaded, or needs a column that the data does not have."""
+        pool, config = cls(dataset, columns), dataset.reward
+        # The default reward may never be called by an environment that scores its own samples.
+        needed = config.functions and (dataset.environment.always_uses_reward or config.function != "math")
         try:
             for worker in [await pool._start_worker() if needed else None, *[None] * (config.workers - 1)]:
                 pool._idle.put_nowait(worker)
@@ -52,24 +56,26 @@ class RewardPool:
         scores = [score for part in await asyncio.gather(*map(self._call, calls)) for score in part]
         self._failed_groups = self._failed_groups + 1 if all(score.failure for score in scores) else 0
         if self._failed_groups >= MAX_FAILED_GROUPS:
-            raise RewardBroken(self._config.function, f"{MAX_FAILED_GROUPS} groups", scores[-1].failure or "")
+            raise RewardBroken(self._name, f"{MAX_FAILED_GROUPS} groups", scores[-1].failure or "")
         return scores
 
     async def score_one(self, case: Case) -> Score:
         [score] = await self._call([case])
         self._failed_calls = self._failed_calls + 1 if score.failure else 0
         if self._failed_calls == 1:
-            log.warning("reward %s failed:\n%s", self._config.function, score.failure)
+            log.warning("reward %s failed:\n%s", self._name, score.failure)
         if self._failed_calls >= MAX_FAILED_CALLS:
-            raise RewardBroken(self._config.function, f"{MAX_FAILED_CALLS} calls", score.failure or "")
+            raise RewardBroken(self._name, f"{MAX_FAILED_CALLS} calls", score.failure or "")
         return score
 
     async def _call(self, cases: list[Case]) -> list[Score]:
+        if not self._config.functions:
+            return [Score(0.0)] * len(cases)
         worker, finished = await self._idle.get(), False
         try:
             worker = worker or await self._start_worker()
             seconds = self._config.timeout + _GRACE_SECONDS
-            scores: list[Score] = await self._ask(worker, seconds, "score", cases)
+            scores: list[Score] = await self._ask(worker, seconds, "score", [each | self.progress for each in cases])
             finished = True
             return scores
         except (WorkerLost, WorkerRaised) as error:
@@ -81,11 +87,10 @@ class RewardPool:
             self._idle.put_nowait(worker if finished else None)
 
     async def _start_worker(self) -> WorkerProcess:
-        config, worker = self._config, WorkerProcess("baton_trainer.rollouts.rewards.worker:RewardWorker")
+        worker = WorkerProcess("baton_trainer.rollouts.rewards.worker:RewardWorker")
         self._workers.add(worker)
-        settings = (config.function, config.arguments, config.batch, config.timeout)
         try:
-            self._takes_groups = await self._ask(worker, timeouts().startup, "load", *settings)
+            self._takes_groups = await self._ask(worker, timeouts().startup, "load", *self._settings)
         except (WorkerLost, WorkerRaised) as error:
             raise ValueError(f"reward.function: {error}") from None
         return worker

@@ -1,59 +1,66 @@
-"""What runs in a reward worker: the user's function, and the check of what it returns."""
+"""What runs in a reward worker: the user's functions, the check of what they return, and their weighted sum."""
 
 import asyncio
-import inspect
 import math
 import os
-import pkgutil
-import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from baton.user_code import load_function
+from baton_trainer.config import DatasetConfig
+from baton_trainer.rollouts.rewards.conventions import Case, RewardFunction
 from baton_trainer.types import Score
-
-Case = dict[str, Any]
 
 
 class RewardWorker:
-    def load(self, name: str, arguments: dict[str, Any], batch: bool, timeout: float) -> bool:
+    def load(self, dataset: DatasetConfig, columns: Collection[str]) -> bool:
         """Returns whether it wants a whole group in a call."""
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Code under test may read its input.
-        built_in = name == "math"
-        self._function: Callable[..., Any] = (
-            pkgutil.resolve_name("baton_trainer.rollouts.rewards.maths:score") if built_in else load_function(name)
-        )
-        module = sys.modules.get(getattr(self._function, "__module__", ""))
-        kind = "sequential" if built_in else getattr(module, "REWARD_TYPE", "batch" if batch else "sequential")
-        if kind not in ("batch", "sequential"):
-            raise ValueError(f"REWARD_TYPE must be 'batch' or 'sequential', not {kind!r}")
-        try:
-            inspect.signature(self._function).bind({}, **arguments)
-        except TypeError as error:
-            raise ValueError(f"{name} cannot be called with one case and reward.arguments: {error}") from None
-        self._batch, self._arguments, self._timeout = kind == "batch", arguments, timeout
-        self._runner = asyncio.Runner()  # One loop for good, so that a user's client can be kept.
-        return self._batch or inspect.iscoroutinefunction(self._function)
+        self._config = config = dataset.reward
+        self._functions = functions = [RewardFunction(each, dataset, columns) for each in config.functions]
+        if unused := [name for name in config.arguments if not any(name in each.arguments for each in functions)]:
+            raise ValueError(f"{config.function} cannot be called with reward.arguments: nothing takes {unused[0]!r}")
+        if twice := [name for name, count in Counter(each.name for each in functions).items() if count > 1]:
+            raise ValueError(f"two functions are named {twice[0]}, so their metrics could not be told apart")
+        self._runner = asyncio.Runner()  # The loop is kept between calls, so that a user's async client stays usable.
+        return any(each.is_batched or each.is_async for each in functions)
 
     def score(self, cases: list[Case]) -> list[Score]:
         return self._runner.run(self._score(cases))
 
     async def _score(self, cases: list[Case]) -> list[Score]:
-        parts = await asyncio.gather(*map(self._score_part, [cases] if self._batch else [[case] for case in cases]))
-        return [score for part in parts for score in part]
+        async def by(function: RewardFunction) -> list[Score]:
+            calls = [cases] if function.is_batched else [[case] for case in cases]
+            parts = await asyncio.gather(*(self._call(function, each) for each in calls))
+            return [score for part in parts for score in part]
 
-    async def _score_part(self, cases: list[Case]) -> list[Score]:
+        return [self._total(scores) for scores in zip(*await asyncio.gather(*map(by, self._functions)), strict=True)]
+
+    async def _call(self, function: RewardFunction, cases: list[Case]) -> list[Score]:
         try:
-            result = self._function(cases if self._batch else cases[0], **self._arguments)
-            if inspect.isawaitable(result):
-                result = await asyncio.wait_for(result, self._timeout)
-            results = list(result) if self._batch else [result]
+            async with asyncio.timeout(self._config.timeout if function.is_async else None):
+                results = await function.call(cases)
             if len(results) != len(cases):
-                raise ValueError(f"it returned {len(results)} scores for {len(cases)} cases")
+                raise ValueError(f"{function.name} returned {len(results)} scores for {len(cases)} cases")
             return [as_score(each) for each in results]
         except Exception:
             return [Score(None, failure=traceback.format_exc())] * len(cases)
+
+    def _total(self, scores: Sequence[Score]) -> Score:
+        """A function that gave None does not apply to the case. One that failed leaves the sum unknown."""
+        if failed := next((each for each in scores if each.failure), None):
+            return failed
+        weights, parts = self._config.weights or [1.0] * len(scores), dict[str, float]()
+        for function, score in zip(self._functions, scores, strict=True):
+            parts |= {f"{function.name}/{key}": value for key, value in score.others.items()}
+            parts |= {} if score.overall is None else {function.name: score.overall}
+        terms = [
+            weight * each.overall for weight, each in zip(weights, scores, strict=True) if each.overall is not None
+        ]
+        return Score(
+            sum(terms) if terms else None, scores[0].others if isinstance(self._config.function, str) else parts
+        )
 
 
 def as_score(result: Any) -> Score:

@@ -29,6 +29,7 @@ _COMPARED = {
 
 def render(run_dir: Path) -> str:
     steps, validations = _read(run_dir)
+    rewards = [row["reward/mean"] for row in steps if charts.is_number(row.get("reward/mean"))]
     drawn = [
         charts.line_chart("Reward", steps, _keys(steps, "reward/", "/mean")),
         charts.line_chart("Reward, by dataset", steps, _keys(steps, "datasets/", "/reward/mean")),
@@ -38,6 +39,8 @@ def render(run_dir: Path) -> str:
             validations,
             (_keys(validations, "reward/", "/mean") + _keys(validations, "pass@", ""))[:_LINES],
         ),
+        charts.line_chart("Loss", steps if any("loss" in row for row in validations) or not rewards else [], ["loss"]),
+        charts.line_chart("Held-out loss", validations, ["loss"]),
         charts.line_chart("Staleness, in steps", steps, ["staleness/max", "staleness/mean"]),
         charts.line_chart("Gap between rollout and trainer log-probabilities", steps, ["logprob_gap/mean"]),
         charts.line_chart("Response length, in tokens", steps, ["response/length"]),
@@ -49,7 +52,7 @@ def render(run_dir: Path) -> str:
         drawn,
         name=run_dir.resolve().name,
         steps=steps,
-        rewards=[row["reward/mean"] for row in steps if charts.is_number(row.get("reward/mean"))],
+        rewards=rewards,
         validations=validations,
         times={label: _total(steps, key) for key, label in _TIMES.items()},
         paused=_total(steps, "update/pause"),
@@ -81,6 +84,7 @@ def render_comparison(run_dirs: Sequence[Path]) -> str:
     }
     drawn = [
         chart("Validation", validations, "reward/mean"),
+        chart("Held-out loss", validations, "loss"),
         *(chart(title, steps, key) for key, title in _COMPARED.items()),
     ]
     return _page("comparison", drawn, name=" and ".join(names), names=names, table=table | _differences(run_dirs))

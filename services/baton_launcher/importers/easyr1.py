@@ -6,16 +6,12 @@ prompts, and its importance ratio is taken to the trainer's own log-probabilitie
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from baton_launcher.config import RunConfig
-from baton_launcher.overrides import merged, nested, parse_overrides, parse_yaml, plain, validated
+from baton_launcher.importers.conversion import KL_ESTIMATORS, Conversion, Renamings
+from baton_launcher.overrides import merged, parse_overrides, parse_yaml, plain
 from baton_trainer.config import flattened
 
-# EasyR1's key: Baton's key, and EasyR1's default.
-_RENAMED: dict[str, tuple[str, Any]] = {
+_RENAMED: Renamings = {
     "worker.actor.model.model_path": ("model", None),
     "data.train_files": ("data.train", None),
     "data.val_files": ("data.validation", None),
@@ -60,7 +56,7 @@ _RENAMED: dict[str, tuple[str, Any]] = {
     "trainer.val_before_train": ("validation.before", True),
     "trainer.val_generations_to_log": ("validation.show", 0),
 }
-_OPTIMIZER = {
+_OPTIMIZER: Renamings = {
     "max_grad_norm": ("max_grad_norm", 1.0),
     "optim.lr": ("learning_rate", 1e-6),
     "optim.betas": ("betas", None),
@@ -70,39 +66,18 @@ _OPTIMIZER = {
     "optim.lr_scheduler_type": ("schedule", None),
     "optim.min_lr_ratio": ("final_ratio", None),
 }
-_KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3"}
 _LOSSES = {"default": "ppo", "gspo": "gspo", "gspo_token": "gspo", "cispo": "cispo", "sapo": "sapo"}
-_KEEP_ALL = 1_000_000
 
 
-class _Conversion:
-    def __init__(self, source: dict[str, Any]) -> None:
-        self.unread = dict(flattened(source, whole=("worker.reward.reward_function_kwargs",)))
-        self.result: dict[str, Any] = {"max_staleness": 0, "batch.anchor": "trainer"}
-        self.remarks: list[str] = []
-
-    def take(self, key: str, default: Any = None) -> Any:
-        value = self.unread.pop(key, None)
-        return default if value is None or value == "" else value
-
-    def choose(self, key: str, default: str, choices: dict[str, str]) -> str:
-        value = self.take(key, default)
-        if value not in choices:
-            raise ValueError(f"{key}: Baton has no counterpart of {value!r}")
-        return choices[value]
-
-    def run(self) -> dict[str, Any]:
-        result = self.result
-        result |= {target: self.take(key, default) for key, (target, default) in _RENAMED.items()}
-        roles = {"actor": "optimizer"} | (
-            {"critic": "trainer.critic.optimizer"} if result["advantage.function"] == "gae" else {}
-        )
-        for role, section in roles.items():
-            result |= {f"{section}.{new}": self.take(f"worker.{role}.{old}", d) for old, (new, d) in _OPTIMIZER.items()}
+class _EasyR1Conversion(Conversion):
+    def run(self) -> None:
+        self.rename(_RENAMED)
+        self.rename(_OPTIMIZER, "worker.actor.", "optimizer.")
+        if self.result["advantage.function"] == "gae":
+            self.rename(_OPTIMIZER, "worker.critic.", "trainer.critic.optimizer.")
         for part in (self._algorithm, self._data_and_reward, self._sampling, self._cluster, self._schedule_and_logs):
             part()
         self.remarks += [f"not mapped: {key} = {value}" for key, value in self.unread.items() if value is not None]
-        return {key: value for key, value in result.items() if value not in (None, {})}
 
     def _algorithm(self) -> None:
         result = self.result
@@ -120,7 +95,7 @@ class _Conversion:
         }
         kl |= adaptive if self.take("algorithm.kl_type") == "adaptive" else {}
         if not self.take("algorithm.disable_kl"):
-            result |= kl | {"kl.estimator": self.choose("algorithm.kl_penalty", "kl", _KL_ESTIMATORS)}
+            result |= kl | {"kl.estimator": self.choose("algorithm.kl_penalty", "kl", KL_ESTIMATORS)}
         defaults = {"key": "overall", "low": 0.01, "high": 0.99}
         bounds = {f"filter.{name}": self.take(f"algorithm.filter_{name}", value) for name, value in defaults.items()}
         result |= bounds if self.take("algorithm.online_filtering") else {}
@@ -170,27 +145,18 @@ class _Conversion:
         result = self.result
         epochs = self.take("trainer.total_epochs") or self.take("trainer.total_episodes", 15)
         result["epochs"] = None if result["steps"] else epochs
-        for key, target in {"trainer.val_freq": "validation.every", "trainer.save_freq": "checkpoint.every"}.items():
-            result[target] = max(self.take(key, -1), 0) or None
-        result["checkpoint.keep"] = max(self.take("trainer.save_limit", -1), 0) or _KEEP_ALL
+        self.take_schedule("trainer.val_freq", "trainer.save_limit")
         project, name = (self.take("trainer.project_name", "easy_r1"), self.take("trainer.experiment_name", "demo"))
         result["run_dir"] = self.take("trainer.save_checkpoint_path", f"checkpoints/{project}/{name}")
-        for logger in self.take("trainer.logger", ["console", "wandb"]):
-            if logger in ("tensorboard", "wandb", "mlflow"):
-                result[f"logging.{logger}"] = logger == "tensorboard" or project
-            elif logger not in ("console", "file"):
-                self.remarks.append(f"not mapped: trainer.logger = {logger}")
+        self.take_loggers(project)
 
 
-def convert_file(path: Path, overrides: Sequence[str]) -> tuple[str, list[str]]:
-    """Baton's YAML, and remarks for the user. `overrides` are in EasyR1's keys, as its launch scripts have them."""
+def convert(path: Path, overrides: Sequence[str]) -> Conversion:
+    """`overrides` are in EasyR1's keys, as its launch scripts have them."""
     source = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(source, dict) or "worker" not in source:
         raise ValueError(f"{path} is not an EasyR1 config: it has no `worker` section")
-    conversion = _Conversion(plain(merged(source, parse_overrides(overrides))))
-    settings: dict[str, Any] = {}
-    for key, value in conversion.run().items():
-        settings = merged(settings, nested(key, value))
-    validated(RunConfig, settings)
-    ordered = {key: settings[key] for key in RunConfig.model_fields if key in settings}
-    return yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True), conversion.remarks
+    settings = plain(merged(source, parse_overrides(overrides)))
+    conversion = _EasyR1Conversion(dict(flattened(settings, whole=("worker.reward.reward_function_kwargs",))))
+    conversion.run()
+    return conversion

@@ -6,21 +6,30 @@ from baton.serving.feed import overhang
 
 
 class MessageStream:
-    def __init__(self, chat_format: ChatFormat, tools: Tools) -> None:
-        self._thoughts = ReasoningStream(chat_format)
-        self._calls = ToolStream(chat_format.parser, tools)
+    def __init__(
+        self,
+        chat_format: ChatFormat,
+        parser: Parser,
+        tools: Tools,
+        most_calls: int | None = None,
+        is_continuation: bool = False,
+    ) -> None:
+        self._thoughts = ReasoningStream(chat_format, is_continuation)
+        self._calls, self._most_calls = ToolStream(parser, tools), most_calls
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str, list[ToolCall]]:
         """The reasoning and the content that are now certain. Calls come whole, with the last text."""
         reasoning, said = self._thoughts.feed(text, is_last)
-        return reasoning, *self._calls.feed(said, is_last)
+        content, calls = self._calls.feed(said, is_last)
+        return reasoning, content, calls[: self._most_calls]
 
 
 class ReasoningStream:
     """What was sent cannot be taken back, so only a block at the start of a reply counts as reasoning."""
 
-    def __init__(self, chat_format: ChatFormat) -> None:
-        self._markers = chat_format.markers
+    def __init__(self, chat_format: ChatFormat, is_continuation: bool) -> None:
+        """The continuation of a begun reply keeps its leading white space."""
+        self._markers, self._is_continuation = chat_format.markers, is_continuation
         self._phase = "start" if chat_format.reasoning else "answer"
         self._held, self._has_reasoned = "", False
 
@@ -31,7 +40,7 @@ class ReasoningStream:
             if self._held.lstrip().startswith(markers.opening):
                 self._phase, self._held = "reasoning", self._held.lstrip().removeprefix(markers.opening)
             elif is_last or not markers.opening.startswith(self._held.lstrip()):
-                self._phase = "between"
+                self._phase = "answer" if self._is_continuation else "between"
         if self._phase == "reasoning":
             reasoning = self._take_reasoning(is_last)
         if self._phase == "between":

@@ -1,0 +1,128 @@
+"""What every wire format provides: a request that becomes generate requests, and an answer that words their tokens.
+
+A setting that Baton would not honour is refused. Only hints that change no token are accepted and ignored.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from pydantic import AfterValidator, ConfigDict, model_validator
+
+from baton.errors import BatonError
+from baton.request import Closed, GenerateRequest, Int64, Name
+from baton.serving.call import Call, Extras
+from baton.serving.feed import Piece
+from baton.serving.http_errors import error_body
+
+Json = dict[str, Any]
+to_json = msgspec.json.Encoder().encode
+
+
+def only(*neutral: Any) -> AfterValidator:
+    """For a setting that clients send by habit, with a value that changes nothing."""
+
+    def check(value: Any) -> Any:
+        if value not in neutral:
+            raise ValueError(f"only {' or '.join(map(json.dumps, neutral))} is supported")
+        return value
+
+    return AfterValidator(check)
+
+
+Off = Annotated[bool, only(False)]
+Empty = Annotated[Any, only({}, [], "")]
+Hint = Any  # A field that changes no token.
+
+
+class Part(Closed):
+    """An object in a request. Clients write null for a field that they leave unset."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, fields: Any) -> Any:
+        is_object = isinstance(fields, dict)
+        return {key: value for key, value in fields.items() if value is not None} if is_object else fields
+
+
+class Echoed(Part):
+    """An earlier output that a client sends back, with whatever ids and annotations it has added."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What an answer is made from."""
+
+    id: str
+    calls: list[Call]
+    model: Callable[[], str]  # A request can arrive before any replica has named the model.
+    tool_parser: str = "auto"
+
+
+class Answer(ABC):
+    """The calls of one request, in a route's format: as one JSON document, or as server-sent events."""
+
+    NAMES_EVENTS = False  # Whether each event has an `event:` line with its type. Otherwise `[DONE]` ends the stream.
+
+    @abstractmethod
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        """Each piece is all of one call."""
+
+    @abstractmethod
+    def events(self, index: int, piece: Piece) -> Iterable[Json]:
+        """The events for some new tokens of the call that has this index."""
+
+    def opening_events(self) -> Iterable[Json]:
+        return ()
+
+    def closing_events(self) -> Iterable[Json]:
+        return ()
+
+    def error_event(self, path: str, error: BatonError) -> Json:
+        return error_body(path, error)
+
+    def encode(self, events: Iterable[Json], is_last: bool = False) -> bytes:
+        if self.NAMES_EVENTS:
+            lines = b"".join([b"event: %s\ndata: %s\n\n" % (each["type"].encode(), to_json(each)) for each in events])
+        else:
+            lines = b"".join([b"data: %s\n\n" % to_json(each) for each in events])
+            lines += b"data: [DONE]\n\n" if is_last else b""
+        if not lines.isascii():
+            for separator in "\x85\u2028\u2029":  # Some clients break lines at these too.
+                lines = lines.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        return lines
+
+
+class ApiRequest(Part, ABC):
+    ID_PREFIX: ClassVar[str]
+
+    model: str = ""  # Any name is accepted, so that an agent's own setting need not change.
+    stream: bool = False
+    # These are Baton's own, for a client's `extra_body`.
+    request_id: Name = ""
+    session_id: Name = ""
+    min_version: Int64 = 0
+
+    @abstractmethod
+    def choices(self, response_id: str) -> list[list[GenerateRequest]]:
+        """For each prompt, a request for each of its choices. These differ only in their ids and seeds."""
+
+    @abstractmethod
+    def answer(self, reply: Reply) -> Answer: ...
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(keeps_markup=True)
+
+
+def token_fields(piece: Piece) -> Json:
+    """What training needs of a response. Every format adds these to its own fields."""
+    fields: Json = {"token_ids": piece.token_ids, "log_probs": piece.log_probs, "spans": piece.spans}
+    if piece.is_last:
+        fields["prompt_token_ids"] = piece.call.so_far.prompt_ids[:]
+    return fields

@@ -1,0 +1,74 @@
+"""`POST /v1/completions`: OpenAI's text completions."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+from baton import limits
+from baton.errors import BatonError, Code
+from baton.request import Count, GenerateRequest, Many, Text, TokenIds
+from baton.serving.api.base import Empty, Json, Off, Reply, only
+from baton.serving.api.choices import ChoicesAnswer, ChoicesRequest, TopCount, token_text
+from baton.serving.call import Extras
+from baton.serving.feed import Piece
+from baton.v1.rollout_pb2 import TokenDetail
+
+
+class CompletionRequest(ChoicesRequest):
+    ID_PREFIX = "cmpl-"
+
+    prompt: Text | TokenIds | Many[Text] | Many[TokenIds]
+    max_tokens: Count | None = 16
+    logprobs: TopCount | None = None
+    echo: Off = False
+    suffix: Empty = ""
+    best_of: Annotated[int, only(1)] = 1
+
+    def choices(self, response_id: str) -> list[list[GenerateRequest]]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        batch: Any = self.prompt if is_batch else [self.prompt]
+        if len(batch) > limits.CHOICES:
+            raise BatonError(f"prompt: {len(batch)} prompts are more than {limits.CHOICES}", Code.INVALID_REQUEST)
+        prompts = [{"prompt" if isinstance(each, str) else "prompt_ids": each} for each in batch]
+        schema = self.response_format.enforced
+        return self._choices(
+            prompts, response_id, structured_outputs=None if schema is None else {"json_schema": schema}
+        )
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(top_logprobs=self.logprobs, prompt_logprobs=self.prompt_logprobs)
+
+    def answer(self, reply: Reply) -> "CompletionAnswer":
+        return CompletionAnswer(self, reply)
+
+
+class CompletionAnswer(ChoicesAnswer):
+    WHOLE = CHUNK = "text_completion"
+
+    def __init__(self, request: CompletionRequest, reply: Reply) -> None:
+        super().__init__(request, reply)
+        self._has_logprobs = request.logprobs is not None
+        self._offsets: Counter[int] = Counter()
+
+    def _own_fields(self, index: int, piece: Piece, streaming: bool) -> Json:
+        if not self._has_logprobs:
+            return {"text": piece.text, "logprobs": None}
+        offsets = []
+        for each in piece.details:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.piece)  # The characters that it begins.
+        logprobs = {
+            "tokens": [token_text(each) for each in piece.details],
+            "token_logprobs": piece.log_probs,
+            "top_logprobs": [{token_text(top): top.log_prob for top in _ranked(each)} for each in piece.details],
+            "text_offset": offsets,
+        }
+        return {"text": piece.text, "logprobs": logprobs}
+
+
+def _ranked(detail: TokenDetail) -> list[TokenDetail]:
+    """The likeliest tokens and the sampled one. Of two with one name, such as padded rows, the likelier stays."""
+    first: dict[bytes, TokenDetail] = {}
+    for each in (*detail.likeliest, detail):
+        first.setdefault(each.piece, each)
+    return list(first.values())

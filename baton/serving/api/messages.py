@@ -1,0 +1,231 @@
+"""`POST /v1/messages`: Anthropic's Messages format."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from baton import limits
+from baton.chat.tool_calls import ToolCall
+from baton.request import Count, JsonObject, Many, Name, Text
+from baton.serving.api.base import Echoed, Hint, Json, Part, Reply, token_fields
+from baton.serving.api.chat import new_call_id
+from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
+from baton.serving.feed import Piece
+
+_TEXT_IS_ONE_BLOCK = BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text)
+
+
+class TextBlock(Echoed):
+    type: Literal["text"]
+    text: Text
+
+    def as_chat(self) -> Json:
+        return {"type": "text", "text": self.text}
+
+
+class ImageSource(Echoed):
+    type: Literal["base64"]
+    data: Text
+
+
+class ImageBlock(Echoed):
+    type: Literal["image"]
+    source: ImageSource
+
+    def as_chat(self) -> Json:
+        return {"type": "image_url", "image_url": {"url": self.source.data}}
+
+
+class ThinkingBlock(Echoed):
+    type: Literal["thinking"]
+    thinking: Text
+
+
+class ToolUseBlock(Echoed):
+    type: Literal["tool_use"]
+    id: Text
+    name: Text
+    input: JsonObject
+
+
+class ToolResultBlock(Echoed):
+    type: Literal["tool_result"]
+    tool_use_id: Text
+    content: Annotated[Many[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], _TEXT_IS_ONE_BLOCK] = (
+        Field(default_factory=list)
+    )
+
+
+Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+
+
+class Turn(Part):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Many[Block], _TEXT_IS_ONE_BLOCK]
+
+    def as_chat(self) -> Iterator[Json]:
+        """Results of tools are blocks of a user's turn here, and messages of their own in a chat."""
+        message: Json = {"role": self.role, "content": [], "tool_calls": []}
+        for block in self.content:
+            if isinstance(block, ToolResultBlock):
+                content = [each.as_chat() for each in block.content]
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+            elif isinstance(block, ToolUseBlock):
+                message["tool_calls"].append(
+                    {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+                )
+            elif isinstance(block, ThinkingBlock):
+                message["reasoning_content"] = block.thinking
+            else:
+                message["content"].append(block.as_chat())
+        if not self.content or not all(isinstance(block, ToolResultBlock) for block in self.content):
+            yield message
+
+
+class Tool(Echoed):
+    type: Literal["custom"] = "custom"
+    name: Text
+    description: Text | None = None
+    input_schema: JsonObject
+
+    def as_chat(self) -> Json:
+        described = self.model_dump(include={"name", "description"}, exclude_none=True)
+        return {"type": "function", "function": described | {"parameters": self.input_schema}}
+
+
+class ToolChoice(Part):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: Text = ""
+    disable_parallel_tool_use: bool = False
+
+    def as_chat(self) -> Any:
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
+
+
+class Thinking(Part):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Hint = None  # Only `max_tokens` bounds the reasoning.
+    display: Hint = None
+
+
+class OutputFormat(Part):
+    type: Literal["json_schema"]
+    json_schema: JsonObject = Field(alias="schema")
+
+
+class OutputConfig(Part):
+    effort: Name | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesRequest(TranslatedRequest):
+    ID_PREFIX = "msg_"
+
+    messages: Many[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
+    system: Annotated[Many[TextBlock], _TEXT_IS_ONE_BLOCK] = Field(default_factory=list)
+    max_tokens: Count | None = None
+    stop_sequences: Many[Text] = Field(default_factory=list)
+    tools: Many[Tool] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    metadata: Hint = None
+    cache_control: Hint = None
+    service_tier: Hint = None
+    inference_geo: Hint = None
+    speed: Hint = None
+
+    def answer(self, reply: Reply) -> "MessagesAnswer":
+        return MessagesAnswer(self.chat, reply)
+
+    def _chat_fields(self) -> Json:
+        system = "\n\n".join(block.text for block in self.system)
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [message for turn in self.messages for message in turn.as_chat()]
+        output_format, switch = self.output_config.format, {}
+        if self.thinking is not None:
+            switch["enable_thinking"] = self.thinking.type != "disabled"
+        return {
+            "messages": messages,
+            # In this format, a last message of the assistant is the beginning of the reply.
+            "continue_final_message": messages[-1]["role"] == "assistant",
+            "max_tokens": self.max_tokens,
+            "stop": self.stop_sequences,
+            "tools": [tool.as_chat() for tool in self.tools],
+            "tool_choice": self.tool_choice.as_chat(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "response_format": output_format
+            and {"type": "json_schema", "json_schema": {"schema": output_format.json_schema}},
+            "reasoning_effort": self.output_config.effort,
+            "chat_template_kwargs": switch | self.chat_template_kwargs,
+        }
+
+
+class MessagesAnswer(BlockAnswer):
+    def opening_events(self) -> Iterable[Json]:
+        return [{"type": "message_start", "message": self._head() | {"usage": self._usage(output_tokens=0)}}]
+
+    def closing_events(self) -> Iterable[Json]:
+        usage = self._usage(len(self._call.so_far.token_ids))
+        delta = {"type": "message_delta", "delta": self._ending(), "usage": usage}
+        return [delta | self._for_training(), {"type": "message_stop"}]
+
+    def _begin(self, kind: BlockKind) -> Iterator[Json]:
+        yield self._event("start", content_block=_block(kind, ""))
+
+    def _extend(self, kind: BlockKind, text: str) -> Json:
+        name = "thinking" if kind == "reasoning" else "text"
+        return self._event("delta", delta={"type": f"{name}_delta", name: text})
+
+    def _end(self, kind: BlockKind, text: str) -> Iterator[Json]:
+        yield self._event("stop")
+        self._blocks.append(_block(kind, text))
+
+    def _add_call(self, call: ToolCall) -> Iterator[Json]:
+        block = {"type": "tool_use", "id": new_call_id(), "name": call.name}
+        yield self._event("start", content_block=block | {"input": {}})
+        yield self._event("delta", delta={"type": "input_json_delta", "partial_json": json.dumps(call.arguments)})
+        yield self._event("stop")
+        self._blocks.append(block | {"input": call.arguments})
+
+    def _document(self) -> Json:
+        usage = self._usage(len(self._call.so_far.token_ids))
+        return self._head() | {"content": self._blocks, "usage": usage} | self._ending() | self._for_training()
+
+    def _head(self) -> Json:
+        unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        return {
+            "id": self._reply.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._reply.model(),
+            **unfinished,
+        }
+
+    def _ending(self) -> Json:
+        if self._call.so_far.stop_reason != "stop":
+            reason = "max_tokens"
+        elif any(block["type"] == "tool_use" for block in self._blocks):
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if self._call.stop_string else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": self._call.stop_string or None}
+
+    def _for_training(self) -> Json:
+        return token_fields(Piece.all_of(self._call)) | {"aborted": self._call.so_far.stop_reason == "aborted"}
+
+    def _usage(self, output_tokens: int) -> Json:
+        return {"input_tokens": len(self._call.so_far.prompt_ids), "output_tokens": output_tokens}
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"content_block_{kind}", "index": len(self._blocks), **fields}
+
+
+def _block(kind: BlockKind, text: str) -> Json:
+    if kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}

@@ -1,0 +1,36 @@
+"""`POST /generate`: Baton's own format."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from baton.serving.api.base import Answer, Json
+from baton.serving.feed import Piece
+
+
+class NativeAnswer(Answer):
+    """An event has the fields of a response, for its own tokens. Only the last has a `stop_reason`."""
+
+    def __init__(self, prompt_ids: list[int] | None) -> None:
+        # As JSON they take a sixth of a list's memory, and need not be read back from the message.
+        self._prompt_ids = msgspec.Raw(msgspec.json.encode(prompt_ids)) if prompt_ids else None
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        return self.events(0, pieces[0])[0]
+
+    def events(self, index: int, piece: Piece) -> list[Json]:
+        event: Json = {
+            "request_id": piece.call.id,
+            "token_ids": piece.token_ids,
+            "log_probs": piece.log_probs,
+            "text": piece.text,
+            "stop_reason": None,
+            "spans": piece.spans,
+        }
+        if piece.is_last:
+            call = piece.call
+            event["stop_reason"] = call.so_far.stop_reason
+            event["global_steps"] = event["max_global_steps"] = call.last_label
+            event["min_global_steps"] = call.first_label
+            event["prompt_ids"] = self._prompt_ids or call.so_far.prompt_ids[:]
+        return [event]

@@ -1,0 +1,267 @@
+"""`POST /v1/responses`: OpenAI's Responses format. Baton stores nothing, so each request brings its whole history."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from baton import limits
+from baton.chat.tool_calls import ToolCall
+from baton.errors import BatonError
+from baton.request import Count, JsonObject, Many, Name, Text
+from baton.serving.api.base import Echoed, Hint, Json, Off, Part, Reply, only, token_fields
+from baton.serving.api.chat import new_call_id
+from baton.serving.api.choices import NamedSchema
+from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
+from baton.serving.feed import Piece
+
+
+class TextContent(Echoed):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: Text
+
+    def as_chat(self) -> Json:
+        return {"type": "text", "text": self.text}
+
+
+class ImageContent(Echoed):
+    type: Literal["input_image"]
+    image_url: Text
+
+    def as_chat(self) -> Json:
+        return {"type": "image_url", "image_url": {"url": self.image_url}}
+
+
+Content = Annotated[
+    Many[Annotated[TextContent | ImageContent, Field(discriminator="type")]],
+    BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text),
+]
+
+
+class MessageItem(Echoed):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class ReasoningItem(Echoed):
+    type: Literal["reasoning"]
+    content: Many[TextContent] = Field(default_factory=list)
+
+
+class CallItem(Echoed):
+    type: Literal["function_call"]
+    call_id: Text
+    name: Text
+    arguments: Text
+
+
+class CallOutputItem(Echoed):
+    type: Literal["function_call_output"]
+    call_id: Text
+    output: Content
+
+
+Item = Annotated[
+    Annotated[MessageItem | ReasoningItem | CallItem | CallOutputItem, Field(discriminator="type")],
+    BeforeValidator(lambda item: {"type": "message"} | item if isinstance(item, dict) else item),
+]
+
+
+class FunctionTool(Echoed):
+    type: Literal["function"]
+    name: Text
+    description: Text | None = None
+    parameters: JsonObject | None = None
+
+
+class NamedFunction(Part):
+    type: Literal["function"]
+    name: Text
+
+
+class TextFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextOptions(Part):
+    format: TextFormat = Field(default_factory=TextFormat)
+    verbosity: Hint = None
+
+
+class ReasoningOptions(Echoed):
+    effort: Name | None = None
+
+
+def _refuse_stored(_: Any) -> None:
+    raise ValueError("Baton stores no responses; send the whole conversation as `input`")
+
+
+Stored = Annotated[Any, AfterValidator(_refuse_stored)]
+
+
+class ResponsesRequest(TranslatedRequest):
+    ID_PREFIX = "resp_"
+
+    input: Annotated[
+        Many[Item], BeforeValidator(lambda text: [{"role": "user", "content": text}] if isinstance(text, str) else text)
+    ] = Field(max_length=limits.MESSAGES)
+    instructions: Text | None = None
+    max_output_tokens: Count | None = None
+    tools: Many[FunctionTool] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = Field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    prompt_cache_key: Name = ""
+    previous_response_id: Stored = None
+    conversation: Stored = None
+    store: Off = False
+    background: Off = False
+    truncation: Annotated[Any, only("disabled")] = None
+    top_logprobs: Annotated[Any, only(0)] = None
+    include: Hint = None
+    metadata: Hint = None
+    user: Hint = None
+    safety_identifier: Hint = None
+    service_tier: Hint = None
+    stream_options: Hint = None
+    prompt_cache_options: Hint = None
+    prompt_cache_retention: Hint = None
+
+    def answer(self, reply: Reply) -> "ResponsesAnswer":
+        return ResponsesAnswer(self, reply)
+
+    def _chat_fields(self) -> Json:
+        functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in self.tools]
+        choice, text_format = self.tool_choice, self.text.format
+        schema = {"schema": text_format.json_schema} if text_format.type == "json_schema" else None
+        return {
+            "messages": self._messages(),
+            "max_tokens": self.max_output_tokens,
+            "tools": [{"type": "function", "function": function} for function in functions],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else {"type": "function", "function": {"name": choice.name}},
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": {"type": text_format.type, "json_schema": schema},
+            "reasoning_effort": self.reasoning.effort,
+            "prompt_cache_key": self.prompt_cache_key,
+        }
+
+    def _messages(self) -> list[Json]:
+        """The reasoning, the text and the calls of one reply are separate items here, and one message in a chat."""
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self.input:
+            if isinstance(item, CallOutputItem):
+                content = [part.as_chat() for part in item.output]
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+                continue
+            if isinstance(item, MessageItem) and item.role != "assistant":
+                messages.append({"role": item.role, "content": [part.as_chat() for part in item.content]})
+                continue
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": [], "tool_calls": []})
+            if isinstance(item, CallItem):
+                function = {"name": item.name, "arguments": item.arguments}
+                messages[-1]["tool_calls"].append({"id": item.call_id, "function": function})
+            elif isinstance(item, ReasoningItem):
+                messages[-1]["reasoning_content"] = "".join(part.text for part in item.content) or None
+            else:
+                messages[-1]["content"] += [part.as_chat() for part in item.content]
+        return messages
+
+
+class ResponsesAnswer(BlockAnswer):
+    def __init__(self, request: ResponsesRequest, reply: Reply) -> None:
+        super().__init__(request.chat, reply)
+        self._request, self._created_at = request, int(time.time())
+        self._sequence = itertools.count()
+
+    def opening_events(self) -> Iterable[Json]:
+        response = self._document(is_over=False)
+        return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+
+    def closing_events(self) -> Iterable[Json]:
+        response = self._document()
+        return [self._event(response["status"], response=response)]
+
+    def error_event(self, path: str, error: BatonError) -> Json:
+        body = super().error_event(path, error)
+        return {**body, **body["error"]} | {"type": "error", "sequence_number": next(self._sequence)}
+
+    def _begin(self, kind: BlockKind) -> Iterator[Json]:
+        yield self._item_event("added", self._item(kind, "in_progress", []))
+        yield self._part_event("content_part.added", part=_part(kind, ""))
+
+    def _extend(self, kind: BlockKind, text: str) -> Json:
+        return self._part_event(f"{_PART_TYPES[kind]}.delta", delta=text, logprobs=[])
+
+    def _end(self, kind: BlockKind, text: str) -> Iterator[Json]:
+        yield self._part_event(f"{_PART_TYPES[kind]}.done", text=text, logprobs=[])
+        yield self._part_event("content_part.done", part=_part(kind, text))
+        yield self._item_event("done", item := self._item(kind, "completed", [_part(kind, text)]))
+        self._blocks.append(item)
+
+    def _add_call(self, call: ToolCall) -> Iterator[Json]:
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        item = {"type": "function_call", "id": self._item_id, "call_id": new_call_id(), "name": call.name}
+        yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
+        yield self._part_event("function_call_arguments.delta", delta=arguments)
+        yield self._part_event("function_call_arguments.done", arguments=arguments, name=call.name)
+        yield self._item_event("done", item := item | {"arguments": arguments, "status": "completed"})
+        self._blocks.append(item)
+
+    def _document(self, is_over: bool = True) -> Json:
+        echoed = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p", "tool_choice"}
+        document = self._request.model_dump(include=echoed | {"tools"}) | {
+            "id": self._reply.id,
+            "object": "response",
+            "created_at": self._created_at,
+            "model": self._reply.model(),
+            "output": list(self._blocks),
+            "status": "in_progress",
+        }
+        if not is_over:
+            return document
+        response = self._call.so_far
+        prompt, output = len(response.prompt_ids), len(response.token_ids)
+        usage = {
+            "input_tokens": prompt,
+            "output_tokens": output,
+            "total_tokens": prompt + output,
+            # The format requires these counts. Baton does not keep them.
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 0},
+        }
+        document |= {"status": "completed", "usage": usage, "stop_reason": response.stop_reason}
+        if response.stop_reason != "stop":
+            document |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return document | token_fields(Piece.all_of(self._call))
+
+    @property
+    def _item_id(self) -> str:
+        return f"{self._reply.id}_{len(self._blocks)}"
+
+    def _item(self, kind: BlockKind, status: str, content: list[Json]) -> Json:
+        own = {"type": "reasoning", "summary": []} if kind == "reasoning" else {"type": "message", "role": "assistant"}
+        return own | {"id": self._item_id, "status": status, "content": content}
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}
+
+    def _item_event(self, kind: str, item: Json) -> Json:
+        return self._event(f"output_item.{kind}", output_index=len(self._blocks), item=item)
+
+    def _part_event(self, kind: str, **fields: Any) -> Json:
+        return self._event(kind, item_id=self._item_id, output_index=len(self._blocks), content_index=0, **fields)
+
+
+_PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}
+
+
+def _part(kind: BlockKind, text: str) -> Json:
+    return {"type": _PART_TYPES[kind], "text": text} | ({"annotations": []} if kind == "text" else {})

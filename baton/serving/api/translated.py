@@ -1,0 +1,94 @@
+"""What the formats that are translated to a chat completion share: one reply, made of blocks that open and close."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from baton.chat.tool_calls import ToolCall
+from baton.request import Count, GenerateRequest, Int64, JsonObject
+from baton.serving.api.base import Answer, ApiRequest, Json, Reply
+from baton.serving.api.chat import ChatRequest
+from baton.serving.api.message_stream import MessageStream
+from baton.serving.feed import Piece
+
+BlockKind = Literal["reasoning", "text"]
+
+
+class TranslatedRequest(ApiRequest):
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: Count = 0
+    seed: Int64 | None = None
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+
+    @abstractmethod
+    def _chat_fields(self) -> Json:
+        """The fields of the chat completion that means the same."""
+
+    @functools.cached_property
+    def chat(self) -> ChatRequest:
+        return ChatRequest.parse(self.model_dump(include=set(TranslatedRequest.model_fields)) | self._chat_fields())
+
+    def choices(self, response_id: str) -> list[list[GenerateRequest]]:
+        return self.chat.choices(response_id)
+
+
+class BlockAnswer(Answer):
+    """Reasoning comes first, then text, then calls. The whole answer is what the events add up to."""
+
+    NAMES_EVENTS = True
+
+    def __init__(self, chat: ChatRequest, reply: Reply) -> None:
+        self._chat, self._reply = chat, reply
+        [self._call] = reply.calls
+        self._blocks: list[Json] = []  # Those that are closed.
+        self._message: MessageStream | None = None
+        self._open: BlockKind | None = None
+        self._texts: list[str] = []  # Those of the open block.
+
+    @abstractmethod
+    def _begin(self, kind: BlockKind) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _extend(self, kind: BlockKind, text: str) -> Json: ...
+
+    @abstractmethod
+    def _end(self, kind: BlockKind, text: str) -> Iterable[Json]:
+        """It adds the finished block to `_blocks`, as `_add_call` does."""
+
+    @abstractmethod
+    def _add_call(self, call: ToolCall) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _document(self) -> Json:
+        """The answer so far."""
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        self.events(0, pieces[0])
+        return self._document()
+
+    def events(self, index: int, piece: Piece) -> list[Json]:
+        self._message = self._message or self._chat.message_stream(piece.call, self._reply.tool_parser)
+        reasoning, content, calls = self._message.feed(piece.text, piece.is_last)
+        events = [*self._write("reasoning", reasoning), *self._write("text", content)]
+        if piece.is_last:
+            events += self._close()
+            events += [event for call in calls for event in self._add_call(call)]
+        return events
+
+    def _write(self, kind: BlockKind, text: str) -> Iterator[Json]:
+        if text and kind != self._open:
+            yield from self._close()
+            self._open = kind
+            yield from self._begin(kind)
+        if text:
+            self._texts.append(text)
+            yield self._extend(kind, text)
+
+    def _close(self) -> Iterator[Json]:
+        if self._open is not None:
+            yield from self._end(self._open, "".join(self._texts))
+        self._open, self._texts = None, []

@@ -1,0 +1,17 @@
+"""`baton import-config`: another framework's settings as a Baton config with the same meaning."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from baton_launcher.importers import easyr1, verl
+from baton_launcher.importers.conversion import Conversion
+
+
+def convert(arguments: Sequence[str]) -> Conversion:
+    """The first argument may be a file: EasyR1's YAML, or a shell script that starts verl. The rest are overrides."""
+    path = Path(arguments[0])
+    if "=" in arguments[0] and not path.is_file():
+        return verl.convert(None, arguments)
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return easyr1.convert(path, arguments[1:])
+    return verl.convert(path, arguments[1:])

@@ -1,0 +1,61 @@
+"""What every importer does: it takes each of the other framework's keys once, and accounts for those that are left."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from baton_launcher.config import RunConfig
+from baton_launcher.overrides import merged, nested, validated
+
+Renamings = Mapping[str, tuple[str, Any]]  # For the other framework's key: Baton's key, and the other's default.
+KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
+_KEEP_ALL = 1_000_000
+
+
+class Conversion:
+    def __init__(self, source: Mapping[str, Any]) -> None:
+        """`source` has dotted keys. Both frameworks are synchronous, and take ratios to the trainer's own scores."""
+        self.unread = dict(source)
+        self.result: dict[str, Any] = {"max_staleness": 0, "batch.anchor": "trainer"}
+        self.remarks: list[str] = []
+        self.refusals: list[str] = []
+
+    def take(self, key: str, default: Any = None) -> Any:
+        value = self.unread.pop(key, None)
+        return default if value is None or value == "" else value
+
+    def rename(self, renamings: Renamings, old_prefix: str = "", new_prefix: str = "") -> None:
+        for old, (new, default) in renamings.items():
+            self.result[new_prefix + new] = self.take(old_prefix + old, default)
+
+    def choose(self, key: str, default: str, choices: Mapping[str, str]) -> str | None:
+        if (value := str(self.take(key, default))) not in choices:
+            self.refusals.append(f"{key}: Baton has no counterpart of {value!r}; it has {', '.join(choices)}")
+        return choices.get(value)
+
+    def take_schedule(self, validation_key: str, keep_key: str) -> None:
+        """In both frameworks, -1 means never, or no limit."""
+        for key, target in {validation_key: "validation.every", "trainer.save_freq": "checkpoint.every"}.items():
+            self.result[target] = max(self.take(key, -1), 0) or None
+        self.result["checkpoint.keep"] = max(self.take(keep_key, -1), 0) or _KEEP_ALL
+
+    def take_loggers(self, project: str) -> None:
+        loggers = self.take("trainer.logger", ["console", "wandb"])
+        for logger in [loggers] if isinstance(loggers, str) else loggers:
+            if logger in ("tensorboard", "wandb", "mlflow"):
+                self.result[f"logging.{logger}"] = True if logger == "tensorboard" else project
+            elif logger not in ("console", "file"):
+                self.remarks.append(f"not mapped: trainer.logger = {logger}")
+
+    def as_yaml(self) -> str:
+        """Raises ValueError if a key was refused, or if the result is no valid config."""
+        if self.refusals:
+            raise ValueError(f"refused: {'. '.join(self.refusals)}")
+        settings: dict[str, Any] = {}
+        for key, value in self.result.items():
+            if value not in (None, {}):
+                settings = merged(settings, nested(key, value))
+        validated(RunConfig, {"run_dir": "runs"} | settings)
+        ordered = {key: settings[key] for key in RunConfig.model_fields if key in settings}
+        return yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,88 @@
+"""Structured output: a request's schema and tools as a grammar, and llguidance's matchers for it."""
+
+import functools
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from baton.chat.format import ChatFormat
+from baton.request import StructuredOutputs
+
+if TYPE_CHECKING:
+    import llguidance
+
+# White space is bounded everywhere, because a weak model would fill its whole budget with it.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_GAP = r"/[ \n]{1,4}/?"
+_ANY_TEXT = r"/(.|\n)*/"
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, vocab_size: int, end_ids: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, sorted(end_ids)
+
+    @functools.cached_property
+    def _vocabulary(self) -> "llguidance.LLTokenizer":
+        """It takes about a second to build, so it waits for the first request that needs it."""
+        import llguidance.hf
+
+        return llguidance.hf.from_tokenizer(self._tokenizer, max(self._vocab_size, len(self._tokenizer)), self._end_ids)
+
+    def matcher(self, grammar: str) -> "llguidance.LLMatcher":
+        """Raises ValueError if llguidance cannot enforce the grammar."""
+        import llguidance
+
+        matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
+        if matcher.is_error():
+            raise ValueError(f"the schema cannot be enforced: {matcher.get_error().splitlines()[0][:500]}")
+        return matcher
+
+    def write(self, structure: StructuredOutputs, chat_format: ChatFormat, is_reasoning_open: bool) -> str:
+        """The grammar, in Lark. `is_reasoning_open` says that the prompt ends with the opening marker."""
+        parser, calls = chat_format.parser, [_call_schema(tool["function"]) for tool in structure.tools]
+        schemas = {"answer": [] if structure.json_schema is None else [structure.json_schema], "call": calls}
+        if not parser.opening:  # Two rules that both begin with a brace would confuse llguidance's lexer.
+            schemas = {"answer": schemas["answer"] + calls}
+        rules = [_json_rule(name, choices) for name, choices in schemas.items() if choices]
+        answers = ["answer"] if schemas["answer"] else []
+        if schemas.get("call"):
+            closing = parser.closing and f"{_GAP} {self._marker(parser.closing)}"
+            answers.append(f"{self._marker(parser.opening)} {_GAP} call {closing}")
+        preamble = ""
+        if structure.reasoning and (markers := chat_format.reasoning):
+            closing = self._marker(markers.closing)
+            # Text never matches a special token. A marker of plain text must be told to end the thought.
+            rules.append(
+                f"thought: {_ANY_TEXT} {closing}" if "<[" in closing else f"thought[lazy]: {_ANY_TEXT} {closing}"
+            )
+            reasoning = f"thought {_GAP}" if is_reasoning_open else f"({self._marker(markers.opening)} thought {_GAP})?"
+            preamble = f"{reasoning} {self._marker(markers.before_answer)}"
+        return "\n".join([f"start: {preamble} ({' | '.join(answers)})", *rules])
+
+    def _marker(self, text: str) -> str:
+        """Lark names a special token by its id, and anything else by its text."""
+        token_ids = self._tokenizer.encode(text, add_special_tokens=False)
+        if not any(map(self._vocabulary.is_special_token, token_ids)):
+            return text and json.dumps(text)
+        return " ".join(
+            f"<[{token}]>" if self._vocabulary.is_special_token(token) else json.dumps(self._tokenizer.decode([token]))
+            for token in token_ids
+        )
+
+
+def _call_schema(function: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = _self_contained({"type": "object"} | (function.get("parameters") or {}))
+    properties = {"name": {"const": function["name"]}, "arguments": arguments}
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _json_rule(name: str, choices: Sequence[Mapping[str, Any]]) -> str:
+    schema = choices[0] if len(choices) == 1 else {"anyOf": [_self_contained(each) for each in choices]}
+    return f"{name}: %json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}"
+
+
+def _self_contained(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """With an `$id`, a schema's references still point into itself when it is nested in another one."""
+    return {"$id": f"json-schema:///{xxhash.xxh3_64_hexdigest(json.dumps(schema).encode())}", **schema}

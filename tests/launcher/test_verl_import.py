@@ -1,0 +1,152 @@
+"""`baton import-config` on launch scripts as people write them."""
+
+import pytest
+import yaml
+
+from baton_launcher.importers import convert
+from baton_launcher.importers.shell import UNKNOWN, Script
+
+SCRIPT = r"""#!/usr/bin/env bash
+# GRPO on one node; it's a comment with a quote.
+set -xeuo pipefail
+export WANDB_MODE=offline
+MODEL=${MODEL:-Qwen/Qwen3-8B}
+max_response=$((1024 * 4))
+name="run_$(date +%m%d)"
+first=$HOME/gsm8k/train.parquet; second=$HOME/math/train.parquet
+files="['$first', '$second']"
+mkdir -p logs && touch "$(touch ran)" > ran
+
+DATA=(
+    data.train_files="$files"   # both sets
+    data.val_files=$HOME/gsm8k/test.parquet
+    data.max_response_length=${max_response}
+    data.filter_overlong_prompts=True
+    data.truncation='error'
+)
+if [ "$DEVICE" = npu ]; then
+    DATA+=(actor_rollout_ref.actor.use_torch_compile=False)
+fi
+
+PYTHONUNBUFFERED=1 python3 -m verl.trainer.main_ppo \
+    algorithm.adv_estimator=grpo "${DATA[@]}" \
+    actor_rollout_ref.model.path=$MODEL \
+    actor_rollout_ref.actor.optim.lr=3e-6 \
+    actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=32 \
+    actor_rollout_ref.actor.ppo_max_token_len_per_gpu=$(( (max_response + 512) * 2 )) \
+    actor_rollout_ref.actor.use_kl_loss=True \
+    actor_rollout_ref.actor.kl_loss_coef=0.01 \
+    actor_rollout_ref.actor.clip_ratio_high=0.28 \
+    actor_rollout_ref.actor.fsdp_config.param_offload=False \
+    actor_rollout_ref.ref.fsdp_config.param_offload=True \
+    actor_rollout_ref.rollout.name=vllm \
+    actor_rollout_ref.rollout.n=5 \
+    custom_reward_function.path=my/reward.py \
+    +custom_reward_function.reward_kwargs.bonus=0.5 \
+    +data.apply_chat_template_kwargs.enable_thinking=False \
+    +reward_model.reward_kwargs.overlong_buffer_cfg.enable=True \
+    +reward_model.reward_kwargs.overlong_buffer_cfg.len=512 \
+    trainer.logger='["console","tensorboard"]' \
+    trainer.experiment_name="$name" \
+    trainer.test_freq=5 \
+    trainer.total_epochs=15 "$@" 2>&1 | tee log.txt
+"""
+NEEDED = ["actor_rollout_ref.model.path=m", "data.train_files=t.parquet"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_script_keeps_its_meaning_and_is_not_run(tmp_path, monkeypatch, newline):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/data")
+    monkeypatch.delenv("MODEL", raising=False)
+    (tmp_path / "run.sh").write_text(SCRIPT, newline=newline)
+    conversion = convert(["run.sh", "trainer.n_gpus_per_node=4"])
+    assert yaml.safe_load(conversion.as_yaml()) == {
+        "model": "Qwen/Qwen3-8B",
+        "run_dir": "checkpoints/verl_examples/gsm8k",
+        "epochs": 15,
+        "max_staleness": 0,
+        "data": {
+            "train": ["/data/gsm8k/train.parquet", "/data/math/train.parquet"],
+            "validation": "/data/gsm8k/test.parquet",
+            "prompt_key": "prompt",
+            "answer_key": "reward_model.ground_truth",
+            "chat_template_arguments": {"enable_thinking": False},
+            "max_prompt_tokens": 512,
+            "overlong": "drop",
+        },
+        "reward": {"function": "my/reward.py:compute_score", "arguments": {"bonus": 0.5}, "overlong_tokens": 512},
+        "sampling": {"max_tokens": 4096},
+        "batch": {"anchor": "trainer", "prompts": 1024, "mini_batch_prompts": 256, "group_size": 5},
+        "advantage": {"function": "grpo"},
+        "loss": {"function": "ppo", "average": "token", "clip_high": 0.28},
+        "kl": {"coefficient": 0.01, "estimator": "k3"},
+        "optimizer": {"learning_rate": 3e-6, "weight_decay": 0.01},
+        "trainer": {"gradient_checkpointing": True, "micro_batch_tokens": 9216, "ranks": 4},
+        "validation": {"every": 5},
+        "checkpoint": {"keep": 1_000_000},
+        "logging": {"tensorboard": True},
+        "colocate": True,
+        "rollout": {"max_model_len": 4608, "replicas": 2, "tensor_parallel_size": 2},
+    }
+    remarks = "\n".join(conversion.remarks)
+    for listed in ("micro_batch_size_per_gpu", "ref.fsdp_config", "rollout.name", "use_torch_compile", "(date +%m%d)"):
+        assert listed in remarks
+    assert [each.name for each in tmp_path.iterdir()] == ["run.sh"]
+
+
+def test_overrides_alone_get_verls_defaults():
+    config = yaml.safe_load(convert([*NEEDED, "critic.optim.lr=2e-5", "algorithm.use_kl_in_reward=True"]).as_yaml())
+    assert (config["advantage"], config["kl"]["into"]) == ({"function": "gae"}, "reward")
+    assert config["trainer"]["critic"] == {"optimizer": {"learning_rate": 2e-5, "weight_decay": 0.01}}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("actor_rollout_ref.rollout.top_p=0.9", "rollout.top_p = 0.9: in training it would bias"),
+        ("reward_model.enable=True", "name the reward model under `models`"),
+        ("actor_rollout_ref.actor.optim.lrr=1", "optim.lrr = 1: Baton does not know this key"),
+        ("algorithm.adv_estimator=opo", "no counterpart of 'opo'"),
+        ("actor_rollout_ref.actor.use_kl_loss=True algorithm.use_kl_in_reward=True", "not both"),
+        ("trainer.nnodes=two", "wrong type"),
+    ],
+)
+def test_a_key_that_would_change_the_meaning_is_refused(overrides, cause):
+    with pytest.raises(ValueError, match=cause):
+        convert([*NEEDED, *overrides.split()]).as_yaml()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (
+            "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=$NO_SUCH",
+            r"depends on \$NO_SUCH, which is not set",
+        ),
+        ("if true; then N=1; fi\npython -m verl.trainer.main_ppo trainer.nnodes=$N", "which a condition sets"),
+        ("python -m verl.trainer.main_ppo $(cat flags)", "takes arguments from the output of"),
+        ("python -m verl.trainer.main_ppo --config-name mine", "verl's config mine"),
+        ("python train.py", "0 times"),
+        ("a=xx\n" + "a=$a$a\n" * 64, "characters long"),
+    ],
+)
+def test_what_only_running_the_script_would_tell_is_not_guessed(tmp_path, text, cause):
+    (tmp_path / "run.sh").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        convert([str(tmp_path / "run.sh")]).as_yaml()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("""A="x=1  y=2"; run $A "$A" '$A' \\$A""", ["x=1", "y=2", "x=1  y=2", "$A", "$A"]),
+        (': "${A:=3}"\nrun a=${A:-4} b=${B_UNSET:-"$A 5"} c=a#b', ["a=3", "b=3 5", "c=a#b"]),
+        (
+            "case $1 in a) B=(1) ;; *) exit ;; esac\nA=(x); A+=(y); run ${A[@]} `id`",
+            ["x", "y", f"{UNKNOWN}the output of `id`"],
+        ),
+    ],
+)
+def test_words_are_split_as_the_shell_splits_them(text, words):
+    assert list(Script(text).commands())[-1] == ["run", *words]

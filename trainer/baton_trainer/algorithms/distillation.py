@@ -1,0 +1,35 @@
+"""On-policy distillation: the student samples, and a token's advantage is minus its reverse KL from the teacher.
+
+If the run also has a reward, the advantages that it gives are added.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from baton_trainer.algorithms.method import PreparedStep, table_of
+from baton_trainer.algorithms.policy_gradient import PolicyGradient
+from baton_trainer.types import Array, Group, StepGroups, TokenBatch
+
+
+class Distillation(PolicyGradient):
+    async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
+        prepared = await super().prepare(step, groups)
+        batch, mask = prepared.batch, prepared.batch.columns["loss_mask"]
+        divergence = await self._reverse_kl(batch, batch.columns.get("anchor_log_probs", batch.columns["log_probs"]))
+        advantages = batch.columns["advantages"] - self._config.distill.coefficient * np.where(mask, divergence, 0)
+        prepared.batch = batch.with_columns(advantages=advantages.astype(np.float32))
+        prepared.advantages = prepared.table.means(prepared.table.tensor(prepared.batch.columns["advantages"])).tolist()
+        # The policy loss is only a surrogate whose value says nothing, so the run reports the divergence as its loss.
+        prepared.metrics["loss"] = float(divergence[mask].mean())
+        return prepared
+
+    async def held_out_loss(self, groups: Sequence[Group]) -> float:
+        batch = table_of(groups).batch
+        student = await self._backend.forward(batch, "policy", self._config.sampling.temperature)
+        return float((await self._reverse_kl(batch, student))[batch.columns["loss_mask"]].mean())
+
+    async def _reverse_kl(self, batch: TokenBatch, student: Array) -> Array:
+        """An unbiased estimate for each token, since the student sampled it."""
+        teacher = await self._backend.forward(batch, "teacher", self._config.sampling.temperature)
+        return np.asarray(student - teacher)

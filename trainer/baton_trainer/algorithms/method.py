@@ -1,0 +1,107 @@
+"""What the training loop asks of a method: it turns a step's groups into mini-batches, and reports on them."""
+
+import random
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from baton_trainer.algorithms import objectives
+from baton_trainer.algorithms.token_table import TokenTable
+from baton_trainer.config import TrainingConfig
+from baton_trainer.types import Array, Backend, Group, Loss, Metrics, StepGroups, TokenBatch
+
+_COUNTS = {"skipped", "tokens", "tokens/total", "tokens/computed"}
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    """The work of one optimizer step."""
+
+    batch: TokenBatch
+    loss: Loss
+    learning_rate: float
+
+
+@dataclass
+class PreparedStep:
+    number: int
+    table: TokenTable
+    batch: TokenBatch  # The table's batch, with the columns that the method has added.
+    groups: Array  # For each trajectory, the number of its group within the step.
+    mean_age: float  # How many steps old the groups' oldest tokens are.
+    metrics: Metrics = field(default_factory=dict)
+    advantages: list[float] = field(default_factory=list)  # Each trajectory's mean, for the samples that are kept.
+    # What the backend has reported so far: by role and name, one value for each mini-batch.
+    reported: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
+
+    @classmethod
+    def of(cls, number: int, groups: StepGroups) -> Self:
+        table = table_of(groups.trained.values())
+        sizes = [len(group.scored) for group in groups.trained.values()]
+        return cls(number, table, table.batch, np.repeat(np.arange(len(sizes)), sizes), float(np.mean(groups.ages)))
+
+
+def table_of(groups: Iterable[Group]) -> TokenTable:
+    return TokenTable([each for group in groups for each in group.scored if each.segments])
+
+
+class Method(ABC):
+    def __init__(self, config: TrainingConfig, backend: Backend, total_steps: int) -> None:
+        self._config, self._backend, self._total_steps = config, backend, total_steps
+
+    async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
+        """Makes every column that does not depend on the mini-batch."""
+        return PreparedStep.of(step, groups)
+
+    @abstractmethod
+    def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]: ...
+
+    def observe(self, step: PreparedStep, part: MiniBatch, metrics: Metrics) -> None:
+        """Takes what the backend reported of a pass or an optimizer step."""
+        for name, value in metrics.items():
+            step.reported[part.loss.role][name].append(value)
+
+    def finish(self, step: PreparedStep) -> Metrics:
+        """The step's metrics. `optimizer/steps` is 0 if the policy did not change."""
+        policy, critic = step.reported["policy"], step.reported["critic"]
+        skipped = sum(policy["skipped"])
+        metrics = _means(policy, "") | _means(critic, "critic/") | step.metrics
+        metrics |= {"optimizer/steps": len(policy["skipped"]) - skipped, "optimizer/skipped": skipped}
+        if policy["skipped"]:
+            metrics["optimizer/learning_rate"] = self._learning_rate(step)
+        for name in ("tokens/total", "tokens/computed"):
+            metrics[name] = round(sum(policy[name] or critic[name]) / self._config.batch.ppo_epochs)
+        return metrics
+
+    async def held_out_loss(self, groups: Sequence[Group]) -> float:
+        """Only a method whose `config.has_held_out_loss` is asked."""
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, notes: Mapping[str, Any]) -> list[str]:
+        return []
+
+    def _learning_rate(self, step: PreparedStep) -> float:
+        return self._config.optimizer.rate_at(step.number, self._total_steps)
+
+    def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
+        """Mini-batches of whole groups with their loss weights, and the trajectory of each of their segments."""
+        config, order, rows = self._config, np.unique(step.groups).tolist(), step.table.rows
+        size, shuffler = config.batch.mini_batch_prompts or len(order), random.Random(f"{config.seed}/{step.number}")
+        for _ in range(config.batch.ppo_epochs):
+            shuffler.shuffle(order)
+            for start in range(0, len(order), size):
+                chosen = np.flatnonzero(np.isin(step.groups[rows], order[start : start + size])).tolist()
+                batch = step.batch.select(chosen)
+                weights = objectives.loss_weights(batch, rows[chosen], config.loss.average)
+                yield batch.with_columns(loss_weights=weights), rows[chosen]
+
+
+def _means(reported: Mapping[str, list[float]], prefix: str) -> Metrics:
+    return {prefix + name: sum(reported[name]) / len(reported[name]) for name in sorted(reported.keys() - _COUNTS)}

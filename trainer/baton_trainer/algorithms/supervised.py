@@ -1,0 +1,17 @@
+"""Supervised fine-tuning: cross-entropy on the assistant's tokens of each demonstration."""
+
+from collections.abc import AsyncIterator, Sequence
+
+from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep, table_of
+from baton_trainer.config import CROSS_ENTROPY, LossConfig
+from baton_trainer.types import Group, Loss
+
+
+class Supervised(Method):
+    async def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]:
+        for batch, _ in self._cut(step):
+            yield MiniBatch(batch, Loss(LossConfig(function=CROSS_ENTROPY)), self._learning_rate(step))
+
+    async def held_out_loss(self, groups: Sequence[Group]) -> float:
+        batch = table_of(groups).batch
+        return -float((await self._backend.forward(batch))[batch.columns["loss_mask"]].mean())

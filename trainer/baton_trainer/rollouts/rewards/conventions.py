@@ -1,0 +1,119 @@
+"""Calling a reward function as it is written: for Baton, for TRL or for verl. Its parameters say which."""
+
+import functools
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from baton.user_code import load_function
+from baton_trainer.config import DatasetConfig
+from baton_trainer.data.tables import column
+
+Case = dict[str, Any]
+
+_BUILT_IN = {"math": "maths", "reasoning_gym": "gym"}
+_VERL_ONE = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_MANY = tuple(f"{name}s" for name in _VERL_ONE)
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+class RewardFunction:
+    """`call` takes a list of cases if it `is_batched`, and else a list of one. It returns a result for each."""
+
+    def __init__(self, reference: str, dataset: DatasetConfig, columns: Collection[str]) -> None:
+        """Raises ValueError if it could never be called. `columns` are those of the dataset's first row."""
+        built_in = _BUILT_IN.get(reference)
+        function = pkgutil.resolve_name(f"{__package__}.{built_in}:score") if built_in else load_function(reference)
+        self.name = reference.rpartition(":")[2]
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        self._function, self._signature, self._data = function, inspect.signature(function), dataset.data
+        self.arguments = self._accepted(dataset.reward.arguments)
+        self.call: Callable[[list[Case]], Any]
+        names = self._signature.parameters.keys()
+        if names & {"completions", "completion_ids"}:
+            self.call, self.is_batched, given = self._call_trl, True, (*_TRL, *columns)
+        elif "solution_strs" in names:
+            self.call, self.is_batched, given = self._call_verl, True, _VERL_MANY
+        elif "solution_str" in names:
+            self.call, self.is_batched, given = self._call_verl, False, _VERL_ONE
+        else:
+            self.call, self.is_batched, given = self._call_baton, not built_in and self._takes_lists(dataset), ()
+        try:
+            keywords = self._accepted(dict.fromkeys(given)) | self.arguments
+            self._signature.bind(**keywords) if given else self._signature.bind({}, **keywords)
+        except TypeError as error:
+            inputs = ", ".join(given) or "one case"
+            raise ValueError(f"{reference} cannot be called with {inputs} and reward.arguments: {error}") from None
+        self._columns = list(columns)
+
+    def _takes_lists(self, dataset: DatasetConfig) -> bool:
+        module = sys.modules.get(getattr(self._function, "__module__", ""))
+        kind = getattr(module, "REWARD_TYPE", "batch" if dataset.reward.batch else "sequential")
+        if kind not in ("batch", "sequential"):
+            raise ValueError(f"REWARD_TYPE must be 'batch' or 'sequential', not {kind!r}")
+        return kind == "batch"
+
+    def _accepted(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        parameters = self._signature.parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return {name: value for name, value in keywords.items() if takes_any or name in parameters}
+
+    async def _results(self, *positional: Any, **keywords: Any) -> list[Any]:
+        result = self._function(*positional, **self._accepted(keywords) | self.arguments)
+        result = await result if inspect.isawaitable(result) else result
+        return list(result) if self.is_batched else [result]
+
+    async def _call_baton(self, cases: list[Case]) -> list[Any]:
+        return await self._results(cases if self.is_batched else cases[0])
+
+    async def _call_verl(self, cases: list[Case]) -> list[Any]:
+        values = [_for_verl(case) for case in cases]
+        if self.is_batched:
+            results = await self._results(**dict(zip(_VERL_MANY, map(list, zip(*values, strict=True)), strict=True)))
+        else:
+            results = await self._results(**dict(zip(_VERL_ONE, values[0], strict=True)))
+        return [_with_overall(result) for result in results]
+
+    async def _call_trl(self, cases: list[Case]) -> list[Any]:
+        data, logged = self._data, dict[str, Any]()
+        names = dict.fromkeys([*self._columns, *cases[0]["row"]]).keys() - {"prompt", "completion"}
+        prompts, completions = [case["prompt"] for case in cases], [case["plain_response"] for case in cases]
+        # TRL passes text for a dataset of text, so a template that Baton applies by default does not make it a chat.
+        is_chat = data.chat or data.system_prompt or isinstance(column(cases[0]["row"], data.prompt_key), list)
+        if is_chat and not isinstance(prompts[0], str):
+            completions = [[{"role": "assistant", "content": text}] for text in completions]
+        else:
+            prompts = [each if isinstance(each, str) else each[-1]["content"] for each in prompts]
+        keywords = {name: [case["row"].get(name) for case in cases] for name in names} | {
+            "prompts": prompts,
+            "completions": completions,
+            "completion_ids": [case["response_ids"] for case in cases],
+            "trainer_state": SimpleNamespace(global_step=cases[0]["step"], max_steps=cases[0]["total_steps"]),
+            "log_metric": functools.partial(_log_metric, logged),
+            "log_extra": lambda *_, **__: None,
+        }
+        return [logged | {"overall": result} for result in await self._results(**keywords)]
+
+
+def _log_metric(logged: dict[str, Any], name: str, value: float) -> None:
+    logged[name] = value
+
+
+def _for_verl(case: Case) -> tuple[Any, ...]:
+    """The values of `_VERL_ONE`. A verl dataset's ground truth is passed as it is stored, not as text."""
+    row = case["row"]
+    stored = row.get("reward_model")
+    truth = stored["ground_truth"] if isinstance(stored, dict) and "ground_truth" in stored else case["ground_truth"]
+    return row.get("data_source"), case["plain_response"], truth, row.get("extra_info") or {}
+
+
+def _with_overall(result: Any) -> Any:
+    """verl's dicts have the reward under `score`, and the accuracy under `acc`."""
+    if not isinstance(result, Mapping):
+        return result
+    if "score" not in result:
+        raise ValueError(f"it returned a dict without 'score', with keys {list(result)}")
+    return {{"score": "overall", "acc": "accuracy"}.get(key, key): value for key, value in result.items()}

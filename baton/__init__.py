@@ -14,7 +14,7 @@ from baton.request import SamplingParams
 from baton.types import Generation, ReplicaOutcome, Sample, Span, UpdateReport
 
 if TYPE_CHECKING:
-    from baton.weights.publisher import WeightPublisher
+    from baton.weights.sending.publisher import WeightPublisher
 
 __all__ = [
     "BatonError",
@@ -33,5 +33,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "WeightPublisher":  # Late, so that `import baton` loads no torch.
-        return importlib.import_module("baton.weights.publisher").WeightPublisher
+        return importlib.import_module("baton.weights.sending.publisher").WeightPublisher
     raise AttributeError(f"module 'baton' has no attribute {name!r}")

@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from baton import limits
 from baton.errors import BatonError, Code, describe_invalid
+from baton.runtime import limits
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from baton import limits
-from baton.chat.format import ChatFormat, Markers
 from baton.errors import BatonError, Code
+from baton.model.chat_format import ChatFormat, Markers
 from baton.request import Closed, GenerateRequest
+from baton.runtime import limits
 from baton.types import Generation, ReplicaOutcome, Span, UpdateReport
 from baton.v1 import common_pb2, rollout_pb2
 

@@ -13,8 +13,8 @@ import asyncio
 import contextlib
 import io
 
-from baton_launcher import jobs
-from baton_launcher.config import load_config
+from baton_launcher.cli import jobs
+from baton_launcher.config.run_config import load_config
 from baton_trainer.run.records import Records
 from benchmarks import paced_services as paced
 from benchmarks.figures import show

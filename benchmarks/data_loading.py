@@ -11,9 +11,9 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from baton.prompts import PromptEncoder
+from baton.model.prompts import PromptEncoder
 from baton_trainer.config import DataConfig
-from baton_trainer.data.prompting import Prompting
+from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.tasks import Tasks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,9 +32,9 @@ def measure(path: Path) -> tuple[float, float]:
     import datasets
 
     datasets.config.HF_DATASETS_CACHE = path.parent / "cache"
-    prompting = Prompting(PromptEncoder(MODEL), DataConfig(), context=8192)
+    formatter = PromptFormatter(PromptEncoder(MODEL), DataConfig(), context=8192)
     began, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    Tasks(str(path), "train", DataConfig(), prompting, max_tokens=1024)
+    Tasks(str(path), "train", DataConfig(), formatter, max_tokens=1024)
     return time.process_time() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 

@@ -15,7 +15,8 @@ from collections import defaultdict
 
 import torch
 
-from baton import WeightPublisher, models
+from baton import WeightPublisher
+from baton.model import pretrained
 from benchmarks import slow_link
 from benchmarks.figures import compare
 from benchmarks.large_model import save_large
@@ -30,10 +31,10 @@ LINK_BYTES_A_SECOND = 1e9 / 8
 
 def run(setting, folder):
     names = [name for name, _ in save_large(setting, folder / "model").named_parameters()]
-    model = models.load_model(setting.model, torch.float32).to(setting.device)
+    model = pretrained.load_model(setting.model, torch.float32).to(setting.device)
     for matrix in (each.data for each in model.parameters() if each.ndim == 2):
         matrix *= ROOT_MEAN_SQUARE / matrix.square().mean().sqrt()
-    text = models.load_tokenizer(setting.model).encode((ROOT / "docs/training.md").read_text(), verbose=False)
+    text = pretrained.load_tokenizer(setting.model).encode((ROOT / "docs/training.md").read_text(), verbose=False)
     batches = torch.tensor([text], device=setting.device).split(TOKENS_A_STEP, dim=1)[: setting.rounds + 2]
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0, fused=True)
     depth = model.config.num_hidden_layers

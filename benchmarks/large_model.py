@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from baton import models
+from baton.model import pretrained
 
 MODEL_BYTES = 1e9
 
@@ -17,14 +17,14 @@ def size_of(model):
 def save_large(setting, folder):
     """Returns the model, which it has saved in `folder`. Layer n is a copy of layer n modulo the given depth."""
     # A copy, because weights that are still mapped from their file would be read from there when first used.
-    model = copy.deepcopy(models.load_model(setting.model, torch.bfloat16))
+    model = copy.deepcopy(pretrained.load_model(setting.model, torch.bfloat16))
     layers, config = model.model.layers, model.config
     for source in itertools.takewhile(lambda _: size_of(model) < MODEL_BYTES, itertools.count()):
         layers.append(copy.deepcopy(layers[source]))
         if getattr(config, "layer_types", None):
             config.layer_types.append(config.layer_types[source])
     config.num_hidden_layers = len(layers)
-    for part in (model, models.load_tokenizer(setting.model)):
+    for part in (model, pretrained.load_tokenizer(setting.model)):
         part.save_pretrained(folder)
     print(f"  the model has {size_of(model) / 1e6:.0f} MB in {len(model.state_dict())} tensors", flush=True)
     return model.to(setting.device)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from baton import addresses
+from baton.runtime import addresses
 from tests.support.services import ROOT, Fleet, Process
 from tests.support.waiting import wait_until
 

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from baton import Sample
-from baton.prompts import PromptEncoder
+from baton.model.prompts import PromptEncoder
 from baton_trainer.backend.loading import load_sharded
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.worker import RankWorker

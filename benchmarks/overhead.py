@@ -11,7 +11,7 @@ import uuid
 import httpx
 import torch
 
-from baton import models
+from baton.model import pretrained
 from baton_rollout.engines import vllm_engine
 from benchmarks.figures import compare, in_turns
 from benchmarks.streams import MAX_TOKENS, PATIENCE_SECONDS, PROMPT_TOKENS, random_prompts, vllm_fleet
@@ -25,7 +25,7 @@ async def start_vllm(setting):
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    dtype = str(models.compute_dtype("auto", models.load_config(setting.model))).removeprefix("torch.")
+    dtype = str(pretrained.compute_dtype("auto", pretrained.load_config(setting.model))).removeprefix("torch.")
     options = {"enforce_eager": not torch.cuda.is_available(), "disable_log_stats": True, "max_num_seqs": 256}
     arguments = AsyncEngineArgs(setting.model, dtype=dtype, max_model_len=PROMPT_TOKENS + MAX_TOKENS, **options)
     return AsyncLLM.from_engine_args(arguments)

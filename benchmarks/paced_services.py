@@ -12,12 +12,12 @@ import sys
 import time
 from pathlib import Path
 
-from baton import rpc, tasks
 from baton.clients.coordinator import watch_fleet
-from baton.serving.listeners import grpc_listener
+from baton.runtime import rpc, tasks
+from baton.serving.grpc_server import grpc_listener
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc, rollout_pb2, trainer_pb2
 from baton.v1.rollout_pb2 import Progress
-from baton.weights.session import UpdateSession
+from baton.weights.sending.session import UpdateSession
 from benchmarks.simulated_replicas import Replica
 
 REPLICAS, SLOTS = 2, 16

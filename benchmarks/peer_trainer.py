@@ -17,9 +17,9 @@ import torch
 import transformers
 import trl
 
-from baton import models
-from baton.user_code import load_function
-from baton_launcher.config import load_config
+from baton.model import pretrained
+from baton.runtime.user_code import load_function
+from baton_launcher.config.run_config import load_config
 from baton_trainer.backend.device import keep_freed_memory
 
 
@@ -57,7 +57,7 @@ def reward_of(config, tokenizer):
 
 def main(result, device, config_file, *overrides):
     config, stopwatch = load_config(config_file, overrides), Stopwatch()
-    model, tokenizer = models.load_model(config.model, torch.float32), models.load_tokenizer(config.model)
+    model, tokenizer = pretrained.load_model(config.model, torch.float32), pretrained.load_tokenizer(config.model)
     model.set_attn_implementation(config.trainer.attention or "sdpa")
     if device == "cpu":
         keep_freed_memory()  # Not TRL's own, but it gains from it as Baton does.
@@ -74,7 +74,7 @@ def main(result, device, config_file, *overrides):
         optim="adamw_torch_fused",
         beta=0,
         use_cpu=device == "cpu",
-        bf16=models.compute_dtype(config.trainer.dtype, models.load_config(config.model)) == torch.bfloat16,
+        bf16=pretrained.compute_dtype(config.trainer.dtype, pretrained.load_config(config.model)) == torch.bfloat16,
         gradient_checkpointing=False,
         logging_steps=1,
         save_strategy="no",

@@ -6,12 +6,11 @@ import time
 
 import uvloop
 
-from baton.serving.announce import parse_announcement
 from baton_balancer.routing import Routing
-from baton_launcher.cli import main
+from baton_launcher.cli.app import main
 from benchmarks.figures import compare
 from benchmarks.load import Target, closed_loop, module, simulated_fleet
-from tests.support.services import HTTP
+from tests.support.services import HTTP, parse_announcement
 from tests.support.waiting import wait_until
 
 GROUPS, PROMPT_TOKENS, CLIENTS = 48, 512, 128

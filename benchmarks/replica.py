@@ -87,7 +87,7 @@ def run(setting, folder):
 
 
 if __name__ == "__main__":
-    from baton_launcher.cli import main
+    from baton_launcher.cli.app import main
     from baton_rollout.engines.vllm_engine import prepare_environment
 
     prepare_environment()

@@ -4,9 +4,9 @@ import time
 
 import uvloop
 
-from baton import rpc
+from baton.runtime import rpc
 from baton.v1 import coordinator_pb2
-from baton.weights.session import UpdateSession
+from baton.weights.sending.session import UpdateSession
 from benchmarks.balancer import new_requests
 from benchmarks.figures import compare, in_turns, show
 from benchmarks.load import closed_loop, simulated_fleet

@@ -19,11 +19,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
-from baton import models
-from baton.access import Keys
-from baton.weights.contents import Contents
-from baton.weights.publishing import Publishing
-from baton.weights.sources import TensorReader
+from baton.model import pretrained
+from baton.runtime.access import Keys
+from baton.weights.capturing.contents import SnapshotContents
+from baton.weights.capturing.sources import TensorReader
+from baton.weights.sending.pipeline import UpdatePipeline
 from benchmarks.figures import compare, show
 from benchmarks.large_model import save_large, size_of
 from tests.support.services import Fleet, torchrun
@@ -55,12 +55,12 @@ def store_bytes(fleet):
 
 
 def publish(coordinator, folder, rounds, replica):
-    model = models.load_model(str(folder / "model"), torch.float32)
+    model = pretrained.load_model(str(folder / "model"), torch.float32)
     for layer in [*model.model.layers, model]:
         fully_shard(layer)
     count = sum(each.numel() for each in model.parameters())
     source, target = np.ones((2, count), np.uint16) if dist.get_rank() == 0 else np.ones((2, 1))
-    publishing = Publishing(coordinator, "shared", 256, False, Keys.of_caller(None), Contents(True, print))
+    publishing = UpdatePipeline(coordinator, "shared", 256, False, Keys.of_caller(None), SnapshotContents(True, print))
     found = defaultdict(list)
 
     def timed(name, work):

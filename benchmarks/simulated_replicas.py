@@ -11,9 +11,9 @@ import sys
 
 import uvloop
 
-from baton import rpc, tasks
-from baton.serving.listeners import grpc_listener
-from baton.timeouts import timeouts
+from baton.runtime import rpc, tasks
+from baton.runtime.limits import timeouts
+from baton.serving.grpc_server import grpc_listener
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc, rollout_pb2, weights_pb2
 from baton.v1.rollout_pb2 import Progress
 
@@ -33,7 +33,7 @@ class Replica:
         self.pace, self.prefill, self.cache = pace, prefill, set()
 
     async def Stream(self, frames, context):
-        left, outbox, has_mail, unread = {}, rollout_pb2.ReplicaFrame(), asyncio.Event(), []
+        left, outbox, has_output, unread = {}, rollout_pb2.ReplicaFrame(), asyncio.Event(), []
 
         def emit(attempt, count):
             left[attempt] -= count
@@ -52,7 +52,7 @@ class Replica:
                     outbox.progress.add(attempt=attempt.id, version=self.status.version)  # It is taken.
                     if not self.pace:
                         emit(attempt.id, left[attempt.id])
-                    has_mail.set()
+                    has_output.set()
                 for attempt in frame.cancels:
                     left.pop(attempt, None)
 
@@ -63,12 +63,12 @@ class Replica:
                     await asyncio.sleep(self.prefill * self.compute(unread.pop()))
                 for attempt in list(left):
                     emit(attempt, 1)
-                has_mail.set()
+                has_output.set()
 
         async def write():
             nonlocal outbox
-            while await has_mail.wait():
-                has_mail.clear()
+            while await has_output.wait():
+                has_output.clear()
                 frame, outbox = outbox, rollout_pb2.ReplicaFrame()
                 frame.status.CopyFrom(self.status)
                 await context.write(frame)

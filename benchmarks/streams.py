@@ -9,7 +9,8 @@ import uuid
 
 import httpx
 
-from baton import WeightPublisher, models
+from baton import WeightPublisher
+from baton.model import pretrained
 from tests.support.services import Fleet
 from tests.support.waiting import until
 
@@ -103,8 +104,8 @@ class Updater:
 @contextlib.contextmanager
 def updater(setting, folder):
     """Its first updates, which form the group and touch both slots, are behind it."""
-    dtype = models.compute_dtype("auto", models.load_config(setting.model))
-    model = models.load_model(setting.model, dtype).to(setting.device)
+    dtype = pretrained.compute_dtype("auto", pretrained.load_config(setting.model))
+    model = pretrained.load_model(setting.model, dtype).to(setting.device)
     with (
         vllm_fleet(setting, folder) as fleet,
         WeightPublisher(fleet.address, setting.transport, BUCKET_MEGABYTES) as publisher,

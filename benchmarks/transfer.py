@@ -12,10 +12,10 @@ import time
 import torch
 import torch.distributed as dist
 
-from baton.access import Keys
-from baton.rendezvous import dial_store, host_store
-from baton.weights.contents import Contents
-from baton.weights.publishing import Publishing
+from baton.runtime.access import Keys
+from baton.runtime.device import dial_store, host_store
+from baton.weights.capturing.contents import SnapshotContents
+from baton.weights.sending.pipeline import UpdatePipeline
 from benchmarks.figures import compare, in_turns
 from benchmarks.large_model import save_large, size_of
 from benchmarks.load import module
@@ -43,7 +43,9 @@ def measure(setting, folder, model, fleet):
         arguments = [f"127.0.0.1:{store.port}", rank, count + 1, size, setting.rounds + 1, setting.device]
         fleet.processes.append(module(folder, "transfer", *arguments))
     group = bare_group(store, 0, count + 1, setting.device)
-    publishing = Publishing(fleet.address, setting.transport, 256, False, Keys.of_caller(None), Contents(True, print))
+    publishing = UpdatePipeline(
+        fleet.address, setting.transport, 256, False, Keys.of_caller(None), SnapshotContents(True, print)
+    )
 
     def speed(report):
         return size / 1e6 / max(each.stage_seconds for each in report.replicas)

@@ -8,8 +8,8 @@ import pytest
 import typer
 from pydantic import BaseModel
 
-from baton_launcher.cli import app
-from baton_launcher.config import RunConfig
+from baton_launcher.cli.app import app
+from baton_launcher.config.run_config import RunConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable
 
 import grpc
 
-from baton import rpc
-from baton.timeouts import GOODBYE_SECONDS, timeouts
+from baton.runtime import rpc
+from baton.runtime.limits import GOODBYE_SECONDS, timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -33,17 +34,19 @@ async def watch_fleet(
     role: "coordinator_pb2.WatchRequest.Role.ValueType",
     address: str,
     floor: Callable[[], int] = lambda: 0,
+    worker: int = 0,
 ) -> AsyncIterator[common_pb2.FleetStatus]:
     """Registers the caller and yields the fleet at each change and heartbeat, across coordinator restarts.
 
     Asking for the next item acknowledges `floor()`.
     """
     revision, reachable = 0, True
+    watch = functools.partial(coordinator_pb2.WatchRequest, role=role, address=address, worker=worker)
     async with rpc.channel(coordinator) as channel:
         stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
         try:
             while True:
-                request = coordinator_pb2.WatchRequest(role=role, address=address, floor=floor(), revision=revision)
+                request = watch(floor=floor(), revision=revision)
                 try:
                     fleet = await stub.Watch(request, timeout=timeouts().control)
                 except grpc.RpcError as error:
@@ -57,6 +60,5 @@ async def watch_fleet(
                 yield fleet
         except asyncio.CancelledError:
             with contextlib.suppress(grpc.RpcError):
-                goodbye = coordinator_pb2.WatchRequest(role=role, address=address, floor=floor(), leaving=True)
-                await stub.Watch(goodbye, timeout=GOODBYE_SECONDS)
+                await stub.Watch(watch(floor=floor(), leaving=True), timeout=GOODBYE_SECONDS)
             raise

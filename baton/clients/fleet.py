@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from baton import addresses, rpc
-from baton.access import Keys
 from baton.errors import BatonError, Code
-from baton.timeouts import timeouts
+from baton.runtime import addresses, rpc, tasks
+from baton.runtime.access import Keys
+from baton.runtime.limits import timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 
 
@@ -40,18 +40,13 @@ class FleetClient:
 
     def _call(self, method: str, request: Any) -> None:
         """Both calls are safe to repeat, so they outlast a restart of the coordinator."""
-        give_up_at = None
-        while True:
-            try:
-                with rpc.blocking_channel(self._address) as channel, rpc.calling(f"coordinator {self._address}"):
-                    stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel, self._keys))
-                    getattr(stub, method)(request, timeout=timeouts().startup + 2 * timeouts().control)
-                    return
-            except BatonError as error:
-                give_up_at = give_up_at or time.monotonic() + timeouts().reconnect
-                if error.code is not Code.UNREACHABLE or time.monotonic() > give_up_at:
-                    raise
-                time.sleep(timeouts().heartbeat_interval)
+
+        def call() -> None:
+            with rpc.blocking_channel(self._address) as channel, rpc.calling(f"coordinator {self._address}"):
+                stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel, self._keys))
+                getattr(stub, method)(request, timeout=timeouts().startup + 2 * timeouts().control)
+
+        tasks.retried(call, timeouts().reconnect, when=lambda error: error.code is Code.UNREACHABLE)
 
 
 class SleepLease:
@@ -81,3 +76,32 @@ class SleepLease:
         while not self._has_ended.wait(self.seconds / 4):
             with contextlib.suppress(BatonError):  # The next renewal may still be in time.
                 self._fleet._call("Sleep", coordinator_pb2.SleepRequest(seconds=self.seconds, renewal=True))
+
+
+class SleepOrders:
+    def __init__(self) -> None:
+        self.number = 0
+        self._ends_at = 0.0
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._ends_at - time.monotonic(), 0)
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.seconds_left > 0
+
+    @property
+    def latest(self) -> common_pb2.SleepOrder:
+        return common_pb2.SleepOrder(number=self.number, seconds=self.seconds_left)
+
+    def give(self, seconds: float) -> common_pb2.SleepOrder:
+        order = common_pb2.SleepOrder(number=max(self.number + 1, time.time_ns() // 1_000_000), seconds=seconds)
+        self.hear(order)
+        return order
+
+    def hear(self, order: common_pb2.SleepOrder) -> bool:
+        """Whether it is news."""
+        if is_news := order.number > self.number:
+            self.number, self._ends_at = order.number, time.monotonic() + order.seconds
+        return is_news

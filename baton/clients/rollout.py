@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import grpc
 
-from baton import addresses, rpc, tasks, wire
-from baton.access import Keys
+from baton import wire
 from baton.errors import BatonError, Code
 from baton.request import GenerateRequest, SamplingParams
-from baton.timeouts import timeouts
+from baton.runtime import addresses, rpc, tasks
+from baton.runtime.access import Keys
+from baton.runtime.limits import timeouts
 from baton.types import Generation
 from baton.v1 import common_pb2, rollout_pb2, rollout_pb2_grpc
 

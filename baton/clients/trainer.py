@@ -10,10 +10,11 @@ from typing import Any, Self, TypeVar
 
 import grpc
 
-from baton import addresses, rpc, tasks, wire
-from baton.access import Keys
+from baton import wire
 from baton.errors import BatonError, Code
-from baton.timeouts import timeouts
+from baton.runtime import addresses, rpc, tasks
+from baton.runtime.access import Keys
+from baton.runtime.limits import timeouts
 from baton.types import Sample, UpdateReport
 from baton.v1 import common_pb2, trainer_pb2, trainer_pb2_grpc
 

@@ -6,7 +6,6 @@ import os
 import signal
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 1 << 30  # It carries batches of token ids, never weights.
@@ -65,5 +64,9 @@ def no_api_server() -> Iterator[None]:
 
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise ValueError("Ray was imported before `connect`, and can no longer be confined to loopback")
-    with mock.patch.object(node.Node, "start_api_server"):
+    kind: Any = node.Node
+    original, kind.start_api_server = kind.start_api_server, lambda *_, **__: None
+    try:
         yield
+    finally:
+        kind.start_api_server = original

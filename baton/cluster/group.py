@@ -5,13 +5,17 @@ After a failure some ranks may be stuck in a collective, so a distributed group 
 """
 
 import concurrent.futures
+import os
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from baton.cluster.pool import GROUPS_PER_PLACE, ResourcePool
 from baton.errors import BatonError, one_line
-from baton.tasks import Pending, in_daemon_thread
-from baton.timeouts import timeouts
+from baton.runtime import addresses
+from baton.runtime.limits import timeouts
+from baton.runtime.reaper import reap_descendants_on_exit
+from baton.runtime.tasks import Pending, in_daemon_thread
 
 if TYPE_CHECKING:
     from baton.cluster.batch import Batch
@@ -45,8 +49,6 @@ class WorkerGroup:
         With `background`, each has a second thread for `in_background`.
         """
         import ray
-
-        from baton.cluster.host import Host
 
         self._name = name
         remote: Any = ray.remote
@@ -132,3 +134,37 @@ class WorkerGroup:
             return finish([future.result() for future in futures])
 
         return in_daemon_thread(wait)
+
+
+class Host:
+    """The Ray actor that holds one worker of a group."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        os.environ.update(env)
+        reap_descendants_on_exit()
+        self._failure: Exception | None = None
+
+    def open_store(self) -> str:
+        import ray
+
+        from baton.runtime.device import host_store
+
+        host = ray.util.get_node_ip_address()
+        self._store = host_store(host, timeouts().startup)
+        return addresses.join(host, self._store.port)
+
+    def build(self, store: str | None, rank: int, size: int, worker: type | str, *args: Any) -> None:
+        try:
+            if store is not None:
+                from baton.runtime.device import dial_store, join_default_group
+
+                join_default_group(dial_store(store, timeouts().startup) if rank else self._store, rank, size)
+            self._worker = (pkgutil.resolve_name(worker) if isinstance(worker, str) else worker)(*args)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def call(self, method: str, *args: Any) -> Any:
+        if self._failure is not None:
+            raise self._failure
+        return getattr(self._worker, method)(*args)

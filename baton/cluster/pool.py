@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from baton.timeouts import timeouts
+from baton.runtime.limits import timeouts
 
 # Replica, policy, reference and critic may all be put on one GPU.
 GROUPS_PER_PLACE = 4
@@ -17,7 +17,7 @@ _CPUS_PER_PLACE = 0.04
 
 
 @dataclass(frozen=True)
-class Place:
+class Bundle:
     group: Any  # Ray's placement group.
     bundle: int
     has_gpu: bool
@@ -51,7 +51,7 @@ class ResourcePool:
             raise ValueError("there is no Ray to reserve on; make the pool inside `with baton.cluster.connect():`")
         gpus = any(gpus_per_node()) if gpus is None else gpus
         self._groups = _reserve(sizes, gpus, seconds or timeouts().placement)
-        self.places = [Place(group, index, gpus) for group in self._groups for index in range(group.bundle_count)]
+        self.places = [Bundle(group, index, gpus) for group in self._groups for index in range(group.bundle_count)]
 
     def __len__(self) -> int:
         return len(self.places)

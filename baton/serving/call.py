@@ -6,11 +6,13 @@ A call holds every token so far, so any replica can continue it. Its versions ne
 import copy
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from baton import wire
-from baton.chat.format import ChatFormat
+from baton.model.chat_format import ChatFormat
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
 
@@ -33,12 +35,12 @@ class Call:
         self.request = request
         self.arrived_at = time.monotonic()
         self.first_token_at: float | None = None
-        self.on_news: Callable[[], None] | None = None  # For all but its end. It must not raise.
+        self.on_progress: Callable[[], None] | None = None  # For all but its end. It must not raise.
         self.details: list[rollout_pb2.TokenDetail] = []
         self.prompt_details: list[rollout_pb2.TokenDetail] = []
         self.stop_string = ""
         self.min_version = request.min_version
-        self.setbacks = 0  # Attempts that a replica took and lost, since the last token.
+        self.failed_attempts = 0  # Attempts that a replica took and lost, since the last token.
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
         self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs  # Quicker to reach here.
         self.spans: list[dict[str, Any]] = []  # `so_far` gets them at the end.
@@ -96,7 +98,7 @@ class Call:
         if token_ids := progress.token_ids:
             if (source := (progress.version, replica, progress.stale_kv)) != self._source:
                 self._begin_span(source)
-            self.setbacks = 0
+            self.failed_attempts = 0
             self.token_ids.extend(token_ids)
             self.log_probs.extend(progress.log_probs)
             self.spans[-1]["end"] = len(self.token_ids)
@@ -136,3 +138,78 @@ class Call:
                 "constrained": self._is_constrained,
             }
         )
+
+
+class Delta(msgspec.Struct):
+    """The tokens `start` to `end` of a call, and the text that is now certain."""
+
+    call: Call
+    start: int
+    end: int
+    text: str
+    is_last: bool
+
+    @classmethod
+    def all_of(cls, call: Call) -> "Delta":
+        return cls(call, 0, len(call.token_ids), call.so_far.text, is_last=True)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.call.token_ids[self.start : self.end]
+
+    @property
+    def log_probs(self) -> list[float]:
+        return self.call.log_probs[self.start : self.end]
+
+    @property
+    def details(self) -> list[rollout_pb2.TokenDetail]:
+        return self.call.details[self.start : self.end]
+
+    @property
+    def spans(self) -> list[dict[str, Any]]:
+        """Cut to this delta, and still counted from the start of the response."""
+        spans = self.call.spans
+        if spans and spans[-1]["start"] <= self.start < self.end:  # As for nearly every token of a stream.
+            return [{**spans[-1], "start": self.start, "end": self.end}]
+        return [
+            span | {"start": start, "end": end}
+            for span in spans
+            if (start := max(span["start"], self.start)) < (end := min(span["end"], self.end))
+        ]
+
+
+class DeltaReader:
+    __slots__ = ("_call", "_characters", "_held", "_stop", "_texts", "_tokens")
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._stop = tuple(call.request.sampling_params.stop[:])
+        self._tokens = self._texts = self._characters = 0  # How far it has read.
+        self._held = ""
+
+    def take(self) -> Delta | None:
+        """What is new, if anything is."""
+        call, start = self._call, self._tokens
+        end = self._tokens = len(call.token_ids)
+        if call.ended:
+            return Delta(call, start, end, call.so_far.text[self._characters :], is_last=True)
+        if start == end:
+            return None
+        text, self._texts = "".join(call.texts[self._texts :]), len(call.texts)
+        if self._stop:
+            text = self._held + text
+            certain = len(text) - overhang(text, self._stop)
+            text, self._held = text[:certain], text[certain:]
+        self._characters += len(text)
+        return Delta(call, start, end, text, is_last=False)
+
+
+def overhang(text: str, markers: Sequence[str]) -> int:
+    """How many characters at the end of `text` could be the beginning of a marker."""
+    longest = 0
+    for marker in markers:
+        at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1)
+        longest = max(longest, len(text) - at if at >= 0 else 0)
+    return longest

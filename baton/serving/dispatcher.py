@@ -9,18 +9,18 @@ import itertools
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton import limits
 from baton.errors import BatonError, Code
+from baton.runtime import limits
+from baton.runtime.limits import timeouts
 from baton.serving.call import Call
-from baton.serving.call_log import CallLog
-from baton.serving.waiting import Line, Waiting
-from baton.timeouts import timeouts
+from baton.serving.metrics import CallLog
+from baton.serving.queue import Lane, Waiting
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
 
 # A request that takes down every replica it meets must not go round for ever.
-MAX_SETBACKS = 8
+MAX_FAILED_ATTEMPTS = 8
 _STOP_REASONS: dict[int, StopReason] = {Progress.STOP: "stop", Progress.LENGTH: "length"}
 
 Result = asyncio.Future[rollout_pb2.GenerateResponse]
@@ -48,8 +48,16 @@ class Router(Protocol):
         """Why no replica can be chosen."""
 
 
+class IdClaims(Protocol):
+    """The request ids that are in flight in any of several processes."""
+
+    def claim(self, request_id: str) -> bool: ...
+
+    def release(self, request_id: str) -> None: ...
+
+
 @dataclass(eq=False, slots=True)
-class _Flight:
+class _ActiveCall:
     call: Call
     result: Result
     backend: Backend | None = None
@@ -58,18 +66,20 @@ class _Flight:
 
 
 class Dispatcher:
-    def __init__(self, router: Router, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        self._router = router
+    def __init__(
+        self, router: Router, loop: asyncio.AbstractEventLoop | None = None, ids: IdClaims | None = None
+    ) -> None:
+        self._router, self._ids = router, ids
         self._loop = loop or asyncio.get_running_loop()
-        self._flights: dict[str, _Flight] = {}
-        self._attempts: dict[int, _Flight] = {}
+        self._active: dict[str, _ActiveCall] = {}
+        self._attempts: dict[int, _ActiveCall] = {}
         self._waiting = Waiting(self._loop, self._give_up)
         self._log = CallLog(self._loop)
         self._attempt_ids = itertools.count(1)
 
     @property
     def open_calls(self) -> int:
-        return len(self._flights)
+        return len(self._active)
 
     @property
     def queued(self) -> int:
@@ -77,150 +87,158 @@ class Dispatcher:
 
     async def generate(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
         """Cancelling this stops the generation."""
-        result = self.submit(Call(request))
+        call = Call(request)
         try:
-            return await asyncio.shield(result)
+            return await self.submit(call)
         finally:
-            if not result.done():
-                self.abort(request.request_id)
+            self.withdraw(call)
 
     def submit(self, call: Call) -> Result:
-        if call.id in self._flights:
+        if call.id in self._active or (self._ids and not self._ids.claim(call.id)):
             raise BatonError(f"request_id {call.id!r} is already in flight", Code.DUPLICATE_REQUEST)
-        flight = self._flights[call.id] = _Flight(call, self._loop.create_future())
-        if self._waiting.head or not self._try(flight):
+        active = self._active[call.id] = _ActiveCall(call, self._loop.create_future())
+        if self._waiting.head or not self._try(active):
             if self._waiting.is_full:
                 message = f"the queue is full, with {self.queued} requests; try again later"
-                self._finish(flight, BatonError(message, Code.OVERLOADED))
+                self._finish(active, BatonError(message, Code.OVERLOADED))
             else:
-                self._wait(flight)
-        return flight.result
+                self._wait(active)
+        return active.result
 
     def abort(self, request_id: str) -> bool:
-        flight = self._flights.get(request_id)
-        if flight is None:
-            parts = [self._flights.get(f"{request_id}-{index}") for index in reversed(range(limits.CHOICES))]
+        active = self._active.get(request_id)
+        if active is None:
+            parts = [self._active.get(f"{request_id}-{index}") for index in reversed(range(limits.CHOICES))]
             aborted = [self.abort(each.call.id) for each in parts if each and each.call.part_of == request_id]
             return any(aborted)
-        if flight.backend is not None:
-            flight.backend.cancel(flight.attempt)
-        self._finish(flight, "aborted")
+        if active.backend is not None:
+            active.backend.cancel(active.attempt)
+        self._finish(active, "aborted")
         self.on_room()
         return True
 
+    def withdraw(self, call: Call) -> None:
+        """Aborts the call if it still runs. Its id may belong to a later call by now."""
+        if (active := self._active.get(call.id)) and active.call is call:
+            self.abort(call.id)
+
     def abort_all(self) -> None:
-        for request_id in reversed(list(self._flights)):
+        for request_id in reversed(list(self._active)):
             self.abort(request_id)
 
     def fail_all(self, error: BatonError) -> None:
-        for flight in list(self._flights.values()):
-            self._finish(flight, error)
+        for active in list(self._active.values()):
+            self._finish(active, error)
 
     def on_progress(self, progress: Progress) -> None:
-        flight = self._attempts.get(progress.attempt)
-        if flight is None:
+        active = self._attempts.get(progress.attempt)
+        if active is None:
             return
-        assert flight.backend is not None
+        assert active.backend is not None
         if progress.HasField("version"):
-            flight.taken = True
-            flight.call.absorb(progress, flight.backend.id)
+            active.taken = True
+            active.call.absorb(progress, active.backend.id)
         if progress.end:
-            self._on_attempt_end(flight, progress, flight.backend)
-            if flight.result.done():
+            self._on_attempt_end(active, progress, active.backend)
+            if active.result.done():
                 return
-        if flight.call.on_news:
-            flight.call.on_news()
+        if active.call.on_progress:
+            active.call.on_progress()
 
     def on_room(self) -> None:
         """Starts waiting calls, in their order, until the replicas are full again."""
         while call := self._waiting.head:
-            if not self._try(self._flights[call.id]):
+            if not self._try(self._active[call.id]):
                 if self._router.has_replica(call):
                     return
-                self._waiting.put(call, Line.STRANDED)
+                self._waiting.put(call, Lane.STRANDED)
 
     def on_backend_lost(self, backend: Backend, cause: str) -> None:
-        for flight in [flight for flight in self._attempts.values() if flight.backend is backend]:
-            self._fail_over(flight, cause)
+        for active in [active for active in self._attempts.values() if active.backend is backend]:
+            self._fail_over(active, cause)
         self.on_backends_changed()
 
     def on_backends_changed(self) -> None:
         for call in self._waiting.by_arrival():
-            self._wait(self._flights[call.id])
+            self._wait(self._active[call.id])
         self.on_room()
 
-    def _on_attempt_end(self, flight: _Flight, progress: Progress, backend: Backend) -> None:
+    def _on_attempt_end(self, active: _ActiveCall, progress: Progress, backend: Backend) -> None:
         if stop_reason := _STOP_REASONS.get(progress.end):
-            self._finish(flight, stop_reason)
+            self._finish(active, stop_reason)
             return
         match progress.end:
             case Progress.INVALID:
-                self._finish(flight, BatonError(progress.error, Code.INVALID_REQUEST))
-            case Progress.INTERRUPTED if flight.call.resumes:
-                self._log.resumed(flight.call, "update", progress.error or f"an update interrupted it on {backend.id}")
-                self._place(flight)
+                self._finish(active, BatonError(progress.error, Code.INVALID_REQUEST))
+            case Progress.INTERRUPTED if active.call.resumes:
+                self._log.resumed(active.call, "update", progress.error or f"an update interrupted it on {backend.id}")
+                self._place(active)
             case Progress.INTERRUPTED:
-                self._finish(flight, "aborted")
+                self._finish(active, "aborted")
             case Progress.HANDED_BACK:
-                self._fail_over(flight, progress.error)
+                self._fail_over(active, progress.error)
 
-    def _fail_over(self, flight: _Flight, cause: str) -> None:
-        flight.call.setbacks += flight.taken
-        if flight.call.has_tokens and not flight.call.resumes:
-            self._finish(flight, "aborted")
-        elif flight.call.setbacks >= MAX_SETBACKS:
-            message = f"the request was lost {MAX_SETBACKS} times without a token; the last time: {cause}"
-            self._finish(flight, BatonError(message, Code.NO_REPLICA))
+    def _fail_over(self, active: _ActiveCall, cause: str) -> None:
+        active.call.failed_attempts += active.taken
+        if active.call.has_tokens and not active.call.resumes:
+            self._finish(active, "aborted")
+        elif active.call.failed_attempts >= MAX_FAILED_ATTEMPTS:
+            message = f"the request was lost {MAX_FAILED_ATTEMPTS} times without a token; the last time: {cause}"
+            self._finish(active, BatonError(message, Code.NO_REPLICA))
         else:
-            self._log.resumed(flight.call, "failover", cause)
-            self._place(flight)
+            self._log.resumed(active.call, "failover", cause)
+            self._place(active)
 
-    def _place(self, flight: _Flight) -> None:
+    def _place(self, active: _ActiveCall) -> None:
         """For a call that has been on a replica. It is never refused for a full queue."""
-        self._end_attempt(flight)
-        if not self._try(flight):
-            self._wait(flight)
+        self._end_attempt(active)
+        if not self._try(active):
+            self._wait(active)
 
-    def _try(self, flight: _Flight) -> bool:
+    def _try(self, active: _ActiveCall) -> bool:
         """False if it must wait."""
         try:
-            backend = self._router.choose(flight.call)
+            backend = self._router.choose(active.call)
         except BatonError as refusal:
-            self._finish(flight, refusal)
+            self._finish(active, refusal)
             return True
         if backend is None:
             return False
-        self._waiting.discard(flight.call)
-        flight.backend, flight.attempt = backend, next(self._attempt_ids)
-        self._attempts[flight.attempt] = flight
-        backend.start(flight.call.next_attempt(flight.attempt))
+        self._waiting.discard(active.call)
+        active.backend, active.attempt = backend, next(self._attempt_ids)
+        self._attempts[active.attempt] = active
+        backend.start(active.call.next_attempt(active.attempt))
         return True
 
-    def _wait(self, flight: _Flight) -> None:
-        line = Line.RESUMED if flight.attempt or flight.call.request.generated_ids else Line.NEW
-        self._waiting.put(flight.call, line if self._router.has_replica(flight.call) else Line.STRANDED)
+    def _wait(self, active: _ActiveCall) -> None:
+        lane = Lane.RESUMED if active.attempt or active.call.request.generated_ids else Lane.NEW
+        self._waiting.put(active.call, lane if self._router.has_replica(active.call) else Lane.STRANDED)
 
-    def _give_up(self, call: Call, line: Line) -> None:
-        if line is Line.STRANDED:
+    def _give_up(self, call: Call, lane: Lane) -> None:
+        if lane is Lane.STRANDED:
             wanted = f"no replica could serve version {call.min_version} or later"
             error = BatonError(
                 f"{wanted} within {timeouts().replica_wait:g} s: {self._router.explain_wait()}", Code.NO_REPLICA
             )
         else:
             error = BatonError(f"every replica was full for {timeouts().queue:g} s", Code.OVERLOADED)
-        self._finish(self._flights[call.id], error)
+        self._finish(self._active[call.id], error)
         self.on_room()
 
-    def _finish(self, flight: _Flight, outcome: StopReason | BatonError) -> None:
-        self._end_attempt(flight)
-        self._waiting.discard(flight.call)
-        del self._flights[flight.call.id]
-        self._log.ended(flight.call, outcome)
+    def _finish(self, active: _ActiveCall, outcome: StopReason | BatonError) -> None:
+        self._end_attempt(active)
+        self._waiting.discard(active.call)
+        del self._active[active.call.id]
+        if self._ids:
+            self._ids.release(active.call.id)
+        self._log.ended(active.call, outcome)
+        if active.result.cancelled():  # The caller has left.
+            return
         if isinstance(outcome, BatonError):
-            flight.result.set_exception(outcome)
+            active.result.set_exception(outcome)
         else:
-            flight.result.set_result(flight.call.response(outcome))
+            active.result.set_result(active.call.response(outcome))
 
-    def _end_attempt(self, flight: _Flight) -> None:
-        self._attempts.pop(flight.attempt, None)
-        flight.backend, flight.taken = None, False
+    def _end_attempt(self, active: _ActiveCall) -> None:
+        self._attempts.pop(active.attempt, None)
+        active.backend, active.taken = None, False

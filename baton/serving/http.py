@@ -1,85 +1,169 @@
-"""The HTTP routes that every service has, and those that a balancer and a replica share."""
+"""The HTTP server of every service. Each request takes one path: its key, its route, its body, and then its handler."""
 
-from collections.abc import Callable, Iterator
+import asyncio
+import contextlib
+import json
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from fastapi import FastAPI, Response
-from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
-from starlette.types import ASGIApp
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from pydantic import TypeAdapter
 
-from baton import wire
-from baton.access import Scope
 from baton.errors import BatonError, Code
-from baton.request import Closed, GenerateRequest, Name
-from baton.serving import metrics
-from baton.serving.api.native import NativeAnswer
-from baton.serving.call import Call
-from baton.serving.front import Front
-from baton.serving.gate import Gate, scope_of_path
-from baton.serving.http_errors import ErrorBody, report_errors
-from baton.serving.replies import reply
-from baton.serving.shortcuts import Shortcuts
-from baton.types import Generation
+from baton.request import Closed
+from baton.runtime import addresses
+from baton.runtime.access import Keys, Scope, server_files
+from baton.runtime.limits import HEAD_BYTES, HEADERS, JSON_DEPTH, check_width, limits, timeouts
+from baton.serving.http_errors import ErrorBody, error_response
 
-STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+_GRACE_SECONDS = 2
+_IDLE_SECONDS = 75  # This is longer than clients keep an idle connection, so they close it first.
+_ANY_NAME = "{name}"
 
-
-class AbortRequest(Closed):
-    request_id: Name
+# A caller's malformed HTTP gets a 400. A traceback for each would let any caller flood the log.
+log = logging.getLogger(__name__)
+log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 
-class _App(FastAPI):
-    def build_middleware_stack(self) -> ASGIApp:
-        return Gate(super().build_middleware_stack(), Shortcuts(self.routes))
+@dataclass(frozen=True)
+class Route:
+    """A route with a `body` takes POST, and its handler gets the request and the parsed body. Others take GET."""
 
-    def openapi(self) -> dict[str, Any]:
-        schema = super().openapi()
-        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        for path, operations in schema["paths"].items():
-            for operation in operations.values():
-                operation["security"] = [] if scope_of_path(path) is Scope.OPEN else [{"key": []}]
-        return schema
+    handler: Callable[[web.BaseRequest, Any], Awaitable[web.StreamResponse]]
+    scope: Scope
+    body: type[Closed] | None = None
+    # These two only describe the answer in `/openapi.json`.
+    media_types: tuple[str, ...] = ("application/json",)
+    answer: Any = Any
 
-
-def service_app(title: str, gauges: metrics.Gauges, obstacle: Callable[[], str | None] = lambda: None) -> FastAPI:
-    """`/health` and `/metrics`. `obstacle` says why the service cannot serve, if it cannot."""
-    # The interactive docs pages load scripts from a CDN, so they stay off.
-    errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}}
-    app = _App(title=title, docs_url=None, redoc_url=None, redirect_slashes=False, responses=errors)
-    report_errors(app)
-
-    @app.get("/health")
-    async def health() -> JSONResponse:
-        if cause := obstacle():
-            raise BatonError(cause, Code.NO_REPLICA)
-        return JSONResponse({"status": "serving"})
-
-    @app.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
-    async def scrape() -> Response:
-        return Response(metrics.exposition(gauges), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    return app
+    @property
+    def method(self) -> str:
+        return "POST" if self.body else "GET"
 
 
-def generation_app(front: Front, title: str) -> FastAPI:
-    def gauges() -> Iterator[Metric]:
-        yield from metrics.fleet_gauges(front.fleet_status())
-        yield metrics.gauge("baton_open_requests", "Requests that callers wait for.", front.dispatcher.open_calls)
-        yield metrics.gauge("baton_queued_requests", "Those that no replica has yet.", front.dispatcher.queued)
+Routes = Mapping[str, Route]  # By path. One that ends in `{name}` takes any text there.
 
-    app = service_app(title, gauges, lambda: None if front.can_serve() else front.explain_wait())
 
-    @app.post("/generate", response_model=Generation, responses=STREAMS)
-    async def generate(body: GenerateRequest) -> Response:
-        return reply(front.dispatcher, [Call(wire.encode_request(body))], NativeAnswer(body.prompt_ids), body.stream)
+def json_response(document: Any, **headers: str) -> web.Response:
+    return web.Response(body=msgspec.json.encode(document), headers={"Content-Type": "application/json", **headers})
 
-    @app.post("/abort")
-    async def abort(body: AbortRequest) -> JSONResponse:
-        return JSONResponse({"request_id": body.request_id, "aborted": front.dispatcher.abort(body.request_id)})
 
-    @app.get("/status")
-    async def status() -> JSONResponse:
-        return JSONResponse(wire.to_dict(front.fleet_status()) | {"queued": front.dispatcher.queued})
+class App:
+    def __init__(self, title: str, routes: Routes, keys: Keys | None = None, is_described: bool = True) -> None:
+        """By default the keys are those of the environment, and `/openapi.json` describes the routes."""
+        self._title, self._keys = title, keys or Keys.from_environment()
+        self._routes = {**routes, "/openapi.json": Route(self._describe, Scope.OPEN)} if is_described else routes
 
-    return app
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        path, headers = request.path, request.headers
+        route = self._routes.get(path) or self._route_with_name(path)
+        try:
+            # Anthropic's clients send their key in a header of its own.
+            authorization = headers.get("Authorization") or f"Bearer {headers.get('X-Api-Key', '')}"
+            self._keys.check(route.scope if route else Scope.GENERATION, authorization.encode(errors="replace"))
+            if route is None or request.method != route.method:
+                status, problem = (405, "Method Not Allowed") if route else (404, "Not Found")
+                error = BatonError(f"{request.method} {path!r}: {problem}", Code.INVALID_REQUEST)
+                return error_response(path, error, status, {"Allow": route.method} if route else None)
+            if route.body is None:
+                return await route.handler(request, None)
+            if not isinstance(fields := await _read_json(request), dict):
+                raise BatonError("the body must be a JSON object", Code.INVALID_REQUEST)
+            body, fields = route.body.parse(fields), None  # The raw fields must not live as long as the request.
+            return await route.handler(request, body)
+        except BatonError as error:
+            error.__traceback__ = None  # Its frames hold the request in a cycle, and refusals can come in floods.
+            return error_response(path, error)
+
+    def _route_with_name(self, path: str) -> Route | None:
+        named = ((each.removesuffix(_ANY_NAME), route) for each, route in self._routes.items() if _ANY_NAME in each)
+        return next((route for start, route in named if path.startswith(start)), None)
+
+    async def _describe(self, *_: object) -> web.Response:
+        kinds = {kind for route in self._routes.values() for kind in (route.body or Any, route.answer, ErrorBody)}
+        inputs: Any = [(kind, "validation", TypeAdapter(kind)) for kind in kinds]
+        schemas, definitions = TypeAdapter.json_schemas(inputs, ref_template="#/components/schemas/{model}")
+
+        def content(kind: Any, first: str = "application/json", *others: str) -> dict[str, Any]:
+            return {"content": {first: {"schema": schemas[kind, "validation"]}} | {each: {} for each in others}}
+
+        def operation(path: str, route: Route) -> dict[str, Any]:
+            answers = {"200": content(route.answer, *route.media_types), "default": content(ErrorBody)}
+            name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+            return {
+                "security": [] if route.scope is Scope.OPEN else [{"key": []}],
+                "parameters": [name] if _ANY_NAME in path else [],
+                "responses": {status: {"description": "", **each} for status, each in answers.items()},
+                **({"requestBody": {"required": True, **content(route.body)}} if route.body else {}),
+            }
+
+        paths = {path: {route.method.lower(): operation(path, route)} for path, route in self._routes.items()}
+        components = {"schemas": definitions["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+        info = {"title": self._title, "version": "1"}
+        return json_response({"openapi": "3.1.0", "info": info, "paths": paths, "components": components})
+
+
+async def _read_json(request: web.BaseRequest) -> Any:
+    # `curl -d` labels its body as a form. A browser must say JSON, or any web page could post a form here.
+    if "Origin" in request.headers and request.content_type != "application/json":
+        raise BatonError("the body must have the content type application/json", Code.INVALID_REQUEST)
+    body = await _read_body(request)
+    check_width(body, is_chat=b'"messages"' in body or b'"input"' in body)
+    try:
+        with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
+            return msgspec.json.decode(body)
+        return json.loads(body)  # It is slower, but says where a mistake is.
+    except RecursionError:
+        raise BatonError(f"the body is nested more than {JSON_DEPTH} deep", Code.INVALID_REQUEST) from None
+    except ValueError as error:
+        raise BatonError(f"the body is not JSON: {error}", Code.INVALID_REQUEST) from None
+
+
+async def _read_body(request: web.BaseRequest) -> bytes:
+    limits().check_body(request.content_length or 0)
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    try:
+        body = bytearray(request.content.read_nowait())
+        while not request.content.at_eof():
+            body += await asyncio.wait_for(request.content.readany(), timeouts().transfer)
+            limits().check_body(len(body))
+    except TimeoutError:
+        raise BatonError(f"the body stalled for {timeouts().transfer:g} s", Code.INVALID_REQUEST) from None
+    except (HttpProcessingError, web.RequestPayloadError):
+        raise BatonError("the body was cut off", Code.INVALID_REQUEST) from None
+    return bytes(body)
+
+
+@contextlib.asynccontextmanager
+async def http_listener(address: str, app: App, tls_if_set: bool = True, shared: bool = False) -> AsyncIterator[str]:
+    """Yields the bound address. Other processes may listen on a `shared` port too."""
+    tls = None
+    if tls_if_set and (files := server_files()):
+        (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*files)
+    with addresses.listen(address, shared) as listener:
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # The kernel then drops a caller that has stopped reading.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeouts().stall * 1000))
+        async with serving_on(listener, app, tls):
+            yield addresses.join(addresses.split(address)[0], listener.getsockname()[1])
+
+
+@contextlib.asynccontextmanager
+async def serving_on(listener: socket.socket, app: App, tls: ssl.SSLContext | None = None) -> AsyncIterator[None]:
+    """A handler is cancelled when its caller disconnects."""
+    head_limits = {"max_line_size": HEAD_BYTES, "max_field_size": HEAD_BYTES, "max_headers": HEADERS}
+    options: dict[str, Any] = {"keepalive_timeout": _IDLE_SECONDS, "auto_decompress": False, **head_limits}
+    server = web.Server(app, handler_cancellation=True, access_log=None, logger=log, **options)
+    runner = web.ServerRunner(server, shutdown_timeout=_GRACE_SECONDS)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, ssl_context=tls, backlog=addresses.BACKLOG).start()
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,15 +1,29 @@
-"""Prometheus metrics. Counters live beside what they count; gauges are read when they are scraped."""
+"""What operators see of a service: Prometheus metrics, and a log line for each request."""
 
+import asyncio
 import bisect
+import functools
 import itertools
+import json
+import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from types import SimpleNamespace
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, disable_created_metrics, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from baton.types import ReplicaState
+from baton.errors import BatonError
+from baton.serving.call import Call
+from baton.types import ReplicaState, StopReason
 from baton.v1 import common_pb2
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -38,16 +52,9 @@ class Durations(Collector):
         return [HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)]
 
 
-@dataclass(frozen=True)
-class _Scraped:
-    gauges: Gauges
-
-    def collect(self) -> Iterable[Metric]:
-        return [*REGISTRY.collect(), *self.gauges()]
-
-
-def exposition(gauges: Gauges) -> bytes:
-    return generate_latest(_Scraped(gauges))
+def exposition(gauges: Gauges, with_counters: bool = True) -> bytes:
+    families = [*(REGISTRY.collect() if with_counters else ()), *gauges()]
+    return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 def gauge(name: str, meaning: str, value: float) -> Metric:
@@ -74,3 +81,56 @@ def fleet_gauges(fleet: common_pb2.FleetStatus) -> Iterator[Metric]:
         for replica in fleet.replicas:
             family.add_metric([replica.id], getattr(replica, field))
         yield family
+
+
+log = logging.getLogger(__name__)
+
+_ENDED = Counter("baton_requests", "Requests, by stop reason or error code.", ["outcome"], registry=REGISTRY)
+_RESUMED = Counter("baton_resumes", "Requests carried on after an update or a failover.", ["cause"], registry=REGISTRY)
+_DURATION = Durations("baton_request_seconds", "From arrival to the last token.")
+_FIRST_TOKEN = Durations("baton_first_token_seconds", "From arrival to the first token.")
+_ended_as = functools.cache(_ENDED.labels)
+
+
+def tag(request_id: str) -> str:
+    """Quoted, so that an id cannot forge a line."""
+    return f"request_id={json.dumps(request_id)}"
+
+
+class CallLog:
+    """The lines of one turn of the event loop make one record, since a record costs ten times what a line does."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._lines: list[str] = []
+
+    def resumed(self, call: Call, kind: str, cause: str) -> None:
+        _RESUMED.labels(kind).inc()
+        if log.isEnabledFor(logging.INFO):
+            self._add(f"{tag(call.id)} goes on after {len(call.token_ids)} tokens: {cause}")
+
+    def ended(self, call: Call, outcome: StopReason | BatonError) -> None:
+        if isinstance(outcome, BatonError):
+            _ended_as(outcome.code).inc()
+            self._flush()
+            log.warning("%s failed with %s: %r", tag(call.id), outcome.code, str(outcome)[:500])
+            return
+        seconds = time.monotonic() - call.arrived_at
+        _ended_as(outcome).inc()
+        _DURATION.observe(seconds)
+        if call.first_token_at is not None:
+            _FIRST_TOKEN.observe(call.first_token_at - call.arrived_at)
+        if log.isEnabledFor(logging.INFO):
+            spans = ",".join([f"{span['replica']}@{span['version']}" for span in call.spans]) or "-"
+            tokens = len(call.token_ids)
+            self._add(f"{tag(call.id)} ended={outcome} tokens={tokens} seconds={seconds:.3f} spans={spans}")
+
+    def _add(self, line: str) -> None:
+        if not self._lines:
+            self._loop.call_soon(self._flush)
+        self._lines.append(line)
+
+    def _flush(self) -> None:
+        if self._lines:
+            log.info("\n".join(self._lines))
+            self._lines.clear()

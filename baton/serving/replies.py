@@ -1,136 +1,119 @@
-"""Answering an HTTP request from its calls, whole or as server-sent events.
-
-However the answer ends, by a failure or by a caller that left, the calls that still run are aborted.
-"""
+"""Answering an HTTP request from its calls, whole or as server-sent events."""
 
 import asyncio
+import contextlib
 import functools
-from typing import Any
 
-from starlette.responses import Response
+from aiohttp import HttpVersion11, web
 
 from baton.errors import BatonError
-from baton.serving.api.base import Answer, to_json
-from baton.serving.batched_writes import chunked_transport
-from baton.serving.call import Call
+from baton.serving.api.base import Answer, Json
+from baton.serving.call import Call, Delta, DeltaReader
 from baton.serving.dispatcher import Dispatcher, Result
-from baton.serving.feed import Feed, Piece
-from baton.serving.outlet import Outlet
+from baton.serving.http import json_response
 
 _KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent.
-_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
-def reply(dispatcher: Dispatcher, calls: list[Call], form: Answer, stream: bool) -> Response:
-    """The calls begin when the response is sent. One that fails before the first byte raises its error there."""
-    return (_EventStream if stream else _Whole)(dispatcher, calls, form)
+async def reply(
+    request: web.BaseRequest, dispatcher: Dispatcher, calls: list[Call], answer: Answer, stream: bool
+) -> web.StreamResponse:
+    """If a call fails or the caller leaves, the calls that still run are aborted."""
+    results: list[Result] = []
+    try:
+        results.extend(map(dispatcher.submit, calls))
+        if stream:
+            return await _EventStream(request, calls, results, answer).run()
+        await (results[0] if len(results) == 1 else asyncio.gather(*results))
+        return json_response(answer.whole([Delta.all_of(call) for call in calls]))
+    finally:
+        for call in reversed(calls):  # In the other order, a queued call would start as each earlier one ended.
+            dispatcher.withdraw(call)
 
 
-class _Reply(Outlet):
-    def __init__(self, dispatcher: Dispatcher, calls: list[Call], form: Answer) -> None:
-        self._dispatcher = dispatcher
-        self._calls = calls
-        self._form = form
-        self._results: list[Result] = []
-        self._ended = False
+class _EventStream:
+    """The request's task writes the first and last events, and all of them while the caller reads slowly.
 
-    def _open(self) -> None:
-        for call in self._calls:
-            self._results.append(result := self._dispatcher.submit(call))
+    Other tokens go to the socket from the dispatcher's callback, since waking a task costs half as much as a write.
+    """
+
+    def __init__(self, request: web.BaseRequest, calls: list[Call], results: list[Result], answer: Answer) -> None:
+        self._request, self._calls, self._results, self._answer = request, calls, results, answer
+        self._readers = dict(enumerate(map(DeltaReader, calls)))
+        self._has_work = asyncio.Event()
+        self._idle_transport: asyncio.Transport | None = None  # It is set only while the task has nothing to write.
+        self._error: Exception | None = None  # One that the callback met. The task raises it.
+
+    async def run(self) -> web.StreamResponse:
+        for index, (call, result) in enumerate(zip(self._calls, self._results, strict=True)):
+            call.on_progress = functools.partial(self._on_progress, index)
             result.add_done_callback(self._on_end)
+        # The stream begins once a replica has checked the prompt, so that a refusal still gets its own status.
+        while not (self._all_ended() or any(call.taken for call in self._calls)) and await self._wait():
+            pass
+        response = web.StreamResponse(headers=_HEADERS)
+        try:
+            await response.prepare(self._request)
+            events = list(self._answer.opening_events())
+            while not self._take_events(events):
+                await response.write(self._answer.encode(events))
+                self._idle_transport = self._request.transport if self._request.version == HttpVersion11 else None
+                was_woken, events, self._idle_transport = await self._wait(), [], None
+                if not was_woken:
+                    await response.write(b": waiting\n\n")
+            await response.write_eof(self._answer.encode(events, is_last=True))
+        except ConnectionError:
+            pass  # The caller has left.
+        finally:
+            self._idle_transport = None
+        return response
+
+    async def _wait(self) -> bool:
+        """False if the keep-alive interval passed first."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                await self._has_work.wait()
+        if self._error is not None:
+            raise self._error
+        was_woken = self._has_work.is_set()
+        self._has_work.clear()
+        return was_woken
 
     def _on_end(self, result: Result) -> None:
-        result.exception()  # Or asyncio logs a failure that comes after the answer.
-        self._flush()
+        result.exception()  # Otherwise asyncio would log a failure that comes after the answer has ended.
+        self._has_work.set()
+
+    def _on_progress(self, index: int) -> None:
+        """It never raises, since its caller serves other requests too."""
+        transport = self._idle_transport
+        if transport is None or transport.is_closing() or transport.get_write_buffer_size():
+            self._has_work.set()
+            return
+        try:
+            if (delta := self._readers[index].take()) and (
+                data := self._answer.encode(self._answer.events(index, delta))
+            ):
+                transport.write(b"%x\r\n%s\r\n" % (len(data), data))  # This is one chunk of HTTP/1.1.
+        except Exception as error:
+            self._error = error
+            self._has_work.set()
 
     def _all_ended(self) -> bool:
-        """Raises if one has failed."""
+        """Raises if a call has failed."""
         return len([result.result() for result in self._results if result.done()]) == len(self._calls)
 
-    def _close(self) -> None:
-        for index in reversed(range(len(self._results))):  # Or those that wait would start as the others end.
-            if not self._results[index].done():
-                self._dispatcher.abort(self._calls[index].id)
-
-
-class _Whole(_Reply):
-    async def _write_due(self) -> None:
-        if self._ended or not self._all_ended():
-            return
-        self._ended = True
-        body = to_json(self._form.whole([Piece.all_of(call) for call in self._calls]))
-        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
-
-
-class _EventStream(_Reply):
-    """It begins once a replica has checked its prompt, so that a refusal still gets its own status."""
-
-    def _open(self) -> None:
-        self._transport = chunked_transport(self._scope)
-        self._begun = False
-        self._silent = False  # Since the timer last rang.
-        self._overdue = False  # For a whole period of the timer.
-        self._feeds = dict(enumerate(map(Feed, self._calls)))
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
-        for index, call in enumerate(self._calls):
-            call.on_news = functools.partial(self._on_news, index)
-        super()._open()
-
-    def _close(self) -> None:
-        self._timer.cancel()
-        for call in self._calls:
-            call.on_news = None
-        super()._close()
-
-    def _on_news(self, index: int) -> None:
-        transport = self._transport
-        if not (transport and transport.has_room and self._begun and self._writable) or self._ended:
-            self._flush()
-            return
-        try:
-            if piece := self._feeds[index].take():
-                self._silent = False
-                transport.write_chunk(self._form.encode(self._form.events(index, piece)))
-        except Exception as error:
-            self._hand_over(error)
-
-    def _keep_alive(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
-        self._overdue, self._silent = self._silent or not self._begun, True
-        self._flush()
-
-    async def _write_due(self) -> None:
-        if self._ended:
-            return
-        events: list[Any] = []
-        if not self._begun:
-            if not (self._all_ended() or self._overdue or any(call.taken for call in self._calls)):
-                return
-            self._begun = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            events += self._form.opening_events()
-        events += self._take_events()
-        body = self._form.encode(events, is_last=self._ended)
-        if body or self._overdue:
-            self._silent, self._overdue = self._silent and not body, False
-            body = body or b": waiting\n\n"
-            await self._send({"type": "http.response.body", "body": body, "more_body": not self._ended})
-
-    def _take_events(self) -> list[Any]:
-        """Those of every call, and the last ones if the answer ends with these."""
-        events: list[Any] = []
-        for index, feed in list(self._feeds.items()):
-            if piece := feed.take():
-                events += self._form.events(index, piece)
-                if piece.is_last:
-                    del self._feeds[index]
+    def _take_events(self, events: list[Json]) -> bool:
+        """Adds the events that are due. Returns whether the answer ends with them."""
+        for index, reader in list(self._readers.items()):
+            if delta := reader.take():
+                events += self._answer.events(index, delta)
+                if delta.is_last:
+                    del self._readers[index]
         try:
             if not self._all_ended():
-                return events
-            events += self._form.closing_events()
+                return False
+            events += self._answer.closing_events()
         except BatonError as error:
-            events.append(self._form.error_event(self._scope["path"], error))
-        self._ended = True
-        return events
+            events.append(self._answer.error_event(self._request.path, error))
+        return True

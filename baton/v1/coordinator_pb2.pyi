@@ -149,6 +149,7 @@ class WatchRequest(_message.Message):
     FLOOR_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
     role: Global___WatchRequest.Role.ValueType
     address: _builtins.str
     floor: _builtins.int
@@ -157,6 +158,8 @@ class WatchRequest(_message.Message):
     """The revision that it last saw."""
     leaving: _builtins.bool
     """It is shutting down."""
+    worker: _builtins.int
+    """The workers of a balancer share its address, and each acknowledges the floor for itself."""
     def __init__(
         self,
         *,
@@ -165,10 +168,11 @@ class WatchRequest(_message.Message):
         floor: _builtins.int = ...,
         revision: _builtins.int = ...,
         leaving: _builtins.bool = ...,
+        worker: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "floor", b"floor", "leaving", b"leaving", "revision", b"revision", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "floor", b"floor", "leaving", b"leaving", "revision", b"revision", "role", b"role", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,19 +5,23 @@ Its floor only rises, and goes out as `min_version` with every attempt.
 
 import asyncio
 
-from baton import tasks, wire
+from baton import wire
 from baton.clients.coordinator import watch_fleet
+from baton.runtime import tasks
 from baton.serving.call import Call
 from baton.serving.dispatcher import Dispatcher
 from baton.types import ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2
 from baton_balancer.link import Link
 from baton_balancer.routing import Routing
+from baton_balancer.workers import SharedIds, Siblings, Worker
 
 
 class Balancer:
-    def __init__(self) -> None:
-        self.dispatcher = Dispatcher(self)
+    def __init__(self, worker: Worker | None = None) -> None:
+        self.dispatcher = Dispatcher(self, ids=SharedIds(worker.folder) if worker else None)
+        self.siblings = Siblings(worker) if worker else None
+        self._worker_index = worker.index if worker else 0
         self._floor = 0
         self._fleet = common_pb2.FleetStatus()
         self._links: dict[Link, asyncio.Task[None]] = {}
@@ -28,7 +32,7 @@ class Balancer:
         """Tracks membership and the floor until cancelled."""
         role = coordinator_pb2.WatchRequest.BALANCER
         try:
-            async for fleet in watch_fleet(coordinator, role, own_address, lambda: self._floor):
+            async for fleet in watch_fleet(coordinator, role, own_address, lambda: self._floor, self._worker_index):
                 before, self._floor = self._floor, max(self._floor, fleet.version)
                 awaited, self._fleet = self._fleet.awaits_unheard, fleet
                 self._link_members()
@@ -36,6 +40,11 @@ class Balancer:
                     self.dispatcher.on_backends_changed()
         finally:
             await tasks.cancel(*self._links.values())
+
+    async def abort(self, request_id: str) -> bool:
+        return self.dispatcher.abort(request_id) or (
+            self.siblings is not None and await self.siblings.abort(request_id)
+        )
 
     def choose(self, call: Call) -> Link | None:
         return self._routing.pick(call.request, call.min_version) if self.has_replica(call) else None

@@ -12,9 +12,9 @@ from typing import Protocol
 
 import grpc
 
-from baton import rpc, tasks
+from baton.runtime import rpc, tasks
+from baton.runtime.limits import timeouts
 from baton.serving.load import Load
-from baton.timeouts import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2, rollout_pb2, rollout_pb2_grpc
 
@@ -49,7 +49,7 @@ class Link:
         self._other_requests = self._other_tokens = 0  # Those of other balancers, and of direct callers.
         self._outbox: deque[rollout_pb2.BalancerFrame] = deque()
         self._last_frame_bytes = 0
-        self._has_mail = asyncio.Event()
+        self._has_output = asyncio.Event()
         self._silent_intervals = 0
 
     @property
@@ -119,7 +119,7 @@ class Link:
             self._outbox.append(rollout_pb2.BalancerFrame())
             self._last_frame_bytes = 0
         self._last_frame_bytes += more_bytes
-        self._has_mail.set()
+        self._has_output.set()
         return self._outbox[-1]
 
     async def _read(self, stream: Stream) -> str:
@@ -132,8 +132,8 @@ class Link:
 
     async def _write(self, stream: Stream) -> str:
         while True:
-            await self._has_mail.wait()
-            self._has_mail.clear()
+            await self._has_output.wait()
+            self._has_output.clear()
             while self._outbox:
                 await stream.write(self._outbox.popleft())
 

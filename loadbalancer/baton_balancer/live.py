@@ -10,12 +10,13 @@ from collections import deque
 from importlib import resources
 from typing import Any
 
-from fastapi import FastAPI
-from fastapi.responses import HTMLResponse, JSONResponse
+from aiohttp import web
 
 from baton import wire
 from baton.clients.coordinator import update_history
 from baton.errors import BatonError
+from baton.runtime.access import Scope
+from baton.serving.http import Route, json_response
 from baton_balancer.balancer import Balancer
 
 _SAMPLE_SECONDS = 1
@@ -30,17 +31,16 @@ class LivePage:
         self._rates: dict[str, float] = {}
         self._updates: list[Any] = []
 
-    def add_routes(self, app: FastAPI) -> None:
+    def routes(self) -> dict[str, Route]:
         page = resources.files(__package__).joinpath("live.html").read_text("utf-8")
-        headers = {"Content-Security-Policy": _policy(page)}
 
-        @app.get("/", response_class=HTMLResponse)
-        async def live_page() -> HTMLResponse:
-            return HTMLResponse(page, headers=headers)
+        async def live_page(*_: object) -> web.Response:
+            return web.Response(text=page, content_type="text/html", headers={"Content-Security-Policy": _policy(page)})
 
-        @app.get("/live")
-        async def live_data() -> JSONResponse:
-            return JSONResponse(await self._data(), headers={"Cache-Control": "no-store"})
+        async def live_data(*_: object) -> web.Response:
+            return json_response(await self._data(), **{"Cache-Control": "no-store"})
+
+        return {"/": Route(live_page, Scope.OPEN, media_types=("text/html",)), "/live": Route(live_data, Scope.WATCH)}
 
     async def sample_throughput(self) -> None:
         """From the replicas' own counts, so that it covers what other balancers send too."""

@@ -5,15 +5,18 @@ while a short system prompt pulls at nobody. In a large fleet, the freest replic
 take turns; so a request costs the same however many there are.
 """
 
+import bisect
 import itertools
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
+from xxhash import xxh3_64_intdigest
+
 from baton.serving.load import SPARE_REQUESTS, weight_of
 from baton.v1 import rollout_pb2
-from baton_balancer.prefixes import Prefixes
 
 # For a prompt that is wholly cached, a replica may be ahead of the freest by this many such requests,
 STICKY_REQUESTS = 8
@@ -40,6 +43,42 @@ class Candidate(Protocol):
 
 C = TypeVar("C", bound=Candidate)
 _load = attrgetter("tokens")
+
+
+# Where prompts are cut, in bytes. Each cut is a quarter further than the last, so a long prompt has few.
+# The first is 16 token ids: engines cache nothing shorter.
+_CUTS = [4 * round(16 * 1.25**step) for step in range(64)]
+
+
+class Prefixes:
+    """Each fingerprint with the share of the prompt that it stands for, longest first.
+
+    Only the whole prompt's is made at once, since the later members of a group need no other.
+    """
+
+    def __init__(self, request: rollout_pb2.GenerateRequest) -> None:
+        self._data, self._seed = memoryview(_as_bytes(request)), 0
+        for image in request.images[:]:  # The same text with other images shares no cache.
+            self._seed = xxh3_64_intdigest(image, self._seed)
+        self.whole = xxh3_64_intdigest(self._data, self._seed) if len(self._data) >= _CUTS[0] else None
+        self._shorter: list[tuple[int, float]] | None = None
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        if self.whole is None:
+            return
+        yield self.whole, 1.0
+        if self._shorter is None:
+            data, size = self._data, len(self._data)
+            ends = reversed(_CUTS[: bisect.bisect_left(_CUTS, size)])
+            self._shorter = [(xxh3_64_intdigest(data[:end], self._seed), end / size) for end in ends]
+        yield from self._shorter
+
+
+def _as_bytes(request: rollout_pb2.GenerateRequest) -> bytes:
+    if prompt_ids := request.prompt_ids:
+        return array("I", prompt_ids[:]).tobytes()
+    turns = (f"{each.role}\0{each.content}{each.tool_calls_json}\0" for each in request.messages)
+    return (request.prompt or request.tools_json + "".join(turns)).encode()
 
 
 class _Holders:
@@ -84,7 +123,9 @@ class Routing(Generic[C]):
         if self._last is None or self._last[0] is not request:
             self._last = request, Prefixes(request)
         session, prefixes = hash(request.session_id or request.request_id), self._last[1]
-        choice = self._stickiest(running, session, prefixes, weight_of(request), min_version) or self._freest(running)
+        choice = self._best_cached(running, session, prefixes, weight_of(request), min_version) or self._least_loaded(
+            running
+        )
         if choice is not None:
             self._sessions.note([session], choice.id)
             if prefixes.whole is not None and self._prefixes.of(prefixes.whole)[:1] == (choice.id,):
@@ -96,12 +137,14 @@ class Routing(Generic[C]):
     def _with_room(self, min_version: int) -> list[C]:
         """The next few, if one of them would take any request. Else all, with paused ones as the last resort."""
         few = [each for each in itertools.islice(self._ring, COMPARED) if _is_open(each, min_version)]
-        if any(map(_takes_strangers, few)):
+        if any(map(_takes_uncached, few)):
             return few
         fit = [each for each in self._ring if _is_open(each, min_version, even_if_paused=True)]
         return [each for each in fit if not each.paused] or fit
 
-    def _stickiest(self, running: list[C], session: int, prefixes: Prefixes, weight: int, min_version: int) -> C | None:
+    def _best_cached(
+        self, running: list[C], session: int, prefixes: Prefixes, weight: int, min_version: int
+    ) -> C | None:
         least, all_paused = min(map(_load, running)), running[0].paused
         for ids, share in self._cached(session, prefixes):
             bound = least + share * (STICKY_REQUESTS * weight + STICKY_SHARE * least)
@@ -109,7 +152,7 @@ class Routing(Generic[C]):
                 each
                 for each in map(self._by_id.get, ids)
                 if each and each.tokens < bound and _is_open(each, min_version, all_paused)
-                if share > 0.5 or _takes_strangers(each)
+                if share > 0.5 or _takes_uncached(each)
             ]
             if fit:
                 return min(fit, key=_load)
@@ -123,15 +166,15 @@ class Routing(Generic[C]):
             if ids := self._prefixes.of(key):
                 yield ids, share
 
-    def _freest(self, running: list[C]) -> C | None:
+    def _least_loaded(self, running: list[C]) -> C | None:
         self._ring.rotate(-1)  # Ties go round.
-        return min(filter(_takes_strangers, running), key=_load, default=None)
+        return min(filter(_takes_uncached, running), key=_load, default=None)
 
 
 def _is_open(replica: Candidate, min_version: int, even_if_paused: bool = False) -> bool:
     return replica.room > 0 and replica.version >= min_version and (even_if_paused or not replica.paused)
 
 
-def _takes_strangers(replica: Candidate) -> bool:
+def _takes_uncached(replica: Candidate) -> bool:
     """Else, while the queue is long, each place that came free would get one member of a group."""
     return replica.room > min(SPARE_REQUESTS, replica.max_requests // SPARE_REQUESTS)

@@ -1,36 +1,84 @@
-"""The balancer as a service."""
+"""The balancer as a service, with the `/v1` routes."""
 
+import contextlib
+import copy
 import gc
+import os
+import time
+from typing import Any
 
-from baton import addresses, tasks
-from baton.chat.tool_calls import PARSERS
+from aiohttp import web
+
+from baton import wire
 from baton.errors import BatonError, Code
-from baton.serving.announce import announce
-from baton.serving.front import RolloutService
-from baton.serving.http import generation_app
-from baton.serving.listeners import grpc_listener, http_listener
-from baton_balancer.api_routes import add_api_routes
+from baton.runtime import addresses, tasks
+from baton.runtime.access import Scope
+from baton.runtime.events import announce
+from baton.runtime.limits import limits
+from baton.serving.api import ROUTES
+from baton.serving.api.base import ApiRequest, Reply
+from baton.serving.call import Call
+from baton.serving.grpc_server import RolloutService, grpc_listener
+from baton.serving.http import App, Route, http_listener, json_response
+from baton.serving.replies import reply
+from baton.serving.routes import JSON_OR_EVENTS, generation_routes
 from baton_balancer.balancer import Balancer
 from baton_balancer.live import LivePage
+from baton_balancer.workers import Worker
 
 
-async def serve(coordinator: str, grpc: str, http: str, advertise: str | None, tool_parser: str) -> None:
-    """Serves until cancelled."""
-    addresses.split(coordinator)
-    if tool_parser not in ("auto", *PARSERS):
-        raise ValueError(f"--tool-parser must be auto or one of {', '.join(PARSERS)}, not {tool_parser!r}")
-    balancer = Balancer()
-    app, live = generation_app(balancer, "Baton balancer"), LivePage(balancer, coordinator)
-    add_api_routes(app, balancer, tool_parser)
-    live.add_routes(app)
-    gc.freeze()  # A full collection holds up every stream, so it should not look at what is here to stay.
-    async with (
-        grpc_listener(grpc, {"Rollout": RolloutService(balancer)}, balancer.can_serve) as grpc,
-        http_listener(http, app) as http,
-        tasks.background(live.sample_throughput()),
-    ):
-        announce("balancer", grpc=grpc, http=http)
-        try:
-            await balancer.follow(coordinator, addresses.advertised(grpc, advertise))
-        finally:
-            balancer.dispatcher.fail_all(BatonError("the balancer is shutting down", Code.UNREACHABLE))
+async def serve(
+    coordinator: str, grpc: str, http: str, advertise: str | None, tool_parser: str, worker: Worker | None = None
+) -> None:
+    """Serves until cancelled. As a `worker`, it shares both ports with the balancer's other workers."""
+    balancer = Balancer(worker)
+    live = LivePage(balancer, coordinator)
+    routes = generation_routes(balancer) | _api_routes(balancer, tool_parser) | live.routes()
+    gc.freeze()  # A full collection holds up every stream, so it should skip the objects that are here to stay.
+    async with contextlib.AsyncExitStack() as exits:
+        if siblings := balancer.siblings:
+            await exits.enter_async_context(siblings.answering(balancer.dispatcher, routes["/metrics"]))
+            routes["/metrics"] = siblings.with_all_metrics(routes["/metrics"])
+        service, app, shared = {"Rollout": RolloutService(balancer)}, App("Baton balancer", routes), bool(worker)
+        grpc = await exits.enter_async_context(grpc_listener(grpc, service, balancer.can_serve, shared))
+        http = await exits.enter_async_context(http_listener(http, app, shared=shared))
+        await exits.enter_async_context(tasks.background(live.sample_throughput()))
+        exits.callback(balancer.dispatcher.fail_all, BatonError("the balancer is shutting down", Code.UNREACHABLE))
+        announce("worker" if worker else "balancer", grpc=grpc, http=http)
+        await balancer.follow(coordinator, addresses.advertised(grpc, advertise))
+
+
+def _api_routes(balancer: Balancer, tool_parser: str) -> dict[str, Route]:
+    started = int(time.time())
+
+    async def generate(request: web.BaseRequest, body: ApiRequest) -> web.StreamResponse:
+        name = body.request_id or body.ID_PREFIX + os.urandom(16).hex()
+        calls = _calls(name, body)
+        answer = body.answer(Reply(name, calls, lambda: balancer.model, tool_parser))
+        return await reply(request, balancer.dispatcher, calls, answer, body.stream)
+
+    async def models(request: web.BaseRequest, _: None) -> web.Response:
+        """Every name means the served model."""
+        model: dict[str, Any] = {"id": balancer.model, "object": "model", "created": started, "owned_by": "baton"}
+        listing = {"object": "list", "data": [model] if balancer.model else []}
+        return json_response(listing if request.path == "/v1/models" else model)
+
+    routes = {path: Route(generate, Scope.GENERATION, kind, JSON_OR_EVENTS) for path, kind in ROUTES.items()}
+    return routes | dict.fromkeys(["/v1/models", "/v1/models/{name}"], Route(models, Scope.GENERATION))
+
+
+def _calls(name: str, body: ApiRequest) -> list[Call]:
+    """Each choice holds a copy of its prompt, so a body within its limit can still be too much."""
+    calls, size, extras = [], 0, body.extras
+    for choices in body.choices(name):
+        shared = wire.encode_request(choices[0])
+        size += shared.ByteSize() * len(choices)
+        if size > 4 * limits().body_bytes:
+            raise BatonError(f"n: its copies of the prompt are over {4 * limits().body_megabytes:g} MB", Code.TOO_LARGE)
+        for choice in choices:
+            request = copy.copy(shared)
+            request.request_id = choice.request_id or ""
+            if choice.sampling_params.seed is not None:
+                request.sampling_params.seed = choice.sampling_params.seed
+            calls.append(Call(request, extras, part_of=name))
+    return calls

@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import grpc
 
-from baton import addresses, rpc, tasks, wire
+from baton import wire
 from baton.errors import BatonError, Code
-from baton.timeouts import timeouts
+from baton.runtime import addresses, rpc, tasks
+from baton.runtime.limits import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2_grpc
-from baton_coordinator.ledger import Ledger
-from baton_coordinator.witnesses import Witnesses
+from baton_coordinator.ledger import Ledger, UnheardReplicas
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -60,9 +60,14 @@ class Replica(Member):
 
 @dataclass
 class Watcher(Member):
+    address: str
     role: int
     floor: int
     check: "asyncio.Task[None] | None" = None  # Whether it is gone.
+
+
+def watcher_name(request: coordinator_pb2.WatchRequest) -> str:
+    return f"{request.address} (worker {request.worker})" if request.worker else request.address
 
 
 class Fleet:
@@ -71,7 +76,7 @@ class Fleet:
         self.watchers: dict[str, Watcher] = {}
         self.changed = tasks.Signal()
         self.revision = random.getrandbits(48)  # So that none of an earlier coordinator's matches.
-        self.witnesses = Witnesses()
+        self.unheard = UnheardReplicas()
         self._ledger = ledger
         self._labels: dict[int, int | None] = {}
         self._retired: list[grpc.aio.Channel] = []
@@ -108,9 +113,9 @@ class Fleet:
 
     def hear_watcher(self, request: coordinator_pb2.WatchRequest) -> Watcher:
         if request.role == coordinator_pb2.WatchRequest.BALANCER:
-            self.witnesses.hear_balancer(request)
-        known = self.watchers.get(request.address)
-        watcher = self.watchers[request.address] = Watcher(request.role, request.floor)
+            self.unheard.hear_balancer(request)
+        known = self.watchers.get(name := watcher_name(request))
+        watcher = self.watchers[name] = Watcher(request.address, request.role, request.floor)
         floor_before = self.floor
         self._ledger.learn(request.floor)
         if known is None or not known.alive or self.floor != floor_before:
@@ -134,9 +139,10 @@ class Fleet:
         ]
 
     def balancers_below(self, version: int) -> dict[str, Watcher]:
+        """By address. Of a balancer's workers that are below the version, a live one stands for them all."""
         return {
-            address: watcher
-            for address, watcher in self.watchers.items()
+            watcher.address: watcher
+            for watcher in sorted(self.watchers.values(), key=lambda each: each.alive)
             if watcher.role == coordinator_pb2.WatchRequest.BALANCER and watcher.floor < version
         }
 
@@ -149,8 +155,8 @@ class Fleet:
             balancers=self._addresses(coordinator_pb2.WatchRequest.BALANCER),
             trainers=self._addresses(coordinator_pb2.WatchRequest.TRAINER),
             revision=self.revision,
-            unheard_replicas=self.witnesses.unheard,
-            awaits_unheard=self.witnesses.is_waiting,
+            unheard_replicas=self.unheard.unheard,
+            awaits_unheard=self.unheard.is_waiting,
         )
         for listed, replica in zip(status.replicas, self.replicas.values(), strict=True):
             listed.state = replica.state
@@ -187,16 +193,18 @@ class Fleet:
             while self._retired:
                 await self._retired.pop().close(grace=timeouts().heartbeat_interval)
 
-    async def _forget_if_gone(self, address: str, balancer: Watcher) -> None:
+    async def _forget_if_gone(self, name: str, balancer: Watcher) -> None:
         """Only a refused connection shows that. Silence may be a cut network."""
         try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(*addresses.split(address)), timeouts().heartbeat)
+            _, writer = await asyncio.wait_for(
+                asyncio.open_connection(*addresses.split(balancer.address)), timeouts().heartbeat
+            )
             writer.close()
         except ConnectionRefusedError:
-            if self.watchers.get(address) is balancer:
-                del self.watchers[address]
+            if self.watchers.get(name) is balancer:
+                del self.watchers[name]
         except (OSError, ValueError):
             pass
 
     def _addresses(self, role: int) -> list[str]:
-        return [address for address, each in self.watchers.items() if each.role == role and each.alive]
+        return list(dict.fromkeys(each.address for each in self.watchers.values() if each.role == role and each.alive))

@@ -5,16 +5,17 @@ from collections.abc import Iterable
 
 from prometheus_client import Metric
 
-from baton import addresses, rpc, tasks
 from baton.errors import BatonError, Code
-from baton.serving.announce import announce
-from baton.serving.http import service_app
-from baton.serving.listeners import grpc_listener, http_listener
+from baton.runtime import addresses, rpc, tasks
+from baton.runtime.events import announce
+from baton.runtime.limits import timeouts
+from baton.serving.grpc_server import grpc_listener
+from baton.serving.http import App, http_listener
 from baton.serving.metrics import fleet_gauges
-from baton.timeouts import timeouts
+from baton.serving.routes import service_routes
 from baton.types import Interrupt
 from baton.v1 import common_pb2, coordinator_pb2
-from baton_coordinator.fleet import Fleet
+from baton_coordinator.fleet import Fleet, watcher_name
 from baton_coordinator.ledger import Ledger
 from baton_coordinator.sleep import FleetSleep
 from baton_coordinator.updates import Updates
@@ -47,7 +48,7 @@ class CoordinatorService:
         if request.leaving:
             self._fleet.remove_replica(request.status.id)
         else:
-            self._fleet.witnesses.hear_replica(request)
+            self._fleet.unheard.hear_replica(request)
             self._fleet.hear_replica(request.status)
         await self._settled.wait()
         return coordinator_pb2.Directive(
@@ -65,7 +66,7 @@ class CoordinatorService:
         fleet = self._fleet
         watcher = fleet.hear_watcher(request)
         if request.leaving:
-            del fleet.watchers[request.address]
+            del fleet.watchers[watcher_name(request)]
             fleet.note_change()
             return common_pb2.FleetStatus()
         try:
@@ -133,7 +134,7 @@ async def serve(grpc: str, http: str) -> None:
     service = CoordinatorService()
     async with (
         grpc_listener(grpc, {"Coordinator": service}) as grpc,
-        http_listener(http, service_app("Baton coordinator", service.gauges)) as http,
+        http_listener(http, App("Baton coordinator", service_routes(service.gauges))) as http,
     ):
         announce("coordinator", grpc=grpc, http=http)
         await service.run()

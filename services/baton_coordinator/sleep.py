@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import math
 
+from baton.clients.fleet import SleepOrders
 from baton.errors import BatonError, Code
-from baton.sleep import SleepOrders
-from baton.timeouts import timeouts
+from baton.runtime.limits import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2
 from baton_coordinator.fleet import Fleet, Replica
@@ -36,7 +36,7 @@ class FleetSleep:
             with contextlib.suppress(BatonError):
                 await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
 
-        def laggards() -> list[str]:
+        def pending() -> list[str]:
             return [name for name, each in fleet.replicas.items() if each.alive and not has_followed(each.status)]
 
         def has_followed(status: common_pb2.ReplicaStatus) -> bool:
@@ -47,9 +47,9 @@ class FleetSleep:
             return self.orders.is_asleep != to_sleep
 
         await asyncio.gather(*map(tell, fleet.replicas.values()))
-        await fleet.changed.until(lambda: not laggards() or is_overruled(), timeouts().startup)
+        await fleet.changed.until(lambda: not pending() or is_overruled(), timeouts().startup)
         verb = "sleep" if to_sleep else "wake"
         if is_overruled():
             raise BatonError(f"the order to {verb} ran out or was overruled before it was followed", Code.SUPERSEDED)
-        if late := laggards():
+        if late := pending():
             raise BatonError(f"replica {late[0]} did not {verb} within {timeouts().startup:g} s", Code.NO_REPLICA)

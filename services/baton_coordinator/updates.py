@@ -5,16 +5,19 @@ Replicas go through a commit independently, so a slow or dead one delays no othe
 
 import asyncio
 import logging
+import statistics
 import time
-from collections import Counter
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Sequence
+
+from prometheus_client import Counter, Histogram
 
 from baton import wire
 from baton.errors import BatonError, Code
-from baton.timeouts import timeouts
+from baton.runtime.limits import timeouts
+from baton.serving.metrics import REGISTRY, SECONDS
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
 from baton_coordinator.fleet import Fleet, Replica
-from baton_coordinator.history import History
 from baton_coordinator.ledger import Ledger, Update
 
 log = logging.getLogger(__name__)
@@ -35,8 +38,7 @@ class Updates:
 
     async def prepare(self, version: int, exclude: Collection[str]) -> coordinator_pb2.UpdatePlan:
         members = [each for name, each in self._fleet.replicas.items() if name not in exclude]
-        layouts = Counter(each.status.layout_digest for each in members if each.can_update)
-        digest = layouts.most_common(1)[0][0] if layouts else ""
+        digest = statistics.mode([each.status.layout_digest for each in members if each.can_update] or [""])
         plan = coordinator_pb2.UpdatePlan(version=version, layout_digest=digest)
         request = weights_pb2.PrepareRequest(version=version, layout_digest=digest)
 
@@ -73,7 +75,7 @@ class Updates:
             code = Code.REFUSED if Code.REFUSED in failures else Code.TRANSFER_FAILED
             raise BatonError(f"no replica took update {version}: {_causes(outcomes)}", code)
 
-        self._fleet.witnesses.note_commit()
+        self._fleet.unheard.note_commit()
 
         def acknowledged() -> bool:
             return not any(balancer.alive for balancer in self._fleet.balancers_below(version).values())
@@ -121,3 +123,36 @@ class Updates:
 
 def _causes(outcomes: Collection[common_pb2.ReplicaOutcome]) -> str:
     return "; ".join(f"replica {each.id}: {each.error}" for each in outcomes) or "none was reachable"
+
+
+_KEPT = 20
+_UPDATES = Counter("baton_updates", "Updates: committed, failed or abandoned.", ["outcome"], registry=REGISTRY)
+_MISSED = Counter("baton_update_misses", "Times that a replica did not take an update.", registry=REGISTRY)
+_STAGE = Histogram("baton_update_stage_seconds", "Until a replica had the bytes.", buckets=SECONDS, registry=REGISTRY)
+_PAUSE = Histogram("baton_update_pause_seconds", "How long an engine stood still.", buckets=SECONDS, registry=REGISTRY)
+
+
+class History:
+    def __init__(self) -> None:
+        self._records: deque[coordinator_pb2.UpdateRecord] = deque(maxlen=_KEPT)
+
+    def add(self, update: Update, global_steps: int | None, outcomes: Sequence[common_pb2.ReplicaOutcome]) -> None:
+        committed = [each for each in outcomes if each.outcome == "committed"]
+        for each in committed:
+            _STAGE.observe(each.stage_seconds)
+            _PAUSE.observe(each.pause_seconds)
+        _MISSED.inc(len(outcomes) - len(committed))
+        _UPDATES.labels("committed" if committed else "failed" if update.committing else "abandoned").inc()
+        failure = "no replica took it" if update.committing else "it ended before its commit"
+        self._records.append(
+            coordinator_pb2.UpdateRecord(
+                version=update.version,
+                global_steps=global_steps,
+                began_at=time.time() - (time.monotonic() - update.began_at),
+                error="" if committed else failure,
+                replicas=outcomes,
+            )
+        )
+
+    def latest(self) -> coordinator_pb2.UpdateHistory:
+        return coordinator_pb2.UpdateHistory(updates=self._records)

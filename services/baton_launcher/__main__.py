@@ -1,3 +1,3 @@
-from baton_launcher.cli import main
+from baton_launcher.cli.app import main
 
 main()

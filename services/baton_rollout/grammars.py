@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from baton.chat.format import ChatFormat
+from baton.model.chat_format import ChatFormat
 from baton.request import StructuredOutputs
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 import xxhash
 
-from baton import limits, wire
+from baton import wire
 from baton.request import GenerateRequest
+from baton.runtime import limits
 from baton.v1.rollout_pb2 import Attempt, Progress
 from baton_rollout.engines import EngineRequest, Likeliest, PromptScore
 from baton_rollout.engines.logit_rules import LogitRules

@@ -11,10 +11,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from baton import tasks, wire
+from baton import wire
 from baton.errors import one_line
-from baton.serving.call_log import tag
+from baton.runtime import tasks
 from baton.serving.load import Load
+from baton.serving.metrics import tag
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
 from baton_rollout.engines import Engine, Likeliest, PromptScore

@@ -6,8 +6,8 @@ import time
 
 import grpc
 
-from baton import rpc
-from baton.timeouts import GOODBYE_SECONDS, timeouts
+from baton.runtime import rpc
+from baton.runtime.limits import GOODBYE_SECONDS, timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 from baton_rollout.replica import Replica
 from baton_rollout.staging import WeightsService

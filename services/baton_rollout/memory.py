@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from baton.types import GB
-from baton.weights.saved_names import SavedNames
+from baton.weights.capturing.saved_names import SavedNames
 from baton_rollout.config import ReplicaConfig
 
 DEFAULT_SHARE = 0.92  # vLLM's own `gpu_memory_utilization`.

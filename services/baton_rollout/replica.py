@@ -11,16 +11,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from baton import tasks, wire
+from baton import wire
+from baton.clients.fleet import SleepOrders
 from baton.errors import BatonError, Code, one_line
-from baton.serving.announce import BARREN, RESTARTING
+from baton.runtime import events, tasks
+from baton.runtime.limits import timeouts
 from baton.serving.load import SPARE_REQUESTS
-from baton.sleep import SleepOrders
-from baton.timeouts import timeouts
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2
-from baton.weights import lora
-from baton.weights.layout import Layout
+from baton.weights.capturing import lora
+from baton.weights.snapshot.layout import Layout
 from baton_rollout.engines import Engine, EngineListener, cannot_update, require_all_loaded
 from baton_rollout.jobs import Jobs
 from baton_rollout.served_model import ServedModel
@@ -53,7 +53,7 @@ class Replica:
         self._engine: Engine | None = None
         self._has_started = False
         self._batch_size = 0
-        self._barren_engines = self._tokens_before = 0  # Engines in a row that made no token, and the count then.
+        self._tokenless_engines = self._tokens_before = 0  # Engines in a row that made no token, and the count then.
         self._condition = ReplicaState.STARTING
         self._store_thread = ThreadPoolExecutor(1, "baton-store")
 
@@ -129,9 +129,9 @@ class Replica:
             return None  # It has no engine to ask. The next one is asked when it starts.
         if engine is None or not self._has_started:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
-        if obstacle := engine.adapter_obstacle(ranks) or engine.own_weights.obstacle:
+        if obstacle := engine.adapter_obstacle(ranks) or engine.base_weights.obstacle:
             return obstacle
-        if await engine.own_weights.checksum != adapter.base_checksum:
+        if await engine.base_weights.checksum != adapter.base_checksum:
             return f"the weights under the adapter are not those of its model, {self._model.source.name!r}"
         return None
 
@@ -206,10 +206,11 @@ class Replica:
         self._condition, self._batch_size = ReplicaState.SERVING, engine.batch_size
         self._admit_to(engine)
         log.info("engine %s is ready on version %d", self.identity.engine, self.store.version)
+        events.report("engine_ready")
 
     async def _check_reload(self, engine: Engine) -> None:
         self._must_check_reload = False  # A restarted engine runs the same code.
-        if obstacle := engine.own_weights.obstacle:
+        if obstacle := engine.base_weights.obstacle:
             log.info("a reload cannot be tried before the first update: %s", obstacle)
             return
         try:
@@ -268,7 +269,7 @@ class Replica:
                 self._condition = ReplicaState.SERVING
                 self._admit_to(engine)
         except Exception as error:  # It stays `sleeping` until a new engine is ready, so that the requests wait.
-            log.error("%s: it failed to sleep or wake: %s", RESTARTING, one_line(error))
+            _report_restart(f"it failed to sleep or wake: {one_line(error)}", tokenless_engines=0)
 
     async def _stay_asleep(self) -> None:
         self.is_asleep = True
@@ -282,11 +283,19 @@ class Replica:
         if self._condition in (condition, ReplicaState.DRAINING):
             return
         if condition is ReplicaState.RECOVERING:
-            self._barren_engines = self._barren_engines + 1 if self.jobs.tokens_generated == self._tokens_before else 0
+            self._tokenless_engines = (
+                self._tokenless_engines + 1 if self.jobs.tokens_generated == self._tokens_before else 0
+            )
             self._tokens_before = self.jobs.tokens_generated
-            log.error("%s: %s%s", RESTARTING, cause, f"; {self._barren_engines} {BARREN}" * (self._barren_engines > 1))
+            _report_restart(cause, self._tokenless_engines)
             self.jobs.suspect_those_without_tokens()
         self._condition = condition
         self.jobs.close_admission()
         self.jobs.hand_back_all(f"replica {self.identity.id}: {cause}")
         self.changed.notify()
+
+
+def _report_restart(cause: str, tokenless_engines: int) -> None:
+    streak = f"; {tokenless_engines} engines in a row made no token" if tokenless_engines > 1 else ""
+    log.error("%s", message := f"restarting the engine: {cause}{streak}")
+    events.report("engine_restart", message=message, tokenless_engines=tokenless_engines)

@@ -1,19 +1,54 @@
-"""What a replica knows of its model without loading the weights."""
+"""What a replica knows of its model without loading it, and the weights in the model's own files."""
 
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from safetensors import safe_open
 
-from baton import models
-from baton.prompts import PromptEncoder
+from baton.model import pretrained
+from baton.model.prompts import PromptEncoder
+from baton.runtime import tasks
 from baton.types import ModelSource
-from baton.weights.layout import Layout
-from baton.weights.saved_names import SavedNames
+from baton.weights.capturing.checksum import bit_sums, checksum
+from baton.weights.capturing.saved_names import SavedNames
+from baton.weights.capturing.sources import Shard
+from baton.weights.snapshot.layout import Layout
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.grammars import Grammars
-from baton_rollout.own_weights import OwnWeights
 from baton_rollout.text import TokenBytes
+
+
+class BaseWeights:
+    """Its files stay mapped, so a folder that is replaced or removed later changes nothing."""
+
+    def __init__(self, layout: Layout, files: Mapping[str, str]) -> None:
+        """`files` has the path of each saved tensor."""
+        self.files, self._layout = dict(files), layout
+        self._opened: dict[str, Any] = {path: safe_open(path, "pt") for path in set(files.values())}
+        self._names = [next(filter(files.__contains__, (each.name, *each.aliases)), "") for each in layout.specs]
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why the files cannot stand in for a snapshot, if they cannot."""
+        for spec, name in zip(self._layout.specs, self._names, strict=True):
+            if not name or tuple(self._opened[self.files[name]].get_slice(name).get_shape()) != spec.shape:
+                return f"the model's own files do not hold {spec.name} as safetensors, under that name and shape"
+        return None
+
+    def tensors(self, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
+        """Under a snapshot's names, but in the files' dtypes: an engine may keep a tensor more exactly than that."""
+        for spec, name in zip(self._layout.specs, self._names, strict=True):
+            tensor = self._opened[self.files[name]].get_tensor(name)
+            yield from ((each, tensor) for each in (spec.name, *(spec.aliases if aliases else ())))
+
+    @functools.cached_property
+    def checksum(self) -> tasks.Pending[str]:
+        """It reads every file, so it is computed only once an adapter asks for it."""
+        shards = (Shard.whole(*each) for each in self.tensors(aliases=False))
+        return tasks.in_daemon_thread(lambda: checksum(self._layout, [bit_sums(self._layout, shards)]))
 
 
 @dataclass(frozen=True)
@@ -38,7 +73,7 @@ class ServedModel:
         source = settings.model_source(model)
         prompts = PromptEncoder(source, settings.image_options)
         config, tokenizer = prompts.config, prompts.tokenizer
-        dtype = models.compute_dtype(settings.dtype, config)
+        dtype = pretrained.compute_dtype(settings.dtype, config)
         max_len = served_length(source.name, config, settings)
         names = SavedNames(config)
         return cls(
@@ -58,15 +93,17 @@ class ServedModel:
             default_max_tokens=settings.default_max_tokens,
         )
 
-    def open_own_weights(self) -> OwnWeights:
+    def open_base_weights(self) -> BaseWeights:
         """Only the files that an engine has already downloaded are looked for."""
         is_quantized = getattr(self.config, "quantization_config", None)
-        return OwnWeights(self.layout, {} if is_quantized else models.safetensors_files(self.source, download=False))
+        return BaseWeights(
+            self.layout, {} if is_quantized else pretrained.safetensors_files(self.source, download=False)
+        )
 
 
 def served_length(name: str, config: Any, settings: ReplicaConfig) -> int:
     """The most tokens that a prompt and its response may have. Raises ValueError if the model cannot take them."""
-    limit = models.context_length(config)
+    limit = pretrained.context_length(config)
     max_len = settings.max_model_len or limit
     if max_len is None:
         raise ValueError(f"model {name!r} does not state its context length; set max_model_len")

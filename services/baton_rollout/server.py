@@ -4,17 +4,19 @@ import contextlib
 import functools
 import secrets
 
-from baton import addresses, models, tasks
-from baton.serving.announce import announce
-from baton.serving.http import generation_app
-from baton.serving.listeners import grpc_listener, http_listener
-from baton.timeouts import timeouts
+from baton.runtime import addresses, tasks
+from baton.runtime.device import visible_gpus
+from baton.runtime.events import announce
+from baton.runtime.limits import timeouts
+from baton.serving.grpc_server import grpc_listener
+from baton.serving.http import App, http_listener
+from baton.serving.routes import generation_routes
 from baton.types import ModelSource
 from baton.v1 import common_pb2
 from baton.weights.transports import shared
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import choose_engine, create_engine
-from baton_rollout.front import DirectFront, ReplicaRolloutService
+from baton_rollout.frontend import DirectFrontend, ReplicaRolloutService
 from baton_rollout.membership import stay_member
 from baton_rollout.replica import Replica
 from baton_rollout.served_model import ServedModel
@@ -48,15 +50,19 @@ async def serve(
     make_engine = functools.partial(create_engine, engine, served, config)
     floor, check_reload = (None, config.check_reload) if coordinator else (0, False)  # Alone, it gets no updates.
     replica = Replica(identity, served, store, make_engine, floor, check_reload)
-    front = DirectFront(replica)
-    weights = WeightsService(replica, models.gpu_uuids(config.gpus), node="" if config.store_dir else shared.own_node())
+    front = DirectFrontend(replica)
+    weights = WeightsService(
+        replica,
+        [str(each.uuid) for each in visible_gpus()[: config.gpus]],
+        node="" if config.store_dir else shared.own_node(),
+    )
     services = {"Rollout": ReplicaRolloutService(front, replica), "Weights": weights}
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(replica.close)
         stack.push_async_callback(weights.close)
         grpc = await stack.enter_async_context(grpc_listener(grpc, services, front.can_serve))
-        http = await stack.enter_async_context(http_listener(http, generation_app(front, "Baton replica")))
+        http = await stack.enter_async_context(http_listener(http, App("Baton replica", generation_routes(front))))
         identity.address = addresses.advertised(grpc, advertise)
         await stack.enter_async_context(tasks.background(front.wake_on_changes()))
         if coordinator is not None:

@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 
-from baton import rpc, tasks
 from baton.errors import BatonError, Code
-from baton.timeouts import timeouts
+from baton.runtime import rpc, tasks
+from baton.runtime.limits import timeouts
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2, weights_pb2_grpc
-from baton.weights.buffers import Bytes
-from baton.weights.layout import Layout
+from baton.weights.snapshot.buffers import Bytes
+from baton.weights.snapshot.layout import Layout
 from baton.weights.transports import shared
 from baton.weights.transports.collective import CollectiveReceiver
 from baton_rollout.replica import Replica

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from baton.errors import BatonError, Code
 from baton.v1 import weights_pb2
-from baton.weights import delta, packing
-from baton.weights.buffers import Bytes, SharedBuffer
-from baton.weights.layout import Digests, Extent, Layout, cut
+from baton.weights.snapshot import delta, packing
+from baton.weights.snapshot.buffers import Bytes, SharedBuffer
+from baton.weights.snapshot.layout import Digests, Extent, Layout, cut
 
 
 @dataclass(frozen=True, eq=False)

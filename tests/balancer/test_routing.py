@@ -7,11 +7,10 @@ from collections import Counter
 import pytest
 
 from baton import BatonError
-from baton.limits import Limits
-from baton.serving import waiting
+from baton.runtime.limits import Limits, Timeouts
+from baton.serving import queue
 from baton.serving.call import Call
-from baton.serving.dispatcher import MAX_SETBACKS
-from baton.timeouts import Timeouts
+from baton.serving.dispatcher import MAX_FAILED_ATTEMPTS
 from baton.v1 import common_pb2, rollout_pb2
 from baton.v1.rollout_pb2 import Progress
 from baton_balancer.balancer import Balancer
@@ -211,7 +210,7 @@ async def test_a_request_for_a_future_version_holds_up_nobody():
 
 @pytest.mark.parametrize("limit", [Limits(queued_requests=2), Limits(queued_megabytes=0.001)])
 async def test_a_full_queue_refuses_new_requests_and_never_a_resumed_one(monkeypatch, limit):
-    monkeypatch.setattr(waiting, "limits", lambda: limit)
+    monkeypatch.setattr(queue, "limits", lambda: limit)
     scene = Scene(1, max_requests=1)
     for name in "abcd":
         scene.send(name)
@@ -221,7 +220,7 @@ async def test_a_full_queue_refuses_new_requests_and_never_a_resumed_one(monkeyp
 
 
 async def test_waiting_for_room_outlasts_waiting_for_a_replica(monkeypatch):
-    monkeypatch.setattr(waiting, "timeouts", lambda: Timeouts(replica_wait=0.01, queue=0.5))
+    monkeypatch.setattr(queue, "timeouts", lambda: Timeouts(replica_wait=0.01, queue=0.5))
     scene = Scene(1, max_requests=1)
     scene.send("running"), scene.send("queued"), scene.send("stranded", min_version=5)
     with pytest.raises(BatonError, match="no replica could serve version 5"):
@@ -239,7 +238,7 @@ async def test_waiting_for_room_outlasts_waiting_for_a_replica(monkeypatch):
 async def test_a_request_that_takes_down_every_replica_is_given_up():
     scene = Scene(1)
     scene.send("poison")
-    for _ in range(MAX_SETBACKS):
+    for _ in range(MAX_FAILED_ATTEMPTS):
         assert not scene.results["poison"].done()
         scene.say("r0", state="serving")
         scene.say("r0", Progress(attempt=scene.on["poison"][1], version=0))

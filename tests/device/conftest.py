@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from baton.rendezvous import join_default_group
+from baton.runtime.device import join_default_group
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.worker import RankWorker
 from baton_trainer.config import TrainerConfig

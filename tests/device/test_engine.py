@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import torch
 
-from baton.weights.sources import TensorReader
+from baton.weights.capturing.sources import TensorReader
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import EngineRequest, create_engine
 from baton_rollout.served_model import ServedModel

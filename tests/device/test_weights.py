@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from baton import BatonError
-from baton.weights.buffers import Mappings, SharedBuffer
-from baton.weights.packing import Run
-from baton.weights.saved_names import SavedNames
+from baton.weights.capturing.saved_names import SavedNames
+from baton.weights.snapshot.buffers import Mappings, SharedBuffer
+from baton.weights.snapshot.packing import Run
 from baton.weights.transports.collective import _Helper
 from tests.support import models
 from tests.support.snapshots import Sender

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from baton import WeightPublisher
-from baton.timeouts import timeouts
+from baton.runtime.limits import timeouts
 from tests.support import models
 from tests.support.checks import generate
 from tests.support.services import HTTP, Fleet

@@ -8,7 +8,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from baton import BatonError, RolloutClient, rpc
+from baton import BatonError, RolloutClient
+from baton.runtime import rpc
 from baton.v1 import rollout_pb2, rollout_pb2_grpc
 from tests.support.services import HTTP, Fleet
 from tests.support.waiting import until, wait_until

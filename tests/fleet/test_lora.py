@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from baton import WeightPublisher
-from baton.weights.sources import TensorReader
+from baton.weights.capturing.sources import TensorReader
 from tests.support import families, models, parity
 from tests.support.checks import PROMPT, assert_serves, generate, outcomes
 from tests.support.parity import assert_parity

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from baton import BatonError, WeightPublisher
 from baton.errors import Code
-from baton.weights.receivers import Receivers
-from baton.weights.sending import Sending
+from baton.weights.sending.receivers import Receivers
+from baton.weights.sending.sender import UpdateSender
 from baton.weights.transports import collective, shared
 from tests.support import models
 from tests.support.checks import COLLECTIVE, IN_BUCKETS, TRANSPORTS, assert_serves, generate, outcomes
@@ -70,7 +70,7 @@ def test_the_group_is_kept_between_updates(fleet, base):
     def group_and_helpers():
         helpers = [replica.helper for replica in fleet.replicas.values()]
         [only_one_on_the_node] = filter(None, helpers)
-        return [publisher._publishing._sending._collective._helper.group, only_one_on_the_node]
+        return [publisher._pipeline._sender._collective._helper.group, only_one_on_the_node]
 
     with WeightPublisher(fleet.address, COLLECTIVE, bucket_megabytes=0.02) as publisher:
         publisher.update_weights(base)
@@ -135,9 +135,9 @@ def test_a_bad_tensor_is_refused_by_name_and_the_old_version_serves(fleet, publi
 def test_bytes_altered_on_the_way_are_refused_by_name(fleet, publisher, base, monkeypatch, share):
     before = publisher.update_weights(base)
     victim, call_each, broadcast = (
-        publisher._publishing._sending.served.index[Q_PROJ],
+        publisher._pipeline._sender.served.index[Q_PROJ],
         Receivers.call_each,
-        Sending._broadcast,
+        UpdateSender._broadcast,
     )
 
     def flip_in_a_message(self, method, calls, timeout):
@@ -154,7 +154,7 @@ def test_bytes_altered_on_the_way_are_refused_by_name(fleet, publisher, base, mo
         return broadcast(self, capture, *arguments)
 
     monkeypatch.setattr(Receivers, "call_each", flip_in_a_message)
-    monkeypatch.setattr(Sending, "_broadcast", flip_on_the_wire)
+    monkeypatch.setattr(UpdateSender, "_broadcast", flip_on_the_wire)
     with pytest.raises(BatonError, match=f"{Q_PROJ}' did not arrive whole"):
         publisher.update_weights(models.perturbed(base, 9, share=share))
     assert_all_serve(fleet, before, base)
@@ -242,7 +242,7 @@ def test_the_replicas_of_a_node_map_the_same_two_slots_whatever_they_got_before(
             for step in range(3):
                 model = models.perturbed(base, 20 + 3 * seed + step)
                 assert_all_serve(fleet, report := publisher.update_weights(model), model)
-            size = publisher._publishing._sending.served.nbytes
+            size = publisher._pipeline._sender.served.nbytes
         first, second = map(slots_of, fleet.replicas.values())
         assert (report.transport, len(first), len(first | second)) == (transport.replace("auto", "shared"), 2, 2)
 

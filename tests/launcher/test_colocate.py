@@ -3,9 +3,9 @@
 import pytest
 
 from baton import BatonError
-from baton_launcher.config import RunConfig
-from baton_launcher.placement import place
-from baton_trainer.run.turns import Turns
+from baton_launcher.config.run_config import RunConfig
+from baton_launcher.planning.placement import place
+from baton_trainer.run.updates import Colocation
 from tests.support.backend import backend_of
 from tests.support.in_process import Job, before_call
 from tests.support.runs import reward_gain, train, write_config
@@ -45,7 +45,7 @@ async def test_turns_change_no_token_even_with_a_critic_a_reference_lora_and_a_r
     config = write_config(tmp_path, llama, steps=4, max_staleness=0, seed=5, checkpoint={"every": 1})
     resident = []
 
-    class WatchedTurns(Turns):
+    class WatchedTurns(Colocation):
         async def to_replicas(self, offload):
             assert self._lease is None or fleet.replica_statuses()["r0"]["asleep"]
             await super().to_replicas(offload)

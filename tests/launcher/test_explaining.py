@@ -2,15 +2,16 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
 from baton import BatonError, Sample, TrainerClient
-from baton_launcher import jobs
-from baton_launcher.config import load_config
-from baton_launcher.supervisor import Supervisor
-from baton_trainer.run.advice import Advice
+from baton_launcher.cli import jobs
+from baton_launcher.config.run_config import load_config
+from baton_launcher.deploy.supervisor import Supervisor
 from baton_trainer.run.display import Display
+from baton_trainer.run.warnings import RunWarnings
 from tests.support import chat_models, families, groups
 from tests.support.in_process import Job
 from tests.support.runs import Launch, write_config
@@ -78,7 +79,7 @@ async def test_a_folder_whose_files_would_be_in_both_splits_is_refused(llama, tm
     ],
 )
 def test_each_sign_is_told_once_with_the_key_to_change(metric, healthy, bad, key):
-    advice = Advice(groups.config(), takes_turns=False, say=(said := []).append)
+    advice = RunWarnings(groups.config(), takes_turns=False, say=(said := []).append)
     for value, count in ((healthy, 0), (bad, 1)):
         for _ in range(8):
             advice.observe({metric: value})
@@ -92,9 +93,14 @@ def test_escapes_in_a_rewards_key_stay_text(capsys):
 
 
 def test_an_engines_restart_is_told_once_with_the_exception_that_caused_it(tmp_path, monkeypatch):
-    lines = ["baton rollout listening: grpc=a:1", "(EngineCore) RuntimeError: no kernel", "EngineDeadError: see above"]
-    lines += ["12:00:00 ERROR restarting the engine: it died; 2 engines in a row made no token"]
-    popen, command = subprocess.Popen, ["sh", "-c", 'echo "$0"; exec sleep 60', "\n".join(lines)]
+    code = """if True:
+        import signal
+        from baton.runtime import events
+        print("(EngineCore) RuntimeError: no kernel\\nEngineDeadError: see above", flush=True)
+        events.report("engine_restart", message="restarting; 2 engines in a row made no token", tokenless_engines=2)
+        signal.pause()
+    """
+    popen, command = subprocess.Popen, [sys.executable, "-c", code]
     monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen(command, **options))
     (supervisor := Supervisor()).start("r0", ["rollout"], {}, tmp_path)
     try:
@@ -102,8 +108,8 @@ def test_an_engines_restart_is_told_once_with_the_exception_that_caused_it(tmp_p
         assert supervisor.restarts() == []
     finally:
         supervisor.stop()
-    assert restart.barren_engines == 2
-    assert restart.account.endswith(f"made no token (RuntimeError: no kernel); see {tmp_path / 'r0.log'}")
+    assert restart.tokenless_engines == 2
+    assert restart.message.endswith(f"made no token (RuntimeError: no kernel); see {tmp_path / 'r0.log'}")
 
 
 @pytest.mark.long

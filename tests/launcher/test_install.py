@@ -16,7 +16,7 @@ def test_the_wheel_holds_the_demo_and_can_plan_it(tmp_path):
     )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     assert (tmp_path / "site/baton_balancer/live.html").exists()
-    script = "import baton_launcher.cli as cli, os; assert cli.__file__.startswith(os.getcwd()); cli.main()"
+    script = "import baton_launcher.cli.app as cli, os; assert cli.__file__.startswith(os.getcwd()); cli.main()"
     command = [sys.executable, "-c", script, "train", "arithmetic", "--dry-run"]
     assert "train: 76 prompts" in subprocess.check_output(command, cwd=tmp_path / "site", text=True, timeout=600)
 

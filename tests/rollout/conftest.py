@@ -6,14 +6,15 @@ from unittest import mock
 
 import pytest_asyncio
 
-from baton import tasks, wire
+from baton import wire
 from baton.request import GenerateRequest
+from baton.runtime import tasks
 from baton.types import Interrupt
 from baton.v1 import common_pb2
-from baton.weights.sources import TensorReader
+from baton.weights.capturing.sources import TensorReader
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import create_engine
-from baton_rollout.front import DirectFront
+from baton_rollout.frontend import DirectFrontend
 from baton_rollout.replica import Replica
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import SnapshotStore
@@ -32,7 +33,7 @@ class Bench:
             return self.engine
 
         self.replica = Replica(common_pb2.ReplicaStatus(id="r0", engine=engine), self.served, store, make_engine, 0)
-        self.front = DirectFront(self.replica)
+        self.front = DirectFrontend(self.replica)
         self.base = models.load(folder)
         self.models = {0: self.base}
         self.allowance = None  # If set, tokens past this many never leave the engine: a cut at an exact place.

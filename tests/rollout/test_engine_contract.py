@@ -14,7 +14,7 @@ import pytest_asyncio
 import torch
 
 from baton import BatonError
-from baton.timeouts import timeouts
+from baton.runtime.limits import timeouts
 from tests.support import models
 from tests.support.parity import TOLERANCE, assert_no_parity, assert_parity, log_probs
 from tests.support.waiting import until

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.types import ModelSource
-from baton_launcher.overrides import parse_overrides
+from baton_launcher.config.overrides import parse_overrides
 from baton_rollout.config import ReplicaConfig
 from tests.support import engines, families, models, parity, vision
 from tests.support.lone_replica import lone_replica
@@ -20,7 +20,7 @@ TOLERANCES = {"float32": parity.TOLERANCE, "bfloat16": 0.15}
 @pytest.fixture(autouse=True)
 def _no_second_try(monkeypatch):
     """An engine that dies fails the test at once, and is not started eight times."""
-    monkeypatch.setattr("baton.serving.dispatcher.MAX_SETBACKS", 1)
+    monkeypatch.setattr("baton.serving.dispatcher.MAX_FAILED_ATTEMPTS", 1)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.prompts import PromptEncoder
+from baton.model.prompts import PromptEncoder
 from baton.request import StructuredOutputs
 from baton.serving.api.chat import ChatRequest
 from baton_rollout.engines.logit_rules import LogitRules, RuleState

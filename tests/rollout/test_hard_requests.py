@@ -8,8 +8,8 @@ import pytest
 from prometheus_client import REGISTRY
 
 from baton.errors import BatonError
-from baton.serving.dispatcher import MAX_SETBACKS
-from baton.timeouts import timeouts
+from baton.runtime.limits import timeouts
+from baton.serving.dispatcher import MAX_FAILED_ATTEMPTS
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines.batch import KvBatch
 from tests.support import engines
@@ -55,5 +55,5 @@ async def test_a_request_that_kills_engines_fails_alone(llama):
             requests = [lone.generate(prompt, max_tokens=20) for prompt in ([0, 11], fatal, [0, 12], [0, 14])]
             first, failure, *rest = await asyncio.gather(*requests, return_exceptions=True)
     assert isinstance(failure, BatonError)
-    assert f"lost {MAX_SETBACKS} times" in str(failure)
+    assert f"lost {MAX_FAILED_ATTEMPTS} times" in str(failure)
     assert [len(each.token_ids) for each in (first, *rest)] == [20] * 3

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from baton import Sample
-from baton.prompts import PromptEncoder
-from baton.weights.sources import TensorReader
+from baton.model.prompts import PromptEncoder
+from baton.weights.capturing.sources import TensorReader
 from baton_trainer.algorithms.objectives import loss_weights
 from baton_trainer.backend.launchers import in_process
 from baton_trainer.backend.ranks import RankBackend

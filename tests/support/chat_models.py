@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from baton import Generation
-from baton.prompts import PromptEncoder
+from baton.model.prompts import PromptEncoder
 from baton_trainer.config import DataConfig
-from baton_trainer.data.prompting import Prompting
+from baton_trainer.data.formatter import PromptFormatter
 from tests.support import models
 
 # For each template, the tokens at which its models stop.
@@ -59,13 +59,13 @@ def save_with_template(name, folder, reply=()):
     return str(folder)
 
 
-def prompting_of(folder):
-    return Prompting(PromptEncoder(folder), DataConfig(), context=8192)
+def formatter_of(folder):
+    return PromptFormatter(PromptEncoder(folder), DataConfig(), context=8192)
 
 
-def reply_of(prompting, text, prompt="Hi"):
+def reply_of(formatter, text, prompt="Hi"):
     """As a replica gives it, with no special tokens in its text."""
-    tokenizer = prompting.encoder.tokenizer
+    tokenizer = formatter.encoder.tokenizer
     token_ids = tokenizer.encode(text, add_special_tokens=False)
     plain = tokenizer.decode(token_ids, skip_special_tokens=True)
-    return Generation("", token_ids, [], plain, "stop", None, None, None, [], prompting.encode(prompt))
+    return Generation("", token_ids, [], plain, "stop", None, None, None, [], formatter.encode(prompt))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton import RolloutClient
-from baton.weights.sources import TensorReader
+from baton.weights.capturing.sources import TensorReader
 from tests.support.parity import assert_parity
 from tests.support.services import assert_same_bits, held_tensors
 

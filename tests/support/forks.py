@@ -19,8 +19,8 @@ FRESH, WITH_TORCH = {fork_server.CHOICE: "none"}, {fork_server.CHOICE: "torch"}
 # Each server has the modules of those before it too.
 _MODULES = {
     "light": """
-        asyncio fastapi fastapi.openapi.models grpc.aio google.protobuf.json_format httptools jinja2 msgspec
-        prometheus_client psutil pydantic rich.console typer uvicorn uvloop xxhash yaml
+        aiohttp.web asyncio grpc.aio google.protobuf.json_format jinja2 msgspec prometheus_client psutil pydantic
+        rich.console tenacity typer uvloop xxhash yaml
     """,
     "torch": """
         torch torch.distributed.checkpoint torch.distributed.fsdp torch.distributed.run pytest httpx
@@ -54,7 +54,7 @@ def _choose(words, env):
             return "vllm"
         case ["-m", "baton_launcher", command, *_]:
             return _COMMANDS.get(command)
-        case ["-m", "baton.process.worker", "baton.weights.transports.member:Member", *_]:
+        case ["-m", "baton.runtime.workers", "baton.weights.transports.member:Member", *_]:
             return "torch"
         case ["-m", "torch.distributed.run" | "tests.support.publisher_process", *_]:
             return "torch"

@@ -4,8 +4,8 @@ import contextlib
 import io
 import time
 
-from baton.addresses import ANY_LOOPBACK_PORT
-from baton_launcher.config import load_config
+from baton.runtime.addresses import ANY_LOOPBACK_PORT
+from baton_launcher.config.run_config import load_config
 from baton_trainer import train as training
 from baton_trainer.backend.launchers import in_process
 from baton_trainer.backend.ranks import RankBackend

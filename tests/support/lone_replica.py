@@ -6,13 +6,14 @@ import functools
 import os
 from unittest import mock
 
-from baton import tasks, wire
+from baton import wire
 from baton.request import GenerateRequest
+from baton.runtime import tasks
 from baton.types import Interrupt
 from baton.v1 import common_pb2
-from baton.weights.sources import TensorReader
+from baton.weights.capturing.sources import TensorReader
 from baton_rollout.engines import create_engine
-from baton_rollout.front import DirectFront
+from baton_rollout.frontend import DirectFrontend
 from baton_rollout.replica import Replica
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import SnapshotStore
@@ -25,7 +26,7 @@ class LoneReplica:
         store = SnapshotStore(self.served.layout)
         make_engine = functools.partial(create_engine, config.engine, self.served, config)
         self.replica = Replica(common_pb2.ReplicaStatus(id="r0"), self.served, store, make_engine, 0, check_reload=True)
-        self.front = DirectFront(self.replica)
+        self.front = DirectFrontend(self.replica)
 
     async def generate(self, prompt, **sampling_params):
         """`prompt` is token ids, or the fields of a request."""

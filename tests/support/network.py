@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-from baton import addresses
+from baton.runtime import addresses
 from tests.support.programs import free_ports
 from tests.support.services import Fleet
 

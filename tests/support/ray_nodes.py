@@ -49,7 +49,7 @@ def _serve(nodes):
     from ray.cluster_utils import Cluster
 
     from baton.cluster.connection import no_api_server
-    from baton.process.reaper import reap_descendants_on_exit
+    from baton.runtime.reaper import reap_descendants_on_exit
 
     reap_descendants_on_exit()
     common = {"node_ip_address": "127.0.0.1", "resources": {"TPU": 0}, "object_store_memory": 200 << 20}

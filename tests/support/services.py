@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,10 +14,10 @@ import httpx
 import psutil
 import torch
 
-from baton import RolloutClient, rpc
-from baton.serving.announce import parse_announcement
+from baton import RolloutClient
+from baton.runtime import rpc
 from baton.v1 import common_pb2, weights_pb2_grpc
-from baton.weights.layout import Extent, Layout
+from baton.weights.snapshot.layout import Extent, Layout
 from tests.support import engines
 from tests.support.waiting import wait_until
 
@@ -29,6 +30,12 @@ QUICK_TIMEOUTS = {"BATON_HEARTBEAT_SECONDS": "4", "BATON_SETTLE_SECONDS": "1"}
 HTTP = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 _log_numbers = itertools.count()
+
+
+def parse_announcement(line):
+    """The addresses in the line that a service prints once it listens, or None."""
+    match = re.match(r"baton (?!worker)\w+ listening: (.*)", line)
+    return match and dict(listener.split("=", 1) for listener in match[1].split())
 
 
 class Process:

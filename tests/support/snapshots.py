@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from baton.weights import packing
-from baton.weights.capture import Capturer
-from baton.weights.delta_plan import delta_buckets
-from baton.weights.layout import PIECE_BYTES
-from baton.weights.sources import TensorReader
+from baton.weights.capturing.capture import Capturer
+from baton.weights.capturing.sources import TensorReader
+from baton.weights.sending.delta_plan import delta_buckets
+from baton.weights.snapshot import packing
+from baton.weights.snapshot.layout import PIECE_BYTES
 
 
 class Sender:

@@ -12,7 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from baton import Sample, models
+from baton import Sample
+from baton.model import pretrained
 from baton_trainer.backend import attention, loading, parallelism, worker
 from baton_trainer.backend.memory import ModelSize, Samples, rank_memory
 from baton_trainer.backend.packing import TokenSequence, plan_packed
@@ -50,8 +51,8 @@ def at_real_sizes(folder, **changes):
 
 
 def estimated_peak(spec, samples, role="policy"):
-    size = ModelSize.of(models.load_config(spec.model))
-    memory = rank_memory(size, role, spec, samples, models.DTYPES[spec.trainer.dtype].itemsize)
+    size = ModelSize.of(pretrained.load_config(spec.model))
+    memory = rank_memory(size, role, spec, samples, pretrained.DTYPES[spec.trainer.dtype].itemsize)
     return memory.state + memory.working
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton_launcher.overrides import parse_overrides
+from baton_launcher.config.overrides import parse_overrides
 from tests.support import families, parity, vision
 from tests.support.in_process import Job
 from tests.support.runs import write_config

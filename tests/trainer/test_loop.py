@@ -11,9 +11,9 @@ import torch
 
 from baton import BatonError, TrainerClient
 from baton.errors import Code
-from baton.weights.sending import Sending
-from baton_trainer.backend.service.listening import trainer_service
+from baton.weights.sending.sender import UpdateSender
 from baton_trainer.backend.service.remote import RemoteBackend
+from baton_trainer.backend.service.server import trainer_service
 from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.export import export, find_checkpoint
 from tests.support import models, parity
@@ -123,14 +123,18 @@ async def test_a_crash_costs_only_the_steps_since_the_clock_last_asked_for_a_sav
 
 async def test_a_step_is_trained_while_the_update_before_it_is_on_its_way(fleet, llama, tmp_path, monkeypatch):
     """Each update stops before its commit until the next optimizer step is over, if that step can have a batch."""
-    job, commit, overlaps = Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1"), Sending.commit, []
+    job, commit, overlaps = (
+        Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1"),
+        UpdateSender.commit,
+        [],
+    )
 
     def late_commit(self, capture, global_steps, interrupt):
         if 0 < global_steps < 4:
             overlaps.append(wait_until(lambda: job.backend.optimizer_steps == global_steps + 1))
         return commit(self, capture, global_steps, interrupt)
 
-    monkeypatch.setattr(Sending, "commit", late_commit)
+    monkeypatch.setattr(UpdateSender, "commit", late_commit)
     rows = (await job.run()).rows()
     assert overlaps == [True] * 3
     assert [row["staleness/max"] for row in rows] == [0, 1, 1, 1]
@@ -145,7 +149,7 @@ async def test_a_step_is_trained_while_the_update_before_it_is_on_its_way(fleet,
 async def test_an_update_that_fails_behind_the_loop_is_sent_again_or_stops_it(
     fleet, llama, tmp_path, monkeypatch, code
 ):
-    job, commit, sent = Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1"), Sending.commit, []
+    job, commit, sent = Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1"), UpdateSender.commit, []
 
     def failing_once(self, capture, global_steps, interrupt):
         if global_steps == 2:
@@ -155,7 +159,7 @@ async def test_an_update_that_fails_behind_the_loop_is_sent_again_or_stops_it(
                 raise BatonError("the commit broke", code)
         return commit(self, capture, global_steps, interrupt)
 
-    monkeypatch.setattr(Sending, "commit", failing_once)
+    monkeypatch.setattr(UpdateSender, "commit", failing_once)
     if code is Code.REFUSED:
         with pytest.raises(BatonError, match="the commit broke"):
             await job.run()

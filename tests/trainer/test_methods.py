@@ -6,8 +6,8 @@ import json
 import pytest
 import torch
 
-from baton_launcher.config import load_config
-from baton_launcher.preview import describe_prompts
+from baton_launcher.config.run_config import load_config
+from baton_launcher.planning.preview import describe_prompts
 from baton_trainer import train as training
 from baton_trainer.config import DataConfig
 from baton_trainer.data.demonstrations import Demonstrations
@@ -15,7 +15,7 @@ from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.run.export import export, find_checkpoint
 from baton_trainer.run.report.page import render
 from tests.support import models
-from tests.support.chat_models import ENDS, prompting_of, save_with_template
+from tests.support.chat_models import ENDS, formatter_of, save_with_template
 from tests.support.in_process import Job
 from tests.support.runs import write_config
 from tests.support.services import Fleet
@@ -37,10 +37,10 @@ def trained_texts(rows, tokenizer, index=0):
 
 @pytest.mark.parametrize("template", sorted(ENDS))
 def test_every_reply_is_trained_after_its_own_prompt_up_to_its_end(template, tmp_path):
-    prompting = prompting_of(save_with_template(template, tmp_path))
-    messages, encoder = chat("Q1", "A1", "Q2", "A2"), prompting.encoder
+    formatter = formatter_of(save_with_template(template, tmp_path))
+    messages, encoder = chat("Q1", "A1", "Q2", "A2"), formatter.encoder
     rows = Demonstrations(
-        write_rows(tmp_path / "r.jsonl", [{"prompt": messages}]), "train", DataConfig(), prompting, 8192
+        write_rows(tmp_path / "r.jsonl", [{"prompt": messages}]), "train", DataConfig(), formatter, 8192
     )
     first, second = trained_texts(rows, encoder.tokenizer)
     assert ("A1" in first, "A2" in second, "Q" in first + second) == (True, True, False)
@@ -48,7 +48,7 @@ def test_every_reply_is_trained_after_its_own_prompt_up_to_its_end(template, tmp
     for turn, (segment, span) in enumerate(spans):
         assert segment.response_ids[span.end - 1] in encoder.end_ids
         before = segment.prompt_ids + segment.response_ids[: span.start]
-        assert before == prompting.encode(messages[: 2 * turn + 1])[: len(before)]
+        assert before == formatter.encode(messages[: 2 * turn + 1])[: len(before)]
 
 
 @pytest.mark.parametrize(
@@ -64,11 +64,11 @@ def test_every_reply_is_trained_after_its_own_prompt_up_to_its_end(template, tmp
     ],
 )
 def test_a_row_holds_its_response_in_a_column_or_as_its_last_message(tool_user, tmp_path, row, settings, expected):
-    prompting, data = prompting_of(tool_user), DataConfig(**settings)
-    prompting.chats = data.chat is not False
+    formatter, data = formatter_of(tool_user), DataConfig(**settings)
+    formatter.chats = data.chat is not False
     with pytest.raises(ValueError, match=expected) if isinstance(expected, str) else contextlib.nullcontext():
-        rows = Demonstrations(write_rows(tmp_path / "r.jsonl", [row]), "train", data, prompting, 80)
-        assert trained_texts(rows, prompting.encoder.tokenizer) == expected
+        rows = Demonstrations(write_rows(tmp_path / "r.jsonl", [row]), "train", data, formatter, 80)
+        assert trained_texts(rows, formatter.encoder.tokenizer) == expected
 
 
 def supervised(folder, model, *overrides):
@@ -194,5 +194,5 @@ def test_a_method_without_what_it_needs_is_refused(llama, tmp_path, override, ca
 
 def test_a_list_of_sources_is_read_one_after_another(tool_user, tmp_path):
     files = [write_rows(tmp_path / f"{name}.jsonl", [{"prompt": "Q", "response": name}]) for name in "BA"]
-    rows = Demonstrations(files, "train", DataConfig(), prompting_of(tool_user), 80)
+    rows = Demonstrations(files, "train", DataConfig(), formatter_of(tool_user), 80)
     assert [(task.row_number, task.prompt[-1]["content"]) for task in rows] == [(0, "B"), (1, "A")]

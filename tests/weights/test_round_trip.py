@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from baton import BatonError
 from baton.v1 import weights_pb2
-from baton.weights import packing
-from baton.weights.layout import ALIGNMENT, Extent, Layout, TensorSpec, cut
+from baton.weights.snapshot import packing
+from baton.weights.snapshot.layout import ALIGNMENT, Extent, Layout, TensorSpec, cut
 from baton_rollout.store import SnapshotStore
 from tests.support.services import assert_same_bits
 from tests.support.snapshots import Sender, stage, write

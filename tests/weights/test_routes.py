@@ -4,18 +4,21 @@ import pytest
 
 from baton import BatonError
 from baton.v1.weights_pb2 import Receiver
-from baton.weights.capture import Place
-from baton.weights.delta_plan import DeltaChoice
-from baton.weights.routes import choose_route
+from baton.weights.capturing.capture import RankLocation
+from baton.weights.sending.delta_plan import DeltaChoice
+from baton.weights.sending.routes import choose_route
 
 
-def fleet(*places):
-    """A place is a node's letter and then its GPUs' digits."""
-    return [Receiver(id=place, node=place[0].strip("-"), gpus=[place[0] + n for n in place[1:]]) for place in places]
+def fleet(*locations):
+    """A location is a node's letter and then its GPUs' digits."""
+    return [
+        Receiver(id=location, node=location[0].strip("-"), gpus=[location[0] + n for n in location[1:]])
+        for location in locations
+    ]
 
 
 def route_of(transport, senders, receivers, avoided=()):
-    route = choose_route(transport, [Place(s[0], s if s[1:] else None, 0) for s in senders], receivers, avoided)
+    route = choose_route(transport, [RankLocation(s[0], s if s[1:] else None, 0) for s in senders], receivers, avoided)
     nodes = [[head.id, *(each.id for each in route.neighbours.get(head.id, ()))] for head in route.heads]
     return route.transport, [each.id for each in route.local], nodes
 

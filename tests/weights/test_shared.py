@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton import BatonError
-from baton.weights.layout import Layout, TensorSpec
+from baton.weights.snapshot.layout import Layout, TensorSpec
 from baton.weights.transports import shared
 from baton_rollout.store import SnapshotStore
 from tests.support.services import assert_same_bits

@@ -20,9 +20,9 @@ from pydantic import (
     model_validator,
 )
 
-from baton.chat.tool_calls import ParserName
 from baton.errors import describe_invalid
-from baton.user_code import is_reference
+from baton.model.tool_calls import ParserName
+from baton.runtime.user_code import is_reference
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]

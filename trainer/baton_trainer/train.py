@@ -9,23 +9,23 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from baton import BatonError, RolloutClient, models, tasks
+from baton import BatonError, RolloutClient
 from baton.errors import Code
+from baton.model import pretrained
+from baton.runtime import tasks
 from baton_trainer.algorithms.distillation import Distillation
 from baton_trainer.algorithms.method import Method
 from baton_trainer.algorithms.policy_gradient import PolicyGradient, check_functions
 from baton_trainer.algorithms.supervised import Supervised
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import TrainingConfig
-from baton_trainer.rollouts.demonstrations import DemonstrationSource
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
-from baton_trainer.rollouts.source import Rollouts, Source
+from baton_trainer.rollouts.source import DemonstrationSource, Rollouts, Source
 from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.progress import Run, Validator
 from baton_trainer.run.trackers import require_installed, tracking
-from baton_trainer.run.turns import Turns
-from baton_trainer.run.updates import Clock
+from baton_trainer.run.updates import Clock, Colocation
 from baton_trainer.types import Backend, StepGroups
 
 METHODS: dict[str, type[Method]] = {"rl": PolicyGradient, "sft": Supervised, "distill": Distillation}
@@ -42,7 +42,7 @@ class Fleet:
     backend: Backend | None
     helper_models: Mapping[str, ModelPool]
     watches: Sequence[Watch] = ()
-    turns: Turns | None = None  # If the replicas and the backend take turns on their GPUs.
+    turns: Colocation | None = None  # If the replicas and the backend take turns on their GPUs.
 
     async def watching(self, work: Awaitable[None]) -> None:
         await tasks.race(work, *(watch() for watch in self.watches))
@@ -102,9 +102,9 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
     require_installed(config.logging)
     check_functions(config)
     for role in spec.roles:
-        models.load_config(spec.source_of(role))
+        pretrained.load_config(spec.source_of(role))
     if spec.teacher:
-        models.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
+        pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
     if checkpoint := RunCheckpoints(config.run_dir).newest_whole()[0]:
         checkpoint.require_fit(spec)
     elif (config.run_dir / "model").exists():  # It may be the very model that this run starts from.

@@ -16,13 +16,13 @@ from baton import Generation, Span, UpdateReport
 from baton_trainer.config import KlEstimator, LossConfig
 
 if TYPE_CHECKING:
-    from baton.chat.format import Chat, Tools
+    from baton.model.chat_format import Chat, Tools
 
 Array = NDArray[Any]
 Metrics = dict[str, float]
 Role = Literal["policy", "reference", "teacher", "critic"]
 Prompts = dict[str, list[dict[str, Any]]]  # The rows that were `trained`, and those that were `dropped`.
-Place = tuple[str, int]  # A dataset's name, and a position in its cursor.
+PromptIndex = tuple[str, int]  # A dataset's name, and a position in its cursor.
 
 
 @dataclass(frozen=True)
@@ -156,9 +156,9 @@ class Group:
 class StepGroups:
     """The groups of one step, and those that were dropped since the step before."""
 
-    trained: dict[Place, Group] = field(default_factory=dict)
+    trained: dict[PromptIndex, Group] = field(default_factory=dict)
     ages: list[int] = field(default_factory=list)  # How many steps old each trained group's oldest token is.
-    dropped: dict[Place, tuple[Group, str]] = field(default_factory=dict)  # Each with the reason.
+    dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)  # Each with the reason.
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from pydantic import AfterValidator, ConfigDict, model_validator
 
 from baton.errors import BatonError
 from baton.request import Closed, GenerateRequest, Int64, Name
-from baton.serving.call import Call, Extras
-from baton.serving.feed import Piece
+from baton.serving.call import Call, Delta, Extras
 from baton.serving.http_errors import error_body
 
 Json = dict[str, Any]
@@ -70,11 +69,11 @@ class Answer(ABC):
     NAMES_EVENTS = False  # Whether each event has an `event:` line with its type. Otherwise `[DONE]` ends the stream.
 
     @abstractmethod
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        """Each piece is all of one call."""
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        """Each delta is all of one call."""
 
     @abstractmethod
-    def events(self, index: int, piece: Piece) -> Iterable[Json]:
+    def events(self, index: int, delta: Delta) -> Iterable[Json]:
         """The events for some new tokens of the call that has this index."""
 
     def opening_events(self) -> Iterable[Json]:
@@ -120,9 +119,9 @@ class ApiRequest(Part, ABC):
         return Extras(keeps_markup=True)
 
 
-def token_fields(piece: Piece) -> Json:
+def token_fields(delta: Delta) -> Json:
     """What training needs of a response. Every format adds these to its own fields."""
-    fields: Json = {"token_ids": piece.token_ids, "log_probs": piece.log_probs, "spans": piece.spans}
-    if piece.is_last:
-        fields["prompt_token_ids"] = piece.call.so_far.prompt_ids[:]
+    fields: Json = {"token_ids": delta.token_ids, "log_probs": delta.log_probs, "spans": delta.spans}
+    if delta.is_last:
+        fields["prompt_token_ids"] = delta.call.so_far.prompt_ids[:]
     return fields

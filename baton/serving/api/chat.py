@@ -7,15 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from baton import limits
-from baton.chat.format import Tools
-from baton.chat.tool_calls import ToolCall
+from baton.model.chat_format import Tools
+from baton.model.tool_calls import ToolCall
 from baton.request import IMAGE_MARK, Count, Functions, GenerateRequest, JsonObject, Many, Name, Text
+from baton.runtime import limits
 from baton.serving.api.base import Echoed, Empty, Hint, Json, Off, Part, Reply, only
 from baton.serving.api.choices import ChoicesAnswer, ChoicesRequest, TopCount, token_text
 from baton.serving.api.message_stream import MessageStream
-from baton.serving.call import Call, Extras
-from baton.serving.feed import Piece
+from baton.serving.call import Call, Delta, Extras
 from baton.v1.rollout_pb2 import TokenDetail
 
 
@@ -182,9 +181,9 @@ class ChatAnswer(ChoicesAnswer):
         super().__init__(request, reply)
         self._messages: dict[int, MessageStream] = {}
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
+    def whole(self, deltas: Sequence[Delta]) -> Json:
         """vLLM's clients look for a chat's `prompt_logprobs` beside its choices."""
-        answer = super().whole(pieces)
+        answer = super().whole(deltas)
         if self._request.prompt_logprobs is not None:
             answer["prompt_logprobs"] = answer["choices"][0]["prompt_logprobs"]
         return answer
@@ -194,10 +193,10 @@ class ChatAnswer(ChoicesAnswer):
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._envelope(self.CHUNK, [{"index": index, **opening}]) for index in range(len(self._reply.calls))]
 
-    def _own_fields(self, index: int, piece: Piece, streaming: bool) -> Json:
+    def _own_fields(self, index: int, delta: Delta, streaming: bool) -> Json:
         if index not in self._messages:
-            self._messages[index] = self._request.message_stream(piece.call, self._reply.tool_parser)
-        reasoning, content, calls = self._messages[index].feed(piece.text, piece.is_last)
+            self._messages[index] = self._request.message_stream(delta.call, self._reply.tool_parser)
+        reasoning, content, calls = self._messages[index].feed(delta.text, delta.is_last)
         message: Json = {} if streaming else {"role": "assistant"}
         message["content"] = content or (None if calls else "")
         if reasoning:
@@ -207,10 +206,10 @@ class ChatAnswer(ChoicesAnswer):
             message["tool_calls"] = [
                 _tool_call(call) | ({"index": at} if streaming else {}) for at, call in enumerate(calls)
             ]
-            if piece.call.so_far.stop_reason == "stop":
+            if delta.call.so_far.stop_reason == "stop":
                 fields["finish_reason"] = "tool_calls"
         if self._request.logprobs or self._request.top_logprobs:
-            tokens = [_token(each) | {"top_logprobs": [*map(_token, each.likeliest)]} for each in piece.details]
+            tokens = [_token(each) | {"top_logprobs": [*map(_token, each.likeliest)]} for each in delta.details]
             fields["logprobs"] = {"content": tokens}
         return fields
 

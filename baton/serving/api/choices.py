@@ -7,12 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from baton import limits
 from baton.errors import BatonError, Code
 from baton.request import Count, GenerateRequest, Int64, JsonObject, LogitBias, Many, Name, SamplingParams, Text
+from baton.runtime import limits
 from baton.serving.api.base import Answer, ApiRequest, Hint, Json, Off, Part, Reply, token_fields
-from baton.serving.call import Call
-from baton.serving.feed import Piece
+from baton.serving.call import Call, Delta
 from baton.v1.rollout_pb2 import TokenDetail
 
 TopCount = Annotated[Count, Field(le=limits.TOP_LOGPROBS)]
@@ -108,14 +107,14 @@ class ChoicesAnswer(Answer):
         self._head = {"id": reply.id, "created": int(time.time())}
 
     @abstractmethod
-    def _own_fields(self, index: int, piece: Piece, streaming: bool) -> Json: ...
+    def _own_fields(self, index: int, delta: Delta, streaming: bool) -> Json: ...
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        choices = [self._choice(index, piece, streaming=False) for index, piece in enumerate(pieces)]
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        choices = [self._choice(index, delta, streaming=False) for index, delta in enumerate(deltas)]
         return self._envelope(self.WHOLE, choices) | {"usage": self._usage()}
 
-    def events(self, index: int, piece: Piece) -> Iterable[Json]:
-        return [self._envelope(self.CHUNK, [self._choice(index, piece, streaming=True)])]
+    def events(self, index: int, delta: Delta) -> Iterable[Json]:
+        return [self._envelope(self.CHUNK, [self._choice(index, delta, streaming=True)])]
 
     def closing_events(self) -> Iterable[Json]:
         if not self._request.stream_options.include_usage:
@@ -125,15 +124,15 @@ class ChoicesAnswer(Answer):
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {**self._head, "object": kind, "model": self._reply.model(), "choices": choices}
 
-    def _choice(self, index: int, piece: Piece, streaming: bool) -> Json:
+    def _choice(self, index: int, delta: Delta, streaming: bool) -> Json:
         choice: Json = {"index": index, "finish_reason": None}
-        if piece.is_last:
-            choice["stop_reason"] = stop_reason = piece.call.so_far.stop_reason
+        if delta.is_last:
+            choice["stop_reason"] = stop_reason = delta.call.so_far.stop_reason
             # OpenAI has no word for "aborted", and "length" also says that the text was cut short.
             choice["finish_reason"] = "stop" if stop_reason == "stop" else "length"
             if self._request.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = _prompt_logprobs(piece.call)
-        return choice | token_fields(piece) | self._own_fields(index, piece, streaming)
+                choice["prompt_logprobs"] = _prompt_logprobs(delta.call)
+        return choice | token_fields(delta) | self._own_fields(index, delta, streaming)
 
     def _usage(self) -> Json:
         prompt = sum(len(call.so_far.prompt_ids) for call in self._reply.calls[:: self._request.n])

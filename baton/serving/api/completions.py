@@ -3,13 +3,12 @@
 from collections import Counter
 from typing import Annotated, Any
 
-from baton import limits
 from baton.errors import BatonError, Code
 from baton.request import Count, GenerateRequest, Many, Text, TokenIds
+from baton.runtime import limits
 from baton.serving.api.base import Empty, Json, Off, Reply, only
 from baton.serving.api.choices import ChoicesAnswer, ChoicesRequest, TopCount, token_text
-from baton.serving.call import Extras
-from baton.serving.feed import Piece
+from baton.serving.call import Delta, Extras
 from baton.v1.rollout_pb2 import TokenDetail
 
 
@@ -50,20 +49,20 @@ class CompletionAnswer(ChoicesAnswer):
         self._has_logprobs = request.logprobs is not None
         self._offsets: Counter[int] = Counter()
 
-    def _own_fields(self, index: int, piece: Piece, streaming: bool) -> Json:
+    def _own_fields(self, index: int, delta: Delta, streaming: bool) -> Json:
         if not self._has_logprobs:
-            return {"text": piece.text, "logprobs": None}
+            return {"text": delta.text, "logprobs": None}
         offsets = []
-        for each in piece.details:
+        for each in delta.details:
             offsets.append(self._offsets[index])
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.piece)  # The characters that it begins.
         logprobs = {
-            "tokens": [token_text(each) for each in piece.details],
-            "token_logprobs": piece.log_probs,
-            "top_logprobs": [{token_text(top): top.log_prob for top in _ranked(each)} for each in piece.details],
+            "tokens": [token_text(each) for each in delta.details],
+            "token_logprobs": delta.log_probs,
+            "top_logprobs": [{token_text(top): top.log_prob for top in _ranked(each)} for each in delta.details],
             "text_offset": offsets,
         }
-        return {"text": piece.text, "logprobs": logprobs}
+        return {"text": delta.text, "logprobs": logprobs}
 
 
 def _ranked(detail: TokenDetail) -> list[TokenDetail]:

@@ -1,8 +1,8 @@
 """A response's text, split into reasoning, content and calls as it arrives. Where it is cut changes nothing."""
 
-from baton.chat.format import ChatFormat, Tools
-from baton.chat.tool_calls import Parser, ToolCall
-from baton.serving.feed import overhang
+from baton.model.chat_format import ChatFormat, Tools
+from baton.model.tool_calls import Parser, ToolCall
+from baton.serving.call import overhang
 
 
 class MessageStream:

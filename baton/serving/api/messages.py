@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from baton import limits
-from baton.chat.tool_calls import ToolCall
+from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
+from baton.runtime import limits
 from baton.serving.api.base import Echoed, Hint, Json, Part, Reply, token_fields
 from baton.serving.api.chat import new_call_id
 from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
-from baton.serving.feed import Piece
+from baton.serving.call import Delta
 
 _TEXT_IS_ONE_BLOCK = BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text)
 
@@ -216,7 +216,7 @@ class MessagesAnswer(BlockAnswer):
         return {"stop_reason": reason, "stop_sequence": self._call.stop_string or None}
 
     def _for_training(self) -> Json:
-        return token_fields(Piece.all_of(self._call)) | {"aborted": self._call.so_far.stop_reason == "aborted"}
+        return token_fields(Delta.all_of(self._call)) | {"aborted": self._call.so_far.stop_reason == "aborted"}
 
     def _usage(self, output_tokens: int) -> Json:
         return {"input_tokens": len(self._call.so_far.prompt_ids), "output_tokens": output_tokens}

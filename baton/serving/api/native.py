@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from baton.serving.api.base import Answer, Json
-from baton.serving.feed import Piece
+from baton.serving.call import Delta
 
 
 class NativeAnswer(Answer):
@@ -15,20 +15,20 @@ class NativeAnswer(Answer):
         # As JSON they take a sixth of a list's memory, and need not be read back from the message.
         self._prompt_ids = msgspec.Raw(msgspec.json.encode(prompt_ids)) if prompt_ids else None
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        return self.events(0, pieces[0])[0]
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        return self.events(0, deltas[0])[0]
 
-    def events(self, index: int, piece: Piece) -> list[Json]:
+    def events(self, index: int, delta: Delta) -> list[Json]:
         event: Json = {
-            "request_id": piece.call.id,
-            "token_ids": piece.token_ids,
-            "log_probs": piece.log_probs,
-            "text": piece.text,
+            "request_id": delta.call.id,
+            "token_ids": delta.token_ids,
+            "log_probs": delta.log_probs,
+            "text": delta.text,
             "stop_reason": None,
-            "spans": piece.spans,
+            "spans": delta.spans,
         }
-        if piece.is_last:
-            call = piece.call
+        if delta.is_last:
+            call = delta.call
             event["stop_reason"] = call.so_far.stop_reason
             event["global_steps"] = event["max_global_steps"] = call.last_label
             event["min_global_steps"] = call.first_label

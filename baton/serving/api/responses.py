@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from baton import limits
-from baton.chat.tool_calls import ToolCall
 from baton.errors import BatonError
+from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
+from baton.runtime import limits
 from baton.serving.api.base import Echoed, Hint, Json, Off, Part, Reply, only, token_fields
 from baton.serving.api.chat import new_call_id
 from baton.serving.api.choices import NamedSchema
 from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
-from baton.serving.feed import Piece
+from baton.serving.call import Delta
 
 
 class TextContent(Echoed):
@@ -240,7 +240,7 @@ class ResponsesAnswer(BlockAnswer):
         document |= {"status": "completed", "usage": usage, "stop_reason": response.stop_reason}
         if response.stop_reason != "stop":
             document |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return document | token_fields(Piece.all_of(self._call))
+        return document | token_fields(Delta.all_of(self._call))
 
     @property
     def _item_id(self) -> str:

@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from baton.chat.tool_calls import ToolCall
+from baton.model.tool_calls import ToolCall
 from baton.request import Count, GenerateRequest, Int64, JsonObject
 from baton.serving.api.base import Answer, ApiRequest, Json, Reply
 from baton.serving.api.chat import ChatRequest
 from baton.serving.api.message_stream import MessageStream
-from baton.serving.feed import Piece
+from baton.serving.call import Delta
 
 BlockKind = Literal["reasoning", "text"]
 
@@ -66,15 +66,15 @@ class BlockAnswer(Answer):
     def _document(self) -> Json:
         """The answer so far."""
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        self.events(0, pieces[0])
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        self.events(0, deltas[0])
         return self._document()
 
-    def events(self, index: int, piece: Piece) -> list[Json]:
-        self._message = self._message or self._chat.message_stream(piece.call, self._reply.tool_parser)
-        reasoning, content, calls = self._message.feed(piece.text, piece.is_last)
+    def events(self, index: int, delta: Delta) -> list[Json]:
+        self._message = self._message or self._chat.message_stream(delta.call, self._reply.tool_parser)
+        reasoning, content, calls = self._message.feed(delta.text, delta.is_last)
         events = [*self._write("reasoning", reasoning), *self._write("text", content)]
-        if piece.is_last:
+        if delta.is_last:
             events += self._close()
             events += [event for call in calls for event in self._add_call(call)]
         return events

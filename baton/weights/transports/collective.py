@@ -15,15 +15,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import psutil
 
-from baton import addresses, tasks
 from baton.errors import BatonError, Code
-from baton.process.worker import WorkerLost, WorkerProcess, WorkerRaised
-from baton.timeouts import timeouts
+from baton.runtime import addresses, tasks
+from baton.runtime.limits import timeouts
+from baton.runtime.workers import WorkerLost, WorkerProcess, WorkerRaised
 from baton.v1 import weights_pb2
 from baton.weights import ranks
-from baton.weights.buffers import SharedBuffer
-from baton.weights.packing import Run
-from baton.weights.receivers import Receivers
+from baton.weights.sending.receivers import Receivers
+from baton.weights.snapshot.buffers import SharedBuffer
+from baton.weights.snapshot.packing import Run
 
 
 class _Helper:

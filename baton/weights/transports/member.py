@@ -6,10 +6,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from baton.rendezvous import dial_store, host_store
-from baton.timeouts import timeouts
-from baton.weights.buffers import Mappings
-from baton.weights.packing import Run
+from baton.runtime.device import dial_store, host_store
+from baton.runtime.limits import timeouts
+from baton.weights.snapshot.buffers import Mappings
+from baton.weights.snapshot.packing import Run
 
 
 class Member:

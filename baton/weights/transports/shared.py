@@ -18,9 +18,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from baton.errors import BatonError, Code
-from baton.timeouts import timeouts
+from baton.runtime.limits import timeouts
 from baton.v1 import weights_pb2
-from baton.weights.buffers import SharedBuffer
+from baton.weights.snapshot.buffers import SharedBuffer
 
 _FOLDER_VARIABLE = "BATON_SOCKET_DIR"
 

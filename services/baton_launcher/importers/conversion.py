@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from baton_launcher.config import RunConfig
-from baton_launcher.overrides import merged, nested, validated
+from baton_launcher.config.overrides import merged, nested, validated
+from baton_launcher.config.run_config import RunConfig
 
 Renamings = Mapping[str, tuple[str, Any]]  # For the other framework's key: Baton's key, and the other's default.
 KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}

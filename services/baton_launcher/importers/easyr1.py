@@ -7,8 +7,8 @@ prompts, and its importance ratio is taken to the trainer's own log-probabilitie
 from collections.abc import Sequence
 from pathlib import Path
 
+from baton_launcher.config.overrides import merged, parse_overrides, parse_yaml, plain
 from baton_launcher.importers.conversion import KL_ESTIMATORS, Conversion, Renamings
-from baton_launcher.overrides import merged, parse_overrides, parse_yaml, plain
 from baton_trainer.config import flattened
 
 _RENAMED: Renamings = {

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from baton_launcher.config.overrides import parse_overrides, plain
 from baton_launcher.importers.conversion import KL_ESTIMATORS, Conversion, Renamings
 from baton_launcher.importers.shell import UNKNOWN, Script
-from baton_launcher.overrides import parse_overrides, plain
 from baton_trainer.config import ADVANTAGES, flattened
 
 _ROLE = "actor_rollout_ref."  # The tables below leave this prefix out.

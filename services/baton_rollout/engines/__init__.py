@@ -6,20 +6,21 @@ resumption are the replica's work, so they are the same on every engine.
 
 import importlib.metadata
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
+import xxhash
 
 from baton.errors import BatonError, Code
+from baton.runtime.device import has_gpu
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines.logit_rules import LogitRules
 
 if TYPE_CHECKING:
-    from baton.prompts import Expanded
-    from baton_rollout.own_weights import OwnWeights
-    from baton_rollout.served_model import ServedModel
+    from baton.model.prompts import Expanded
+    from baton_rollout.served_model import BaseWeights, ServedModel
     from baton_rollout.store import Snapshot
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ class EngineListener(Protocol):
 
 
 class Engine(Protocol):
-    own_weights: "OwnWeights"  # It has them once it has started.
+    base_weights: "BaseWeights"  # It has them once it has started.
 
     @property
     def failure(self) -> str | None:
@@ -87,7 +88,7 @@ class Engine(Protocol):
         """Loads the model's own weights, as version 0."""
 
     async def check_reload(self) -> list[str]:
-        """Spoils the parameters, loads `own_weights` as a snapshot, and returns those that are not as they were."""
+        """Spoils the parameters, loads `base_weights` as a snapshot, and returns those that are not as they were."""
 
     def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
         """Why it cannot apply a LoRA adapter that has these ranks on these layers."""
@@ -103,7 +104,7 @@ class Engine(Protocol):
     async def load(self, snapshot: "Snapshot") -> None:
         """Only while paused. It replaces every parameter or raises, and the engine is then fit only for `close`.
 
-        An adapter is applied beside `own_weights`.
+        An adapter is applied beside `base_weights`.
         """
 
     async def resume(self) -> None: ...
@@ -136,7 +137,7 @@ def vllm_obstacle() -> str | None:
     builds = importlib.metadata.packages_distributions().get("vllm", [])
     if not builds:
         return "vLLM is not installed (it comes with the `vllm` extra)"
-    if not torch.cuda.is_available() and not any("cpu" in b + importlib.metadata.version(b) for b in builds):
+    if not has_gpu() and not any("cpu" in b + importlib.metadata.version(b) for b in builds):
         return "this vLLM is built for CUDA, and no GPU is visible"
     return None
 
@@ -161,3 +162,23 @@ def create_engine(name: str, model: "ServedModel", config: ReplicaConfig, listen
     from baton_rollout.engines.embedded import EmbeddedEngine
 
     return EmbeddedEngine(model, listener)
+
+
+@torch.no_grad()
+def unrestored_parameters(model: torch.nn.Module, load_base_weights: Callable[[], list[str]]) -> list[str]:
+    """`load_base_weights` returns the parameters that it knows it missed. If there are any, the model is unfit."""
+    before = _digests(model)
+    for parameter in model.parameters():
+        parameter.data.fill_(torch.nan) if parameter.is_floating_point() else parameter.data.bitwise_not_()
+    if missed := load_base_weights():
+        return missed
+    after = _digests(model)
+    return [name for name, digest in before.items() if after.get(name) != digest]
+
+
+def _digests(model: torch.nn.Module) -> dict[str, int]:
+    return {
+        name: xxhash.xxh3_64_intdigest(each.data.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
+        for name, each in model.named_parameters()
+        if each.numel()
+    }

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
-from transformers import DynamicCache
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
-from baton.prompts import Expanded, PromptEncoder
+from baton.model.prompts import Expanded, PromptEncoder
 from baton_rollout.engines import PromptScore
 
 _SCORED_AT_ONCE = 256  # The logits of a whole long prompt would take gigabytes.
@@ -112,3 +112,34 @@ def _stack(upper: torch.Tensor, lower: torch.Tensor, time_axis: int) -> torch.Te
     width = max(upper.shape[time_axis], lower.shape[time_axis])
     inner = (0, 0) * (-time_axis - 1)
     return torch.cat([pad(part, (*inner, width - part.shape[time_axis], 0)) for part in (upper, lower)])
+
+
+_NAME = "baton_grouped"
+_plain = AttentionInterface()["sdpa"]
+
+
+def speed_up_decoding(model: Any) -> None:
+    """Leaves alone a model that has attention code of its own, or a second model within it."""
+    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible() and not model.config.sub_configs:
+        AttentionInterface.register(_NAME, _attend)
+        AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+        model.set_attn_implementation(_NAME)
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **options: Any,
+) -> Any:
+    rows, heads, length, size = query.shape
+    heads_differ = options.get("position_bias") is not None or (
+        attention_mask is not None and attention_mask.shape[1] > 1
+    )
+    if length > 1 or heads_differ:
+        return _plain(module, query, key, value, attention_mask, **options)
+    grouped = query.reshape(rows, key.shape[1], -1, size)
+    output = scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
+    return output.reshape(rows, 1, heads, -1), None

@@ -18,15 +18,14 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from baton import models
 from baton.errors import one_line
-from baton.weights import lora
-from baton.weights.buffers import Mappings
-from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
-from baton_rollout.engines.attention import speed_up_decoding
-from baton_rollout.engines.batch import KvBatch
+from baton.model import pretrained
+from baton.runtime.device import has_gpu, own_device
+from baton.weights.capturing import lora
+from baton.weights.snapshot.buffers import Mappings
+from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded, unrestored_parameters
+from baton_rollout.engines.batch import KvBatch, speed_up_decoding
 from baton_rollout.engines.logit_rules import RuleState
-from baton_rollout.engines.reload_proof import unrestored_parameters
 from baton_rollout.engines.sampling import Row, sample
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import Snapshot
@@ -54,7 +53,7 @@ class EmbeddedEngine:
         self._model: Any = None
         self._batch: KvBatch | None = None
         self._slots = Mappings(lock_pages=False, read_only=True)
-        self._has_own_weights = True
+        self._has_base_weights = True
         self._shapes: list[torch.Size] = []  # Those of the parameters, while it sleeps.
         self._adapter_hooks: list[RemovableHandle] = []
         self._version = 0
@@ -68,7 +67,7 @@ class EmbeddedEngine:
         await self._call(self._load_model)
 
     async def check_reload(self) -> list[str]:
-        return await self._call(lambda: unrestored_parameters(self._model, self._load_own_weights))
+        return await self._call(lambda: unrestored_parameters(self._model, self._load_base_weights))
 
     def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
         others = ranks.keys() - self._served.linear_layers.keys()
@@ -184,9 +183,9 @@ class EmbeddedEngine:
             self._loop.call_soon_threadsafe(deliver)
 
     def _load_model(self) -> None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._model = models.load_model(self._served.source, self._served.dtype).to(device).eval()
-        self.own_weights = self._served.open_own_weights()
+        device = own_device()
+        self._model = pretrained.load_model(self._served.source, self._served.dtype).to(device).eval()
+        self.base_weights = self._served.open_base_weights()
         speed_up_decoding(self._model)
         self._batch = KvBatch(self._model)
         try:
@@ -198,11 +197,11 @@ class EmbeddedEngine:
             raise ValueError(message) from error
 
     def _free_memory(self) -> None:
-        self._batch, self._rows, self._has_own_weights = None, [], False
+        self._batch, self._rows, self._has_base_weights = None, [], False
         self._shapes = [each.shape for each in self._model.parameters()]
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
-        if torch.cuda.is_available():
+        if has_gpu():
             torch.cuda.empty_cache()
         elif platform.libc_ver()[0] == "glibc":  # It would keep what small tensors had.
             ctypes.CDLL(None).malloc_trim(0)
@@ -210,7 +209,7 @@ class EmbeddedEngine:
     def _load_again(self, snapshot: Snapshot | None) -> None:
         if snapshot is None:
             self._load_model()
-            self._has_own_weights = True
+            self._has_base_weights = True
             return
         for parameter, shape in zip(self._model.parameters(), self._shapes, strict=True):
             parameter.data = parameter.new_empty(shape)
@@ -222,20 +221,20 @@ class EmbeddedEngine:
         while self._adapter_hooks:
             self._adapter_hooks.pop().remove()
         if is_adapter := bool(snapshot.layout.base_checksum):
-            require_all_loaded(self._served, [] if self._has_own_weights else self._load_own_weights())
+            require_all_loaded(self._served, [] if self._has_base_weights else self._load_base_weights())
             for layer, down, up in lora.pairs(tensors):
                 self._adapt(self._model.get_submodule(self._served.linear_layers[layer]), down, up)
         else:
             require_all_loaded(self._served, self._replace_weights(tensors))
-        self._version, self._has_own_weights = snapshot.info.version, is_adapter
+        self._version, self._has_base_weights = snapshot.info.version, is_adapter
 
     def _adapt(self, layer: torch.nn.Linear, down: torch.Tensor, up: torch.Tensor) -> None:
         down, up = (each.to(layer.weight, copy=True) for each in (down, up))
         hook = layer.register_forward_hook(lambda _, inputs, output: output + inputs[0] @ down.T @ up.T)
         self._adapter_hooks.append(hook)
 
-    def _load_own_weights(self) -> list[str]:
-        return self._replace_weights(dict(self.own_weights.tensors(aliases=False)))
+    def _load_base_weights(self) -> list[str]:
+        return self._replace_weights(dict(self.base_weights.tensors(aliases=False)))
 
     def _replace_weights(self, tensors: dict[str, torch.Tensor]) -> list[str]:
         """Returns the names of those that it was not given."""

@@ -12,8 +12,8 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
 
-from baton.weights import lora
-from baton.weights.layout import Layout
+from baton.weights.capturing import lora
+from baton.weights.snapshot.layout import Layout
 
 REQUEST = LoRARequest("baton", 1, "snapshot")  # The path is never read.
 

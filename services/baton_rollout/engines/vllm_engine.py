@@ -15,13 +15,13 @@ from typing import Any
 import psutil
 import torch
 
-from baton import tasks
 from baton.errors import one_line
+from baton.runtime import tasks
+from baton.runtime.device import has_gpu
 from baton_rollout.config import LORA_RANKS, ReplicaConfig
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.vllm_outputs import Outputs
-from baton_rollout.own_weights import OwnWeights
-from baton_rollout.served_model import ServedModel
+from baton_rollout.served_model import BaseWeights, ServedModel
 from baton_rollout.store import Snapshot
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ _TRIAL_TOLERANCE = 1e-2
 
 def prepare_environment() -> None:
     """Before vLLM is imported. What the user has set stays."""
-    for name, value in (_ENVIRONMENT | ({} if torch.cuda.is_available() else _CPU_ENVIRONMENT)).items():
+    for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
 
 
@@ -84,7 +84,7 @@ class VllmEngine:
 
     async def check_reload(self) -> list[str]:
         """On a CPU, vLLM packs its matrices where no parameter shows them, so an output is compared too."""
-        before = None if torch.cuda.is_available() else await self._trial("before")
+        before = None if has_gpu() else await self._trial("before")
         unrestored = [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]
         if unrestored or before is None or torch.allclose(before, await self._trial("after"), atol=_TRIAL_TOLERANCE):
             return unrestored
@@ -162,11 +162,11 @@ class VllmEngine:
         served, options = self._served, self._config.vllm
         # With these options, what vLLM holds is not what the files hold.
         is_plain = not options.get("quantization") and options.get("load_format") != "dummy"
-        self.own_weights = (
-            await asyncio.to_thread(served.open_own_weights) if is_plain else OwnWeights(served.layout, {})
+        self.base_weights = (
+            await asyncio.to_thread(served.open_base_weights) if is_plain else BaseWeights(served.layout, {})
         )
         manifest, lock_pages = served.layout.to_manifest().SerializeToString(), self._config.store_dir is None
-        setup = (manifest, lock_pages, self.own_weights.files, list(served.linear_layers))
+        setup = (manifest, lock_pages, self.base_weights.files, list(served.linear_layers))
         self._adaptable = {
             name for names in await self._llm.collective_rpc("baton_attach", args=setup) for name in names
         }
@@ -208,10 +208,10 @@ class VllmEngine:
         if unknown := sorted(self._config.vllm.keys() - known):
             raise ValueError(f"vLLM has no option {unknown[0]!r}")
         options = {
-            "enforce_eager": not torch.cuda.is_available(),
-            "enable_sleep_mode": self._config.sleep_mode and torch.cuda.is_available(),
+            "enforce_eager": not has_gpu(),
+            "enable_sleep_mode": self._config.sleep_mode and has_gpu(),
             "disable_log_stats": True,
-            "max_num_seqs": None if torch.cuda.is_available() else _CPU_BATCH,
+            "max_num_seqs": None if has_gpu() else _CPU_BATCH,
             "seed": int.from_bytes(os.urandom(3)),  # With vLLM's fixed default, replicas would sample alike.
             **lora_options,
             **self._config.vllm_options,

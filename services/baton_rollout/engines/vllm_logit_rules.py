@@ -8,7 +8,7 @@ import torch
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
-from baton import models
+from baton.model import pretrained
 from baton.types import ModelSource
 from baton_rollout.engines.logit_rules import LogitRules, RuleState
 from baton_rollout.grammars import Grammars
@@ -31,7 +31,7 @@ class _StateMaker:
     def __call__(self, sampling_params: Any, prompt_ids: Sequence[int]) -> RuleState:
         rules, model = LogitRules(**sampling_params.extra_args[_KEY]), self._model
         if rules.grammar and self._grammars is None:
-            tokenizer = models.load_tokenizer(ModelSource(model.model, model.revision, model.trust_remote_code))
+            tokenizer = pretrained.load_tokenizer(ModelSource(model.model, model.revision, model.trust_remote_code))
             self._grammars = Grammars(tokenizer, model.get_vocab_size(), sampling_params.extra_args["baton_end_ids"])
         return RuleState(rules, prompt_ids, self._grammars)
 

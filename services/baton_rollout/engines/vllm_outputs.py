@@ -21,7 +21,7 @@ _REST, _LONGEST_REST = 3, 0.1
 
 
 @dataclass(slots=True)
-class _Gained:
+class _NewTokens:
     """One request's tokens since the last sweep."""
 
     token_ids: list[int] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Outputs:
         self._unstarted: dict[str, EngineRequest] = {}  # By the name that vLLM was given.
         self._started: dict[str, EngineRequest] = {}  # By the id that vLLM made of that name.
         self._vllm_ids: dict[int, str] = {}
-        self._gained: dict[int, _Gained] = {}
+        self._new_tokens: dict[int, _NewTokens] = {}
         self._version = "0"  # That of all that is gained.
         self._has_news = asyncio.Event()
 
@@ -60,7 +60,7 @@ class Outputs:
 
     def sweep(self) -> None:
         """A finished response waits for it too. If it did not, an interruption would favour responses that end."""
-        gained, self._gained, version = self._gained, {}, int(self._version)
+        gained, self._new_tokens, version = self._new_tokens, {}, int(self._version)
         for request_id, each in gained.items():
             try:
                 self._listener.on_tokens(request_id, each.token_ids, each.log_probs, version, each.likeliest)
@@ -92,7 +92,7 @@ class Outputs:
 
     def _gain(self, request: EngineRequest, token_ids: list[int], scores: Any) -> None:
         """`scores` has a row for each token: its own log-probability, and then those of the likeliest in order."""
-        gained = self._gained.get(request.id) or self._gained.setdefault(request.id, _Gained())
+        gained = self._new_tokens.get(request.id) or self._new_tokens.setdefault(request.id, _NewTokens())
         gained.token_ids += token_ids
         rows = scores.logprobs.tolist()
         for row in rows:

@@ -6,13 +6,14 @@ from typing import Any
 import psutil
 import torch
 
+from baton.runtime.device import has_gpu
 from baton.v1 import weights_pb2
-from baton.weights.buffers import Mappings
-from baton.weights.layout import Layout
-from baton_rollout.engines.reload_proof import unrestored_parameters
+from baton.weights.snapshot.buffers import Mappings
+from baton.weights.snapshot.layout import Layout
+from baton_rollout.engines import unrestored_parameters
 from baton_rollout.engines.vllm_adapter import Adapter
 from baton_rollout.engines.vllm_loading import Tensors, reload, without_lora_wrappers
-from baton_rollout.own_weights import OwnWeights
+from baton_rollout.served_model import BaseWeights
 
 
 def _forget_expert_kernels(model: torch.nn.Module) -> None:
@@ -56,35 +57,35 @@ class SnapshotLoader:
         for mapping in psutil.Process().memory_maps():
             if mapping.path.startswith("/dev/shm/vllm_dist_"):
                 Path(mapping.path).unlink(missing_ok=True)
-        if not torch.cuda.is_available() and not self.use_v2_model_runner:
+        if not has_gpu() and not self.use_v2_model_runner:
             _spare_seeds_of_unfinished_prompts(self.model_runner)
         # Some loaders change the tensors that they are given, and the store may be the whole node's.
-        self._baton_slots = Mappings(lock_pages and torch.cuda.is_available(), read_only=True)
-        self._baton_own_weights, self._baton_has_own_weights = OwnWeights(self._baton_layout, files), True
+        self._baton_slots = Mappings(lock_pages and has_gpu(), read_only=True)
+        self._baton_base_weights, self._baton_has_base_weights = BaseWeights(self._baton_layout, files), True
         manager = getattr(self.model_runner, "lora_manager", None)
         self._baton_adapter = Adapter(manager, self._baton_layout, linear) if manager else None
         return self._baton_adapter.layers if self._baton_adapter else []
 
     def baton_check_reload(self) -> list[str]:
-        return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_own_weights.tensors()))
+        return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))
 
     def baton_load(self, slot: str, adapter: bytes) -> list[str]:
         """Returns the parameters that the snapshot did not replace. `adapter` is its manifest, if it is one."""
         snapshot, tensors = self._baton_slots.of(slot), {}
         if adapter:
             tensors = dict(Layout.from_manifest(weights_pb2.Manifest.FromString(adapter)).tensors(snapshot))
-            unloaded = [] if self._baton_has_own_weights else self._baton_reload(self._baton_own_weights.tensors())
+            unloaded = [] if self._baton_has_base_weights else self._baton_reload(self._baton_base_weights.tensors())
         else:
             unloaded = self._baton_reload(self._baton_layout.tensors(snapshot))
-        self._baton_has_own_weights = bool(adapter)
+        self._baton_has_base_weights = bool(adapter)
         if self._baton_adapter:
             self._baton_adapter.replace(tensors)
-        if torch.cuda.is_available():
+        if has_gpu():
             torch.cuda.synchronize()
         return unloaded
 
     def _baton_reload(self, tensors: Tensors) -> list[str]:
-        if not torch.cuda.is_available():
+        if not has_gpu():
             _forget_expert_kernels(self.get_model())
         with without_lora_wrappers(self.get_model()):
             return reload(self.get_model(), self.reload_weights, tensors)

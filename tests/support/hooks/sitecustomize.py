@@ -63,8 +63,8 @@ def _hook_capture(module):
 
 def _hook_sending(module):
     """`stage` is after the first raw bucket, before any deltas, or before the replicas attach the publisher's slot."""
-    _before(module.Sending, "_send_deltas", "stage")
-    _before(module.Sending, "_attach", "stage", lambda _, capture, route: not route.heads)
+    _before(module.UpdateSender, "_send_deltas", "stage")
+    _before(module.UpdateSender, "_attach", "stage", lambda _, capture, route: not route.heads)
     original = module.packing.buckets
 
     def buckets(*arguments):
@@ -77,13 +77,13 @@ def _hook_sending(module):
 
 
 def _swap_own_weights(module):
-    original, other = module.OwnWeights.tensors, {"gate_proj": "up_proj", "up_proj": "gate_proj"}
+    original, other = module.BaseWeights.tensors, {"gate_proj": "up_proj", "up_proj": "gate_proj"}
 
     def tensors(*arguments, **options):
         for name, tensor in original(*arguments, **options):
             yield ".".join(other.get(part, part) for part in name.split(".")), tensor
 
-    module.OwnWeights.tensors = tensors
+    module.BaseWeights.tensors = tensors
 
 
 def _hook_floor(module):
@@ -112,13 +112,13 @@ def _new_floor(balancer):
 
 
 _HOOKS = {
-    "baton.weights.sending": _hook_sending,
-    "baton.weights.contents": lambda module: _before(module.Contents, "agree", "begin"),
-    "baton.weights.writer": _hook_capture,
+    "baton.weights.sending.sender": _hook_sending,
+    "baton.weights.capturing.contents": lambda module: _before(module.SnapshotContents, "agree", "begin"),
+    "baton.weights.capturing.writer": _hook_capture,
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
     "baton_rollout.replica": _hook_floor,
     "baton_rollout.engines.batch": _hook_step,
-    "baton.weights.layout": _hook_load,
+    "baton.weights.snapshot.layout": _hook_load,
     "baton_balancer.balancer": lambda module: _before(module.Balancer, "_link_members", "return", _new_floor),
 }
 
@@ -139,6 +139,6 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 if "PHASES_SWAPS_OWN_WEIGHTS" in os.environ:
-    _HOOKS = {"baton_rollout.own_weights": _swap_own_weights}
+    _HOOKS = {"baton_rollout.served_model": _swap_own_weights}
 if {"PHASES_PORT", "PHASES_SWAPS_OWN_WEIGHTS"} & os.environ.keys():
     sys.meta_path.insert(0, _Finder())

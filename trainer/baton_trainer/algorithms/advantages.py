@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from baton.user_code import load_function
+from baton.runtime.user_code import load_function
 from baton_trainer.config import AdvantageConfig
 
 _EPSILON = 1e-6

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from baton.user_code import load_function
-from baton_trainer.config import CROSS_ENTROPY, LossConfig
+from baton.runtime.user_code import load_function
+from baton_trainer.config import CROSS_ENTROPY, KlConfig, KlEstimator, LossConfig
 
 _MAX_LOG_RATIO = 20.0
 
@@ -84,3 +84,37 @@ def _clip(ratio: torch.Tensor, config: LossConfig) -> torch.Tensor:
 
 def _pessimistic(ratio: torch.Tensor, batch: LossInputs) -> torch.Tensor:
     return torch.maximum(-batch.advantages * ratio, -batch.advantages * _clip(ratio, batch.config))
+
+
+def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
+    difference = log_probs - reference_log_probs
+    match estimator:
+        case "k1":
+            return difference
+        case "abs":
+            return difference.abs()
+        case "k2":
+            return difference.square() / 2
+        case "k3":
+            difference = difference.clamp(-20, 20)
+            return (torch.expm1(-difference) + difference).clamp(max=10)
+
+
+def kl_penalty(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
+    """The estimate as a term of a loss.
+
+    The gradient of k1 is zero in expectation, so it would restrain nothing. The term keeps k1's value and takes the
+    gradient of k2, which is an unbiased estimate of the divergence's own gradient.
+    """
+    estimate = kl_estimate(log_probs, reference_log_probs, estimator)
+    if estimator != "k1":
+        return estimate
+    squared = kl_estimate(log_probs, reference_log_probs, "k2")
+    return estimate.detach() + (squared - squared.detach())
+
+
+def adapted_coefficient(coefficient: float, measured_kl: float, samples: int, config: KlConfig) -> float:
+    if config.target is None:
+        return coefficient
+    error = min(max(measured_kl / config.target - 1, -0.2), 0.2)
+    return coefficient * (1 + error * min(samples / config.horizon, 1))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from baton_trainer.algorithms import losses
-from baton_trainer.algorithms.kl import kl_penalty
+from baton_trainer.algorithms.losses import kl_penalty
 from baton_trainer.config import CROSS_ENTROPY
 from baton_trainer.types import Array, Loss, TokenBatch
 

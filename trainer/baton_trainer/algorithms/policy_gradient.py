@@ -12,8 +12,7 @@ import torch
 
 from baton import BatonError
 from baton_trainer.algorithms import advantages, objectives
-from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate
-from baton_trainer.algorithms.losses import policy_loss
+from baton_trainer.algorithms.losses import adapted_coefficient, kl_estimate, policy_loss
 from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep
 from baton_trainer.config import TrainingConfig
 from baton_trainer.types import Array, Backend, Group, Loss, Metrics, StepGroups, TokenBatch, Trajectory

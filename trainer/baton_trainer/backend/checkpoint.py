@@ -38,7 +38,7 @@ class Damaged(ValueError):
 
 
 @dataclass
-class Contents:
+class CheckpointFiles:
     """What the ranks have put into a checkpoint that is being written."""
 
     folder: Path
@@ -71,10 +71,10 @@ class Checkpoint:
 
     @staticmethod
     @contextlib.contextmanager
-    def writing(folder: Path, spec: BackendSpec, notes: dict[str, Any]) -> Iterator[Contents]:
+    def writing(folder: Path, spec: BackendSpec, notes: dict[str, Any]) -> Iterator[CheckpointFiles]:
         """Yields the place for the roles' state. It becomes `folder` if the block succeeds."""
         with replacing(folder) as partial:
-            yield (contents := Contents(partial))
+            yield (contents := CheckpointFiles(partial))
             index = {
                 "format_version": FORMAT_VERSION,
                 "models": {role: spec.model_of(role) for role in spec.trained_roles},

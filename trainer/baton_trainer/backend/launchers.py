@@ -4,14 +4,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-import torch
 import torch.distributed as dist
 
-from baton import tasks
 from baton.cluster.group import WorkerFailure, WorkerGroup
 from baton.cluster.pool import ResourcePool
 from baton.errors import one_line
-from baton.rendezvous import join_default_group
+from baton.runtime import tasks
+from baton.runtime.device import has_gpu, join_default_group
 from baton_trainer.backend.device import keep_freed_memory
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.worker import RankWorker
@@ -53,7 +52,7 @@ def in_process(coordinator: str) -> Launcher:
 
 def worker_with_own_process(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
     worker = RankWorker(role, spec, coordinator)
-    if not torch.cuda.is_available():  # Only now, so that what loading needed is given back.
+    if not has_gpu():  # Only now, so that what loading needed is given back.
         keep_freed_memory()
     return worker
 

@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor
 from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from baton import models
-from baton.prompts import PromptEncoder
+from baton.model import pretrained
+from baton.model.prompts import PromptEncoder
 from baton.types import ModelSource
 from baton_trainer.backend.model import TrainedModel, add_lora, blocks_of
 from baton_trainer.backend.parallelism import Mesh, experts_of, own_rows, parallelize
@@ -32,7 +32,7 @@ def load_sharded(
         options = {"attn_implementation": config.attention} if config.attention else {}
         # Eval mode throughout: dropout would make the trained policy another than the sampled one.
         plain = (
-            models.model_class(prompts.config)
+            pretrained.model_class(prompts.config)
             ._from_config(copy.deepcopy(prompts.config), dtype=dtype, **options)
             .eval()
         )
@@ -110,7 +110,7 @@ class _SavedWeights:
 
     def __init__(self, source: ModelSource, model: Any) -> None:
         self._name, self._model = source.name, model
-        self._files = {} if hasattr(model.config, "quantization_config") else models.safetensors_files(source)
+        self._files = {} if hasattr(model.config, "quantization_config") else pretrained.safetensors_files(source)
         self._source = source
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
@@ -144,7 +144,7 @@ class _SavedWeights:
     def _parts(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         """This rank's rows of each tensor."""
         if not self._files:  # Pickled or quantized weights cannot be read in slices.
-            whole = models.load_model(self._source).state_dict()
+            whole = pretrained.load_model(self._source).state_dict()
             yield from ((name, _rows_of(whole[name], tensor)) for name, tensor in tensors.items())
         for name in tensors:
             if (recipe := self._recipes.get(name)) is None:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from baton import models
+from baton.model import pretrained
 from baton_trainer.backend.model import LOGITS_PER_CHUNK, blocks_of
 from baton_trainer.backend.packing import GROWTH, KEYS_PER_TOKEN
 from baton_trainer.backend.parallelism import experts_of
@@ -49,7 +49,7 @@ class ModelSize:
     @classmethod
     def of(cls, config: Any) -> Self:
         with torch.device("meta"):
-            model = models.model_class(config)._from_config(copy.deepcopy(config))
+            model = pretrained.model_class(config)._from_config(copy.deepcopy(config))
         text, blocks = config.get_text_config(), blocks_of(model) or [model]
         hidden, block = text.hidden_size, max(blocks, key=_count)
         heads = getattr(text, "num_attention_heads", None) or 1

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from baton.prompts import Expanded, PromptEncoder
+from baton.model.prompts import Expanded, PromptEncoder
 from baton_trainer.backend.attention import PackedLayout
 from baton_trainer.backend.device import to_device
 from baton_trainer.backend.model import Targets, TrainedModel

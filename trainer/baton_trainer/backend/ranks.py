@@ -15,16 +15,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from baton import tasks
 from baton.cluster.group import WorkerFailure
 from baton.errors import BatonError, Code
-from baton.prompts import PromptEncoder
-from baton.timeouts import timeouts
+from baton.model.prompts import PromptEncoder
+from baton.runtime import tasks
+from baton.runtime.limits import timeouts
 from baton.types import UpdateReport
-from baton_trainer.backend import monitoring
-from baton_trainer.backend.checkpoint import Checkpoint, Contents
+from baton_trainer.backend.checkpoint import Checkpoint, CheckpointFiles
 from baton_trainer.backend.launchers import Launcher
-from baton_trainer.backend.role import RoleRanks
+from baton_trainer.backend.role import RESTARTS, RoleRanks, record_metrics
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
 
@@ -113,7 +112,7 @@ class RankBackend:
             tokens = int(batch.columns["loss_mask"].sum())
             self._tokens[loss.role] += tokens
             metrics = {name: value if name in _SUMS else value / max(tokens, 1) for name, value in sums.items()}
-            return monitoring.noted(loss.role, metrics | {"tokens": tokens})
+            return record_metrics(loss.role, metrics | {"tokens": tokens})
 
         return await self._run(work)
 
@@ -124,7 +123,7 @@ class RankBackend:
             skipped = not (math.isfinite(norm) and has_gradient)
             if role == "policy" and not skipped:
                 self.optimizer_steps += 1
-            return monitoring.noted(role, {"grad_norm": norm, "skipped": float(skipped)})
+            return record_metrics(role, {"grad_norm": norm, "skipped": float(skipped)})
 
         return await self._run(work)
 
@@ -220,7 +219,7 @@ class RankBackend:
         """The ranks write on threads of their own. The checkpoint gets its name when all of them are done."""
         writers: list[RoleRanks] = []
 
-        async def start(contents: Contents) -> None:
+        async def start(contents: CheckpointFiles) -> None:
             contents.dtype = (await self._roles["policy"].group.on_all("served_dtype"))[0]
             for role in self.spec.trained_roles:
                 writers.append(self._roles[role])
@@ -286,7 +285,7 @@ class RankBackend:
     async def _restart(self, failure: WorkerFailure) -> BatonError:
         """Returns the error that tells the caller."""
         log.warning("restarting the trainer: %s", failure, exc_info=None if failure.died else failure)
-        monitoring.RESTARTS.inc()
+        RESTARTS.inc()
         checkpoint = self._last_checkpoint if self._last_checkpoint and self._last_checkpoint.is_dir() else None
         await self.start()
         if checkpoint:

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
+from prometheus_client import Counter, Gauge, Histogram
 
 from baton.errors import BatonError, Code
-from baton.prompts import PromptEncoder
-from baton_trainer.backend import monitoring, packing
+from baton.model.prompts import PromptEncoder
+from baton.serving.metrics import REGISTRY, SECONDS
+from baton_trainer.backend import packing
 from baton_trainer.backend.launchers import RankGroup
 from baton_trainer.backend.worker import Capabilities
 from baton_trainer.types import SegmentTokens, TokenBatch
@@ -34,7 +36,7 @@ class RoleRanks:
         await self._capabilities_for(images=False)
 
     async def on_all(self, method: str, *args: Any) -> list[Any]:
-        with monitoring.CALLS.labels(method).time():
+        with CALLS.labels(method).time():
             return await self.group.on_all(method, *args)
 
     async def on_shares(self, method: str, batch: TokenBatch, *args: Any) -> list[tuple[list[int], Any]]:
@@ -45,7 +47,7 @@ class RoleRanks:
         able = await self._capabilities_for(images)
         plan = await asyncio.to_thread(self._plan, batch, able)
         results: list[tuple[list[int], Any]] = []
-        with monitoring.CALLS.labels(method).time():
+        with CALLS.labels(method).time():
             for part in _in_calls(plan, batch, able.context_ranks):
                 shares = [[batch.select(segments) for segments in share] for share in part]
                 # Context ranks get the same micro-batches, and give the same results.
@@ -99,3 +101,17 @@ def _in_calls(plan: packing.Plan, batch: TokenBatch, copies: int) -> Iterator[pa
         if size * copies >= _BYTES_PER_CALL or end == len(plan[0]):
             yield [share[start:end] for share in plan]
             start, size = end, 0
+
+
+CALLS = Histogram("baton_trainer_call_seconds", "Work on the ranks.", ["call"], buckets=SECONDS, registry=REGISTRY)
+RESTARTS = Counter("baton_trainer_restarts", "Times that the ranks were started again.", registry=REGISTRY)
+_TOKENS = Counter("baton_trainer_tokens", "Response tokens trained on.", ["role"], registry=REGISTRY)
+_LAST = Gauge("baton_trainer_last_step", "The last optimizer step's metrics.", ["role", "name"], registry=REGISTRY)
+
+
+def record_metrics(role: str, metrics: dict[str, float]) -> dict[str, float]:
+    """Records the metrics of a pass or of an optimizer step, and returns them."""
+    _TOKENS.labels(role).inc(metrics.get("tokens", 0))
+    for name, value in metrics.items():
+        _LAST.labels(role, name).set(value)
+    return metrics

@@ -16,11 +16,12 @@ import transformers
 from safetensors.torch import save_file
 from transformers.dynamic_module_utils import custom_object_save
 
-from baton import models, tasks
 from baton.errors import one_line, writing
-from baton.prompts import PromptEncoder
+from baton.model import pretrained
+from baton.model.prompts import PromptEncoder
+from baton.runtime import tasks
 from baton.types import ModelSource
-from baton.weights.saved_names import SavedNames
+from baton.weights.capturing.saved_names import SavedNames
 from baton_trainer.backend.checkpoint import Files, digest_of
 from baton_trainer.backend.device import side_group
 
@@ -66,7 +67,7 @@ def save_model(
         if layout.nbytes > _SHARD_BYTES:
             index = {"metadata": {"total_size": sum(spec.nbytes for spec in layout.specs)}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        if (model_class := models.model_class(prompts.config)).is_remote_code():
+        if (model_class := pretrained.model_class(prompts.config)).is_remote_code():
             custom_object_save(model_class, folder)
         prompts.config.save_pretrained(folder)
         (prompts.processor or prompts.tokenizer).save_pretrained(folder)

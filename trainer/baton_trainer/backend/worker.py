@@ -13,23 +13,23 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from baton import models
-from baton.access import Keys
 from baton.errors import BatonError
-from baton.prompts import PromptEncoder
+from baton.model import pretrained
+from baton.model.prompts import PromptEncoder
+from baton.runtime.access import Keys
+from baton.runtime.device import own_device
 from baton.types import UpdateReport
-from baton.weights.contents import Contents
-from baton.weights.lora import MergeLoss
-from baton.weights.publishing import Publishing
-from baton.weights.sources import TensorReader
+from baton.weights.capturing.contents import SnapshotContents
+from baton.weights.capturing.lora import MergeLoss
+from baton.weights.capturing.sources import TensorReader
+from baton.weights.sending.pipeline import UpdatePipeline
 from baton_trainer.algorithms import objectives
 from baton_trainer.algorithms.losses import policy_loss
 from baton_trainer.backend import saving
 from baton_trainer.backend.checkpoint import Files
-from baton_trainer.backend.device import own_device, side_group
+from baton_trainer.backend.device import Offload, side_group
 from baton_trainer.backend.loading import load_sharded
 from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch
-from baton_trainer.backend.offload import Offload
 from baton_trainer.backend.probe import Probe
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, TokenBatch
@@ -53,7 +53,7 @@ class RankWorker:
     def __init__(self, role: str, spec: BackendSpec, coordinator: str) -> None:
         self._role, self._spec, self._device = role, spec, own_device()
         prompts = PromptEncoder(spec.source_of(role), spec.image_options)
-        self._dtype = models.compute_dtype(spec.trainer.dtype, prompts.config)
+        self._dtype = pretrained.compute_dtype(spec.trainer.dtype, prompts.config)
         if role == "policy":
             policy_loss(spec.loss.function)
         self.model: Any
@@ -75,9 +75,9 @@ class RankWorker:
             )
         update = spec.update
         self._warnings: list[str] = []
-        self._publishing = Publishing(
+        self._pipeline = UpdatePipeline(
             *(coordinator, update.transport, update.bucket_megabytes, update.delta, Keys.of_caller(None)),
-            Contents(base_is_frozen=True, warn=self._warnings.append),
+            SnapshotContents(base_is_frozen=True, warn=self._warnings.append),
         )
         self._offload = Offload(self._device)
         self._saving: Future[Files | OSError] | None = None
@@ -142,18 +142,18 @@ class RankWorker:
 
     def update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
         """A failed update is returned, not raised: it leaves the ranks in step."""
-        return _or_error(lambda: self._publishing.update(self.model.model, global_steps, interrupt))
+        return _or_error(lambda: self._pipeline.update(self.model.model, global_steps, interrupt))
 
     def capture(self, again: bool) -> bool | BatonError:
         """Whether there is now a capture for `send`. There is none before an update has met the fleet."""
         self._sending_group = side_group("sending")
-        if self._publishing.knows_fleet and not again:
-            return _or_error(lambda: self._publishing.capture(self.model.model)) or True
-        return self._publishing.knows_fleet
+        if self._pipeline.knows_fleet and not again:
+            return _or_error(lambda: self._pipeline.capture(self.model.model)) or True
+        return self._pipeline.knows_fleet
 
     def send(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
         """It may run on another thread, beside any call but the two above."""
-        return _or_error(lambda: self._publishing.send(self._sending_group, global_steps, interrupt))
+        return _or_error(lambda: self._pipeline.send(self._sending_group, global_steps, interrupt))
 
     def save_model(self, folder: Path) -> OSError | None:
         """In the compute dtype, or in the served one if that is finer: the saved model must be as good as was seen."""
@@ -174,7 +174,7 @@ class RankWorker:
 
     def served_dtype(self) -> str:
         """That of the replicas, or before any update the compute dtype."""
-        return str(self._publishing.served_dtype or self._dtype).removeprefix("torch.")
+        return str(self._pipeline.served_dtype or self._dtype).removeprefix("torch.")
 
     def take_warnings(self) -> list[str]:
         """Nobody reads a rank's own log."""
@@ -203,7 +203,7 @@ class RankWorker:
         self._offload.bring_back()
 
     def close(self) -> None:
-        self._publishing.close()
+        self._pipeline.close()
 
     @contextlib.contextmanager
     def _without_adapter(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from baton import Span
-from baton.chat.format import Chat, Tools
+from baton.model.chat_format import Chat, Tools
 from baton.request import IMAGE_MARK
 from baton_trainer.data.tasks import Tasks
 from baton_trainer.data.text_files import Row
@@ -42,10 +42,10 @@ class Demonstrations(Tasks):
 
     def _turn(self, chat: Chat, images: Sequence[bytes], tools: Tools) -> Segment:
         """The last message of `chat` as a response."""
-        encoder = self._prompting.encoder
+        encoder = self._formatter.encoder
         marks = sum(message["content"].count(IMAGE_MARK) for message in chat[:-1])
         shown = tuple(images[: marks or len(images)])
-        prompt, whole = self._prompting.encode_turn(chat, len(shown), tools)
+        prompt, whole = self._formatter.encode_turn(chat, len(shown), tools)
         # A tokenizer may join the prompt's last characters with the reply's first, so the two part where ids differ.
         start = next(
             (at for at, pair in enumerate(zip(prompt, whole, strict=False)) if at and pair[0] != pair[1]), len(prompt)

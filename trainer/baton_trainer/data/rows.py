@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from baton.chat.format import Chat, Tools
+from baton.model.chat_format import Chat, Tools
 from baton.request import IMAGE_MARK, image_bytes
 from baton_trainer.config import DataConfig
 from baton_trainer.data.chats import read_chat, read_tools

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from baton_trainer.config import DataConfig, Sources
-from baton_trainer.data.prompting import Prompting
+from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.rows import RowReader
 from baton_trainer.data.tables import Table
 from baton_trainer.data.text_files import Row
@@ -17,19 +17,21 @@ from baton_trainer.types import Task
 class Tasks:
     KIND = "prompt"
 
-    def __init__(self, source: Sources, split: str, config: DataConfig, prompting: Prompting, max_tokens: int) -> None:
+    def __init__(
+        self, source: Sources, split: str, config: DataConfig, formatter: PromptFormatter, max_tokens: int
+    ) -> None:
         """`max_tokens` is the most that a prompt may have."""
         self.source = source if isinstance(source, str) else ", ".join(source)
         self.table = Table(source, split, config.prompt_key)
         self.overlong = self.with_images = self.with_tools = 0  # These count rows.
         self.longest_prompt = 0  # In tokens. Of the prompts that are far below the limit, only the wordiest is counted.
         self.prompt_digests = array("Q")
-        self._config, self._prompting = config, prompting
+        self._config, self._formatter = config, formatter
         self._max_tokens = max_tokens
         self._drops_overlong = config.overlong == "drop"
-        self._reader = RowReader(self.table, config, prompting.chats, sees_images=bool(prompting.encoder.processor))
+        self._reader = RowReader(self.table, config, formatter.chats, sees_images=bool(formatter.encoder.processor))
         self._kept = array("q")
-        self._wordiest = (0, 0)  # Its bytes, and its index.
+        self._longest_text = (0, 0)  # Its bytes, and its index.
         self._contents = xxhash.xxh3_64()
         for number, (place, row) in enumerate(self.table):
             try:
@@ -38,7 +40,7 @@ class Tasks:
                 raise ValueError(f"{place}: {error}") from None
         if not self._kept:
             raise ValueError(f"{self.source}: every {self.KIND} is over the limit of {max_tokens} tokens")
-        self.longest_prompt = max(self.longest_prompt, len(self[self._wordiest[1]].prompt_ids))
+        self.longest_prompt = max(self.longest_prompt, len(self[self._longest_text[1]].prompt_ids))
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -63,7 +65,7 @@ class Tasks:
 
     def _read(self, number: int, row: Row) -> Task:
         (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
-        prompt_ids = self._prompting.encode_task(prompt, len(images), tools)
+        prompt_ids = self._formatter.encode_task(prompt, len(images), tools)
         return Task(number, row, prompt, prompt_ids, images, self._reader.answer(row), tools)
 
     def _admit(self, number: int, row: Row) -> None:
@@ -88,11 +90,11 @@ class Tasks:
     def _measure(self, number: int, row: Row) -> tuple[Task, int]:
         """The task and its length in tokens. A prompt that surely fits is not tokenized, and counts as 0."""
         (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
-        size = len(self._prompting.render_task(prompt, len(images), tools).encode())
-        if self._prompting.encoder.processor or size + 2 > self._max_tokens:  # A token is at least one byte.
+        size = len(self._formatter.render_task(prompt, len(images), tools).encode())
+        if self._formatter.encoder.processor or size + 2 > self._max_tokens:  # A token is at least one byte.
             return self._with_length(self._read(number, row))
-        self._wordiest = max(self._wordiest, (size, len(self)))
+        self._longest_text = max(self._longest_text, (size, len(self)))
         return Task(number, row, prompt, [], images, self._reader.answer(row), tools), 0
 
     def _with_length(self, task: Task) -> tuple[Task, int]:
-        return task, len(self._prompting.encoder.expand(task.prompt_ids, task.images).token_ids)
+        return task, len(self._formatter.encoder.expand(task.prompt_ids, task.images).token_ids)

@@ -11,11 +11,11 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from baton import tasks
 from baton.errors import BatonError
+from baton.runtime import tasks
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.mixture import Mixture
-from baton_trainer.types import Group, Place, StepGroups
+from baton_trainer.types import Group, PromptIndex, StepGroups
 
 
 class VersionSteps:
@@ -45,10 +45,10 @@ class Buffer:
         self,
         config: TrainingConfig,
         mixture: Mixture,
-        play: Callable[[Place, int], Awaitable[Group]],
-        prompt_length: Callable[[Place], int],
+        play: Callable[[PromptIndex, int], Awaitable[Group]],
+        prompt_length: Callable[[PromptIndex], int],
     ) -> None:
-        """`play` makes the group at a place, on a version or a later one."""
+        """`play` makes the group at a index, on a version or a later one."""
         self.versions = VersionSteps()
         self.unscored_in_a_row = 0  # How many of the latest groups to arrive had no reward at all.
         self._config = config
@@ -56,10 +56,12 @@ class Buffer:
         self._play = play
         self._prompt_length = prompt_length
         self._published = self._taken = 0  # Both count steps.
-        self._playing: dict[asyncio.Task[Group], tuple[Place, int]] = {}  # Each with the version that it began on.
-        self._ready = {name: list[tuple[Place, Group]]() for name in mixture.cursors}  # Oldest first.
+        self._playing: dict[
+            asyncio.Task[Group], tuple[PromptIndex, int]
+        ] = {}  # Each with the version that it began on.
+        self._ready = {name: list[tuple[PromptIndex, Group]]() for name in mixture.cursors}  # Oldest first.
         self._held: Counter[str] = Counter()  # Each dataset's groups, playing or ready.
-        self._dropped: dict[Place, tuple[Group, str]] = {}
+        self._dropped: dict[PromptIndex, tuple[Group, str]] = {}
         self._drops_in_a_row = 0
         self._failure: BaseException | None = None
         self._changed = tasks.Signal()
@@ -81,9 +83,9 @@ class Buffer:
     async def take(self, before_waiting: Callable[[], Awaitable[None]] | None = None) -> StepGroups:
         """The next step's groups. Fewer, or none, only when the data has run out."""
         for ready in self._ready.values():
-            for place, group in [each for each in ready if self._is_stale(each[1])]:
-                ready.remove((place, group))
-                self._drop(place, group, "stale")
+            for index, group in [each for each in ready if self._is_stale(each[1])]:
+                ready.remove((index, group))
+                self._drop(index, group, "stale")
         self._fill()
         quota = self._mixture.quota(self._taken, 1)
 
@@ -133,7 +135,7 @@ class Buffer:
         if self._config.slow_groups == "drop":
             return True
         versions = [min(group.versions) for _, group in self._ready[name][taken:]]
-        versions += [version for place, version in self._playing.values() if place[0] == name]
+        versions += [version for index, version in self._playing.values() if index[0] == name]
         left = 0
         for version, count in sorted(Counter(versions).items()):
             left += count
@@ -148,45 +150,45 @@ class Buffer:
     def _fill(self) -> None:
         last_step = int(min(self._published + self._config.max_staleness + 1, self._mixture.last_step))
         for steps in range(1, 0 if self._failure else last_step - self._taken + 1):
-            places = [
+            indices = [
                 (name, position)
                 for name, count in self._mixture.quota(self._taken, steps).items()
                 for _ in range(count - self._held[name])
                 if (position := self._mixture.cursors[name].take()) is not None
             ]
             if self._config.batch.longest_first:
-                places.sort(key=self._prompt_length, reverse=True)
-            for place in places:
-                task = asyncio.ensure_future(self._play(place, self.versions.latest))
-                self._playing[task] = place, self.versions.latest
-                self._held[place[0]] += 1
+                indices.sort(key=self._prompt_length, reverse=True)
+            for index in indices:
+                task = asyncio.ensure_future(self._play(index, self.versions.latest))
+                self._playing[task] = index, self.versions.latest
+                self._held[index[0]] += 1
                 task.add_done_callback(self._arrive)
         self._count_idleness()
 
-    def _drop(self, place: Place, group: Group, reason: str) -> None:
-        self._dropped[place] = group, reason
-        self._held[place[0]] -= 1
+    def _drop(self, index: PromptIndex, group: Group, reason: str) -> None:
+        self._dropped[index] = group, reason
+        self._held[index[0]] -= 1
 
     def _arrive(self, task: "asyncio.Task[Group]") -> None:
-        place, _ = self._playing.pop(task)
+        index, _ = self._playing.pop(task)
         if task.cancelled():
             return
         if error := task.exception():
             self._failure = self._failure or error
         else:
-            self._admit(place, task.result())
+            self._admit(index, task.result())
             self._fill()
         self._changed.notify()
 
-    def _admit(self, place: Place, group: Group) -> None:
+    def _admit(self, index: PromptIndex, group: Group) -> None:
         reason = "stale" if self._is_stale(group) else self._unfit(group)
         self.unscored_in_a_row = self.unscored_in_a_row + 1 if reason == "unscored" else 0
         if reason is None:
             # In order of arrival, a slow group would wait behind younger ones until it was stale.
-            bisect.insort(self._ready[place[0]], (place, group), key=lambda each: min(each[1].versions))
+            bisect.insort(self._ready[index[0]], (index, group), key=lambda each: min(each[1].versions))
             self._drops_in_a_row = 0
             return
-        self._drop(place, group, reason)
+        self._drop(index, group, reason)
         self._drops_in_a_row += reason != "stale"
         if self._drops_in_a_row >= self._config.filter.patience * self._config.batch.prompts:
             scores = [each.reward for each in group.trajectories]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from baton_trainer.data.prompting import Prompting
+from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.types import Group, Segment, Trajectory
 
 
@@ -19,18 +19,18 @@ def example(group: Group) -> dict[str, Any]:
     }
 
 
-def responses(groups: Iterable[Group], promptings: Mapping[str, Prompting]) -> Iterator[dict[str, Any]]:
+def responses(groups: Iterable[Group], formatters: Mapping[str, PromptFormatter]) -> Iterator[dict[str, Any]]:
     """Every response of a validation."""
     for group in groups:
         for each in group.trajectories:
-            yield _described(group, each, promptings[group.dataset]) | {"response": each.text}
+            yield _described(group, each, formatters[group.dataset]) | {"response": each.text}
 
 
 def samples(
     groups: Sequence[Group],
     advantages: Sequence[float],
     count: int,
-    promptings: Mapping[str, Prompting],
+    formatters: Mapping[str, PromptFormatter],
     step_of: Callable[[int], int],
 ) -> list[dict[str, Any]]:
     """The responses of `count` whole groups, in pieces by version. Groups whose rewards differ come first.
@@ -43,21 +43,21 @@ def samples(
         return not group.has_equal_rewards, max(len({span.version for span in each.spans}) for each in group.scored)
 
     return [
-        _described(group, each, promptings[group.dataset])
+        _described(group, each, formatters[group.dataset])
         | {"group": number, "advantage": _finite(advantage_of.get(id(each)))}
-        | {"pieces": _pieces(each.segments[-1], promptings[group.dataset], step_of) if each.segments else []}
+        | {"pieces": _pieces(each.segments[-1], formatters[group.dataset], step_of) if each.segments else []}
         for number, group in enumerate(sorted(groups, key=interest, reverse=True)[:count])
         for each in group.trajectories
     ]
 
 
-def _described(group: Group, trajectory: Trajectory, prompting: Prompting) -> dict[str, Any]:
+def _described(group: Group, trajectory: Trajectory, formatter: PromptFormatter) -> dict[str, Any]:
     task, score = group.task, trajectory.score
     prompt_ids = trajectory.segments[-1].prompt_ids if trajectory.segments else task.prompt_ids
     optional = {"dataset": group.dataset, "role": trajectory.role, "failure": score and score.failure}
     return {name: value for name, value in optional.items() if value} | {
         "row": task.row_number,
-        "prompt": prompting.encoder.tokenizer.decode(prompt_ids),
+        "prompt": formatter.encoder.tokenizer.decode(prompt_ids),
         "ground_truth": None if task.ground_truth is None else str(task.ground_truth),
         "reward": trajectory.reward,
         "reward_parts": score.others if score else {},
@@ -66,10 +66,10 @@ def _described(group: Group, trajectory: Trajectory, prompting: Prompting) -> di
     }
 
 
-def _pieces(segment: Segment, prompting: Prompting, step_of: Callable[[int], int]) -> list[dict[str, Any]]:
+def _pieces(segment: Segment, formatter: PromptFormatter, step_of: Callable[[int], int]) -> list[dict[str, Any]]:
     """A piece without a version was given to the policy. A character that two pieces share goes to the second."""
     edges = sorted({0, *(edge for span in segment.spans for edge in (span.start, span.end))})
-    texts = [prompting.decode(segment.response_ids[:edge]) for edge in edges]
+    texts = [formatter.decode(segment.response_ids[:edge]) for edge in edges]
     cuts = [*itertools.accumulate((len(text.rstrip("\ufffd")) for text in texts[:-1]), max), len(texts[-1])]
     sources = {
         span.start: {"version": span.version, "step": step_of(span.version), "replica": span.replica}

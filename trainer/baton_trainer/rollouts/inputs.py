@@ -6,18 +6,18 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from baton import RolloutClient, models, tasks
-from baton.prompts import PromptEncoder
+from baton import RolloutClient
+from baton.model import pretrained
+from baton.model.prompts import PromptEncoder
+from baton.runtime import tasks
 from baton.types import ModelSource
 from baton_trainer.config import DatasetConfig, TrainingConfig
 from baton_trainer.data.demonstrations import Demonstrations
-from baton_trainer.data.prompting import Prompting
+from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.tasks import Tasks
-from baton_trainer.rollouts.environments.backstage import Backstage
-from baton_trainer.rollouts.environments.loading import Play, load_environment
-from baton_trainer.rollouts.environments.runner import Environment
-from baton_trainer.rollouts.helper_models.pool import ModelPool
-from baton_trainer.rollouts.helper_models.worker import find_model
+from baton_trainer.rollouts.environments.runner import Environment, EnvironmentFunction, load_environment
+from baton_trainer.rollouts.environments.services import RolloutServices
+from baton_trainer.rollouts.helper_models.pool import ModelPool, find_model
 from baton_trainer.rollouts.rewards.pool import RewardPool
 
 
@@ -28,8 +28,8 @@ class Inputs:
     encoder: PromptEncoder
     train: dict[str, Tasks]
     held_out: dict[str, Tasks]
-    plays: dict[str, Play]
-    promptings: dict[str, Prompting]
+    plays: dict[str, EnvironmentFunction]
+    formatters: dict[str, PromptFormatter]
     rewards: dict[str, RewardPool] = field(default_factory=dict)
 
     @classmethod
@@ -50,11 +50,11 @@ class Inputs:
     def environments(
         self, config: TrainingConfig, client: RolloutClient, helpers: Mapping[str, ModelPool]
     ) -> dict[str, Environment]:
-        def backstage(name: str) -> Backstage:
-            return Backstage(client, self.rewards[name], helpers, self.promptings[name])
+        def services(name: str) -> RolloutServices:
+            return RolloutServices(client, self.rewards[name], helpers, self.formatters[name])
 
         return {
-            name: Environment(name, each.environment, self.plays[name], backstage(name))
+            name: Environment(name, each.environment, self.plays[name], services(name))
             for name, each in config.sources.items()
             if name in self.rewards
         }
@@ -71,14 +71,15 @@ class Inputs:
         for name, model in config.models.items():
             find_model(name, model)
         encoder = PromptEncoder(source, config.image_options)
-        context = max_model_len or models.context_length(encoder.config) or 2**31
-        promptings = {
-            name: Prompting(encoder, dataset.data, context, config.tool_parser) for name, dataset in sources.items()
+        context = max_model_len or pretrained.context_length(encoder.config) or 2**31
+        formatters = {
+            name: PromptFormatter(encoder, dataset.data, context, config.tool_parser)
+            for name, dataset in sources.items()
         }
 
         def open_split(split: str, response_tokens: int) -> dict[str, Tasks]:
             return {
-                name: _open(dataset, split, promptings[name], None if config.method == "sft" else response_tokens)
+                name: _open(dataset, split, formatters[name], None if config.method == "sft" else response_tokens)
                 for name, dataset in sources.items()
                 if getattr(dataset.data, split) is not None
             }
@@ -88,7 +89,7 @@ class Inputs:
             open_split("train", config.sampling.max_tokens) if training else {},
             open_split("validation", config.validation.max_tokens or config.sampling.max_tokens),
             plays,
-            promptings,
+            formatters,
         )
         for train, held_out in itertools.product(inputs.train.values(), inputs.held_out.values()):
             _require_apart(train, held_out)
@@ -113,16 +114,16 @@ def _require_apart(train: Tasks, held_out: Tasks) -> None:
         )
 
 
-def _open(dataset: DatasetConfig, split: str, prompting: Prompting, response_tokens: int | None) -> Tasks:
+def _open(dataset: DatasetConfig, split: str, formatter: PromptFormatter, response_tokens: int | None) -> Tasks:
     """Without `response_tokens`, the rows hold their own responses."""
-    data, context = dataset.data, prompting.context
+    data, context = dataset.data, formatter.context
     if response_tokens is None:
         return Demonstrations(
-            getattr(data, split), split, data, prompting, min(data.max_prompt_tokens or context, context)
+            getattr(data, split), split, data, formatter, min(data.max_prompt_tokens or context, context)
         )
     if "math" in dataset.reward.functions and dataset.environment.always_uses_reward:  # It needs an answer.
         data = data.model_copy(update={"answer_key": data.answer_key or "answer"})
     if response_tokens >= context:
         raise ValueError(f"max_tokens is {response_tokens}, which leaves no prompt in a context of {context}")
     max_tokens = min(data.max_prompt_tokens or context, context - response_tokens)
-    return Tasks(getattr(data, split), split, data, prompting, max_tokens)
+    return Tasks(getattr(data, split), split, data, formatter, max_tokens)

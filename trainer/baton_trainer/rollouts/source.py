@@ -1,26 +1,29 @@
 """A run's source of scored groups: its datasets, their environments, and the buffer between them and the trainer."""
 
 import asyncio
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from baton import BatonError
 from baton_trainer.config import TrainingConfig
+from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.mixture import Mixture
+from baton_trainer.data.tasks import Tasks
 from baton_trainer.rollouts import excerpts, summaries
 from baton_trainer.rollouts.buffer import Buffer
 from baton_trainer.rollouts.environments.runner import Environment
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.validation import validate
-from baton_trainer.types import Group, Place, Prompts, StepGroups, StepRecord, Task, Validation
+from baton_trainer.types import Group, PromptIndex, Prompts, Score, StepGroups, StepRecord, Task, Trajectory, Validation
 
 # A run fails if its data ends in a whole batch of groups without a reward, and in at least this many.
 _MIN_UNSCORED_GROUPS = 4
 
 
 class Source(ABC):
-    """What the training loop takes its groups from. It keeps the run's place in the data."""
+    """What the training loop takes its groups from. It keeps the run's index in the data."""
 
     def __init__(self, config: TrainingConfig, inputs: Inputs) -> None:
         self._config, self._inputs = config, inputs
@@ -61,7 +64,7 @@ class Source(ABC):
         remarks = [] if same_data else ["the data's size or order changed, so this epoch starts again"]
         if same_data and notes.get("data") not in (None, self.state()["data"]):
             remarks.append(
-                "the data has as many rows as before, but other prompts or answers; it goes on at the same place"
+                "the data has as many rows as before, but other prompts or answers; it goes on at the same index"
             )
         if notes["step"] >= self.total_steps:
             remarks.append(
@@ -75,16 +78,16 @@ class Source(ABC):
         return self._prompts_of(groups)
 
     def _prompts_of(self, groups: StepGroups) -> Prompts:
-        def entry(place: Place, group: Group) -> dict[str, Any]:
-            name, position = place
+        def entry(index: PromptIndex, group: Group) -> dict[str, Any]:
+            name, position = index
             epoch, _ = self._mixture.cursors[name].locate(position)
             return ({"dataset": name} if name else {}) | {"epoch": epoch, "row": group.task.row_number}
 
         return {
-            "trained": [entry(place, group) for place, group in groups.trained.items()],
+            "trained": [entry(index, group) for index, group in groups.trained.items()],
             "dropped": [
-                entry(place, group) | {"reason": reason, "lengths": [each.length for each in group.trajectories]}
-                for place, (group, reason) in groups.dropped.items()
+                entry(index, group) | {"reason": reason, "lengths": [each.length for each in group.trajectories]}
+                for index, (group, reason) in groups.dropped.items()
             ],
         }
 
@@ -95,7 +98,7 @@ class Rollouts(Source):
     def __init__(self, config: TrainingConfig, inputs: Inputs, environments: Mapping[str, Environment]) -> None:
         super().__init__(config, inputs)
         self._environments = environments
-        self._buffer = Buffer(config, self._mixture, self._play, lambda place: len(self._task_at(place).prompt_ids))
+        self._buffer = Buffer(config, self._mixture, self._play, lambda index: len(self._task_at(index).prompt_ids))
 
     async def aclose(self) -> None:
         await self._buffer.close()
@@ -126,7 +129,7 @@ class Rollouts(Source):
         metrics = summaries.of_step(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
         metrics = metrics if self._config.has_reward else summaries.without_rewards(metrics)
         trained, count = list(groups.trained.values()), self._config.logging.samples
-        samples = excerpts.samples(trained, advantages, count, self._inputs.promptings, self._buffer.versions.step_of)
+        samples = excerpts.samples(trained, advantages, count, self._inputs.formatters, self._buffer.versions.step_of)
         return StepRecord(metrics, self._settle_prompts(groups), samples)
 
     async def validate(self, version: int) -> Validation:
@@ -140,10 +143,41 @@ class Rollouts(Source):
         if (count := self._buffer.unscored_in_a_row) >= max(self._config.batch.prompts, _MIN_UNSCORED_GROUPS):
             raise BatonError(f"the last {count} groups had no reward but None or NaN: there is nothing to learn from")
 
-    def _task_at(self, place: Place) -> Task:
-        name, position = place
+    def _task_at(self, index: PromptIndex) -> Task:
+        name, position = index
         return self._inputs.train[name][self._mixture.cursors[name].locate(position)[1]]
 
-    async def _play(self, place: Place, min_version: int) -> Group:
-        name, position = place
-        return await self._environments[name].training_group(self._config, self._task_at(place), position, min_version)
+    async def _play(self, index: PromptIndex, min_version: int) -> Group:
+        name, position = index
+        return await self._environments[name].training_group(self._config, self._task_at(index), position, min_version)
+
+
+class DemonstrationSource(Source):
+    async def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
+        while self._step < self._mixture.last_step and (groups := await asyncio.to_thread(self._take)).trained:
+            yield groups
+
+    def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+        length = statistics.fmean(group.trajectories[0].length for group in groups.trained.values())
+        return StepRecord({"response/length": length}, self._settle_prompts(groups), samples=[])
+
+    async def validate(self, version: int) -> Validation:
+        def read() -> list[Group]:
+            limit, held_out = self._config.validation.limit, self._inputs.held_out
+            return [_group(name, own, index) for name, own in held_out.items() for index in range(len(own))[:limit]]
+
+        return Validation(version, {}, [], await asyncio.to_thread(read))
+
+    def _take(self) -> StepGroups:
+        groups = StepGroups(ages=[0])
+        for name, count in self._mixture.quota(self._step, 1).items():
+            cursor = self._mixture.cursors[name]
+            for position in [each for _ in range(count) if (each := cursor.take()) is not None]:
+                groups.trained[name, position] = _group(name, self._inputs.train[name], cursor.locate(position)[1])
+        return groups
+
+
+def _group(dataset: str, rows: Tasks, index: int) -> Group:
+    assert isinstance(rows, Demonstrations)
+    task = rows[index]
+    return Group(task, [Trajectory(rows.segments(task), None, Score(0.0))], dataset=dataset)

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Mapping
 
-from baton import BatonError, tasks
+from baton import BatonError
+from baton.runtime import tasks
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.tasks import Tasks
 from baton_trainer.rollouts import excerpts, summaries

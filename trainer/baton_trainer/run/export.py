@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from baton import models
 from baton.errors import writing
+from baton.model import pretrained
 from baton.types import ModelSource
-from baton.weights.lora import MergeLoss
-from baton.weights.sources import TensorReader
+from baton.weights.capturing.lora import MergeLoss
+from baton.weights.capturing.sources import TensorReader
 from baton_trainer.backend import saving
 from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, replacing
 from baton_trainer.backend.model import TrainedModel, add_lora
@@ -40,20 +40,20 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
         raise ValueError(f"{output} is not empty")
     if adapter and not checkpoint.lora.rank:
         raise ValueError("--adapter: the run did not use LoRA")
-    if dtype_name != "auto" and dtype_name not in models.DTYPES:
-        raise ValueError(f"--dtype must be auto, {', '.join(models.DTYPES)}, not {dtype_name!r}")
+    if dtype_name != "auto" and dtype_name not in pretrained.DTYPES:
+        raise ValueError(f"--dtype must be auto, {', '.join(pretrained.DTYPES)}, not {dtype_name!r}")
     config = checkpoint.run_config
     overrides = config.get("rollout", {}).get("vllm", {}).get("hf_overrides") or {}
     base_model = ModelSource(
         checkpoint.models["policy"], config.get("revision"), config.get("trust_remote_code", False), overrides
     )
     dtype = (
-        models.DTYPES.get(dtype_name)
+        pretrained.DTYPES.get(dtype_name)
         or _served_dtype(checkpoint)
-        or models.load_config(base_model).dtype
+        or pretrained.load_config(base_model).dtype
         or torch.float32
     )
-    model = models.load_model(base_model, torch.float32)
+    model = pretrained.load_model(base_model, torch.float32)
     settings = add_lora(model, checkpoint.lora) if checkpoint.lora.rank else None
     saving.load_weights(
         dict(TrainedModel(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy"
@@ -80,4 +80,4 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
 def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
     """A coarser one could round away what was learned. In format 1 it is known only if the run's config named it."""
     named = (checkpoint.run_config.get(section, {}).get("dtype") for section in ("rollout", "trainer"))
-    return next((models.DTYPES[name] for name in (checkpoint.dtype, *named) if name in models.DTYPES), None)
+    return next((pretrained.DTYPES[name] for name in (checkpoint.dtype, *named) if name in pretrained.DTYPES), None)

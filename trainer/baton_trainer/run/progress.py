@@ -14,13 +14,12 @@ from baton.errors import Code
 from baton_trainer.backend.checkpoint import replacing
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.templates import keep_chat_template
-from baton_trainer.run.advice import Advice
 from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
 from baton_trainer.run.display import Display
 from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import Tracker
-from baton_trainer.run.turns import Turns
-from baton_trainer.run.updates import Clock, FleetUpdates
+from baton_trainer.run.updates import Clock, Colocation, FleetUpdates
+from baton_trainer.run.warnings import RunWarnings
 from baton_trainer.types import Backend, Group, Metrics, Prompts, Stateful, StepRecord, Validation
 
 
@@ -31,7 +30,7 @@ class Validator(NamedTuple):
 
 class Run:
     def __init__(
-        self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock, turns: Turns | None
+        self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock, turns: Colocation | None
     ) -> None:
         """There are `turns` if the replicas and the backend share GPUs."""
         self.display = Display(shows_loss=config.has_held_out_loss)
@@ -40,7 +39,7 @@ class Run:
         self._turns, self._has_fleet = turns, config.method != "sft"
         self._records = Records(config.run_dir)
         self._checkpoints = RunCheckpoints(config.run_dir)
-        self._advice = Advice(config, turns is not None, self.display.say)
+        self._warnings = RunWarnings(config, turns is not None, self.display.say)
         self._parts: Sequence[Stateful] = ()
         self._validated: set[int] = set()
         self._optimizer_steps = self._skipped_steps = 0
@@ -105,7 +104,7 @@ class Run:
             self._records.append("metrics", {"step": step, "version": self._updates.version, **row})
             self._track(step, row)
             self.display.step(step, row)
-            self._advice.observe(row)
+            self._warnings.observe(row)
 
         committed = await self._updates.start(step, self._has_fleet and metrics["optimizer/steps"] > 0, write_row)
         released_at = self._clock()
@@ -128,7 +127,7 @@ class Run:
     async def finish(self, validator: Validator, dropped: Prompts) -> None:
         await self._updates.committed()
         self._record_prompts(self.step + 1, dropped)  # They belong to the step that would have come next.
-        self._advice.tell()
+        self._warnings.tell()
         if self._skipped_steps and not self._optimizer_steps:
             raise BatonError(
                 f"all {self._skipped_steps} optimizer steps were skipped, so nothing was learned: "

@@ -1,10 +1,12 @@
-"""A run's weight updates. Each is captured in its step and committed behind the next, and they commit in order."""
+"""What a run asks of its fleet: weight updates, and with `colocate` taking turns on the GPUs."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from baton import BatonError, UpdateReport, tasks
-from baton.timeouts import timeouts
+from baton import BatonError, FleetClient, UpdateReport
+from baton.clients.fleet import SleepLease
+from baton.runtime import tasks
+from baton.runtime.limits import timeouts
 from baton_trainer.types import Backend
 
 Clock = Callable[[], float]
@@ -55,14 +57,50 @@ class FleetUpdates:
 
     async def _publish(self, step: int, captured: asyncio.Event) -> UpdateReport:
         """Tries again for long enough that the coordinator, or every replica, can restart meanwhile."""
-        deadline = self._clock() + timeouts().startup
-        while True:
-            try:
-                committed = await self._backend.publish(step, self._interrupt, captured.is_set())
-                captured.set()
-                return await asyncio.shield(committed)
-            except BatonError as error:
-                if not error.retryable or self.is_stopping or self._clock() > deadline:
-                    raise
+
+        async def attempt() -> UpdateReport:
+            committed = await self._backend.publish(step, self._interrupt, captured.is_set())
+            captured.set()
+            return await asyncio.shield(committed)
+
+        def is_worth_repeating(error: BatonError) -> bool:
+            if repeats := error.retryable and not self.is_stopping:
                 self._say(f"the update failed, and will be tried again: {error}")
-                await asyncio.sleep(timeouts().settle)
+            return repeats
+
+        return await tasks.retried(attempt, timeouts().startup, is_worth_repeating, timeouts().settle, self._clock)
+
+
+class Colocation:
+    """Each call does nothing if the turn is that side's already, and runs to its end even if the caller leaves."""
+
+    def __init__(self, coordinator: str) -> None:
+        self._fleet = FleetClient(coordinator)
+        self._lease: SleepLease | None = None
+        self._one_at_a_time = asyncio.Lock()
+
+    async def to_trainer(self) -> None:
+        """Running requests go back to the balancer with their tokens, and go on in the replicas' next turn."""
+
+        async def change() -> None:
+            async with self._one_at_a_time:
+                if self._lease is None:
+                    self._lease = SleepLease(self._fleet)
+                    await tasks.in_daemon_thread(self._lease.take)
+
+        await tasks.uninterrupted(change())
+
+    async def to_replicas(self, offload: Callable[[], Awaitable[None]]) -> None:
+        async def change() -> None:
+            async with self._one_at_a_time:
+                if (lease := self._lease) is not None:
+                    await offload()
+                    self._lease = None
+                    await tasks.in_daemon_thread(lease.end)
+
+        await tasks.uninterrupted(change())
+
+    def close(self) -> None:
+        """It wakes nobody, since the run's replicas end with it."""
+        if self._lease is not None:
+            self._lease.let_lapse()

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from baton import models
 from baton.errors import BatonError, Code
-from baton.limits import limits
-from baton.prompts import PromptEncoder
+from baton.model import pretrained
+from baton.model.prompts import PromptEncoder
+from baton.runtime.limits import limits
 from baton.v1 import trainer_pb2
 from baton_trainer.algorithms import objectives
 from baton_trainer.backend.service.checks import invalid, refusing
@@ -24,7 +24,7 @@ class BatchReader:
         self._prompts = prompts
         self._vocab_size = prompts.config.get_text_config().vocab_size
         # The replicas may serve more than the config states, and whatever they made must be trainable.
-        self._context = (stated := models.context_length(prompts.config)) and max(stated, max_model_len or 0)
+        self._context = (stated := pretrained.context_length(prompts.config)) and max(stated, max_model_len or 0)
         self._segments: list[SegmentTokens] = []
         self._columns: list[dict[str, Array]] = []
         self._images: list[bytes] = []

@@ -12,10 +12,11 @@ import grpc
 import numpy as np
 from pydantic import TypeAdapter
 
-from baton import TrainerClient, UpdateReport, tasks, wire
+from baton import TrainerClient, UpdateReport, wire
 from baton.clients.trainer import Fields, TrainerConnection
 from baton.errors import BatonError, Code
-from baton.timeouts import timeouts
+from baton.runtime import tasks
+from baton.runtime.limits import timeouts
 from baton.v1 import trainer_pb2
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch

@@ -1,6 +1,7 @@
 """The Trainer gRPC service: a thin front that checks each call and hands it to the backend."""
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
@@ -8,11 +9,15 @@ from typing import Any, TypeVar
 
 from prometheus_client import Metric
 
-from baton import rpc, tasks, wire
+from baton import wire
 from baton.clients.coordinator import watch_fleet
 from baton.errors import BatonError, Code
+from baton.runtime import addresses, rpc, tasks
+from baton.runtime.limits import timeouts
+from baton.serving.grpc_server import grpc_listener
+from baton.serving.http import App, http_listener
 from baton.serving.metrics import gauge
-from baton.timeouts import timeouts
+from baton.serving.routes import service_routes
 from baton.types import Interrupt
 from baton.v1 import common_pb2, coordinator_pb2, trainer_pb2
 from baton_trainer.backend.checkpoint import Checkpoint
@@ -234,3 +239,18 @@ async def _next_part(requests: AsyncIterator[T]) -> T:
         return await asyncio.wait_for(anext(requests), timeouts().update_idle)
     except (StopAsyncIteration, TimeoutError):
         raise checks.invalid("the batch ended or stalled before its last part") from None
+
+
+@contextlib.asynccontextmanager
+async def trainer_service(
+    backend: RankBackend, coordinator: str, grpc: str, http: str, advertise: str | None = None, claimed: bool = False
+) -> AsyncIterator[dict[str, str]]:
+    """Loads the models and serves. Yields the addresses to dial."""
+    with contextlib.closing(backend):
+        await backend.start()
+        service = TrainerService(backend, claimed)
+        app = App("Baton trainer", service_routes(service.gauges))
+        async with grpc_listener(grpc, {"Trainer": service}) as grpc, http_listener(http, app) as http:
+            address = addresses.advertised(grpc, advertise)
+            async with tasks.background(service.republish_when_needed(coordinator, address)):
+                yield {"grpc": address, "http": addresses.advertised(http, advertise)}

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from baton.access import VARIABLES
-from baton.user_code import split_reference
+from baton.runtime.access import VARIABLES
+from baton.runtime.user_code import split_reference
 from baton_trainer.config import Arguments
 from baton_trainer.rollouts.environments.policy import BuiltInPolicy
 from baton_trainer.rollouts.environments.recorder import recording

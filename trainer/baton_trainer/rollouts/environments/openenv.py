@@ -42,7 +42,7 @@ class OpenEnv:
             opening = self._shown(await session.reset(**keywords))
             chat = policy.chat(_followed_by(task.prompt, opening), images=task.images)
             while True:
-                _, move = policy.prompting.format.split(policy.prompting.read(await chat.reply()).to_parse)
+                _, move = policy.formatter.format.split(policy.formatter.read(await chat.reply()).to_parse)
                 result = await session.step(settings.action | {settings.action_field: move})
                 total += result.reward or 0
                 if result.done or len(chat.replies) == settings.max_turns:

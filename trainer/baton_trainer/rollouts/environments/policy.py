@@ -1,22 +1,58 @@
 """The handle through which one sample of an environment generates, scores, and calls other models.
 
-`Policy`'s names without an underscore are public. It may be used from any thread's event loop.
+The names without an underscore on `Policy` and `Conversation` are public. They may be used from any thread's loop.
 """
 
 import random
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from baton import Generation
-from baton.chat.format import Chat, Tools
+from baton.model.chat_format import Chat, Tools
 from baton.request import StructuredOutputs
-from baton_trainer.data.prompting import Prompting
-from baton_trainer.rollouts.environments.backstage import Backstage
-from baton_trainer.rollouts.environments.conversation import Conversation
-from baton_trainer.rollouts.environments.hotline import Hotline
+from baton_trainer.data.formatter import PromptFormatter
+from baton_trainer.rollouts.environments.isolation import LoopBridge
+from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.rollouts.rewards.worker import as_score
 from baton_trainer.types import Segment, Task, Trajectory, stitch_segments
+
+
+class Conversation:
+    def __init__(
+        self,
+        generate: Callable[..., Awaitable[Generation]],
+        formatter: PromptFormatter,
+        opening: list[int],
+        images: Sequence[bytes],
+    ) -> None:
+        self.replies: list[Generation] = []
+        self._generate = generate
+        self._formatter = formatter
+        self._token_ids = opening
+        self._images = images
+        self._unread: list[dict[str, str]] = []
+
+    @property
+    def room(self) -> int:
+        """How many tokens the context leaves for the next reply."""
+        return self._formatter.room_after(self._next_prompt(), self._images)
+
+    def add(self, content: str, role: str = "user", **fields: str) -> None:
+        """A message after the last reply. Its tokens are masked from the loss."""
+        if not self.replies:
+            raise ValueError("a message can be added only after a reply; give the first ones to `chat`")
+        self._unread.append({"role": role, "content": str(content), **fields})
+
+    async def reply(self, *, max_tokens: int | None = None, stop: Sequence[str] | None = None) -> Generation:
+        reply = await self._generate(self._next_prompt(), max_tokens=max_tokens, stop=stop)
+        self._token_ids, self._unread = reply.prompt_ids + reply.token_ids, []
+        self.replies.append(reply)
+        return reply
+
+    def _next_prompt(self) -> list[int]:
+        return self._token_ids + (self._formatter.bridge(self._token_ids[-1], self._unread) if self.replies else [])
+
 
 Reward = float | Mapping[str, float]
 
@@ -24,8 +60,8 @@ Reward = float | Mapping[str, float]
 class Policy:
     def __init__(
         self,
-        backstage: Backstage,
-        hotline: Hotline,
+        services: RolloutServices,
+        bridge: LoopBridge,
         task: Task,
         sampling: Mapping[str, Any],
         min_version: int,
@@ -34,8 +70,8 @@ class Policy:
         self.training = training  # Else it is a validation.
         self.random = random.Random(sampling.get("seed"))
         self.replies: list[Generation] = []  # Every one so far, as they ended.
-        self._backstage = backstage
-        self._hotline = hotline
+        self._services = services
+        self._bridge = bridge
         self._task = task
         self._sampling = sampling
         self._min_version = min_version
@@ -67,11 +103,11 @@ class Policy:
         stop: Sequence[str] | None,
         structure: StructuredOutputs | None,
     ) -> Generation:
-        prompting, images = self._backstage.prompting, self._images_for(prompt, images)
+        formatter, images = self._services.formatter, self._images_for(prompt, images)
         prompt_ids = self._task.prompt_ids if prompt is None else self._as_ids(prompt, len(images))
-        room = prompting.context if prompt is None else prompting.room_after(prompt_ids, images)  # The task's fits.
+        room = formatter.context if prompt is None else formatter.room_after(prompt_ids, images)  # The task's fits.
         if room < 1:
-            raise ValueError(f"prompt: it leaves no room in the maximum context length of {prompting.context}")
+            raise ValueError(f"prompt: it leaves no room in the maximum context length of {formatter.context}")
         limit = self._sampling["max_tokens"]
         settings = {**self._sampling, "max_tokens": min(limit if max_tokens is None else max_tokens, limit, room)}
         if stop is not None:
@@ -82,8 +118,8 @@ class Policy:
             settings["seed"] = self._seeds.getrandbits(62)
         # The first reply has no session, so that it is routed by the prompt that its group shares.
         request = {"prompt_ids": prompt_ids, "images": images, "session_id": self._session if self.replies else None}
-        reply = await self._hotline.call(
-            self._backstage.generate(**request, sampling_params=settings, min_version=self._min_version)
+        reply = await self._bridge.call(
+            self._services.generate(**request, sampling_params=settings, min_version=self._min_version)
         )
         self._min_version = max(self._min_version, *(span.version for span in reply.spans))
         self._images[reply.request_id] = images
@@ -94,39 +130,39 @@ class Policy:
         self, prompt: str | Chat | None = None, *, tools: Tools = (), images: Sequence[bytes] | None = None
     ) -> Conversation:
         """A conversation that keeps exact token ids from turn to turn. By default it opens with the task's prompt."""
-        prompting, images = self._backstage.prompting, self._images_for(prompt, images)
+        formatter, images = self._services.formatter, self._images_for(prompt, images)
         if prompt is None:
-            prompting.require_shown(tools)
+            formatter.require_shown(tools)
             tools = tools or self._task.tools
-            opening = prompting.encode_task(self._task.prompt, len(images), tools)
+            opening = formatter.encode_task(self._task.prompt, len(images), tools)
         else:
-            opening = prompting.encode(prompt, len(images), tools)
+            opening = formatter.encode(prompt, len(images), tools)
         self._offered = tools or self._offered
         return Conversation(
-            lambda ids, **options: self.generate(ids, images=images, **options), prompting, opening, images
+            lambda ids, **options: self.generate(ids, images=images, **options), formatter, opening, images
         )
 
     async def score(self, response: Generation | str) -> dict[str, float] | None:
         """The reward function's verdict on a reply or on text: a dict with `overall`, or None if it gave none."""
         if isinstance(response, str):
-            length = len(self._backstage.prompting.encoder.tokenizer.encode(response, add_special_tokens=False))
-            case = self._backstage.case_of(self._task, response, length, None)
+            length = len(self._services.formatter.encoder.tokenizer.encode(response, add_special_tokens=False))
+            case = self._services.case_of(self._task, response, length, None)
         else:
-            case = self._backstage.case_of(self._task, response.text, len(response.token_ids), response)
-        score = await self._hotline.call(self._backstage.rewards.score_one(case))
+            case = self._services.case_of(self._task, response.text, len(response.token_ids), response)
+        score = await self._bridge.call(self._services.rewards.score_one(case))
         return None if score.overall is None else score.others | {"overall": score.overall}
 
     async def ask(self, model: str, item: Any, *, sticky: bool = False) -> Any:
         """What one of the config's `models` makes of an item. This sample's sticky calls all go to one replica."""
-        if (pool := self._backstage.models.get(model)) is None:
-            raise ValueError(f"there is no model {model!r}; the config has {list(self._backstage.models)}")
+        if (pool := self._services.models.get(model)) is None:
+            raise ValueError(f"there is no model {model!r}; the config has {list(self._services.models)}")
 
         async def ask() -> Any:
             if sticky and model not in self._homes:
                 self._homes[model] = pool.next_home()
             return await pool.ask(item, self._homes[model] if sticky else None)
 
-        return await self._hotline.call(ask())
+        return await self._bridge.call(ask())
 
     def trajectory(
         self, replies: Sequence[Generation], reward: Reward | None = None, *, text: str | None = None, role: str = ""
@@ -146,16 +182,16 @@ class Policy:
             )
         segments = stitch_segments(Segment.of(each, self._images[each.request_id]) for each in replies)
         score = None if reward is None else as_score(reward)
-        text, prompting, calls = replies[-1].text if text is None else text, self._backstage.prompting, None
+        text, formatter, calls = replies[-1].text if text is None else text, self._services.formatter, None
         if self._offered:
             calls = sum(
-                len(prompting.format.calls_in(prompting.read(each).to_parse, self._offered)) for each in replies
+                len(formatter.format.calls_in(formatter.read(each).to_parse, self._offered)) for each in replies
             )
         return Trajectory(segments, replies[-1], score, text, role, len(replies), calls)
 
     def _as_ids(self, prompt: Any, images: int) -> list[int]:
         is_ids = not isinstance(prompt, str) and all(isinstance(each, int) for each in prompt)
-        return list(prompt) if is_ids else self._backstage.prompting.encode(prompt, images)
+        return list(prompt) if is_ids else self._services.formatter.encode(prompt, images)
 
     def _images_for(self, prompt: object, images: Sequence[bytes] | None) -> Sequence[bytes]:
         return images if images is not None else self._task.images if prompt is None else ()
@@ -165,8 +201,8 @@ class BuiltInPolicy(Policy):
     """What Baton's own environments get. What it adds is not public."""
 
     @property
-    def prompting(self) -> Prompting:
-        return self._backstage.prompting
+    def formatter(self) -> PromptFormatter:
+        return self._services.formatter
 
     generate_structured = Policy._generate
 

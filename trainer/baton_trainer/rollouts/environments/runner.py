@@ -1,21 +1,59 @@
-"""Plays the samples of a task, and has what they return scored. A sample that fails costs only itself."""
+"""Finding an environment, playing its samples and having them scored. A sample that fails costs only itself."""
 
 import asyncio
 import copy
+import functools
+import inspect
 import logging
+import pkgutil
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from baton import BatonError, tasks
+from baton import BatonError
+from baton.errors import one_line
+from baton.runtime import tasks
+from baton.runtime.user_code import load_function
 from baton_trainer.config import ENVIRONMENTS, EnvironmentConfig, TrainingConfig
-from baton_trainer.rollouts.environments.backstage import Backstage
-from baton_trainer.rollouts.environments.hotline import Hotline
-from baton_trainer.rollouts.environments.isolation import Failure, isolated
-from baton_trainer.rollouts.environments.loading import Play
+from baton_trainer.rollouts.environments.isolation import Failure, LoopBridge, isolated
 from baton_trainer.rollouts.environments.policy import BuiltInPolicy, Policy
+from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.types import Group, Task, Trajectory
+
+
+async def single_turn(task: Task, policy: Policy) -> None:
+    """One reply to the task's prompt. Returning nothing leaves its score to the reward function."""
+    await policy.generate()
+
+
+EnvironmentFunction = Callable[[Task, Policy], Awaitable[Any]]
+
+_BUILT_IN = {
+    "single_turn": "runner:single_turn",
+    "tools": "tools:Tools",
+    "agent": "agent:Agent",
+    "tree_search": "tree_search:TreeSearch",
+    "self_play": "self_play:SelfPlay",
+    "openenv": "openenv:OpenEnv",
+}
+
+
+def load_environment(config: EnvironmentConfig) -> EnvironmentFunction:
+    """A class is built once, with the arguments. A function gets them at each call."""
+    name, arguments = config.function, config.arguments
+    found: Any = pkgutil.resolve_name(f"{__package__}.{_BUILT_IN[name]}") if name in _BUILT_IN else load_function(name)
+    try:
+        play: Any = found(**arguments) if inspect.isclass(found) else functools.partial(found, **arguments)
+        inspect.signature(play).bind("task", "policy")
+    except Exception as error:
+        raise ValueError(
+            f"environment {name} cannot take (task, policy) with its arguments: {one_line(error)}"
+        ) from error
+    if not inspect.iscoroutinefunction(found.__call__ if inspect.isclass(found) else found):
+        raise ValueError(f"environment {name} must be an `async def`, or a class whose `__call__` is one")
+    return cast(EnvironmentFunction, play)
+
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +63,13 @@ _FAILURES_SHOWN = 3
 
 
 class Environment:
-    def __init__(self, dataset: str, config: EnvironmentConfig, play: Play, backstage: Backstage) -> None:
+    def __init__(
+        self, dataset: str, config: EnvironmentConfig, play: EnvironmentFunction, services: RolloutServices
+    ) -> None:
         self._dataset = dataset
         self._config = config
         self._play = play
-        self._backstage = backstage
+        self._services = services
         self._slots = asyncio.Semaphore(config.concurrency)
         self._successes = self._failures = self._failures_in_a_row = 0
 
@@ -57,19 +97,19 @@ class Environment:
         """One sample for each set of sampling parameters. The reward function gets the whole group at once."""
         samples = await tasks.all_of(self._play_one(task, each, min_version, training) for each in settings)
         cases = [
-            self._backstage.case_of(task, each.text, each.length, each.last_reply)
+            self._services.case_of(task, each.text, each.length, each.last_reply)
             for sample in samples
             for each in sample
             if each.score is None and each.last_reply
         ]
-        scores = iter(await self._backstage.rewards.score(cases) if cases else ())
+        scores = iter(await self._services.rewards.score(cases) if cases else ())
         return [[each if each.score else replace(each, score=next(scores)) for each in sample] for sample in samples]
 
     async def _play_one(
         self, task: Task, sampling: Mapping[str, Any], min_version: int, training: bool
     ) -> list[Trajectory]:
-        hotline, kind = Hotline(), BuiltInPolicy if self._config.function in ENVIRONMENTS else Policy
-        policy = kind(self._backstage, hotline, task, sampling, min_version, training)
+        bridge, kind = LoopBridge(), BuiltInPolicy if self._config.function in ENVIRONMENTS else Policy
+        policy = kind(self._services, bridge, task, sampling, min_version, training)
 
         async def play(own: Task) -> list[Trajectory]:
             return _as_trajectories(await self._play(own, policy), policy)
@@ -83,13 +123,13 @@ class Environment:
             self._successes, self._failures_in_a_row = self._successes + 1, 0
         except Failure as failure:
             found = [Trajectory.failed(str(failure))]
-            if hotline.fatal is None:
+            if bridge.fatal is None:
                 # Samples that hang all end together, but are no row if others succeeded beside them.
                 self._count(failure, in_a_row=successes == self._successes)
         finally:
-            hotline.close()
-        if hotline.fatal is not None:
-            raise hotline.fatal
+            bridge.close()
+        if bridge.fatal is not None:
+            raise bridge.fatal
         return found
 
     def _count(self, failure: Failure, in_a_row: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from baton import Generation
-from baton.user_code import load_function
+from baton.runtime.user_code import load_function
 from baton_trainer.config import Arguments
 from baton_trainer.rollouts.environments.policy import Policy
 from baton_trainer.types import Task, Trajectory

@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import Field, PositiveFloat, PositiveInt
 from transformers.utils import get_json_schema
 
-from baton import tasks
-from baton.chat.format import Chat
-from baton.chat.tool_calls import ToolCall
-from baton.user_code import load_function
+from baton.model.chat_format import Chat
+from baton.model.tool_calls import ToolCall
+from baton.runtime import tasks
+from baton.runtime.user_code import load_function
+from baton.runtime.workers import WorkerLost, WorkerPool, WorkerProcess
 from baton_trainer.config import Arguments
 from baton_trainer.rollouts.environments.policy import BuiltInPolicy
-from baton_trainer.rollouts.environments.tool_workers import ToolWorkers
 from baton_trainer.types import Task
 
 _INSTRUCTION = (
@@ -37,19 +37,21 @@ class Tools:
         self._settings = settings = _Settings.of(arguments)
         # From type hints and docstrings.
         self._schemas = [get_json_schema(load_function(reference)) for reference in settings.tools]
-        self._workers = ToolWorkers(settings.tools, settings.workers, settings.tool_timeout)
+        self._workers = WorkerPool(
+            lambda: WorkerProcess(f"{__package__}.tool_worker:ToolWorker"), settings.workers, settings.tools
+        )
 
     async def __call__(self, task: Task, policy: BuiltInPolicy) -> None:
         settings, deadline = self._settings, time.monotonic() + self._settings.max_seconds
-        prompting = policy.prompting
-        if knows_tools := prompting.shows_tools:
-            chat, chat_format = policy.chat(tools=self._schemas), prompting.format
+        formatter = policy.formatter
+        if knows_tools := formatter.shows_tools:
+            chat, chat_format = policy.chat(tools=self._schemas), formatter.format
         else:
             chat = policy.chat(self._with_instruction(task.prompt), images=task.images)
-            chat_format = prompting.format.with_parser("hermes")
+            chat_format = formatter.format.with_parser("hermes")
             policy.offer(self._schemas)
         while True:
-            calls = chat_format.calls_in(prompting.read(await chat.reply()).to_parse, self._schemas)
+            calls = chat_format.calls_in(formatter.read(await chat.reply()).to_parse, self._schemas)
             if not calls or len(chat.replies) == settings.max_turns or time.monotonic() > deadline:
                 return
             outputs = await tasks.all_of(map(self._run, calls))
@@ -62,8 +64,13 @@ class Tools:
                 return
 
     async def _run(self, call: ToolCall) -> str:
-        output = await self._workers.run(call.name, call.arguments)
-        return output[: self._settings.max_output_characters]
+        """A tool's failure is its output, so that the policy can learn from it."""
+        seconds = self._settings.tool_timeout
+        try:
+            output: str = await self._workers.call("run", call.name, call.arguments, seconds=seconds)
+        except WorkerLost:
+            return f"Error: the tool crashed, or did not end within {seconds:g} s"
+        return output[: self._settings.max_output_characters].encode(errors="replace").decode()
 
     def _with_instruction(self, prompt: str | Chat) -> str | Chat:
         """For a model whose template knows no tools."""

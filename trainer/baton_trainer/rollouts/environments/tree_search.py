@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, PositiveInt
 
 from baton import Generation
-from baton.user_code import load_function
+from baton.runtime.user_code import load_function
 from baton_trainer.config import Arguments
 from baton_trainer.rollouts.environments.policy import BuiltInPolicy, Reward
 from baton_trainer.types import Task, Trajectory
@@ -108,7 +108,7 @@ class TreeSearch:
         return node
 
     def _steps_of(self, reply: Generation, policy: BuiltInPolicy) -> Iterator[Generation]:
-        edges, decode = [0], policy.prompting.decode
+        edges, decode = [0], policy.formatter.decode
         for end, token in enumerate(reply.token_ids[:-1], 1):
             separates = self._settings.separator and self._settings.separator in decode([token])
             if separates or end - edges[-1] >= self._settings.step_tokens:
@@ -135,7 +135,7 @@ def _part(reply: Generation, start: int, end: int) -> Generation:
 async def _scored(leaf: Node, policy: BuiltInPolicy) -> Path | None:
     steps = [each.step for each in leaf.lineage() if each.step]
     token_ids = [token for step in steps for token in step.token_ids]
-    text = policy.prompting.decode(token_ids)
+    text = policy.formatter.decode(token_ids)
     whole = replace(steps[-1], token_ids=token_ids, text=text)
     rewards = await policy.score(whole)
     return None if rewards is None else Path(text, rewards["overall"], rewards, steps, whole)

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 import transformers
 
-from baton import Generation, models
-from baton.chat.format import Chat
+from baton import Generation
+from baton.model import pretrained
+from baton.model.chat_format import Chat
+from baton.runtime.device import own_device
 
 
 class _OnDevice:
     def __init__(self, name: str, network: Any) -> None:
-        self._tokenizer = models.load_tokenizer(name)
+        self._tokenizer = pretrained.load_tokenizer(name)
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._network = network.to(self._device, models.compute_dtype("auto", network.config)).eval()
+        self._device = own_device()
+        self._network = network.to(self._device, pretrained.compute_dtype("auto", network.config)).eval()
 
     def _encode(self, items: Sequence[str | Chat], answering: bool, **options: Any) -> Any:
         """Each item is text, or messages. A template adds its own special tokens."""
@@ -34,13 +36,13 @@ class Classifier(_OnDevice):
     """A sequence-classification model: its one logit, or the probability of `label` (by default the last)."""
 
     def __init__(self, model: str, label: str | None = None) -> None:
-        super().__init__(model, models.load_model(model, kind=transformers.AutoModelForSequenceClassification))
+        super().__init__(model, pretrained.load_model(model, kind=transformers.AutoModelForSequenceClassification))
         config = self._network.config
         config.pad_token_id = self._tokenizer.pad_token_id if config.pad_token_id is None else config.pad_token_id
         if label is not None and label not in config.label2id:
             raise ValueError(f"label: {model} has {', '.join(config.label2id)}, not {label!r}")
         self._label = -1 if label is None else config.label2id[label]
-        self._limit = min(self._tokenizer.model_max_length, models.context_length(config) or 2**31)
+        self._limit = min(self._tokenizer.model_max_length, pretrained.context_length(config) or 2**31)
         self._tokenizer.truncation_side = "left"  # The response comes last, and matters most.
         # A decoder scores its last token that is not padding, so the two must agree on which that is.
         self._tokenizer.pad_token_id = config.pad_token_id
@@ -56,7 +58,7 @@ class Judge(_OnDevice):
     """A language model's greedy answer to each prompt."""
 
     def __init__(self, model: str, max_tokens: int = 256) -> None:
-        super().__init__(model, models.load_model(model))
+        super().__init__(model, pretrained.load_model(model))
         self._options = {"max_new_tokens": max_tokens, "do_sample": False, "pad_token_id": self._tokenizer.pad_token_id}
 
     def __call__(self, items: list[str | Chat]) -> list[str]:
@@ -69,7 +71,7 @@ class Reference(_OnDevice):
     """The log-probability of each token of a reply, under a model with the policy's tokenizer."""
 
     def __init__(self, model: str) -> None:
-        super().__init__(model, models.load_model(model))
+        super().__init__(model, pretrained.load_model(model))
 
     @torch.no_grad()
     def __call__(self, replies: list[Generation]) -> list[list[float]]:

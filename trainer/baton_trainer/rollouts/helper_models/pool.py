@@ -5,17 +5,24 @@ hangs is replaced, and its items get one more try, each alone.
 """
 
 import asyncio
+import contextlib
+import functools
+import inspect
 import itertools
 import logging
 import math
 import pickle
+import pkgutil
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from baton import tasks
 from baton.cluster.group import WorkerFailure, WorkerGroup
+from baton.errors import one_line
+from baton.runtime import tasks
+from baton.runtime.user_code import load_function
+from baton.runtime.workers import WorkerLost, WorkerPool
 from baton_trainer.config import HelperModelConfig
 
 log = logging.getLogger(__name__)
@@ -24,30 +31,45 @@ _GATHERING_SECONDS = 0.005  # The samples of a group end at nearly the same mome
 
 
 @dataclass(frozen=True)
-class _Question:
+class _Request:
     item: bytes
     answer: "asyncio.Future[Any]"
+
+
+class _RayWorker:
+    def __init__(self, start: Callable[[int], WorkerGroup], index: int) -> None:
+        self._group = start(index)
+        self.kill = self._group.kill
+
+    def call(self, method: str, *args: Any, timeout: float) -> Any:
+        try:
+            return self._group.on_first(method, *args, seconds=timeout).result()
+        except WorkerFailure as failure:
+            raise WorkerLost(str(failure)) from failure
 
 
 class ModelPool:
     def __init__(self, name: str, config: HelperModelConfig, start_replica: Callable[[int], WorkerGroup]) -> None:
         self._name = name
         self._config = config
-        self._start_replica = start_replica
-        self._replicas = [start_replica(index) for index in range(config.replicas)]
-        self._own = [deque[_Question]() for _ in self._replicas]
-        self._shared: deque[_Question] = deque()
+        starts = [functools.partial(_RayWorker, start_replica, index) for index in range(config.replicas)]
+        self._replicas = [WorkerPool(start, 1, name, config) for start in starts]
+        self._own = [deque[_Request]() for _ in self._replicas]
+        self._shared: deque[_Request] = deque()
         self._room = asyncio.Semaphore(config.queue)
         self._changed = tasks.Signal()
         self._homes = itertools.cycle(range(config.replicas))
         self._free = 0
 
     async def ready(self) -> None:
-        await tasks.all_of(replica.ready for replica in self._replicas)
+        await tasks.all_of(replica.start_one() for replica in self._replicas)
 
     async def serve(self) -> None:
         """Runs until cancelled, or until a replica cannot be started again."""
-        await tasks.all_of(self._serve(index) for index in range(len(self._replicas)))
+        with contextlib.ExitStack() as exits:
+            for replica in self._replicas:
+                exits.callback(replica.close)
+            await tasks.all_of(self._serve(index) for index in range(len(self._replicas)))
 
     def next_home(self) -> int:
         return next(self._homes)
@@ -55,7 +77,7 @@ class ModelPool:
     async def ask(self, item: Any, home: int | None) -> Any:
         """Items and results travel pickled one by one, so that one which cannot fails alone."""
         async with self._room:
-            question = _Question(pickle.dumps(item), asyncio.get_running_loop().create_future())
+            question = _Request(pickle.dumps(item), asyncio.get_running_loop().create_future())
             (self._shared if home is None else self._own[home]).append(question)
             self._changed.notify()
             return pickle.loads(await question.answer)
@@ -75,27 +97,55 @@ class ModelPool:
                     if failure := await self._run(index, [question]):
                         self._settle(question, None, failure)
 
-    async def _run(self, index: int, batch: list[_Question]) -> str | None:
+    async def _run(self, index: int, batch: list[_Request]) -> str | None:
         """Returns the cause if the replica was lost."""
         if not (wanted := [question for question in batch if not question.answer.done()]):
             return None
         try:
             items = [question.item for question in wanted]
-            outcomes = await self._replicas[index].on_first("run", items, seconds=self._config.timeout)
-        except WorkerFailure as failure:
+            outcomes = await self._replicas[index].call("run", items, seconds=self._config.timeout)
+        except WorkerLost as failure:
             log.warning("starting a replica again: %s", failure)
-            self._replicas[index].kill()
-            self._replicas[index] = self._start_replica(index)
-            await self._replicas[index].ready
             return str(failure)
         for question, outcome in zip(wanted, outcomes, strict=True):
             self._settle(question, *outcome)
         return None
 
-    def _settle(self, question: _Question, result: Any, failure: str | None) -> None:
+    def _settle(self, question: _Request, result: Any, failure: str | None) -> None:
         if question.answer.done():
             return
         if failure is None:
             question.answer.set_result(result)
         else:
             question.answer.set_exception(RuntimeError(f"model {self._name}: {failure}"))
+
+
+_BUILT_IN = {"classifier": "Classifier", "judge": "Judge", "reference": "Reference"}
+
+
+def find_model(name: str, config: HelperModelConfig) -> Callable[..., Any]:
+    """Its class, checked against its arguments. This loads no weights."""
+    built_in = _BUILT_IN.get(config.function)
+    found = pkgutil.resolve_name(f"{__package__}.built_in:{built_in}") if built_in else load_function(config.function)
+    try:
+        inspect.signature(found).bind(**config.arguments)
+    except TypeError as error:
+        raise ValueError(f"models.{name}.arguments: {error}") from None
+    return found
+
+
+class ModelWorker:
+    def load(self, name: str, config: HelperModelConfig) -> None:
+        self._model = find_model(name, config)(**config.arguments)
+
+    def run(self, items: list[bytes]) -> list[tuple[bytes | None, str | None]]:
+        """Each item's result, or its error. A batch that fails is run again singly, so a bad item costs only itself."""
+        try:
+            results = self._model([pickle.loads(item) for item in items])
+            results = results.tolist() if hasattr(results, "tolist") else list(results)
+            if len(results) != len(items):
+                raise ValueError(f"it returned {len(results)} results for {len(items)} items")
+            return [(pickle.dumps(result), None) for result in results]
+        except Exception as error:
+            failure = one_line(error)
+        return [self.run([item])[0] for item in items] if len(items) > 1 else [(None, failure)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from baton.user_code import load_function
+from baton.runtime.user_code import load_function
 from baton_trainer.config import DatasetConfig
 from baton_trainer.data.tables import column
 

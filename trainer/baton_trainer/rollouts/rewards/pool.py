@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from baton.errors import BatonError
-from baton.process.worker import WorkerLost, WorkerProcess, WorkerRaised
-from baton.timeouts import timeouts
+from baton.runtime.workers import WorkerLost, WorkerPool, WorkerProcess, WorkerRaised
 from baton_trainer.config import DatasetConfig
 from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.types import Score
@@ -28,10 +26,9 @@ class RewardPool:
     def __init__(self, dataset: DatasetConfig, columns: Collection[str]) -> None:
         self.progress = {"step": 0, "total_steps": 0}  # Every case gets these.
         self._config = config = dataset.reward
-        self._settings, self._name = (dataset, columns), ", ".join(config.functions)
-        self._workers: set[WorkerProcess] = set()
-        self._idle: asyncio.Queue[WorkerProcess | None] = asyncio.Queue()  # None is room for a new one.
-        self._threads = ThreadPoolExecutor(config.workers, "reward")  # Each waits for one worker's answer.
+        self._name = ", ".join(config.functions)
+        worker = functools.partial(WorkerProcess, "baton_trainer.rollouts.rewards.worker:RewardWorker")
+        self._workers = WorkerPool(worker, config.workers, dataset, columns)
         self._takes_groups = False
         self._failed_groups = self._failed_calls = 0
 
@@ -42,14 +39,12 @@ class RewardPool:
         pool, config = cls(dataset, columns), dataset.reward
         # The default reward may never be called by an environment that scores its own samples.
         needed = config.functions and (dataset.environment.always_uses_reward or config.function != "math")
-        try:
-            for worker in [await pool._start_worker() if needed else None, *[None] * (config.workers - 1)]:
-                pool._idle.put_nowait(worker)
+        with contextlib.closing(pool._workers):
+            try:
+                pool._takes_groups = await pool._workers.start_one() if needed else False
+            except ValueError as error:
+                raise ValueError(f"reward.function: {error}") from None
             yield pool
-        finally:
-            for worker in pool._workers:
-                worker.kill()
-            pool._threads.shutdown(wait=False, cancel_futures=True)
 
     async def score(self, group: Sequence[Case]) -> list[Score]:
         calls = [list(group)] if self._takes_groups else [[case] for case in group]
@@ -71,32 +66,11 @@ class RewardPool:
     async def _call(self, cases: list[Case]) -> list[Score]:
         if not self._config.functions:
             return [Score(0.0)] * len(cases)
-        worker, finished = await self._idle.get(), False
+        cases, seconds = [each | self.progress for each in cases], self._config.timeout + _GRACE_SECONDS
         try:
-            worker = worker or await self._start_worker()
-            seconds = self._config.timeout + _GRACE_SECONDS
-            scores: list[Score] = await self._ask(worker, seconds, "score", [each | self.progress for each in cases])
-            finished = True
-            return scores
+            return list(await self._workers.call("score", cases, seconds=seconds))
         except (WorkerLost, WorkerRaised) as error:
             return [Score(None, failure=f"its worker {error}")] * len(cases)
-        finally:
-            if worker and not finished:
-                worker.kill()
-                self._workers.discard(worker)
-            self._idle.put_nowait(worker if finished else None)
-
-    async def _start_worker(self) -> WorkerProcess:
-        worker = WorkerProcess("baton_trainer.rollouts.rewards.worker:RewardWorker")
-        self._workers.add(worker)
-        try:
-            self._takes_groups = await self._ask(worker, timeouts().startup, "load", *self._settings)
-        except (WorkerLost, WorkerRaised) as error:
-            raise ValueError(f"reward.function: {error}") from None
-        return worker
-
-    async def _ask(self, worker: WorkerProcess, seconds: float, method: str, *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self._threads.submit(worker.call, method, *arguments, timeout=seconds))
 
 
 class RewardBroken(BatonError):

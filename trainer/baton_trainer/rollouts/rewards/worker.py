@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 import traceback
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +15,6 @@ from baton_trainer.types import Score
 class RewardWorker:
     def load(self, dataset: DatasetConfig, columns: Collection[str]) -> bool:
         """Returns whether it wants a whole group in a call."""
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Code under test may read its input.
         self._config = config = dataset.reward
         self._functions = functions = [RewardFunction(each, dataset, columns) for each in config.functions]
         if unused := [name for name in config.arguments if not any(name in each.arguments for each in functions)]:

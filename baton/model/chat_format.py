@@ -1,0 +1,143 @@
+"""How a model marks its reasoning and writes its calls. It is found by rendering made-up chats with its template."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+from baton.model.tool_calls import PARSERS, Parser, ToolCall
+
+Chat = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]  # In OpenAI's form.
+
+
+class Render(Protocol):
+    """Applies a template, and raises ValueError if that refuses the chat. By default the text opens a reply."""
+
+    def __call__(self, chat: Chat, *, tools: Tools = (), opens_reply: bool = True) -> str: ...
+
+
+@dataclass(frozen=True)
+class Markers:
+    """What stands around reasoning, and in some formats before the answer."""
+
+    opening: str
+    closing: str
+    before_answer: str = ""
+
+
+THINK = Markers("<think>", "</think>")
+# Many templates drop reasoning or render it only beside a call, so these are also looked for in the template's source.
+_KNOWN_MARKERS = (
+    Markers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
+    Markers("<|channel>thought", "<channel|>"),
+    THINK,
+    Markers("[THINK]", "[/THINK]"),
+    Markers("<seed:think>", "</seed:think>"),
+    Markers("<|START_THINKING|>", "<|END_THINKING|>"),
+)
+
+# The made-up chats use words that no template has of its own.
+QUESTION = {"role": "user", "content": "BatonQuestion"}
+ANSWER, _THOUGHT, _TOOL_NAME = "BatonAnswer", "BatonThought", "baton_tool"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"word": {"type": "string", "description": "Any."}},
+    "required": ["word"],
+}
+_TOOLS = [{"type": "function", "function": {"name": _TOOL_NAME, "description": "Any.", "parameters": _PARAMETERS}}]
+
+
+def calling(names: Sequence[str]) -> dict[str, Any]:
+    """A reply that calls these tools. Each call ends with `ANSWER`, and its id has the nine characters of Mistral's."""
+    calls = [
+        {"id": f"{number:09}", "type": "function", "function": {"name": name, "arguments": {"word": ANSWER}}}
+        for number, name in enumerate(names)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    shows_tools: bool = False
+    tool_parser: str | None = None  # None if the template teaches no format that a parser reads.
+    reasoning: Markers | None = None  # None if the model has no markers of its own.
+
+    @classmethod
+    def of(cls, render: Render, source: str, added_tokens: Collection[str]) -> Self:
+        """`source` is the template's text."""
+
+        def attempt(*replies: Mapping[str, Any], tools: Tools = ()) -> str:
+            try:
+                return render([QUESTION, *replies], tools=tools, opens_reply=not replies)
+            except ValueError:
+                return ""
+
+        offered = attempt(tools=_TOOLS)
+        turn_end = attempt({"role": "assistant", "content": ANSWER}).partition(ANSWER)[2]
+        called = attempt(calling([_TOOL_NAME]), tools=_TOOLS)
+        thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+        reasoned = attempt({"role": "assistant", "content": ANSWER, **thought})
+        return cls(
+            shows_tools=_TOOL_NAME in offered,
+            tool_parser=_find_parser(offered, called, turn_end),
+            reasoning=_find_markers(reasoned, source, added_tokens),
+        )
+
+    def with_parser(self, name: str) -> Self:
+        return self if name == "auto" else replace(self, tool_parser=name)
+
+    @property
+    def parser(self) -> Parser:
+        return PARSERS[self.tool_parser or "hermes"]
+
+    @property
+    def markers(self) -> Markers:
+        """A model without markers of its own is commonly prompted to use `<think>`."""
+        return self.reasoning or THINK
+
+    def is_markup(self, token: str) -> bool:
+        """Whether text must keep this special token for its reasoning and its calls to be found."""
+        markers = self.markers
+        return any(token in each for each in (*vars(markers).values(), *self.parser.markup))
+
+    def opened_by(self, prompt_end: str) -> str:
+        """The marker with which a prompt has already begun the reasoning of its reply, if it has."""
+        return self.markers.opening if prompt_end.rstrip().endswith(self.markers.opening) else ""
+
+    def split(self, text: str) -> tuple[str, str]:
+        """A reply's reasoning, and its content. Reasoning that is never closed leaves no content."""
+        markers = self.markers
+        thought, _, said = text.rpartition(markers.closing)
+        said, _, unfinished = said.partition(markers.opening)
+        reasoning = thought.replace(markers.opening, "").replace(markers.closing, "\n") + unfinished
+        return reasoning.strip(), said.strip().removeprefix(markers.before_answer).strip()
+
+    def calls_in(self, text: str, tools: Tools) -> list[ToolCall]:
+        """A call that the model only thinks about is no call."""
+        return self.parser.split(self.split(text)[1], tools)[1]
+
+
+def _find_parser(offered: str, called: str, turn_end: str) -> str | None:
+    """The parser that reads back the call that the template wrote, or else the one whose form it describes."""
+    reply = called.removeprefix(offered) if called.startswith(offered) else called.rpartition(QUESTION["content"])[2]
+    reply = re.sub(r"<\|call\|>$", "", reply.removesuffix(turn_end))  # In Harmony a call has an end of its own.
+    for name, parser in PARSERS.items():
+        if parser.split(reply, _TOOLS)[1] == [ToolCall(_TOOL_NAME, {"word": ANSWER})]:
+            return name
+    if ANSWER in reply:
+        return None
+    return "qwen_xml" if "<function=" in offered else "hermes" if "<tool_call>" in offered else None
+
+
+def _find_markers(reasoned: str, source: str, added_tokens: Collection[str]) -> Markers | None:
+    before, thought, after = reasoned.partition(_THOUGHT)
+    between, answer, _ = after.partition(ANSWER)
+    if thought and answer and between.strip():
+        known = (each for each in _KNOWN_MARKERS if each.closing + each.before_answer == between.strip())
+        if opening := re.search(r"(?:<[^<>]*>|\[[^\[\]]*\]|[^\s<>\[\]]+)$", before.rstrip()):
+            return next(known, Markers(opening[0], between.strip()))
+    for each in _KNOWN_MARKERS:
+        if each.opening in source or (not each.before_answer and each.closing in source):
+            return each
+    return next((each for each in _KNOWN_MARKERS if each.closing in added_tokens), None)

@@ -1,0 +1,181 @@
+"""What Baton asks of transformers: a model's config, tokenizer and weights, with errors that name the model."""
+
+import contextlib
+import copy
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from baton.runtime.device import has_fast_bfloat16, has_gpu
+from baton.types import ModelSource
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+# A config does not record whether its code was trusted, or at which revision. So `load_config` imports the model's
+# own class and leaves it here, under the config's type and name, which copies of the config keep.
+_remote_classes: dict[tuple[type, str], Any] = {}
+
+
+@contextlib.contextmanager
+def reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
+    """Yields the options for `from_pretrained`. Trust is always stated, or transformers would ask on stdin."""
+    if source.name.startswith(("/", ".", "~")) and not Path(source.name).is_dir():
+        raise ValueError(f"model {source.name!r}: no such folder")
+    transformers.logging.disable_progress_bar()
+    try:
+        yield {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
+    except Exception as error:  # The hub, the file system and three parsers each have their own types.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if not source.trust_remote_code and "trust_remote_code" in str(error):
+            cause = "it needs the model's own code; to run that, set trust_remote_code (--trust-remote-code)"
+        at = f" at revision {source.revision!r}" if source.revision else ""
+        raise ValueError(f"model {source.name!r}{at}: cannot read its {part}: {cause}") from error
+
+
+def load_config(model: str | ModelSource) -> Any:
+    source = ModelSource.of(model)
+    with reading(source, "config") as options:
+        config = transformers.AutoConfig.from_pretrained(source.name, **options)
+        _override(config, source.overrides)
+    own_classes = getattr(config, "auto_map", {}) if source.trust_remote_code else {}
+    reference = own_classes.get("AutoModelForImageTextToText") or own_classes.get("AutoModelForCausalLM")
+    with reading(source, "code"):
+        found = reference and get_class_from_dynamic_module(reference, source.name, revision=source.revision)
+    _remote_classes[type(config), config.name_or_path] = found
+    return config
+
+
+def _override(config: Any, overrides: Mapping[str, Any]) -> None:
+    """As in vLLM, a dict is merged into a sub-config at every depth, and replaces any other value whole."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for key, value in copy.deepcopy(dict(overrides)).items():
+        if isinstance(value, dict) and isinstance(getattr(config, key, None), transformers.PreTrainedConfig):
+            _merge(getattr(config, key), value)
+        else:
+            setattr(config, key, value)
+    # A YaRN recipe seldom repeats the base frequency, which transformers keeps in the dict that the recipe replaces.
+    if overrides and "rope_theta" in rope:
+        theta = overrides.get("rope_theta", rope["rope_theta"])
+        replaced = config.rope_parameters is not rope and config.rope_parameters
+        config.rope_parameters = {"rope_theta": theta, **replaced} if replaced else rope | {"rope_theta": theta}
+        config.standardize_rope_params()
+
+
+def _merge(target: Any, changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        old = target.get(key) if isinstance(target, dict) else getattr(target, key, None)
+        if isinstance(value, dict) and isinstance(old, dict | transformers.PreTrainedConfig):
+            _merge(old, value)
+        elif isinstance(target, dict):
+            target[key] = value
+        else:
+            setattr(target, key, value)
+
+
+def load_tokenizer(model: str | ModelSource) -> Any:
+    source = ModelSource.of(model)
+    with reading(source, "tokenizer") as options:
+        return transformers.AutoTokenizer.from_pretrained(source.name, **options)
+
+
+def require_same_tokens(model: ModelSource, other: ModelSource, setting: str) -> None:
+    """Raises ValueError unless `other` can score every token of `model`, and each id means the same to both."""
+    own, others = (load_tokenizer(each).get_vocab() for each in (model, other))
+    if differing := [token for token, number in own.items() if others.get(token) != number]:
+        raise ValueError(
+            f"{setting}: {other.name!r} has another tokenizer than {model.name!r}; "
+            f"{len(differing)} tokens differ, such as {min(differing, key=own.__getitem__)!r}"
+        )
+    own_rows, other_rows = (load_config(each).get_text_config().vocab_size for each in (model, other))
+    if other_rows < own_rows:
+        raise ValueError(
+            f"{setting}: {other.name!r} scores {other_rows} token ids, but the policy can sample {own_rows}"
+        )
+
+
+def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind: Any = None) -> Any:
+    """`kind` is a transformers class. By default, the model is a language model."""
+    source = ModelSource.of(model)
+    config = load_config(source)
+    model_type = kind or model_class(config)
+    with reading(source, "weights") as options:
+        loaded, report = model_type.from_pretrained(
+            source.name, config=config, dtype=dtype, output_loading_info=True, **options
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random.
+        raise ValueError(f"model {source.name!r}: its weights lack {missing[0]}")
+    return loaded
+
+
+def load_processor(model: str | ModelSource) -> Any:
+    source = ModelSource.of(model)
+    with reading(source, "image processor (is the `vision` extra installed?)") as options:
+        return transformers.AutoProcessor.from_pretrained(source.name, **options)
+
+
+def _remote_class(config: Any) -> Any:
+    return _remote_classes.get((type(config), config.name_or_path))
+
+
+def sees_images(config: Any) -> bool:
+    own = _remote_class(config) and "AutoModelForImageTextToText" in config.auto_map
+    known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return hasattr(config, "vision_config") and bool(own or known)
+
+
+def model_class(config: Any) -> Any:
+    """Remote code that a user loaded is found too, since transformers' Auto classes add it to their mappings."""
+    if own := _remote_class(config):
+        return own
+    if sees_images(config):
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        has_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        hint = " without trust_remote_code" if has_code else ""
+        raise ValueError(f"model {config.name_or_path!r}: {config.model_type} is not a causal language model{hint}")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def eos_token_ids(model: str | ModelSource, config: Any, tokenizer: Any) -> frozenset[int]:
+    """Every id that the tokenizer or the generation config calls the end."""
+    source = ModelSource.of(model)
+    try:
+        listed = transformers.GenerationConfig.from_pretrained(source.name, revision=source.revision).eos_token_id
+    except OSError:
+        listed = getattr(config.get_text_config(), "eos_token_id", None)
+    ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
+    return frozenset(each for each in ids if each is not None)
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def compute_dtype(setting: str, config: Any) -> torch.dtype:
+    """`auto` is bfloat16 on a GPU; on a CPU, only for a bfloat16 model and where it is fast."""
+    if setting != "auto":
+        return DTYPES[setting]
+    wanted = has_gpu() or config.dtype == torch.bfloat16
+    return torch.bfloat16 if wanted and has_fast_bfloat16() else torch.float32
+
+
+def safetensors_files(source: ModelSource, download: bool = True) -> dict[str, str]:
+    """The file of each saved tensor. It is empty for a model that has no safetensors."""
+    find = functools.partial(cached_file, source.name, revision=source.revision, local_files_only=not download)
+    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": download}
+    with reading(source, "weights"):
+        if single := find(SAFE_WEIGHTS_NAME, **optional):
+            with safe_open(single, "pt") as file:
+                return dict.fromkeys(file.keys(), single)
+        index = find(SAFE_WEIGHTS_INDEX_NAME, **optional)
+        names: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
+        paths = {name: find(name, **({} if download else optional)) for name in set(names.values())}
+    return {tensor: path for tensor, name in names.items() if (path := paths[name])}

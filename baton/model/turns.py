@@ -1,0 +1,68 @@
+"""The tokens between a reply and the next one: the end of its turn, the new messages, and a new turn's start.
+
+The history is never rendered again, since neither templates nor tokenizers give back what was sampled. Instead the
+messages are rendered after a made-up reply, and only what follows that reply is kept.
+"""
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+from baton.model.chat_format import ANSWER, QUESTION, Chat, ChatFormat, Render, calling
+
+_REPLY = {"role": "assistant", "content": ANSWER}
+
+
+class Turns:
+    def __init__(self, render: Render, chat_format: ChatFormat, tokenizer: Any, end_ids: Collection[int]) -> None:
+        """Sampling stops at any of `end_ids`."""
+        self._render, self._format, self._tokenizer, self._end_ids = render, chat_format, tokenizer, end_ids
+        self._added = frozenset(tokenizer.added_tokens_decoder)
+
+    def bridge(self, last_id: int, messages: Chat) -> list[int]:
+        """`last_id` is the reply's last token. The turn ends exactly once, whether the reply ended it or not."""
+        text, ends_with_token = self._after_calls(messages) or self._after_a_reply(messages)
+        token_ids = self._encode(text)
+        if last_id not in self._added:
+            return token_ids
+        before_messages = self._encode(text.partition(messages[0]["content"].strip() or text)[0] if messages else text)
+        if last_id in before_messages and (last_id in self._end_ids or last_id == token_ids[0]):
+            return token_ids[token_ids.index(last_id) + 1 :]
+        # It ended with another token than the template uses for earlier turns, as gpt-oss does.
+        return token_ids[last_id in self._end_ids and ends_with_token :]
+
+    def _after_a_reply(self, messages: Chat) -> tuple[str, bool]:
+        """The text, and whether its first token is one that ends a turn."""
+        _, found, text = self._render([QUESTION, _REPLY, *messages]).partition(ANSWER)
+        if not found:
+            raise ValueError("the chat template leaves out earlier replies, so a conversation cannot go on")
+        if messages and text == self._render([QUESTION, _REPLY]).partition(ANSWER)[2]:
+            raise ValueError(f"the chat template leaves out messages of the role {messages[0]['role']!r}")
+        ending = self._render([QUESTION, _REPLY], opens_reply=False).partition(ANSWER)[2]
+        return text, all(self._added.intersection(self._encode(each)[:1]) for each in (ending, text))
+
+    def _after_calls(self, messages: Chat) -> tuple[str, bool] | None:
+        """The same for results of tools, which some templates render only after a structured call."""
+        names = [each.get("name") or "tool" for each in messages if each["role"] == "tool"]
+        if not names or messages[0]["role"] != "tool":
+            return None
+        for reply in (calling(names), calling(names[:1])):  # Llama's template takes only one call.
+            ids = iter([call["id"] for call in reply["tool_calls"]] * len(names))
+            results = [{**each, "tool_call_id": next(ids)} if each["role"] == "tool" else each for each in messages]
+            with contextlib.suppress(ValueError):
+                alone, text = (self._render([QUESTION, reply, *more]) for more in ([], results))
+                if ANSWER in text and text != alone:
+                    return self._past_the_call(text.rpartition(ANSWER)[2])
+        return None
+
+    def _past_the_call(self, text: str) -> tuple[str, bool] | None:
+        """`text` begins inside a call, which ends at its closing tag or else at the end of the turn."""
+        ends = [self._tokenizer.convert_ids_to_tokens(each) for each in self._end_ids]
+        turn_end = min((at for each in ends if each and (at := text.find(each)) >= 0), default=-1)
+        call, closing, rest = text.partition(self._format.parser.closing or text)
+        if self._format.parser.closing and closing and not 0 <= turn_end < len(call):
+            return rest, bool(self._added.intersection(self._encode(rest)[:1]))
+        return (text[turn_end:], True) if turn_end >= 0 else None
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))

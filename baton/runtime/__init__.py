@@ -1,0 +1,1 @@
+"""What every process needs: keys, addresses, RPC, limits, tasks, worker processes and the device."""

@@ -1,0 +1,144 @@
+"""Who may call what, and TLS. One key is for generation, another for control, and neither stands in for the other.
+
+Keys and certificates are named by the environment, never by a flag or a config, so that no process list or checkpoint
+holds one.
+"""
+
+import hmac
+import os
+import re
+import ssl
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Self
+
+import grpc
+
+from baton.errors import BatonError, Code
+from baton.runtime import addresses
+
+
+class Scope(Enum):
+    OPEN = auto()  # Health checks, and pages that hold no data.
+    WATCH = auto()  # Status and metrics: either key.
+    GENERATION = auto()
+    CONTROL = auto()
+
+
+VARIABLES = {Scope.GENERATION: "BATON_API_KEY", Scope.CONTROL: "BATON_CONTROL_KEY"}
+_RPC_SCOPES = {
+    "/grpc.health.": Scope.OPEN,
+    "/grpc.reflection.": Scope.WATCH,
+    "/baton.v1.Rollout/Status": Scope.WATCH,
+    "/baton.v1.Rollout/Generate": Scope.GENERATION,
+    "/baton.v1.Rollout/Abort": Scope.GENERATION,
+}
+
+
+def scope_of_rpc(path: str) -> Scope:
+    """An RPC that is not listed needs the control key, so that a new one is never open by oversight."""
+    return next((scope for start, scope in _RPC_SCOPES.items() if path.startswith(start)), Scope.CONTROL)
+
+
+@dataclass(frozen=True, repr=False)
+class Keys:
+    generation: str | None = None
+    control: str | None = None
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        keys = cls(*(_checked(_read(name), name) for name in VARIABLES.values()))
+        if keys.control and keys.control == keys.generation:
+            raise ValueError(f"{' and '.join(VARIABLES.values())} must differ, or whoever generates has control")
+        return keys
+
+    @classmethod
+    def of_caller(cls, key: str | None) -> Self:
+        """A client that was given a key presents it for everything."""
+        return cls(_checked(key, "key"), key) if key else cls.from_environment()
+
+    def for_scope(self, scope: Scope) -> str | None:
+        return next(iter(self._accepted(scope)), None)
+
+    def check(self, scope: Scope, authorization: bytes) -> None:
+        """Raises unless the header holds a key for this scope. A scope whose key is not set is open."""
+        if not (accepted := self._accepted(scope)):
+            return
+        kind, _, given = authorization.partition(b" ")
+        matches = [key for key in self._accepted(Scope.WATCH) if hmac.compare_digest(key.encode(), given.strip())]
+        if kind.lower() == b"bearer" and set(matches) & set(accepted):
+            return
+        wanted = VARIABLES.get(scope, " or ".join(VARIABLES.values()))
+        if matches and kind.lower() == b"bearer":
+            raise BatonError(f"this call needs the other key, {wanted}", Code.FORBIDDEN)
+        problem = "the key is wrong" if given else "no key was given"
+        raise BatonError(f"{problem}; send {wanted} as `Authorization: Bearer KEY`", Code.UNAUTHENTICATED)
+
+    def require_for(self, address: str, scopes: Collection[Scope], insecure: bool) -> None:
+        """Raises ValueError if a listener would offer these scopes beyond loopback to anybody."""
+        missing = [name for scope, name in VARIABLES.items() if scope in scopes and not self.for_scope(scope)]
+        if missing and not insecure and not addresses.is_loopback(address):
+            raise ValueError(
+                f"{address} is beyond loopback, and anybody could call it; set {' and '.join(missing)}, "
+                "or pass --insecure (in a config, listen.insecure: true)"
+            )
+
+    def _accepted(self, scope: Scope) -> list[str]:
+        keys = {Scope.GENERATION: self.generation, Scope.CONTROL: self.control}
+        return [key for own, key in keys.items() if key and scope in (own, Scope.WATCH)]
+
+
+def _read(variable: str) -> str | None:
+    """`NAME_FILE` is how Docker and Kubernetes commonly hand over a secret."""
+    if os.environ.get(variable) or not (path := os.environ.get(f"{variable}_FILE")):
+        return os.environ.get(variable)
+    try:
+        key = Path(path).read_text().strip()
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{variable}_FILE: {error}") from None
+    if not key:  # An empty key would leave the service open.
+        raise ValueError(f"{variable}_FILE: {path} is empty")
+    return key
+
+
+def _checked(key: str | None, name: str) -> str | None:
+    if key and not re.fullmatch(r"[!-~]{1,1024}", key):
+        raise ValueError(f"{name} must be at most 1024 ASCII characters, with no spaces or line breaks")
+    return key or None
+
+
+_CERTIFICATE, _KEY, _ROOTS = "BATON_TLS_CERT", "BATON_TLS_KEY", "BATON_TLS_CA"
+
+
+def server_files() -> tuple[str, str] | None:
+    """The paths of the certificate chain and its private key, checked to be a pair."""
+    certificate, key = os.environ.get(_CERTIFICATE), os.environ.get(_KEY)
+    if not certificate and not key:
+        return None
+    if not certificate or not key:
+        raise ValueError(f"set both {_CERTIFICATE} and {_KEY}, or neither")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise ValueError(f"{_CERTIFICATE} and {_KEY} must name a PEM certificate and its key: {error}") from None
+    return certificate, key
+
+
+def server_credentials() -> grpc.ServerCredentials | None:
+    if (files := server_files()) is None:
+        return None
+    certificate, key = (Path(each).read_bytes() for each in files)
+    return grpc.ssl_server_credentials([(key, certificate)])
+
+
+def channel_credentials() -> grpc.ChannelCredentials | None:
+    """Without an authority, a process trusts its own certificate, as a fleet that shares one needs."""
+    variable = _ROOTS if os.environ.get(_ROOTS) else _CERTIFICATE
+    if not (roots := os.environ.get(variable)):
+        return None
+    try:
+        return grpc.ssl_channel_credentials(None if roots == "system" else Path(roots).read_bytes())
+    except OSError as error:
+        raise ValueError(f"{variable}: cannot read {roots}: {error.strerror}") from None

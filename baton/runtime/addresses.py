@@ -1,0 +1,69 @@
+"""`host:port` addresses."""
+
+import contextlib
+import errno
+import ipaddress
+import socket
+from collections.abc import Iterator
+
+ANY_LOOPBACK_PORT = "127.0.0.1:0"
+BACKLOG = 4096
+_WILDCARDS = ("0.0.0.0", "::")
+
+
+def split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{address!r} is not an address of the form host:port")
+    return host.strip("[]"), int(port)
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def advertised(listening: str, advertise: str | None) -> str:
+    """The address that peers dial to reach a listener."""
+    host, port = split(listening)
+    return join(advertise or (socket.gethostname() if host in _WILDCARDS else host), port)
+
+
+def is_loopback(address: str) -> bool:
+    """A name counts only if it is `localhost`: any other may come to mean another interface."""
+    host, _ = split(address)
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def listen(address: str, shared: bool = False) -> socket.socket:
+    host, port = split(address)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=shared)
+    except OSError as error:
+        cause = "another program has that port; choose another, or 0 for any free one"
+        raise ValueError(
+            f"cannot listen on {address}: {cause if error.errno == errno.EADDRINUSE else error.strerror}"
+        ) from None
+
+
+@contextlib.contextmanager
+def reserved(address: str) -> Iterator[str]:
+    """Holds a port without listening on it, so that several processes can share it. Yields the bound address."""
+    host, port = split(address)
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            holder.setsockopt(socket.SOL_SOCKET, option, 1)
+        holder.bind((host, port))
+        yield join(host, holder.getsockname()[1])
+
+
+def local_host_toward(address: str) -> str:
+    """This machine's IP address on the route to a peer. Connecting a UDP socket sends nothing."""
+    routes = socket.getaddrinfo(*split(address), type=socket.SOCK_DGRAM)
+    family, kind, _, _, peer = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(peer)
+        return str(probe.getsockname()[0])

@@ -1,0 +1,126 @@
+"""Every limit on sizes, and every deadline. Each lies well above what real callers need."""
+
+import dataclasses
+import functools
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from baton.errors import BatonError, Code
+
+Table = TypeVar("Table")
+
+
+def with_environment(defaults: Table, pattern: str, meaning: str) -> Table:
+    """`pattern` makes a variable's name from a field's, in capitals."""
+    table: Any = defaults
+    for field in dataclasses.fields(table):
+        variable = pattern.format(field.name.upper())
+        if text := os.environ.get(variable):
+            try:
+                number = float(text)
+            except ValueError:
+                number = math.nan
+            if not 0 < number < 1e6:
+                raise ValueError(f"{variable} must be {meaning} between 0 and 1e6, not {text!r}")
+            table = dataclasses.replace(table, **{field.name: number})
+    return table  # type: ignore[no-any-return]
+
+
+CHOICES = 128
+CHARACTERS_PER_TOKEN = 32  # Text longer than this times the context is refused without being tokenized.
+HEAD_BYTES = 64 << 10  # An HTTP request's first line, and each of its headers.
+HEADERS = 100
+IMAGES = 64
+IMAGE_PIXELS = 50_000_000
+JSON_DEPTH = 64
+JSON_PARTS = 1 << 20  # The lists, objects and strings of a request.
+JSON_VALUES = 1 << 18  # The values of one free-form object, such as a tool, and the objects of a request.
+LOGIT_BIASES = 1000  # vLLM's CUDA sampler takes 1,024, and Baton needs a few of them itself.
+MESSAGES = 16_384
+NAME_CHARACTERS = 1024  # An id or a stop string.
+STOP_STRINGS = 64
+TOKENS = 1 << 22  # In any list of ids. A replica then holds a request to its model's context.
+TOOLS = 1024
+TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Those that depend on the machine. `BATON_MAX_<NAME>` in the environment overrides one."""
+
+    body_megabytes: float = 64
+    queued_requests: float = 65_536
+    queued_megabytes: float = 2048
+    batch_megabytes: float = 16_384  # The samples of one call to the trainer.
+
+    @property
+    def body_bytes(self) -> int:
+        return int(self.body_megabytes * 2**20)
+
+    def check_body(self, size: int) -> None:
+        if size > self.body_bytes:
+            message = f"the request is over the limit of {self.body_megabytes:g} MB (BATON_MAX_BODY_MEGABYTES)"
+            raise BatonError(message, Code.TOO_LARGE)
+
+
+def check_width(body: bytes, is_chat: bool) -> None:
+    """Parsing millions of tiny values would hold up every other request, so their marks are counted first.
+
+    Those inside strings count too, but a text with so many of them is past any real context.
+    """
+    if len(body) <= JSON_VALUES:
+        return
+    objects = body.count(b"{")
+    counts = {
+        "objects": (objects, JSON_VALUES),
+        "lists, objects and strings": (objects + body.count(b"[") + body.count(b'"') // 2, JSON_PARTS),
+        # Only token ids, which a chat does not have, come in millions.
+        "values": (body.count(b","), JSON_PARTS + TOKENS * (not is_chat)),
+    }
+    for kind, (count, limit) in counts.items():
+        if count > limit:
+            raise BatonError(f"the request has over {limit} {kind}", Code.TOO_LARGE)
+
+
+@functools.cache
+def limits() -> Limits:
+    return with_environment(Limits(), "BATON_MAX_{}", "a number")
+
+
+GOODBYE_SECONDS = 1  # A service that is shutting down tells the coordinator so.
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    heartbeat: float = 10  # Silence after which a peer counts as lost.
+    settle: float = 2  # A new coordinator listens this long before it says anything.
+    control: float = 15  # A call that does no real work.
+    replica_wait: float = 30  # A request or an update waits for a replica.
+    queue: float = 3600  # A request waits for room on replicas that are full.
+    reconnect: float = 60  # A client waits for its server.
+    rendezvous: float = 60  # Helper processes start and form a group.
+    transfer: float = 30  # One bucket arrives, or the next part of an HTTP body.
+    update_idle: float = 120  # An update that makes no progress expires.
+    drain: float = 60  # `interrupt="drain"` turns into "abort".
+    load: float = 600  # A replica verifies a snapshot, or loads it.
+    sleep: float = 120  # The fleet sleeps on after its sleeper has died.
+    stall: float = 120  # An engine has requests and makes no token.
+    placement: float = 120  # Ray finds room for a pool.
+    startup: float = 1800  # A model is downloaded and loaded.
+    trainer: float = 3600  # One call to the trainer.
+
+    @property
+    def heartbeat_interval(self) -> float:
+        return min(self.heartbeat / 10, 0.5)
+
+    @property
+    def missed_heartbeats(self) -> int:
+        """Silence is counted in intervals, so a watcher that was itself frozen blames nobody."""
+        return math.ceil(self.heartbeat / self.heartbeat_interval)
+
+
+@functools.cache
+def timeouts() -> Timeouts:
+    return with_environment(Timeouts(), "BATON_{}_SECONDS", "a number of seconds")

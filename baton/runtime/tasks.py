@@ -1,0 +1,149 @@
+"""Small asyncio tools."""
+
+import asyncio
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import tenacity
+
+from baton.errors import BatonError
+from baton.runtime.limits import timeouts
+
+T = TypeVar("T")
+
+
+class Signal:
+    """Says that something changed, to whoever waits for a condition on it."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None) -> bool:
+        """Whether the condition came to hold in time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())
+
+    async def next(self, seconds: float | None) -> None:
+        """Returns at the next change, or after `seconds`."""
+        current = self._event
+        await self.until(current.is_set, seconds)
+
+
+def retried(
+    call: Callable[[], T],
+    seconds: float,
+    when: Callable[[Any], bool] = lambda error: error.retryable,
+    pause: float | None = None,
+    clock: Callable[[], float] = time.monotonic,
+) -> T:
+    """Calls a plain or an async function again after each BatonError that `when` accepts.
+
+    The last error is raised once `seconds` have passed since the first.
+    """
+    deadline = functools.cache(lambda: clock() + seconds)
+    return tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, BatonError) and when(error)),
+        stop=lambda _: deadline() < clock(),
+        wait=tenacity.wait_fixed(pause or timeouts().heartbeat_interval),
+        reraise=True,
+    )(call)()
+
+
+async def cancel(*tasks: "asyncio.Future[Any]") -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def race(*contenders: Awaitable[T]) -> T:
+    """The result of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(contender) for contender in contenders]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        await cancel(*tasks)
+
+
+async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(*tasks)
+
+
+@contextlib.asynccontextmanager
+async def background(work: Coroutine[Any, Any, None]) -> AsyncIterator["asyncio.Task[None]"]:
+    task = asyncio.create_task(work)
+    try:
+        yield task
+    finally:
+        await cancel(task)
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """Runs work to its end even if the caller is cancelled."""
+    return await asyncio.shield(detached(work))
+
+
+def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """A task that goes on even if nobody keeps it, and whose failure need not be read."""
+    task = asyncio.create_task(work)
+    _detached.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+async def detached_after(milestone: asyncio.Event, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """Starts `work`, and returns its task once it has set `milestone` or ended. An earlier failure is raised here."""
+    task = detached(work)
+    await race(milestone.wait(), asyncio.shield(task))
+    return task
+
+
+_detached: set["asyncio.Task[Any]"] = set()  # The event loop holds tasks only weakly.
+
+
+def _forget(task: "asyncio.Task[Any]") -> None:
+    _detached.discard(task)
+    if not task.cancelled():
+        task.exception()
+
+
+class Pending(Future[T]):
+    """A result that a thread is working on. `result()` blocks for it, and `await` does not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.wrap_future(self).__await__()
+
+
+def in_daemon_thread(function: Callable[[], T]) -> Pending[T]:
+    """Like `asyncio.to_thread`, for a call that may hang: the process can exit without it."""
+    future = Pending[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

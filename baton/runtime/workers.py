@@ -1,0 +1,158 @@
+"""An object in a child process, for work that may hang or crash: it can be killed, and takes nobody with it."""
+
+import asyncio
+import os
+import pkgutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+from baton.errors import one_line
+from baton.runtime.limits import timeouts
+
+
+class WorkerLost(Exception):
+    """The process died or missed its deadline. It has been killed and reaped."""
+
+
+class WorkerRaised(Exception):
+    """The method raised. The process lives on."""
+
+
+class WorkerProcess:
+    """Runs an instance of `module:Class`. One thread calls at a time; any thread may `kill`."""
+
+    def __init__(self, target: str, env: Mapping[str, str] | None = None) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, target, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **(env or {})},
+            )
+        self._connection = Connection(ours.detach())
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, method: str, *args: Any, timeout: float, fd: int | None = None) -> Any:
+        """A duplicate of `fd` becomes the method's first argument, and is the method's to close."""
+        try:
+            self._connection.send((method, args, fd is not None))
+            if fd is not None:
+                with _socket_of(self._connection) as ours:
+                    socket.send_fds(ours, [b"."], [fd])
+            if not self._connection.poll(timeout):
+                self.kill()
+                raise WorkerLost(f"did not finish `{method}` within {timeout:g} s")
+            result, failure = self._connection.recv()
+        except (EOFError, OSError):
+            self.kill()
+            raise WorkerLost(f"exited with status {self._process.returncode} during `{method}`") from None
+        if failure is not None:
+            raise WorkerRaised(failure)
+        return result
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait(timeout=60)
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+
+class Worker(Protocol):
+    def call(self, method: str, *args: Any, timeout: float) -> Any: ...
+
+    def kill(self) -> None: ...
+
+
+class WorkerPool:
+    """Up to `size` workers that each take one call at a time. Any thread's event loop may call.
+
+    A worker starts when it is first needed, by `load(*settings)`. One that is lost is replaced at the next call.
+    """
+
+    def __init__(self, create: Callable[[], Worker], size: int, *settings: Any) -> None:
+        self._create, self._settings = create, settings
+        self._workers: set[Worker] = set()
+        self._idle: list[Worker] = []
+        self._threads = ThreadPoolExecutor(size, "baton-worker")  # Each thread waits for one worker's answer.
+
+    async def start_one(self) -> Any:
+        """Returns what its `load` returned. Raises ValueError if that fails, as any later start does."""
+        worker, loaded = await asyncio.wrap_future(self._threads.submit(self._start))
+        self._idle.append(worker)
+        return loaded
+
+    async def call(self, method: str, *args: Any, seconds: float) -> Any:
+        return await asyncio.wrap_future(self._threads.submit(self._call, method, args, seconds))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in list(self._workers):
+            self._discard(worker)
+
+    def _start(self) -> tuple[Worker, Any]:
+        self._workers.add(worker := self._create())
+        try:
+            return worker, worker.call("load", *self._settings, timeout=timeouts().startup)
+        except (WorkerLost, WorkerRaised) as error:
+            self._discard(worker)
+            raise ValueError(str(error)) from None
+
+    def _call(self, method: str, args: tuple[Any, ...], seconds: float) -> Any:
+        try:
+            worker = self._idle.pop()
+        except IndexError:
+            worker, _ = self._start()
+        try:
+            result = worker.call(method, *args, timeout=seconds)
+        except BaseException:
+            self._discard(worker)
+            raise
+        self._idle.append(worker)
+        return result
+
+    def _discard(self, worker: Worker) -> None:
+        self._workers.discard(worker)
+        worker.kill()
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    return socket.socket(fileno=os.dup(connection.fileno()))
+
+
+def _exit_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os._exit(0)
+
+
+def _serve(target: str, connection: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent.
+    threading.Thread(target=_exit_with_parent, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A user's code may read its input, and must find it empty.
+    instance = pkgutil.resolve_name(target)()
+    while True:
+        try:
+            method, args, has_fd = connection.recv()
+            if has_fd:
+                with _socket_of(connection) as theirs:
+                    args = (*socket.recv_fds(theirs, 1, 1)[1], *args)
+        except (EOFError, OSError):
+            os._exit(0)
+        try:
+            connection.send((getattr(instance, method)(*args), None))
+        except Exception as error:
+            connection.send((None, one_line(error)))
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], Connection(int(sys.argv[2])))

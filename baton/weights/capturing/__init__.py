@@ -1,0 +1,1 @@
+"""From a trainer's tensors to a snapshot in host memory."""

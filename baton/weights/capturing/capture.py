@@ -1,0 +1,128 @@
+"""Copying a model into host memory, with all ranks at once. From then on an update no longer needs the model.
+
+Each node of the trainer has a slot. Its lowest rank owns it, and all its ranks write their own shards there.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from baton.runtime.device import has_gpu
+from baton.weights import ranks
+from baton.weights.capturing.sources import Shard
+from baton.weights.capturing.writer import ShardWriter, require_all
+from baton.weights.snapshot.buffers import Bytes, Mappings, SharedBuffer
+from baton.weights.snapshot.layout import Digests, Extent, Layout, cut
+from baton.weights.transports import shared
+
+ShardsFor = Callable[[Collection[int]], Iterator[Shard]]  # This rank's shards, given the ranks that can write.
+
+
+class RankLocation(NamedTuple):
+    """Where a rank runs."""
+
+    node: str
+    gpu: str | None  # A UUID.
+    device: int
+
+
+@dataclass(eq=False)
+class Capture:
+    """A snapshot that lies in the trainer's slots, as one rank sees it."""
+
+    layout: Layout
+    array: Bytes
+    slot: SharedBuffer | None  # Only its owner has it.
+    piece_bytes: int
+    # These three are by rank.
+    locations: list[RankLocation]
+    owners: list[int]
+    written: list[list[Extent]]
+    digest: str = ""  # It is known once the ranks have exchanged their digests.
+
+    @functools.cached_property
+    def extents(self) -> list[list[Extent]]:
+        """What each rank wrote, in pieces."""
+        return [cut(each, self.piece_bytes) for each in self.written]
+
+    @functools.cached_property
+    def own_digests(self) -> Digests:
+        return self.layout.digests_of(self.array, self.extents[ranks.own()])
+
+    @property
+    def senders(self) -> list[int]:
+        """The ranks whose slots hold a part of the snapshot."""
+        return sorted({owner for owner, written in zip(self.owners, self.written, strict=True) if written})
+
+
+class Capturer:
+    def __init__(self, transport: str, piece_bytes: int) -> None:
+        self._transport, self._piece_bytes = transport, piece_bytes
+        self._slots = shared.Slots()
+        self._mappings: Mappings | None = None
+
+    def close(self) -> None:
+        self._slots = shared.Slots()
+        if self._mappings is not None:
+            self._mappings.keep(0)
+
+    def capture(
+        self, layout: Layout, shards_for: ShardsFor, keep_latest: bool, note_progress: Callable[[], None]
+    ) -> Capture:
+        """Every rank must call it, and it raises on all or none. It may overwrite the capture before, unless kept."""
+        locations = [RankLocation(*each) for each in ranks.on_each(self._own_location)]
+        nodes = [location.node for location in locations]
+        owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
+        # `shared` needs the whole snapshot in one slot, so shards on other nodes are gathered to rank 0.
+        writers = [rank for rank, owner in enumerate(owners) if owner == 0 or self._transport != "shared"]
+        slot, array = self._open_slot(layout.nbytes, owners, ranks.own() in writers, keep_latest)
+        writer = ShardWriter(layout, array)
+
+        def write() -> list[Extent]:
+            with ranks.reading(shards_for(writers), note_progress) as shards, contextlib.closing(writer):
+                for shard in shards:
+                    writer.write(shard)
+            return sorted(writer.written.values())
+
+        written = [[Extent(*extent) for extent in each] for each in ranks.on_each(write)]
+        ranks.on_each(writer.check)
+        require_all(layout, sorted(extent for each in written for extent in each))
+        if slot is not None:
+            slot.try_lock(writing=False)
+        return Capture(layout, array, slot, self._piece_bytes, locations, owners, written)
+
+    def _own_location(self) -> RankLocation:
+        if has_gpu() and (torch.cuda.is_initialized() or self._transport == "nccl"):
+            device = torch.cuda.current_device()
+            return RankLocation(shared.own_node(), str(torch.cuda.get_device_properties(device).uuid), device)
+        return RankLocation(shared.own_node(), None, 0)
+
+    def _open_slot(
+        self, size: int, owners: list[int], writes: bool, keep_latest: bool
+    ) -> tuple[SharedBuffer | None, Bytes]:
+        mappings = self._mappings = self._mappings or Mappings(lock_pages=torch.cuda.is_initialized())
+        owner, slot, array = owners[ranks.own()], None, np.empty(0, np.uint8)
+
+        def take() -> str:
+            nonlocal slot
+            if writes and owner == ranks.own():
+                slot = self._slots.take(size, keep_latest)
+                if owners.count(owner) > 1:  # They share the lock, so it holds even if the owner dies mid-capture.
+                    return offers.enter_context(shared.offering(slot, with_lock=True))
+            return ""
+
+        def map_slot() -> None:
+            nonlocal array
+            if writes:
+                array = mappings.of(os.dup(slot.fd) if slot else shared.fetch_slot(tickets[owner]))
+
+        with contextlib.ExitStack() as offers:
+            tickets = ranks.on_each(take)
+            ranks.on_each(map_slot)
+        return slot, array

@@ -1,0 +1,32 @@
+"""A checksum of a model's weights that ranks can add up from their shards, with no copy to the host.
+
+It tells whether a trainer and a replica have the same base under a LoRA adapter. It is no guard against damage.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+import xxhash
+
+from baton.weights.capturing.sources import Shard
+from baton.weights.capturing.writer import TensorNames
+from baton.weights.snapshot.layout import Layout
+
+_CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26  # In elements.
+
+
+def bit_sums(layout: Layout, shards: Iterable[Shard]) -> list[int]:
+    """For each tensor, the sum of its served values' bits, read as small integers."""
+    names, sums = TensorNames(layout), dict[int, torch.Tensor]()
+    for shard in shards:
+        index = names.admit(shard.name, shard.values, shard.shape)
+        dtype, pieces = layout.specs[index].dtype, _CPU_PIECE if shard.values.is_cpu else _GPU_PIECE
+        word = torch.int16 if dtype.itemsize > 1 else torch.uint8
+        parts = [piece.to(dtype).contiguous().view(word).sum() for piece in shard.values.reshape(-1).split(pieces)]
+        sums.setdefault(index, torch.stack(parts).sum())  # A tied tensor may come under each of its names.
+    return [int(sums.get(index, 0)) for index in range(len(layout.specs))]
+
+
+def checksum(layout: Layout, sums_by_rank: Sequence[Sequence[int]]) -> str:
+    return xxhash.xxh3_128_hexdigest(layout.digest.encode() + np.array(sums_by_rank, "<i8").sum(0).tobytes())

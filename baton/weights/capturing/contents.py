@@ -1,0 +1,73 @@
+"""What goes into a snapshot: the whole model, or a LoRA adapter alone where every replica can apply it.
+
+Every rank makes the same calls.
+"""
+
+from collections.abc import Callable, Iterator
+
+from baton.weights import ranks
+from baton.weights.capturing import lora
+from baton.weights.capturing.capture import ShardsFor
+from baton.weights.capturing.checksum import bit_sums, checksum
+from baton.weights.capturing.sources import Shard, TensorReader, Weights
+from baton.weights.sending.sender import UpdateSender
+from baton.weights.snapshot.layout import Layout
+
+
+class SnapshotContents:
+    def __init__(self, base_is_frozen: bool, warn: Callable[[str], None]) -> None:
+        """Unless the `base_is_frozen`, the weights under an adapter are compared with the fleet's at each update."""
+        self.served = self.layout = Layout([])
+        self._reader = TensorReader()
+        self._base_is_frozen, self._warn = base_is_frozen, warn
+        self._base_checksum = ""
+        self._why_merged = self._warned_of = ""
+
+    def agree(self, model: Weights, sending: UpdateSender) -> None:
+        """Chooses the `layout` for this model, and tells the replicas of the update that has begun."""
+        served = sending.served
+        if not self._base_is_frozen or self.served.digest != served.digest:
+            self._base_checksum = ""
+        try:
+            self.layout, self._why_merged = self._agreed_adapter(model, sending) or served, ""
+        except lora.MustMerge as cause:
+            self.layout, self._why_merged = served, str(cause)
+        self.served = served
+
+    def shards_of(self, model: Weights) -> ShardsFor:
+        if self.layout.base_checksum:
+            return lambda writers: self._reader.read_shards(self._reader.read_adapter(model), None, writers)
+        dtype = self.layout.float_dtype
+        loss = (
+            lora.MergeLoss(dtype or self.layout.specs[0].dtype)
+            if self._why_merged not in ("", self._warned_of)
+            else None
+        )
+
+        def read_and_warn(shards: Iterator[Shard]) -> Iterator[Shard]:
+            yield from shards
+            if loss is not None and loss.share is not None:
+                self._warned_of = self._why_merged
+                if ranks.is_leader():
+                    self._warn(f"the LoRA adapter is merged into the weights, and {loss}; {self._why_merged}")
+
+        return lambda writers: read_and_warn(self._reader.read_shards(model, dtype, writers, loss))
+
+    def _agreed_adapter(self, model: Weights, sending: UpdateSender) -> Layout | None:
+        if not (adapter := self._reader.read_adapter(model)):
+            return None
+        self._base_checksum = self._base_checksum or self._checksum_of_base(model, sending)
+        layout = lora.adapter_layout(adapter, sending.served, self._base_checksum)
+        for replica, obstacle in sending.expect(layout).items():
+            sending.expect(sending.served)
+            raise lora.MustMerge(f"replica {replica} cannot apply it: {obstacle}")
+        return layout
+
+    def _checksum_of_base(self, model: Weights, sending: UpdateSender) -> str:
+        shards = self._reader.read_base_shards(model, sending.served.float_dtype)
+
+        def sums() -> list[int]:
+            with ranks.reading(shards, sending.note_progress) as noted:
+                return bit_sums(sending.served, noted)
+
+        return checksum(sending.served, ranks.on_each(sums))

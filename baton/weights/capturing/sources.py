@@ -1,0 +1,237 @@
+"""Tensors from whatever a trainer has, one layer at a time: whole ones, or only this rank's shards.
+
+Reading a sharded model is collective: every rank must iterate to the end.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from baton.errors import BatonError, Code
+from baton.weights import ranks
+from baton.weights.capturing import lora
+
+NamedTensor = tuple[str, torch.Tensor]
+Weights = nn.Module | Mapping[str, torch.Tensor] | Iterable[NamedTensor]
+
+_WRAPPER_NAMES = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_LAYER = re.compile(r"(.*?\.\d+)\.")
+
+
+class Shard(NamedTuple):
+    """Some rows of a tensor. `shape` is the whole tensor's."""
+
+    name: str
+    values: torch.Tensor
+    shape: tuple[int, ...]
+    first_row: int
+
+    @classmethod
+    def whole(cls, name: str, tensor: torch.Tensor) -> "Shard":
+        return cls(name, tensor, tuple(tensor.shape), 0)
+
+
+def is_one_shot(weights: Weights) -> bool:
+    return isinstance(weights, Iterator)
+
+
+class TensorReader:
+    def __init__(self) -> None:
+        self._converter: tuple[Any, Any] | None = None
+
+    def read(
+        self, weights: Weights, dtype: torch.dtype | None = None, loss: lora.MergeLoss | None = None
+    ) -> Iterator[NamedTensor]:
+        """Whole tensors, on every rank. Shards are cast to `dtype`, if given, before they are gathered.
+
+        LoRA adapters are merged, and `loss` measures what that costs.
+        """
+        for layer, names, adapters in self._layers_of(weights):
+            yield from _gathered(layer, names, adapters, dtype, loss).items()
+
+    def read_shards(
+        self, weights: Weights, dtype: torch.dtype | None, writers: Collection[int], loss: lora.MergeLoss | None = None
+    ) -> Iterator[Shard]:
+        """Each element comes once, on one of the ranks in `writers`, of which rank 0 is one.
+
+        A tensor is gathered to rank 0 only if a rank that holds a part of it is no writer, or its saved form needs it.
+        """
+        for layer, names, adapters in self._layers_of(weights):
+            yield from _shards(layer, names, adapters, dtype, writers, loss)
+
+    def read_base_shards(self, weights: Weights, dtype: torch.dtype | None) -> Iterator[Shard]:
+        """As `read_shards`, with every rank a writer, and without the adapters."""
+        for layer, names, adapters in self._layers_of(weights):
+            yield from _shards(lora.base_of(layer, adapters), names, {}, dtype, range(ranks.count()), None)
+
+    def read_adapter(self, weights: Weights) -> dict[str, torch.Tensor]:
+        """The snapshot of a module's active LoRA adapter, as sharded as that is. It is empty if there is none."""
+        found: dict[str, torch.Tensor] = {}
+        if isinstance(weights, nn.Module) and any(lora.scales(_unwrap(weights).named_modules(), _plain_name).values()):
+            for layer, names, adapters in self._layers_of(weights):
+                base = lora.base_of(layer, adapters)
+                saved_names = names.renamings(base) if names else {name: name for name in base}
+                found |= lora.adapter_of(layer, adapters, saved_names)
+        return found
+
+    def _layers_of(self, weights: Weights) -> Iterator[tuple[dict[str, Any], Any, Any]]:
+        """Each comes with the model's `SavedNames` and its adapters' scales, if it has them."""
+        if not isinstance(weights, nn.Module):
+            for item in weights.items() if isinstance(weights, Mapping) else weights:
+                if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
+                    raise BatonError(f"expected (name, tensor) pairs, got {type(item).__name__}", Code.REFUSED)
+                yield {_plain_name(item[0]): item[1]}, None, None
+            return
+        module = _unwrap(weights)
+        parts = dict(module.named_modules())
+        has_fsdp1 = any(isinstance(each, FullyShardedDataParallel) for each in parts.values())
+        layers = _fsdp1_layers(module) if has_fsdp1 else _layers(module)
+        config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
+        names, adapters = self._saved_names(config) if config else None, lora.scales(parts.items(), _plain_name)
+        for layer in layers:
+            yield {_plain_name(name): tensor for name, tensor in layer}, names, adapters
+
+    def _saved_names(self, config: Any) -> Any:
+        from baton.weights.capturing.saved_names import SavedNames  # transformers is slow to import.
+
+        if self._converter is None or self._converter[0] is not config:
+            self._converter = config, SavedNames(config)
+        return self._converter[1]
+
+
+@functools.cache
+def _plain_name(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            module = module.module
+        elif "_orig_mod" in module._modules:
+            module = module.get_submodule("_orig_mod")
+        elif hasattr(type(module), "get_base_model"):  # peft
+            module = module.get_submodule("base_model.model")
+        else:
+            return module
+
+
+def _shards(
+    layer: dict[str, Any],
+    names: Any,
+    adapters: Any,
+    dtype: torch.dtype | None,
+    writers: Collection[int],
+    loss: lora.MergeLoss | None,
+) -> Iterator[Shard]:
+    sharded = {name: each for name, each in layer.items() if _can_stay_sharded(each, writers) and not adapters}
+    renamed = names.renamings(layer) if names and sharded else {name: name for name in sharded}
+    for name, tensor in sharded.items():
+        if name in renamed or (names and names.splits_experts(name, tensor.shape)):
+            del layer[name]
+            if ranks.own() in _holders(tensor.device_mesh, tensor.placements):
+                yield from _own_shards(name, tensor, renamed.get(name), names)
+    wholes = _gathered(layer, names, adapters, dtype, loss)
+    yield from (Shard.whole(*each) for each in wholes.items() if ranks.is_leader())
+
+
+def _gathered(
+    layer: dict[str, Any], names: Any, adapters: Any, dtype: torch.dtype | None, loss: lora.MergeLoss | None
+) -> dict[str, torch.Tensor]:
+    # An adapter is merged before any rounding, or a small change would vanish.
+    tensors = {name: _whole(tensor, None if adapters else dtype) for name, tensor in layer.items()}
+    tensors = lora.merged(tensors, adapters, loss) if adapters else tensors
+    return names.convert(tensors) if names and tensors else tensors
+
+
+@functools.lru_cache(maxsize=16)
+def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[int]:
+    """The ranks that together hold the first copy of a tensor. A mesh is slow to list its ranks.
+
+    There are none unless each has whole rows, since only those are one run of the tensor's bytes.
+    """
+    if any(placement.is_partial() or getattr(placement, "dim", 0) for placement in placements):
+        return frozenset()
+    first_copy = tuple(0 if placement.is_replicate() else slice(None) for placement in placements)
+    return frozenset(mesh.mesh[first_copy].flatten().tolist())
+
+
+def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
+    if not isinstance(tensor, DTensor):
+        return False
+    # A mesh without rank 0 is a part of a larger one, and holds one more copy.
+    return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and holders.issubset(writers)
+
+
+@functools.lru_cache(maxsize=256)
+def _first_row(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size) -> int:
+    return compute_local_shape_and_global_offset(shape, mesh, placements)[1][0] if shape else 0
+
+
+def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
+    """Without a saved name, it is a stack of experts that are saved one by one."""
+    with torch.no_grad():
+        first, local = _first_row(tensor.device_mesh, tensor.placements, tensor.shape), tensor.to_local().detach()
+    if saved_name is not None:
+        yield Shard(saved_name, local, tuple(tensor.shape), first)
+    elif len(local):
+        yield from (Shard.whole(*each) for each in names.convert_experts(name, local, first))
+
+
+def _whole(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    tensor = tensor.detach()
+    if not isinstance(tensor, DTensor):
+        return tensor
+    wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    shard: Any = tensor.to(tensor.device_mesh.device_type, wanted)  # An offloaded shard gathers on its mesh.
+    whole: torch.Tensor = shard.full_tensor()
+    return whole
+
+
+def _layers(module: nn.Module) -> Iterator[Iterable[NamedTensor]]:
+    distinct: dict[int, NamedTensor] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if isinstance(tensor, torch.Tensor):
+            distinct.setdefault(id(tensor), (name, tensor))
+
+    def layer_of(item: NamedTensor) -> str:
+        match = _LAYER.match(item[0])
+        return match[1] if match else lora.owner_of(item[0])
+
+    for _, layer in itertools.groupby(distinct.values(), layer_of):
+        yield layer
+
+
+def _fsdp1_layers(root: nn.Module) -> Iterator[Iterable[NamedTensor]]:
+    """One FSDP unit at a time. Copies, because a unit is sharded again before its tensors are sent."""
+    seen: set[int] = set()
+
+    def own_tensors(module: nn.Module, prefix: str) -> Iterator[NamedTensor]:
+        if not isinstance(module, FullyShardedDataParallel):
+            buffers = {n: b for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set}
+            for name, tensor in (module._parameters | buffers).items():
+                if tensor is not None and id(tensor) not in seen and name != "_flat_param":
+                    seen.add(id(tensor))
+                    yield prefix + name, tensor.detach().clone()
+        for name, child in module._modules.items():
+            if child is not None and not isinstance(child, FullyShardedDataParallel):
+                yield from own_tensors(child, f"{prefix}{name}.")
+
+    for path, unit in list(root.named_modules()):
+        prefix = f"{path}." if path else ""
+        seen.clear()
+        if isinstance(unit, FullyShardedDataParallel):
+            with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
+                layer = list(own_tensors(unit, prefix))
+            yield layer
+        elif unit is root:
+            yield list(own_tensors(unit, prefix))

@@ -1,0 +1,132 @@
+"""One rank's part of a capture: it checks its shards, casts them and copies them into a slot."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from baton.errors import BatonError, Code
+from baton.weights.capturing.sources import Shard
+from baton.weights.snapshot.buffers import Bytes
+from baton.weights.snapshot.layout import Extent, Layout
+
+# On a CPU a piece is checked while it is in the cache. On a GPU its size only bounds the memory for the cast.
+_CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 2 << 20, 256 << 20
+
+
+class ShardWriter:
+    def __init__(self, layout: Layout, slot: Bytes) -> None:
+        self.written: dict[int, Extent] = {}  # By tensor.
+        self._layout, self._slot, self._names = layout, slot, TensorNames(layout)
+        self._gpus: dict[torch.device, _GpuCopies] = {}
+        self._ties: list[tuple[Shard, torch.Tensor]] = []
+
+    def write(self, shard: Shard) -> None:
+        """It never waits for a GPU."""
+        index, source = self._names.admit(shard.name, shard.values, shard.shape), shard.values
+        source, dtype = source if source.ndim else source[None], self._layout.specs[index].dtype
+        row_bytes = math.prod(source.shape[1:]) * dtype.itemsize
+        extent = Extent(index, shard.first_row * row_bytes, len(source) * row_bytes)
+        if not extent.length:
+            return
+        target = torch.frombuffer(self._layout.bytes_of(self._slot, extent).data, dtype=dtype).view(source.shape)
+        if index in self.written:
+            self._ties.append((shard, target))
+            return
+        self.written[index] = extent
+        rows = max((_CPU_PIECE_BYTES if source.is_cpu else _GPU_PIECE_BYTES) // row_bytes, 1)
+        pieces = zip(source.split(rows), target.split(rows), strict=True) if rows < len(source) else [(source, target)]
+        for piece, space in pieces:
+            if not piece.is_cpu:
+                if piece.device not in self._gpus:
+                    self._gpus[piece.device] = _GpuCopies(piece.device)
+                self._gpus[piece.device].start(shard.name, piece, space)
+            elif not _is_finite(space.copy_(piece)):  # This comes after the cast, which can overflow.
+                raise not_finite(shard.name, dtype)
+
+    def close(self) -> None:
+        """Waits for the copies. After a failure too, it must be called before the slot is used again."""
+        for gpu in self._gpus.values():
+            gpu.stream.synchronize()
+
+    def check(self) -> None:
+        """Makes the checks that need every rank to have finished."""
+        for gpu in self._gpus.values():
+            gpu.check()
+        for shard, target in self._ties:
+            if not torch.equal(shard.values.to("cpu", target.dtype).view_as(target), target):
+                raise self._names.broken_tie(shard.name)
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    """A sum is the quickest pass that carries any NaN or infinity, but finite values can overflow it."""
+    return not values.is_floating_point() or math.isfinite(values.sum()) or bool(values.isfinite().all())
+
+
+class _GpuCopies:
+    """Each piece is cast and checked on the caller's stream while the one before it is copied on a side stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self._main = torch.cuda.current_stream(device)
+        self._in_flight: torch.Tensor | None = None
+        self._extremes: list[tuple[str, torch.Tensor]] = []
+
+    def start(self, name: str, piece: torch.Tensor, space: torch.Tensor) -> None:
+        # It is always a copy, since the caller may reuse its tensor as soon as it is asked for the next.
+        values = piece.to(space.dtype, copy=True, memory_format=torch.contiguous_format)
+        if values.is_floating_point():  # The extremes carry any NaN.
+            self._extremes.append((name, torch.stack(values.aminmax())))
+        self._main.wait_stream(self.stream)  # Only then may the memory of the piece before be used again.
+        self._in_flight = values
+        self.stream.wait_stream(self._main)
+        with torch.cuda.stream(self.stream):
+            space.copy_(values, non_blocking=True)
+
+    def check(self) -> None:
+        if self._extremes:
+            are_finite = torch.stack([extremes for _, extremes in self._extremes]).isfinite().all(1).tolist()
+            for (name, extremes), is_finite in zip(self._extremes, are_finite, strict=True):
+                if not is_finite:
+                    raise not_finite(name, extremes.dtype)
+
+
+class TensorNames:
+    """The tensors that have been given so far."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._given: dict[str, int] = {}
+
+    def admit(self, name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> int:
+        """Returns its index in the layout. `tensor` may be only a part of one that has this shape."""
+        if name not in self._layout.index:
+            raise _refusal(name, f"is not in the served model, whose names are like {self._layout.specs[0].name!r}")
+        if name in self._given:
+            raise _refusal(name, "was given twice")
+        index = self._given[name] = self._layout.index[name]
+        spec = self._layout.specs[index]
+        if shape != spec.shape:
+            raise _refusal(name, f"has shape {list(shape)}, but the served model has {list(spec.shape)}")
+        if tensor.is_floating_point() != spec.dtype.is_floating_point:
+            raise _refusal(name, f"is {tensor.dtype}, but the served model has {spec.dtype}")
+        if tensor.is_meta:
+            raise _refusal(name, "is on the meta device and has no values")
+        return index
+
+    def broken_tie(self, name: str) -> BatonError:
+        twin = next(other for other, index in self._given.items() if index == self._given[name])
+        return _refusal(name, f"differs from {twin!r}, but the served model ties the two")
+
+
+def require_all(layout: Layout, extents: Iterable[Extent]) -> None:
+    if missing := [layout.specs[index].name for index in layout.gaps(extents)]:
+        raise _refusal(missing[0], f"is missing, and {len(missing) - 1} more" if len(missing) > 1 else "is missing")
+
+
+def not_finite(name: str, dtype: torch.dtype) -> BatonError:
+    return _refusal(name, f"holds NaN or infinity as {dtype}")
+
+
+def _refusal(name: str, problem: str) -> BatonError:
+    return BatonError(f"tensor {name!r} {problem}", Code.REFUSED)

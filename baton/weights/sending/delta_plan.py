@@ -1,0 +1,69 @@
+"""UpdateSender a capture as changes to the one before: each rank's buckets of deltas, and when they are worth it."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from baton.v1 import weights_pb2
+from baton.weights.capturing.capture import Capture
+from baton.weights.snapshot import delta
+from baton.weights.snapshot.layout import THREADS, Extent
+
+# A bucket leaves when it covers this much of the snapshot, so that the replicas work while we do.
+_COVERED_BYTES = 32 << 20
+# The slower way is timed again when the faster one has run for this many times as long.
+_RETRY_AFTER = 20
+
+
+def delta_buckets(capture: Capture, base: Capture, whole: list[Extent]) -> Iterator[weights_pb2.Bucket]:
+    """The changes in this rank's extents. Those that are better sent whole are added to `whole`."""
+    layout, digests, base_digests = capture.layout, capture.own_digests, base.own_digests
+
+    def changes_in(extent: Extent) -> bytes | None:
+        if extent not in base_digests:
+            return None
+        if digests[extent] == base_digests[extent]:
+            return b""
+        old, new = layout.bytes_of(base.array, extent), layout.bytes_of(capture.array, extent)
+        return delta.encode(old, new, layout.specs[extent.tensor].dtype.itemsize)
+
+    def bucket_of(found: dict[Extent, bytes]) -> weights_pb2.Bucket:
+        bucket = weights_pb2.Bucket(base_digest=base.digest, payload=b"".join(found.values()))
+        for extent, changes in found.items():
+            bucket.pieces.add(
+                **extent._asdict(), bucket_offset=bucket.size, delta_bytes=len(changes), digest=digests[extent]
+            )
+            bucket.size += len(changes)
+        return bucket
+
+    threads, found, covered = ThreadPoolExecutor(THREADS, "baton-delta"), dict[Extent, bytes](), 0
+    try:
+        for extent, changes in zip(digests, threads.map(changes_in, digests), strict=True):
+            if changes is None:
+                whole.append(extent)
+                continue
+            found[extent], covered = changes, covered + extent.length
+            if covered >= _COVERED_BYTES:
+                yield bucket_of(found)
+                found, covered = {}, 0
+        if found:
+            yield bucket_of(found)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+class DeltaChoice:
+    """Whether deltas beat whole snapshots depends on the link, the cores and the training, so both are timed."""
+
+    def __init__(self) -> None:
+        self._seconds = {False: 0.0, True: 0.0}  # The latest time of each way, by whether it is a delta.
+        self._streak = 0.0  # The seconds spent on one way since the other was last timed.
+        self._last = False
+
+    @property
+    def wants_delta(self) -> bool:
+        own, other = self._seconds[self._last], self._seconds[not self._last]
+        return not self._last if other < own or self._streak > _RETRY_AFTER * other else self._last
+
+    def record(self, as_delta: bool, seconds: float) -> None:
+        self._streak = seconds + (self._streak if as_delta == self._last else 0)
+        self._seconds[as_delta], self._last = seconds, as_delta

@@ -1,0 +1,124 @@
+"""An update from start to end, with its retries. Every rank makes the same calls.
+
+`update` does all of it. A trainer that wants to go on meanwhile calls `capture`, and then `send` on another thread.
+"""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from baton import wire
+from baton.errors import BatonError, Code
+from baton.runtime.access import Keys
+from baton.types import UpdateReport
+from baton.weights import ranks
+from baton.weights.capturing.capture import Capture, Capturer
+from baton.weights.capturing.contents import SnapshotContents
+from baton.weights.capturing.sources import Weights, is_one_shot
+from baton.weights.sending.sender import UpdateSender
+from baton.weights.snapshot.layout import PIECE_BYTES, align
+
+log = logging.getLogger(__name__)
+
+_TRIES = 3
+
+
+class UpdatePipeline:
+    def __init__(
+        self,
+        coordinator: str,
+        transport: str,
+        bucket_megabytes: float,
+        delta: bool,
+        keys: Keys,
+        contents: SnapshotContents,
+    ) -> None:
+        bucket_bytes = align(max(int(bucket_megabytes * 2**20), 1))
+        self._sender = UpdateSender(coordinator, transport, bucket_bytes, keys)
+        self._capturer = Capturer(transport, min(PIECE_BYTES, bucket_bytes))
+        self._contents = contents
+        self._delta = delta
+        self._latest: Capture | None = None
+        self._base: Capture | None = None  # With `delta`, the capture before the latest.
+
+    def close(self) -> None:
+        self._latest = self._base = None
+        self._sender.close()
+        self._capturer.close()
+
+    def update(self, model: Weights, global_steps: int | None, interrupt: str) -> UpdateReport:
+        """The model is read once the update has begun, and retries go on from that capture."""
+        was_read = is_captured = False
+
+        def capture_once() -> None:
+            nonlocal was_read, is_captured
+            if is_captured:
+                self._announce_latest()
+                return
+            if was_read and is_one_shot(model):
+                message = "stage: the update ended while the weights were read; call again with a fresh iterator"
+                raise BatonError(message, Code.SUPERSEDED)
+            self._contents.agree(model, self._sender)
+            was_read = True
+            self._capture(model, self._sender.note_progress)
+            is_captured = True
+
+        return self._try_repeatedly(None, capture_once, global_steps, interrupt)
+
+    @property
+    def knows_fleet(self) -> bool:
+        """Whether an `update` has learned what the replicas take. Only then can `capture` and `send` be used."""
+        return self._latest is not None
+
+    @property
+    def served_dtype(self) -> torch.dtype | None:
+        """That of the replicas' largest tensor, once an update has met them."""
+        return max(self._contents.served.specs, key=lambda spec: spec.nbytes).dtype if self.knows_fleet else None
+
+    def capture(self, model: Weights) -> None:
+        self._capture(model, lambda: None)
+
+    def send(self, group: ranks.Group, global_steps: int | None, interrupt: str) -> UpdateReport:
+        """Publishes the latest capture. It uses no other process group than this one, and no GPU."""
+        return self._try_repeatedly(group, self._announce_latest, global_steps, interrupt)
+
+    def _capture(self, model: Weights, note_progress: Callable[[], None]) -> None:
+        self._base, self._latest = self._latest if self._delta else None, None
+        layout, shards_for = self._contents.layout, self._contents.shards_of(model)
+        self._latest = self._capturer.capture(layout, shards_for, self._base is not None, note_progress)
+
+    def _announce_latest(self) -> None:
+        """The fleet may have changed since it agreed to what was captured."""
+        if self._contents.served.digest != self._sender.served.digest:
+            raise BatonError("the fleet has changed to another architecture or dtype", Code.REFUSED)
+        if self._latest and self._latest.layout.base_checksum:
+            obstacles = self._sender.expect(self._latest.layout)
+            self._sender.leave_out({name: f"it cannot apply the adapter: {why}" for name, why in obstacles.items()})
+
+    def _try_repeatedly(
+        self, group: ranks.Group, prepare: Callable[[], None], global_steps: int | None, interrupt: str
+    ) -> UpdateReport:
+        sending, failure, failed_over = self._sender, None, list[str]()
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                with sending.begun(group, is_first=failure is None, is_last=not tries_left):
+                    prepare()
+                    assert self._latest is not None
+                    sending.stage(self._latest, None if failure else self._base)
+                    report = wire.decode_report(sending.commit(self._latest, global_steps, interrupt))
+                if len(failed_over) > 1 and len(set(failed_over)) == 1 and failed_over[0] != report.transport:
+                    sending.give_up(failed_over[0])
+                return report
+            except BatonError as error:
+                if error.code is Code.NO_REPLICA and failure is not None:
+                    raise failure from None  # It says what became of the replicas.
+                if error.code not in (Code.TRANSFER_FAILED, Code.SUPERSEDED):
+                    raise
+                failure = error
+                if error.code is Code.TRANSFER_FAILED:
+                    failed_over.append(sending.transport)
+                if ranks.is_leader():
+                    log.warning("the update failed, %d more tries: %s", tries_left, error)
+        assert failure is not None
+        raise failure

@@ -1,0 +1,131 @@
+"""The replicas of one update, as its publisher calls them. One that fails is dropped, with the cause."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import grpc
+
+from baton.errors import BatonError, Code, one_line
+from baton.runtime import rpc
+from baton.runtime.access import Keys
+from baton.v1 import weights_pb2, weights_pb2_grpc
+
+Calls = Iterable[tuple[weights_pb2.Receiver, Any]]  # Each replica with its request.
+
+
+class Receivers:
+    """Keeps its channels from one update to the next."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self.version = 0
+        self.is_last_try = False
+        self.dropped: dict[str, str] = {}
+        self._all: list[weights_pb2.Receiver] = []
+        self._channels: dict[str, grpc.Channel] = {}
+
+    @property
+    def live(self) -> list[weights_pb2.Receiver]:
+        return self.still_live(self._all)
+
+    def still_live(self, receivers: Iterable[weights_pb2.Receiver]) -> list[weights_pb2.Receiver]:
+        return [each for each in receivers if each.id not in self.dropped]
+
+    def start(self, version: int, receivers: Iterable[weights_pb2.Receiver], is_last_try: bool) -> None:
+        self.version, self._all, self.is_last_try = version, list(receivers), is_last_try
+        wanted = {receiver.address for receiver in self.live}
+        for address in self._channels.keys() - wanted:
+            self._channels.pop(address).close()
+        for address in wanted - self._channels.keys():
+            self._channels[address] = rpc.blocking_channel(address)
+
+    def close(self) -> None:
+        self.start(0, [], False)
+
+    def require(self, ids: Iterable[str]) -> None:
+        """Raises if one of these replicas was dropped. The others of its node depend on it."""
+        for lost in self.dropped.keys() & ids:
+            raise BatonError(f"replica {lost}, which receives for its node: {self.dropped[lost]}", Code.TRANSFER_FAILED)
+
+    def ask_any(self, method: str, request: Any, timeout: float) -> Any:
+        while not (answers := self.call_each(method, [(self.live[0], request)], timeout)):
+            pass  # That replica is dropped, and the last to be dropped raises.
+        return answers.popitem()[1]
+
+    def call_each(self, method: str, calls: Calls, timeout: float) -> dict[str, Any]:
+        """Independent calls: the update goes on as long as one replica is left. Returns the answers, by id."""
+        answers, innocent = {}, None
+        for receiver, call in self._start_calls(method, calls, timeout):
+            if (error := call.exception()) is None:
+                answers[receiver.id] = call.result()
+            elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
+                innocent = f"stage: replica {receiver.id}: {cause}"  # It could not get a slot from another process.
+            else:
+                self._drop(receiver, error)
+        if innocent:
+            raise BatonError(innocent, Code.TRANSFER_FAILED)
+        self._require_one()
+        return answers
+
+    def call_together(
+        self, method: str, requests: Calls, timeout: float, own_part: Callable[[], None], interrupt: Callable[[], None]
+    ) -> None:
+        """A collective step. The first failure ends it for all; `interrupt` must make `own_part` return."""
+        ended: queue.SimpleQueue[tuple[weights_pb2.Receiver | None, Any]] = queue.SimpleQueue()
+
+        def run_own_part() -> None:
+            try:
+                own_part()
+                ended.put((None, None))
+            except Exception as error:
+                ended.put((None, error))
+
+        def report(receiver: weights_pb2.Receiver) -> Callable[[Any], None]:
+            return lambda call: None if call.cancelled() else ended.put((receiver, call.exception()))
+
+        calls = self._start_calls(method, requests, timeout)
+        for receiver, call in calls:
+            call.add_done_callback(report(receiver))
+        thread = threading.Thread(target=run_own_part, daemon=True)
+        thread.start()
+        try:
+            for _ in range(len(calls) + 1):
+                self._check_member(*ended.get())  # Each call and the own part have a deadline.
+        except BaseException:
+            for _, call in calls:
+                call.cancel()
+            interrupt()
+            raise
+        finally:
+            thread.join()
+
+    def _check_member(self, receiver: weights_pb2.Receiver | None, error: Any) -> None:
+        if error is None:
+            return
+        if receiver is None:
+            raise BatonError(f"stage: the publisher's helper failed: {one_line(error)}", Code.TRANSFER_FAILED)
+        cause = rpc.to_baton_error(error, "it")
+        # One member's failure fails all the others too, so only a broken connection proves guilt.
+        if cause.code is Code.UNREACHABLE and error.code() is grpc.StatusCode.UNAVAILABLE:
+            self._drop(receiver, error)
+        raise BatonError(f"stage: replica {receiver.id}: {cause}", Code.TRANSFER_FAILED)
+
+    def _start_calls(self, method: str, calls: Calls, timeout: float) -> list[tuple[weights_pb2.Receiver, Any]]:
+        return [
+            (each, self._method(each, method).future(request, timeout=timeout))
+            for each, request in calls
+            if each.id not in self.dropped
+        ]
+
+    def _method(self, receiver: weights_pb2.Receiver, method: str) -> Any:
+        return getattr(weights_pb2_grpc.WeightsStub(rpc.keyed(self._channels[receiver.address], self._keys)), method)
+
+    def _drop(self, receiver: weights_pb2.Receiver, error: grpc.RpcError) -> None:
+        self.dropped[receiver.id] = f"stage: {rpc.to_baton_error(error, 'it')}"
+
+    def _require_one(self) -> None:
+        if not self.live:
+            causes = "; ".join(f"replica {name}: {cause}" for name, cause in self.dropped.items())
+            raise BatonError(f"every replica dropped out of the update: {causes}", Code.TRANSFER_FAILED)

@@ -1,0 +1,70 @@
+"""How each replica gets a snapshot. The bytes go to a node once, and its replicas share them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from baton.errors import BatonError, Code
+from baton.v1.weights_pb2 import Receiver
+from baton.weights.capturing.capture import RankLocation
+from baton.weights.transports import shared
+
+TRANSPORTS = ("shared", "grpc", "gloo", "nccl")
+
+
+@dataclass(frozen=True)
+class Route:
+    transport: str
+    local: list[Receiver]  # They map the publisher's slot.
+    heads: list[Receiver]  # They get the bytes by the transport.
+    neighbours: dict[str, list[Receiver]]  # They map the slot of the head that has this id.
+
+
+def choose_route(
+    transport: str, senders: Sequence[RankLocation], receivers: Sequence[Receiver], avoided: Collection[str] = ()
+) -> Route:
+    """`senders` hold the snapshot between them. `auto` takes the fastest transport that is not `avoided`."""
+    own_node = senders[0].node if len(senders) == 1 else ""
+    if transport == "shared":
+        _refuse(transport, shared.obstacle(own_node, receivers))
+        return Route(transport, list(receivers), [], {})
+    local: list[Receiver] = []
+    nodes: dict[tuple[str, str], list[Receiver]] = {}
+    for each in receivers:
+        can_share = each.node and "shared" not in avoided
+        if can_share and each.node == own_node and transport == "auto":
+            local.append(each)
+        else:
+            nodes.setdefault((each.node, "" if can_share else each.id), []).append(each)
+
+    def unfitness(receiver: Receiver) -> tuple[bool, ...]:
+        """NCCL takes one rank on a GPU. A head that stays the same keeps its groups, and has a delta's base."""
+        on_a_senders_gpu = any(sender.gpu in receiver.gpus[:1] for sender in senders)
+        return on_a_senders_gpu, not receiver.groups, not receiver.snapshot_digest
+
+    ranked = [sorted(members, key=unfitness) for members in nodes.values()]
+    heads = [members[0] for members in ranked]
+    if transport == "nccl":
+        _refuse(transport, _nccl_obstacle(senders, heads))
+    elif transport == "auto":
+        possible = ["gloo"] if _nccl_obstacle(senders, heads) else ["nccl", "gloo"]
+        transport = next((each for each in possible if each not in avoided), "grpc") if heads else "shared"
+    return Route(transport, local, heads, {head.id: others for head, *others in ranked if others})
+
+
+def _nccl_obstacle(senders: Sequence[RankLocation], heads: Sequence[Receiver]) -> str | None:
+    """Why these processes cannot form NCCL groups. A replica receives on its first GPU."""
+    if not all(sender.gpu for sender in senders):
+        return "the publisher uses no GPU"
+    owners = {sender.gpu: "the publisher" for sender in senders}
+    for head in heads:
+        if not head.gpus:
+            return f"replica {head.id} has no GPU"
+        if head.gpus[0] in owners:
+            return f"replica {head.id} shares a GPU with {owners[head.gpus[0]]}"
+        owners[head.gpus[0]] = f"replica {head.id}"
+    return None
+
+
+def _refuse(transport: str, obstacle: str | None) -> None:
+    if obstacle:
+        raise BatonError(f"cannot use {transport}: {obstacle}; use transport 'auto' or 'grpc'", Code.REFUSED)

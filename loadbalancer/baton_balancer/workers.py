@@ -1,0 +1,114 @@
+"""What the workers of one balancer share, so that callers see a single server behind its ports.
+
+Each worker is a process with its own links and its own queue. They meet in a private folder: file locks there say which
+request ids are in flight, and each worker has a Unix socket on which the others reach its `/abort` and `/metrics`.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+import xxhash
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.runtime.access import Keys, Scope
+from baton.runtime.limits import timeouts
+from baton.serving import metrics
+from baton.serving.dispatcher import Dispatcher
+from baton.serving.http import App, Route, json_response, serving_on
+from baton.serving.routes import AbortRequest
+
+_LOCK_FILES = 256  # The kernel searches a file's locks one by one, so the ids are spread over many files.
+
+
+@dataclass(frozen=True)
+class Worker:
+    index: int
+    count: int
+    folder: Path
+
+    def socket_of(self, index: int) -> Path:
+        return self.folder / f"{index}.sock"
+
+
+class SharedIds:
+    """An id is in flight while a worker locks the byte that its hash names. A worker that dies loses its locks."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files = [os.open(folder / f"{number}.lock", os.O_RDWR | os.O_CREAT) for number in range(_LOCK_FILES)]
+
+    def claim(self, request_id: str) -> bool:
+        try:
+            self._lock(request_id, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def release(self, request_id: str) -> None:
+        self._lock(request_id, fcntl.LOCK_UN)
+
+    def _lock(self, request_id: str, operation: int) -> None:
+        offset, file = divmod(xxhash.xxh3_128_intdigest(request_id.encode()), _LOCK_FILES)
+        fcntl.lockf(self._files[file], operation, 1, offset % 2**62)
+
+
+class Siblings:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    @contextlib.asynccontextmanager
+    async def answering(self, dispatcher: Dispatcher, scrape: Route) -> AsyncIterator[None]:
+        """Serves this worker's own requests and metrics to the others."""
+
+        async def abort(_: object, body: AbortRequest) -> web.Response:
+            return json_response(dispatcher.abort(body.request_id))
+
+        (path := self._worker.socket_of(self._worker.index)).unlink(missing_ok=True)
+        routes = {"/abort": Route(abort, Scope.OPEN, AbortRequest), "/metrics": scrape}
+        with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
+            async with serving_on(listener, App("worker", routes, Keys())):
+                yield
+
+    async def abort(self, request_id: str) -> bool:
+        answers = await self._ask_all("POST", "/abort", data=msgspec.json.encode({"request_id": request_id}))
+        return "true" in answers.values()
+
+    def with_all_metrics(self, scrape: Route) -> Route:
+        """Every worker's series, each with a `worker` label."""
+
+        async def scrape_all(*_: object) -> web.Response:
+            families: dict[str, Metric] = {}
+            for index, text in (await self._ask_all("GET", "/metrics")).items():
+                for family in text_string_to_metric_families(text):
+                    own, family.samples = family.samples, []
+                    labelled = [each._replace(labels=each.labels | {"worker": str(index)}) for each in own]
+                    families.setdefault(family.name, family).samples += labelled
+            body = metrics.exposition(families.values, with_counters=False)
+            return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+        return replace(scrape, handler=scrape_all)
+
+    async def _ask_all(self, method: str, path: str, **options: Any) -> dict[int, str]:
+        """The answers by worker. One that is down or frozen is left out."""
+
+        async def ask(index: int) -> str:
+            connector = aiohttp.UnixConnector(str(self._worker.socket_of(index)))
+            async with (
+                asyncio.timeout(timeouts().control),
+                aiohttp.ClientSession(connector=connector) as session,
+                session.request(method, f"http://worker{path}", **options) as response,
+            ):
+                return await response.text()
+
+        answers = await asyncio.gather(*map(ask, range(self._worker.count)), return_exceptions=True)
+        return {index: each for index, each in enumerate(answers) if isinstance(each, str)}

@@ -1,0 +1,1 @@
+"""The commands, and what they do once their arguments are read."""

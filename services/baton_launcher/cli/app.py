@@ -1,0 +1,48 @@
+"""The entry point. A user's mistake ends in one line; only Baton's own get a traceback."""
+
+import gc
+import io
+import os
+import sys
+import traceback
+
+import typer
+
+from baton.errors import BatonError, one_line, printable
+from baton.runtime import events
+from baton_launcher.cli import fleet_commands, run_commands, service_commands
+from baton_launcher.deploy import lifetime
+
+app = typer.Typer(
+    help="Reinforcement learning on language models, without stopping generation for training.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _group in (run_commands, fleet_commands, service_commands):
+    app.add_typer(_group.commands)
+
+
+def main() -> None:
+    # At Python's default of 700, the collector goes over imported modules and open requests again and again.
+    gc.set_threshold(10_000)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can say what the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        app(prog_name="baton")
+    except (BatonError, ValueError, OSError) as error:
+        if os.environ.get("BATON_TRACEBACK"):
+            traceback.print_exc()
+        for note in getattr(error, "__notes__", ()):  # The traceback of a user's own code.
+            print(printable(note), file=sys.stderr)
+        print(f"baton: error: {printable(one_line(error))}", file=sys.stderr)
+        events.report("error", message=one_line(error))
+        lifetime.leave(1)
+    except SystemExit as end:
+        lifetime.leave(end.code if isinstance(end.code, int) else 0)
+    except Exception:
+        traceback.print_exc()
+        lifetime.leave(70)

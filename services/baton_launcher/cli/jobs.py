@@ -1,0 +1,116 @@
+"""What `baton train`, `eval`, `up` and `trainer` do, once their config is read."""
+
+import contextlib
+import dataclasses
+import fcntl
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from baton.errors import writing
+from baton.model import pretrained
+from baton.runtime import tasks
+from baton_launcher.config.run_config import RunConfig
+from baton_launcher.deploy import run_files
+from baton_launcher.deploy.attach import attach
+from baton_launcher.deploy.stack import stack
+from baton_launcher.planning.fit import Hardware
+from baton_launcher.planning.plan import describe_dry_run, describe_run, describe_start
+from baton_launcher.planning.preview import describe_prompts
+from baton_rollout.engines import choose_engine
+from baton_trainer import train as training
+from baton_trainer.rollouts import excerpts
+from baton_trainer.rollouts.inputs import Inputs
+from baton_trainer.rollouts.validation import validate
+from baton_trainer.run.display import Display
+from baton_trainer.run.records import Row, finite
+
+
+async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = None) -> None:
+    """A dry run can plan for hardware that is `elsewhere`."""
+    display, spec = Display(), config.backend_spec()
+    if config.trainer.ranks == 0 and config.coordinator is None:
+        raise ValueError("trainer.ranks: training needs at least 1")
+    async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
+        await tasks.in_daemon_thread(lambda: training.check(config, spec))
+        needs = describe_dry_run(config, inputs.longest_prompt, elsewhere) if dry_run else describe_start(config)
+        prompts = await describe_prompts(config, inputs) if dry_run else []
+        for line in itertools.chain(describe_run(config, inputs), prompts, needs):
+            display.say(line)
+        if not dry_run:
+            with _owning(config.run_dir):
+                await training.train(config, inputs, attach(config, True, inputs.longest_prompt))
+
+
+async def evaluate(config: RunConfig) -> None:
+    if not config.has_reward:
+        raise ValueError(
+            "`baton eval` scores with a reward, and this config has none; `baton train` gives a held-out loss"
+        )
+    spec = config.backend_spec()
+    config = config.model_copy(update={"run_dir": config.run_dir / "eval"})  # A run may be using the folder itself.
+
+    async def score() -> None:
+        assert fleet.client is not None
+        environments = inputs.environments(config, fleet.client, fleet.helper_models)
+        result = await validate(config, inputs.held_out, environments, min_version=0)
+        Display().validation(f"held-out, version {result.version}", result)
+        scores = {"model": config.model, "version": result.version, **finite(result.metrics)}
+        paths = _write_evaluation(config.run_dir, scores, excerpts.responses(result.groups, inputs.formatters))
+        Display().say("the scores are in {}, and every response in {}".format(*paths))
+
+    async with (
+        Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=False) as inputs,
+        attach(config, False, inputs.longest_prompt) as fleet,
+    ):
+        await fleet.watching(score())
+
+
+async def serve(config: RunConfig, advertise: str | None = None) -> None:
+    """All services, or with `config.coordinator` only a trainer, until cancelled."""
+    if config.method == "sft":  # The method is a training run's. Services are started for any loop.
+        config = config.model_copy(update={"method": "rl"})
+    await tasks.in_daemon_thread(
+        lambda: pretrained.model_class(pretrained.load_config(config.backend_spec().source_of("policy")))
+    )
+    async with stack(config) as services:
+        if config.coordinator is not None:
+            addresses = await services.start(trainer=True, advertise=advertise)
+            print(f"baton trainer listening: grpc={addresses.trainer} http={addresses.trainer_http}", flush=True)
+            await services.watch()
+        print(f"engine: {choose_engine(config.rollout)}", flush=True)
+        with _owning(config.run_dir):
+            addresses = await services.start(trainer=config.trainer.ranks > 0)
+            with run_files.published(addresses, config.run_dir):
+                for name, address in dataclasses.asdict(addresses).items():
+                    print(f"{name}: {address or 'none'}", flush=True)
+                print(f"ready; addresses and logs are in {config.run_dir}", flush=True)
+                await services.watch()
+
+
+def _write_evaluation(folder: Path, scores: Row, responses: Iterable[Row]) -> tuple[Path, Path]:
+    """A later evaluation in the same folder gets a number, and replaces nothing."""
+    suffixes = (f"-{number}" if number > 1 else "" for number in itertools.count(1))
+    suffix = next(each for each in suffixes if not (folder / f"scores{each}.json").exists())
+    scores_path, responses_path = folder / f"scores{suffix}.json", folder / f"responses{suffix}.jsonl"
+    with writing(responses_path):
+        folder.mkdir(parents=True, exist_ok=True)
+        with responses_path.open("w") as file:
+            file.writelines(json.dumps(each) + "\n" for each in responses)
+    with writing(scores_path):
+        scores_path.write_text(json.dumps(scores, indent=2) + "\n")
+    return scores_path, responses_path
+
+
+@contextlib.contextmanager
+def _owning(run_dir: Path) -> Iterator[None]:
+    """The lock goes with the process, however it ends."""
+    run_dir.mkdir(parents=True, exist_ok=True)
+    with (run_dir / run_files.LOCK_NAME).open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"run_dir: another run is using {run_dir}") from None
+        (run_dir / run_files.FILE_NAME).unlink(missing_ok=True)  # A killed run's.
+        yield

@@ -1,0 +1,160 @@
+"""Commands that take a config or a run. The config is read first, so that a mistake in it shows at once."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from baton.errors import printable, writing
+from baton.runtime.addresses import ANY_LOOPBACK_PORT
+from baton_launcher.cli.service_commands import Advertise, Coordinator, Grpc, Http, Insecure
+from baton_launcher.deploy import lifetime
+
+commands = typer.Typer()
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or an example's name.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key.path=value ...]", show_default=False)]
+
+
+@commands.command()
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check config and data, print the plan.")] = False,
+    gpus: Annotated[int | None, typer.Option(metavar="N", help="With --dry-run: plan for this many GPUs.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(metavar="GB", help="With --gpus: each one's memory.")] = None,
+) -> None:
+    """Train. Starts the services, unless `coordinator=ADDR` is set."""
+    from baton_launcher.config.run_config import load_config
+
+    if gpus is not None or gpu_memory is not None:
+        if not dry_run or gpus is None or gpu_memory is None:
+            raise ValueError("to plan for another machine, give all of --dry-run, --gpus and --gpu-memory")
+        if not (0 < gpus <= 4096 and 0 < gpu_memory <= 4096):
+            raise ValueError("--gpus and --gpu-memory, which is in GB, must be above 0 and at most 4096")
+    settings = load_config(config, overrides)
+    from baton_launcher.deploy.remote_driver import run_off_the_head
+
+    async def work() -> None:
+        if not dry_run and (status := await run_off_the_head(settings)) is not None:
+            lifetime.leave(status)
+        from baton_launcher.cli import jobs
+        from baton_launcher.planning.fit import Hardware
+
+        elsewhere = Hardware.described(gpus, gpu_memory, bool(settings.ray.address)) if gpus and gpu_memory else None
+        await jobs.train(settings, dry_run, elsewhere)
+
+    lifetime.run(work(), spawns=True, service=False)
+
+
+@commands.command()
+def up(config: ConfigName, overrides: Overrides = None) -> None:
+    """Run all services until interrupted. `trainer.ranks=0` leaves out the trainer."""
+    from baton_launcher.config.run_config import load_config
+
+    settings = load_config(config, overrides)
+    if settings.coordinator is not None:
+        raise ValueError("coordinator: `baton up` starts its own; set listen.coordinator to choose its address")
+    from baton_launcher.cli import jobs
+
+    lifetime.run(jobs.serve(settings), spawns=True)
+
+
+@commands.command()
+def trainer(
+    config: ConfigName,
+    coordinator: Coordinator,
+    overrides: Overrides = None,
+    grpc: Grpc = ANY_LOOPBACK_PORT,
+    http: Http = ANY_LOOPBACK_PORT,
+    advertise: Advertise = None,
+    insecure: Insecure = False,
+) -> None:
+    """Run the trainer service."""
+    from baton_launcher.config.run_config import load_config
+
+    flags = {"coordinator": coordinator, "listen.trainer": grpc, "listen.trainer_http": http}
+    changes = [f"{key}={json.dumps(value)}" for key, value in flags.items()] + ["listen.insecure=true"] * insecure
+    settings = load_config(config, [*(overrides or ()), *changes])
+    if settings.trainer.ranks == 0:
+        raise ValueError("trainer.ranks: a trainer needs at least 1")
+    from baton_launcher.cli import jobs
+
+    lifetime.run(jobs.serve(settings, advertise), spawns=True)
+
+
+@commands.command("eval")
+def evaluate(config: ConfigName, overrides: Overrides = None) -> None:
+    """Score `model`, or what the fleet at `coordinator=ADDR` serves, on `data.validation`."""
+    from baton_launcher.config.run_config import load_config
+
+    settings = load_config(config, overrides)
+    from baton_launcher.cli import jobs
+
+    lifetime.run(jobs.evaluate(settings), spawns=True, service=False)
+
+
+@commands.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run_dir.")],
+    step: Annotated[str, typer.Option(help="best, last or a number.")] = "last",
+    output: Annotated[Path | None, typer.Option(help="Default: RUN/export/step-N.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not merged weights.")] = False,
+    dtype: Annotated[str, typer.Option(help="Default: the one that the replicas served.")] = "auto",
+) -> None:
+    """Write a checkpoint as a model for transformers and vLLM."""
+    from baton_trainer.run import export as exporting
+
+    checkpoint = exporting.find_checkpoint(run, step)
+    output = output or run / "export" / (checkpoint.folder.name + "-adapter" * adapter)
+    if remark := exporting.export(checkpoint, output, dtype, adapter):
+        typer.echo(remark, err=True)
+    print(output)
+
+
+@commands.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="A run's folder, or several to compare.")],
+    output: Annotated[Path | None, typer.Option(help="Default: report.html, or comparison.html, in the first.")] = None,
+) -> None:
+    """Write one HTML file: reward, validation, staleness, time and sample groups, or several runs side by side."""
+    from baton_trainer.run.report.page import render, render_comparison
+
+    page, name = (render(runs[0]), "report") if len(runs) == 1 else (render_comparison(runs), "comparison")
+    with writing(output := output or runs[0] / f"{name}.html"):
+        output.write_text(page, encoding="utf-8", errors="replace")
+    print(output)
+
+
+@commands.command()
+def doctor(
+    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="Also check that this one fits.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check GPUs, vLLM, shared memory and ports, then generate, train and update with a tiny model."""
+    from baton.runtime.reaper import reap_descendants_on_exit
+    from baton_launcher.config.run_config import load_config
+
+    settings = load_config(config, overrides) if config else None
+    from baton_launcher.doctor.checks import examine
+
+    reap_descendants_on_exit()
+    raise typer.Exit(0 if examine(settings) else 1)
+
+
+@commands.command()
+def import_config(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="[FILE] [key=value ...]", help="A script that starts verl, or an EasyR1 YAML file."),
+    ],
+) -> None:
+    """Print verl's or EasyR1's settings as a Baton config. Keys that have no effect here are listed."""
+    from baton_launcher.importers import convert
+
+    conversion = convert(arguments)
+    for remark in conversion.remarks:
+        print(printable(remark), file=sys.stderr)
+    print(conversion.as_yaml(), end="")

@@ -1,0 +1,135 @@
+"""Commands that run one service. Each imports only what it runs, so the light ones load no torch."""
+
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from baton.model.tool_calls import PARSERS
+from baton.runtime import addresses
+from baton.runtime.access import Scope
+from baton.runtime.addresses import ANY_LOOPBACK_PORT
+from baton.types import ModelSource
+from baton_launcher.deploy import lifetime, service_set
+from baton_launcher.deploy.supervisor import as_flags
+from baton_launcher.doctor import preflight
+
+commands = typer.Typer()
+
+Coordinator = Annotated[str, typer.Option(metavar="ADDR", help="The coordinator's host:port.")]
+Grpc = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for gRPC. Port 0 is any free one.")]
+Http = Annotated[str, typer.Option(metavar="ADDR", help="Where to listen for HTTP. Port 0 is any free one.")]
+Advertise = Annotated[str | None, typer.Option(metavar="HOST", help="The host that peers dial.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow listening beyond loopback without keys.")]
+Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hugging Face Hub.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
+
+
+@commands.command()
+def coordinator(grpc: Grpc = ANY_LOOPBACK_PORT, http: Http = ANY_LOOPBACK_PORT, insecure: Insecure = False) -> None:
+    """Run the coordinator: membership and the update protocol."""
+    preflight.check_listeners([(grpc, {Scope.CONTROL}), (http, {Scope.CONTROL})], insecure)
+    from baton_coordinator.server import serve
+
+    lifetime.run(serve(grpc, http))
+
+
+@commands.command()
+def balancer(
+    coordinator: Coordinator,
+    http: Http = ANY_LOOPBACK_PORT,
+    grpc: Grpc = ANY_LOOPBACK_PORT,
+    advertise: Advertise = None,
+    tool_parser: Annotated[
+        str, typer.Option(help="auto follows the chat template. See the manual for others.")
+    ] = "auto",
+    insecure: Insecure = False,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="Processes that share both ports.")] = 1,
+    worker_of: Annotated[Path | None, typer.Option(hidden=True)] = None,  # The workers' folder, then this one's index.
+) -> None:
+    """Run a balancer: routing, resume, failover and the OpenAI routes."""
+    addresses.split(coordinator)
+    if tool_parser not in ("auto", *PARSERS):
+        raise ValueError(f"--tool-parser must be auto or one of {', '.join(PARSERS)}, not {tool_parser!r}")
+    if worker_of is None:
+        preflight.check_listeners([(grpc, {Scope.GENERATION}), (http, {Scope.GENERATION})], insecure)
+    if workers > 1 and worker_of is None:
+        command = ["balancer", *as_flags(coordinator=coordinator, advertise=advertise, tool_parser=tool_parser)]
+        return lifetime.run(service_set.serve_balancer_workers(command, workers, grpc, http), spawns=True)
+    import uvloop
+
+    from baton_balancer.server import serve
+    from baton_balancer.workers import Worker
+
+    worker = Worker(int(worker_of.name), workers, worker_of.parent) if worker_of else None
+    return lifetime.run(serve(coordinator, grpc, http, advertise, tool_parser, worker), new_loop=uvloop.new_event_loop)
+
+
+@commands.command()
+def rollout(
+    model: Annotated[str, typer.Option(help="A folder or a Hugging Face name.")],
+    coordinator: Annotated[str | None, typer.Option(metavar="ADDR", help="Without it, serve alone.")] = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+    engine: Annotated[str, typer.Option(help="auto, vllm or transformers.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    max_model_len: Annotated[int | None, typer.Option(help="Default: the model's context.")] = None,
+    default_max_tokens: Annotated[int | None, typer.Option(help="For requests without max_tokens.")] = None,
+    max_requests: Annotated[int | None, typer.Option(help="Default: the engine's batch, and 8 more.")] = None,
+    tensor_parallel_size: int = 1,
+    replicas: Annotated[str, typer.Option(help="How many, or auto: one for each group of GPUs.")] = "1",
+    vllm: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A vLLM option. Repeatable.")] = None,
+    image_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the image processor. Repeatable.")
+    ] = None,
+    store_dir: Annotated[Path | None, typer.Option(help="Keep snapshots in files here, not in memory.")] = None,
+    lora_rank: Annotated[int, typer.Option(help="Lets vLLM apply LoRA adapters of up to this rank.")] = 0,
+    check_reload: Annotated[bool, typer.Option(help="Prove at the start that updates replace every weight.")] = True,
+    sleep_mode: Annotated[bool, typer.Option("--sleep-mode", help="Lets vLLM sleep without a restart.")] = False,
+    grpc: Grpc = ANY_LOOPBACK_PORT,
+    http: Http = ANY_LOOPBACK_PORT,
+    advertise: Advertise = None,
+    replica_id: Annotated[str | None, typer.Option("--id", help="Unique in the fleet. Default: random.")] = None,
+    insecure: Insecure = False,
+) -> None:
+    """Run a replica, or several."""
+    from baton_launcher.config.overrides import parse_overrides, validated
+    from baton_launcher.doctor.machine import Machine
+    from baton_rollout.config import ReplicaConfig
+
+    settings = {
+        "engine": engine,
+        "dtype": dtype,
+        "max_model_len": max_model_len,
+        "default_max_tokens": default_max_tokens,
+        "max_requests": max_requests,
+        "tensor_parallel_size": tensor_parallel_size,
+        "vllm": parse_overrides(vllm or ()),
+        "image_options": parse_overrides(image_option or ()),
+        "store_dir": store_dir,
+        "lora_rank": lora_rank,
+        "check_reload": check_reload,
+        "sleep_mode": sleep_mode,
+    }
+    config = validated(ReplicaConfig, settings)
+    source = ModelSource(model, revision, trust_remote_code)
+    preflight.check_replica(source, config, Machine.read())
+    groups = service_set.gpu_groups(replicas, config.gpus, preflight.count_gpus())
+    offered = [(grpc, {Scope.GENERATION, Scope.CONTROL}), (http, {Scope.GENERATION})]
+    listeners = [(service_set.nth_address(at, index), scopes) for index in range(len(groups)) for at, scopes in offered]
+    preflight.check_listeners(listeners, insecure)
+    if len(groups) > 1:
+        flags = as_flags(model=model, revision=revision, coordinator=coordinator, advertise=advertise)
+        flags += as_flags(insecure=insecure, trust_remote_code=trust_remote_code)
+        name = f"{replica_id or 'r-' + secrets.token_hex(3)}-"
+        lifetime.run(
+            service_set.serve_replicas(["rollout", *flags, *config.as_flags()], name, groups, grpc, http), spawns=True
+        )
+        return
+    from baton_rollout.server import serve
+
+    serving = serve(
+        source, config, coordinator=coordinator, grpc=grpc, http=http, advertise=advertise, replica_id=replica_id
+    )
+    lifetime.run(serving, spawns=True)

@@ -1,0 +1,133 @@
+"""A run's config: typed defaults, then YAML, then the command line."""
+
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
+
+from baton.runtime import addresses
+from baton_launcher.config.overrides import merged, parse_overrides, parse_yaml, validated
+from baton_rollout.config import ReplicaConfig
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.config import Section, TrainingConfig
+
+Address = Annotated[str, AfterValidator(lambda address: address and addresses.join(*addresses.split(address)))]
+
+
+class RolloutConfig(ReplicaConfig):
+    replicas: PositiveInt = 1
+
+
+class RayConfig(Section):
+    address: str | None = None  # Default: a private Ray on this machine.
+
+
+class ListenConfig(Section):
+    coordinator: Address | None = None
+    balancer_grpc: Address | None = None
+    balancer_http: Address | None = None
+    trainer: Address | None = None
+    # These two serve only /health and /metrics.
+    coordinator_http: Address | None = None
+    trainer_http: Address | None = None
+    # Allows listening beyond loopback without keys.
+    insecure: bool = False
+
+
+class RunConfig(TrainingConfig):
+    # A running fleet to use. Without it, the run starts its own.
+    coordinator: Address | None = None
+    # The replicas and the trainer take turns on the same GPUs.
+    colocate: bool = False
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    listen: ListenConfig = Field(default_factory=ListenConfig)
+    ray: RayConfig = Field(default_factory=RayConfig)
+
+    @field_validator("run_dir")
+    @classmethod
+    def _absolute(cls, run_dir: Path) -> Path:
+        return run_dir.expanduser().resolve()
+
+    @field_validator("rollout")
+    @classmethod
+    def _images_are_set_once(cls, rollout: RolloutConfig) -> RolloutConfig:
+        if rollout.image_options:
+            raise ValueError("set image_options at the top level, so that the trainer gets them too")
+        return rollout
+
+    @model_validator(mode="after")
+    def _colocates_only_its_own_fleet(self) -> Self:
+        if self.colocate and self.coordinator is not None:
+            raise ValueError("colocate: a run takes turns only with replicas that it starts; leave out coordinator")
+        return self
+
+    @property
+    def starts_replicas(self) -> bool:
+        """Whether `baton train` does."""
+        return self.coordinator is None and self.method != "sft"
+
+    def backend_spec(self) -> BackendSpec:
+        return BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})
+
+
+def load_config(name: str, overrides: Sequence[str] | None) -> RunConfig:
+    """A path in the file is looked for beside the file, then from here; one on the command line, from here."""
+    path = _find(name)
+    settings = parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold keys and values")
+    # A section whose keys are all commented out reads as null.
+    settings = {key: value for key, value in settings.items() if value is not None or key not in RunConfig.model_fields}
+    settings = anchored(settings, [path.parent, Path()])
+    changes = anchored(parse_overrides(overrides or ()), [Path()])
+    defaults = {"run_dir": f"runs/{path.stem}-{time.strftime('%Y%m%d-%H%M%S')}"}
+    return validated(RunConfig, merged(merged(defaults, settings), changes))
+
+
+def _find(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    packaged = Path(__file__).parents[1] / "examples"
+    examples = packaged if packaged.is_dir() else Path(__file__).parents[3] / "examples"
+    known = {path.stem: path for path in sorted(examples.glob("*.yaml"))}
+    if name not in known:
+        raise ValueError(f"config {name!r} is neither a file nor an example ({', '.join(known)})")
+    return known[name]
+
+
+# Keys, and the form of their values: a path, and what may follow it. The first that finds a file wins.
+_RULES = [
+    (
+        r"model|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",
+        r"(.+)()",
+    ),
+    (r"data\.(train|validation)", r"(.+)(@.*)"),
+    (r"(reward|advantage|loss|environment|models\.[^.]+)\.function", r"(.+\.py)(:.*)"),
+    # Arguments are anybody's, so only what looks like a path counts.
+    (r"(environment|models\.[^.]+)\.arguments\..+", r"(.+\.(?:py|sh)|\.\.?/.+?)(:\w+|)"),
+]
+_OF_A_DATASET = r"(datasets\.[^.]+\.)?"
+
+
+def anchored(value: Any, bases: Sequence[Path], key: tuple[str, ...] = ()) -> Any:
+    """A copy of some settings, with each path as it is found in the first of `bases` that has it."""
+    if isinstance(value, dict):
+        return {name: anchored(each, bases, (*key, str(name))) for name, each in value.items()}
+    if isinstance(value, list):
+        return [anchored(each, bases, key) for each in value]
+    if isinstance(value, str):
+        for keys, form in _RULES:
+            match = re.fullmatch(f"{_OF_A_DATASET}({keys})", ".".join(key)) and re.fullmatch(form, value)
+            if match and (found := _existing(match[1], bases)):
+                return found + match[2]
+    return value
+
+
+def _existing(name: str, bases: Sequence[Path]) -> str | None:
+    try:
+        return next((str(path.resolve()) for base in bases if (path := base / Path(name).expanduser()).exists()), None)
+    except (OSError, RuntimeError, ValueError):  # A template's text, too long to be a name.
+        return None

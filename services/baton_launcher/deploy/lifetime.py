@@ -1,0 +1,106 @@
+"""How a `baton` process starts and ends: logs, signals, one-line errors, and no process left behind."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+from baton.errors import printable
+from baton.runtime.limits import limits, timeouts
+from baton.runtime.reaper import reap_descendants_on_exit
+
+_DESCRIPTORS = 1 << 17
+
+
+def run(
+    work: Coroutine[Any, Any, None],
+    *,
+    spawns: bool = False,
+    service: bool = True,
+    new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
+) -> None:
+    """The first SIGINT or SIGTERM cancels `work`, which may clean up; a second ends the process at once.
+
+    For a service, being stopped is success. For a job it is not.
+    """
+    try:
+        timeouts()
+        limits()
+        level = _log_level(service)
+    except ValueError:
+        work.close()
+        raise
+    # There is a line for each request, so records skip these look-ups. Libraries' formats need the process id.
+    logging.logThreads = logging.logMultiprocessing = False
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LineFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    for package in ("baton", "baton_balancer", "baton_coordinator", "baton_launcher", "baton_rollout", "baton_trainer"):
+        logging.getLogger(package).setLevel(level)
+    _allow_many_connections()
+    if spawns:
+        reap_descendants_on_exit()
+    loop = new_loop()
+    task = loop.create_task(work)
+    received: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        if received:
+            leave(128 + number)
+        received.append(number)
+        loop.call_soon_threadsafe(task.cancel)
+
+    def take_signals() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+
+    take_signals()
+    # Only for its wake-up pipe: a signal may land on another thread while the loop sleeps.
+    loop.add_signal_handler(signal.SIGWINCH, lambda: None)
+    try:
+        loop.run_until_complete(task)
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        leave(0 if service else 128 + received[0])
+
+
+def own_environment() -> dict[str, str]:
+    """Baton's settings, for a process that Ray starts and that inherits none."""
+    return {name: value for name, value in os.environ.items() if name.startswith("BATON_") and "_OWNER_" not in name}
+
+
+class _LineFormatter(logging.Formatter):
+    """Each line of a message gets the time and the level."""
+
+    def formatException(self, ei: Any) -> str:
+        return printable(super().formatException(ei))
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record)).replace("\n", f"\n{record.asctime} {record.levelname} ")
+
+
+def _log_level(service: bool) -> str:
+    level = os.environ.get("BATON_LOG_LEVEL", "").upper() or ("INFO" if service else "WARNING")
+    if level not in logging.getLevelNamesMapping():
+        raise ValueError(f"BATON_LOG_LEVEL must be debug, info, warning or error, not {level.lower()!r}")
+    return level
+
+
+def _allow_many_connections() -> None:
+    """Each open request is a descriptor, and many systems begin with a limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+
+
+def leave(status: int) -> NoReturn:
+    """Exits without waiting for threads, since one may be stuck in a load or a dead collective."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,94 @@
+"""A replica on its places of a Ray pool. If their node is lost, Ray reserves them anew and the replica starts there."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from baton.cluster import ResourcePool, WorkerGroup
+from baton.cluster.group import WorkerFailure
+from baton.runtime import addresses, tasks
+from baton.runtime.limits import timeouts
+from baton_launcher.deploy.supervisor import Restart, Supervisor
+
+log = logging.getLogger(__name__)
+
+
+class PlacedReplica:
+    def __init__(
+        self, name: str, places: ResourcePool, command: Sequence[str], env: Mapping[str, str], logs: Path
+    ) -> None:
+        self._name, self._places, self._command, self._env, self._logs = name, places, command, env, logs
+        self._group: WorkerGroup | None = None
+        self._placings = itertools.count(1)
+        self._returning: asyncio.Task[None] | None = None
+        self._is_kept_up = False
+        self._failure: str | None = None
+
+    async def start(self) -> None:
+        """Each of its GPUs is held by a worker. The first runs the replica, and shows it all of them."""
+        self._group, seconds = None, 2 * timeouts().control
+        group = WorkerGroup(self._places, Supervisor, name=f"replica {self._name}", distributed=False, env=self._env)
+        try:
+            await group.ready
+            self._group = group
+            gpus = sorted(await group.on_all("visible_gpus", seconds=seconds), key=lambda gpu: (len(gpu), gpu))
+            listen = addresses.join(await group.on_first("node_host", seconds=seconds), 0)
+            env: dict[str, str | None] = {}
+            if self._places.places[0].has_gpu:
+                # Without a number of threads, vLLM chooses its own, as under `vllm serve`.
+                env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": None}
+            number = next(self._placings)
+            name = self._name if number == 1 else f"{self._name}-{number}"  # The fleet may still know the old id.
+            command = [*self._command, f"--grpc={listen}"]
+            await group.on_first("start", name, command, env, self._logs, seconds=seconds)
+            await group.on_first("listeners", seconds=timeouts().startup + seconds)
+        except Exception:
+            group.kill()
+            raise
+
+    async def restart_from_now_on(self) -> None:
+        await self._ask("restart_from_now_on")
+        self._is_kept_up = True
+
+    async def failure(self) -> str | None:
+        """Why it is given up, if it is. One that is being placed again is not."""
+        if self._failure or (self._returning and not self._returning.done()):
+            return self._failure
+        try:
+            cause: str | None = await self._ask("failure")
+        except WorkerFailure as error:
+            if not (error.died and self._is_kept_up):
+                return str(error)
+            log.warning("replica %s lost its node or its Ray worker, and starts again when there is room", self._name)
+            self._returning = asyncio.create_task(self._return())
+            return None
+        return cause
+
+    async def restarts(self) -> list[Restart]:
+        if self._returning and not self._returning.done():
+            return []
+        try:
+            return await self._ask("restarts") or []
+        except WorkerFailure:  # `failure` tells of it.
+            return []
+
+    async def stop(self) -> None:
+        if self._returning is not None:
+            self._returning.cancel()
+        await self._ask("stop")
+
+    async def _return(self) -> None:
+        assert self._group is not None
+        self._group.kill()
+        try:
+            # Until Ray has noticed that a node is gone, it puts new workers there, and they die.
+            await tasks.retried(self.start, timeouts().startup, when=lambda error: error.died)
+            await self.restart_from_now_on()
+        except WorkerFailure as error:
+            self._failure = f"replica {self._name} could not be placed again: {error}"
+
+    async def _ask(self, method: str) -> Any:
+        return self._group and await self._group.on_first(method, seconds=2 * timeouts().control)

@@ -1,0 +1,46 @@
+"""Waiting for services that were just started."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from baton import BatonError, RolloutClient
+from baton.errors import Code
+from baton.runtime import tasks
+from baton.runtime.limits import timeouts
+from baton.types import ReplicaState
+
+_POLL_SECONDS, _REMINDER_SECONDS = 0.25, 15
+
+
+async def until_serving(address: str, count: int, failure: Callable[[], Awaitable[str | None]]) -> None:
+    """`address` is a balancer's, or a replica's own. `failure` says why they never will, once that is known."""
+    seconds = 2 * timeouts().startup  # A replica gives itself half of this, and its error says more.
+
+    async def check() -> None:
+        if cause := await failure():
+            raise BatonError(cause)
+        replicas = (await client.status())["replicas"]
+        if sum(each["state"] == ReplicaState.SERVING for each in replicas) < count:
+            seen = ", ".join(f"{each['id']} is {each['state']}" for each in replicas) or "none has registered"
+            raise BatonError(f"the replicas did not serve within {seconds:g} s: {seen}", Code.NO_REPLICA)
+
+    async with RolloutClient(address) as client:
+        await tasks.retried(check, seconds, pause=_POLL_SECONDS)
+
+
+@contextlib.asynccontextmanager
+async def shown_starting(part: str) -> AsyncIterator[None]:
+    """Loading a large model takes minutes, in which the console must not look dead."""
+    began = time.monotonic()
+
+    async def remind() -> None:
+        while True:
+            await asyncio.sleep(_REMINDER_SECONDS)
+            print(f"still starting {part}, after {time.monotonic() - began:.0f} s", flush=True)
+
+    print(f"starting {part}", flush=True)
+    async with tasks.background(remind()):
+        yield
+    print(f"started {part} in {time.monotonic() - began:.0f} s", flush=True)

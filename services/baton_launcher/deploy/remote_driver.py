@@ -1,0 +1,82 @@
+"""Keeping the training loop off a head node that offers no CPUs, which is how a Ray cluster says "no work here".
+
+The same command is run on another node. Its output and its exit status come back, and an interrupt goes to it.
+"""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from baton.cluster import ResourcePool, WorkerGroup, connect
+from baton.runtime import tasks
+from baton.runtime.limits import timeouts
+from baton_launcher.config.run_config import RunConfig
+from baton_launcher.deploy.lifetime import own_environment
+from baton_launcher.doctor.machine import PASSED_ON
+
+_MARK = "BATON_DRIVER_IS_PLACED"
+_FORWARDED = (*PASSED_ON, "WANDB_", "MLFLOW_", "PYTHONPATH")
+_POLL_SECONDS = 0.2
+
+
+class Driver:
+    def __init__(self, arguments: list[str], folder: Path) -> None:
+        self._output, self._read = tempfile.TemporaryFile(), 0  # noqa: SIM115  It lives as long as the actor.
+        command = [sys.executable, "-P", "-m", "baton_launcher", *arguments]
+        self._process = subprocess.Popen(
+            command, cwd=folder, stdin=subprocess.DEVNULL, stdout=self._output, stderr=self._output
+        )
+
+    def news(self) -> tuple[bytes, int | None]:
+        status, output = self._process.poll(), os.pread(self._output.fileno(), 1 << 20, self._read)
+        self._read += len(output)
+        return output, None if output else status
+
+    def interrupt(self) -> None:
+        self._process.send_signal(signal.SIGTERM)
+
+
+async def run_off_the_head(config: RunConfig) -> int | None:
+    """The command's exit status, or None if it should run here."""
+    if config.ray.address is None or os.environ.get(_MARK):
+        return None
+    with connect(config.ray.address):
+        import ray
+
+        [here] = [node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id()]
+        if here["Resources"].get("CPU"):
+            return None
+        arguments = [*sys.argv[1:], f"run_dir={config.run_dir}"]  # Its default holds the time.
+        env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        pool = await tasks.in_daemon_thread(lambda: ResourcePool([1], gpus=False))
+        driver = WorkerGroup(
+            pool,
+            Driver,
+            arguments,
+            Path.cwd(),
+            name="the driver",
+            distributed=False,
+            env=env | own_environment() | {_MARK: "1"},
+        )
+        await driver.ready
+        relay = asyncio.create_task(_relay(driver))
+        try:
+            return await asyncio.shield(relay)
+        except asyncio.CancelledError:
+            await driver.on_first("interrupt", seconds=timeouts().control)
+            await relay  # It saves a checkpoint first.
+            raise
+
+
+async def _relay(driver: WorkerGroup) -> int:
+    while True:
+        output, status = await driver.on_first("news", seconds=timeouts().reconnect)
+        sys.stdout.buffer.write(output)
+        sys.stdout.flush()
+        if status is not None:
+            return int(status) if status >= 0 else 128 - int(status)
+        await asyncio.sleep(_POLL_SECONDS)

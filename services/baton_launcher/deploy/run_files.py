@@ -1,0 +1,65 @@
+"""The files through which others reach a run's services: `addresses.json` while they listen, and `keys.env`."""
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from baton.errors import writing
+from baton.runtime import addresses
+from baton.runtime.access import VARIABLES, Keys, Scope
+from baton_launcher.config.run_config import RunConfig
+
+FILE_NAME = "addresses.json"
+LOCK_NAME = ".lock"
+
+
+@dataclass(frozen=True)
+class Addresses:
+    coordinator: str
+    balancer_grpc: str | None
+    balancer_http: str | None
+    trainer: str | None
+    coordinator_http: str | None
+    trainer_http: str | None
+
+
+@contextlib.contextmanager
+def published(addresses: Addresses, run_dir: Path) -> Iterator[None]:
+    path = run_dir / FILE_NAME
+    partial = path.with_suffix(".partial")
+    with writing(path):
+        partial.write_text(json.dumps(asdict(addresses), indent=2) + "\n")
+    partial.replace(path)
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def latest_coordinator() -> str:
+    files = list(Path("runs").glob(f"*/{FILE_NAME}"))
+    if not files:
+        raise ValueError("nothing is running under runs/; name a fleet with --coordinator ADDR")
+    return str(json.loads(max(files, key=lambda file: file.stat().st_mtime).read_text())["coordinator"])
+
+
+def require_keys(config: RunConfig, host: str) -> None:
+    """Those that it makes go into the environment, and into a file that only its owner can read."""
+    listener = addresses.join(host, 0)
+    if config.listen.insecure or addresses.is_loopback(listener):
+        return
+    keys = Keys.from_environment()
+    if config.coordinator is not None:  # That fleet could not know keys of our making.
+        keys.require_for(listener, {Scope.CONTROL}, insecure=False)
+    elif made := {name: secrets.token_urlsafe(24) for scope, name in VARIABLES.items() if not keys.for_scope(scope)}:
+        os.environ.update(made)
+        path = config.run_dir / "keys.env"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        path.touch(mode=0o600)
+        path.write_text("".join(f"{name}={key}\n" for name, key in made.items()))
+        print(f"this run's keys are in {path}", flush=True)

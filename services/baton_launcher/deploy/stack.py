@@ -1,0 +1,255 @@
+"""Starts a run's services, watches them, and ends them.
+
+Replicas and trainer ranks are placed by Ray. The coordinator, the balancer and the trainer's listener need no
+GPU, and stay on the launcher's node.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import AsyncIterator, Sequence
+
+from baton.cluster import ResourcePool, WorkerGroup, connect
+from baton.cluster.pool import gpus_per_node
+from baton.errors import BatonError
+from baton.runtime import addresses, tasks
+from baton_launcher.config.run_config import RunConfig
+from baton_launcher.deploy.lifetime import own_environment
+from baton_launcher.deploy.placed_replica import PlacedReplica
+from baton_launcher.deploy.readiness import shown_starting, until_serving
+from baton_launcher.deploy.run_files import Addresses, require_keys
+from baton_launcher.deploy.supervisor import Supervisor, as_flags
+from baton_launcher.doctor import preflight
+from baton_launcher.doctor.machine import PASSED_ON, Machine
+from baton_launcher.planning.fit import Hardware, Workload
+from baton_launcher.planning.placement import Placement, place
+from baton_launcher.planning.plan import check_fit
+from baton_rollout.config import LORA_RANKS
+from baton_trainer.config import HelperModelConfig
+from baton_trainer.rollouts.helper_models.pool import ModelPool
+from baton_trainer.run.updates import Colocation
+from baton_trainer.types import Backend
+
+log = logging.getLogger(__name__)
+
+_MAX_TOKENLESS_ENGINES = 3
+
+
+class Stack:
+    def __init__(self, config: RunConfig, longest_prompt: int, exits: contextlib.AsyncExitStack) -> None:
+        self.backend: Backend | None = None  # Once a trainer is started.
+        self.turns: Colocation | None = None
+        self._config = config
+        self._longest_prompt = longest_prompt
+        self._exits = exits
+        self._is_for_a_job = False
+        self._fronts: list[Supervisor] = []
+        self._replicas: list[PlacedReplica] = []
+        self._host = ""  # Where other nodes reach this one, once Ray is joined.
+
+    async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
+        """With `config.coordinator`, joins that fleet and starts at most a trainer.
+
+        A trainer that is `for_run` is the caller's own, and no other run can claim it.
+        """
+        config, self._is_for_a_job = self._config, for_run
+        preflight.check_configured_listeners(config.listen)
+        if config.colocate and trainer and not for_run:
+            raise ValueError("colocate: only `baton train` takes turns by itself; for your own loop, see `baton sleep`")
+        self._join_ray()
+        require_keys(config, self._host)
+        self._exits.push_async_callback(self._stop)
+        placement = place(config, gpus_per_node(), replicas=config.starts_replicas, trainer=trainer)
+        self._pool = await tasks.in_daemon_thread(lambda: ResourcePool(placement.nodes, gpus=placement.gpus))
+        machines = await survey(config, placement, self._pool)
+        await tasks.in_daemon_thread(lambda: self._check(placement, machines))
+        self._env = worker_environment(config, placement, machines)
+        front = {"grpc": config.coordinator} if config.coordinator else await self._start_coordinator()
+        coordinator = front["grpc"]
+
+        async def start_trainer() -> dict[str, str]:
+            return await self._start_trainer(coordinator, placement, advertise, for_run) if trainer else {}
+
+        if placement.takes_turns:
+            balancer, self.turns = await self._start_fleet(coordinator, placement), Colocation(coordinator)
+            self._exits.callback(self.turns.close)
+            await self.turns.to_trainer()
+            own = await start_trainer()
+        elif placement.shared:  # vLLM measures free memory as it starts, and must see it hold still.
+            balancer, own = await self._start_fleet(coordinator, placement), await start_trainer()
+        else:
+            balancer, own = await tasks.all_of([self._start_fleet(coordinator, placement), start_trainer()])
+        return Addresses(
+            coordinator, balancer.get("grpc"), balancer.get("http"), own.get("grpc"), front.get("http"), own.get("http")
+        )
+
+    async def start_models(self) -> dict[str, ModelPool]:
+        """Call it after `start`, whose larger pieces must find whole nodes first."""
+
+        async def start_one(name: str, model: HelperModelConfig) -> ModelPool:
+            self._join_ray()
+            pool = await tasks.in_daemon_thread(lambda: ResourcePool([1] * model.replicas, gpus=model.gpu))
+            env = own_environment() | ({} if model.gpu else {"CUDA_VISIBLE_DEVICES": ""})
+            worker, pieces = "baton_trainer.rollouts.helper_models.pool:ModelWorker", pool.split(1)
+            replicas = ModelPool(
+                name,
+                model,
+                lambda at: WorkerGroup(pieces[at], worker, name=f"model {name}", distributed=False, env=env),
+            )
+            await replicas.ready()
+            return replicas
+
+        models = self._config.models
+        return dict(zip(models, await tasks.all_of(start_one(*each) for each in models.items()), strict=True))
+
+    async def watch(self) -> None:
+        """Raises when the coordinator, the balancer or the last replica is gone for good."""
+        told = 0
+        while True:
+            await asyncio.sleep(1)
+            await self._tell_of_restarts()
+            failures = await self._replica_failures()
+            fatal = self._front_failures() or (failures if len(failures) == len(self._replicas) else [])
+            if fatal:
+                raise BatonError(fatal[0])
+            if len(failures) > told:
+                log.warning("going on without %d of the replicas: %s", len(failures), "; ".join(failures))
+            told = len(failures)
+
+    async def _tell_of_restarts(self) -> None:
+        """A job ends if engines keep dying. A fleet that serves others fails only the request that kills them."""
+        of_replicas = await asyncio.gather(*(replica.restarts() for replica in self._replicas))
+        for restart in itertools.chain(*of_replicas, *(front.restarts() for front in self._fronts)):
+            if self._is_for_a_job and restart.tokenless_engines >= _MAX_TOKENLESS_ENGINES:
+                raise BatonError(f"the engine keeps dying: {restart.message}")
+            log.warning("%s", restart.message)
+
+    def _check(self, placement: Placement, machines: Sequence[Machine]) -> None:
+        config = self._config
+        preflight.check_placement(config, placement, machines)
+        if caution := next((each.caution for each in machines if each.caution), None):
+            log.warning("%s", caution)
+        if hardware := Hardware.of(machines, [count for count in gpus_per_node() if count]):
+            check_fit(config, Workload.of(config, self._longest_prompt, bool(placement.roles)), hardware)
+
+    def _join_ray(self) -> None:
+        """Late, since a job on a running fleet may have nothing to place."""
+        if not self._host:
+            self._host = self._exits.enter_context(connect(self._config.ray.address, local_gpus=preflight.count_gpus()))
+
+    async def _start_coordinator(self) -> dict[str, str]:
+        listen = self._config.listen
+        http = listen.coordinator_http or addresses.join(self._host, 0)
+        return await self._start_front("coordinator", listen.coordinator, f"--http={http}")
+
+    async def _start_fleet(self, coordinator: str, placement: Placement) -> dict[str, str]:
+        config = self._config
+        if not placement.replicas:
+            for front in self._fronts:
+                front.restart_from_now_on()
+            return {}
+        http = config.listen.balancer_http or addresses.join(self._host, 0)
+        arguments = (f"--coordinator={coordinator}", f"--http={http}", f"--tool-parser={config.tool_parser}")
+        balancer = await self._start_front("balancer", config.listen.balancer_grpc, *arguments)
+        command = [*_rollout_command(config, placement), f"--coordinator={coordinator}"]
+        self._replicas = [
+            PlacedReplica(f"r{index}", self._pool.part(places), command, self._env, config.run_dir / "logs")
+            for index, places in enumerate(placement.replicas)
+        ]
+        count = len(self._replicas)
+        async with shown_starting(f"{count} replica{'s' * (count > 1)} (logs: {config.run_dir / 'logs'})"):
+            await asyncio.gather(*(replica.start() for replica in self._replicas))
+            await until_serving(balancer["grpc"], count, self._first_failure)
+        for front in self._fronts:
+            front.restart_from_now_on()
+        await asyncio.gather(*(replica.restart_from_now_on() for replica in self._replicas))
+        return balancer
+
+    async def _start_front(self, role: str, grpc: str | None, *arguments: str) -> dict[str, str]:
+        supervisor = Supervisor()
+        self._fronts.append(supervisor)
+        command = [role, f"--grpc={grpc or addresses.join(self._host, 0)}", *arguments]
+        command += as_flags(insecure=self._config.listen.insecure)
+        supervisor.start(role, command, {}, self._config.run_dir / "logs")
+        listeners = await tasks.in_daemon_thread(supervisor.listeners)
+        return {kind: addresses.advertised(address, None) for kind, address in listeners.items()}
+
+    async def _start_trainer(
+        self, coordinator: str, placement: Placement, advertise: str | None, claimed: bool
+    ) -> dict[str, str]:
+        # Imported late, since `baton up` without a trainer has no use for torch's distributed modules.
+        from baton_trainer.backend.launchers import on_ray
+        from baton_trainer.backend.ranks import RankBackend
+        from baton_trainer.backend.service.server import trainer_service
+
+        pools = {role: self._pool.part(places) for role, places in placement.roles.items()}
+        self.backend = backend = RankBackend(self._config.backend_spec(), on_ray(pools, coordinator, self._env))
+        listen, anywhere = self._config.listen, addresses.join(self._host, 0)
+        grpc, http = listen.trainer or anywhere, listen.trainer_http or anywhere
+        async with shown_starting("the trainer"):
+            service = trainer_service(backend, coordinator, grpc, http, advertise, claimed)
+            return await self._exits.enter_async_context(service)
+
+    def _front_failures(self) -> list[str]:
+        return [failure for front in self._fronts if (failure := front.failure())]
+
+    async def _replica_failures(self) -> list[str]:
+        return [failure for failure in await asyncio.gather(*(each.failure() for each in self._replicas)) if failure]
+
+    async def _first_failure(self) -> str | None:
+        return next(iter(self._front_failures() or await self._replica_failures()), None)
+
+    async def _stop(self) -> None:
+        await asyncio.gather(*(replica.stop() for replica in self._replicas), return_exceptions=True)
+        await asyncio.gather(*(asyncio.to_thread(front.stop) for front in self._fronts), return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def stack(config: RunConfig, longest_prompt: int = 0) -> AsyncIterator[Stack]:
+    async with contextlib.AsyncExitStack() as exits:
+        yield Stack(config, longest_prompt, exits)
+
+
+def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
+    rollout = config.rollout
+    budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
+    changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
+    if placement.takes_turns and "sleep_mode" not in rollout.model_fields_set:
+        changes["sleep_mode"] = True
+    if "lora_rank" not in rollout.model_fields_set:
+        changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
+    replica = rollout.model_copy(update=changes)
+    flags = as_flags(model=config.model, revision=config.revision, trust_remote_code=config.trust_remote_code)
+    return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), *replica.as_flags()]
+
+
+async def survey(config: RunConfig, placement: Placement, pool: ResourcePool) -> list[Machine]:
+    """On a cluster, one for each piece of the pool, so a node may appear several times."""
+    if config.ray.address is None:
+        return [Machine.read()]
+    firsts = [0, *itertools.accumulate(placement.nodes)][:-1]
+    with WorkerGroup(pool.part(firsts), Machine, name="the check of a node", distributed=False) as group:
+        await group.ready
+        return await group.on_all("read")
+
+
+def worker_environment(config: RunConfig, placement: Placement, machines: Sequence[Machine]) -> dict[str, str]:
+    """A cluster's workers inherit their node's environment and not the launcher's. What a node sets stays."""
+    of_nodes = {name for each in machines for name in each.variables}
+    env = {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON) and name not in of_nodes}
+    return env | own_environment() | {"OMP_NUM_THREADS": _threads(config, placement)}
+
+
+def _threads(config: RunConfig, placement: Placement) -> str:
+    """Ray would give each process one, and an offloaded optimizer runs on them."""
+    if config.ray.address is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return os.environ.get("OMP_NUM_THREADS", str(max(cores // placement.processes, 1)))
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    per_gpu = [each.get("CPU", 0) / each["GPU"] for each in nodes if each.get("GPU")]
+    per_process = sum(each.get("CPU", 0) for each in nodes) / placement.processes
+    return str(max(int(min(per_gpu, default=min(per_process, max(each.get("CPU", 0) for each in nodes)))), 1))

@@ -1,0 +1,110 @@
+"""`baton doctor`: whether this machine can run Baton, and what to do where it cannot."""
+
+import importlib.metadata
+import math
+from collections.abc import Callable
+
+from baton.errors import one_line
+from baton.runtime import access, addresses
+from baton.runtime.access import VARIABLES, Keys
+from baton.runtime.device import visible_gpus
+from baton.types import GB
+from baton_launcher.config.run_config import ListenConfig, RunConfig
+from baton_launcher.doctor import preflight
+from baton_launcher.doctor.machine import Machine
+from baton_launcher.doctor.trial_run import trial_run
+from baton_launcher.planning.fit import Hardware, Workload
+from baton_launcher.planning.placement import place
+from baton_launcher.planning.plan import check_fit
+from baton_rollout.config import ReplicaConfig
+from baton_rollout.engines import choose_engine, vllm_obstacle
+
+COMPOSE_PORTS = (7000, 7001, 7003, 8000)
+
+
+class Notice(Exception):
+    """Baton runs, but the user should know."""
+
+
+def examine(config: RunConfig | None) -> bool:
+    """Prints a line for each check, as it ends. False if one failed."""
+    machine = Machine.read()
+
+    def say(name: str, finding: str, verdict: str = "ok") -> None:
+        print(f"{verdict:<5}{name}: {finding}", flush=True)
+
+    checks: dict[str, Callable[[], str | None]] = {
+        "GPUs": lambda: _gpus(config, machine),
+        "vLLM": lambda: _vllm(config.rollout if config else ReplicaConfig()),
+        "shared memory": lambda: _shared_memory(machine),
+        "ports": lambda: _ports(config.listen if config else None),
+        "access": _access,
+        "trial run": lambda: trial_run(config, say),  # It prints a line for each of its parts.
+    }
+    healthy = True
+    for name, check in checks.items():
+        try:
+            if finding := check():
+                say(name, finding)
+        except Notice as caution:
+            say(name, str(caution), "note")
+        except Exception as error:  # One broken part must not hide the state of the rest.
+            say(name, one_line(error), "FAIL")
+            healthy = False
+    return healthy
+
+
+def _gpus(config: RunConfig | None, machine: Machine) -> str:
+    machine.check(wants_vllm=config is None or config.rollout.engine != "transformers")
+    count = preflight.count_gpus()
+    if config is not None and config.ray.address is None:
+        has_trainer = config.trainer.ranks > 0
+        preflight.check_placement(
+            config, place(config, [count], replicas=config.method != "sft", trainer=has_trainer), [machine]
+        )
+        if hardware := Hardware.of([machine], [count]):
+            check_fit(config, Workload.of(config, 0, has_trainer), hardware)
+    if not count:
+        raise Notice("torch sees none, so everything runs on the CPU")
+    return ", ".join(f"{card.name} ({card.total_memory / GB:.0f} GB)" for card in visible_gpus())
+
+
+def _vllm(rollout: ReplicaConfig) -> str:
+    choose_engine(rollout)
+    if obstacle := vllm_obstacle():
+        raise Notice(f"{obstacle}, so the embedded engine is used")
+    return ", ".join(
+        f"{name} {importlib.metadata.version(name)}" for name in importlib.metadata.packages_distributions()["vllm"]
+    )
+
+
+def _shared_memory(machine: Machine) -> str:
+    try:
+        machine.check_shared_memory()
+    except ValueError as shortage:
+        if len(visible_gpus()) > 1:
+            raise
+        raise Notice(f"{shortage} (one GPU, or none, can do without)") from None
+    if machine.caution:
+        raise Notice(machine.caution)
+    free = machine.free_shared_memory
+    return "this system has no /dev/shm, and needs none" if free == math.inf else f"{free / GB:.1f} GB free"
+
+
+def _ports(listen: ListenConfig | None) -> str:
+    if listen is not None:
+        preflight.check_configured_listeners(listen)
+        return "those that the config names are free"
+    for port in COMPOSE_PORTS:
+        try:
+            addresses.listen(addresses.join("127.0.0.1", port)).close()
+        except ValueError as error:
+            raise Notice(f"{error} (compose uses it by default)") from None
+    return f"{', '.join(map(str, COMPOSE_PORTS))} are free for compose"
+
+
+def _access() -> str:
+    keys, secured = Keys.from_environment(), access.server_files()
+    if unset := [name for scope, name in VARIABLES.items() if not keys.for_scope(scope)]:
+        raise Notice(f"without {' and '.join(unset)}, services stay on loopback")
+    return f"both keys are set, and TLS is {'on' if secured else 'off'}"

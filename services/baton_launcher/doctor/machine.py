@@ -1,0 +1,132 @@
+"""Facts about a machine, and whether its GPUs can be used. Unchecked, an old driver means a silent run on the CPU."""
+
+import contextlib
+import math
+import os
+import resource
+import shutil
+import socket
+import subprocess
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from baton.runtime.limits import timeouts
+
+# The oldest Linux driver for each major version of CUDA.
+OLDEST_DRIVERS = {12: 525, 13: 580}
+# The beginnings of the variables that a launcher passes on to its workers on other nodes.
+PASSED_ON = ("HF_", "NCCL_", "TORCH_NCCL_", "VLLM_")
+_SHARED_MEMORY = Path("/dev/shm")
+# NCCL's buffers and vLLM's queues between workers live there. Docker's default is 64 MB.
+_SHARED_MEMORY_NEEDED = _MEMLOCK_WANTED = 1 << 30
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str = ""
+    cards: tuple[str, ...] = ()  # As the driver names them, whatever torch makes of them.
+    driver: str = ""
+    visible: str | None = None  # `CUDA_VISIBLE_DEVICES`.
+    torch_cuda: str | None = None  # The CUDA version that torch was built for.
+    torch_has_gpus: bool = False
+    has_vllm: bool = True  # In a build that can run here.
+    has_compiler: bool = True
+    has_python_headers: bool = True
+    # In bytes: the smallest visible GPU, the host or its container, and how much a process may page-lock.
+    gpu_memory: int = 0
+    host_memory: float = math.inf
+    memlock: float = math.inf
+    free_shared_memory: float = math.inf
+    variables: frozenset[str] = frozenset()  # The names of those that are set, of the kinds that are passed on.
+
+    @classmethod
+    def read(cls) -> Self:
+        import torch
+
+        from baton.runtime.device import visible_gpus
+        from baton_rollout.engines import vllm_obstacle
+
+        rows = [line.rpartition(", ") for line in _query_driver("name,driver_version")]
+        compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]  # Triton looks for these.
+        gpus = visible_gpus()
+        memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        return cls(
+            name=socket.gethostname(),
+            cards=tuple(name for name, _, _ in rows),
+            driver=rows[0][2] if rows else "",
+            visible=os.environ.get("CUDA_VISIBLE_DEVICES"),
+            torch_cuda=torch.version.cuda,
+            torch_has_gpus=bool(gpus),
+            has_vllm=vllm_obstacle() is None,
+            has_compiler=any(map(shutil.which, compilers)),
+            has_python_headers=Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists(),
+            gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
+            host_memory=_host_memory(),
+            memlock=math.inf if memlock == resource.RLIM_INFINITY else memlock,
+            free_shared_memory=shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else math.inf,
+            variables=frozenset(name for name in os.environ if name.startswith(PASSED_ON)),
+        )
+
+    def check(self, wants_vllm: bool) -> None:
+        """Raises ValueError, with the fix."""
+        if self.cards and not self.torch_has_gpus and self.visible not in ("", "-1"):
+            raise ValueError(
+                f"this machine has {len(self.cards)} x {self.cards[0]}, but torch cannot use it: "
+                f"{self._why_unusable()}. To run on the CPU all the same, set CUDA_VISIBLE_DEVICES to an empty value"
+            )
+        if self.torch_has_gpus and self.has_vllm and wants_vllm:
+            if not self.has_compiler:
+                raise ValueError("vLLM's Triton kernels need a C compiler; install gcc, or name one in CC")
+            if not self.has_python_headers:
+                raise ValueError("vLLM's Triton kernels need Python.h; install your Python's -dev or -devel package")
+
+    def check_shared_memory(self) -> None:
+        """For several GPUs or vLLM workers on one machine."""
+        if self.free_shared_memory < _SHARED_MEMORY_NEEDED:
+            raise ValueError(
+                f"{_SHARED_MEMORY} has {self.free_shared_memory / 2**20:.0f} MB free, but NCCL and vLLM's workers "
+                "need 1 GB; give the container --ipc=host or --shm-size=2g, or in Kubernetes a Memory emptyDir"
+            )
+
+    @property
+    def caution(self) -> str | None:
+        """Most drivers page-lock memory beyond the limit, so a low one is no reason to refuse."""
+        if self.torch_has_gpus and self.memlock < _MEMLOCK_WANTED:
+            return (
+                f"only {self.memlock / 2**20:g} MB may be page-locked, which can make updates and NCCL over "
+                "InfiniBand fail; use `ulimit -l unlimited`, or give the container an unlimited memlock"
+            )
+        return None
+
+    def _why_unusable(self) -> str:
+        if self.torch_cuda is None:
+            return "this torch is built without CUDA; install its CUDA build"
+        oldest, major = OLDEST_DRIVERS.get(int(self.torch_cuda.partition(".")[0]), 0), self.driver.partition(".")[0]
+        if major.isdigit() and int(major) < oldest:
+            return (
+                f"it is built for CUDA {self.torch_cuda}, which needs driver {oldest} or later, and this is "
+                f"{self.driver}; upgrade the driver, or install torch and vLLM built for an older CUDA"
+            )
+        if self.visible is not None:
+            return f"CUDA_VISIBLE_DEVICES is {self.visible!r}; see that it names GPUs that `nvidia-smi -L` lists"
+        return "CUDA did not start; `python -c 'import torch; torch.cuda.init()'` says why"
+
+
+def _host_memory() -> int:
+    total: int = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # Outside a container there is no such file, or it says "max".
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def _query_driver(fields: str) -> list[str]:
+    """A line for each GPU. There are none without a driver that answers."""
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(command, text=True, timeout=timeouts().control).splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []

@@ -1,0 +1,108 @@
+"""Which role gets which GPUs. Roles are kept apart where there are enough, unless they are to take turns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton_launcher.config.run_config import RunConfig
+
+_BUDGET_SIDE_BY_SIDE = 0.35
+_BUDGET_IN_TURNS = 0.8  # An offloaded trainer still has its CUDA contexts and NCCL's buffers there.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Numbers are indices into one pool, which is reserved as `nodes`."""
+
+    nodes: list[int]
+    gpus: bool
+    replicas: list[range]
+    roles: dict[str, range]
+    takes_turns: bool = False
+
+    @property
+    def vllm_budget(self) -> float | None:
+        """The share of a GPU that vLLM gets unless the user says, if it cannot have its own default."""
+        if not self.shared:
+            return None
+        return _BUDGET_IN_TURNS if self.takes_turns else _BUDGET_SIDE_BY_SIDE
+
+    @property
+    def shared(self) -> bool:
+        return self.gpus and bool(self.replicas and self.roles) and self.roles["policy"][0] <= self.replicas[-1][-1]
+
+    @property
+    def processes(self) -> int:
+        """Those that compute at the same time. The trainer's roles take turns."""
+        sides = sum(map(len, self.replicas)), max(map(len, self.roles.values()), default=0)
+        return max(sides) if self.takes_turns else sum(sides)
+
+    def describe(self) -> list[str]:
+        def where(places: range) -> str:
+            if not self.gpus:
+                return f"{len(places)} CPU process{'es' * (len(places) > 1)}"
+            return f"GPU {places[0]}" if len(places) == 1 else f"GPUs {places[0]}-{places[-1]}"
+
+        lines = [f"replica r{index}: {where(places)}" for index, places in enumerate(self.replicas)]
+        lines += [f"{role}: {where(places)}" for role, places in self.roles.items()]
+        if self.takes_turns:
+            return [*lines, "replicas and trainer take turns"]
+        return lines + ["replicas and trainer share GPUs; with colocate: true they would take turns"] * self.shared
+
+
+def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, trainer: bool) -> Placement:
+    gpus_per_node = _without_models(config, gpus_per_node)
+    width = config.rollout.gpus
+    count = config.rollout.replicas if replicas else 0
+    own = {role: each.ranks for role, each in config.backend_spec().roles.items()} if trainer else {}
+    sizes = [size for size in own.values() if size]
+    for_replicas, for_trainer, available = count * width, sum(sizes), sum(gpus_per_node)
+    takes_turns = config.colocate and bool(for_replicas and for_trainer)
+    could_share = max(for_replicas, for_trainer) <= available
+    if takes_turns and (could_share or not available):
+        # The trainer has the replicas' places, and then as many more as it needs.
+        start, more = 0, max(for_trainer - for_replicas, 0)
+        nodes = _pieces(list(gpus_per_node) or [for_replicas + more], count, width, [more])
+    elif not available or for_replicas + for_trainer <= available:
+        start = for_replicas
+        nodes = _pieces(list(gpus_per_node) or [for_replicas + for_trainer], count, width, sizes)
+    elif len(gpus_per_node) == 1 and could_share:
+        start, nodes = available - for_trainer, [available]
+    else:
+        raise ValueError(
+            f"the replicas need {for_replicas} GPUs and the trainer {for_trainer}, but there are {available}; "
+            + "set colocate: true to let them take turns, or " * could_share
+            + "lower rollout.replicas, rollout.tensor_parallel_size or trainer.ranks"
+        )
+    roles: dict[str, range] = {}
+    for role, size in own.items():
+        roles[role] = range(start, start + size) if size else roles["policy"]
+        start += size or 0
+    of_replicas = [range(index * width, (index + 1) * width) for index in range(count)]
+    return Placement(nodes, bool(available), of_replicas, roles, takes_turns)
+
+
+def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int]:
+    """The GPUs that are left when each of the `models` has its own."""
+    left, wanted = sorted(gpus_per_node), sum(each.replicas for each in config.models.values() if each.gpu)
+    if wanted and wanted >= sum(left):
+        raise ValueError(f"models: they need {wanted} GPUs of their own, but there are {sum(left)} for everything")
+    for _ in range(wanted):
+        left[next(index for index, count in enumerate(left) if count)] -= 1
+    return [count for count in left if count]
+
+
+def _pieces(free: list[int], replicas: int, width: int, role_sizes: list[int]) -> list[int]:
+    """What to reserve, each piece on one node. A replica is one piece, and a role takes the emptiest nodes."""
+    largest, pieces = max(free), [width] * replicas
+    for _ in range(replicas):
+        if not (fitting := [count for count in free if count >= width]):
+            raise ValueError(
+                f"a replica needs {width} GPUs on one node, but the largest node has {largest}, with {max(free)} left"
+            )
+        free[free.index(min(fitting))] -= width
+    for size in role_sizes:
+        while size:
+            pieces.append(min(size, max(free)))
+            free[free.index(max(free))] -= pieces[-1]
+            size -= pieces[-1]
+    return pieces

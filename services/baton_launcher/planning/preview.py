@@ -1,0 +1,138 @@
+"""What the model will see and what will be trained, for the plan of a run."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from baton.model import pretrained
+from baton_launcher.config.run_config import RunConfig
+from baton_trainer.backend.memory import ModelSize
+from baton_trainer.data.demonstrations import Demonstrations
+from baton_trainer.data.formatter import PromptFormatter
+from baton_trainer.data.tasks import Tasks
+from baton_trainer.rollouts.inputs import Inputs
+
+_FILES_NAMED = 6
+_PROMPT_CHARACTERS = 4000
+_ANSWERS_TRIED = 500
+
+
+def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
+    splits = {"train": inputs.train, "held-out": inputs.held_out}
+    for split, datasets in splits.items():
+        for name, tasks in datasets.items():
+            counts = {"with images": tasks.with_images, "with tools": tasks.with_tools}
+            counts["overlong ones dropped"] = tasks.overlong
+            remarks = "".join(f", {count} {kind}" for kind, count in counts.items() if count)
+            files = _listed(tasks.table.files) or tasks.source
+            yield f"{_titled(split, name)}: {len(tasks)} prompt{'s' * (len(tasks) > 1)}{remarks}; from {files}"
+    tables = [tasks.table for datasets in splits.values() for tasks in datasets.values()]
+    used = {file.resolve() for table in tables for file in table.files}
+    if unused := sorted({file for table in tables for file in table.offered_files if file.resolve() not in used}):
+        yield f"files that no split uses: {_listed(unused)}"
+    held_out = [digest for tasks in inputs.held_out.values() for digest in tasks.prompt_digests]
+    trained = set(held_out).intersection(itertools.chain(*(tasks.prompt_digests for tasks in inputs.train.values())))
+    if count := sum(each in trained for each in held_out):
+        yield f"warning: {count} of the held-out prompts are also in the training data"
+    for name, dataset in config.sources.items():
+        if inputs.train[name].with_tools and not inputs.formatters[name].shows_tools:
+            yield "warning: the chat template leaves out the rows' tools, so the model never sees them"
+        elif dataset.environment.function in ("tools", "agent") or inputs.train[name].with_tools:
+            yield f"{_titled('tool calls', name)}: {_describe_parser(inputs.formatters[name])}"
+
+
+def describe_trained_weights(config: RunConfig) -> str:
+    trainer, size = config.trainer, ModelSize.of(pretrained.load_config(config.backend_spec().source_of("policy")))
+    if trainer.lora.rank:
+        targets = trainer.lora.targets or dict.fromkeys(name.rpartition(".")[2] for name in size.linear_layers)
+        experts = ", with its experts, which LoRA does not adapt" * bool(size.experts)
+        return (
+            f"trained: {_count(size.adapter(trainer.lora))} LoRA weights on {', '.join(targets)}; "
+            f"frozen: all {_count(size.weights)} of the model{experts}"
+        )
+    frozen = size.vision * trainer.freeze_vision
+    which = f"the vision tower, {_count(frozen)}" if frozen else "none"
+    return f"trained: {_count(size.weights - frozen)} weights; frozen: {which}"
+
+
+async def describe_prompts(config: RunConfig, inputs: Inputs) -> list[str]:
+    """Each dataset's first prompt, exactly as the model gets it."""
+    lines: list[str] = []
+    for name, tasks in inputs.train.items():
+        formatter, task, dataset = inputs.formatters[name], tasks[0], config.sources[name]
+        if isinstance(tasks, Demonstrations):
+            lines += _describe_demonstration(tasks, formatter, name)
+            continue
+        text = formatter.encoder.tokenizer.decode(task.prompt_ids)
+        expanded = formatter.encoder.expand(task.prompt_ids, task.images)
+        pictures = "".join(f", an image of {each.width} x {each.height}" for each in expanded.images)
+        lines.append(f"{_titled('the first prompt', name)}: {len(expanded.token_ids)} tokens{pictures}")
+        lines += _quoted(text)
+        if dataset.environment.function != "single_turn":
+            lines.append(f"  environment {dataset.environment.function} may add to it")
+        lines.append(f"  its answer: {str(task.ground_truth)[:_PROMPT_CHARACTERS]!r}")
+        markers = formatter.format.markers
+        lines.append(f"  reasoning: between {markers.opening} and {markers.closing}, if a reply has any")
+        if not (dataset.environment.function in ("tools", "agent") or tasks.with_tools):
+            lines.append(f"  tool calls: none are offered; {_describe_parser(formatter)}")
+        if unused := tasks.unused_columns:
+            lines.append(f"  columns that only your own reward or environment can use: {', '.join(map(repr, unused))}")
+        if dataset.reward.function == "math" and dataset.environment.always_uses_reward:
+            lines.append(f"  {await _check_gold_answers(tasks, inputs, name)}")
+    return lines
+
+
+def _describe_demonstration(rows: Demonstrations, formatter: PromptFormatter, dataset: str) -> Iterator[str]:
+    decode = formatter.encoder.tokenizer.decode
+    yield f"{_titled('the first conversation', dataset)}: the loss is on the tokens between «« and »»"
+    for segment in rows.segments(rows[0]):
+        text, done, token_ids = decode(segment.prompt_ids), 0, segment.response_ids
+        for span in segment.spans:
+            text += f"{decode(token_ids[done : span.start])}««{decode(token_ids[span.start : span.end])}»»"
+            done = span.end
+        yield from _quoted(text)
+    if unused := rows.unused_columns:
+        yield f"  columns that nothing uses: {', '.join(map(repr, unused))}"
+
+
+def _quoted(text: str) -> list[str]:
+    if len(text) > _PROMPT_CHARACTERS:
+        text = f"{text[: _PROMPT_CHARACTERS // 2]}\n[...]\n{text[-_PROMPT_CHARACTERS // 2 :]}"
+    return [f"  | {line}" for line in text.split("\n")]
+
+
+async def _check_gold_answers(tasks: Tasks, inputs: Inputs, dataset: str) -> str:
+    """A row whose own answer scores 0 can never be got right."""
+    from baton_trainer.rollouts.rewards.maths import reply_with
+
+    truths = [tasks.answer(index) for index in range(0, len(tasks), -(-len(tasks) // _ANSWERS_TRIED))]
+    scores = await inputs.rewards[dataset].score(
+        [{"response": reply_with(each), "ground_truth": each} for each in truths]
+    )
+    wrong = [truth for truth, score in zip(truths, scores, strict=True) if score.overall != 1]
+    example = f", such as {str(wrong[0])[:200]!r}" if wrong else ""
+    return f"{len(wrong)} of {len(truths)} gold answers that were tried do not match themselves{example}"
+
+
+def _describe_parser(formatter: PromptFormatter) -> str:
+    own, chosen = formatter.own_format.tool_parser, formatter.format.tool_parser
+    if not formatter.shows_tools:
+        return "the chat template shows no tools"
+    if chosen is None:
+        return "warning: no tool_parser reads the calls that the chat template teaches, so hermes is tried"
+    if own not in (None, chosen):
+        return f"warning: tool_parser is {chosen}, but the chat template teaches {own}"
+    return f"they are read as {chosen}"
+
+
+def _titled(title: str, dataset: str) -> str:
+    return f"{title} ({dataset})" if dataset else title
+
+
+def _listed(files: Sequence[Path]) -> str:
+    more = f" and {len(files) - _FILES_NAMED} more" * (len(files) > _FILES_NAMED)
+    return ", ".join(map(str, files[:_FILES_NAMED])) + more
+
+
+def _count(weights: int) -> str:
+    return f"{weights / 1e9:.2f} billion" if weights >= 1e9 else f"{weights:,}"

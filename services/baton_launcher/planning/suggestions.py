@@ -1,0 +1,115 @@
+"""The smallest change to a config that makes its run fit.
+
+Changes come in tiers: those that cost little speed, then offloading, then those that alter what is learned. A tier is
+tried only if the earlier ones cannot help, and within it the fewest changes win.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from baton_launcher.config.overrides import merged, nested, validated
+from baton_launcher.config.run_config import RunConfig
+from baton_launcher.planning.fit import Fit, Hardware, Workload
+
+Change = dict[str, Any]  # Dotted keys and their new values.
+
+# The search extends only this many sets of changes, those that leave the least missing, up to this many times.
+_BEAM, _MOST_CHANGES = 6, 6
+_POWERS = (2, 4, 8, 16)
+
+
+def explain_shortage(config: RunConfig, work: Workload, hardware: Hardware) -> str:
+    findings = "; ".join(each.finding for each in Fit(config, work, hardware).shortages)
+    if (change := smallest_change(config, work, hardware)) is None:
+        return f"this does not fit {hardware}: {findings}. No setting helps enough; take more GPUs or a smaller model"
+    settings = " ".join(f"{key}={json.dumps(value)}" for key, value in change.items())
+    return f"this does not fit {hardware}: {findings}. It would with {settings}"
+
+
+def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Change | None:
+    settings = config.model_dump(exclude_unset=True)
+
+    def missing(change: Change) -> float:
+        changed = settings
+        for key, value in _completed(config, change).items():
+            changed = merged(changed, nested(key, value))
+        try:
+            return sum(each.missing for each in Fit(validated(RunConfig, changed), work, hardware).shortages)
+        except ValueError:  # Its sizes do not divide, or its roles find no places.
+            return math.inf
+
+    options: list[Change] = []
+    for tier in (_cheap_changes, _offloading, _changes_to_learning):
+        options += tier(config, work, hardware)
+        beam: list[Change] = [{}]
+        for _ in range(_MOST_CHANGES):
+            tried: dict[frozenset[Any], tuple[float, Change]] = {}
+            for change in (chosen | option for chosen in beam for option in options if not option.keys() & chosen):
+                if (key := frozenset(change.items())) not in tried:
+                    tried[key] = missing(change), change
+                    if not tried[key][0]:
+                        return _completed(config, change)
+            # Sets that leave as much missing are mostly one set with needless additions, so only the first is kept.
+            by_missing = {left: change for left, change in reversed(tried.values()) if left < math.inf}
+            beam = [by_missing[left] for left in sorted(by_missing)[:_BEAM]]
+    return None
+
+
+def _completed(config: RunConfig, change: Change) -> Change:
+    """Wider replicas take the GPUs that the narrower ones would have had. Keys that keep their value are left out."""
+    rollout, change = config.rollout, dict(change)
+    if width := change.get("rollout.tensor_parallel_size"):
+        gpus = change.get("rollout.replicas", rollout.replicas) * rollout.tensor_parallel_size
+        change["rollout.replicas"] = max(gpus // width, 1)
+    present = {"rollout.replicas": rollout.replicas, "trainer.ranks": config.trainer.ranks}
+    return {key: value for key, value in change.items() if key not in present or value != present[key]}
+
+
+def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Iterator[Change]:
+    """Mildest first."""
+    trainer, rollout, samples = config.trainer, config.rollout, work.samples(config)
+    gpus, width = sum(hardware.gpus_per_node), rollout.gpus
+    longest = samples.prompt + max(samples.response, config.validation.max_tokens or 0)
+    # The longest prompt is known only roughly, so there is room to spare.
+    if work.replicas and samples.prompt and (context := 1024 * (longest // 1024 + 2)) < work.context(config):
+        yield {"rollout.max_model_len": context}
+    if work.trainer:
+        budgets = (trainer.micro_batch_tokens // divisor for divisor in _POWERS)
+        yield from ({"trainer.micro_batch_tokens": budget} for budget in budgets if budget >= 1024)
+        if not trainer.gradient_checkpointing:
+            yield {"trainer.gradient_checkpointing": True}
+        if trainer.shard_size:
+            yield {"trainer.shard_size": None}
+        if experts := work.sizes["policy"].experts:
+            sizes = (size for size in _POWERS if size > trainer.expert_parallel)
+            yield from ({"trainer.expert_parallel": size} for size in sizes if experts % size == 0)
+        for ranks in range(trainer.ranks + 1, gpus + 1 - width * (work.replicas and not config.colocate)):
+            room = rollout.replicas if config.colocate or not work.replicas else (gpus - ranks) // width
+            yield {"trainer.ranks": ranks, "rollout.replicas": min(rollout.replicas, room)}
+        yield from ({"trainer.context_parallel": size} for size in _POWERS if size > trainer.context_parallel)
+    if work.replicas:
+        if work.trainer and work.longest_prompt and not config.colocate:  # Only `baton train` takes turns.
+            yield {"colocate": True, "trainer.ranks": gpus, "rollout.replicas": gpus // width}
+        shares = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
+        yield from ({"rollout.vllm.gpu_memory_utilization": share} for share in shares)
+        heads = getattr(work.model.get_text_config(), "num_attention_heads", 1)
+        sizes = (size for size in _POWERS if size > rollout.tensor_parallel_size)
+        yield from ({"rollout.tensor_parallel_size": size} for size in sizes if heads % size == 0)
+
+
+def _offloading(config: RunConfig, work: Workload, _: Hardware) -> Iterator[Change]:
+    for role, each in reversed(config.backend_spec().roles.items()):
+        if work.trainer and not each.cpu_offload:
+            yield {"trainer.cpu_offload" if role == "policy" else f"trainer.{role}.cpu_offload": True}
+
+
+def _changes_to_learning(config: RunConfig, work: Workload, _: Hardware) -> Iterator[Change]:
+    if work.trainer and not config.trainer.lora.rank:
+        yield {"trainer.lora.rank": 32}
+    for divisor in _POWERS:
+        if (tokens := config.sampling.max_tokens // divisor) >= 256:
+            yield {"sampling.max_tokens": tokens}
+        if (context := work.context(config) // divisor) > work.longest_prompt + config.sampling.max_tokens:
+            yield {"rollout.max_model_len": context}

@@ -1,0 +1,117 @@
+"""How requests reach a replica: on a balancer's stream, or directly, through a dispatcher of its own."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from baton.errors import BatonError, Code
+from baton.runtime import rpc, tasks
+from baton.runtime.limits import limits, timeouts
+from baton.serving.call import Call
+from baton.serving.dispatcher import Dispatcher
+from baton.serving.grpc_server import RolloutService
+from baton.types import ReplicaState
+from baton.v1 import common_pb2, rollout_pb2
+from baton_rollout.replica import Replica
+
+
+class DirectFrontend:
+    """A fleet of one, so that direct callers are resumed as a balancer's are."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.dispatcher = Dispatcher(self)
+        self._replica = replica
+
+    @property
+    def id(self) -> str:
+        return self._replica.identity.id
+
+    async def wake_on_changes(self) -> None:
+        while True:
+            await self._replica.changed.next(None)
+            self.dispatcher.on_backends_changed()
+
+    async def abort(self, request_id: str) -> bool:
+        return self.dispatcher.abort(request_id)
+
+    def choose(self, call: Call) -> "DirectFrontend | None":
+        status = self._replica.status()
+        if status.state == ReplicaState.DRAINING:
+            raise BatonError(self.explain_wait(), Code.UNREACHABLE)
+        if status.state != ReplicaState.SERVING:
+            return None
+        if status.version < call.min_version and not status.paused:
+            message = f"replica {self.id} holds version {status.version}, below min_version {call.min_version}"
+            raise BatonError(message, Code.STALE_REPLICA)
+        if not call.taken and status.in_flight >= status.max_requests + limits().queued_requests:
+            raise BatonError(f"replica {self.id} has {status.in_flight} requests; try again later", Code.OVERLOADED)
+        return self
+
+    def has_replica(self, call: Call) -> bool:
+        return self._replica.state in (ReplicaState.SERVING, ReplicaState.SLEEPING, ReplicaState.DRAINING)
+
+    def start(self, attempt: rollout_pb2.Attempt) -> None:
+        self._replica.jobs.start(attempt, self._report)
+
+    def cancel(self, attempt_id: int) -> None:
+        self._replica.jobs.cancel(attempt_id, self._report)
+
+    def can_serve(self) -> bool:
+        return self._replica.state in (ReplicaState.SERVING, ReplicaState.SLEEPING)
+
+    def explain_wait(self) -> str:
+        return f"replica {self.id} is {self._replica.state}"
+
+    def fleet_status(self) -> common_pb2.FleetStatus:
+        jobs = self._replica.jobs
+        return common_pb2.FleetStatus(
+            version=jobs.version, global_steps=jobs.global_steps, replicas=[self._replica.status()]
+        )
+
+    def _report(self, progress: rollout_pb2.Progress) -> None:
+        asyncio.get_running_loop().call_soon(self.dispatcher.on_progress, progress)
+
+
+class ReplicaRolloutService(RolloutService):
+    def __init__(self, front: DirectFrontend, replica: Replica) -> None:
+        super().__init__(front)
+        self._replica = replica
+
+    async def Stream(self, frames: AsyncIterator[rollout_pb2.BalancerFrame], context: rpc.Context) -> None:
+        replica, outbox = self._replica, list[rollout_pb2.Progress]()
+        has_output = asyncio.Event()
+
+        def sink(progress: rollout_pb2.Progress) -> None:
+            outbox.append(progress)
+            has_output.set()
+
+        async def read() -> None:
+            async for frame in frames:
+                for attempt in frame.starts:
+                    replica.jobs.start(attempt, sink)
+                    await asyncio.sleep(0)  # A failover can bring thousands, and heartbeats must go on.
+                for attempt_id in frame.cancels:
+                    replica.jobs.cancel(attempt_id, sink)
+
+        async def beat() -> None:
+            while True:
+                has_output.set()
+                await replica.changed.next(timeouts().heartbeat_interval)
+
+        async def write() -> None:
+            draining = False
+            while not draining:
+                await has_output.wait()
+                has_output.clear()
+                frame = rollout_pb2.ReplicaFrame(status=replica.status(), progress=outbox)
+                outbox.clear()
+                for other, load in replica.jobs.loads.items():
+                    if other is not sink:
+                        frame.other_requests += len(load)
+                        frame.other_tokens += load.tokens
+                draining = frame.status.state == ReplicaState.DRAINING
+                await context.write(frame)
+
+        try:
+            await tasks.race(read(), beat(), write())
+        finally:
+            replica.jobs.cancel_all(sink)

@@ -1,0 +1,59 @@
+import socket
+
+import pytest
+
+from baton.runtime import tasks
+from baton.runtime.limits import Timeouts
+from baton.v1.common_pb2 import ReplicaStatus
+from baton.v1.coordinator_pb2 import HeartbeatRequest, WatchRequest
+from baton_coordinator.fleet import Fleet
+from baton_coordinator.ledger import Ledger, UnheardReplicas
+from tests.support.waiting import until
+
+
+def status(version, incarnation=1, layout="a"):
+    fields = {"id": "r0", "address": "127.0.0.1:1", "state": "serving"}
+    return ReplicaStatus(version=version, incarnation=incarnation, layout_digest=layout, **fields)
+
+
+async def test_a_late_heartbeat_is_ignored_but_a_restart_under_the_same_name_is_seen():
+    fleet = Fleet(Ledger())
+    for each in (status(7), status(6)):
+        fleet.hear_replica(each)
+    assert (fleet.holders("a"), fleet.holders("b"), fleet.status().needs_publish) == (["127.0.0.1:1"], [], False)
+    fleet.hear_replica(status(0, incarnation=2))
+    assert (fleet.holders(), fleet.floor, fleet.status().needs_publish) == ([], 7, True)
+
+
+def beat(name, fleet_size, was_cut_off):
+    return HeartbeatRequest(status={"id": name}, fleet_size=fleet_size, was_cut_off=was_cut_off)
+
+
+@pytest.mark.parametrize(
+    ("method", "news", "unheard"),
+    [
+        ("hear_replica", beat("r0", 1, False), 2),
+        ("hear_replica", beat("new", 0, False), 2),
+        ("hear_replica", beat("r1", 3, True), 1),
+        ("hear_replica", beat("r1", 3, False), 0),
+        ("hear_balancer", WatchRequest(address="new"), 2),
+        ("hear_balancer", WatchRequest(address="old", revision=5), 0),
+    ],
+)
+def test_a_new_coordinator_doubts_its_floor_until_a_member_can_vouch_for_it(method, news, unheard):
+    replicas = UnheardReplicas()
+    replicas.hear_replica(beat("r0", 3, True))
+    getattr(replicas, method)(news)
+    assert (replicas.unheard, replicas.is_waiting) == (unheard, bool(unheard))
+
+
+async def test_a_silent_balancer_is_listed_until_its_address_refuses(monkeypatch):
+    monkeypatch.setattr("baton_coordinator.fleet.timeouts", lambda: Timeouts(heartbeat=0.05))
+    fleet = Fleet(Ledger())
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        watcher = fleet.hear_watcher(WatchRequest(address=(address := f"127.0.0.1:{listener.getsockname()[1]}")))
+        async with tasks.background(fleet.count_silence()):
+            await until(lambda: watcher.check and watcher.silent_intervals > 200)
+            assert list(fleet.balancers_below(1)) == [address]
+            listener.close()
+            await until(lambda: not fleet.balancers_below(1))

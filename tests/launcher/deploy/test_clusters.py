@@ -1,0 +1,74 @@
+"""The KubeRay job and the Slurm script, without Kubernetes and without Slurm."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import yaml
+
+from baton.types import GB
+from baton_launcher.config.run_config import load_config
+from baton_launcher.deploy.stack import worker_environment
+from baton_launcher.planning.fit import Fit, Hardware, Workload
+from baton_launcher.planning.placement import place
+from tests.support import real_sizes
+from tests.support.ray_nodes import ENV, ray_nodes
+from tests.support.runs import write_config
+from tests.support.services import ROOT, Process
+
+
+@pytest.fixture
+def kuberay(tmp_path):
+    job, _ = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
+    _, _, name, *overrides = shlex.split(job["spec"]["entrypoint"])
+    model = real_sizes.save_config(load_config(name, overrides).model, tmp_path)
+    cluster = job["spec"]["rayClusterSpec"]
+    assert f"\nray=={cluster['rayVersion']}\n" in (ROOT / "requirements/constraints.txt").read_text()
+    [group] = cluster["workerGroupSpecs"]
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    return load_config(name, [*overrides, f"model={model}"]), [limits["nvidia.com/gpu"]] * group["replicas"], limits
+
+
+def test_the_kuberay_job_fills_its_nodes_fits_them_and_shards_within_one(kuberay):
+    config, gpus, limits = kuberay
+    pieces = place(config, gpus, True, True).nodes
+    assert (sum(pieces), pieces[-2:]) == (sum(gpus), [config.trainer.shard_size] * 2)
+    hardware = Hardware(gpus, 76 * GB, int(limits["memory"].removesuffix("Gi")) * GB)
+    assert not Fit(config, Workload.of(config, 1024, trainer=True), hardware).shortages
+
+
+def test_a_rank_on_a_cluster_gets_its_gpus_share_of_the_cores(kuberay):
+    config, gpus, limits = kuberay
+    nodes = [{"Alive": True, "Resources": {"CPU": int(limits["cpu"]), "GPU": count}} for count in gpus]
+    with mock.patch.dict(sys.modules, ray=mock.Mock(nodes=lambda: [{"Alive": True, "Resources": {}}, *nodes])):
+        assert worker_environment(config, place(config, gpus, True, True), [])["OMP_NUM_THREADS"] == "8"
+
+
+@pytest.mark.long
+def test_the_slurm_script_waits_for_its_nodes_and_trains(llama, tmp_path):
+    """`srun` only records its command. The Ray that it would have started is running already, on loopback."""
+    from ray.scripts.scripts import start
+
+    (tmp_path / "bin").mkdir()
+    for name, body in {"scontrol": "echo 127.0.0.1; echo second", "srun": 'echo "$@" >> srun.log'}.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    with ray_nodes(tmp_path, (1, 1), (1, 1)) as cluster:
+        env = {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_NAME": "baton", "SLURM_JOB_ID": "7"}
+        env["RAY_PORT"] = cluster.address.rpartition(":")[2]
+        env["PATH"] = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+        command = ["bash", ROOT / "deploy/slurm.sbatch", write_config(tmp_path, llama), "steps=1"]
+        job = Process(command, tmp_path, ENV | env)
+        try:
+            assert job.popen.wait(600) == 0, job.log
+        finally:
+            job.stop()
+    assert (tmp_path / "runs/baton-7/model/config.json").exists()
+    head, second = (
+        start.make_context("start", line.partition("ray start ")[2].split()).params
+        for line in (tmp_path / "srun.log").read_text().splitlines()
+    )
+    assert (head["head"], str(head["port"]), second["address"]) == (True, env["RAY_PORT"], cluster.address)

@@ -1,0 +1,141 @@
+"""Whether a run fits its GPUs, and what would make it fit, for real models' sizes."""
+
+import json
+import re
+import shlex
+
+import pytest
+import torch
+
+from baton.types import GB
+from baton_launcher.config.run_config import load_config
+from baton_launcher.planning.fit import Fit, Hardware, Workload
+from baton_launcher.planning.plan import check_fit, describe_dry_run
+from baton_launcher.planning.suggestions import smallest_change
+from baton_rollout.config import ReplicaConfig
+from baton_rollout.memory import ReplicaMemory
+from tests.support import families, models, real_sizes
+from tests.support.forks import WITH_TORCH
+from tests.support.runs import Launch, write_config
+from tests.support.services import ROOT
+
+PROMPT = 1024
+RECIPES = {
+    path.stem: match.groups()
+    for path in sorted((ROOT / "examples").glob("*.yaml"))
+    if (match := re.search(rf"# baton train {path.stem} --dry-run --gpus (\d+) --gpu-memory (\d+)\n", path.read_text()))
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sizes")
+    return {name: real_sizes.save_config(name, root) for name in real_sizes.SIZES}
+
+
+@pytest.fixture
+def plan(folders):
+    def plan(name, gpus, gigabytes, *overrides):
+        folder = folders[load_config(name, overrides).model]
+        config = load_config(name, [*overrides, f"model={folder}"])
+        work = Workload.of(config, config.data.max_prompt_tokens or PROMPT, trainer=True)
+        return config, work, Hardware.described(int(gpus), float(gigabytes), bool(config.ray.address))
+
+    return plan
+
+
+def test_there_is_a_recipe_for_each_kind_of_machine():
+    assert set(RECIPES.values()) == {("1", "24"), ("8", "80"), ("16", "80")}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_fits_by_its_own_dry_run_with_room_to_spare(plan, name):
+    gpus, gigabytes = RECIPES[name]
+    config, work, hardware = plan(name, gpus, 0.95 * float(gigabytes))
+    *lines, verdict = describe_dry_run(config, work.longest_prompt, hardware)
+    assert verdict.startswith(f"it fits {gpus} GPU")
+    assert int(re.search(r"holds (\d+) responses of full length", "\n".join(lines))[1]) >= config.batch.group_size
+
+
+EIGHT_B = ["model=Qwen/Qwen3-8B", "rollout.max_model_len=4096"]
+LONG = ["sampling.max_tokens=16000", "rollout.max_model_len=17024"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gigabytes", "overrides", "expected"),
+    [
+        (
+            *(8, 80, [*EIGHT_B, "rollout.replicas=3", "rollout.tensor_parallel_size=2", "trainer.ranks=2"]),
+            {"trainer.gradient_checkpointing": True},
+        ),
+        (8, 80, [*EIGHT_B, *LONG, "rollout.replicas=4", "trainer.ranks=4"], {"trainer.gradient_checkpointing": True}),
+        (8, 80, [*EIGHT_B, "rollout.replicas=7"], {"trainer.ranks": 3, "rollout.replicas": 5}),
+        (
+            2,
+            80,
+            ["model=meta-llama/Llama-3.1-8B", "rollout.vllm.gpu_memory_utilization=0.4", "trainer.lora.rank=8"],
+            {"rollout.max_model_len": 3072},
+        ),
+        (
+            1,
+            24,
+            ["model=Qwen/Qwen3-1.7B", "colocate=true", "trainer.gradient_checkpointing=true"],
+            {"trainer.cpu_offload": True},
+        ),
+        (1, 24, ["model=Qwen/Qwen3-30B-A3B"], None),
+    ],
+)
+def test_the_smallest_change_is_named_and_makes_it_fit(plan, gpus, gigabytes, overrides, expected):
+    config, work, hardware = plan("serve", gpus, gigabytes, *overrides)
+    assert Fit(config, work, hardware).shortages
+    assert smallest_change(config, work, hardware) == expected
+    if expected:
+        changes = [f"{key}={json.dumps(value)}" for key, value in expected.items()]
+        assert not Fit(*plan("serve", gpus, gigabytes, *overrides, *changes)).shortages
+
+
+def test_a_budget_below_one_samples_length_saves_nothing(plan):
+    def policy(budget):
+        lines = Fit(*plan("serve", 8, 80, *EIGHT_B, *LONG, f"trainer.micro_batch_tokens={budget}")).describe()
+        return next(line for line in lines if "policy" in line)
+
+    assert policy(1024) == policy(8192) != policy(32768)
+
+
+def test_a_conversation_is_planned_at_the_length_of_the_context(plan):
+    config, work, _ = plan("serve", 8, 80, *EIGHT_B, "environment.function=tools")
+    assert work.samples(config).response == 4096 - PROMPT
+
+
+def test_a_start_stops_only_for_a_shortage_that_is_certain(plan, caplog):
+    check_fit(*plan("serve", 8, 80, *EIGHT_B, *LONG, "trainer.ranks=4"))
+    assert re.search("with samples of full length, this does not fit 8 GPUs of 80 GB.*It would with", caplog.text)
+    with pytest.raises(ValueError, match=r"GPU 1 needs 1\d\d\.\d GB for the policy\. It would with trainer\.ranks=3"):
+        check_fit(*plan("serve", 8, 80, *EIGHT_B))
+
+
+def test_a_small_host_is_named(plan):
+    config, work, _ = plan("one_gpu_full", 1, 24)
+    assert not Fit(config, work, Hardware([1], 24 * GB, host_memory=62 * GB)).shortages
+    [shortage] = Fit(config, work, Hardware([1], 24 * GB, host_memory=32 * GB)).shortages
+    assert re.fullmatch(r"a host needs \d+\.\d GB of memory, and has 32\.0 GB", shortage.finding)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma3"])
+def test_the_kv_cache_is_as_large_as_the_one_that_transformers_fills(family, tmp_path):
+    families.FAMILIES[family](tmp_path)
+    model = models.load(tmp_path)
+    layers = model(torch.ones(1, 100, dtype=torch.long), use_cache=True).past_key_values.layers
+    estimate = ReplicaMemory.of(model.config, ReplicaConfig(dtype="float32")).cache_for(100)
+    # transformers keeps one token less than the window.
+    assert estimate == pytest.approx(sum(each.keys.nbytes + each.values.nbytes for each in layers), rel=0.07)
+
+
+@pytest.mark.slow
+def test_a_dry_run_for_another_machine_needs_no_weights_and_its_advice_can_be_pasted(folders, tmp_path):
+    config = write_config(tmp_path, folders["Qwen/Qwen3-8B"], trainer={}, rollout={}, run_dir="/nowhere/run")
+    machine = ["--dry-run", "--gpus=8", "--gpu-memory=80"]
+    with Launch("train", config, *machine, env=WITH_TORCH) as run:
+        advice = run.finish(1).log.strip().rpartition("It would with ")[2]
+    with Launch("train", config, *machine, *shlex.split(advice), env=WITH_TORCH) as run:
+        assert run.finish().log.endswith("it fits 8 GPUs of 80 GB\n")

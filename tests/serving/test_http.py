@@ -1,0 +1,134 @@
+import asyncio
+import contextlib
+import json
+import socket
+
+import httpx
+import psutil
+import pytest
+from aiohttp import web
+
+from baton import BatonError, wire
+from baton.request import Closed
+from baton.runtime import addresses, limits
+from baton.runtime.access import Keys, Scope
+from baton.runtime.limits import Timeouts
+from baton.serving import http
+from baton.v1.rollout_pb2 import GenerateRequest
+from tests.support.waiting import until
+
+
+class Text(Closed):
+    text: str
+
+
+def listening(answer=lambda request, body: b"", scope=Scope.OPEN, body=None, keys=None):
+    async def handler(request, parsed):
+        return web.Response(body=answer(request, parsed))
+
+    return http.http_listener("127.0.0.1:0", http.App("test", {"/": http.Route(handler, scope, body)}, keys))
+
+
+async def get(address, **headers):
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
+        return await client.get(f"http://{address}/", headers=headers)
+
+
+async def answer_to(address, *parts):
+    """All that comes until the server hangs up."""
+    reader, writer = await asyncio.open_connection(*addresses.split(address))
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        for part in parts:
+            writer.write(part)
+            await asyncio.sleep(0)
+        return await asyncio.wait_for(reader.read(), 60)
+    return b""
+
+
+def post(text, header_bytes=0):
+    body = json.dumps({"text": text}).encode()
+    head = b"POST / HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: %d\r\nx: " % len(body)
+    return head + b"a" * header_bytes + b"\r\n\r\n" + body
+
+
+async def test_connections_send_small_writes_at_once():
+    def answer(request, _):
+        return b"%d" % request.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+    async with listening(answer) as address:
+        assert (await get(address)).text == "1"
+
+
+async def test_what_was_written_is_sent_before_a_connection_closes():
+    body = bytes(range(256)) * 40_000
+    async with listening(lambda *_: body) as address:
+        assert (await get(address)).content == (await get(address, connection="close")).content == body
+
+
+async def test_a_key_may_come_in_anthropics_header(monkeypatch):
+    monkeypatch.setenv("BATON_API_KEY", "k")
+    async with listening(scope=Scope.GENERATION, keys=Keys.from_environment()) as address:
+        tried = [{"x-api-key": "k"}, {"authorization": "Bearer k", "x-api-key": "other"}, {"x-api-key": "other"}, {}]
+        assert [(await get(address, **headers)).status_code for headers in tried] == [200, 200, 401, 401]
+
+
+async def test_a_head_has_a_limit_on_its_size_and_a_body_does_not_count():
+    async with listening(lambda _, body: b"%d" % len(body.text), body=Text) as address:
+        assert (await answer_to(address, post("a" * 10**6, 60_000))).endswith(b"\r\n\r\n1000000")
+        assert b" 400 " in (await answer_to(address, post("", 70_000)))[:20]
+        assert b" 200 " not in await answer_to(address, post("", 20 << 20))
+
+
+async def test_a_body_may_come_in_parts_but_not_stall(monkeypatch):
+    async with listening(lambda _, body: body.text.encode(), body=Text) as address:
+        request = post("hello")
+        assert (await answer_to(address, request[:-6], request[-6:-3], request[-3:])).endswith(b"hello")
+        monkeypatch.setattr(http, "timeouts", lambda: Timeouts(transfer=0.01))
+        reader, writer = await asyncio.open_connection(*addresses.split(address))
+        with contextlib.closing(writer):
+            writer.write(request[:-3])
+            assert b" 400 " in await asyncio.wait_for(reader.readuntil(b"the body stalled"), 60)
+
+
+@pytest.mark.parametrize("data", [b"GET / HTTP/1.1\r\nx: ", b"GET / HTTP/1.1\r\nhost: x\r\n\r\nGET /"])
+async def test_a_head_that_never_ends_is_hung_up_on(data, monkeypatch):
+    monkeypatch.setattr(http, "_IDLE_SECONDS", 0.2)
+    async with listening() as address:
+        reader, writer = await asyncio.open_connection(*addresses.split(address))
+        ended = asyncio.ensure_future(reader.read())
+        writer.write(data)
+        async with asyncio.timeout(60):
+            while not (await asyncio.wait([ended], timeout=0.05))[0]:
+                writer.write(b"a")
+        writer.close()
+    assert ended.exception() or ended.result().count(b"200 OK") == data.count(b"\r\n\r\n")
+
+
+async def test_a_caller_that_never_reads_loses_its_socket(monkeypatch):
+    monkeypatch.setattr(http, "timeouts", lambda: Timeouts(stall=0.2))
+    async with listening(lambda *_: bytes(32 << 20)) as address:
+        with socket.create_connection(addresses.split(address)) as caller:
+            callers_end = caller.getsockname()
+
+            def is_held():
+                return any(each.raddr == callers_end for each in psutil.Process().net_connections())
+
+            caller.sendall(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
+            await until(is_held)
+            await until(lambda: not is_held())
+
+
+@pytest.mark.parametrize("item", [b"[],", b'"",', b"0,", b"{},"])
+def test_a_body_of_millions_of_tiny_values_is_refused_unparsed_on_http_and_on_grpc(item):
+    text = b'{"a":[' + item * 6_000_000 + b"0]}"
+    request = GenerateRequest(messages=[{"role": "user", "content": "a"}], chat_template_kwargs_json=text)
+    for check in (lambda: limits.check_width(text, False), lambda: wire.decode_request(request)):
+        with pytest.raises(BatonError, match=r"the request has over \d+ "):
+            check()
+
+
+def test_the_longest_prompt_and_the_longest_chat_are_within_the_limits():
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": [1, 2], "b": "c"}'}}
+    chat = [{"role": "assistant", "content": "{x} [y]", "tool_calls": [call]}] * limits.MESSAGES
+    for body in ({"prompt_ids": [5] * limits.TOKENS}, {"messages": chat}):
+        assert limits.check_width(json.dumps(body).encode(), "messages" in body) is None

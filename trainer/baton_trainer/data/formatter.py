@@ -1,0 +1,105 @@
+"""A dataset's prompts as token ids, and its replies as text: with the run's chat template and its arguments."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from baton import Generation
+from baton.model.chat_format import Chat, Tools
+from baton.model.prompts import PromptEncoder
+from baton.model.turns import Turns
+from baton_trainer.config import DataConfig
+from baton_trainer.data.templates import template_text
+
+
+@dataclass(frozen=True)
+class ReplyText:
+    raw: str  # With every special token.
+    marked: str  # With only those that mark reasoning and calls.
+    to_parse: str  # The same, with a line break for each of the others, after the marker that the prompt ended with.
+
+
+class PromptFormatter:
+    def __init__(self, encoder: PromptEncoder, data: DataConfig, context: int, tool_parser: str = "auto") -> None:
+        self.encoder = encoder
+        self.context = context
+        self._arguments: dict[str, Any] = {
+            "chat_template": template_text(data.chat_template),
+            **data.chat_template_arguments,
+        }
+        self.chats = bool(data.chat_template or encoder.chat_template) if data.chat is None else data.chat
+        self.own_format = encoder.format_of(**self._arguments)  # As the template has it.
+        self.format = self.own_format.with_parser(tool_parser)
+        self._turns = Turns(encoder.renderer(**self._arguments), self.own_format, encoder.tokenizer, encoder.end_ids)
+        self._unmarked = encoder.unmarked_ids(self.format)
+        self._special = frozenset(
+            token for token, each in encoder.tokenizer.added_tokens_decoder.items() if each.special
+        )
+
+    @property
+    def shows_tools(self) -> bool:
+        return self.chats and self.format.shows_tools
+
+    def encode(self, prompt: str | Chat, images: int = 0, tools: Tools = (), **arguments: Any) -> list[int]:
+        """Text becomes a user's message, if that is what happens to the data's text."""
+        self.require_shown(tools, **arguments)
+        if isinstance(prompt, str) and self.chats:
+            prompt = [{"role": "user", "content": prompt}]
+        return self.encoder.encode(prompt, images, **self._with(tools) | arguments)
+
+    def encode_task(self, prompt: str | Chat, images: int, tools: Tools) -> list[int]:
+        """If a row ends with an assistant's message, the reply goes on with it."""
+        return self.encoder.encode(prompt, images, **self._with(tools) | _continuation(prompt))
+
+    def encode_turn(self, chat: Chat, images: int, tools: Tools) -> tuple[list[int], list[int]]:
+        """The prompt that the last message answers, and the whole chat with that message."""
+        if not self.chats and len(chat) == 2:
+            prompt, response = (message["content"] for message in chat)
+            return self.encoder.encode(prompt, images), self.encoder.encode(prompt + response, images)
+        encode, arguments = self.encoder.encode, self._with(tools)
+        return encode(chat[:-1], images, **arguments), encode(chat, images, **arguments, add_generation_prompt=False)
+
+    def require_shown(self, tools: Tools, **arguments: Any) -> None:
+        if not self.shows_tools:
+            self.encoder.require_tools_shown(tools, **self._arguments | arguments)
+
+    def render_task(self, prompt: str | Chat, images: int, tools: Tools) -> str:
+        return self.encoder.render(prompt, images, **self._with(tools) | _continuation(prompt))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """It keeps the special tokens that mark reasoning and calls."""
+        return self._decode([token for token in token_ids if token not in self._unmarked])
+
+    def read(self, reply: Generation) -> ReplyText:
+        token_ids, opening = reply.token_ids, self.encoder.opened_by(reply.prompt_ids, self.format)
+        raw, last = self._decode(token_ids), token_ids[-1:]
+        if self._special.isdisjoint(token_ids[:-1]) and (
+            self._unmarked.issuperset(last) or last[0] not in self._special
+        ):
+            return ReplyText(raw, reply.text, opening + reply.text)
+        runs = [list(run) for skipped, run in itertools.groupby(token_ids, self._unmarked.__contains__) if not skipped]
+        stop_string = self._decode([each for each in token_ids if each not in self._special]).removeprefix(reply.text)
+        marked, parted = self.decode(token_ids), "\n".join(map(self._decode, runs))
+        return ReplyText(raw, marked.removesuffix(stop_string), opening + parted.removesuffix(stop_string))
+
+    def room_after(self, prompt_ids: Sequence[int], images: Sequence[bytes]) -> int:
+        return self.context - len(self.encoder.expand(prompt_ids, images).token_ids if images else prompt_ids)
+
+    def bridge(self, last_id: int, messages: Chat) -> list[int]:
+        """What comes between a reply and the next one."""
+        if self.chats:
+            return self._turns.bridge(last_id, messages)
+        text = "".join(f"\n{each['content']}" for each in messages) + "\n"
+        return list(self.encoder.tokenizer.encode(text, add_special_tokens=False))
+
+    def _with(self, tools: Tools) -> dict[str, Any]:
+        return self._arguments | ({"tools": tools} if tools else {})
+
+    def _decode(self, token_ids: Sequence[int]) -> str:
+        return str(self.encoder.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
+
+
+def _continuation(prompt: str | Chat) -> dict[str, Any]:
+    is_begun = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+    return {"continue_final_message": True} if is_begun else {}

@@ -1,0 +1,25 @@
+"""What runs in the worker process of a tool. It imports little, since a run starts several."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import validate_call
+
+from baton.runtime.user_code import load_function
+
+
+class ToolWorker:
+    def load(self, references: Sequence[str]) -> None:
+        self._functions = {each.__name__: validate_call(each) for each in map(load_function, references)}
+        self._runner = asyncio.Runner()  # One loop for good, so that a tool's client can be kept.
+
+    def run(self, name: str, arguments: dict[str, Any]) -> str:
+        try:
+            result = self._functions[name](**arguments)
+            result = self._runner.run(result) if inspect.iscoroutine(result) else result
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"

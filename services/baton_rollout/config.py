@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field, PositiveInt, field_validator
 
 from baton.types import ModelSource
 
-# Baton's guarantees rest on these, or they have a setting of their own.
+# Baton's guarantees depend on these vLLM options, or Baton has its own setting for them.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these.
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these ranks.
 
 
 class ReplicaConfig(BaseModel, extra="forbid"):
@@ -18,7 +18,7 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_model_len: PositiveInt | None = None
     default_max_tokens: PositiveInt | None = None
-    # Balancers queue the rest. Default: the engine's batch, and a few more.
+    # Balancers queue requests beyond this limit. Default: the engine's batch size, plus a few.
     max_requests: int | None = Field(default=None, gt=0, lt=2**31)
     tensor_parallel_size: PositiveInt = 1
     # Passed to vLLM's `AsyncEngineArgs`.
@@ -44,7 +44,7 @@ class ReplicaConfig(BaseModel, extra="forbid"):
         return options
 
     def model_source(self, model: str | ModelSource) -> ModelSource:
-        """Adds what the vLLM options say of the model, so that every engine and the replica read the same one."""
+        """Merges the vLLM options into the source, so that the replica and every engine read the same model."""
         source = ModelSource.of(model)
         revision = source.revision or self.vllm.get("revision")
         return ModelSource(
@@ -60,12 +60,11 @@ class ReplicaConfig(BaseModel, extra="forbid"):
 
     @property
     def gpus(self) -> int:
-        """How many one replica takes, where there are any."""
+        """The number of GPUs that one replica takes on a machine that has GPUs."""
         sizes = [self.vllm_options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")]
         return int(sizes[0] * sizes[1] * sizes[2])
 
     def as_flags(self) -> list[str]:
-        """For `baton rollout`."""
         plain = self.model_dump(
             include=ReplicaConfig.model_fields.keys() - {"vllm", "image_options", "check_reload", "sleep_mode"},
             exclude_none=True,

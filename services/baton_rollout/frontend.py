@@ -15,7 +15,7 @@ from baton_rollout.replica import Replica
 
 
 class DirectFrontend:
-    """A fleet of one, so that direct callers are resumed as a balancer's are."""
+    """Presents this replica as a fleet of one, so that direct requests are resumed as a balancer's are."""
 
     def __init__(self, replica: Replica) -> None:
         self.dispatcher = Dispatcher(self)
@@ -88,7 +88,7 @@ class ReplicaRolloutService(RolloutService):
             async for frame in frames:
                 for attempt in frame.starts:
                     replica.jobs.start(attempt, sink)
-                    await asyncio.sleep(0)  # A failover can bring thousands, and heartbeats must go on.
+                    await asyncio.sleep(0)  # A failover can bring thousands of attempts; heartbeats must go on.
                 for attempt_id in frame.cancels:
                     replica.jobs.cancel(attempt_id, sink)
 

@@ -25,7 +25,7 @@ class Grammars:
 
     @functools.cached_property
     def _vocabulary(self) -> "llguidance.LLTokenizer":
-        """It takes about a second to build, so it waits for the first request that needs it."""
+        """The vocabulary takes about a second to build, so it is built on first use."""
         import llguidance.hf
 
         return llguidance.hf.from_tokenizer(self._tokenizer, max(self._vocab_size, len(self._tokenizer)), self._end_ids)
@@ -40,7 +40,7 @@ class Grammars:
         return matcher
 
     def write(self, structure: StructuredOutputs, chat_format: ChatFormat, is_reasoning_open: bool) -> str:
-        """The grammar, in Lark. `is_reasoning_open` says that the prompt ends with the opening marker."""
+        """Returns a Lark grammar. `is_reasoning_open` means that the prompt ends with the opening marker."""
         parser, calls = chat_format.parser, [_call_schema(tool["function"]) for tool in structure.tools]
         schemas = {"answer": [] if structure.json_schema is None else [structure.json_schema], "call": calls}
         if not parser.opening:  # Two rules that both begin with a brace would confuse llguidance's lexer.
@@ -48,15 +48,14 @@ class Grammars:
         rules = [_json_rule(name, choices) for name, choices in schemas.items() if choices]
         answers = ["answer"] if schemas["answer"] else []
         if schemas.get("call"):
-            closing = parser.closing and f"{_GAP} {self._marker(parser.closing)}"
+            closing = f"{_GAP} {self._marker(parser.closing)}" if parser.closing else ""
             answers.append(f"{self._marker(parser.opening)} {_GAP} call {closing}")
         preamble = ""
         if structure.reasoning and (markers := chat_format.reasoning):
             closing = self._marker(markers.closing)
-            # Text never matches a special token. A marker of plain text must be told to end the thought.
-            rules.append(
-                f"thought: {_ANY_TEXT} {closing}" if "<[" in closing else f"thought[lazy]: {_ANY_TEXT} {closing}"
-            )
+            # Text never matches a special token, but a plain-text marker ends the thought only in a lazy rule.
+            rule = "thought" if "<[" in closing else "thought[lazy]"
+            rules.append(f"{rule}: {_ANY_TEXT} {closing}")
             reasoning = f"thought {_GAP}" if is_reasoning_open else f"({self._marker(markers.opening)} thought {_GAP})?"
             preamble = f"{reasoning} {self._marker(markers.before_answer)}"
         return "\n".join([f"start: {preamble} ({' | '.join(answers)})", *rules])
@@ -65,7 +64,7 @@ class Grammars:
         """Lark names a special token by its id, and anything else by its text."""
         token_ids = self._tokenizer.encode(text, add_special_tokens=False)
         if not any(map(self._vocabulary.is_special_token, token_ids)):
-            return text and json.dumps(text)
+            return json.dumps(text) if text else ""
         return " ".join(
             f"<[{token}]>" if self._vocabulary.is_special_token(token) else json.dumps(self._tokenizer.decode([token]))
             for token in token_ids
@@ -84,5 +83,5 @@ def _json_rule(name: str, choices: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _self_contained(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """With an `$id`, a schema's references still point into itself when it is nested in another one."""
+    """Adds an `$id`, so that the schema's references still resolve when it is nested in another schema."""
     return {"$id": f"json-schema:///{xxhash.xxh3_64_hexdigest(json.dumps(schema).encode())}", **schema}

@@ -20,15 +20,14 @@ from baton_rollout.text import TextStream
 
 Sink = Callable[[Progress], None]
 
-# vLLM raises any lower temperature to this, short of 0.
+# vLLM raises any lower nonzero temperature to this value.
 _MIN_TEMPERATURE = 0.01
-# The likeliest token always has more than this, so nothing below it samples otherwise. Far less is 0 in float32.
+# Any lower top_p also keeps only the likeliest token, and may underflow to 0 in float32.
 _MIN_TOP_P = 1e-7
 
 
 class Job:
     def __init__(self, attempt: Attempt, model: ServedModel, sink: Sink) -> None:
-        """Raises if the model cannot serve the request."""
         request = wire.decode_request(attempt.request)
         self.attempt = attempt.id
         self.request_id = request.request_id or ""
@@ -39,24 +38,24 @@ class Job:
         self._top_logprobs = min(attempt.top_logprobs, limits.TOP_LOGPROBS)
         self._token_bytes, self._has_details = model.token_bytes, attempt.HasField("top_logprobs")
         self._prompt_logprobs = attempt.prompt_logprobs if attempt.HasField("prompt_logprobs") else None
-        self.prompt_scores: Sequence[PromptScore] = ()  # They go out with the first tokens, and so share their version.
+        self.prompt_scores: Sequence[PromptScore] = ()  # Sent with the first tokens, so both have one version.
         if self._prompt_logprobs is not None and request.images:
             raise ValueError("prompt_logprobs: a prompt with images cannot be scored")
         self._expanded = model.prompts.expand(self.prompt_ids, request.images)
         self.engine_id: int | None = None
-        self.cache_version = 0  # The version that began its KV cache.
+        self.cache_version = 0  # The version that prefilled the job's KV cache.
         self.has_tokens = False
         self._params = params = request.sampling_params
         self.constrained = params.constrains
-        self._earlier = request.generated_ids
-        self._count = len(self._earlier)
+        self._resumed = request.generated_ids
+        self._count = len(self._resumed)
         self._vocab_size = model.vocab_size
         self._max_tokens = _checked_budget(request, self._expanded.token_ids, model)
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
         self.chat_format = model.prompts.chat_format if attempt.keeps_markup else None
         self._text = TextStream(model.tokenizer, params.stop, model.unmarked_ids if self.chat_format else None)
-        self._opening = ""  # The reasoning's marker, if the prompt ends with it and no text has been sent.
-        if self.chat_format and self.chat_format.reasoning and not self._earlier:
+        self._opening = ""  # The reasoning's opening marker, if the prompt ends with it and no text has been sent.
+        if self.chat_format and self.chat_format.reasoning and not self._resumed:
             self._opening = model.prompts.opened_by(self.prompt_ids, self.chat_format)
         self._grammar = self._matcher = None
         if structure := params.structured_outputs:
@@ -64,9 +63,9 @@ class Job:
             is_opened = bool(model.prompts.opened_by(self.prompt_ids, chat_format))
             self._grammar = model.grammars.write(structure, chat_format, is_opened)
             self._matcher = model.grammars.matcher(self._grammar)
-            if not self._matcher.consume_tokens(self._earlier):
+            if not self._matcher.consume_tokens(self._resumed):
                 raise ValueError("generated_ids: they are not the beginning of a response that fits the schema")
-        for token in self._earlier:
+        for token in self._resumed:
             self._text.feed(token)
 
     @property
@@ -76,20 +75,20 @@ class Job:
     def engine_request(self, engine_id: int) -> EngineRequest:
         assert not self.has_tokens
         params, seed = self._params, self._params.seed
-        if seed is not None and self._earlier:  # Or the continuation would replay the first random numbers.
+        if seed is not None and self._resumed:  # The same seed would replay the first random numbers.
             seed = xxhash.xxh3_64_intdigest(f"{seed}/{self._count}".encode())
         penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
         rules = LogitRules(*penalties, self._grammar, earlier=self._count)
         return EngineRequest(
             id=engine_id,
-            token_ids=self.prompt_ids + self._earlier,
-            with_images=replace(self._expanded, token_ids=self._expanded.token_ids + self._earlier)
+            token_ids=self.prompt_ids + self._resumed,
+            with_images=replace(self._expanded, token_ids=self._expanded.token_ids + self._resumed)
             if self._expanded.images
             else None,
             max_tokens=self._max_tokens - self._count,
             min_tokens=max(params.min_tokens - self._count, 0),
             stop_ids=self._stop_ids,
-            temperature=params.temperature and max(params.temperature, _MIN_TEMPERATURE),
+            temperature=max(params.temperature, _MIN_TEMPERATURE) if params.temperature else 0.0,
             top_p=max(params.top_p, _MIN_TOP_P),
             top_k=params.top_k if params.top_k < self._vocab_size else 0,
             seed=None if seed is None else seed % 2**63,  # To vLLM, -1 means no seed.
@@ -103,16 +102,14 @@ class Job:
     def advance(self, token_ids: list[int], log_probs: list[float], likeliest: Likeliest, progress: Progress) -> None:
         """Adds tokens to `progress`, up to and including one that ends the response."""
         self.has_tokens, earlier = True, self._count
-        texts = [self._opening] * (not earlier)
+        texts = [] if earlier else [self._opening]
         for token, log_prob in zip(token_ids, log_probs, strict=True):
             if not math.isfinite(log_prob):
                 progress.end, progress.error = Progress.HANDED_BACK, "the model's logits are not finite"
                 break
             if self._matcher and not self._fits_grammar(token):
-                progress.end, progress.error = (
-                    Progress.INVALID,
-                    "the response cannot go on in a way that fits the schema",
-                )
+                progress.end = Progress.INVALID
+                progress.error = "the response cannot go on in a way that fits the schema"
                 break
             self._count += 1
             text, trim = self._text.feed(token)
@@ -135,11 +132,11 @@ class Job:
             for index in range(taken):
                 detail = progress.details.add(piece=self._token_bytes(token_ids[index]), log_prob=log_probs[index])
                 for other, value in likeliest[index] if likeliest else ():
-                    if math.isfinite(value):  # Else top_p or top_k ruled it out.
+                    if math.isfinite(value):  # A token that top_p or top_k ruled out has -inf.
                         detail.likeliest.add(piece=self._token_bytes(other), log_prob=value)
 
     def _fits_grammar(self, token: int) -> bool:
-        """An engine whose matcher has failed ends the response, which must not look like a whole answer."""
+        """An engine ends the response if its matcher fails, and that must not pass for a complete answer."""
         assert self._matcher is not None
         return self._matcher.is_accepting() if token in self._stop_ids else self._matcher.consume_token(token)
 
@@ -174,7 +171,7 @@ def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: Serv
     if not prompt_ids:
         raise ValueError("prompt: it has no tokens")
     room = model.max_len - len(prompt_ids)
-    context = f"the maximum context length of {model.max_len}"  # Agents look for these words, and trim their history.
+    context = f"the maximum context length of {model.max_len}"  # Agents match these words to trim their history.
     if room < 1:
         raise ValueError(f"prompt: its {len(prompt_ids)} tokens leave no room in {context}")
     budget = params.max_tokens or min(model.default_max_tokens or room, room)

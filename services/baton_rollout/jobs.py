@@ -25,18 +25,18 @@ from baton_rollout.served_model import ServedModel
 log = logging.getLogger(__name__)
 
 # Tokens can arrive just after the next version is loaded, never several versions late.
-_LABELS_KEPT = 8
-# A larger request, or one with images or a grammar, is read in a thread, so that the others' tokens keep flowing.
-_QUICK_BYTES = 32_768
+_VERSIONS_KEPT = 8
+# A larger request, or one with images or a grammar, is parsed in a thread, so that it does not block the event loop.
+_INLINE_BYTES = 32_768
 
 
 class Jobs:
     def __init__(self, model: ServedModel, refusal: Callable[[], str | None]) -> None:
-        """`refusal` says why the replica takes no requests now, if it does not."""
+        """`refusal` returns why the replica takes no requests now, or None."""
         self.version = 0
         self.decoding = 0
         self.tokens_generated = 0
-        self.loads: dict[Sink, Load] = {}  # Each caller's.
+        self.loads: dict[Sink, Load] = {}
         self.changed = tasks.Signal()
         self.last_progress = time.monotonic()
         self._model = model
@@ -68,12 +68,12 @@ class Jobs:
 
     def start(self, attempt: rollout_pb2.Attempt, sink: Sink) -> None:
         self.cancel(attempt.id, sink)
-        if cause := self._refusal():  # Reading the prompt first would only delay its way to another replica.
-            self._tell(sink, attempt.request.request_id, _handed_back(attempt.id, cause))
+        if cause := self._refusal():  # Parsing the prompt first would only delay the retry on another replica.
+            self._send_end(sink, attempt.request.request_id, _handed_back(attempt.id, cause))
             return
         self.loads.setdefault(sink, Load()).start(attempt)
         is_slow = attempt.request.images or attempt.request.sampling_params.structured_outputs_json
-        if not is_slow and attempt.ByteSize() <= _QUICK_BYTES:
+        if not is_slow and attempt.ByteSize() <= _INLINE_BYTES:
             self._take(attempt.id, sink, lambda: Job(attempt, self._model, sink))
             return
 
@@ -110,25 +110,26 @@ class Jobs:
 
     def take_version(self, version: int, global_steps: int | None) -> None:
         self.version, self._labels[version] = version, global_steps
-        if len(self._labels) > _LABELS_KEPT:
+        if len(self._labels) > _VERSIONS_KEPT:
             self._labels.popitem(last=False)
 
     def interrupt_running(self, cause: str = "") -> None:
-        """Without a cause, it is an update."""
+        """An empty `cause` means a weight update."""
         for job, _ in list(self._running.values()):
-            (ending := self._progress(job, self.version, end=Progress.INTERRUPTED)).error = cause
+            ending = self._progress(job, self.version, end=Progress.INTERRUPTED)
+            ending.error = cause
             self._end(job, ending)
 
-    def hold_those_without_tokens(self) -> None:
-        """They start again after the load, and so owe nothing to the old weights."""
+    def requeue_tokenless(self) -> None:
+        """Jobs with no token yet restart after the load, so they keep no KV cache of the old weights."""
         for job, _ in list(self._running.values()):
             if not job.has_tokens:
                 self._withdraw(job)
 
-    def suspect_those_without_tokens(self) -> None:
-        """One of them may have killed the engine. When they return, they start one at a time.
+    def suspect_tokenless(self) -> None:
+        """One of these requests may have crashed the engine, so on retry they start one at a time.
 
-        Only the guilty one is then lost again and again, until its dispatcher gives it up.
+        Then only the faulty request keeps failing, until its dispatcher gives up on it.
         """
         self._suspects = {job.request_id for job in self._jobs.values() if not job.has_tokens}
 
@@ -145,7 +146,8 @@ class Jobs:
         job, _ = self._running[request_id]
         progress = self._progress(job, version)
         progress.stale_kv = version != job.cache_version
-        self.decoding += not job.has_tokens
+        if not job.has_tokens:
+            self.decoding += 1
         job.advance(token_ids, log_probs, likeliest, progress)
         self.tokens_generated += len(progress.token_ids)
         self.loads[job.sink].grow(job.attempt, len(progress.token_ids))
@@ -168,7 +170,7 @@ class Jobs:
     def _take(self, attempt_id: int, sink: Sink, read: Callable[[], Job]) -> None:
         try:
             job = read()
-        except Exception as error:  # Also an image processor's own, which must not end the whole stream.
+        except Exception as error:  # An image processor may raise anything, which must not end the stream.
             self.cancel(attempt_id, sink)
             sink(Progress(attempt=attempt_id, end=Progress.INVALID, error=one_line(error)))
             return
@@ -220,10 +222,10 @@ class Jobs:
 
     def _end(self, job: Job, progress: Progress) -> None:
         self.cancel(job.attempt, job.sink)
-        self._tell(job.sink, job.request_id, progress)
+        self._send_end(job.sink, job.request_id, progress)
 
-    def _tell(self, sink: Sink, request_id: str, ending: Progress) -> None:
-        how, cause = Progress.End.Name(ending.end).lower(), ending.error and f" {ending.error!r}"
+    def _send_end(self, sink: Sink, request_id: str, ending: Progress) -> None:
+        how, cause = Progress.End.Name(ending.end).lower(), f" {ending.error!r}" if ending.error else ""
         log.info("%s left=%s version=%d%s", tag(request_id), how, self.version, cause)
         sink(ending)
 
@@ -232,7 +234,8 @@ class Jobs:
             _, engine = self._running.pop(job.engine_id)
             engine.cancel(job.engine_id)
             job.engine_id = None
-            self.decoding -= job.has_tokens
+            if job.has_tokens:
+                self.decoding -= 1
             if not self._running:
                 self.changed.notify()
             self._start_next_suspect(job)

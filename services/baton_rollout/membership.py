@@ -16,12 +16,12 @@ log = logging.getLogger(__name__)
 
 
 async def stay_member(coordinator: str, replica: Replica, weights: WeightsService) -> None:
-    """Beats at every interval and at every change of state, until cancelled."""
+    """Sends a heartbeat at every interval and state change, until cancelled."""
 
     fleet_size, was_cut_off, heard_at, reachable = 0, False, time.monotonic(), True
 
     def is_overdue() -> bool:
-        """A coordinator that dies is noticed at once. After a longer silence, updates may have passed us by."""
+        """A dead coordinator fails calls at once, so a long silence means the replica may have missed updates."""
         return reachable and time.monotonic() - heard_at > timeouts().heartbeat
 
     def heartbeat(leaving: bool = False) -> coordinator_pb2.HeartbeatRequest:

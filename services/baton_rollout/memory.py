@@ -10,7 +10,7 @@ from baton.weights.capturing.saved_names import SavedNames
 from baton_rollout.config import ReplicaConfig
 
 DEFAULT_SHARE = 0.92  # vLLM's own `gpu_memory_utilization`.
-# On a card of at least this size, vLLM runs 1,024 requests at once and not 256.
+# On a GPU of at least this size, vLLM runs 1,024 requests at once and not 256.
 _LARGE_CARD = 70 * GB
 # Allowances for the CUDA context, graphs and activations, and for the sampler's copies of each request's logits.
 _CONTEXT, _LOGIT_COPIES = 1.5 * GB, 8
@@ -19,18 +19,18 @@ _CACHE_SIZES = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
 
 @dataclass(frozen=True)
 class ReplicaMemory:
-    """Bytes on one GPU."""
+    """All sizes are bytes on one GPU."""
 
     weights: float
     windows: tuple[int | None, ...]  # For each layer that has a KV cache, the most tokens that it keeps.
-    per_token: float  # In one such layer.
+    per_token: float  # KV cache bytes per token and layer.
     vocabulary: int
     batch_limit: int | None
     is_set_by_hand: bool  # Whether vLLM's options size the cache or move weights off the GPU, which is not estimated.
 
     @classmethod
     def of(cls, model: Any, settings: ReplicaConfig, weights: int | None = None) -> Self:
-        """`model` is a transformers config, and `weights` the number of its weights, if that is known."""
+        """`model` is a transformers config, and `weights` is its parameter count, if known."""
         weights = weights or SavedNames(model).layout(torch.bfloat16).nbytes // 2
         text, options = model.get_text_config(), settings.vllm_options
         itemsize = 4 if settings.dtype == "float32" else 2
@@ -57,7 +57,7 @@ class ReplicaMemory:
         )
 
     def cache_for(self, tokens: int) -> float:
-        """The KV cache of one sequence."""
+        """Returns the KV cache bytes of one sequence."""
         return self.per_token * sum(min(tokens, window or tokens) for window in self.windows)
 
     def batch_size(self, card: float) -> int:

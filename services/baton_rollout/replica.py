@@ -1,6 +1,6 @@
 """A replica's engine and its state. The engine only ever serves one whole version.
 
-Whatever goes wrong with it (a failed load, a death, a stall), the cure is the same: hand the requests
+Whatever goes wrong with it (a failed load, a death, a stall), recovery is the same: hand the requests
 back, start a new engine, and load the served snapshot.
 """
 
@@ -40,30 +40,30 @@ class Replica:
         floor: int | None,
         check_reload: bool = False,
     ) -> None:
-        """`floor` is None until a coordinator names it, and nothing is served before then."""
+        """`floor` is None until a coordinator sends it, and nothing is served before then."""
         self.identity = identity
         self.store = store
         self.jobs = Jobs(model, self.refusal)
         self.floor = floor
         self.sleep_orders = SleepOrders()
-        self.is_asleep = False  # Its memory is free.
+        self.is_asleep = False  # True once the engine's memory is freed.
         self.changed = tasks.Signal()
         self.engine_lock = asyncio.Lock()  # Held while the engine reads a slot.
         self._model, self._make_engine, self._must_check_reload = model, make_engine, check_reload
         self._engine: Engine | None = None
         self._has_started = False
         self._batch_size = 0
-        self._tokenless_engines = self._tokens_before = 0  # Engines in a row that made no token, and the count then.
-        self._condition = ReplicaState.STARTING
+        self._tokenless_engines = self._tokens_before = 0  # Counts consecutive engines that made no token.
+        self._phase = ReplicaState.STARTING
         self._store_thread = ThreadPoolExecutor(1, "baton-store")
 
     @property
     def state(self) -> ReplicaState:
-        if self._condition not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
-            return self._condition
+        if self._phase not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
+            return self._phase
         if self.floor is None:
             return ReplicaState.STARTING
-        return ReplicaState.CATCHING_UP if self.jobs.version < self.floor else self._condition
+        return ReplicaState.CATCHING_UP if self.jobs.version < self.floor else self._phase
 
     def refusal(self) -> str | None:
         return None if self.state is ReplicaState.SERVING else f"replica {self.identity.id} is {self.state}"
@@ -84,7 +84,7 @@ class Replica:
             sleep_order=self.sleep_orders.number,
             floor=self.floor or 0,
         )
-        status.MergeFrom(self.identity)  # Its `max_requests` wins, if the user set one.
+        status.MergeFrom(self.identity)  # A `max_requests` set by the user overrides the default.
         return status
 
     def raise_floor(self, floor: int) -> None:
@@ -101,13 +101,13 @@ class Replica:
         return asyncio.get_running_loop().run_in_executor(self._store_thread, change, *args)
 
     async def run(self) -> None:
-        """Keeps an engine running until cancelled. Raises if one cannot be started."""
+        """Keeps an engine running until cancelled. Raises if an engine cannot start."""
         try:
             while True:
                 if self.sleep_orders.is_asleep:  # A new engine would take memory that the trainer is using.
                     async with self.engine_lock:
                         await self.close()
-                        self._condition = ReplicaState.SLEEPING
+                        self._phase = ReplicaState.SLEEPING
                     await self._stay_asleep()
                 async with self.engine_lock:
                     await self._start_engine()
@@ -121,12 +121,12 @@ class Replica:
             await engine.close()
 
     async def adapter_obstacle(self, adapter: Layout) -> str | None:
-        """Why it cannot serve a snapshot of this layout, if that is an adapter's."""
+        """Returns why the replica cannot apply this adapter, or None if it can or the layout is a full model's."""
         if not adapter.base_checksum:
             return None
         ranks, engine = lora.ranks_in(adapter, self.store.layout), self._engine
-        if engine is None and self._condition is ReplicaState.SLEEPING:
-            return None  # It has no engine to ask. The next one is asked when it starts.
+        if engine is None and self._phase is ReplicaState.SLEEPING:
+            return None  # The next engine checks the adapter when it starts.
         if engine is None or not self._has_started:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
         if obstacle := engine.adapter_obstacle(ranks) or engine.base_weights.obstacle:
@@ -140,13 +140,13 @@ class Replica:
             raise BatonError(f"it cannot apply the adapter: {obstacle}", Code.REFUSED)
 
     async def commit(self, version: int, interrupt: Interrupt) -> float:
-        """Serves the sealed snapshot. Returns how long the engine stood still."""
+        """Serves the sealed snapshot. Returns the seconds that the engine was paused."""
         async with self.engine_lock:
-            if self._condition not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
+            if self._phase not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
                 raise BatonError(f"it is {self.state}", Code.TRANSFER_FAILED)
             snapshot = await self.in_store_thread(self.store.require_sealed, version)
             await self.require_servable(snapshot.layout)
-            if self._condition is ReplicaState.SLEEPING:  # The wake will load it.
+            if self._phase is ReplicaState.SLEEPING:  # The snapshot is loaded on waking.
                 await self.in_store_thread(self.store.promote, version)
                 self._take_version()
                 return 0.0
@@ -172,7 +172,7 @@ class Replica:
             await engine.pause()
         paused_at = time.monotonic()
         if interrupt is Interrupt.KEEP:
-            self.jobs.hold_those_without_tokens()
+            self.jobs.requeue_tokenless()
         else:
             self.jobs.interrupt_running()
         async with asyncio.timeout(timeouts().load):
@@ -183,7 +183,7 @@ class Replica:
         return time.monotonic() - paused_at
 
     async def _engine_loss(self) -> float:
-        await self.changed.until(lambda: self._condition is not ReplicaState.SERVING, None)
+        await self.changed.until(lambda: self._phase is not ReplicaState.SERVING, None)
         raise BatonError("its engine stopped during the commit")
 
     async def _start_engine(self) -> None:
@@ -203,7 +203,7 @@ class Replica:
                     await engine.resume()
         except TimeoutError:
             raise BatonError(f"the engine did not start within {timeouts().startup:g} s") from None
-        self._condition, self._batch_size = ReplicaState.SERVING, engine.batch_size
+        self._phase, self._batch_size = ReplicaState.SERVING, engine.batch_size
         self._admit_to(engine)
         log.info("engine %s is ready on version %d", self.identity.engine, self.store.version)
         events.report("engine_ready")
@@ -233,12 +233,13 @@ class Replica:
         """Returns when the engine must be replaced."""
         assert self._engine is not None
         interval, stalled_for, seen = timeouts().heartbeat_interval / 2, 0.0, 0.0
-        while self._condition is ReplicaState.SERVING:
+        while self._phase is ReplicaState.SERVING:
             if await self.changed.until(self._must_stop, interval):
                 await self._sleep_and_wake(self._engine)
                 continue
             waiting = self.jobs.running and self.jobs.admitting and self.jobs.last_progress == seen
-            stalled_for, seen = stalled_for + interval if waiting else 0.0, self.jobs.last_progress
+            stalled_for = stalled_for + interval if waiting else 0.0
+            seen = self.jobs.last_progress
             if self._engine.failure:
                 self._stop_serving(ReplicaState.RECOVERING, self._engine.failure)
             elif stalled_for > timeouts().stall:
@@ -247,15 +248,15 @@ class Replica:
     def _must_stop(self) -> bool:
         """A sleep waits for a running commit, so that an engine that dies during the load is still noticed."""
         must_sleep = self.sleep_orders.is_asleep and self.jobs.admitting
-        return must_sleep or self._condition is not ReplicaState.SERVING
+        return must_sleep or self._phase is not ReplicaState.SERVING
 
     async def _sleep_and_wake(self, engine: Engine) -> None:
-        """An engine that cannot sleep, or fails to, is left for `run` to end. That frees its memory too."""
+        """If the engine cannot sleep or fails to, `run` closes it, which also frees its memory."""
         try:
             async with self.engine_lock, asyncio.timeout(timeouts().load):
-                if self._condition is not ReplicaState.SERVING:
+                if self._phase is not ReplicaState.SERVING:
                     return
-                self._condition, cause = ReplicaState.SLEEPING, f"replica {self.identity.id} went to sleep"
+                self._phase, cause = ReplicaState.SLEEPING, f"replica {self.identity.id} went to sleep"
                 self.jobs.close_admission()
                 self.jobs.interrupt_running(cause)
                 self.jobs.hand_back_all(cause)
@@ -266,9 +267,9 @@ class Replica:
             await self._stay_asleep()
             async with self.engine_lock, asyncio.timeout(timeouts().load):
                 await engine.wake(self.store.served)
-                self._condition = ReplicaState.SERVING
+                self._phase = ReplicaState.SERVING
                 self._admit_to(engine)
-        except Exception as error:  # It stays `sleeping` until a new engine is ready, so that the requests wait.
+        except Exception as error:  # The state stays `sleeping` until a new engine is ready, so requests wait.
             _report_restart(f"it failed to sleep or wake: {one_line(error)}", tokenless_engines=0)
 
     async def _stay_asleep(self) -> None:
@@ -279,17 +280,16 @@ class Replica:
         self.is_asleep = False
         self.changed.notify()
 
-    def _stop_serving(self, condition: ReplicaState, cause: str) -> None:
-        if self._condition in (condition, ReplicaState.DRAINING):
+    def _stop_serving(self, phase: ReplicaState, cause: str) -> None:
+        if self._phase in (phase, ReplicaState.DRAINING):
             return
-        if condition is ReplicaState.RECOVERING:
-            self._tokenless_engines = (
-                self._tokenless_engines + 1 if self.jobs.tokens_generated == self._tokens_before else 0
-            )
+        if phase is ReplicaState.RECOVERING:
+            made_tokens = self.jobs.tokens_generated != self._tokens_before
+            self._tokenless_engines = 0 if made_tokens else self._tokenless_engines + 1
             self._tokens_before = self.jobs.tokens_generated
             _report_restart(cause, self._tokenless_engines)
-            self.jobs.suspect_those_without_tokens()
-        self._condition = condition
+            self.jobs.suspect_tokenless()
+        self._phase = phase
         self.jobs.close_admission()
         self.jobs.hand_back_all(f"replica {self.identity.id}: {cause}")
         self.changed.notify()

@@ -22,31 +22,31 @@ from baton_rollout.text import TokenBytes
 
 
 class BaseWeights:
-    """Its files stay mapped, so a folder that is replaced or removed later changes nothing."""
+    """The model's weight files. They stay mapped, so replacing or removing their folder changes nothing."""
 
     def __init__(self, layout: Layout, files: Mapping[str, str]) -> None:
-        """`files` has the path of each saved tensor."""
+        """`files` maps each saved tensor's name to its file."""
         self.files, self._layout = dict(files), layout
         self._opened: dict[str, Any] = {path: safe_open(path, "pt") for path in set(files.values())}
         self._names = [next(filter(files.__contains__, (each.name, *each.aliases)), "") for each in layout.specs]
 
     @functools.cached_property
     def obstacle(self) -> str | None:
-        """Why the files cannot stand in for a snapshot, if they cannot."""
+        """Returns why the files cannot be loaded as a snapshot, or None."""
         for spec, name in zip(self._layout.specs, self._names, strict=True):
             if not name or tuple(self._opened[self.files[name]].get_slice(name).get_shape()) != spec.shape:
                 return f"the model's own files do not hold {spec.name} as safetensors, under that name and shape"
         return None
 
     def tensors(self, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
-        """Under a snapshot's names, but in the files' dtypes: an engine may keep a tensor more exactly than that."""
+        """Yields a snapshot's names with the files' dtypes, since an engine may keep a tensor in higher precision."""
         for spec, name in zip(self._layout.specs, self._names, strict=True):
             tensor = self._opened[self.files[name]].get_tensor(name)
             yield from ((each, tensor) for each in (spec.name, *(spec.aliases if aliases else ())))
 
     @functools.cached_property
     def checksum(self) -> tasks.Pending[str]:
-        """It reads every file, so it is computed only once an adapter asks for it."""
+        """The checksum reads every file, so it is computed only when an adapter needs it."""
         shards = (Shard.whole(*each) for each in self.tensors(aliases=False))
         return tasks.in_daemon_thread(lambda: checksum(self._layout, [bit_sums(self._layout, shards)]))
 
@@ -61,10 +61,10 @@ class ServedModel:
     prompts: PromptEncoder
     dtype: torch.dtype
     layout: Layout
-    linear_layers: dict[str, str]  # By saved name, each one's path in a transformers model.
+    linear_layers: dict[str, str]  # Maps a layer's saved name to its path in a transformers model.
     vocab_size: int
     eos_ids: frozenset[int]
-    unmarked_ids: frozenset[int]  # The special tokens that even a text with the chat format's markup leaves out.
+    unmarked_ids: frozenset[int]  # Special tokens left out of the text even when chat markup is kept.
     max_len: int
     default_max_tokens: int | None
 
@@ -94,7 +94,7 @@ class ServedModel:
         )
 
     def open_base_weights(self) -> BaseWeights:
-        """Only the files that an engine has already downloaded are looked for."""
+        """Opens only files that an engine has already downloaded."""
         is_quantized = getattr(self.config, "quantization_config", None)
         return BaseWeights(
             self.layout, {} if is_quantized else pretrained.safetensors_files(self.source, download=False)
@@ -102,7 +102,7 @@ class ServedModel:
 
 
 def served_length(name: str, config: Any, settings: ReplicaConfig) -> int:
-    """The most tokens that a prompt and its response may have. Raises ValueError if the model cannot take them."""
+    """Returns the token limit for prompt plus response. Raises ValueError if the model cannot take that many."""
     limit = pretrained.context_length(config)
     max_len = settings.max_model_len or limit
     if max_len is None:

@@ -27,13 +27,13 @@ log = logging.getLogger(__name__)
 
 class WeightsService:
     def __init__(self, replica: Replica, gpus: Sequence[str], node: str) -> None:
-        self.highest_version = 0  # Of any update that it has been prepared for.
+        self.highest_version = 0  # The highest version that `Prepare` has accepted.
         self._replica = replica
         self._store = replica.store
         self._gpus = gpus
         self._node = node
         self._collective = CollectiveReceiver()
-        self._offers = contextlib.ExitStack()  # They last until the spare is sealed, or opened for another version.
+        self._offers = contextlib.ExitStack()  # Offers of the spare slot last until it is verified or reopened.
         self._last_write: asyncio.Future[None] | None = None
         self._catch_up: asyncio.Task[None] | None = None
 
@@ -90,7 +90,7 @@ class WeightsService:
     @rpc.unary
     async def Attach(self, request: weights_pb2.AttachRequest) -> common_pb2.Empty:
         self._store.require_open(request.version)
-        self._collective.close()  # An idle helper would keep the slots that it has mapped.
+        self._collective.close()  # An idle helper process would keep its slots mapped.
 
         def attach() -> None:
             self._store.adopt(request.version, shared.fetch_slot(request.ticket))
@@ -141,15 +141,15 @@ class WeightsService:
                 yield weights_pb2.SnapshotPart(bucket=bucket)
 
     def follow(self, directive: coordinator_pb2.Directive) -> None:
-        """Starts a catch-up if the replica is behind and no running update is about to mend that."""
+        """Starts a catch-up from a peer if the replica is behind and no update is in progress."""
         self._replica.hear(directive.sleep)
         self._replica.raise_floor(directive.floor)
         in_update = self.highest_version > directive.settled_version
         busy = in_update or (self._catch_up is not None and not self._catch_up.done())
         if self._replica.state is ReplicaState.CATCHING_UP and directive.holders and not busy:
-            self._catch_up = asyncio.create_task(self._copy(directive.floor, random.choice(directive.holders)))
+            self._catch_up = asyncio.create_task(self._catch_up_to(directive.floor, random.choice(directive.holders)))
 
-    async def _copy(self, floor: int, holder: str) -> None:
+    async def _catch_up_to(self, floor: int, holder: str) -> None:
         try:
             sealed = self._store.sealed
             version = sealed.info.version if sealed and sealed.info.version == floor else await self._fetch(holder)
@@ -180,7 +180,7 @@ class WeightsService:
     async def _open(self, version: int) -> None:
         self._offers.close()
         if self._last_write is not None:
-            self._last_write.cancel()  # Its failure, if any, belongs to an update that is over.
+            self._last_write.cancel()  # A failure of this write belongs to an earlier update.
             self._last_write = None
         async with self._replica.engine_lock:
             await self._replica.in_store_thread(self._store.open, version)

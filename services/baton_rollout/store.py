@@ -25,11 +25,11 @@ class Snapshot:
     layout: Layout
     digest: str
     slot: SharedBuffer
-    changes: dict[Extent, delta.Changes]  # From the snapshot before, for the extents that came as deltas.
+    changes: dict[Extent, delta.Changes]  # The deltas from the previous snapshot, for extents sent as deltas.
 
 
 class SnapshotStore:
-    """Not thread-safe: its owner makes every change from one thread."""
+    """The store is not thread-safe, so every change is made from one thread."""
 
     def __init__(self, layout: Layout, folder: Path | None = None) -> None:
         self.layout = self.staged_layout = layout
@@ -38,10 +38,10 @@ class SnapshotStore:
         self.served: Snapshot | None = None  # None at version 0, which the engine read from the model.
         self.sealed: Snapshot | None = None
         self._open_for = 0
-        # The rest is about the spare.
+        # The fields below describe the spare slot.
         self._is_writable = False
-        self._loans = 0  # Buckets that helpers are writing, or that they failed to finish.
-        self._digests: dict[int, Digests] = defaultdict(dict)  # By tensor, of the bytes as they are now.
+        self._unfinished = 0  # Buckets that helper processes are writing or failed to finish.
+        self._digests: dict[int, Digests] = defaultdict(dict)  # Digests of the current bytes, by tensor.
         self._changes: dict[Extent, delta.Changes] = {}
 
     @property
@@ -52,7 +52,7 @@ class SnapshotStore:
         if version <= self.version:
             raise BatonError(f"version {version} is not newer than the served {self.version}", Code.SUPERSEDED)
         self._open_for, self.sealed, self.staged_layout = 0, None, self.layout
-        if self._loans:  # A helper may yet write there. It shares the lock, so the slot stays locked while it lives.
+        if self._unfinished:  # A helper process may still write to the old slot, and keeps it locked while it lives.
             self._set_spare(self._new_slot())
         self._spare.unlock()
         self._set_spare(self._spare)
@@ -63,7 +63,7 @@ class SnapshotStore:
             raise BatonError(f"version {version} is not being staged", Code.SUPERSEDED)
 
     def expect(self, version: int, layout: Layout) -> None:
-        """Says that this version has another layout than the whole model's, as an adapter has."""
+        """Sets the layout of the staged version, which for an adapter is not the full model's."""
         self._require_idle(version)
         self.staged_layout = layout
         self._set_spare(self._spare)
@@ -75,7 +75,7 @@ class SnapshotStore:
             if os.fstat(fd).st_size != max(self.staged_layout.nbytes, 1):
                 raise _other_model()
             self._spare.unlock()
-            is_known = os.path.sameopenfile(fd, self._spare.fd)  # Its owner takes turns between two slots.
+            is_known = os.path.sameopenfile(fd, self._spare.fd)  # The sender alternates between two slots.
             self._set_spare(self._spare if is_known else SharedBuffer(os.fdopen(os.dup(file.fileno()), "r+b")))
 
     def write(self, bucket: weights_pb2.Bucket, payload: Bytes) -> None:
@@ -92,22 +92,22 @@ class SnapshotStore:
                 raise self._damaged(piece.tensor, str(error)) from None
 
     def lend(self, bucket: weights_pb2.Bucket) -> tuple[SharedBuffer, list[packing.Run]]:
-        """Where a helper must write this bucket. Nothing is sealed until `take_back` says that it has."""
+        """Returns where a helper process must write the bucket. The slot cannot be sealed until `take_back`."""
         if any(piece.HasField("delta_bytes") for piece in bucket.pieces):
             raise BatonError("a delta must come inside its `Put` call", Code.TRANSFER_FAILED)
         self._start_writing(bucket)
-        self._loans += 1
+        self._unfinished += 1
         return self._spare, packing.runs_of(self.staged_layout, bucket)
 
     def take_back(self, bucket: weights_pb2.Bucket) -> None:
         self.require_open(bucket.version)
-        self._loans -= 1
-        extents = [Extent.of(piece) for piece in bucket.pieces]  # One thread could not keep up with NCCL.
+        self._unfinished -= 1
+        extents = [Extent.of(piece) for piece in bucket.pieces]  # Extents are hashed in parallel to keep up with NCCL.
         for extent, digest in self.staged_layout.digests_of(self._spare.array, extents).items():
             self._digests[extent.tensor][extent] = digest
 
     def stop_writing(self, version: int) -> SharedBuffer:
-        """Returns the spare, which the node's other replicas can now lock for reading too."""
+        """Returns the spare slot, which the node's other replicas can now lock for reading too."""
         self._require_idle(version)
         self._is_writable = False
         if not self._spare.try_lock(writing=False):
@@ -139,10 +139,9 @@ class SnapshotStore:
         self._spare.unlock()
 
     def buckets(self, snapshot: Snapshot) -> Iterator[weights_pb2.Bucket]:
-        """A snapshot as a peer's store takes it."""
         extents = cut(snapshot.layout.digests_in(snapshot.info))
         for bucket in packing.inline_buckets(snapshot.layout, snapshot.slot.array, extents):
-            if snapshot is not self.served:  # Its slot is the spare now, and may have been overwritten.
+            if snapshot is not self.served:  # The snapshot's slot is now the spare, and may be overwritten.
                 raise BatonError(f"version {snapshot.info.version} was replaced", Code.SUPERSEDED)
             bucket.version = snapshot.info.version
             yield bucket
@@ -152,22 +151,21 @@ class SnapshotStore:
         return self.slots[1] if self.served and self.served.slot is self.slots[0] else self.slots[0]
 
     def _new_slot(self) -> SharedBuffer:
-        try:  # Memory is used only once it is written to.
+        try:  # A slot takes memory only once it is written to.
             return SharedBuffer.create(self.staged_layout.nbytes, self._folder)
         except OSError as error:
             size, place = self.staged_layout.nbytes, self._folder or "memory"
             raise ValueError(f"cannot keep 2 x {size} bytes in {place}: {error.strerror}") from None
 
     def _set_spare(self, slot: SharedBuffer) -> None:
-        """Nothing is known of its contents."""
-        if slot is not self._spare and not self._loans:
-            self._spare.close()  # An old error's traceback may refer to it, and would keep its memory.
+        if slot is not self._spare and not self._unfinished:
+            self._spare.close()  # An old traceback may refer to the slot, and would keep its memory alive.
         self.slots[self.slots.index(self._spare)] = slot
-        self._is_writable, self._loans, self._digests, self._changes = False, 0, defaultdict(dict), {}
+        self._is_writable, self._unfinished, self._digests, self._changes = False, 0, defaultdict(dict), {}
 
     def _require_idle(self, version: int) -> None:
         self.require_open(version)
-        if self._loans:
+        if self._unfinished:
             raise BatonError(f"a bucket of version {version} has not arrived", Code.TRANSFER_FAILED)
 
     def _start_writing(self, bucket: weights_pb2.Bucket) -> None:
@@ -186,7 +184,7 @@ class SnapshotStore:
                 del known[overlapped]
 
     def _hash(self, extent: Extent) -> int:
-        """It runs while the bytes are in the cache, and later buckets are on their way."""
+        """Hashing right after a write finds the bytes in the CPU cache, and overlaps with the transfer."""
         digest = self._digests[extent.tensor][extent] = self.staged_layout.digest_of(self._spare.array, extent)
         return digest
 

@@ -16,7 +16,7 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 class TextStream:
     def __init__(self, tokenizer: Any, stop: Sequence[str], left_out: Collection[int] | None = None) -> None:
-        """Only the special tokens in `left_out` are left out of the text, or without it all of them."""
+        """The text omits the tokens in `left_out`, or all special tokens if that is None."""
         self._tokenizer = tokenizer.backend_tokenizer
         self._left_out, self._skips_special = left_out or (), left_out is None
         self._stream = DecodeStream(skip_special_tokens=self._skips_special)
@@ -24,10 +24,10 @@ class TextStream:
         self._stop = stop
         self._overlap = max(map(len, stop), default=1) - 1
         self._tail = ""
-        self.stop_string = ""  # The one that `feed` found last.
+        self.stop_string = ""  # The stop string that `feed` found last.
 
     def feed(self, token: int) -> tuple[str, int]:
-        """The characters that this token completes, and how many to cut if they complete a stop string."""
+        """Returns the text that this token completes, and how many characters to trim if a stop string matched."""
         if token in self._left_out:
             return "", 0
         self._pending.append(token)
@@ -49,14 +49,14 @@ class TextStream:
         return text, len(window) - first
 
     def flush(self) -> str:
-        """What is left when the response ends inside a character."""
+        """Returns the pending text of a response that ends inside a character."""
         text: str = self._tokenizer.decode(self._pending, skip_special_tokens=self._skips_special)
         self._pending.clear()
         return text
 
 
 class TokenBytes:
-    """A token's own bytes. Decoding one alone would lose a leading space, or a part of a character."""
+    """Returns a token's bytes. Decoding a lone token would lose a leading space or part of a character."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer.backend_tokenizer
@@ -64,7 +64,7 @@ class TokenBytes:
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
 
     def __call__(self, token: int) -> bytes:
-        name: str = self._tokenizer.id_to_token(token) or ""  # A padded row has none.
+        name: str = self._tokenizer.id_to_token(token) or ""  # A vocabulary's padding ids have no token.
         if token in self._added:
             return name.encode()
         if self._byte_level and set(name) <= _BYTE_OF.keys():

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# For each token, the ids and log-probabilities of the likeliest ones in its place. Empty unless asked for.
+# For each token, the top (id, log-prob) pairs at its position. Empty unless requested.
 Likeliest = Sequence[Sequence[tuple[int, float]]]
 
 
@@ -33,10 +33,10 @@ Likeliest = Sequence[Sequence[tuple[int, float]]]
 class EngineRequest:
     id: int
     token_ids: list[int]
-    # The same tokens with their placeholders expanded, if there are images.
+    # `token_ids` with image placeholders expanded, if there are images.
     with_images: "Expanded | None"
     max_tokens: int
-    # Until this many, neither `stop_ids` nor the model's EOS can be sampled.
+    # Before this many tokens, neither `stop_ids` nor EOS can be sampled.
     min_tokens: int
     stop_ids: frozenset[int]
     temperature: float
@@ -47,12 +47,12 @@ class EngineRequest:
     min_p: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     rules: LogitRules | None = None
-    # If set, the prompt is scored too, with this many of the likeliest tokens in each place.
+    # If set, the prompt is scored too, with this many top tokens at each position.
     prompt_logprobs: int | None = None
 
 
 class PromptScore(NamedTuple):
-    """The score of one token of a prompt, under the model's unscaled distribution."""
+    """One prompt token's score, under the model's unscaled distribution."""
 
     log_prob: float
     rank: int
@@ -60,21 +60,21 @@ class PromptScore(NamedTuple):
 
 
 class EngineListener(Protocol):
-    """Called on the event loop. News of a cancelled request may still arrive."""
+    """Engines call these methods on the event loop, possibly even for a cancelled request."""
 
     def on_tokens(
         self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: Likeliest
     ) -> None: ...
 
     def on_prompt_scored(self, request_id: int, scores: Sequence[PromptScore]) -> None:
-        """It comes before the request's first tokens, and has a score for each token of the prompt but the first."""
+        """Called before the request's first tokens, with a score for each prompt token but the first."""
 
     def on_request_failed(self, request_id: int, cause: str, invalid: bool) -> None:
-        """`invalid`: the request is at fault, and would fail anywhere."""
+        """`invalid` means that the request would fail on any replica."""
 
 
 class Engine(Protocol):
-    base_weights: "BaseWeights"  # It has them once it has started.
+    base_weights: "BaseWeights"  # Set by `start`.
 
     @property
     def failure(self) -> str | None:
@@ -82,19 +82,19 @@ class Engine(Protocol):
 
     @property
     def batch_size(self) -> int:
-        """How many requests it runs at once, when it has started."""
+        """How many requests the started engine runs at once."""
 
     async def start(self) -> None:
         """Loads the model's own weights, as version 0."""
 
     async def check_reload(self) -> list[str]:
-        """Spoils the parameters, loads `base_weights` as a snapshot, and returns those that are not as they were."""
+        """Overwrites the parameters, reloads `base_weights`, and returns the names of any not restored."""
 
     def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
-        """Why it cannot apply a LoRA adapter that has these ranks on these layers."""
+        """Returns why the engine cannot apply a LoRA adapter with these ranks by layer, or None."""
 
     def submit(self, request: EngineRequest) -> None:
-        """Never uses cached state of an earlier version than the one loaded now."""
+        """The request never uses the prefix cache of an earlier version."""
 
     def cancel(self, request_id: int) -> None: ...
 
@@ -102,7 +102,7 @@ class Engine(Protocol):
         """Returns when no step runs. Requests keep their KV cache."""
 
     async def load(self, snapshot: "Snapshot") -> None:
-        """Only while paused. It replaces every parameter or raises, and the engine is then fit only for `close`.
+        """Replaces every parameter of the paused engine, or raises, after which only `close` may be called.
 
         An adapter is applied beside `base_weights`.
         """
@@ -113,17 +113,17 @@ class Engine(Protocol):
     def can_sleep(self) -> bool: ...
 
     async def sleep(self) -> None:
-        """Frees its weights and its cache. It has no requests."""
+        """Frees the weights and the KV cache. No request may be running."""
 
     async def wake(self, snapshot: "Snapshot | None") -> None:
-        """Serves this snapshot from now on, or without one the model's own weights."""
+        """Serves the snapshot, or the base weights if it is None."""
 
     async def close(self) -> None:
         """Works on a dead or frozen engine too."""
 
 
 def require_all_loaded(served: "ServedModel", unloaded: Collection[str]) -> None:
-    """Otherwise spans would name weights that did not make their tokens. Trying again would not help."""
+    """A partial load would label tokens with the wrong version. It is refused, since a retry would not help."""
     if unloaded:
         others = f" and {count - 1} more" if (count := len(set(unloaded))) > 1 else ""
         raise BatonError(cannot_update(served, f"it did not load {min(unloaded)}{others}"), Code.REFUSED)
@@ -146,7 +146,7 @@ def choose_engine(config: ReplicaConfig) -> str:
     obstacle = None if config.engine == "transformers" else vllm_obstacle()
     if config.engine == "vllm" and obstacle:
         raise ValueError(f"engine vllm cannot run: {obstacle}")
-    engine = config.engine if config.engine != "auto" else "transformers" if obstacle else "vllm"
+    engine = "transformers" if obstacle or config.engine == "transformers" else "vllm"
     if engine == "transformers" and config.gpus > 1:
         raise ValueError("tensor_parallel_size above 1 needs engine vllm")
     if config.engine == "auto":
@@ -166,10 +166,13 @@ def create_engine(name: str, model: "ServedModel", config: ReplicaConfig, listen
 
 @torch.no_grad()
 def unrestored_parameters(model: torch.nn.Module, load_base_weights: Callable[[], list[str]]) -> list[str]:
-    """`load_base_weights` returns the parameters that it knows it missed. If there are any, the model is unfit."""
+    """`load_base_weights` returns the parameters that it missed. If there are any, the model is unusable."""
     before = _digests(model)
     for parameter in model.parameters():
-        parameter.data.fill_(torch.nan) if parameter.is_floating_point() else parameter.data.bitwise_not_()
+        if parameter.is_floating_point():
+            parameter.data.fill_(torch.nan)
+        else:
+            parameter.data.bitwise_not_()
     if missed := load_base_weights():
         return missed
     after = _digests(model)

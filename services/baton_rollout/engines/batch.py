@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 from baton.model.prompts import Expanded, PromptEncoder
 from baton_rollout.engines import PromptScore
 
-_SCORED_AT_ONCE = 256  # The logits of a whole long prompt would take gigabytes.
+_SCORE_CHUNK = 256  # The logits of a whole long prompt would take gigabytes.
 
 
 class KvBatch:
@@ -19,7 +19,7 @@ class KvBatch:
         self._model = model
         self._cache = self._empty_cache()
         self._mask = torch.zeros(0, 0, dtype=torch.long, device=model.device)
-        # An image may take fewer positions than tokens, which shifts all that follows it.
+        # An image may take fewer positions than tokens, which shifts all later positions.
         self._shifts = self._mask.new_zeros(0, 1)
 
     def add(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
@@ -44,10 +44,10 @@ class KvBatch:
         return logits
 
     def score(self, prompt: Sequence[int], top: int) -> list[PromptScore]:
-        """Scores each token of a prompt but the first, apart from the batch."""
+        """Scores each prompt token but the first, outside the running batch."""
         token_ids, cache, scores = self._mask.new_tensor(prompt), self._empty_cache(), list[PromptScore]()
-        for start in range(0, len(prompt) - 1, _SCORED_AT_ONCE):
-            targets = token_ids[start + 1 : start + 1 + _SCORED_AT_ONCE, None]
+        for start in range(0, len(prompt) - 1, _SCORE_CHUNK):
+            targets = token_ids[start + 1 : start + 1 + _SCORE_CHUNK, None]
             inputs = token_ids[None, start : start + len(targets)]
             log_probs = self._model(inputs, past_key_values=cache, use_cache=True).logits[0].float().log_softmax(-1)
             own, best = log_probs.gather(1, targets), log_probs.topk(top)
@@ -81,7 +81,7 @@ class KvBatch:
                 layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
 
     def _empty_cache(self) -> Any:
-        """An attention layer keeps every position, so that all have one width. Sliding windows are masked."""
+        """Every attention layer caches all positions, so all have one width. The mask applies sliding windows."""
         cache = DynamicCache(config=self._model.config)
         if not any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers):
             return DynamicCache()
@@ -103,7 +103,7 @@ def _has_keys(layer: Any) -> bool:
 def _prepend_rows(old: Any, new: Any) -> None:
     if _has_keys(new):
         new.keys, new.values = _stack(old.keys, new.keys, -2), _stack(old.values, new.values, -2)
-    if isinstance(new, LinearAttentionLayer):  # Its states have one size, however long the row.
+    if isinstance(new, LinearAttentionLayer):  # Linear-attention states have a fixed size and need no padding.
         for before, states in ((old.conv_states, new.conv_states), (old.recurrent_states, new.recurrent_states)):
             states.update({key: torch.cat([before[key], state]) for key, state in states.items() if state is not None})
 
@@ -114,16 +114,16 @@ def _stack(upper: torch.Tensor, lower: torch.Tensor, time_axis: int) -> torch.Te
     return torch.cat([pad(part, (*inner, width - part.shape[time_axis], 0)) for part in (upper, lower)])
 
 
-_NAME = "baton_grouped"
-_plain = AttentionInterface()["sdpa"]
+_GROUPED = "baton_grouped"
+_sdpa = AttentionInterface()["sdpa"]
 
 
 def speed_up_decoding(model: Any) -> None:
-    """Leaves alone a model that has attention code of its own, or a second model within it."""
+    """Query heads that share a KV head then read its cache once. Models with custom attention are skipped."""
     if model.config._attn_implementation == "sdpa" and model.is_backend_compatible() and not model.config.sub_configs:
-        AttentionInterface.register(_NAME, _attend)
-        AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
-        model.set_attn_implementation(_NAME)
+        AttentionInterface.register(_GROUPED, _attend)
+        AttentionMaskInterface.register(_GROUPED, AttentionMaskInterface()["sdpa"])
+        model.set_attn_implementation(_GROUPED)
 
 
 def _attend(
@@ -139,7 +139,7 @@ def _attend(
         attention_mask is not None and attention_mask.shape[1] > 1
     )
     if length > 1 or heads_differ:
-        return _plain(module, query, key, value, attention_mask, **options)
+        return _sdpa(module, query, key, value, attention_mask, **options)
     grouped = query.reshape(rows, key.shape[1], -1, size)
     output = scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
     return output.reshape(rows, 1, heads, -1), None

@@ -1,6 +1,6 @@
 """The embedded engine: continuous batching over a transformers model.
 
-One thread owns the model. It runs commands between steps, so a pause or a load never meets a half-done one.
+One thread owns the model. It runs commands between steps, so a pause or a load never interrupts a step.
 """
 
 import asyncio
@@ -49,12 +49,12 @@ class EmbeddedEngine:
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="baton-engine", daemon=True)
         self._closed = False
-        # The rest belongs to the thread.
+        # Only the engine thread uses the fields below.
         self._model: Any = None
         self._batch: KvBatch | None = None
         self._slots = Mappings(lock_pages=False, read_only=True)
         self._has_base_weights = True
-        self._shapes: list[torch.Size] = []  # Those of the parameters, while it sleeps.
+        self._shapes: list[torch.Size] = []  # The parameters' shapes, kept during sleep.
         self._adapter_hooks: list[RemovableHandle] = []
         self._version = 0
         self._paused = False
@@ -100,13 +100,13 @@ class EmbeddedEngine:
         await self._call(self._free_memory)
 
     async def wake(self, snapshot: Snapshot | None) -> None:
-        await self._call(lambda: self._load_again(snapshot))
+        await self._call(lambda: self._wake(snapshot))
 
     async def close(self) -> None:
         self._closed = True
         self._commands.put(lambda: None)
         if self._thread.is_alive():
-            await asyncio.to_thread(self._thread.join, 2)  # A stalled thread cannot be ended, only left.
+            await asyncio.to_thread(self._thread.join, 2)  # A stalled thread cannot be killed, so it is abandoned.
 
     async def _call(self, command: Callable[[], T]) -> T:
         done: Future[T] = Future()
@@ -169,14 +169,14 @@ class EmbeddedEngine:
     def _emit(self, rows: list[Row], logits: torch.Tensor) -> None:
         log_probs = sample(logits, rows, self._served.eos_ids, self._served.prompts.placeholder_ids)
         self._live.difference_update(row.request.id for row in rows if row.finished)
-        news = [
+        outputs = [
             (row.request.id, [row.sampled[-1]], [value], row.likeliest)
             for row, value in zip(rows, log_probs, strict=True)
         ]
         version = self._version
 
         def deliver() -> None:
-            for request_id, token_ids, values, likeliest in news:
+            for request_id, token_ids, values, likeliest in outputs:
                 self._listener.on_tokens(request_id, token_ids, values, version, likeliest)
 
         with contextlib.suppress(RuntimeError):  # The loop closed while this step ran.
@@ -203,10 +203,10 @@ class EmbeddedEngine:
             parameter.data = parameter.new_empty(0)
         if has_gpu():
             torch.cuda.empty_cache()
-        elif platform.libc_ver()[0] == "glibc":  # It would keep what small tensors had.
+        elif platform.libc_ver()[0] == "glibc":  # glibc would keep the memory of small tensors.
             ctypes.CDLL(None).malloc_trim(0)
 
-    def _load_again(self, snapshot: Snapshot | None) -> None:
+    def _wake(self, snapshot: Snapshot | None) -> None:
         if snapshot is None:
             self._load_model()
             self._has_base_weights = True
@@ -237,14 +237,14 @@ class EmbeddedEngine:
         return self._replace_weights(dict(self.base_weights.tensors(aliases=False)))
 
     def _replace_weights(self, tensors: dict[str, torch.Tensor]) -> list[str]:
-        """Returns the names of those that it was not given."""
+        """Returns the names of the parameters that were not replaced."""
         own = self._model.state_dict(keep_vars=True)
         if not all(name in own and own[name].shape == tensor.shape for name, tensor in tensors.items()):
             # Saved names differ from those in memory, as with fused experts: let transformers convert.
             converted, report = type(self._model).from_pretrained(
                 None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype, output_loading_info=True
             )
-            # It fills what it was not given with random values.
+            # transformers fills missing tensors with random values.
             tensors = {
                 name: each for name, each in converted.state_dict().items() if name not in report["missing_keys"]
             }

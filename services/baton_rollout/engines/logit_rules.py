@@ -26,15 +26,15 @@ class LogitRules:
 
 
 class RuleState:
-    """One request's place in its grammar, and the counts of its tokens."""
+    """One request's grammar state and token counts."""
 
     def __init__(self, rules: LogitRules, prompt_ids: Sequence[int], grammars: Grammars | None) -> None:
-        self.sampled = 0  # How many tokens after the engine's prompt it has been given.
+        self.sampled = 0  # The number of sampled tokens that `apply` has seen.
         self._rules = rules
         self._matcher = grammars.matcher(rules.grammar) if grammars and rules.grammar else None
         start = len(prompt_ids) - rules.earlier
         self._prompt_ids, self._unread = list(prompt_ids[:start]), list(prompt_ids[start:])
-        self._tallies: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._history: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def apply(self, logits: torch.Tensor, new_ids: Sequence[int]) -> None:
         """Changes one row of logits in place. `new_ids` are the tokens that were sampled since the last call."""
@@ -48,10 +48,10 @@ class RuleState:
             logits.masked_fill_(allowed[: len(logits)].to(logits.device) == 0, -torch.inf)
 
     def _penalize(self, logits: torch.Tensor, unread: list[int]) -> None:
-        if self._tallies is None:
-            self._tallies = torch.zeros_like(logits, dtype=torch.bool), torch.zeros_like(logits)
-            self._tallies[0][self._prompt_ids] = True
-        rules, (in_prompt, counts) = self._rules, self._tallies
+        if self._history is None:
+            self._history = torch.zeros_like(logits, dtype=torch.bool), torch.zeros_like(logits)
+            self._history[0][self._prompt_ids] = True
+        rules, (in_prompt, counts) = self._rules, self._history
         counts.index_add_(0, logits.new_tensor(unread, dtype=torch.long), logits.new_ones(len(unread)))
         scaled = torch.where(logits > 0, logits / rules.repetition_penalty, logits * rules.repetition_penalty)
         logits.copy_(scaled.where(in_prompt | (counts > 0), logits))

@@ -13,15 +13,13 @@ from baton_rollout.engines.logit_rules import RuleState
 
 @dataclass(eq=False)
 class Row:
-    """A request in the batch."""
-
     request: EngineRequest
     rules: RuleState | None = None
     sampled: list[int] = field(default_factory=list)
-    likeliest: Likeliest = ()  # For the last token.
+    likeliest: Likeliest = ()  # The top log-probs at the last position.
 
     def __post_init__(self) -> None:
-        # A generator of its own, so that what else is in the batch does not matter.
+        # Each row has its own generator, so a seeded result does not depend on the batch.
         self.random = random.Random(self.request.seed)
 
     @property
@@ -32,8 +30,8 @@ class Row:
 def sample(
     logits: torch.Tensor, rows: Sequence[Row], eos_ids: frozenset[int], banned_ids: frozenset[int]
 ) -> list[float]:
-    """Appends a token to each row. Returns their log-probabilities under the distributions sampled."""
-    # Row by row, since one row's vocabulary stays in a CPU's cache and a batch's does not.
+    """Appends a token to each row. Returns the tokens' log-probs under the distributions sampled from."""
+    # Rows are sampled one by one, since one row's logits fit in a CPU's cache and a batch's do not.
     draws = [_draw(row_logits, row, eos_ids, banned_ids) for row_logits, row in zip(logits, rows, strict=True)]
     tokens, log_probs = (torch.cat(column).tolist() for column in zip(*draws, strict=True))
     for row, token in zip(rows, tokens, strict=True):
@@ -44,7 +42,7 @@ def sample(
 def _draw(
     logits: torch.Tensor, row: Row, eos_ids: frozenset[int], banned_ids: frozenset[int]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A token and its log-probability. They stay on the device, so that a GPU is not waited for at each row."""
+    """Returns a token and its log-prob as device tensors, to avoid a host synchronization per row."""
     request = row.request
     logits = logits.to(torch.float32, copy=True)
     if request.logit_bias:

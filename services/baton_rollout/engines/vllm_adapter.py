@@ -23,34 +23,34 @@ class Adapter:
         self._manager, wrapped = manager, manager._adapter_manager
         mapper = getattr(wrapped.model, "hf_to_vllm_mapper", None)
         self._mapper = mapper and mapper.get_rename_mapper()
-        # vLLM passes over an adapter's other layers in silence.
+        # vLLM silently ignores adapter layers that it has not wrapped.
         known = {*wrapped.modules, *(name for packed in wrapped.packed_modules.values() for name in packed)}
-        self.layers = [each for each in linear_layers if self._own_name(each) in known]
+        self.layers = [each for each in linear_layers if self._vllm_name(each) in known]
         if not self.layers:
             raise ValueError("vLLM can adapt none of the model's layers")
-        # vLLM takes no adapter without layers, so one that changes nothing stands for none.
+        # vLLM rejects an empty adapter, so a zero adapter stands in for none.
         rows, columns = layout.specs[layout.index[f"{self.layers[0]}.weight"]].shape
-        self._nothing = [(self.layers[0], torch.zeros(1, columns), torch.zeros(rows, 1))]
+        self._zero_pairs = [(self.layers[0], torch.zeros(1, columns), torch.zeros(rows, 1))]
         manager._load_adapter = self._build
         self.replace({})
 
     def replace(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._pairs = list(lora.pairs({name: each.clone() for name, each in tensors.items()})) or self._nothing
+        self._pairs = list(lora.pairs({name: each.clone() for name, each in tensors.items()})) or self._zero_pairs
         self._manager.remove_adapter(REQUEST.lora_int_id)
         self._manager.add_adapter(REQUEST)
 
-    def _own_name(self, layer: str) -> str:
+    def _vllm_name(self, layer: str) -> str:
         return str(parse_fine_tuned_lora_name(f"{layer}.lora_A.weight", self._mapper)[0])
 
     def _build(self, request: LoRARequest) -> LoRAModel:
-        """vLLM calls it whenever a request names the adapter and the worker does not have it."""
+        """vLLM calls this method when a request names the adapter and the worker lacks it."""
         tensors = {
             f"{layer}.lora_{part}.weight": each
             for layer, *pair in self._pairs
             for part, each in zip("AB", pair, strict=True)
         }
         rank = max(len(down) for _, down, _ in self._pairs)
-        settings = PEFTHelper(r=rank, lora_alpha=rank, target_modules=[])  # This makes the scale 1.
+        settings = PEFTHelper(r=rank, lora_alpha=rank, target_modules=[])  # alpha = r gives a scale of 1.
         dtype = self._manager.lora_config.lora_dtype
         return LoRAModel.from_lora_tensors(
             request.lora_int_id, tensors, settings, "cpu", dtype, weights_mapper=self._mapper

@@ -1,6 +1,6 @@
 """The vLLM engine, through `AsyncLLM`.
 
-Each version has its own cache salt, so none sees another's prefix cache.
+Each version has its own cache salt, so versions never share a prefix cache.
 """
 
 import asyncio
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",  # A replica lies on one node.
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork would inherit gRPC's threads half-made.
+    "VLLM_HOST_IP": "127.0.0.1",  # A replica never spans nodes.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking is unsafe once gRPC has started threads.
     "VLLM_LOGGING_LEVEL": "WARNING",
     "GLOO_SOCKET_IFNAME": "lo",
 }
@@ -40,11 +40,11 @@ _CPU_ENVIRONMENT = {
 }
 _CPU_BATCH = 256
 _SHUTDOWN_SECONDS = 3
-_TRIAL_TOLERANCE = 1e-2
+_PROBE_TOLERANCE = 1e-2
 
 
 def prepare_environment() -> None:
-    """Before vLLM is imported. What the user has set stays."""
+    """Must run before vLLM is imported. The user's own settings win."""
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
 
@@ -83,10 +83,10 @@ class VllmEngine:
             self._without_lora = "vLLM cannot run this model with LoRA here; the replica's log says why"
 
     async def check_reload(self) -> list[str]:
-        """On a CPU, vLLM packs its matrices where no parameter shows them, so an output is compared too."""
-        before = None if has_gpu() else await self._trial("before")
+        """On a CPU, vLLM keeps packed matrices outside the parameters, so an output is compared too."""
+        before = None if has_gpu() else await self._probe("before")
         unrestored = [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]
-        if unrestored or before is None or torch.allclose(before, await self._trial("after"), atol=_TRIAL_TOLERANCE):
+        if unrestored or before is None or torch.allclose(before, await self._probe("after"), atol=_PROBE_TOLERANCE):
             return unrestored
         return ["its matrices rightly: the model's output changed"]
 
@@ -106,15 +106,15 @@ class VllmEngine:
             task.cancel()
 
     async def pause(self) -> None:
-        # Not `pause_generation`, which adds a 20 ms sleep that the version stamps make needless.
+        # `pause_generation` would add a 20 ms sleep, which the version stamps make needless.
         await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
         self._outputs.sweep()
 
     async def load(self, snapshot: Snapshot) -> None:
         adapter = snapshot.layout.to_manifest().SerializeToString() if snapshot.layout.base_checksum else b""
-        of_workers = await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path, adapter))
-        require_all_loaded(self._served, [name for unloaded in of_workers for name in unloaded])
-        if self._served.prompts.processor:  # The worker forgot its encoded images; the scheduler must too.
+        by_worker = await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path, adapter))
+        require_all_loaded(self._served, [name for unloaded in by_worker for name in unloaded])
+        if self._served.prompts.processor:  # The worker dropped its encoder cache; the scheduler must too.
             await self._llm.reset_encoder_cache()
         await self._llm.update_weight_version(str(snapshot.info.version))
         self._version = snapshot.info.version
@@ -136,7 +136,7 @@ class VllmEngine:
         await self._llm.sleep(level=1 if self._sleep_keeps_weights else 2)
 
     async def wake(self, snapshot: Snapshot | None) -> None:
-        """The cache comes back last, since a load needs memory of its own."""
+        """The KV cache is allocated last, since a load needs memory of its own."""
         await self._llm.wake_up(["weights"])
         if snapshot is not None and (snapshot.info.version != self._version or not self._sleep_keeps_weights):
             await self.load(snapshot)
@@ -160,7 +160,7 @@ class VllmEngine:
         self._outputs = Outputs(self._llm.output_processor, self._listener)
         self._sweeping = [asyncio.create_task(self._outputs.run())]
         served, options = self._served, self._config.vllm
-        # With these options, what vLLM holds is not what the files hold.
+        # With these options, vLLM's weights differ from the files.
         is_plain = not options.get("quantization") and options.get("load_format") != "dummy"
         self.base_weights = (
             await asyncio.to_thread(served.open_base_weights) if is_plain else BaseWeights(served.layout, {})
@@ -175,11 +175,11 @@ class VllmEngine:
             from baton_rollout.engines.vllm_adapter import REQUEST
 
             self._lora_request = REQUEST
-            await self._trial("lora")  # Some of vLLM's LoRA kernels fail only when they are first used.
-        gc.freeze()  # As in `vllm serve`: the collector then skips the million objects that vLLM's imports made.
+            await self._probe("lora")  # Some of vLLM's LoRA kernels fail only when they are first used.
+        gc.freeze()  # As in `vllm serve`, the collector then skips the objects that vLLM's imports made.
 
-    async def _trial(self, name: str) -> torch.Tensor:
-        """The highest log-probabilities after a short prompt, computed with no cache."""
+    async def _probe(self, name: str) -> torch.Tensor:
+        """Returns the top log-probs after a short prompt, computed with no prefix cache."""
         from vllm.sampling_params import SamplingParams
 
         token_ids = self._served.tokenizer.encode("A trial")[: self._served.max_len - 1]
@@ -222,7 +222,7 @@ class VllmEngine:
             "logprobs_mode": "processed_logprobs",
             "worker_extension_cls": "baton_rollout.engines.vllm_worker.SnapshotLoader",
         }
-        # Only in this context does vLLM choose its batch limits by the card, as `vllm serve` does.
+        # Only in this usage context does vLLM size its batches by the GPU, as `vllm serve` does.
         usage, arguments = UsageContext.OPENAI_API_SERVER, AsyncEngineArgs(**options)
         config = arguments.create_engine_config(usage)
         if not config.speculative_config:  # Logit rules cannot follow draft tokens.
@@ -239,7 +239,7 @@ class VllmEngine:
         if request.with_images:  # vLLM expands the placeholders itself.
             prompt["multi_modal_data"] = {"image": request.with_images.images}
         else:
-            prompt["type"] = "token"  # Skips its preprocessing.
+            prompt["type"] = "token"  # This skips vLLM's preprocessing.
         try:
             sampling = _sampling_params(request, self._served)
             if sampling.extra_args and llm.vllm_config.speculative_config:
@@ -251,7 +251,7 @@ class VllmEngine:
             if completion.finish_reason not in ("stop", "length"):
                 self._listener.on_request_failed(request.id, f"vLLM ended it with {completion.finish_reason!r}", False)
         except Exception as error:
-            if not llm.errored:  # Else the replica hands every request back when it restarts the engine.
+            if not llm.errored:  # If the engine died, the replica hands every request back.
                 self._listener.on_request_failed(request.id, one_line(error), isinstance(error, VLLMClientError))
         finally:
             if not finished and not llm.errored:
@@ -260,11 +260,11 @@ class VllmEngine:
 
 def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]:
     source, overrides = served.source, dict(served.source.overrides)
-    # vLLM would fill what new rope settings leave out from its own defaults, and then differ from the trainer.
+    # vLLM would complete partial RoPE overrides from its own defaults, and then differ from the trainer.
     rope_keys = overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}
     if rope_keys and (rope := getattr(served.config, "rope_parameters", None)):
         overrides = {key: overrides[key] for key in overrides.keys() - rope_keys} | {"rope_parameters": dict(rope)}
-    # Code that lies in another repository, named before "--", does not have this repository's revisions.
+    # Remote code in another repository, named before "--", does not share this repository's revisions.
     code_is_elsewhere = "--" in str(getattr(served.config, "auto_map", ""))
     return {
         "model": source.name,
@@ -285,7 +285,7 @@ def _sampling_params(request: EngineRequest, served: ServedModel) -> Any:
         max_tokens=request.max_tokens,
         min_tokens=request.min_tokens,
         stop_token_ids=sorted(request.stop_ids),
-        ignore_eos=True,  # `stop_ids` holds the EOS ids, if they count.
+        ignore_eos=True,  # `stop_ids` holds the EOS ids unless the request ignores them.
         temperature=request.temperature,
         top_p=request.top_p,
         top_k=request.top_k,
@@ -301,7 +301,7 @@ def _sampling_params(request: EngineRequest, served: ServedModel) -> Any:
 
 
 def _engine_processes() -> list[psutil.Process]:
-    """Our descendants that vLLM started, by the titles that it gives them."""
+    """Finds vLLM's subprocesses by their process titles."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -36,16 +36,16 @@ def without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
 
 
 def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) -> list[str]:
-    """Returns the names of the parameters that were not wholly replaced. If there are any, the model is unfit."""
+    """Returns the parameters that were not fully replaced. If there are any, the model is unusable."""
     if getattr(getattr(model, "config", None), "model_type", None) == "gpt_oss":
         tensors = _for_gpt_oss(tensors)
-    # vLLM counts no direct write to these few small parameters, so they are spoiled first. A snapshot holds no NaN.
+    # vLLM does not track writes to these parameters, so they are filled with NaN, which no snapshot holds.
     in_place = {
         name: each.data.fill_(torch.nan)
         for name, each in model.named_parameters()
         if name.rpartition(".")[2] in meta.SKIP_TENSORS and each.is_floating_point()
     }
-    # A tied head needs no load of its own while it is the very tensor of the embeddings.
+    # A tied head needs no load, since it is the same tensor as the embeddings.
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     load_weights, unloaded = model.load_weights, list[str]()
 
@@ -61,27 +61,27 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
     finally:
         del model.load_weights
     flags = torch.stack([each.isnan().any() for each in in_place.values()]).tolist() if in_place else []
-    return unloaded + [name for name, is_spoiled in zip(in_place, flags, strict=True) if is_spoiled]
+    return unloaded + [name for name, has_nan in zip(in_place, flags, strict=True) if has_nan]
 
 
 def _incomplete_parameters(model: torch.nn.Module) -> Iterator[str]:
     for path, layer in model.named_modules():
         info = layerwise.get_layerwise_info(layer)
-        # A layer that got everything is done. An attention kernel has only scales, which no snapshot holds.
+        # Fully loaded layers are skipped, and so are attention layers, whose scales no snapshot holds.
         if not info.can_load() or layerwise.is_deferred_attention_layer(layer):
             continue
         given = {name for name, _ in info.loaded_weights}
         wanted = given | {name for name, _ in layer.named_parameters(recurse=False) if name not in meta.SKIP_TENSORS}
-        if given and isinstance(layer, VocabParallelEmbedding):  # It is one tensor, and the rest is padding.
+        if given and isinstance(layer, VocabParallelEmbedding):  # An embedding is one tensor; the rest is padding.
             continue
         if info.load_numel < sum(get_tensor_load_numel(get_layer_tensors(layer)[name]) for name in wanted):
             yield from (f"{path}.{name}" for name in sorted(wanted - given or wanted))
 
 
 def _for_gpt_oss(tensors: Tensors) -> Tensors:
-    """Its loader copies sinks and stacked experts past the weight loaders, so a reload would lose them.
+    """The gpt-oss loader copies sinks and stacked experts without the weight loaders, so a reload would lose them.
 
-    Experts that come one at a time do go through the loaders, and sinks can be written where they lie.
+    Experts given one at a time do use the loaders, and sinks can be written in place.
     """
     meta.SKIP_TENSORS.add("sinks")
     meta.SKIP_LOAD_TENSORS.add("sinks")

@@ -17,7 +17,7 @@ _KEY = "baton_rules"
 
 
 def options_for(rules: LogitRules, end_ids: Collection[int]) -> dict[str, Any]:
-    """Arguments for vLLM's `SamplingParams`. Its own penalties are batched, so they are used where they are right."""
+    """Returns `SamplingParams` arguments. vLLM's batched penalties are used unless they would miss resumed tokens."""
     if rules.grammar or (rules.earlier and (rules.presence_penalty or rules.frequency_penalty)):
         return {"extra_args": {_KEY: dataclasses.asdict(rules), "baton_end_ids": sorted(end_ids)}}
     return {name: getattr(rules, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")}
@@ -41,7 +41,7 @@ def _has_rules(sampling_params: Any) -> bool:
 
 
 class RequestProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
-    """For the first model runner, which CPUs use. It has each request's tokens on the host."""
+    """For vLLM's V1 model runner, which CPUs use and which keeps each request's tokens on the host."""
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         super().__init__(vllm_config, device, is_pin_memory)
@@ -63,11 +63,11 @@ class RequestProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
 
 
 class SlotProcessor(LogitsProcessor):  # type: ignore[misc]
-    """For the second model runner, the default on CUDA. A row with rules must read its tokens from the GPU."""
+    """For vLLM's V2 model runner, the CUDA default, which keeps each request's tokens on the GPU."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._make_state, self._requests = _StateMaker(vllm_config), req_states
-        self._params: dict[int, Any] = {}  # By slot, only for requests that have rules.
+        self._params: dict[int, Any] = {}  # Sampling params by slot, for requests that have rules.
         self._states: dict[int, RuleState] = {}
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:

@@ -1,8 +1,8 @@
 """Taking tokens from the steps of vLLM's engine core, and passing them on in batches.
 
 vLLM's own path makes several objects and wakes a task for each token, which holds a replica far below what a GPU
-makes. So it sees only a request's first and last step. One sweep passes on what all requests have gained: at a light
-load after every step, and at a heavy one after a rest, so that it carries several tokens of each request.
+makes. So that path sees only a request's first and last step. A sweep delivers the new tokens of all requests: after
+every step under light load, and after a pause under heavy load, so that it carries several tokens of each.
 
 The core stamps each step with the weight version that it used, so spans are exact however late a sweep comes.
 """
@@ -16,14 +16,12 @@ from typing import Any
 from baton.errors import one_line
 from baton_rollout.engines import EngineListener, EngineRequest, PromptScore
 
-# After a sweep it rests this many times as long as the sweep took, but at most so many seconds.
-_REST, _LONGEST_REST = 3, 0.1
+# The pause after a sweep is a multiple of the sweep's duration, up to a limit in seconds.
+_PAUSE_FACTOR, _MAX_PAUSE = 3, 0.1
 
 
 @dataclass(slots=True)
 class _NewTokens:
-    """One request's tokens since the last sweep."""
-
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
@@ -31,15 +29,15 @@ class _NewTokens:
 
 class Outputs:
     def __init__(self, processor: Any, listener: EngineListener) -> None:
-        """`processor` is the `output_processor` of an `AsyncLLM`. Its steps come here first."""
+        """Intercepts the steps of `processor`, an `AsyncLLM`'s `output_processor`."""
         self._processor, self._listener = processor, listener
-        self._let_vllm_process, processor.process_outputs = processor.process_outputs, self._on_step
-        self._unstarted: dict[str, EngineRequest] = {}  # By the name that vLLM was given.
-        self._started: dict[str, EngineRequest] = {}  # By the id that vLLM made of that name.
+        self._vllm_process, processor.process_outputs = processor.process_outputs, self._on_step
+        self._unstarted: dict[str, EngineRequest] = {}  # Keyed by the request name given to vLLM.
+        self._started: dict[str, EngineRequest] = {}  # Keyed by vLLM's internal request id.
         self._vllm_ids: dict[int, str] = {}
         self._new_tokens: dict[int, _NewTokens] = {}
-        self._version = "0"  # That of all that is gained.
-        self._has_news = asyncio.Event()
+        self._version = "0"  # The version of every token in `_new_tokens`.
+        self._has_output = asyncio.Event()
 
     def expect(self, request: EngineRequest) -> str:
         """Returns the name to give vLLM."""
@@ -52,14 +50,14 @@ class Outputs:
 
     async def run(self) -> None:
         while True:
-            await self._has_news.wait()
-            self._has_news.clear()
+            await self._has_output.wait()
+            self._has_output.clear()
             began = time.thread_time()
             self.sweep()
-            await asyncio.sleep(min(_REST * (time.thread_time() - began), _LONGEST_REST))
+            await asyncio.sleep(min(_PAUSE_FACTOR * (time.thread_time() - began), _MAX_PAUSE))
 
     def sweep(self) -> None:
-        """A finished response waits for it too. If it did not, an interruption would favour responses that end."""
+        """Finished responses also wait for a sweep, so that an interruption does not favour them."""
         gained, self._new_tokens, version = self._new_tokens, {}, int(self._version)
         for request_id, each in gained.items():
             try:
@@ -79,19 +77,19 @@ class Outputs:
             if (request := request or self._start(output.request_id)) and output.new_token_ids:
                 if request.prompt_logprobs is not None and output.new_prompt_logprobs_tensors is not None:
                     self._listener.on_prompt_scored(request.id, _prompt_scores(output.new_prompt_logprobs_tensors))
-                self._gain(request, output.new_token_ids, output.new_logprobs)
-        self._has_news.set()
-        return self._let_vllm_process(for_vllm, timestamp, statistics, weight_version=weight_version)
+                self._buffer(request, output.new_token_ids, output.new_logprobs)
+        self._has_output.set()
+        return self._vllm_process(for_vllm, timestamp, statistics, weight_version=weight_version)
 
     def _start(self, vllm_id: str) -> EngineRequest | None:
-        """None for a request that was cancelled, or that is the engine's own trial."""
+        """Returns None for a cancelled request or the engine's own probe."""
         state = self._processor.request_states.get(vllm_id)
         if request := self._unstarted.pop(state.external_req_id, None) if state else None:
             self._started[vllm_id], self._vllm_ids[request.id] = request, vllm_id
         return request
 
-    def _gain(self, request: EngineRequest, token_ids: list[int], scores: Any) -> None:
-        """`scores` has a row for each token: its own log-probability, and then those of the likeliest in order."""
+    def _buffer(self, request: EngineRequest, token_ids: list[int], scores: Any) -> None:
+        """`scores` has a row for each token: the token's log-prob, then the top log-probs in order."""
         gained = self._new_tokens.get(request.id) or self._new_tokens.setdefault(request.id, _NewTokens())
         gained.token_ids += token_ids
         rows = scores.logprobs.tolist()

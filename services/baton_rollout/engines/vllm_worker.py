@@ -24,26 +24,26 @@ def _forget_expert_kernels(model: torch.nn.Module) -> None:
             method.moe_kernel = None
 
 
-def _spare_seeds_of_unfinished_prompts(runner: Any) -> None:
+def _skip_seeds_in_prefill(runner: Any) -> None:
     """vLLM samples for a row that is still reading its prompt, drops the token, and rewinds the row's generator.
 
     A CPU generator cannot be rewound, so such a row is sampled without its generator.
     """
     sample_tokens = runner.sample_tokens
 
-    def sample_without_them(*args: Any, **kwargs: Any) -> Any:
+    def sample(*args: Any, **kwargs: Any) -> Any:
         generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
-        spared = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
+        skipped = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
         try:
             return sample_tokens(*args, **kwargs)
         finally:
-            generators.update(spared)
+            generators.update(skipped)
 
-    runner.sample_tokens = sample_without_them
+    runner.sample_tokens = sample
 
 
 class SnapshotLoader:
-    """vLLM mixes this into its Worker, hence the prefixed names."""
+    """vLLM mixes this class into its Worker, hence the prefixed names."""
 
     reload_weights: Any
     get_model: Any
@@ -51,15 +51,15 @@ class SnapshotLoader:
     use_v2_model_runner: bool
 
     def baton_attach(self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: list[str]) -> list[str]:
-        """Returns those of the `linear` layers that this worker can adapt."""
+        """Returns the `linear` layers that this worker can adapt."""
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
-        # CPU workers talk through named files, which a kill would leave behind. All have opened them by now.
+        # CPU workers share named files, which a kill would leave behind. Every worker has them open by now.
         for mapping in psutil.Process().memory_maps():
             if mapping.path.startswith("/dev/shm/vllm_dist_"):
                 Path(mapping.path).unlink(missing_ok=True)
         if not has_gpu() and not self.use_v2_model_runner:
-            _spare_seeds_of_unfinished_prompts(self.model_runner)
-        # Some loaders change the tensors that they are given, and the store may be the whole node's.
+            _skip_seeds_in_prefill(self.model_runner)
+        # Slots are read-only, since some loaders modify their input and the node's replicas share the store.
         self._baton_slots = Mappings(lock_pages and has_gpu(), read_only=True)
         self._baton_base_weights, self._baton_has_base_weights = BaseWeights(self._baton_layout, files), True
         manager = getattr(self.model_runner, "lora_manager", None)
@@ -70,7 +70,7 @@ class SnapshotLoader:
         return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))
 
     def baton_load(self, slot: str, adapter: bytes) -> list[str]:
-        """Returns the parameters that the snapshot did not replace. `adapter` is its manifest, if it is one."""
+        """Returns the parameters that were not replaced. `adapter` is an adapter's manifest, or empty."""
         snapshot, tensors = self._baton_slots.of(slot), {}
         if adapter:
             tensors = dict(Layout.from_manifest(weights_pb2.Manifest.FromString(adapter)).tensors(snapshot))

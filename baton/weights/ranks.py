@@ -12,11 +12,11 @@ import torch.distributed as dist
 from baton.errors import BatonError, Code, one_line
 
 # If a gloo thread is the last to hold a collective, it takes the GIL to free the tensors, and that
-# aborts a program which has begun to exit. So the latest ones stay ours.
+# aborts a program which has begun to exit. So the latest collectives are kept alive here.
 _latest: deque[Any] = deque(maxlen=8)
 
 T = TypeVar("T")
-Group = dist.ProcessGroup | None  # It has all ranks. None is the default group.
+Group = dist.ProcessGroup | None  # A group must contain every rank. None is the default group.
 
 
 def count() -> int:
@@ -41,7 +41,7 @@ def from_all(value: Any, group: Group = None) -> list[Any]:
 
 
 def on_each(work: Callable[[], Any], group: Group = None) -> list[Any]:
-    """What `work` gives on each rank. If it fails on any, all raise the lowest rank's error, and so stay in step."""
+    """Returns each rank's result of `work`. If any rank fails, all raise the lowest failing rank's error."""
     failure: Exception | None = None
     try:
         outcome = {"result": work()}
@@ -65,7 +65,7 @@ def on_leader(work: Callable[[], Any], group: Group = None) -> Any:
 
 @contextlib.contextmanager
 def reading(items: Iterator[T], note_progress: Callable[[], None]) -> Iterator[Iterator[T]]:
-    """For items whose reading may gather, so that a rank that fails must still read to the end."""
+    """Reads `items` to the end even after a failure, since the other ranks may be waiting in a gather."""
 
     def noted() -> Iterator[T]:
         for item in items:

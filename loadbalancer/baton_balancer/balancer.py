@@ -94,17 +94,18 @@ class Balancer:
             link.listed = members.pop((link.id, link.address), None) is not None
         for member in members.values():
             link = Link(member, self.dispatcher, self._survey)
-            self._links[link] = asyncio.create_task(self._keep(link))
+            self._links[link] = asyncio.create_task(self._run_link(link))
 
     def _survey(self) -> bool:
-        """After a link's state, version or floor has changed. Whether that changes which calls have a replica."""
+        """Recomputes routing and the floor from the links. Returns whether the set of servable calls changed."""
         self._routing.set_replicas([link for link in self._links if link.serving])
         versions = [link.version for link in self._links if link.serving or link.sleeping]
-        before, self._newest = (self._newest, self._floor), max(versions, default=-1)
+        old_newest, old_floor = self._newest, self._floor
+        self._newest = max(versions, default=-1)
         self._floor = max([self._floor, *(link.status.floor for link in self._links)])
-        return before[0] != self._newest or before[1] <= self._newest < self._floor
+        return old_newest != self._newest or old_floor <= self._newest < self._floor
 
-    async def _keep(self, link: Link) -> None:
+    async def _run_link(self, link: Link) -> None:
         try:
             await link.run()
         finally:

@@ -1,7 +1,6 @@
 """The one stream between a balancer and a replica.
 
-The link judges the replica by itself: a broken stream or a silent one is a lost replica, with or
-without a coordinator.
+A broken or silent stream marks the replica as lost, with or without a coordinator.
 """
 
 import asyncio
@@ -36,17 +35,17 @@ class LinkListener(Protocol):
 
 class Link:
     def __init__(self, member: common_pb2.ReplicaStatus, listener: LinkListener, survey: Callable[[], bool]) -> None:
-        """`survey` is called when its state or version changes, and says whether waiting calls are concerned."""
+        """`survey` runs when the replica's state or version changes, and returns whether queued calls are affected."""
         self.id = member.id
         self.address = member.address
-        self.listed = True  # The coordinator knows it. An unlisted link lives until it breaks.
+        self.listed = True  # A link that the coordinator no longer lists lives until it breaks.
         self.status = common_pb2.ReplicaStatus(id=self.id, address=self.address, state=ReplicaState.STARTING)
-        self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0  # Quicker than `status`.
+        self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0  # Copied from `status`.
         self.sleeping = False
         self._listener = listener
         self._survey = survey
         self._own = Load()
-        self._other_requests = self._other_tokens = 0  # Those of other balancers, and of direct callers.
+        self._other_requests = self._other_tokens = 0  # The load from other balancers and direct callers.
         self._outbox: deque[rollout_pb2.BalancerFrame] = deque()
         self._last_frame_bytes = 0
         self._has_output = asyncio.Event()
@@ -62,7 +61,7 @@ class Link:
 
     @property
     def room(self) -> int:
-        """All of it while we have nothing there, so that other callers cannot shut us out."""
+        """Other callers' requests count only once this balancer has one there, so they cannot starve it."""
         own = len(self._own)
         return self.max_requests - (own + self._other_requests if own else 0)
 
@@ -76,7 +75,7 @@ class Link:
 
     def hear(self, frame: rollout_pb2.ReplicaFrame) -> None:
         room, before = self.room, (self.serving, self.version, self.paused)
-        matters = self._take_status(frame.status)  # First, so that a request which is handed back goes elsewhere.
+        matters = self._take_status(frame.status)  # The status goes first, so a returned request is routed elsewhere.
         self._other_requests, self._other_tokens = frame.other_requests, frame.other_tokens
         for progress in frame.progress:
             if progress.end:
@@ -90,7 +89,6 @@ class Link:
             self._listener.on_room()
 
     async def run(self) -> None:
-        """Keeps the stream open for as long as the replica is a member."""
         async with rpc.channel(self.address) as channel:
             stub = rollout_pb2_grpc.RolloutStub(rpc.keyed(channel))
             while self.listed:
@@ -107,7 +105,7 @@ class Link:
                 await asyncio.sleep(timeouts().heartbeat_interval)
 
     def _take_status(self, status: common_pb2.ReplicaStatus) -> bool:
-        """Whether it changes which calls have a replica."""
+        """Returns whether the set of servable calls changed."""
         before, self.status = (self.serving, self.sleeping, self.version, self.status.floor), status
         self.serving, self.version = status.state == ReplicaState.SERVING, status.version
         self.sleeping = status.state == ReplicaState.SLEEPING

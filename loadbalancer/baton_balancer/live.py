@@ -43,7 +43,7 @@ class LivePage:
         return {"/": Route(live_page, Scope.OPEN, media_types=("text/html",)), "/live": Route(live_data, Scope.WATCH)}
 
     async def sample_throughput(self) -> None:
-        """From the replicas' own counts, so that it covers what other balancers send too."""
+        """Uses the replicas' token counts, which include other balancers' requests."""
         counts: dict[tuple[str, int], int] = {}
         while True:
             began = time.monotonic()
@@ -73,7 +73,7 @@ class LivePage:
 
 
 def _policy(page: str) -> str:
-    """Only the page's own script and style may run, and it can reach nothing but its server."""
+    """Allows only the page's own script and style, and connections only to its server."""
     rules = [
         "default-src 'none'",
         "connect-src 'self'",

@@ -1,8 +1,8 @@
 """Which replica gets a request: one that has its session or its prefix cached, unless it is loaded past a bound.
 
 Load is counted in tokens. The bound grows with what the cache would save, so a group stays together
-while a short system prompt pulls at nobody. In a large fleet, the freest replica is the freest of a few, which
-take turns; so a request costs the same however many there are.
+while a short system prompt has little effect. A large fleet is compared a few replicas at a time, so routing
+takes constant time.
 """
 
 import bisect
@@ -18,9 +18,9 @@ from xxhash import xxh3_64_intdigest
 from baton.serving.load import SPARE_REQUESTS, weight_of
 from baton.v1 import rollout_pb2
 
-# For a prompt that is wholly cached, a replica may be ahead of the freest by this many such requests,
+# A replica that has the whole prompt cached may exceed the least load by this many such requests,
 STICKY_REQUESTS = 8
-# and by this share of the freest one's load.
+# plus this share of the least load.
 STICKY_SHARE = 0.25
 COMPARED = 16
 _HOLDERS_KEPT = 4
@@ -38,22 +38,22 @@ class Candidate(Protocol):
 
     @property
     def room(self) -> int:
-        """How many more requests it takes."""
+        """How many more requests the replica takes."""
 
 
 C = TypeVar("C", bound=Candidate)
 _load = attrgetter("tokens")
 
 
-# Where prompts are cut, in bytes. Each cut is a quarter further than the last, so a long prompt has few.
+# The prefix lengths to hash, in bytes. Each is 25% longer than the last, so a long prompt has few.
 # The first is 16 token ids: engines cache nothing shorter.
 _CUTS = [4 * round(16 * 1.25**step) for step in range(64)]
 
 
 class Prefixes:
-    """Each fingerprint with the share of the prompt that it stands for, longest first.
+    """Yields (hash, share of the prompt) for a prompt's prefixes, longest first.
 
-    Only the whole prompt's is made at once, since the later members of a group need no other.
+    Shorter prefixes are hashed lazily, since a group's later requests need only the whole prompt's hash.
     """
 
     def __init__(self, request: rollout_pb2.GenerateRequest) -> None:
@@ -82,7 +82,7 @@ def _as_bytes(request: rollout_pb2.GenerateRequest) -> bytes:
 
 
 class _Holders:
-    """The replicas that last had each key. The keys least lately used are forgotten."""
+    """An LRU cache of the replicas that last had each key."""
 
     def __init__(self, kept: int) -> None:
         self._kept = kept
@@ -109,33 +109,31 @@ class Routing(Generic[C]):
         self._by_id: dict[str, C] = {}
         self._sessions = _Holders(1)
         self._prefixes = _Holders(_HOLDERS_KEPT)
-        self._last: tuple[object, Prefixes] | None = None  # The queue's head is tried many times.
+        self._last: tuple[object, Prefixes] | None = None  # The queue's head is retried often.
 
     def set_replicas(self, replicas: Iterable[C]) -> None:
-        """Those that are serving."""
         self._ring = deque(replicas)
         self._by_id = {each.id: each for each in self._ring}
 
     def pick(self, request: rollout_pb2.GenerateRequest, min_version: int) -> C | None:
-        """None if no replica has room, or what room they have is kept for requests that they have cached."""
+        """Returns None if no replica has room, other than room reserved for prompts that it has cached."""
         if not (running := self._with_room(min_version)):
             return None
         if self._last is None or self._last[0] is not request:
             self._last = request, Prefixes(request)
         session, prefixes = hash(request.session_id or request.request_id), self._last[1]
-        choice = self._best_cached(running, session, prefixes, weight_of(request), min_version) or self._least_loaded(
-            running
-        )
+        cached = self._best_cached(running, session, prefixes, weight_of(request), min_version)
+        choice = cached or self._least_loaded(running)
         if choice is not None:
             self._sessions.note([session], choice.id)
             if prefixes.whole is not None and self._prefixes.of(prefixes.whole)[:1] == (choice.id,):
-                self._prefixes.note([prefixes.whole], choice.id)  # The shorter ones were noted with it.
+                self._prefixes.note([prefixes.whole], choice.id)  # The shorter prefixes are already noted.
             else:
                 self._prefixes.note([key for key, _ in prefixes], choice.id)
         return choice
 
     def _with_room(self, min_version: int) -> list[C]:
-        """The next few, if one of them would take any request. Else all, with paused ones as the last resort."""
+        """Returns the next few replicas if one takes uncached prompts, else all with room, paused if need be."""
         few = [each for each in itertools.islice(self._ring, COMPARED) if _is_open(each, min_version)]
         if any(map(_takes_uncached, few)):
             return few
@@ -159,7 +157,7 @@ class Routing(Generic[C]):
         return None
 
     def _cached(self, session: int, prefixes: Prefixes) -> Iterator[tuple[tuple[str, ...], float]]:
-        """Who has how much of the prompt, the most first."""
+        """Yields (replica ids, cached share of the prompt), largest share first."""
         if ids := self._sessions.of(session):
             yield ids, 1.0
         for key, share in prefixes:
@@ -167,7 +165,7 @@ class Routing(Generic[C]):
                 yield ids, share
 
     def _least_loaded(self, running: list[C]) -> C | None:
-        self._ring.rotate(-1)  # Ties go round.
+        self._ring.rotate(-1)  # Ties are broken round-robin.
         return min(filter(_takes_uncached, running), key=_load, default=None)
 
 
@@ -176,5 +174,5 @@ def _is_open(replica: Candidate, min_version: int, even_if_paused: bool = False)
 
 
 def _takes_uncached(replica: Candidate) -> bool:
-    """Else, while the queue is long, each place that came free would get one member of a group."""
+    """A replica's last places are reserved for cached prompts, or a long queue would scatter each group."""
     return replica.room > min(SPARE_REQUESTS, replica.max_requests // SPARE_REQUESTS)

@@ -30,11 +30,11 @@ from baton_balancer.workers import Worker
 async def serve(
     coordinator: str, grpc: str, http: str, advertise: str | None, tool_parser: str, worker: Worker | None = None
 ) -> None:
-    """Serves until cancelled. As a `worker`, it shares both ports with the balancer's other workers."""
+    """A `worker` shares both ports with the balancer's other workers."""
     balancer = Balancer(worker)
     live = LivePage(balancer, coordinator)
     routes = generation_routes(balancer) | _api_routes(balancer, tool_parser) | live.routes()
-    gc.freeze()  # A full collection holds up every stream, so it should skip the objects that are here to stay.
+    gc.freeze()  # A full collection stalls every stream, so it should skip long-lived objects.
     async with contextlib.AsyncExitStack() as exits:
         if siblings := balancer.siblings:
             await exits.enter_async_context(siblings.answering(balancer.dispatcher, routes["/metrics"]))
@@ -68,7 +68,7 @@ def _api_routes(balancer: Balancer, tool_parser: str) -> dict[str, Route]:
 
 
 def _calls(name: str, body: ApiRequest) -> list[Call]:
-    """Each choice holds a copy of its prompt, so a body within its limit can still be too much."""
+    """Each choice copies the prompt, so a body within its limit can still be too large."""
     calls, size, extras = [], 0, body.extras
     for choices in body.choices(name):
         shared = wire.encode_request(choices[0])

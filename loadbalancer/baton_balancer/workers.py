@@ -42,7 +42,7 @@ class Worker:
 
 
 class SharedIds:
-    """An id is in flight while a worker locks the byte that its hash names. A worker that dies loses its locks."""
+    """A worker claims a request id by locking the byte at the id's hash. A worker that dies loses its locks."""
 
     def __init__(self, folder: Path) -> None:
         self._files = [os.open(folder / f"{number}.lock", os.O_RDWR | os.O_CREAT) for number in range(_LOCK_FILES)]
@@ -84,7 +84,7 @@ class Siblings:
         return "true" in answers.values()
 
     def with_all_metrics(self, scrape: Route) -> Route:
-        """Every worker's series, each with a `worker` label."""
+        """Returns a route that serves all workers' metrics, with a `worker` label."""
 
         async def scrape_all(*_: object) -> web.Response:
             families: dict[str, Metric] = {}
@@ -99,7 +99,7 @@ class Siblings:
         return replace(scrape, handler=scrape_all)
 
     async def _ask_all(self, method: str, path: str, **options: Any) -> dict[int, str]:
-        """The answers by worker. One that is down or frozen is left out."""
+        """Returns the answers by worker index, without workers that are down or frozen."""
 
         async def ask(index: int) -> str:
             connector = aiohttp.UnixConnector(str(self._worker.socket_of(index)))

@@ -1,4 +1,4 @@
-"""Who is alive: replicas, balancers and trainers, each kept a member by calling in."""
+"""The fleet's replicas, balancers and trainers, which stay members by sending heartbeats."""
 
 import asyncio
 import functools
@@ -63,7 +63,7 @@ class Watcher(Member):
     address: str
     role: int
     floor: int
-    check: "asyncio.Task[None] | None" = None  # Whether it is gone.
+    check: "asyncio.Task[None] | None" = None  # The probe of a silent balancer.
 
 
 def watcher_name(request: coordinator_pb2.WatchRequest) -> str:
@@ -75,7 +75,7 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self.watchers: dict[str, Watcher] = {}
         self.changed = tasks.Signal()
-        self.revision = random.getrandbits(48)  # So that none of an earlier coordinator's matches.
+        self.revision = random.getrandbits(48)  # A random start avoids an earlier coordinator's revisions.
         self.unheard = UnheardReplicas()
         self._ledger = ledger
         self._labels: dict[int, int | None] = {}
@@ -95,7 +95,7 @@ class Fleet:
             log.info("replica %s joined from %s", status.id, status.address)
         before, order_before = (known.state, known.status.version, known.status.asleep), known.status.sleep_order
         known.silent_intervals = 0
-        if status.version >= known.status.version:  # Else a heartbeat that the reply to a load overtook.
+        if status.version >= known.status.version:  # A heartbeat can arrive after a newer Load reply.
             known.status = status
         self._ledger.learn(status.version)
         self._labels = {version: label for version, label in self._labels.items() if version >= self.floor}
@@ -129,7 +129,7 @@ class Fleet:
         return self._ledger.floor
 
     def holders(self, layout_digest: str | None = None) -> list[str]:
-        """Addresses from which the floor, or something later, can be copied."""
+        """Returns the addresses of the live replicas at or above the floor."""
         return [
             replica.status.address
             for replica in self.replicas.values()
@@ -139,7 +139,7 @@ class Fleet:
         ]
 
     def balancers_below(self, version: int) -> dict[str, Watcher]:
-        """By address. Of a balancer's workers that are below the version, a live one stands for them all."""
+        """Returns one lagging worker for each balancer address, preferring a live worker."""
         return {
             watcher.address: watcher
             for watcher in sorted(self.watchers.values(), key=lambda each: each.alive)
@@ -163,7 +163,7 @@ class Fleet:
         return status
 
     async def ask(self, replica: Replica, call: Awaitable[T]) -> T:
-        """The replica's answer, waited for only as long as the replica is alive."""
+        """Awaits `call`, but raises as soon as the replica is lost."""
 
         async def loss() -> T:
             await replica.lost.until(lambda: not replica.alive, None)
@@ -194,7 +194,7 @@ class Fleet:
                 await self._retired.pop().close(grace=timeouts().heartbeat_interval)
 
     async def _forget_if_gone(self, name: str, balancer: Watcher) -> None:
-        """Only a refused connection shows that. Silence may be a cut network."""
+        """Only a refused connection proves that a balancer is gone. Silence may be a network partition."""
         try:
             _, writer = await asyncio.wait_for(
                 asyncio.open_connection(*addresses.split(balancer.address)), timeouts().heartbeat

@@ -32,7 +32,7 @@ class Ledger:
 
     @property
     def update(self) -> Update | None:
-        """The running update. One that has made no progress for too long is over."""
+        """The running update, unless it has timed out."""
         update = self._update
         if update and not update.committing and self._clock() - update.renewed_at > timeouts().update_idle:
             self._update = None
@@ -40,7 +40,7 @@ class Ledger:
 
     @property
     def floor(self) -> int:
-        """The highest committed version. It stays put during a commit, while the others still load."""
+        """The highest committed version. A commit raises the floor only when it ends."""
         if not (self._update and self._update.committing and self._committed == self._update.version):
             self._floor = self._committed
         return self._floor
@@ -88,37 +88,38 @@ class Ledger:
 
 
 class UnheardReplicas:
+    """Counts the replicas that have not reported since the coordinator restarted, and may know a higher floor."""
+
     def __init__(self) -> None:
-        self._is_sure = False
-        self._seen: set[str] = set()  # Only a member's first call speaks of the coordinator before.
-        self._expected = self._returned = 0  # Both count the replicas of the fleet before.
-        self._patient_until = time.monotonic() + timeouts().reconnect
+        self._knows_floor = False
+        self._seen: set[str] = set()  # Only a member's first call describes the previous coordinator's fleet.
+        self._expected = self._returned = 0  # Replica counts of the previous coordinator's fleet.
+        self._deadline = time.monotonic() + timeouts().reconnect
 
     @property
     def unheard(self) -> int:
-        """How many replicas may still bring a later version."""
-        return 0 if self._is_sure else max(self._expected - self._returned, 0)
+        return 0 if self._knows_floor else max(self._expected - self._returned, 0)
 
     @property
     def is_waiting(self) -> bool:
-        """They may be gone for good, so requests wait only for a while."""
-        return bool(self.unheard) and time.monotonic() < self._patient_until
+        """Unheard replicas may never return, so requests wait only for a while."""
+        return bool(self.unheard) and time.monotonic() < self._deadline
 
     def hear_replica(self, request: coordinator_pb2.HeartbeatRequest) -> None:
         if self._is_first(request.status.id) and request.fleet_size:
             self._returned, self._expected = self._returned + 1, max(self._expected, request.fleet_size)
-            self._is_sure = not request.was_cut_off
+            self._knows_floor = not request.was_cut_off
 
     def hear_balancer(self, request: coordinator_pb2.WatchRequest) -> None:
-        """One that outlived the coordinator keeps its own floor."""
+        """A balancer that outlived the previous coordinator knows the true floor."""
         if self._is_first(request.address) and request.revision:
-            self._is_sure = True
+            self._knows_floor = True
 
     def note_commit(self) -> None:
-        self._is_sure = True
+        self._knows_floor = True
 
     def _is_first(self, name: str) -> bool:
-        if self._is_sure or name in self._seen:
+        if self._knows_floor or name in self._seen:
             return False
         self._seen.add(name)
         return True

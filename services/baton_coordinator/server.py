@@ -72,7 +72,7 @@ class CoordinatorService:
         try:
             await self._settled.wait()
             await fleet.changed.until(lambda: fleet.revision != request.revision, timeouts().heartbeat_interval)
-        except asyncio.CancelledError:  # Its connection closed: no update should wait for it.
+        except asyncio.CancelledError:  # The watcher disconnected, so no update should wait for it.
             watcher.lose()
             fleet.note_change()
             raise
@@ -94,7 +94,7 @@ class CoordinatorService:
             update = self._ledger.begin()
             try:
                 await context.write(await self._updates.prepare(update.version, request.exclude))
-                while self._ledger.update is update:  # noqa: ASYNC110  The publisher hangs up when it is done.
+                while self._ledger.update is update:  # noqa: ASYNC110  The publisher ends the call.
                     await asyncio.sleep(timeouts().heartbeat_interval)
             finally:
                 self._ledger.cancel(update.version)
@@ -130,7 +130,6 @@ class CoordinatorService:
 
 
 async def serve(grpc: str, http: str) -> None:
-    """Serves until cancelled."""
     service = CoordinatorService()
     async with (
         grpc_listener(grpc, {"Coordinator": service}) as grpc,

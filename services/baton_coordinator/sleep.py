@@ -18,21 +18,21 @@ class FleetSleep:
         self._fleet = fleet
 
     async def sleep(self, seconds: float, is_renewal: bool) -> None:
-        """A lost replica is not waited for, though one that is only frozen still has its memory."""
+        """Lost replicas are not waited for, although a frozen replica still holds its memory."""
         if not (math.isfinite(seconds) and seconds > 0):
             raise BatonError(f"a sleep must last a positive number of seconds, not {seconds:g}", Code.INVALID_REQUEST)
         order = self.orders.give(seconds)
         if not is_renewal:
-            await self._carry_out(order)
+            await self._execute(order)
 
     async def wake(self) -> None:
-        await self._carry_out(self.orders.give(0))
+        await self._execute(self.orders.give(0))
 
-    async def _carry_out(self, order: common_pb2.SleepOrder) -> None:
+    async def _execute(self, order: common_pb2.SleepOrder) -> None:
         fleet, to_sleep = self._fleet, order.seconds > 0
 
         async def tell(replica: Replica) -> None:
-            """The answer to its next heartbeat would tell it too, but a GPU would stand idle until then."""
+            """The next heartbeat's reply has the order too, but a GPU would idle until then."""
             with contextlib.suppress(BatonError):
                 await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
 

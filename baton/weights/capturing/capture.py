@@ -21,12 +21,10 @@ from baton.weights.snapshot.buffers import Bytes, Mappings, SharedBuffer
 from baton.weights.snapshot.layout import Digests, Extent, Layout, cut
 from baton.weights.transports import shared
 
-ShardsFor = Callable[[Collection[int]], Iterator[Shard]]  # This rank's shards, given the ranks that can write.
+ShardsFor = Callable[[Collection[int]], Iterator[Shard]]  # Maps the writing ranks to this rank's shards.
 
 
 class RankLocation(NamedTuple):
-    """Where a rank runs."""
-
     node: str
     gpu: str | None  # A UUID.
     device: int
@@ -38,17 +36,16 @@ class Capture:
 
     layout: Layout
     array: Bytes
-    slot: SharedBuffer | None  # Only its owner has it.
+    slot: SharedBuffer | None  # None unless this rank owns the slot.
     piece_bytes: int
-    # These three are by rank.
+    # The next three lists are indexed by rank.
     locations: list[RankLocation]
     owners: list[int]
     written: list[list[Extent]]
-    digest: str = ""  # It is known once the ranks have exchanged their digests.
+    digest: str = ""  # The digest is empty until the commit.
 
     @functools.cached_property
     def extents(self) -> list[list[Extent]]:
-        """What each rank wrote, in pieces."""
         return [cut(each, self.piece_bytes) for each in self.written]
 
     @functools.cached_property
@@ -75,7 +72,7 @@ class Capturer:
     def capture(
         self, layout: Layout, shards_for: ShardsFor, keep_latest: bool, note_progress: Callable[[], None]
     ) -> Capture:
-        """Every rank must call it, and it raises on all or none. It may overwrite the capture before, unless kept."""
+        """Raises on all ranks or on none. May overwrite the previous capture, unless `keep_latest`."""
         locations = [RankLocation(*each) for each in ranks.on_each(self._own_location)]
         nodes = [location.node for location in locations]
         owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
@@ -113,7 +110,7 @@ class Capturer:
             nonlocal slot
             if writes and owner == ranks.own():
                 slot = self._slots.take(size, keep_latest)
-                if owners.count(owner) > 1:  # They share the lock, so it holds even if the owner dies mid-capture.
+                if owners.count(owner) > 1:  # The ranks share the lock, so it outlives an owner that dies.
                     return offers.enter_context(shared.offering(slot, with_lock=True))
             return ""
 

@@ -1,6 +1,6 @@
 """A checksum of a model's weights that ranks can add up from their shards, with no copy to the host.
 
-It tells whether a trainer and a replica have the same base under a LoRA adapter. It is no guard against damage.
+It shows whether a trainer and a replica have the same base weights under LoRA. It does not detect corruption.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ _CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26  # In elements.
 
 
 def bit_sums(layout: Layout, shards: Iterable[Shard]) -> list[int]:
-    """For each tensor, the sum of its served values' bits, read as small integers."""
+    """Returns each tensor's sum of its bits in the served dtype, read as integers."""
     names, sums = TensorNames(layout), dict[int, torch.Tensor]()
     for shard in shards:
         index = names.admit(shard.name, shard.values, shard.shape)

@@ -16,7 +16,7 @@ from baton.weights.snapshot.layout import Layout
 
 class SnapshotContents:
     def __init__(self, base_is_frozen: bool, warn: Callable[[str], None]) -> None:
-        """Unless the `base_is_frozen`, the weights under an adapter are compared with the fleet's at each update."""
+        """Unless `base_is_frozen`, the checksum of an adapter's base weights is recomputed at each update."""
         self.served = self.layout = Layout([])
         self._reader = TensorReader()
         self._base_is_frozen, self._warn = base_is_frozen, warn
@@ -24,7 +24,7 @@ class SnapshotContents:
         self._why_merged = self._warned_of = ""
 
     def agree(self, model: Weights, sending: UpdateSender) -> None:
-        """Chooses the `layout` for this model, and tells the replicas of the update that has begun."""
+        """Sets `layout` to the adapter's if every replica can apply it, else to the whole model's."""
         served = sending.served
         if not self._base_is_frozen or self.served.digest != served.digest:
             self._base_checksum = ""
@@ -38,11 +38,8 @@ class SnapshotContents:
         if self.layout.base_checksum:
             return lambda writers: self._reader.read_shards(self._reader.read_adapter(model), None, writers)
         dtype = self.layout.float_dtype
-        loss = (
-            lora.MergeLoss(dtype or self.layout.specs[0].dtype)
-            if self._why_merged not in ("", self._warned_of)
-            else None
-        )
+        should_warn = self._why_merged not in ("", self._warned_of)
+        loss = lora.MergeLoss(dtype or self.layout.specs[0].dtype) if should_warn else None
 
         def read_and_warn(shards: Iterator[Shard]) -> Iterator[Shard]:
             yield from shards

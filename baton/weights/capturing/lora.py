@@ -22,7 +22,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 class MustMerge(Exception):
-    """Its message says why the adapter cannot be sent alone."""
+    """The adapter cannot be sent alone."""
 
 
 class MergeLoss:
@@ -30,7 +30,7 @@ class MergeLoss:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._change = self._error = 0.0  # Both are sums of squares.
+        self._change = self._error = 0.0  # Sums of squares.
 
     def add(self, base: torch.Tensor, change: torch.Tensor) -> None:
         kept = (base + change).to(self._dtype).float() - base.to(self._dtype).float()
@@ -39,7 +39,7 @@ class MergeLoss:
 
     @property
     def share(self) -> float | None:
-        """The norm of the error over that of the change. None while the adapter changes nothing."""
+        """The error's norm divided by the change's, or None if the change is zero."""
         return math.sqrt(self._error / self._change) if self._change else None
 
     @property
@@ -52,13 +52,13 @@ class MergeLoss:
 
 
 def owner_of(name: str) -> str:
-    """The module that a tensor belongs to. An adapter's belong to the layer that it adapts."""
+    """Returns the path of a tensor's module. LoRA tensors belong to the layer that they adapt."""
     match = _PART.match(name)
     return match[1] if match else name.rpartition(".")[0]
 
 
 def scales(modules: Iterable[tuple[str, nn.Module]], plain_name: Callable[[str], str]) -> Scales:
-    """For each adapted layer, the scale of each active adapter."""
+    """Returns the scale of each active adapter, by layer."""
     found: Scales = {}
     layer: Any
     for path, layer in modules:
@@ -95,7 +95,7 @@ def merged(tensors: Tensors, layers: Scales, loss: MergeLoss | None) -> Tensors:
 
 
 def adapter_of(tensors: Tensors, layers: Scales, saved_names: Mapping[str, str]) -> Tensors:
-    """`saved_names` has those weights of the base that are saved as they are."""
+    """`saved_names` lists only the base weights that are saved without conversion."""
     result = {}
     for owner in dict.fromkeys(owner for owner in map(owner_of, tensors) if layers.get(owner)):
         if len(layers[owner]) > 1:
@@ -109,19 +109,18 @@ def adapter_of(tensors: Tensors, layers: Scales, saved_names: Mapping[str, str])
 
 
 def adapter_layout(adapter: Tensors, served: Layout, base_checksum: str) -> Layout:
-    """Each pair is served in the dtype of the weight that it adapts."""
     dtypes = {name: served.specs[served.index[f"{owner_of(name)}.weight"]].dtype for name in adapter}
     return Layout((TensorSpec(name, tuple(each.shape), dtypes[name]) for name, each in adapter.items()), base_checksum)
 
 
 def pairs(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
-    """Each layer of an adapter's snapshot, with its A and its B."""
+    """Yields (layer, A, B)."""
     for layer in dict.fromkeys(map(owner_of, tensors)):
         yield layer, tensors[layer + _DOWN], tensors[layer + _UP]
 
 
 def ranks_in(adapter: Layout, served: Layout) -> dict[str, int]:
-    """The rank of each adapted layer. Raises if the layout is no adapter for this model."""
+    """Returns each layer's LoRA rank. Raises if the adapter does not fit the model."""
     shapes, found = {spec.name: spec.shape for spec in adapter.specs}, {}
     for layer in dict.fromkeys(map(owner_of, shapes)):
         down, up = shapes.get(layer + _DOWN, ()), shapes.get(layer + _UP, ())

@@ -20,7 +20,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def _applies_to_checkpoints(rule: Any) -> bool:
-    """Most prefix rules are for another form of the model. Checkpoints and vLLM do have a tower's `vision_model`."""
+    """Prefix rules are for other forms of the model, except `vision_model`, which checkpoints and vLLM have."""
     return not isinstance(rule, PrefixChange) or rule.prefix_to_remove == "vision_model"
 
 
@@ -32,50 +32,50 @@ class SavedNames:
     def __init__(self, config: Any) -> None:
         with torch.device("meta"):
             self._skeleton = model_class(config)._from_config(copy.deepcopy(config), dtype=torch.float32)
-        # Found once. transformers would walk the whole model again for each layer.
+        # The rules are cached, or transformers would walk the whole model for each layer.
         rules = get_model_conversion_mapping(self._skeleton, add_legacy=False)
         self._skeleton._weight_conversions = [rule for rule in rules if _applies_to_checkpoints(rule)]
         self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
         self._splits: dict[str, bool] = {}
 
     def convert(self, tensors: Tensors) -> Tensors:
-        """Takes whole layers, since a conversion may join several tensors of one."""
+        """Pass whole layers, since a conversion may join several of a layer's tensors."""
         return dict(
             revert_weight_conversion(self._skeleton, tensors) if self._skeleton._weight_conversions else tensors
         )
 
     def renamings(self, tensors: Tensors) -> dict[str, str]:
-        """The saved name of each tensor of a layer that is saved as it is."""
+        """Returns the saved names of the tensors that saving leaves unchanged."""
         key = tuple(tensors)
         if key not in self._renamings:
-            stand_ins = {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
-            names = {id(each): name for name, each in stand_ins.items()}
-            converted = self.convert(dict(stand_ins))
+            dummies = {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
+            names = {id(each): name for name, each in dummies.items()}
+            converted = self.convert(dict(dummies))
             self._renamings[key] = {names[id(each)]: saved for saved, each in converted.items() if id(each) in names}
         return self._renamings[key]
 
     def splits_experts(self, name: str, shape: torch.Size) -> bool:
-        """Whether each row of this stack is saved as tensors of its own, with its number in their names."""
+        """Returns whether each expert of this stacked tensor is saved separately."""
         if name not in self._splits:
 
             def saved(experts: int) -> set[str]:
-                stand_in = torch.empty(experts, *shape[1:], device="meta")
-                return set(self.convert({name: stand_in}))
+                dummy = torch.empty(experts, *shape[1:], device="meta")
+                return set(self.convert({name: dummy}))
 
             is_stack = len(shape) == 3 and ".experts." in name
             self._splits[name] = is_stack and saved(3) == {_renumbered(each, by) for each in saved(2) for by in (0, 1)}
         return self._splits[name]
 
     def convert_experts(self, name: str, experts: torch.Tensor, first: int) -> Iterator[tuple[str, torch.Tensor]]:
-        """For some rows of a stack that `splits_experts`, of which `first` is the number of the first."""
-        # transformers leaves the number out of the name of a lone expert, so that one is converted twice over.
+        """Converts a slice of stacked experts that starts at expert number `first`."""
+        # transformers omits the number from a lone expert's name, so a lone expert is duplicated.
         converted = self.convert({name: experts.expand(2, -1, -1) if len(experts) == 1 else experts})
         for saved, tensor in converted.items():
             if len(experts) > 1 or ".experts.0." in saved:
                 yield _renumbered(saved, first), tensor
 
     def linear_layers(self) -> dict[str, str]:
-        """The layers that LoRA can adapt. Each saved name has its path in the model."""
+        """Maps the saved name of each layer that LoRA can adapt to its module path."""
         saved, head = self.renamings(self._skeleton.state_dict()), self._skeleton.get_output_embeddings()
         return {
             saved[f"{path}.weight"].removesuffix(".weight"): path

@@ -51,7 +51,7 @@ class TensorReader:
     def read(
         self, weights: Weights, dtype: torch.dtype | None = None, loss: lora.MergeLoss | None = None
     ) -> Iterator[NamedTensor]:
-        """Whole tensors, on every rank. Shards are cast to `dtype`, if given, before they are gathered.
+        """Yields whole tensors on every rank. Shards are cast to `dtype`, if given, before they are gathered.
 
         LoRA adapters are merged, and `loss` measures what that costs.
         """
@@ -61,7 +61,7 @@ class TensorReader:
     def read_shards(
         self, weights: Weights, dtype: torch.dtype | None, writers: Collection[int], loss: lora.MergeLoss | None = None
     ) -> Iterator[Shard]:
-        """Each element comes once, on one of the ranks in `writers`, of which rank 0 is one.
+        """Yields each element on exactly one rank of `writers`, which must include rank 0.
 
         A tensor is gathered to rank 0 only if a rank that holds a part of it is no writer, or its saved form needs it.
         """
@@ -69,12 +69,11 @@ class TensorReader:
             yield from _shards(layer, names, adapters, dtype, writers, loss)
 
     def read_base_shards(self, weights: Weights, dtype: torch.dtype | None) -> Iterator[Shard]:
-        """As `read_shards`, with every rank a writer, and without the adapters."""
         for layer, names, adapters in self._layers_of(weights):
             yield from _shards(lora.base_of(layer, adapters), names, {}, dtype, range(ranks.count()), None)
 
     def read_adapter(self, weights: Weights) -> dict[str, torch.Tensor]:
-        """The snapshot of a module's active LoRA adapter, as sharded as that is. It is empty if there is none."""
+        """Returns the active LoRA adapter's tensors, still sharded, or an empty dict."""
         found: dict[str, torch.Tensor] = {}
         if isinstance(weights, nn.Module) and any(lora.scales(_unwrap(weights).named_modules(), _plain_name).values()):
             for layer, names, adapters in self._layers_of(weights):
@@ -84,7 +83,7 @@ class TensorReader:
         return found
 
     def _layers_of(self, weights: Weights) -> Iterator[tuple[dict[str, Any], Any, Any]]:
-        """Each comes with the model's `SavedNames` and its adapters' scales, if it has them."""
+        """Yields (a layer's tensors, `SavedNames` or None, LoRA scales or None)."""
         if not isinstance(weights, nn.Module):
             for item in weights.items() if isinstance(weights, Mapping) else weights:
                 if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
@@ -96,7 +95,8 @@ class TensorReader:
         has_fsdp1 = any(isinstance(each, FullyShardedDataParallel) for each in parts.values())
         layers = _fsdp1_layers(module) if has_fsdp1 else _layers(module)
         config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
-        names, adapters = self._saved_names(config) if config else None, lora.scales(parts.items(), _plain_name)
+        names = self._saved_names(config) if config else None
+        adapters = lora.scales(parts.items(), _plain_name)
         for layer in layers:
             yield {_plain_name(name): tensor for name, tensor in layer}, names, adapters
 
@@ -155,9 +155,9 @@ def _gathered(
 
 @functools.lru_cache(maxsize=16)
 def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[int]:
-    """The ranks that together hold the first copy of a tensor. A mesh is slow to list its ranks.
+    """Returns the ranks that hold a tensor's first copy. Cached, since listing a mesh's ranks is slow.
 
-    There are none unless each has whole rows, since only those are one run of the tensor's bytes.
+    The set is empty unless the shards are whole rows, since only rows are contiguous.
     """
     if any(placement.is_partial() or getattr(placement, "dim", 0) for placement in placements):
         return frozenset()
@@ -178,7 +178,7 @@ def _first_row(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch
 
 
 def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
-    """Without a saved name, it is a stack of experts that are saved one by one."""
+    """`saved_name` is None for stacked experts that are saved separately."""
     with torch.no_grad():
         first, local = _first_row(tensor.device_mesh, tensor.placements, tensor.shape), tensor.to_local().detach()
     if saved_name is not None:
@@ -192,7 +192,7 @@ def _whole(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-    shard: Any = tensor.to(tensor.device_mesh.device_type, wanted)  # An offloaded shard gathers on its mesh.
+    shard: Any = tensor.to(tensor.device_mesh.device_type, wanted)  # A shard may be offloaded to the CPU.
     whole: torch.Tensor = shard.full_tensor()
     return whole
 
@@ -212,7 +212,7 @@ def _layers(module: nn.Module) -> Iterator[Iterable[NamedTensor]]:
 
 
 def _fsdp1_layers(root: nn.Module) -> Iterator[Iterable[NamedTensor]]:
-    """One FSDP unit at a time. Copies, because a unit is sharded again before its tensors are sent."""
+    """Yields copies of each FSDP unit's tensors, because the unit is resharded before they are read."""
     seen: set[int] = set()
 
     def own_tensors(module: nn.Module, prefix: str) -> Iterator[NamedTensor]:

@@ -10,21 +10,22 @@ from baton.weights.capturing.sources import Shard
 from baton.weights.snapshot.buffers import Bytes
 from baton.weights.snapshot.layout import Extent, Layout
 
-# On a CPU a piece is checked while it is in the cache. On a GPU its size only bounds the memory for the cast.
+# A CPU piece is checked while it is in the cache. A GPU piece's size only bounds the cast's memory.
 _CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 2 << 20, 256 << 20
 
 
 class ShardWriter:
     def __init__(self, layout: Layout, slot: Bytes) -> None:
-        self.written: dict[int, Extent] = {}  # By tensor.
+        self.written: dict[int, Extent] = {}
         self._layout, self._slot, self._names = layout, slot, TensorNames(layout)
         self._gpus: dict[torch.device, _GpuCopies] = {}
         self._ties: list[tuple[Shard, torch.Tensor]] = []
 
     def write(self, shard: Shard) -> None:
-        """It never waits for a GPU."""
+        """A copy from a GPU is only started here."""
         index, source = self._names.admit(shard.name, shard.values, shard.shape), shard.values
-        source, dtype = source if source.ndim else source[None], self._layout.specs[index].dtype
+        source = source if source.ndim else source[None]
+        dtype = self._layout.specs[index].dtype
         row_bytes = math.prod(source.shape[1:]) * dtype.itemsize
         extent = Extent(index, shard.first_row * row_bytes, len(source) * row_bytes)
         if not extent.length:
@@ -41,16 +42,16 @@ class ShardWriter:
                 if piece.device not in self._gpus:
                     self._gpus[piece.device] = _GpuCopies(piece.device)
                 self._gpus[piece.device].start(shard.name, piece, space)
-            elif not _is_finite(space.copy_(piece)):  # This comes after the cast, which can overflow.
+            elif not _is_finite(space.copy_(piece)):  # The cast can overflow, so it comes before the check.
                 raise not_finite(shard.name, dtype)
 
     def close(self) -> None:
-        """Waits for the copies. After a failure too, it must be called before the slot is used again."""
+        """Waits for the GPU copies. Call this before the slot is reused, even after a failure."""
         for gpu in self._gpus.values():
             gpu.stream.synchronize()
 
     def check(self) -> None:
-        """Makes the checks that need every rank to have finished."""
+        """Call this only after every rank has finished writing."""
         for gpu in self._gpus.values():
             gpu.check()
         for shard, target in self._ties:
@@ -59,7 +60,7 @@ class ShardWriter:
 
 
 def _is_finite(values: torch.Tensor) -> bool:
-    """A sum is the quickest pass that carries any NaN or infinity, but finite values can overflow it."""
+    """A sum is the fastest test for NaN or infinity, but finite values can overflow it."""
     return not values.is_floating_point() or math.isfinite(values.sum()) or bool(values.isfinite().all())
 
 
@@ -73,11 +74,11 @@ class _GpuCopies:
         self._extremes: list[tuple[str, torch.Tensor]] = []
 
     def start(self, name: str, piece: torch.Tensor, space: torch.Tensor) -> None:
-        # It is always a copy, since the caller may reuse its tensor as soon as it is asked for the next.
+        # Always copy, since the caller may reuse its tensor once the next is requested.
         values = piece.to(space.dtype, copy=True, memory_format=torch.contiguous_format)
-        if values.is_floating_point():  # The extremes carry any NaN.
+        if values.is_floating_point():  # A NaN shows in the min and max.
             self._extremes.append((name, torch.stack(values.aminmax())))
-        self._main.wait_stream(self.stream)  # Only then may the memory of the piece before be used again.
+        self._main.wait_stream(self.stream)  # The previous piece must be copied before its memory is reused.
         self._in_flight = values
         self.stream.wait_stream(self._main)
         with torch.cuda.stream(self.stream):
@@ -92,14 +93,14 @@ class _GpuCopies:
 
 
 class TensorNames:
-    """The tensors that have been given so far."""
+    """Checks each given tensor against the layout."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._given: dict[str, int] = {}
 
     def admit(self, name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> int:
-        """Returns its index in the layout. `tensor` may be only a part of one that has this shape."""
+        """Returns the tensor's index in the layout. `tensor` may be a shard; `shape` is the full shape."""
         if name not in self._layout.index:
             raise _refusal(name, f"is not in the served model, whose names are like {self._layout.specs[0].name!r}")
         if name in self._given:

@@ -1,4 +1,4 @@
-"""UpdateSender a capture as changes to the one before: each rank's buckets of deltas, and when they are worth it."""
+"""Sending a capture as a delta: each rank's buckets, and when a delta is worth it."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +8,14 @@ from baton.weights.capturing.capture import Capture
 from baton.weights.snapshot import delta
 from baton.weights.snapshot.layout import THREADS, Extent
 
-# A bucket leaves when it covers this much of the snapshot, so that the replicas work while we do.
+# A bucket is sent once it covers this many bytes, so that decoding overlaps encoding.
 _COVERED_BYTES = 32 << 20
-# The slower way is timed again when the faster one has run for this many times as long.
+# The slower mode is timed again once the faster has run for this multiple of its time.
 _RETRY_AFTER = 20
 
 
 def delta_buckets(capture: Capture, base: Capture, whole: list[Extent]) -> Iterator[weights_pb2.Bucket]:
-    """The changes in this rank's extents. Those that are better sent whole are added to `whole`."""
+    """Yields this rank's deltas, and appends to `whole` the extents that are better sent whole."""
     layout, digests, base_digests = capture.layout, capture.own_digests, base.own_digests
 
     def changes_in(extent: Extent) -> bytes | None:
@@ -55,14 +55,15 @@ class DeltaChoice:
     """Whether deltas beat whole snapshots depends on the link, the cores and the training, so both are timed."""
 
     def __init__(self) -> None:
-        self._seconds = {False: 0.0, True: 0.0}  # The latest time of each way, by whether it is a delta.
-        self._streak = 0.0  # The seconds spent on one way since the other was last timed.
+        self._seconds = {False: 0.0, True: 0.0}  # The latest duration of a full send and of a delta.
+        self._streak = 0.0  # Seconds spent in one mode since the other was last timed.
         self._last = False
 
     @property
     def wants_delta(self) -> bool:
         own, other = self._seconds[self._last], self._seconds[not self._last]
-        return not self._last if other < own or self._streak > _RETRY_AFTER * other else self._last
+        switch = other < own or self._streak > _RETRY_AFTER * other
+        return not self._last if switch else self._last
 
     def record(self, as_delta: bool, seconds: float) -> None:
         self._streak = seconds + (self._streak if as_delta == self._last else 0)

@@ -48,7 +48,7 @@ class UpdatePipeline:
         self._capturer.close()
 
     def update(self, model: Weights, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """The model is read once the update has begun, and retries go on from that capture."""
+        """Reads the model after the update has begun. Retries reuse that capture."""
         was_read = is_captured = False
 
         def capture_once() -> None:
@@ -64,42 +64,43 @@ class UpdatePipeline:
             self._capture(model, self._sender.note_progress)
             is_captured = True
 
-        return self._try_repeatedly(None, capture_once, global_steps, interrupt)
+        return self._with_retries(None, capture_once, global_steps, interrupt)
 
     @property
     def knows_fleet(self) -> bool:
-        """Whether an `update` has learned what the replicas take. Only then can `capture` and `send` be used."""
+        """`capture` and `send` work only after an `update` has learned the replicas' layout."""
         return self._latest is not None
 
     @property
     def served_dtype(self) -> torch.dtype | None:
-        """That of the replicas' largest tensor, once an update has met them."""
+        """The dtype of the largest served tensor, or None before an update."""
         return max(self._contents.served.specs, key=lambda spec: spec.nbytes).dtype if self.knows_fleet else None
 
     def capture(self, model: Weights) -> None:
         self._capture(model, lambda: None)
 
     def send(self, group: ranks.Group, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Publishes the latest capture. It uses no other process group than this one, and no GPU."""
-        return self._try_repeatedly(group, self._announce_latest, global_steps, interrupt)
+        """Publishes the latest capture, using no GPU and no process group but `group`."""
+        return self._with_retries(group, self._announce_latest, global_steps, interrupt)
 
     def _capture(self, model: Weights, note_progress: Callable[[], None]) -> None:
-        self._base, self._latest = self._latest if self._delta else None, None
+        self._base = self._latest if self._delta else None
+        self._latest = None
         layout, shards_for = self._contents.layout, self._contents.shards_of(model)
         self._latest = self._capturer.capture(layout, shards_for, self._base is not None, note_progress)
 
     def _announce_latest(self) -> None:
-        """The fleet may have changed since it agreed to what was captured."""
+        """The fleet may have changed since the capture."""
         if self._contents.served.digest != self._sender.served.digest:
             raise BatonError("the fleet has changed to another architecture or dtype", Code.REFUSED)
         if self._latest and self._latest.layout.base_checksum:
             obstacles = self._sender.expect(self._latest.layout)
             self._sender.leave_out({name: f"it cannot apply the adapter: {why}" for name, why in obstacles.items()})
 
-    def _try_repeatedly(
+    def _with_retries(
         self, group: ranks.Group, prepare: Callable[[], None], global_steps: int | None, interrupt: str
     ) -> UpdateReport:
-        sending, failure, failed_over = self._sender, None, list[str]()
+        sending, failure, failed_on = self._sender, None, list[str]()
         for tries_left in reversed(range(_TRIES)):
             try:
                 with sending.begun(group, is_first=failure is None, is_last=not tries_left):
@@ -107,17 +108,17 @@ class UpdatePipeline:
                     assert self._latest is not None
                     sending.stage(self._latest, None if failure else self._base)
                     report = wire.decode_report(sending.commit(self._latest, global_steps, interrupt))
-                if len(failed_over) > 1 and len(set(failed_over)) == 1 and failed_over[0] != report.transport:
-                    sending.give_up(failed_over[0])
+                if len(failed_on) > 1 and len(set(failed_on)) == 1 and failed_on[0] != report.transport:
+                    sending.give_up(failed_on[0])
                 return report
             except BatonError as error:
                 if error.code is Code.NO_REPLICA and failure is not None:
-                    raise failure from None  # It says what became of the replicas.
+                    raise failure from None  # The earlier error says why the replicas were lost.
                 if error.code not in (Code.TRANSFER_FAILED, Code.SUPERSEDED):
                     raise
                 failure = error
                 if error.code is Code.TRANSFER_FAILED:
-                    failed_over.append(sending.transport)
+                    failed_on.append(sending.transport)
                 if ranks.is_leader():
                     log.warning("the update failed, %d more tries: %s", tries_left, error)
         assert failure is not None

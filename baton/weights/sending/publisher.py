@@ -1,4 +1,4 @@
-"""UpdatePipeline weights from any PyTorch program."""
+"""Publishing weights from any PyTorch program."""
 
 import functools
 import logging

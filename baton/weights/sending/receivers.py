@@ -1,4 +1,4 @@
-"""The replicas of one update, as its publisher calls them. One that fails is dropped, with the cause."""
+"""The publisher's calls to the replicas of one update. A replica that fails is dropped."""
 
 import queue
 import threading
@@ -12,12 +12,10 @@ from baton.runtime import rpc
 from baton.runtime.access import Keys
 from baton.v1 import weights_pb2, weights_pb2_grpc
 
-Calls = Iterable[tuple[weights_pb2.Receiver, Any]]  # Each replica with its request.
+Calls = Iterable[tuple[weights_pb2.Receiver, Any]]
 
 
 class Receivers:
-    """Keeps its channels from one update to the next."""
-
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self.version = 0
@@ -45,34 +43,34 @@ class Receivers:
         self.start(0, [], False)
 
     def require(self, ids: Iterable[str]) -> None:
-        """Raises if one of these replicas was dropped. The others of its node depend on it."""
+        """Raises if one of these head replicas was dropped, since its node depends on it."""
         for lost in self.dropped.keys() & ids:
             raise BatonError(f"replica {lost}, which receives for its node: {self.dropped[lost]}", Code.TRANSFER_FAILED)
 
     def ask_any(self, method: str, request: Any, timeout: float) -> Any:
         while not (answers := self.call_each(method, [(self.live[0], request)], timeout)):
-            pass  # That replica is dropped, and the last to be dropped raises.
+            pass  # A failed replica is dropped, and dropping the last raises.
         return answers.popitem()[1]
 
     def call_each(self, method: str, calls: Calls, timeout: float) -> dict[str, Any]:
-        """Independent calls: the update goes on as long as one replica is left. Returns the answers, by id."""
-        answers, innocent = {}, None
+        """Returns the answers by replica id. The update goes on as long as one replica is left."""
+        answers, retry_cause = {}, None
         for receiver, call in self._start_calls(method, calls, timeout):
             if (error := call.exception()) is None:
                 answers[receiver.id] = call.result()
             elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
-                innocent = f"stage: replica {receiver.id}: {cause}"  # It could not get a slot from another process.
+                retry_cause = f"stage: replica {receiver.id}: {cause}"  # The slot's owner may be at fault, so retry.
             else:
                 self._drop(receiver, error)
-        if innocent:
-            raise BatonError(innocent, Code.TRANSFER_FAILED)
+        if retry_cause:
+            raise BatonError(retry_cause, Code.TRANSFER_FAILED)
         self._require_one()
         return answers
 
     def call_together(
         self, method: str, requests: Calls, timeout: float, own_part: Callable[[], None], interrupt: Callable[[], None]
     ) -> None:
-        """A collective step. The first failure ends it for all; `interrupt` must make `own_part` return."""
+        """Runs a collective, which the first failure ends for all. `interrupt` must make `own_part` return."""
         ended: queue.SimpleQueue[tuple[weights_pb2.Receiver | None, Any]] = queue.SimpleQueue()
 
         def run_own_part() -> None:
@@ -92,7 +90,7 @@ class Receivers:
         thread.start()
         try:
             for _ in range(len(calls) + 1):
-                self._check_member(*ended.get())  # Each call and the own part have a deadline.
+                self._check_member(*ended.get())  # Every call, and `own_part`, has a timeout.
         except BaseException:
             for _, call in calls:
                 call.cancel()
@@ -107,7 +105,7 @@ class Receivers:
         if receiver is None:
             raise BatonError(f"stage: the publisher's helper failed: {one_line(error)}", Code.TRANSFER_FAILED)
         cause = rpc.to_baton_error(error, "it")
-        # One member's failure fails all the others too, so only a broken connection proves guilt.
+        # One member's failure fails all the others, so only an unreachable replica is dropped.
         if cause.code is Code.UNREACHABLE and error.code() is grpc.StatusCode.UNAVAILABLE:
             self._drop(receiver, error)
         raise BatonError(f"stage: replica {receiver.id}: {cause}", Code.TRANSFER_FAILED)

@@ -14,15 +14,15 @@ TRANSPORTS = ("shared", "grpc", "gloo", "nccl")
 @dataclass(frozen=True)
 class Route:
     transport: str
-    local: list[Receiver]  # They map the publisher's slot.
-    heads: list[Receiver]  # They get the bytes by the transport.
-    neighbours: dict[str, list[Receiver]]  # They map the slot of the head that has this id.
+    local: list[Receiver]  # These replicas map the publisher's slot.
+    heads: list[Receiver]  # One replica on each node receives the bytes by the transport.
+    neighbours: dict[str, list[Receiver]]  # By head id, the replicas that map that head's slot.
 
 
 def choose_route(
     transport: str, senders: Sequence[RankLocation], receivers: Sequence[Receiver], avoided: Collection[str] = ()
 ) -> Route:
-    """`senders` hold the snapshot between them. `auto` takes the fastest transport that is not `avoided`."""
+    """`auto` takes the fastest transport that is not in `avoided`."""
     own_node = senders[0].node if len(senders) == 1 else ""
     if transport == "shared":
         _refuse(transport, shared.obstacle(own_node, receivers))
@@ -36,12 +36,12 @@ def choose_route(
         else:
             nodes.setdefault((each.node, "" if can_share else each.id), []).append(each)
 
-    def unfitness(receiver: Receiver) -> tuple[bool, ...]:
-        """NCCL takes one rank on a GPU. A head that stays the same keeps its groups, and has a delta's base."""
+    def head_order(receiver: Receiver) -> tuple[bool, ...]:
+        """Prefers a GPU without a sender, as NCCL needs, then a replica that has groups and a delta's base."""
         on_a_senders_gpu = any(sender.gpu in receiver.gpus[:1] for sender in senders)
         return on_a_senders_gpu, not receiver.groups, not receiver.snapshot_digest
 
-    ranked = [sorted(members, key=unfitness) for members in nodes.values()]
+    ranked = [sorted(members, key=head_order) for members in nodes.values()]
     heads = [members[0] for members in ranked]
     if transport == "nccl":
         _refuse(transport, _nccl_obstacle(senders, heads))
@@ -52,7 +52,7 @@ def choose_route(
 
 
 def _nccl_obstacle(senders: Sequence[RankLocation], heads: Sequence[Receiver]) -> str | None:
-    """Why these processes cannot form NCCL groups. A replica receives on its first GPU."""
+    """Returns why NCCL cannot be used, or None. A replica receives on its first GPU."""
     if not all(sender.gpu for sender in senders):
         return "the publisher uses no GPU"
     owners = {sender.gpu: "the publisher" for sender in senders}

@@ -34,15 +34,13 @@ from baton.weights.transports.collective import CollectiveSender
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
 
-_PUTS_IN_FLIGHT = 3  # The link stays busy while one message is being packed and another unpacked.
+_PUTS_IN_FLIGHT = 3  # The network stays busy while one message is packed and another unpacked.
 
 
 class UpdateSender:
-    """Holds what is worth keeping between updates: channels, the broadcast group and the served layout."""
-
     def __init__(self, coordinator: str, transport: str, bucket_bytes: int, keys: Keys) -> None:
         self.served = Layout([])
-        self.transport = ""  # The one that the latest try took.
+        self.transport = ""  # The latest try's transport.
         self._address, self._asked, self._bucket_bytes = coordinator, transport, bucket_bytes
         self._channel = rpc.blocking_channel(coordinator)
         self._keyed = rpc.keyed(self._channel, keys)
@@ -50,7 +48,7 @@ class UpdateSender:
         self._collective = CollectiveSender(bucket_bytes)
         self._delta_choice = DeltaChoice()
         self._given_up: dict[str, set[str]] = {}  # For each transport, the addresses of the fleet on which it failed.
-        # The rest belongs to the current try.
+        # The attributes below belong to the current try.
         self.note_progress: Callable[[], None] = lambda: None
         self._group: ranks.Group = None
         self._session: UpdateSession | None = None
@@ -63,7 +61,7 @@ class UpdateSender:
 
     @contextlib.contextmanager
     def begun(self, group: ranks.Group, is_first: bool, is_last: bool) -> Iterator[None]:
-        """A retry leaves out the replicas that earlier tries found dead. Leaving before the commit cancels."""
+        """Begins an update, without the replicas that earlier tries dropped. Exiting before the commit cancels it."""
         self._group, self.transport, receivers = group, "", self._receivers
         if is_first:
             receivers.dropped.clear()
@@ -83,7 +81,7 @@ class UpdateSender:
             yield
 
     def expect(self, layout: Layout) -> dict[str, str]:
-        """Tells the replicas what they will get. Returns, by id, why some cannot apply it, if it is an adapter."""
+        """Announces the layout. For an adapter, returns by replica id why a replica cannot apply it."""
         receivers, adapter = self._receivers, layout.to_manifest() if layout.base_checksum else None
         request = weights_pb2.ExpectRequest(version=receivers.version, adapter=adapter)
 
@@ -91,7 +89,7 @@ class UpdateSender:
             answers = receivers.call_each("Expect", [(each, request) for each in receivers.live], timeouts().load)
             return {name: answer.obstacle for name, answer in answers.items() if answer.obstacle}
 
-        return dict(self._together(lambda: ask() if ranks.is_leader() else None)[0])
+        return dict(self._on_each(lambda: ask() if ranks.is_leader() else None)[0])
 
     def leave_out(self, causes: dict[str, str]) -> None:
         self._receivers.dropped.update(causes)
@@ -99,14 +97,14 @@ class UpdateSender:
             raise BatonError(f"no replica can take the update: {causes.popitem()[1]}", Code.REFUSED)
 
     def stage(self, capture: Capture, base: Capture | None) -> None:
-        """Brings the capture to every replica's spare slot, as changes to `base` where that pays."""
+        """Sends the capture to every replica's spare slot, as a delta from `base` if that is worthwhile."""
         route = self._route(capture)
         self.transport, self._bytes_sent = route.transport, 0
         if route.heads:
             self._transfer(capture, base, route)
         else:
             self._bytes_sent = sum(spec.nbytes for spec in capture.layout.specs)
-        self._together(lambda: self._attach(capture, route) if ranks.is_leader() else None)
+        self._on_each(lambda: self._attach(capture, route) if ranks.is_leader() else None)
 
     def commit(self, capture: Capture, global_steps: int | None, interrupt: str) -> common_pb2.UpdateReport:
         by_rank = ranks.on_each(lambda: list(capture.own_digests.values()), self._group)
@@ -150,26 +148,26 @@ class UpdateSender:
         whole = self._send_deltas(capture, base, route) if base else capture.extents
         if route.transport == "grpc":
             buckets = packing.inline_buckets(capture.layout, capture.array, whole[ranks.own()], self._bucket_bytes)
-            self._bytes_sent += sum(self._together(lambda: self._put(route, buckets)))
+            self._bytes_sent += sum(self._on_each(lambda: self._put(route, buckets)))
         elif any(whole):
             own = sorted(
                 extent for rank, each in enumerate(whole) if capture.owners[rank] == ranks.own() for extent in each
             )
             joining = time.monotonic()
-            self._together(lambda: self._connect(capture, route) if own else None)
+            self._on_each(lambda: self._connect(capture, route) if own else None)
             start += time.monotonic() - joining
-            self._bytes_sent += sum(self._together(lambda: self._broadcast(capture, route, own)))
+            self._bytes_sent += sum(self._on_each(lambda: self._broadcast(capture, route, own)))
         self._delta_choice.record(base is not None, time.monotonic() - start)
 
     def _send_deltas(self, capture: Capture, base: Capture, route: Route) -> list[list[Extent]]:
         """Returns, by rank, the extents that must still be sent whole."""
         whole: list[Extent] = []
-        results = self._together(lambda: (self._put(route, delta_buckets(capture, base, whole)), whole))
+        results = self._on_each(lambda: (self._put(route, delta_buckets(capture, base, whole)), whole))
         self._bytes_sent += sum(sent for sent, _ in results)
         return [[Extent(*extent) for extent in each] for _, each in results]
 
     def _put(self, route: Route, buckets: Iterable[weights_pb2.Bucket]) -> int:
-        """The bytes travel inside the calls. There is no collective, so a head that has no neighbours fails alone."""
+        """Sends buckets inside gRPC calls. A failed head fails the try only if other replicas depend on it."""
 
         def put(bucket: weights_pb2.Bucket) -> None:
             self._receivers.call_each("Put", [(head, bucket) for head in route.heads], timeouts().transfer)
@@ -214,8 +212,8 @@ class UpdateSender:
                 calls += [(each, request) for each in route.local]
             receivers.call_each("Attach", calls, seconds)
 
-    def _together(self, work: Callable[[], Any]) -> list[Any]:
-        """As `ranks.on_each`. A replica that one rank drops is dropped by all."""
+    def _on_each(self, work: Callable[[], Any]) -> list[Any]:
+        """Runs `work` on every rank. A replica that one rank drops is dropped by all."""
         try:
             return ranks.on_each(work, self._group)
         finally:
@@ -223,5 +221,5 @@ class UpdateSender:
                 self._receivers.dropped.update(dropped)
 
     def _from_leader(self, kind: type[M], ask: Callable[[], M]) -> M:
-        texts = self._together(lambda: ask().SerializeToString().hex() if ranks.is_leader() else None)
+        texts = self._on_each(lambda: ask().SerializeToString().hex() if ranks.is_leader() else None)
         return kind.FromString(bytes.fromhex(texts[0]))

@@ -15,7 +15,7 @@ from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 
 
 class Renewals:
-    """Tells the coordinator that an update is making progress, so that it does not expire. Any rank may."""
+    """Lets any rank report an update's progress, so that the coordinator does not expire it."""
 
     def __init__(self, channel: grpc.Channel, version: int) -> None:
         self._stub = coordinator_pb2_grpc.CoordinatorStub(channel)
@@ -51,7 +51,7 @@ class UpdateSession:
         self._renewals = Renewals(channel, self.plan.version)
 
     def _wait_for_coordinator(self, address: str) -> None:
-        """Keep-alives end a call to a frozen coordinator early, so it is asked again."""
+        """Retries, because keep-alives end a call to a frozen coordinator early."""
         seconds = timeouts().reconnect
         deadline = time.monotonic() + seconds
 
@@ -66,7 +66,7 @@ class UpdateSession:
 
     def __exit__(self, *_: object) -> None:
         if not self._committed:
-            with contextlib.suppress(grpc.RpcError):  # Hanging up cancels too, but a retry could overtake that.
+            with contextlib.suppress(grpc.RpcError):  # Ending Begin cancels too, but a retry could arrive first.
                 self._stub.Cancel(self._id, timeout=timeouts().control)
         self._begin.cancel()
 

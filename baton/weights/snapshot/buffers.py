@@ -1,4 +1,4 @@
-"""Bytes that several processes map. They have no name, so a kill leaks none."""
+"""Memory that several processes map. The files have no name, so a killed process leaks none."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ Bytes = npt.NDArray[np.uint8]
 
 
 class SharedBuffer:
-    """A mapped file without a name. Its lock, like its memory, goes with the last process that has it open."""
+    """A mapped file. Its lock and its memory are freed when the last process closes it."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -27,7 +27,7 @@ class SharedBuffer:
 
     @classmethod
     def create(cls, size: int, folder: Path | None = None) -> Self:
-        """Anonymous memory, or an unlinked file: in `folder` if one is named, or where there is no memfd."""
+        """Uses a memfd, or an unlinked file if `folder` is given or the system has no memfd."""
         if folder is None and hasattr(os, "memfd_create"):
             file = os.fdopen(os.memfd_create("baton"), "r+b")
         else:
@@ -43,11 +43,10 @@ class SharedBuffer:
 
     @property
     def path(self) -> str:
-        """How a process that is not our child opens it, on Linux."""
+        """The path by which another process can open the buffer, on Linux."""
         return f"/proc/{os.getpid()}/fd/{self.fd}"
 
     def try_lock(self, writing: bool) -> bool:
-        """Many readers may hold it, or one writer."""
         try:
             fcntl.flock(self.fd, (fcntl.LOCK_EX if writing else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -58,21 +57,21 @@ class SharedBuffer:
         fcntl.flock(self.fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        """The memory goes with the last view of it."""
+        """The memory is freed only when its last view is dropped."""
         self._file.close()
         self.array = np.empty(0, np.uint8)
 
 
 class Mappings:
-    """The two slots that a process used last. They stay mapped, since mapping and page-locking one takes seconds."""
+    """A cache of the two latest mapped slots, since mapping and page-locking a slot takes seconds."""
 
     def __init__(self, lock_pages: bool, read_only: bool = False) -> None:
         """A write through a `read_only` mapping ends the process."""
         self._lock_pages, self._read_only = lock_pages, read_only
-        self._arrays: dict[tuple[int, int], Bytes] = {}  # By device and inode, the latest last.
+        self._arrays: dict[tuple[int, int], Bytes] = {}  # Keyed by device and inode, oldest first.
 
     def of(self, path_or_fd: str | int) -> Bytes:
-        """A descriptor is closed."""
+        """Closes the file descriptor, if given one."""
         with open(path_or_fd, "r+b") as file:  # noqa: PTH123
             status = os.fstat(file.fileno())
             if (array := self._arrays.pop(key := (status.st_dev, status.st_ino), None)) is None:
@@ -80,7 +79,7 @@ class Mappings:
                 array = map_bytes(file.fileno())
                 if self._lock_pages:
                     page_lock(array)
-                if self._read_only:  # Only now, since CUDA locks only pages that can be written.
+                if self._read_only:  # This comes last, since CUDA can lock only writable pages.
                     _forbid_writes(array)
         self._arrays[key] = array
         return array

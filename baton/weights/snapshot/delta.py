@@ -19,37 +19,36 @@ _GAP = np.dtype("<u4")
 
 
 class Changes(NamedTuple):
-    places: npt.NDArray[np.uint32]
-    flips: npt.NDArray[Any]
+    indices: npt.NDArray[np.uint32]
+    xors: npt.NDArray[Any]
 
     def apply(self, target: Bytes) -> None:
-        """Turns the old bytes into the new ones."""
-        target.view(self.flips.dtype)[self.places] ^= self.flips
+        target.view(self.xors.dtype)[self.indices] ^= self.xors
 
 
 def encode(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
-    """The changes that turn `old` into `new`, or None if there are so many that `new` is better sent whole."""
+    """Returns the delta from `old` to `new`, or None if `new` is better sent whole."""
     element, word = _element(itemsize), _element(math.gcd(len(new), 8))
-    most = MAX_CHANGED_SHARE * len(new) / element.itemsize
-    # Changes are few, so it is quicker to look for them in whole words first.
+    limit = MAX_CHANGED_SHARE * len(new) / element.itemsize
+    # Changes are sparse, so comparing words of up to 8 bytes first is faster.
     before, after = old.view(word), new.view(word)
     changed = np.flatnonzero(before != after)
     if len(changed) == 0:
         return b""
-    if len(changed) > most:
+    if len(changed) > limit:
         return None
-    word_flips = before[changed] ^ after[changed]
-    found = np.flatnonzero(word_flips.view(element) != 0)
-    if len(found) > most:
+    word_xors = before[changed] ^ after[changed]
+    found = np.flatnonzero(word_xors.view(element) != 0)
+    if len(found) > limit:
         return None
     per_word = word.itemsize // element.itemsize
-    places, flips = changed[found // per_word] * per_word + found % per_word, word_flips.view(element)[found]
-    encoded = zstandard.compress(_planes(np.diff(places, prepend=0).astype(_GAP)) + _planes(flips), 1)
+    indices, xors = changed[found // per_word] * per_word + found % per_word, word_xors.view(element)[found]
+    encoded = zstandard.compress(_planes(np.diff(indices, prepend=0).astype(_GAP)) + _planes(xors), 1)
     return encoded if len(encoded) < len(new) else None
 
 
 def decode(encoded: Bytes, length: int, itemsize: int) -> Changes:
-    """The changes to a run of `length` bytes. Raises ValueError if `encoded` is damaged."""
+    """Raises ValueError if `encoded` is not a valid delta for `length` bytes."""
     element = _element(itemsize)
     if len(encoded) == 0:
         return Changes(np.empty(0, np.uint32), np.empty(0, element))
@@ -61,10 +60,10 @@ def decode(encoded: Bytes, length: int, itemsize: int) -> Changes:
     except zstandard.ZstdError as error:
         raise ValueError(f"its delta is damaged: {error}") from None
     split = len(planes) // stride * _GAP.itemsize
-    places = np.cumsum(_from_planes(planes[:split], _GAP), dtype=np.uint32)
-    if len(planes) % stride or places.max() >= count:
+    indices = np.cumsum(_from_planes(planes[:split], _GAP), dtype=np.uint32)
+    if len(planes) % stride or indices.max() >= count:
         raise ValueError("its delta is damaged")
-    return Changes(places, _from_planes(planes[split:], element))
+    return Changes(indices, _from_planes(planes[split:], element))
 
 
 def _element(itemsize: int) -> np.dtype[Any]:

@@ -22,7 +22,7 @@ from baton.weights.snapshot.buffers import Bytes
 ALIGNMENT = 256
 # An extent of this size is hashed, compared and patched while it is in the CPU's cache.
 PIECE_BYTES = 4 << 20
-THREADS = min(os.cpu_count() or 1, 8)  # For hashing, and for finding deltas.
+THREADS = min(os.cpu_count() or 1, 8)
 
 
 def align(size: int) -> int:
@@ -42,7 +42,7 @@ class TensorSpec:
 
 
 class Extent(NamedTuple):
-    """A run of one tensor's bytes. Digests, deltas and buckets are all of extents."""
+    """A byte range of one tensor: the unit of digests, deltas and buckets."""
 
     tensor: int
     start: int
@@ -101,14 +101,14 @@ class Layout:
         return extent.tensor < len(self.specs) and extent.start + extent.length <= self.specs[extent.tensor].nbytes
 
     def padding_between(self, first: Extent, second: Extent) -> int | None:
-        """None unless `second` is the next thing after `first` in a snapshot."""
+        """Returns the padding in bytes, or None unless `second` directly follows `first`."""
         end = self.offset_of(first) + first.length
         ends_tensor = first.start + first.length == self.specs[first.tensor].nbytes
         following = align(end) if ends_tensor else end
         return following - end if self.offset_of(second) == following else None
 
     def gaps(self, extents: Iterable[Extent]) -> list[int]:
-        """The tensors that these extents, in this order, do not cover exactly once."""
+        """Returns the tensors that `extents`, in order, do not cover exactly once."""
         covered = [0] * len(self.specs)
         for tensor, start, length in extents:
             covered[tensor] = start + length if start == covered[tensor] else -1
@@ -135,7 +135,7 @@ class Layout:
         return info
 
     def digests_in(self, info: weights_pb2.SnapshotInfo) -> Digests:
-        """A publisher of the first release gives one digest for each whole tensor."""
+        """Also accepts one digest for each whole tensor, which older publishers send."""
         wholes = (Extent(index, 0, spec.nbytes) for index, spec in enumerate(self.specs))
         return {Extent.of(each): each.digest for each in info.pieces} or dict(zip(wholes, info.digests, strict=False))
 
@@ -146,7 +146,7 @@ class Layout:
         return dtypes.pop() if len(dtypes) == 1 else None
 
     def tensors(self, snapshot: Bytes, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
-        """Views into a snapshot. A tied tensor comes under each name: engines may keep two copies of it."""
+        """Yields views into a snapshot. A tied tensor comes under each name, since an engine may keep two copies."""
         for index, spec in enumerate(self.specs):
             tensor = self.tensor_of(snapshot, index)
             for name in (spec.name, *spec.aliases) if aliases else (spec.name,):

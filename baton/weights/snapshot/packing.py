@@ -7,12 +7,12 @@ from baton.v1 import weights_pb2
 from baton.weights.snapshot.buffers import Bytes
 from baton.weights.snapshot.layout import Extent, Layout
 
-# A message is copied whole several times on its way, so large ones only cost memory.
+# A gRPC message is copied several times on its way, so larger ones only cost memory.
 MAX_MESSAGE_BYTES = 8 << 20
 
 
 class Run(NamedTuple):
-    """Bytes that lie in one piece both in a slot and in a bucket."""
+    """A byte range that is contiguous both in a slot and in a bucket."""
 
     slot_offset: int
     bucket_offset: int
@@ -20,10 +20,11 @@ class Run(NamedTuple):
 
 
 def buckets(layout: Layout, extents: Iterable[Extent], bucket_bytes: int) -> Iterator[weights_pb2.Bucket]:
-    """Extents that adjoin in a slot keep the padding between them, so that they can be sent from where they lie."""
+    """Adjacent extents keep the padding between them, so they can be sent from the slot without a copy."""
     bucket, last = weights_pb2.Bucket(), None
     for extent in extents:
-        offset = bucket.size + ((last and layout.padding_between(last, extent)) or 0)
+        padding = layout.padding_between(last, extent) if last else None
+        offset = bucket.size + (padding or 0)
         if bucket.pieces and offset + extent.length > bucket_bytes:
             yield bucket
             bucket, offset = weights_pb2.Bucket(), 0
@@ -37,7 +38,8 @@ def runs_of(layout: Layout, bucket: weights_pb2.Bucket) -> list[Run]:
     runs: list[Run] = []
     last = None
     for piece in bucket.pieces:
-        extent, end = Extent.of(piece), runs[-1].bucket_offset + runs[-1].length if runs else 0
+        extent = Extent.of(piece)
+        end = runs[-1].bucket_offset + runs[-1].length if runs else 0
         if last and layout.padding_between(last, extent) == piece.bucket_offset - end:
             runs[-1] = runs[-1]._replace(length=piece.bucket_offset + piece.length - runs[-1].bucket_offset)
         else:
@@ -49,12 +51,11 @@ def runs_of(layout: Layout, bucket: weights_pb2.Bucket) -> list[Run]:
 def inline_buckets(
     layout: Layout, snapshot: Bytes, extents: Iterable[Extent], bucket_bytes: int = MAX_MESSAGE_BYTES
 ) -> Iterator[weights_pb2.Bucket]:
-    """Buckets that hold their bytes."""
     for bucket in buckets(layout, extents, min(bucket_bytes, MAX_MESSAGE_BYTES)):
         bucket.payload = b"".join(snapshot[start : start + length].data for start, _, length in runs_of(layout, bucket))
         yield bucket
 
 
 def bytes_in(bucket: weights_pb2.Bucket) -> int:
-    """Its size without the padding."""
+    """Returns the bucket's size without padding."""
     return sum(piece.delta_bytes if piece.HasField("delta_bytes") else piece.length for piece in bucket.pieces)

@@ -37,8 +37,8 @@ class _Helper:
 
     def join(self, group: str, store: str, rank: int, world_size: int) -> None:
         self.group = ""
-        place = (store, rank, world_size, _interface_of(addresses.local_host_toward(store)))
-        self.process.call("join", *self.kind, *place, timeout=timeouts().rendezvous)
+        args = (store, rank, world_size, _interface_of(addresses.local_host_toward(store)))
+        self.process.call("join", *self.kind, *args, timeout=timeouts().rendezvous)
         self.group = group
 
     def broadcast(self, slot: SharedBuffer, runs: list[Run], size: int) -> None:
@@ -52,7 +52,7 @@ class CollectiveSender:
         self._size = 0
 
     def connect(self, receivers: Receivers, heads: Sequence[weights_pb2.Receiver], backend: str, device: int) -> None:
-        """Keeps the group if its members are exactly these replicas, else forms a new one."""
+        """Reuses the group if its members are exactly `heads`."""
         if not heads:
             raise BatonError("stage: no replica is left to broadcast to", Code.TRANSFER_FAILED)
         kind = (backend, device, self._bucket_bytes)
@@ -67,7 +67,7 @@ class CollectiveSender:
             store = helper.open_store(min(hosts, key=lambda host: ipaddress.ip_address(host).is_loopback))
         group, self._size = uuid.uuid4().hex, 1 + len(heads)
 
-        def invitation(rank: int) -> weights_pb2.JoinRequest:
+        def join_request(rank: int) -> weights_pb2.JoinRequest:
             return weights_pb2.JoinRequest(
                 version=receivers.version,
                 group=group,
@@ -81,7 +81,7 @@ class CollectiveSender:
 
         receivers.call_together(
             "Join",
-            [(head, invitation(rank)) for rank, head in enumerate(heads, 1)],
+            [(head, join_request(rank)) for rank, head in enumerate(heads, 1)],
             timeouts().rendezvous,
             own_part=lambda: helper.join(group, store, 0, self._size),
             interrupt=helper.process.kill,
@@ -115,25 +115,25 @@ class CollectiveReceiver:
     """A replica's end of each sender's group. A step that fails or is cancelled kills that helper."""
 
     def __init__(self) -> None:
-        self._helpers: dict[int, _Helper] = {}  # By sender.
+        self._helpers: dict[int, _Helper] = {}  # The key is the sender's rank.
         self._one_at_a_time: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
     def groups(self) -> dict[str, int]:
-        """Each with its sender."""
+        """Maps each group's id to its sender's rank."""
         return {each.group: sender for sender, each in self._helpers.items() if each.group and each.process.alive}
 
     async def join(self, request: weights_pb2.JoinRequest) -> None:
         async with self._one_at_a_time[sender := request.sender]:
             kind, helper = (request.backend, 0, request.bucket_bytes), self._helpers.get(sender)
             if helper is None or not helper.process.alive or helper.kind != kind:
-                self._dismiss(sender)
+                self._kill(sender)
                 helper = self._helpers[sender] = _Helper(*kind)
-            place = (request.group, request.address, request.rank, request.world_size)
-            await self._run(sender, lambda: helper.join(*place))
+            args = (request.group, request.address, request.rank, request.world_size)
+            await self._run(sender, lambda: helper.join(*args))
 
     async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[Run]) -> None:
-        """If it fails, the helper may go on writing to the slot for a while."""
+        """After a failure, the helper may go on writing to the slot for a while."""
         async with self._one_at_a_time[self.groups.get(bucket.group, -1)]:
             if (sender := self.groups.get(bucket.group)) is None:
                 raise BatonError("it is not in the publisher's group", Code.TRANSFER_FAILED)
@@ -142,15 +142,15 @@ class CollectiveReceiver:
 
     def close(self) -> None:
         for sender in list(self._helpers):
-            self._dismiss(sender)
+            self._kill(sender)
 
-    def _dismiss(self, sender: int) -> None:
+    def _kill(self, sender: int) -> None:
         if helper := self._helpers.pop(sender, None):
-            # One that is stuck in a driver is slow to die, and generation must not wait for that.
+            # A helper that is stuck in a driver is slow to die, and generation must not wait for it.
             threading.Thread(target=helper.process.kill, daemon=True).start()
 
     async def _run(self, sender: int, step: Callable[[], None]) -> None:
-        with _helper_failures("its helper", lambda: self._dismiss(sender)):
+        with _helper_failures("its helper", lambda: self._kill(sender)):
             await tasks.in_daemon_thread(step)
 
 

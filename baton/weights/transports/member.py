@@ -17,7 +17,7 @@ class Member:
         self._store: dist.TCPStore | None = None
         self._slots = Mappings(lock_pages=False)
         self._buffer = torch.empty(0, dtype=torch.uint8)
-        # Loopback is what an engine or a private Ray set for itself, not a user's choice for us.
+        # A loopback value was set by an engine or a private Ray, not by the user.
         self._interface_is_chosen = os.environ.get("GLOO_SOCKET_IFNAME", "lo") not in ("lo", "lo0")
         self._timeout = timedelta(seconds=max(timeouts().rendezvous, timeouts().transfer))
 

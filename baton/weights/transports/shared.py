@@ -1,6 +1,6 @@
 """The `shared` transport: ranks write a snapshot into memory that every replica of their node then maps.
 
-No process is the store's keeper. A slot is a memfd, which lives as long as anyone has it open, and a replica holds a
+No process owns the store. A slot is a memfd, which lives as long as anyone has it open, and a replica holds a
 lock on those that it still needs. So a process that dies leaks nothing, and one that hangs holds up nobody.
 """
 
@@ -26,18 +26,18 @@ _FOLDER_VARIABLE = "BATON_SOCKET_DIR"
 
 
 def own_node() -> str:
-    """It is equal for processes that can reach each other's sockets, and empty where there is no memfd."""
+    """Returns an id that processes share if they can reach each other's sockets, or "" without memfd."""
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         return ""
     try:  # Without a folder, sockets are abstract, and belong to the network namespace.
-        place = Path(os.environ.get(_FOLDER_VARIABLE) or "/proc/self/ns/net").stat()
+        stat = Path(os.environ.get(_FOLDER_VARIABLE) or "/proc/self/ns/net").stat()
     except OSError as error:
         raise ValueError(f"{_FOLDER_VARIABLE}: {error}") from None
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{place.st_dev}/{place.st_ino}"
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{stat.st_dev}/{stat.st_ino}"
 
 
 def obstacle(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None:
-    """Why a publisher on that node cannot share memory with these replicas."""
+    """Returns why a publisher on `node` cannot share memory with the replicas, or None."""
     for receiver in receivers:
         if not node or receiver.node != node:
             return f"replica {receiver.id} is on another node, has another {_FOLDER_VARIABLE}, or has a store_dir"
@@ -45,28 +45,29 @@ def obstacle(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None
 
 
 class Slots:
-    """A publisher's slots. It makes a second one only if a replica or a delta still needs the first."""
+    """A publisher's slots. A second is made only if a replica or a delta still needs the first."""
 
     def __init__(self) -> None:
-        self._slots: list[SharedBuffer] = []  # The latest last.
+        self._slots: list[SharedBuffer] = []  # Oldest first.
 
     def take(self, size: int, keep_latest: bool = False) -> SharedBuffer:
-        """A slot that no replica needs, locked for writing. If both are held, the older is left to its holder."""
+        """Returns a slot locked for writing. If both are in use, a new slot replaces the older."""
         free = self._slots[:-1] if keep_latest else self._slots
         for each in free:
             each.unlock()
         fitting = (each for each in reversed(free) if len(each.array) == max(size, 1))
         if (slot := next((each for each in fitting if each.try_lock(writing=True)), None)) is None:
-            (slot := SharedBuffer.create(size)).try_lock(writing=True)
+            slot = SharedBuffer.create(size)
+            slot.try_lock(writing=True)
         self._slots = [*(each for each in self._slots if each is not slot), slot][-2:]
         return slot
 
 
 @contextlib.contextmanager
 def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
-    """Yields a ticket for which `fetch_slot` gets the slot. Any local user can see the socket, so it has a secret.
+    """Yields a ticket for `fetch_slot`. The ticket has a secret, since any local user can see the socket.
 
-    Whoever fetches it takes locks of its own, or `with_lock` shares ours.
+    With `with_lock`, the fetcher shares this process's file lock.
     """
     _remove_dead_sockets()
     name, secret = secrets.token_hex(8), secrets.token_hex(16)
@@ -75,8 +76,8 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
         with connection, contextlib.suppress(OSError):
             connection.settimeout(timeouts().control)
             if hmac.compare_digest(connection.recv(len(secret)), secret.encode()):
-                with Path(slot.path).open("r+b") as opened_anew:
-                    socket.send_fds(connection, [b"."], [slot.fd if with_lock else opened_anew.fileno()])
+                with Path(slot.path).open("r+b") as reopened:
+                    socket.send_fds(connection, [b"."], [slot.fd if with_lock else reopened.fileno()])
 
     def accept() -> None:
         with contextlib.suppress(OSError):
@@ -100,7 +101,7 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
 
 
 def fetch_slot(ticket: str) -> int:
-    """A descriptor of the slot, for the caller to close."""
+    """Returns the slot's file descriptor, which the caller must close."""
     if not (parts := re.fullmatch(r"([0-9a-f]+)/([0-9a-f]+)", ticket)):
         raise BatonError("the ticket is not one that a publisher gave", Code.INVALID_REQUEST)
     try:
@@ -116,7 +117,7 @@ def fetch_slot(ticket: str) -> int:
 
 
 def _remove_dead_sockets() -> None:
-    """A process that is killed leaves its socket's file behind. A new file may be one that is about to listen."""
+    """A killed process leaves its socket file behind. A recent file is kept, as its owner may not listen yet."""
     folder = os.environ.get(_FOLDER_VARIABLE)
     for path in Path(folder).glob("baton-*.sock") if folder else ():
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:

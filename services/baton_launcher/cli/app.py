@@ -1,4 +1,4 @@
-"""The entry point. A user's mistake ends in one line; only Baton's own get a traceback."""
+"""The entry point. A user's mistake ends in one line; only Baton's bugs get a traceback."""
 
 import gc
 import io
@@ -25,18 +25,18 @@ for _group in (run_commands, fleet_commands, service_commands):
 
 
 def main() -> None:
-    # At Python's default of 700, the collector goes over imported modules and open requests again and again.
+    # At the default threshold of 700, the garbage collector keeps rescanning modules and open requests.
     gc.set_threshold(10_000)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("DO_NOT_TRACK", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can say what the terminal cannot show.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may be unable to encode a model's output.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="baton")
     except (BatonError, ValueError, OSError) as error:
         if os.environ.get("BATON_TRACEBACK"):
             traceback.print_exc()
-        for note in getattr(error, "__notes__", ()):  # The traceback of a user's own code.
+        for note in getattr(error, "__notes__", ()):  # The notes hold the traceback of a user's code.
             print(printable(note), file=sys.stderr)
         print(f"baton: error: {printable(one_line(error))}", file=sys.stderr)
         events.report("error", message=one_line(error))

@@ -28,7 +28,6 @@ from baton_trainer.run.records import Row, finite
 
 
 async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = None) -> None:
-    """A dry run can plan for hardware that is `elsewhere`."""
     display, spec = Display(), config.backend_spec()
     if config.trainer.ranks == 0 and config.coordinator is None:
         raise ValueError("trainer.ranks: training needs at least 1")
@@ -39,7 +38,7 @@ async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = N
         for line in itertools.chain(describe_run(config, inputs), prompts, needs):
             display.say(line)
         if not dry_run:
-            with _owning(config.run_dir):
+            with _locked(config.run_dir):
                 await training.train(config, inputs, attach(config, True, inputs.longest_prompt))
 
 
@@ -49,7 +48,7 @@ async def evaluate(config: RunConfig) -> None:
             "`baton eval` scores with a reward, and this config has none; `baton train` gives a held-out loss"
         )
     spec = config.backend_spec()
-    config = config.model_copy(update={"run_dir": config.run_dir / "eval"})  # A run may be using the folder itself.
+    config = config.model_copy(update={"run_dir": config.run_dir / "eval"})  # Training may be using run_dir.
 
     async def score() -> None:
         assert fleet.client is not None
@@ -68,8 +67,8 @@ async def evaluate(config: RunConfig) -> None:
 
 
 async def serve(config: RunConfig, advertise: str | None = None) -> None:
-    """All services, or with `config.coordinator` only a trainer, until cancelled."""
-    if config.method == "sft":  # The method is a training run's. Services are started for any loop.
+    """Runs all services until cancelled, or only a trainer if `config.coordinator` is set."""
+    if config.method == "sft":  # SFT would start no replicas, but the user's own loop may need them.
         config = config.model_copy(update={"method": "rl"})
     await tasks.in_daemon_thread(
         lambda: pretrained.model_class(pretrained.load_config(config.backend_spec().source_of("policy")))
@@ -80,7 +79,7 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
             print(f"baton trainer listening: grpc={addresses.trainer} http={addresses.trainer_http}", flush=True)
             await services.watch()
         print(f"engine: {choose_engine(config.rollout)}", flush=True)
-        with _owning(config.run_dir):
+        with _locked(config.run_dir):
             addresses = await services.start(trainer=config.trainer.ranks > 0)
             with run_files.published(addresses, config.run_dir):
                 for name, address in dataclasses.asdict(addresses).items():
@@ -90,7 +89,7 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
 
 
 def _write_evaluation(folder: Path, scores: Row, responses: Iterable[Row]) -> tuple[Path, Path]:
-    """A later evaluation in the same folder gets a number, and replaces nothing."""
+    """Numbers the files, so that earlier evaluations are not overwritten."""
     suffixes = (f"-{number}" if number > 1 else "" for number in itertools.count(1))
     suffix = next(each for each in suffixes if not (folder / f"scores{each}.json").exists())
     scores_path, responses_path = folder / f"scores{suffix}.json", folder / f"responses{suffix}.jsonl"
@@ -104,13 +103,13 @@ def _write_evaluation(folder: Path, scores: Row, responses: Iterable[Row]) -> tu
 
 
 @contextlib.contextmanager
-def _owning(run_dir: Path) -> Iterator[None]:
-    """The lock goes with the process, however it ends."""
+def _locked(run_dir: Path) -> Iterator[None]:
+    """The kernel releases the lock however the process ends."""
     run_dir.mkdir(parents=True, exist_ok=True)
     with (run_dir / run_files.LOCK_NAME).open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"run_dir: another run is using {run_dir}") from None
-        (run_dir / run_files.FILE_NAME).unlink(missing_ok=True)  # A killed run's.
+        (run_dir / run_files.FILE_NAME).unlink(missing_ok=True)  # A killed run leaves this file behind.
         yield

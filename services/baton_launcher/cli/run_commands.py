@@ -76,7 +76,9 @@ def trainer(
     from baton_launcher.config.run_config import load_config
 
     flags = {"coordinator": coordinator, "listen.trainer": grpc, "listen.trainer_http": http}
-    changes = [f"{key}={json.dumps(value)}" for key, value in flags.items()] + ["listen.insecure=true"] * insecure
+    changes = [f"{key}={json.dumps(value)}" for key, value in flags.items()]
+    if insecure:
+        changes.append("listen.insecure=true")
     settings = load_config(config, [*(overrides or ()), *changes])
     if settings.trainer.ranks == 0:
         raise ValueError("trainer.ranks: a trainer needs at least 1")
@@ -108,7 +110,7 @@ def export(
     from baton_trainer.run import export as exporting
 
     checkpoint = exporting.find_checkpoint(run, step)
-    output = output or run / "export" / (checkpoint.folder.name + "-adapter" * adapter)
+    output = output or run / "export" / (checkpoint.folder.name + ("-adapter" if adapter else ""))
     if remark := exporting.export(checkpoint, output, dtype, adapter):
         typer.echo(remark, err=True)
     print(output)

@@ -1,4 +1,4 @@
-"""YAML, `key.path=value` arguments, and their errors in one line."""
+"""Parses and validates YAML and `key.path=value` arguments, with one-line errors."""
 
 import logging
 import re
@@ -21,11 +21,11 @@ _MAX_DEPTH, _MAX_VALUES = 64, 200_000
 
 
 class _YesOrNo(str):
-    """One of those words, typed without quotes."""
+    """An unquoted yes, no, on or off."""
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's plain scalars: `1e-6` is a number, while `no`, `010` and `12:30` are text."""
+    """Reads scalars as YAML 1.2 does: `1e-6` is a number, while `no`, `010` and `12:30` are text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -60,7 +60,7 @@ def parse_yaml(source: str | bytes, name: str) -> Any:
         raise ValueError(f"{name}{line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{name} is not UTF-8 or UTF-16 text: {error}") from None
-    # An anchor can hold itself, or be repeated until it fills the memory.
+    # A YAML anchor can contain itself, or repeat until memory is full.
     for count, (path, _) in enumerate(_walk(document)):
         if len(path) > _MAX_DEPTH:
             raise ValueError(f"{name}: {'.'.join(path[:3])} holds itself, or is nested more than {_MAX_DEPTH} deep")
@@ -70,10 +70,11 @@ def parse_yaml(source: str | bytes, name: str) -> Any:
 
 
 def _walk(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Every value at any depth, with the keys that lead to it."""
+    """Yields every nested value with its key path."""
     yield path, value
-    for key, each in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from _walk(each, (*path, str(key)))
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _walk(each, (*path, str(key)))
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def nested(path: str, value: Any) -> dict[str, Any]:
 
 
 def _parse_value(text: str) -> Any:
-    """A number, list or mapping where it reads as one. Anything else stays exactly as typed."""
+    """Parses numbers, booleans, null, lists, mappings and quotes. Other text stays as typed."""
     try:
         value = parse_yaml(text, "value")
     except ValueError:
@@ -130,7 +131,7 @@ def validated(model: type[Model], settings: dict[str, Any]) -> Model:
 
 
 def plain(value: Any) -> Any:
-    """A copy of parsed settings that holds only Python's own types."""
+    """Returns a copy in which each `_YesOrNo` is a plain string."""
     if isinstance(value, dict):
         return {plain(key): plain(each) for key, each in value.items()}
     if isinstance(value, list):

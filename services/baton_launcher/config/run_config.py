@@ -22,7 +22,7 @@ class RolloutConfig(ReplicaConfig):
 
 
 class RayConfig(Section):
-    address: str | None = None  # Default: a private Ray on this machine.
+    address: str | None = None  # By default, a private Ray starts on this machine.
 
 
 class ListenConfig(Section):
@@ -30,15 +30,15 @@ class ListenConfig(Section):
     balancer_grpc: Address | None = None
     balancer_http: Address | None = None
     trainer: Address | None = None
-    # These two serve only /health and /metrics.
+    # The next two listeners serve only /health and /metrics.
     coordinator_http: Address | None = None
     trainer_http: Address | None = None
-    # Allows listening beyond loopback without keys.
+    # `insecure` allows listening beyond loopback without keys.
     insecure: bool = False
 
 
 class RunConfig(TrainingConfig):
-    # A running fleet to use. Without it, the run starts its own.
+    # The run joins this coordinator's fleet. By default it starts its own fleet.
     coordinator: Address | None = None
     # The replicas and the trainer take turns on the same GPUs.
     colocate: bool = False
@@ -66,7 +66,6 @@ class RunConfig(TrainingConfig):
 
     @property
     def starts_replicas(self) -> bool:
-        """Whether `baton train` does."""
         return self.coordinator is None and self.method != "sft"
 
     def backend_spec(self) -> BackendSpec:
@@ -74,15 +73,15 @@ class RunConfig(TrainingConfig):
 
 
 def load_config(name: str, overrides: Sequence[str] | None) -> RunConfig:
-    """A path in the file is looked for beside the file, then from here; one on the command line, from here."""
+    """Relative paths resolve from the working directory, but those in the YAML file are first tried beside it."""
     path = _find(name)
     settings = parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold keys and values")
     # A section whose keys are all commented out reads as null.
     settings = {key: value for key, value in settings.items() if value is not None or key not in RunConfig.model_fields}
-    settings = anchored(settings, [path.parent, Path()])
-    changes = anchored(parse_overrides(overrides or ()), [Path()])
+    settings = _resolved(settings, [path.parent, Path()])
+    changes = _resolved(parse_overrides(overrides or ()), [Path()])
     defaults = {"run_dir": f"runs/{path.stem}-{time.strftime('%Y%m%d-%H%M%S')}"}
     return validated(RunConfig, merged(merged(defaults, settings), changes))
 
@@ -98,28 +97,28 @@ def _find(name: str) -> Path:
     return known[name]
 
 
-# Keys, and the form of their values: a path, and what may follow it. The first that finds a file wins.
-_RULES = [
+# Each rule has a regex for keys, and one that splits a value into path and suffix. The first existing path wins.
+_PATH_RULES = [
     (
         r"model|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",
         r"(.+)()",
     ),
     (r"data\.(train|validation)", r"(.+)(@.*)"),
     (r"(reward|advantage|loss|environment|models\.[^.]+)\.function", r"(.+\.py)(:.*)"),
-    # Arguments are anybody's, so only what looks like a path counts.
+    # Arguments are free-form, so only values that look like paths are resolved.
     (r"(environment|models\.[^.]+)\.arguments\..+", r"(.+\.(?:py|sh)|\.\.?/.+?)(:\w+|)"),
 ]
 _OF_A_DATASET = r"(datasets\.[^.]+\.)?"
 
 
-def anchored(value: Any, bases: Sequence[Path], key: tuple[str, ...] = ()) -> Any:
-    """A copy of some settings, with each path as it is found in the first of `bases` that has it."""
+def _resolved(value: Any, bases: Sequence[Path], key: tuple[str, ...] = ()) -> Any:
+    """Returns a copy with each path made absolute against the first of `bases` that contains it."""
     if isinstance(value, dict):
-        return {name: anchored(each, bases, (*key, str(name))) for name, each in value.items()}
+        return {name: _resolved(each, bases, (*key, str(name))) for name, each in value.items()}
     if isinstance(value, list):
-        return [anchored(each, bases, key) for each in value]
+        return [_resolved(each, bases, key) for each in value]
     if isinstance(value, str):
-        for keys, form in _RULES:
+        for keys, form in _PATH_RULES:
             match = re.fullmatch(f"{_OF_A_DATASET}({keys})", ".".join(key)) and re.fullmatch(form, value)
             if match and (found := _existing(match[1], bases)):
                 return found + match[2]
@@ -129,5 +128,5 @@ def anchored(value: Any, bases: Sequence[Path], key: tuple[str, ...] = ()) -> An
 def _existing(name: str, bases: Sequence[Path]) -> str | None:
     try:
         return next((str(path.resolve()) for base in bases if (path := base / Path(name).expanduser()).exists()), None)
-    except (OSError, RuntimeError, ValueError):  # A template's text, too long to be a name.
+    except (OSError, RuntimeError, ValueError):  # An inline template may not be a valid file name.
         return None

@@ -1,4 +1,4 @@
-"""A job's clients. It starts whatever the fleet at `coordinator` lacks; without one, everything."""
+"""Connects a job to its fleet, and starts the services that are not running yet."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -18,7 +18,7 @@ from baton_trainer.types import Backend
 
 @contextlib.asynccontextmanager
 async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> AsyncIterator[Fleet]:
-    """A trainer that the job starts itself is called directly. That of a running fleet is claimed over gRPC."""
+    """A trainer that the job starts itself is called directly. A running fleet's trainer is claimed over gRPC."""
     async with stack(config, longest_prompt) as services, contextlib.AsyncExitStack() as exits:
         trainers: list[str] = []
         if config.coordinator is None:
@@ -41,7 +41,7 @@ async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> Async
 
 
 async def _registered(coordinator: str, needs_trainer: bool) -> tuple[list[str], list[str]]:
-    """The fleet's balancers and trainers, once it has those that are needed."""
+    """Returns the fleet's balancers and trainers, retrying until the needed ones register."""
 
     async def ask() -> tuple[list[str], list[str]]:
         fleet = await fleet_status(coordinator)

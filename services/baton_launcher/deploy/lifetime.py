@@ -26,7 +26,7 @@ def run(
 ) -> None:
     """The first SIGINT or SIGTERM cancels `work`, which may clean up; a second ends the process at once.
 
-    For a service, being stopped is success. For a job it is not.
+    A stopped service exits with 0, and a stopped job with 128 plus the signal's number.
     """
     try:
         timeouts()
@@ -35,7 +35,7 @@ def run(
     except ValueError:
         work.close()
         raise
-    # There is a line for each request, so records skip these look-ups. Libraries' formats need the process id.
+    # Every request is logged, so records skip unused fields. `logProcesses` stays on for libraries' formats.
     logging.logThreads = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_LineFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
@@ -55,12 +55,9 @@ def run(
         received.append(number)
         loop.call_soon_threadsafe(task.cancel)
 
-    def take_signals() -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, stop)
-
-    take_signals()
-    # Only for its wake-up pipe: a signal may land on another thread while the loop sleeps.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    # This no-op handler installs asyncio's wake-up pipe, so a signal on another thread still wakes the loop.
     loop.add_signal_handler(signal.SIGWINCH, lambda: None)
     try:
         loop.run_until_complete(task)
@@ -71,7 +68,7 @@ def run(
 
 
 def own_environment() -> dict[str, str]:
-    """Baton's settings, for a process that Ray starts and that inherits none."""
+    """Returns the `BATON_` variables, which a Ray worker does not inherit."""
     return {name: value for name, value in os.environ.items() if name.startswith("BATON_") and "_OWNER_" not in name}
 
 

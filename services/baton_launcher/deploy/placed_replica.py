@@ -1,4 +1,4 @@
-"""A replica on its places of a Ray pool. If their node is lost, Ray reserves them anew and the replica starts there."""
+"""A replica on Ray bundles. If its node is lost, Ray moves the bundles and the replica restarts there."""
 
 import asyncio
 import itertools
@@ -22,13 +22,13 @@ class PlacedReplica:
     ) -> None:
         self._name, self._places, self._command, self._env, self._logs = name, places, command, env, logs
         self._group: WorkerGroup | None = None
-        self._placings = itertools.count(1)
-        self._returning: asyncio.Task[None] | None = None
-        self._is_kept_up = False
+        self._starts = itertools.count(1)
+        self._restarting: asyncio.Task[None] | None = None
+        self._may_restart = False
         self._failure: str | None = None
 
     async def start(self) -> None:
-        """Each of its GPUs is held by a worker. The first runs the replica, and shows it all of them."""
+        """One Ray worker holds each GPU. The first worker runs the replica on all the GPUs."""
         self._group, seconds = None, 2 * timeouts().control
         group = WorkerGroup(self._places, Supervisor, name=f"replica {self._name}", distributed=False, env=self._env)
         try:
@@ -38,9 +38,9 @@ class PlacedReplica:
             listen = addresses.join(await group.on_first("node_host", seconds=seconds), 0)
             env: dict[str, str | None] = {}
             if self._places.places[0].has_gpu:
-                # Without a number of threads, vLLM chooses its own, as under `vllm serve`.
+                # Without OMP_NUM_THREADS, vLLM picks its own thread count.
                 env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": None}
-            number = next(self._placings)
+            number = next(self._starts)
             name = self._name if number == 1 else f"{self._name}-{number}"  # The fleet may still know the old id.
             command = [*self._command, f"--grpc={listen}"]
             await group.on_first("start", name, command, env, self._logs, seconds=seconds)
@@ -50,37 +50,37 @@ class PlacedReplica:
             raise
 
     async def restart_from_now_on(self) -> None:
-        await self._ask("restart_from_now_on")
-        self._is_kept_up = True
+        await self._call("restart_from_now_on")
+        self._may_restart = True
 
     async def failure(self) -> str | None:
-        """Why it is given up, if it is. One that is being placed again is not."""
-        if self._failure or (self._returning and not self._returning.done()):
+        """Returns why the replica failed for good, or None while it runs or restarts."""
+        if self._failure or (self._restarting and not self._restarting.done()):
             return self._failure
         try:
-            cause: str | None = await self._ask("failure")
+            cause: str | None = await self._call("failure")
         except WorkerFailure as error:
-            if not (error.died and self._is_kept_up):
+            if not (error.died and self._may_restart):
                 return str(error)
             log.warning("replica %s lost its node or its Ray worker, and starts again when there is room", self._name)
-            self._returning = asyncio.create_task(self._return())
+            self._restarting = asyncio.create_task(self._restart())
             return None
         return cause
 
     async def restarts(self) -> list[Restart]:
-        if self._returning and not self._returning.done():
+        if self._restarting and not self._restarting.done():
             return []
         try:
-            return await self._ask("restarts") or []
-        except WorkerFailure:  # `failure` tells of it.
+            return await self._call("restarts") or []
+        except WorkerFailure:  # `failure()` reports this error.
             return []
 
     async def stop(self) -> None:
-        if self._returning is not None:
-            self._returning.cancel()
-        await self._ask("stop")
+        if self._restarting is not None:
+            self._restarting.cancel()
+        await self._call("stop")
 
-    async def _return(self) -> None:
+    async def _restart(self) -> None:
         assert self._group is not None
         self._group.kill()
         try:
@@ -90,5 +90,5 @@ class PlacedReplica:
         except WorkerFailure as error:
             self._failure = f"replica {self._name} could not be placed again: {error}"
 
-    async def _ask(self, method: str) -> Any:
+    async def _call(self, method: str) -> Any:
         return self._group and await self._group.on_first(method, seconds=2 * timeouts().control)

@@ -15,8 +15,8 @@ _POLL_SECONDS, _REMINDER_SECONDS = 0.25, 15
 
 
 async def until_serving(address: str, count: int, failure: Callable[[], Awaitable[str | None]]) -> None:
-    """`address` is a balancer's, or a replica's own. `failure` says why they never will, once that is known."""
-    seconds = 2 * timeouts().startup  # A replica gives itself half of this, and its error says more.
+    """Waits until `count` replicas serve behind `address`. Raises as soon as `failure` returns a cause."""
+    seconds = 2 * timeouts().startup  # A replica's own timeout fires first, with a better error.
 
     async def check() -> None:
         if cause := await failure():
@@ -31,8 +31,8 @@ async def until_serving(address: str, count: int, failure: Callable[[], Awaitabl
 
 
 @contextlib.asynccontextmanager
-async def shown_starting(part: str) -> AsyncIterator[None]:
-    """Loading a large model takes minutes, in which the console must not look dead."""
+async def show_progress(part: str) -> AsyncIterator[None]:
+    """Prints progress, because a large model takes minutes to load."""
     began = time.monotonic()
 
     async def remind() -> None:

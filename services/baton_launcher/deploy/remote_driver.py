@@ -16,22 +16,23 @@ from baton.runtime import tasks
 from baton.runtime.limits import timeouts
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy.lifetime import own_environment
-from baton_launcher.doctor.machine import PASSED_ON
+from baton_launcher.doctor.machine import FORWARDED
 
-_MARK = "BATON_DRIVER_IS_PLACED"
-_FORWARDED = (*PASSED_ON, "WANDB_", "MLFLOW_", "PYTHONPATH")
+_IS_PLACED = "BATON_DRIVER_IS_PLACED"
+_PREFIXES = (*FORWARDED, "WANDB_", "MLFLOW_", "PYTHONPATH")
 _POLL_SECONDS = 0.2
 
 
 class Driver:
     def __init__(self, arguments: list[str], folder: Path) -> None:
-        self._output, self._read = tempfile.TemporaryFile(), 0  # noqa: SIM115  It lives as long as the actor.
+        self._output, self._read = tempfile.TemporaryFile(), 0  # noqa: SIM115
         command = [sys.executable, "-P", "-m", "baton_launcher", *arguments]
         self._process = subprocess.Popen(
             command, cwd=folder, stdin=subprocess.DEVNULL, stdout=self._output, stderr=self._output
         )
 
     def news(self) -> tuple[bytes, int | None]:
+        """Returns new output, and the exit status once all output is read."""
         status, output = self._process.poll(), os.pread(self._output.fileno(), 1 << 20, self._read)
         self._read += len(output)
         return output, None if output else status
@@ -41,8 +42,8 @@ class Driver:
 
 
 async def run_off_the_head(config: RunConfig) -> int | None:
-    """The command's exit status, or None if it should run here."""
-    if config.ray.address is None or os.environ.get(_MARK):
+    """Returns the remote command's exit status, or None if the command should run here."""
+    if config.ray.address is None or os.environ.get(_IS_PLACED):
         return None
     with connect(config.ray.address):
         import ray
@@ -50,8 +51,8 @@ async def run_off_the_head(config: RunConfig) -> int | None:
         [here] = [node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id()]
         if here["Resources"].get("CPU"):
             return None
-        arguments = [*sys.argv[1:], f"run_dir={config.run_dir}"]  # Its default holds the time.
-        env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        arguments = [*sys.argv[1:], f"run_dir={config.run_dir}"]  # The default run_dir has a timestamp.
+        env = {name: value for name, value in os.environ.items() if name.startswith(_PREFIXES)}
         pool = await tasks.in_daemon_thread(lambda: ResourcePool([1], gpus=False))
         driver = WorkerGroup(
             pool,
@@ -60,7 +61,7 @@ async def run_off_the_head(config: RunConfig) -> int | None:
             Path.cwd(),
             name="the driver",
             distributed=False,
-            env=env | own_environment() | {_MARK: "1"},
+            env=env | own_environment() | {_IS_PLACED: "1"},
         )
         await driver.ready
         relay = asyncio.create_task(_relay(driver))
@@ -68,7 +69,7 @@ async def run_off_the_head(config: RunConfig) -> int | None:
             return await asyncio.shield(relay)
         except asyncio.CancelledError:
             await driver.on_first("interrupt", seconds=timeouts().control)
-            await relay  # It saves a checkpoint first.
+            await relay  # The driver saves a checkpoint before it exits.
             raise
 
 

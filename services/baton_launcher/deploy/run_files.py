@@ -48,12 +48,12 @@ def latest_coordinator() -> str:
 
 
 def require_keys(config: RunConfig, host: str) -> None:
-    """Those that it makes go into the environment, and into a file that only its owner can read."""
+    """Generates the API keys that a non-loopback host lacks, into the environment and `keys.env`."""
     listener = addresses.join(host, 0)
     if config.listen.insecure or addresses.is_loopback(listener):
         return
     keys = Keys.from_environment()
-    if config.coordinator is not None:  # That fleet could not know keys of our making.
+    if config.coordinator is not None:  # A running fleet would not accept newly generated keys.
         keys.require_for(listener, {Scope.CONTROL}, insecure=False)
     elif made := {name: secrets.token_urlsafe(24) for scope, name in VARIABLES.items() if not keys.for_scope(scope)}:
         os.environ.update(made)

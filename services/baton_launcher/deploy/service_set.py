@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def gpu_groups(replicas: str, width: int, gpus: int) -> list[dict[str, str]]:
-    """Each replica's environment. `auto` is as many as the GPUs hold, or one on a CPU."""
+    """Returns each replica's environment variables. `auto` fills the GPUs, or means one replica on a CPU."""
     if replicas != "auto" and not (replicas.isdecimal() and 0 < int(replicas) <= 1024):
         raise ValueError(f"--replicas must be auto or a number from 1 to 1024, not {replicas!r}")
     count = max(gpus // width, 1) if replicas == "auto" else int(replicas)
@@ -28,9 +28,8 @@ def gpu_groups(replicas: str, width: int, gpus: int) -> list[dict[str, str]]:
 
 
 def nth_address(address: str, index: int) -> str:
-    """Ports count up from a fixed one."""
     host, port = addresses.split(address)
-    return addresses.join(host, port and port + index)
+    return addresses.join(host, port + index if port else 0)
 
 
 async def serve_replicas(arguments: list[str], name: str, groups: list[dict[str, str]], grpc: str, http: str) -> None:

@@ -18,11 +18,11 @@ from baton.runtime import addresses, tasks
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy.lifetime import own_environment
 from baton_launcher.deploy.placed_replica import PlacedReplica
-from baton_launcher.deploy.readiness import shown_starting, until_serving
+from baton_launcher.deploy.readiness import show_progress, until_serving
 from baton_launcher.deploy.run_files import Addresses, require_keys
 from baton_launcher.deploy.supervisor import Supervisor, as_flags
 from baton_launcher.doctor import preflight
-from baton_launcher.doctor.machine import PASSED_ON, Machine
+from baton_launcher.doctor.machine import FORWARDED, Machine
 from baton_launcher.planning.fit import Hardware, Workload
 from baton_launcher.planning.placement import Placement, place
 from baton_launcher.planning.plan import check_fit
@@ -39,22 +39,19 @@ _MAX_TOKENLESS_ENGINES = 3
 
 class Stack:
     def __init__(self, config: RunConfig, longest_prompt: int, exits: contextlib.AsyncExitStack) -> None:
-        self.backend: Backend | None = None  # Once a trainer is started.
+        self.backend: Backend | None = None
         self.turns: Colocation | None = None
         self._config = config
         self._longest_prompt = longest_prompt
         self._exits = exits
-        self._is_for_a_job = False
-        self._fronts: list[Supervisor] = []
+        self._for_run = False
+        self._services: list[Supervisor] = []
         self._replicas: list[PlacedReplica] = []
-        self._host = ""  # Where other nodes reach this one, once Ray is joined.
+        self._host = ""  # This node's address is known once Ray is joined.
 
     async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
-        """With `config.coordinator`, joins that fleet and starts at most a trainer.
-
-        A trainer that is `for_run` is the caller's own, and no other run can claim it.
-        """
-        config, self._is_for_a_job = self._config, for_run
+        """With `config.coordinator`, starts at most a trainer. No other run can claim a `for_run` trainer."""
+        config, self._for_run = self._config, for_run
         preflight.check_configured_listeners(config.listen)
         if config.colocate and trainer and not for_run:
             raise ValueError("colocate: only `baton train` takes turns by itself; for your own loop, see `baton sleep`")
@@ -66,8 +63,8 @@ class Stack:
         machines = await survey(config, placement, self._pool)
         await tasks.in_daemon_thread(lambda: self._check(placement, machines))
         self._env = worker_environment(config, placement, machines)
-        front = {"grpc": config.coordinator} if config.coordinator else await self._start_coordinator()
-        coordinator = front["grpc"]
+        bound = {"grpc": config.coordinator} if config.coordinator else await self._start_coordinator()
+        coordinator = bound["grpc"]
 
         async def start_trainer() -> dict[str, str]:
             return await self._start_trainer(coordinator, placement, advertise, for_run) if trainer else {}
@@ -77,16 +74,16 @@ class Stack:
             self._exits.callback(self.turns.close)
             await self.turns.to_trainer()
             own = await start_trainer()
-        elif placement.shared:  # vLLM measures free memory as it starts, and must see it hold still.
+        elif placement.shared:  # vLLM measures free memory as it starts, so the trainer must wait.
             balancer, own = await self._start_fleet(coordinator, placement), await start_trainer()
         else:
             balancer, own = await tasks.all_of([self._start_fleet(coordinator, placement), start_trainer()])
         return Addresses(
-            coordinator, balancer.get("grpc"), balancer.get("http"), own.get("grpc"), front.get("http"), own.get("http")
+            coordinator, balancer.get("grpc"), balancer.get("http"), own.get("grpc"), bound.get("http"), own.get("http")
         )
 
     async def start_models(self) -> dict[str, ModelPool]:
-        """Call it after `start`, whose larger pieces must find whole nodes first."""
+        """Call this after `start`, whose larger placement groups need whole nodes."""
 
         async def start_one(name: str, model: HelperModelConfig) -> ModelPool:
             self._join_ray()
@@ -106,23 +103,23 @@ class Stack:
 
     async def watch(self) -> None:
         """Raises when the coordinator, the balancer or the last replica is gone for good."""
-        told = 0
+        reported = 0
         while True:
             await asyncio.sleep(1)
-            await self._tell_of_restarts()
+            await self._log_restarts()
             failures = await self._replica_failures()
-            fatal = self._front_failures() or (failures if len(failures) == len(self._replicas) else [])
+            fatal = self._service_failures() or (failures if len(failures) == len(self._replicas) else [])
             if fatal:
                 raise BatonError(fatal[0])
-            if len(failures) > told:
+            if len(failures) > reported:
                 log.warning("going on without %d of the replicas: %s", len(failures), "; ".join(failures))
-            told = len(failures)
+            reported = len(failures)
 
-    async def _tell_of_restarts(self) -> None:
-        """A job ends if engines keep dying. A fleet that serves others fails only the request that kills them."""
+    async def _log_restarts(self) -> None:
+        """Engines that keep dying end a job. Under `baton up`, only the request that kills them fails."""
         of_replicas = await asyncio.gather(*(replica.restarts() for replica in self._replicas))
-        for restart in itertools.chain(*of_replicas, *(front.restarts() for front in self._fronts)):
-            if self._is_for_a_job and restart.tokenless_engines >= _MAX_TOKENLESS_ENGINES:
+        for restart in itertools.chain(*of_replicas, *(each.restarts() for each in self._services)):
+            if self._for_run and restart.tokenless_engines >= _MAX_TOKENLESS_ENGINES:
                 raise BatonError(f"the engine keeps dying: {restart.message}")
             log.warning("%s", restart.message)
 
@@ -135,41 +132,41 @@ class Stack:
             check_fit(config, Workload.of(config, self._longest_prompt, bool(placement.roles)), hardware)
 
     def _join_ray(self) -> None:
-        """Late, since a job on a running fleet may have nothing to place."""
+        """Ray is joined lazily, because a job on a running fleet may place nothing."""
         if not self._host:
             self._host = self._exits.enter_context(connect(self._config.ray.address, local_gpus=preflight.count_gpus()))
 
     async def _start_coordinator(self) -> dict[str, str]:
         listen = self._config.listen
         http = listen.coordinator_http or addresses.join(self._host, 0)
-        return await self._start_front("coordinator", listen.coordinator, f"--http={http}")
+        return await self._start_service("coordinator", listen.coordinator, f"--http={http}")
 
     async def _start_fleet(self, coordinator: str, placement: Placement) -> dict[str, str]:
         config = self._config
         if not placement.replicas:
-            for front in self._fronts:
-                front.restart_from_now_on()
+            for service in self._services:
+                service.restart_from_now_on()
             return {}
         http = config.listen.balancer_http or addresses.join(self._host, 0)
         arguments = (f"--coordinator={coordinator}", f"--http={http}", f"--tool-parser={config.tool_parser}")
-        balancer = await self._start_front("balancer", config.listen.balancer_grpc, *arguments)
+        balancer = await self._start_service("balancer", config.listen.balancer_grpc, *arguments)
         command = [*_rollout_command(config, placement), f"--coordinator={coordinator}"]
         self._replicas = [
             PlacedReplica(f"r{index}", self._pool.part(places), command, self._env, config.run_dir / "logs")
             for index, places in enumerate(placement.replicas)
         ]
         count = len(self._replicas)
-        async with shown_starting(f"{count} replica{'s' * (count > 1)} (logs: {config.run_dir / 'logs'})"):
+        async with show_progress(f"{count} replica{'s' if count > 1 else ''} (logs: {config.run_dir / 'logs'})"):
             await asyncio.gather(*(replica.start() for replica in self._replicas))
             await until_serving(balancer["grpc"], count, self._first_failure)
-        for front in self._fronts:
-            front.restart_from_now_on()
+        for service in self._services:
+            service.restart_from_now_on()
         await asyncio.gather(*(replica.restart_from_now_on() for replica in self._replicas))
         return balancer
 
-    async def _start_front(self, role: str, grpc: str | None, *arguments: str) -> dict[str, str]:
+    async def _start_service(self, role: str, grpc: str | None, *arguments: str) -> dict[str, str]:
         supervisor = Supervisor()
-        self._fronts.append(supervisor)
+        self._services.append(supervisor)
         command = [role, f"--grpc={grpc or addresses.join(self._host, 0)}", *arguments]
         command += as_flags(insecure=self._config.listen.insecure)
         supervisor.start(role, command, {}, self._config.run_dir / "logs")
@@ -179,7 +176,7 @@ class Stack:
     async def _start_trainer(
         self, coordinator: str, placement: Placement, advertise: str | None, claimed: bool
     ) -> dict[str, str]:
-        # Imported late, since `baton up` without a trainer has no use for torch's distributed modules.
+        # These imports load torch.distributed, which `baton up` without a trainer does not need.
         from baton_trainer.backend.launchers import on_ray
         from baton_trainer.backend.ranks import RankBackend
         from baton_trainer.backend.service.server import trainer_service
@@ -188,22 +185,22 @@ class Stack:
         self.backend = backend = RankBackend(self._config.backend_spec(), on_ray(pools, coordinator, self._env))
         listen, anywhere = self._config.listen, addresses.join(self._host, 0)
         grpc, http = listen.trainer or anywhere, listen.trainer_http or anywhere
-        async with shown_starting("the trainer"):
+        async with show_progress("the trainer"):
             service = trainer_service(backend, coordinator, grpc, http, advertise, claimed)
             return await self._exits.enter_async_context(service)
 
-    def _front_failures(self) -> list[str]:
-        return [failure for front in self._fronts if (failure := front.failure())]
+    def _service_failures(self) -> list[str]:
+        return [failure for each in self._services if (failure := each.failure())]
 
     async def _replica_failures(self) -> list[str]:
         return [failure for failure in await asyncio.gather(*(each.failure() for each in self._replicas)) if failure]
 
     async def _first_failure(self) -> str | None:
-        return next(iter(self._front_failures() or await self._replica_failures()), None)
+        return next(iter(self._service_failures() or await self._replica_failures()), None)
 
     async def _stop(self) -> None:
         await asyncio.gather(*(replica.stop() for replica in self._replicas), return_exceptions=True)
-        await asyncio.gather(*(asyncio.to_thread(front.stop) for front in self._fronts), return_exceptions=True)
+        await asyncio.gather(*(asyncio.to_thread(each.stop) for each in self._services), return_exceptions=True)
 
 
 @contextlib.asynccontextmanager
@@ -226,7 +223,7 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
 
 
 async def survey(config: RunConfig, placement: Placement, pool: ResourcePool) -> list[Machine]:
-    """On a cluster, one for each piece of the pool, so a node may appear several times."""
+    """Returns a `Machine` for each placement group on a cluster, so a node may repeat."""
     if config.ray.address is None:
         return [Machine.read()]
     firsts = [0, *itertools.accumulate(placement.nodes)][:-1]
@@ -236,14 +233,14 @@ async def survey(config: RunConfig, placement: Placement, pool: ResourcePool) ->
 
 
 def worker_environment(config: RunConfig, placement: Placement, machines: Sequence[Machine]) -> dict[str, str]:
-    """A cluster's workers inherit their node's environment and not the launcher's. What a node sets stays."""
+    """Returns the launcher's variables to forward to Ray workers, except those that a node sets itself."""
     of_nodes = {name for each in machines for name in each.variables}
-    env = {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON) and name not in of_nodes}
+    env = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED) and name not in of_nodes}
     return env | own_environment() | {"OMP_NUM_THREADS": _threads(config, placement)}
 
 
 def _threads(config: RunConfig, placement: Placement) -> str:
-    """Ray would give each process one, and an offloaded optimizer runs on them."""
+    """Returns OMP_NUM_THREADS. Ray's default of 1 would slow an offloaded optimizer."""
     if config.ray.address is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return os.environ.get("OMP_NUM_THREADS", str(max(cores // placement.processes, 1)))
@@ -251,5 +248,6 @@ def _threads(config: RunConfig, placement: Placement) -> str:
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     per_gpu = [each.get("CPU", 0) / each["GPU"] for each in nodes if each.get("GPU")]
-    per_process = sum(each.get("CPU", 0) for each in nodes) / placement.processes
-    return str(max(int(min(per_gpu, default=min(per_process, max(each.get("CPU", 0) for each in nodes)))), 1))
+    cpus = [each.get("CPU", 0) for each in nodes]
+    threads = min(per_gpu) if per_gpu else min(sum(cpus) / placement.processes, max(cpus))
+    return str(max(int(threads), 1))

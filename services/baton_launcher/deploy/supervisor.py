@@ -1,4 +1,4 @@
-"""One service as a child process, started again when it dies. It runs in the launcher, or as a Ray worker."""
+"""Runs one service as a child process and restarts it. A supervisor lives in the launcher or in a Ray worker."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ from typing import Any
 from baton.runtime.events import PIPE_VARIABLE
 from baton.runtime.limits import timeouts
 
-# A service that dies this often, each time soon after it started, is given up.
+# A service is restarted at most this many times in a row after dying soon after its start.
 MAX_QUICK_DEATHS = 5
 _QUICK_SECONDS = 600
 _STOP_SECONDS = 15
@@ -28,7 +28,7 @@ _EXCEPTION = re.compile(r"\b(?!EngineDead|EngineGenerate)\w*(Error|Exception): .
 
 
 def as_flags(**options: object) -> list[str]:
-    """Options for a `baton` command. One that is None or False is left out."""
+    """Returns command-line flags, without the options that are None or False."""
     given = {
         name.replace("_", "-"): value for name, value in options.items() if value is not None and value is not False
     }
@@ -45,7 +45,7 @@ class Supervisor:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
-        self._is_stopped = self._is_restarting = False
+        self._is_stopped = self._may_restart = False
         self._failure: str | None = None
         self._restarts: list[Restart] = []
         self._listeners = Future[dict[str, str]]()
@@ -59,7 +59,7 @@ class Supervisor:
         return str(ray.util.get_node_ip_address())
 
     def start(self, name: str, arguments: Sequence[str], env: Mapping[str, str | None], logs: Path | None) -> None:
-        """Without a folder for `logs`, it shares our output. A variable that is None in `env` is not inherited."""
+        """Without `logs`, the service writes to this process's output. None in `env` unsets a variable."""
         self._name, self._arguments, self._env = name, list(arguments), env
         self._log = logs and logs / f"{name}.log"
         if logs is not None:
@@ -67,21 +67,21 @@ class Supervisor:
         threading.Thread(target=self._keep_running, args=self._spawn(restarts=0), daemon=True).start()
 
     def listeners(self) -> dict[str, str]:
-        """Waits for the service's addresses. Raises ValueError, with the cause, if it exits first."""
+        """Waits for the service's addresses. Raises ValueError if the service exits first."""
         try:
             return self._listeners.result(timeouts().startup)
         except TimeoutError:
             raise ValueError(f"{self._name} did not start within {timeouts().startup:g} s{self._see_log}") from None
 
     def restart_from_now_on(self) -> None:
-        """Until the whole fleet is up, a death means a mistake in the config, and is only reported."""
-        self._is_restarting = True
+        """Before this call, an exit is only reported, because a crash at startup means a bad config."""
+        self._may_restart = True
 
     def failure(self) -> str | None:
         return self._failure
 
     def restarts(self) -> list[Restart]:
-        """The restarts of the service and of its engine since the last call."""
+        """Returns the service's and its engine's restarts since the last call."""
         with self._lock:
             found, self._restarts = self._restarts, []
         return found
@@ -97,11 +97,11 @@ class Supervisor:
                 process.kill()
 
     def _spawn(self, restarts: int) -> tuple["subprocess.Popen[bytes]", int]:
-        """Returns the process, and the pipe on which it reports."""
+        """Returns the process and the read end of its event pipe."""
         command = [sys.executable, "-P", "-m", "baton_launcher", *self._arguments]
-        if self._arguments[0] == "rollout":  # A replica registers anew, under an id that the fleet does not know.
+        if self._arguments[0] == "rollout":  # A restarted replica registers under a new id.
             command.append(f"--id={self._name}.{restarts}" if restarts else f"--id={self._name}")
-        elif self._listeners.done():  # Peers know any other service by its addresses.
+        elif self._listeners.done():  # Other services restart on the addresses that their peers know.
             command += [f"--{kind}={address}" for kind, address in self._listeners.result().items()]
         ours, theirs = os.pipe()
         env = {**os.environ, **self._env, PIPE_VARIABLE: f"{theirs}:{os.getpid()}"}
@@ -123,7 +123,7 @@ class Supervisor:
         for restarts in itertools.count(1):
             began, cause = time.monotonic(), self._follow(process, pipe)
             quick_deaths = quick_deaths + 1 if time.monotonic() - began < _QUICK_SECONDS else 1
-            if not self._is_restarting or quick_deaths > MAX_QUICK_DEATHS:
+            if not self._may_restart or quick_deaths > MAX_QUICK_DEATHS:
                 self._failure = cause
                 if not self._listeners.done():
                     self._listeners.set_exception(ValueError(cause))
@@ -136,7 +136,7 @@ class Supervisor:
                 process, pipe = self._spawn(restarts)
 
     def _follow(self, process: "subprocess.Popen[bytes]", pipe: int) -> str:
-        """Takes the service's events until it exits, and returns why it did."""
+        """Reads the service's events until it exits, and returns the cause."""
         error = ""
         with open(pipe, "rb") as events:
             for event in map(json.loads, events):
@@ -144,9 +144,8 @@ class Supervisor:
                 self._on_event(event)
         status = process.wait()
         if error:
-            return f"{self._name}: {error}" + (
-                self._engine_exception() + self._see_log if "EngineDead" in error else ""
-            )
+            details = self._engine_exception() + self._see_log if "EngineDead" in error else ""
+            return f"{self._name}: {error}{details}"
         last_line = "".join(f" ({line[:300]})" for line in self._log_text().strip().splitlines()[-1:])
         return f"{self._name} exited with status {status}{last_line}{self._see_log}"
 
@@ -165,7 +164,7 @@ class Supervisor:
         return f" ({match[0][:300]})" if match else ""
 
     def _log_text(self) -> str:
-        """What the service has logged since it, or its latest engine, started."""
+        """Returns the log since the service, or its latest engine, started."""
         with contextlib.suppress(OSError):
             if self._log:
                 with self._log.open("rb") as log:

@@ -23,11 +23,11 @@ COMPOSE_PORTS = (7000, 7001, 7003, 8000)
 
 
 class Notice(Exception):
-    """Baton runs, but the user should know."""
+    """A finding that the user should see, but that does not fail the check."""
 
 
 def examine(config: RunConfig | None) -> bool:
-    """Prints a line for each check, as it ends. False if one failed."""
+    """Prints each check's result, and returns False if any check failed."""
     machine = Machine.read()
 
     def say(name: str, finding: str, verdict: str = "ok") -> None:
@@ -39,7 +39,7 @@ def examine(config: RunConfig | None) -> bool:
         "shared memory": lambda: _shared_memory(machine),
         "ports": lambda: _ports(config.listen if config else None),
         "access": _access,
-        "trial run": lambda: trial_run(config, say),  # It prints a line for each of its parts.
+        "trial run": lambda: trial_run(config, say),
     }
     healthy = True
     for name, check in checks.items():
@@ -48,7 +48,7 @@ def examine(config: RunConfig | None) -> bool:
                 say(name, finding)
         except Notice as caution:
             say(name, str(caution), "note")
-        except Exception as error:  # One broken part must not hide the state of the rest.
+        except Exception as error:  # The remaining checks still run.
             say(name, one_line(error), "FAIL")
             healthy = False
     return healthy

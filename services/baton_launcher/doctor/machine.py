@@ -18,30 +18,30 @@ from baton.runtime.limits import timeouts
 
 # The oldest Linux driver for each major version of CUDA.
 OLDEST_DRIVERS = {12: 525, 13: 580}
-# The beginnings of the variables that a launcher passes on to its workers on other nodes.
-PASSED_ON = ("HF_", "NCCL_", "TORCH_NCCL_", "VLLM_")
+# Environment variables with these prefixes are forwarded to workers on other nodes.
+FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "VLLM_")
 _SHARED_MEMORY = Path("/dev/shm")
-# NCCL's buffers and vLLM's queues between workers live there. Docker's default is 64 MB.
+# NCCL's buffers and vLLM's worker queues live in /dev/shm, which Docker limits to 64 MB by default.
 _SHARED_MEMORY_NEEDED = _MEMLOCK_WANTED = 1 << 30
 
 
 @dataclass(frozen=True)
 class Machine:
     name: str = ""
-    cards: tuple[str, ...] = ()  # As the driver names them, whatever torch makes of them.
+    cards: tuple[str, ...] = ()  # The GPUs that nvidia-smi lists, even if torch cannot use them.
     driver: str = ""
-    visible: str | None = None  # `CUDA_VISIBLE_DEVICES`.
+    visible: str | None = None  # The value of `CUDA_VISIBLE_DEVICES`.
     torch_cuda: str | None = None  # The CUDA version that torch was built for.
     torch_has_gpus: bool = False
-    has_vllm: bool = True  # In a build that can run here.
+    has_vllm: bool = True  # The installed vLLM build can run here.
     has_compiler: bool = True
     has_python_headers: bool = True
-    # In bytes: the smallest visible GPU, the host or its container, and how much a process may page-lock.
+    # Sizes are in bytes. `gpu_memory` is that of the smallest visible GPU.
     gpu_memory: int = 0
     host_memory: float = math.inf
     memlock: float = math.inf
     free_shared_memory: float = math.inf
-    variables: frozenset[str] = frozenset()  # The names of those that are set, of the kinds that are passed on.
+    variables: frozenset[str] = frozenset()  # The names of the forwarded variables that are set here.
 
     @classmethod
     def read(cls) -> Self:
@@ -51,7 +51,7 @@ class Machine:
         from baton_rollout.engines import vllm_obstacle
 
         rows = [line.rpartition(", ") for line in _query_driver("name,driver_version")]
-        compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]  # Triton looks for these.
+        compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]  # Triton uses this order.
         gpus = visible_gpus()
         memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         return cls(
@@ -68,11 +68,11 @@ class Machine:
             host_memory=_host_memory(),
             memlock=math.inf if memlock == resource.RLIM_INFINITY else memlock,
             free_shared_memory=shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else math.inf,
-            variables=frozenset(name for name in os.environ if name.startswith(PASSED_ON)),
+            variables=frozenset(name for name in os.environ if name.startswith(FORWARDED)),
         )
 
     def check(self, wants_vllm: bool) -> None:
-        """Raises ValueError, with the fix."""
+        """Raises ValueError if torch or vLLM cannot use the GPUs."""
         if self.cards and not self.torch_has_gpus and self.visible not in ("", "-1"):
             raise ValueError(
                 f"this machine has {len(self.cards)} x {self.cards[0]}, but torch cannot use it: "
@@ -85,7 +85,6 @@ class Machine:
                 raise ValueError("vLLM's Triton kernels need Python.h; install your Python's -dev or -devel package")
 
     def check_shared_memory(self) -> None:
-        """For several GPUs or vLLM workers on one machine."""
         if self.free_shared_memory < _SHARED_MEMORY_NEEDED:
             raise ValueError(
                 f"{_SHARED_MEMORY} has {self.free_shared_memory / 2**20:.0f} MB free, but NCCL and vLLM's workers "
@@ -94,7 +93,7 @@ class Machine:
 
     @property
     def caution(self) -> str | None:
-        """Most drivers page-lock memory beyond the limit, so a low one is no reason to refuse."""
+        """A low memlock limit is only a warning, because most drivers page-lock memory beyond it."""
         if self.torch_has_gpus and self.memlock < _MEMLOCK_WANTED:
             return (
                 f"only {self.memlock / 2**20:g} MB may be page-locked, which can make updates and NCCL over "
@@ -118,13 +117,13 @@ class Machine:
 
 def _host_memory() -> int:
     total: int = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):  # Outside a container there is no such file, or it says "max".
+    with contextlib.suppress(OSError, ValueError):  # Without a cgroup limit, memory.max is absent or says "max".
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
 
 
 def _query_driver(fields: str) -> list[str]:
-    """A line for each GPU. There are none without a driver that answers."""
+    """Returns a line for each GPU, or no lines if nvidia-smi fails."""
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
         return subprocess.check_output(command, text=True, timeout=timeouts().control).splitlines()

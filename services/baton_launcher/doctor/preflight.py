@@ -1,4 +1,4 @@
-"""What can be known to fail before anything loads. Each check raises ValueError, with the fix."""
+"""Checks that run before anything loads. Each raises a ValueError that says how to fix the problem."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def check_listeners(listeners: list[tuple[str, set[Scope]]], insecure: bool) -> None:
-    """Each address with what it would offer. All are bound at once, so two on one port are found too."""
+    """All addresses are bound at once, so that two listeners on the same port are detected."""
     keys = Keys.from_environment()
     access.server_files()
     access.channel_credentials()
@@ -39,7 +39,6 @@ def check_configured_listeners(listen: "ListenConfig") -> None:
 
 
 def listed_gpus() -> list[str] | None:
-    """Those that `CUDA_VISIBLE_DEVICES` names, if it is set."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
     gpus = [each.strip() for each in listed.split(",") if each.strip()]
@@ -52,14 +51,14 @@ def listed_gpus() -> list[str] | None:
 
 
 def count_gpus() -> int:
-    listed_gpus()
+    listed_gpus()  # This call rejects a GPU that is listed twice.
     import torch
 
     return torch.cuda.device_count()
 
 
 def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machine) -> None:
-    """vLLM would find that its cache cannot hold one context only after it has loaded the model."""
+    """vLLM would find that its KV cache cannot hold one context only after loading the model."""
     from baton.model import pretrained
     from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
     from baton_rollout.served_model import served_length
@@ -83,11 +82,10 @@ def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machin
         )
 
 
-def check_replicas(count: int, width: int, gpus: int) -> None:
-    """`count` replicas on this machine, of `width` GPUs each."""
-    if 0 < gpus < count * width:
+def check_replicas(count: int, gpus_each: int, gpus: int) -> None:
+    if 0 < gpus < count * gpus_each:
         raise ValueError(
-            f"{count} x {width} GPUs are needed, but {gpus} are visible; "
+            f"{count} x {gpus_each} GPUs are needed, but {gpus} are visible; "
             "lower --replicas or --tensor-parallel-size, or name more in CUDA_VISIBLE_DEVICES"
         )
 
@@ -100,7 +98,7 @@ def check_placement(config: "RunConfig", placement: "Placement", machines: Seque
             if several_gpus or any(len(each) > 1 for each in placement.replicas):
                 machine.check_shared_memory()
         except ValueError as error:
-            raise ValueError(f"node {machine.name}: " * bool(config.ray.address) + str(error)) from None
+            raise ValueError(f"node {machine.name}: {error}" if config.ray.address else str(error)) from None
     if config.update.transport == "nccl" and placement.roles:
         if not placement.gpus:
             raise ValueError("update.transport is nccl, but there is no GPU; use auto")

@@ -24,18 +24,18 @@ from baton_trainer.config import LossConfig
 from baton_trainer.train import Fleet
 from baton_trainer.types import Array, Loss, TokenBatch
 
-Report = Callable[[str, str], None]  # It gets the name of a part that works, and what was found.
+Report = Callable[[str, str], None]  # The arguments are a check's name and its result.
 
 _VOCABULARY, _PROMPT, _GROUP_SIZE = 256, list(range(5, 45)), 4
-# The mean gap between log-probabilities of the same weights, by whether bfloat16 rounds them.
-_TOLERANCES = {True: 0.05, False: 1e-3}
-_LEARNING_RATE = 0.02  # One step at this rate moves the log-probabilities by many times either tolerance.
+# The trainer's and the replica's log-probs may differ by this much on average. GPUs round to bfloat16.
+_GPU_TOLERANCE, _CPU_TOLERANCE = 0.05, 1e-3
+_LEARNING_RATE = 0.02  # One step at this rate moves the log-probs far beyond either tolerance.
 
 
 def trial_run(like: RunConfig | None, report: Report) -> None:
-    """It takes its engine, its transport and `colocate` from `like`. After a failure its logs are kept."""
+    """The trial copies the engine, the transport and `colocate` from `like`."""
     for name in [name for name in os.environ if name.startswith("BATON_TLS_")]:
-        del os.environ[name]  # The certificate need not name loopback.
+        del os.environ[name]  # The user's certificate may not cover loopback.
     folder = Path(tempfile.mkdtemp(prefix="baton-doctor-"))
     _save_tiny_model(folder / "model")
     config = RunConfig(model=str(folder / "model"), run_dir=folder)
@@ -43,12 +43,13 @@ def trial_run(like: RunConfig | None, report: Report) -> None:
         config.rollout.engine, config.update.transport = like.rollout.engine, like.update.transport
         config.colocate = like.colocate
     gpus = preflight.count_gpus()
-    config.trainer.ranks = 2 if gpus + config.colocate > 2 else 1  # Two ranks try NCCL between them.
+    trainer_gpus = gpus if config.colocate else gpus - 1
+    config.trainer.ranks = 2 if trainer_gpus > 1 else 1  # A second rank exercises NCCL.
     config.rollout.vllm = {"gpu_memory_utilization": 0.2, "max_num_seqs": 16} if gpus else {}
 
     async def run() -> None:
         async with attach(config, True, len(_PROMPT)) as fleet:
-            await fleet.watching(_one_step(config, fleet, _TOLERANCES[bool(gpus)], report))
+            await fleet.watching(_one_step(config, fleet, _GPU_TOLERANCE if gpus else _CPU_TOLERANCE, report))
 
     try:
         asyncio.run(run())
@@ -58,18 +59,18 @@ def trial_run(like: RunConfig | None, report: Report) -> None:
 
 
 async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: Report) -> None:
-    backend, client, turns = fleet.backend, fleet.client, fleet.turns
+    backend, client, colocation = fleet.backend, fleet.client, fleet.turns
     assert backend is not None and client is not None
 
     async def generate() -> tuple[list[Generation], TokenBatch, Array]:
-        if turns is not None:
-            await turns.to_replicas(backend.offload)
+        if colocation is not None:
+            await colocation.to_replicas(backend.offload)
         sampling = {"max_tokens": 24, "ignore_eos": True}
         responses = await asyncio.gather(
             *(client.generate(prompt_ids=_PROMPT, sampling_params=sampling) for _ in range(_GROUP_SIZE))
         )
-        if turns is not None:
-            await turns.to_trainer()
+        if colocation is not None:
+            await colocation.to_trainer()
         sampled = np.concatenate([each.log_probs for each in responses], dtype=np.float32)
         return responses, TokenBatch.of(Sample(each.prompt_ids, each.token_ids) for each in responses), sampled
 
@@ -84,11 +85,11 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
         raise BatonError(f"the trainer's log-probabilities are {gap:.2g} from the replica's, for the same weights")
     if (await backend.optim_step(_LEARNING_RATE))["skipped"]:
         raise BatonError("the trainer's gradient is not finite")
-    ranks = f"{config.trainer.ranks} rank{'s' * (config.trainer.ranks > 1)}"
+    ranks = f"{config.trainer.ranks} rank{'s' if config.trainer.ranks > 1 else ''}"
     report("trainer", f"{ranks} took a step with packed attention, {gap:.1g} from the replica's log-probabilities")
 
     moved = np.abs(await backend.forward(batch) - sampled).mean()
-    await (await backend.publish(0, "abort"))  # A run's first update meets the fleet, and later ones are captured.
+    await (await backend.publish(0, "abort"))  # The first update takes a different path from later ones.
     update = await (await backend.publish(1, "abort"))
     responses, batch, sampled = await generate()
     gap = np.abs(await backend.forward(batch) - sampled).mean()
@@ -97,7 +98,7 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
         raise BatonError(f"after an update over {update.transport}, the replica is {gap:.2g} from the new weights")
     report(
         "update",
-        f"over {update.transport}{', with a sleep and a wake' * config.colocate}; "
+        f"over {update.transport}{', with a sleep and a wake' if config.colocate else ''}; "
         f"the step moved log-probabilities by {moved:.1f}, and the replica is {gap:.1g} from the new weights",
     )
 

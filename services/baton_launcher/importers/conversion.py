@@ -1,4 +1,4 @@
-"""What every importer does: it takes each of the other framework's keys once, and accounts for those that are left."""
+"""The base of the importers: each source key is read once, and unread keys are reported."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +8,14 @@ import yaml
 from baton_launcher.config.overrides import merged, nested, validated
 from baton_launcher.config.run_config import RunConfig
 
-Renamings = Mapping[str, tuple[str, Any]]  # For the other framework's key: Baton's key, and the other's default.
+Renamings = Mapping[str, tuple[str, Any]]  # A source key maps to Baton's key and the source's default.
 KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
 _KEEP_ALL = 1_000_000
 
 
 class Conversion:
     def __init__(self, source: Mapping[str, Any]) -> None:
-        """`source` has dotted keys. Both frameworks are synchronous, and take ratios to the trainer's own scores."""
+        """verl and EasyR1 are synchronous, and compute PPO ratios against the trainer's own log-probs."""
         self.unread = dict(source)
         self.result: dict[str, Any] = {"max_staleness": 0, "batch.anchor": "trainer"}
         self.remarks: list[str] = []
@@ -35,7 +35,7 @@ class Conversion:
         return choices.get(value)
 
     def take_schedule(self, validation_key: str, keep_key: str) -> None:
-        """In both frameworks, -1 means never, or no limit."""
+        """In verl and EasyR1, -1 means never, or no limit."""
         for key, target in {validation_key: "validation.every", "trainer.save_freq": "checkpoint.every"}.items():
             self.result[target] = max(self.take(key, -1), 0) or None
         self.result["checkpoint.keep"] = max(self.take(keep_key, -1), 0) or _KEEP_ALL

@@ -1,7 +1,6 @@
 """An EasyR1 config as Baton's, with the same meaning.
 
-EasyR1's defaults differ from Baton's, so they are written out. It is synchronous, its batch sizes count
-prompts, and its importance ratio is taken to the trainer's own log-probabilities.
+EasyR1's defaults differ from Baton's, so they are written out. Its batch sizes count prompts.
 """
 
 from collections.abc import Sequence
@@ -115,7 +114,7 @@ class _EasyR1Conversion(Conversion):
         )
 
     def _sampling(self) -> None:
-        """Validation inherits what it does not override."""
+        """Validation inherits the sampling settings that it does not override."""
         result, top_p = self.result, self.take("worker.rollout.top_p", 1.0)
         inherited = {
             "temperature": result["sampling.temperature"],
@@ -152,7 +151,7 @@ class _EasyR1Conversion(Conversion):
 
 
 def convert(path: Path, overrides: Sequence[str]) -> Conversion:
-    """`overrides` are in EasyR1's keys, as its launch scripts have them."""
+    """`overrides` use EasyR1's keys."""
     source = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(source, dict) or "worker" not in source:
         raise ValueError(f"{path} is not an EasyR1 config: it has no `worker` section")

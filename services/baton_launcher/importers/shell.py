@@ -13,9 +13,9 @@ from typing import Any
 UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 _MAX_CHARACTERS = 1 << 20
-_OPENERS, _CLOSERS = {"if", "case", "for", "while", "until"}, {"fi", "esac", "done"}
+_NESTING = {"if": 1, "case": 1, "for": 1, "while": 1, "until": 1, "fi": -1, "esac": -1, "done": -1}
 _PREFIXES = {"then", "else", "elif", "do", "{", "export", "local", "readonly", "declare"}
-_SPACE = r"(?:[ \t]|\\\n|#[^\n]*)*"  # It also covers comments and continued lines.
+_SPACE = r"(?:[ \t]|\\\n|#[^\n]*)*"  # Comments and line continuations count as space.
 _ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 
@@ -24,7 +24,7 @@ class Script:
     def __init__(self, text: str) -> None:
         if len(text) > _MAX_CHARACTERS:
             raise ValueError(f"it is over {_MAX_CHARACTERS} characters long")
-        self.left_out: list[str] = []  # Words that the script adds to an array only under some condition.
+        self.left_out: list[str] = []  # The script adds these array items only under a condition.
         self._text, self._at = text, 0
         self._variables: dict[str, list[str]] = {"@": [], "*": []}
         self._depth = 0  # How many conditions and loops enclose the current command.
@@ -33,8 +33,8 @@ class Script:
         while self._at < len(self._text):
             words = self._words(until="\n;|&)")
             self._at += 1
-            while words and words[0] in _OPENERS | _CLOSERS | _PREFIXES:
-                self._depth += 1 if words[0] in _OPENERS else -1 if words[0] in _CLOSERS else 0
+            while words and words[0] in _NESTING.keys() | _PREFIXES:
+                self._depth += _NESTING.get(words[0], 0)
                 del words[0]
             if all(matches := [_ASSIGNMENT.fullmatch(word) for word in words]):
                 for name, plus, value in (match.groups() for match in matches if match):
@@ -61,13 +61,14 @@ class Script:
     def _assign_array(self, name: str, plus: str) -> None:
         items = self._words(until=")")
         self._at += 1
+        old = self._variables.setdefault(name, [])
         if self._depth:
             self.left_out += items
-        self._variables[name] = self._variables.get(name, []) if plus or self._depth else []
-        self._variables[name] += [] if self._depth else items
+        else:
+            self._variables[name] = old + items if plus else items
 
     def _word(self, until: str) -> list[str]:
-        """One word, or as many as a variable without quotes holds."""
+        """Returns one word, or several if an unquoted variable splits."""
         words, is_quoted = [""], False
         while (character := self._peek()) and (is_quoted or character not in until):
             if character in "$`":

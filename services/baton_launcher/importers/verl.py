@@ -65,7 +65,7 @@ _OPTIMIZER: Renamings = {
 _MAPPINGS = ("data.apply_chat_template_kwargs", "data.mm_processor_kwargs", "custom_reward_function.reward_kwargs")
 _LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo", "sapo": "sapo"}
 _AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence"}
-# These keys change what is learned in a way that Baton cannot follow, unless they have one of these values.
+# These keys change what is learned in a way that Baton cannot follow, unless they have a listed value.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     r"rollout\.top_p": ((1,), "in training it would bias every importance ratio"),
     r"rollout\.top_k": ((-1, 0), "in training it would bias every importance ratio"),
@@ -127,7 +127,7 @@ def convert(script: Path | None, overrides: Sequence[str]) -> Conversion:
 
 
 def _read_script(path: Path) -> tuple[list[str], list[str]]:
-    """The overrides of the one command that starts verl's trainer, and those that a condition adds."""
+    """Returns the overrides on verl's launch command, and the conditional ones that are left out."""
     try:
         script = Script(path.read_text(encoding="utf-8-sig"))
         found = [
@@ -229,10 +229,11 @@ class _VerlConversion(Conversion):
             "kl.horizon": self.take("algorithm.kl_ctrl.horizon", 10_000),
         }
         in_reward |= adaptive if self.take("algorithm.kl_ctrl.type") == "adaptive" else {}
-        switches = (self.take("actor.use_kl_loss"), self.take("algorithm.use_kl_in_reward"))
-        if all(switches):
+        use_loss, use_reward = self.take("actor.use_kl_loss"), self.take("algorithm.use_kl_in_reward")
+        if use_loss and use_reward:
             self.refusals.append("algorithm.use_kl_in_reward: Baton puts the KL into the loss or the reward, not both")
-        self.result |= in_loss if switches[0] else in_reward if switches[1] else {}
+        if use_loss or use_reward:
+            self.result |= in_loss if use_loss else in_reward
 
     def _data(self) -> None:
         result = self.result
@@ -260,7 +261,7 @@ class _VerlConversion(Conversion):
                 "the reward is Baton's `math`, which is not as strict about the answer's format as verl's scorers; for "
                 "those, install verl and set reward.function=verl.utils.reward_score:default_compute_score"
             )
-        # DAPO's penalty has had several homes in verl's config.
+        # verl's versions keep DAPO's overlong penalty under different keys.
         penalty = {key.rpartition(".")[2]: self.take(key) for key in list(self.unread) if ".overlong_buffer" in key}
         if penalty.get("enable"):
             result["reward.overlong_tokens"] = penalty.get("len")
@@ -283,9 +284,7 @@ class _VerlConversion(Conversion):
         result = self.result
         result["epochs"] = self.take("trainer.total_epochs", 30)
         self.take_schedule("trainer.test_freq", "trainer.max_actor_ckpt_to_keep")
-        project, name = (
-            self.take("trainer.project_name", "verl_examples"),
-            self.take("trainer.experiment_name", "gsm8k"),
-        )
+        project = self.take("trainer.project_name", "verl_examples")
+        name = self.take("trainer.experiment_name", "gsm8k")
         result["run_dir"] = self.take("trainer.default_local_dir", f"checkpoints/{project}/{name}")
         self.take_loggers(project)

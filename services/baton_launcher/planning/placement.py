@@ -1,17 +1,17 @@
-"""Which role gets which GPUs. Roles are kept apart where there are enough, unless they are to take turns."""
+"""Which role gets which GPUs. Roles are kept apart where there are enough, unless `colocate` is set."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton_launcher.config.run_config import RunConfig
 
-_BUDGET_SIDE_BY_SIDE = 0.35
-_BUDGET_IN_TURNS = 0.8  # An offloaded trainer still has its CUDA contexts and NCCL's buffers there.
+_BUDGET_SHARED = 0.35
+_BUDGET_COLOCATED = 0.8  # An offloaded trainer still has its CUDA contexts and NCCL's buffers on the GPU.
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Numbers are indices into one pool, which is reserved as `nodes`."""
+    """The ranges index one resource pool. `nodes` holds the sizes of its single-node placement groups."""
 
     nodes: list[int]
     gpus: bool
@@ -21,10 +21,10 @@ class Placement:
 
     @property
     def vllm_budget(self) -> float | None:
-        """The share of a GPU that vLLM gets unless the user says, if it cannot have its own default."""
+        """The default `gpu_memory_utilization` of a replica that shares its GPU with the trainer."""
         if not self.shared:
             return None
-        return _BUDGET_IN_TURNS if self.takes_turns else _BUDGET_SIDE_BY_SIDE
+        return _BUDGET_COLOCATED if self.takes_turns else _BUDGET_SHARED
 
     @property
     def shared(self) -> bool:
@@ -32,21 +32,23 @@ class Placement:
 
     @property
     def processes(self) -> int:
-        """Those that compute at the same time. The trainer's roles take turns."""
+        """How many processes compute at once. The trainer's roles run one after another."""
         sides = sum(map(len, self.replicas)), max(map(len, self.roles.values()), default=0)
         return max(sides) if self.takes_turns else sum(sides)
 
     def describe(self) -> list[str]:
         def where(places: range) -> str:
             if not self.gpus:
-                return f"{len(places)} CPU process{'es' * (len(places) > 1)}"
+                return f"{len(places)} CPU process{'es' if len(places) > 1 else ''}"
             return f"GPU {places[0]}" if len(places) == 1 else f"GPUs {places[0]}-{places[-1]}"
 
         lines = [f"replica r{index}: {where(places)}" for index, places in enumerate(self.replicas)]
         lines += [f"{role}: {where(places)}" for role, places in self.roles.items()]
         if self.takes_turns:
-            return [*lines, "replicas and trainer take turns"]
-        return lines + ["replicas and trainer share GPUs; with colocate: true they would take turns"] * self.shared
+            lines.append("replicas and trainer take turns")
+        elif self.shared:
+            lines.append("replicas and trainer share GPUs; with colocate: true they would take turns")
+        return lines
 
 
 def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, trainer: bool) -> Placement:
@@ -59,7 +61,7 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
     takes_turns = config.colocate and bool(for_replicas and for_trainer)
     could_share = max(for_replicas, for_trainer) <= available
     if takes_turns and (could_share or not available):
-        # The trainer has the replicas' places, and then as many more as it needs.
+        # The trainer reuses the replicas' GPUs, and reserves any more that it needs.
         start, more = 0, max(for_trainer - for_replicas, 0)
         nodes = _pieces(list(gpus_per_node) or [for_replicas + more], count, width, [more])
     elif not available or for_replicas + for_trainer <= available:
@@ -70,7 +72,7 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
     else:
         raise ValueError(
             f"the replicas need {for_replicas} GPUs and the trainer {for_trainer}, but there are {available}; "
-            + "set colocate: true to let them take turns, or " * could_share
+            + ("set colocate: true to let them take turns, or " if could_share else "")
             + "lower rollout.replicas, rollout.tensor_parallel_size or trainer.ranks"
         )
     roles: dict[str, range] = {}
@@ -82,7 +84,7 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
 
 
 def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int]:
-    """The GPUs that are left when each of the `models` has its own."""
+    """Returns each node's GPUs that are left after the helper models take theirs."""
     left, wanted = sorted(gpus_per_node), sum(each.replicas for each in config.models.values() if each.gpu)
     if wanted and wanted >= sum(left):
         raise ValueError(f"models: they need {wanted} GPUs of their own, but there are {sum(left)} for everything")
@@ -92,7 +94,7 @@ def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int
 
 
 def _pieces(free: list[int], replicas: int, width: int, role_sizes: list[int]) -> list[int]:
-    """What to reserve, each piece on one node. A replica is one piece, and a role takes the emptiest nodes."""
+    """Returns the placement groups' sizes: one group for each replica, then the roles on the emptiest nodes."""
     largest, pieces = max(free), [width] * replicas
     for _ in range(replicas):
         if not (fitting := [count for count in free if count >= width]):

@@ -29,7 +29,7 @@ def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     samples = batch.prompts if config.method == "sft" else batch.prompts * batch.group_size
     yield (
         f"steps: {Mixture(config, inputs.sizes).total_steps}, each of {batch.prompts} prompts, "
-        f"{samples} samples and {optimizer_steps} optimizer step{'s' * (optimizer_steps > 1)}"
+        f"{samples} samples and {optimizer_steps} optimizer step{'s' if optimizer_steps > 1 else ''}"
     )
     yield _describe_method(config)
     yield f"run_dir: {config.run_dir}"
@@ -55,7 +55,7 @@ def describe_start(config: RunConfig) -> Iterator[str]:
 
 
 def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware | None) -> Iterator[str]:
-    """For this machine, or for the one that is described. Raises ValueError if the run would not fit there."""
+    """Raises ValueError if the run would not fit `elsewhere`, which defaults to this machine."""
     hardware, work = elsewhere, Workload.of(config, longest_prompt, trainer=config.trainer.ranks > 0)
     if elsewhere is not None:
         yield _describe_placement(place(config, elsewhere.gpus_per_node, work.replicas, work.trainer))

@@ -1,6 +1,7 @@
 """What the model will see and what will be trained, for the plan of a run."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
             counts["overlong ones dropped"] = tasks.overlong
             remarks = "".join(f", {count} {kind}" for kind, count in counts.items() if count)
             files = _listed(tasks.table.files) or tasks.source
-            yield f"{_titled(split, name)}: {len(tasks)} prompt{'s' * (len(tasks) > 1)}{remarks}; from {files}"
+            yield f"{_titled(split, name)}: {len(tasks)} prompt{'s' if len(tasks) > 1 else ''}{remarks}; from {files}"
     tables = [tasks.table for datasets in splits.values() for tasks in datasets.values()]
     used = {file.resolve() for table in tables for file in table.files}
     if unused := sorted({file for table in tables for file in table.offered_files if file.resolve() not in used}):
@@ -45,18 +46,18 @@ def describe_trained_weights(config: RunConfig) -> str:
     trainer, size = config.trainer, ModelSize.of(pretrained.load_config(config.backend_spec().source_of("policy")))
     if trainer.lora.rank:
         targets = trainer.lora.targets or dict.fromkeys(name.rpartition(".")[2] for name in size.linear_layers)
-        experts = ", with its experts, which LoRA does not adapt" * bool(size.experts)
+        experts = ", with its experts, which LoRA does not adapt" if size.experts else ""
         return (
             f"trained: {_count(size.adapter(trainer.lora))} LoRA weights on {', '.join(targets)}; "
             f"frozen: all {_count(size.weights)} of the model{experts}"
         )
-    frozen = size.vision * trainer.freeze_vision
+    frozen = size.vision if trainer.freeze_vision else 0
     which = f"the vision tower, {_count(frozen)}" if frozen else "none"
     return f"trained: {_count(size.weights - frozen)} weights; frozen: {which}"
 
 
 async def describe_prompts(config: RunConfig, inputs: Inputs) -> list[str]:
-    """Each dataset's first prompt, exactly as the model gets it."""
+    """Shows each dataset's first prompt exactly as the model gets it."""
     lines: list[str] = []
     for name, tasks in inputs.train.items():
         formatter, task, dataset = inputs.formatters[name], tasks[0], config.sources[name]
@@ -102,10 +103,10 @@ def _quoted(text: str) -> list[str]:
 
 
 async def _check_gold_answers(tasks: Tasks, inputs: Inputs, dataset: str) -> str:
-    """A row whose own answer scores 0 can never be got right."""
+    """No response can solve a row whose gold answer does not match itself."""
     from baton_trainer.rollouts.rewards.maths import reply_with
 
-    truths = [tasks.answer(index) for index in range(0, len(tasks), -(-len(tasks) // _ANSWERS_TRIED))]
+    truths = [tasks.answer(index) for index in range(0, len(tasks), math.ceil(len(tasks) / _ANSWERS_TRIED))]
     scores = await inputs.rewards[dataset].score(
         [{"response": reply_with(each), "ground_truth": each} for each in truths]
     )
@@ -130,7 +131,7 @@ def _titled(title: str, dataset: str) -> str:
 
 
 def _listed(files: Sequence[Path]) -> str:
-    more = f" and {len(files) - _FILES_NAMED} more" * (len(files) > _FILES_NAMED)
+    more = f" and {len(files) - _FILES_NAMED} more" if len(files) > _FILES_NAMED else ""
     return ", ".join(map(str, files[:_FILES_NAMED])) + more
 
 

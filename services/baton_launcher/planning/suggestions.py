@@ -13,10 +13,9 @@ from baton_launcher.config.overrides import merged, nested, validated
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.planning.fit import Fit, Hardware, Workload
 
-Change = dict[str, Any]  # Dotted keys and their new values.
+Change = dict[str, Any]  # A change maps dotted keys to new values.
 
-# The search extends only this many sets of changes, those that leave the least missing, up to this many times.
-_BEAM, _MOST_CHANGES = 6, 6
+_BEAM_WIDTH, _MAX_CHANGES = 6, 6
 _POWERS = (2, 4, 8, 16)
 
 
@@ -37,28 +36,28 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
             changed = merged(changed, nested(key, value))
         try:
             return sum(each.missing for each in Fit(validated(RunConfig, changed), work, hardware).shortages)
-        except ValueError:  # Its sizes do not divide, or its roles find no places.
+        except ValueError:  # The changed config is invalid, or its roles cannot be placed.
             return math.inf
 
     options: list[Change] = []
     for tier in (_cheap_changes, _offloading, _changes_to_learning):
         options += tier(config, work, hardware)
         beam: list[Change] = [{}]
-        for _ in range(_MOST_CHANGES):
+        for _ in range(_MAX_CHANGES):
             tried: dict[frozenset[Any], tuple[float, Change]] = {}
             for change in (chosen | option for chosen in beam for option in options if not option.keys() & chosen):
                 if (key := frozenset(change.items())) not in tried:
                     tried[key] = missing(change), change
                     if not tried[key][0]:
                         return _completed(config, change)
-            # Sets that leave as much missing are mostly one set with needless additions, so only the first is kept.
+            # Candidates with the same shortage mostly differ by useless changes, so only the first is kept.
             by_missing = {left: change for left, change in reversed(tried.values()) if left < math.inf}
-            beam = [by_missing[left] for left in sorted(by_missing)[:_BEAM]]
+            beam = [by_missing[left] for left in sorted(by_missing)[:_BEAM_WIDTH]]
     return None
 
 
 def _completed(config: RunConfig, change: Change) -> Change:
-    """Wider replicas take the GPUs that the narrower ones would have had. Keys that keep their value are left out."""
+    """Returns the change with `rollout.replicas` scaled so that more tensor parallelism uses the same GPUs."""
     rollout, change = config.rollout, dict(change)
     if width := change.get("rollout.tensor_parallel_size"):
         gpus = change.get("rollout.replicas", rollout.replicas) * rollout.tensor_parallel_size
@@ -68,11 +67,11 @@ def _completed(config: RunConfig, change: Change) -> Change:
 
 
 def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Iterator[Change]:
-    """Mildest first."""
+    """Yields the mildest changes first."""
     trainer, rollout, samples = config.trainer, config.rollout, work.samples(config)
     gpus, width = sum(hardware.gpus_per_node), rollout.gpus
     longest = samples.prompt + max(samples.response, config.validation.max_tokens or 0)
-    # The longest prompt is known only roughly, so there is room to spare.
+    # The longest prompt is known only roughly, so the context gets a margin.
     if work.replicas and samples.prompt and (context := 1024 * (longest // 1024 + 2)) < work.context(config):
         yield {"rollout.max_model_len": context}
     if work.trainer:
@@ -85,12 +84,13 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
         if experts := work.sizes["policy"].experts:
             sizes = (size for size in _POWERS if size > trainer.expert_parallel)
             yield from ({"trainer.expert_parallel": size} for size in sizes if experts % size == 0)
-        for ranks in range(trainer.ranks + 1, gpus + 1 - width * (work.replicas and not config.colocate)):
-            room = rollout.replicas if config.colocate or not work.replicas else (gpus - ranks) // width
+        reserved = width if work.replicas and not config.colocate else 0
+        for ranks in range(trainer.ranks + 1, gpus - reserved + 1):
+            room = (gpus - ranks) // width if reserved else rollout.replicas
             yield {"trainer.ranks": ranks, "rollout.replicas": min(rollout.replicas, room)}
         yield from ({"trainer.context_parallel": size} for size in _POWERS if size > trainer.context_parallel)
     if work.replicas:
-        if work.trainer and work.longest_prompt and not config.colocate:  # Only `baton train` takes turns.
+        if work.trainer and work.longest_prompt and not config.colocate:  # Only `baton train` can colocate.
             yield {"colocate": True, "trainer.ranks": gpus, "rollout.replicas": gpus // width}
         shares = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
         yield from ({"rollout.vllm.gpu_memory_utilization": share} for share in shares)

@@ -32,6 +32,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "WeightPublisher":  # Late, so that `import baton` loads no torch.
+    if name == "WeightPublisher":  # The import is lazy, so that `import baton` loads no torch.
         return importlib.import_module("baton.weights.sending.publisher").WeightPublisher
     raise AttributeError(f"module 'baton' has no attribute {name!r}")

@@ -48,12 +48,11 @@ class BatonError(Exception):
 
     @property
     def retryable(self) -> bool:
-        """Whether the same call may succeed later."""
         return self.code not in _PERMANENT
 
 
 def one_line(error: BaseException) -> str:
-    """Says what went wrong, with the exception's type where its message may not stand alone."""
+    """Returns the message on one line, with the exception's type if the message may be unclear alone."""
     message = " ".join(str(error).split())
     if isinstance(error, BatonError | ValueError | WriteError) and message:
         return message
@@ -61,20 +60,20 @@ def one_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Writes out control characters other than line breaks and tabs, so that text cannot command a terminal."""
+    """Escapes control characters other than line breaks and tabs, so that text cannot command a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
 
 
 @contextlib.contextmanager
 def writing(path: os.PathLike[str]) -> Iterator[None]:
-    """A failed write names no file, and libraries wrap it in errors of their own. This raises OSError with both."""
+    """Turns a failed write into a WriteError that names the file, even if a library wrapped the OSError."""
     try:
         yield
     except Exception as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OSError):
             cause = cause.__context__
-        if cause is None and "os error" not in str(error):  # That is how libraries in Rust word it.
+        if cause is None and "os error" not in str(error):  # Rust libraries report an OSError this way.
             raise
         if isinstance(cause, WriteError):
             raise cause from None
@@ -84,11 +83,11 @@ def writing(path: os.PathLike[str]) -> Iterator[None]:
 
 
 class WriteError(OSError):
-    """Its message names the file and the cause."""
+    """A write failed. The message names the file and the cause."""
 
 
 def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
-    """Turns pydantic's list of errors into one line that names the first few fields."""
+    """Returns one line that describes pydantic's first few errors."""
     lines = []
     for problem in list(problems)[:3]:
         path, message = list(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")

@@ -35,7 +35,7 @@ def _encodable(text: str) -> str:
 
 
 def image_bytes(image: object) -> object:
-    """Decodes base64, bare or in a data: URL. A server fetches nothing."""
+    """Decodes base64, bare or in a data: URL. Links are never fetched."""
     if not isinstance(image, str):
         return image
     try:
@@ -45,7 +45,7 @@ def image_bytes(image: object) -> object:
 
 
 def plain_json(value: Any) -> Any:
-    """A free-form value must be shallow, finite and text, or a template or a parser further on could fail."""
+    """Rejects JSON that is too deep, too large, not finite or not UTF-8, which could break a template or parser."""
     level, count = [value], 0
     for _ in range(limits.JSON_DEPTH):
         nested = [each for each in level if isinstance(each, dict | list)]
@@ -65,19 +65,19 @@ class _Ids(msgspec.Struct, array_like=True):
     ids: Annotated[list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]], msgspec.Meta(max_length=limits.TOKENS)]
 
 
-def _check_ids(ids: object, thorough: Callable[[object], list[int]]) -> list[int]:
-    """msgspec passes good ones several times faster. pydantic says what is wrong with the others."""
+def _check_ids(ids: object, validate: Callable[[object], list[int]]) -> list[int]:
+    """msgspec validates ids several times faster, so pydantic runs only to describe invalid ones."""
     try:
         return msgspec.convert([ids], _Ids).ids
     except msgspec.ValidationError:
-        return thorough(ids)
+        return validate(ids)
 
 
 Text = Annotated[str, AfterValidator(_encodable)]
 Name = Annotated[str, Field(max_length=limits.NAME_CHARACTERS), AfterValidator(_encodable)]
 Count = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63, strict=True)]
-# It stops at its first bad item: describing a million would stall the server.
+# Validation stops at the first bad item, since describing a million would stall the server.
 Many = Annotated[list[T], Field(fail_fast=True)]
 TokenIds = Annotated[Many[Count], Field(max_length=limits.TOKENS), WrapValidator(_check_ids)]
 JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
@@ -102,7 +102,7 @@ class Closed(BaseModel):
 
 
 def _is_function(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool stays as the caller wrote it, since the order of its keys reaches the prompt."""
+    """The tool is returned unchanged, since the order of its keys affects the prompt."""
     function = tool.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool is {"type": "function", "function": {"name": ..., "parameters": ...}}')
@@ -123,7 +123,7 @@ class StructuredOutputs(Closed):
 
     json_schema: JsonObject | None = None
     tools: Functions = Field(default_factory=list)
-    # Whether a model that has reasoning markers may reason first.
+    # If true, a model that has reasoning markers may reason before the JSON.
     reasoning: bool = False
 
     @model_validator(mode="after")
@@ -140,7 +140,7 @@ class SamplingParams(Closed):
     top_k: Count = 0
     seed: Int64 | None = None
     stop: Many[Annotated[Name, Field(min_length=1)]] = Field(default_factory=list, max_length=limits.STOP_STRINGS)
-    # With over 128, EOS ids included, vLLM's CUDA worker dies.
+    # vLLM's CUDA worker crashes with over 128 stop ids, EOS ids included.
     stop_token_ids: Many[Count] = Field(default_factory=list, max_length=100)
     min_tokens: Count = 0
     ignore_eos: bool = False
@@ -161,7 +161,7 @@ class SamplingParams(Closed):
 
     @property
     def constrains(self) -> bool:
-        """Whether anything but the temperature changes the model's distribution."""
+        """Returns whether any setting but the temperature changes the model's distribution."""
         truncates = self.temperature > 0 and (self.top_p < 1 or self.top_k or self.min_p)
         penalizes = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         return bool(truncates or penalizes or self.min_tokens or self.logit_bias or self.structured_outputs)
@@ -170,7 +170,7 @@ class SamplingParams(Closed):
 class ChatMessage(Closed):
     role: Text
     content: Text
-    # These go to the chat template as they are.
+    # The fields below reach the chat template unchanged.
     name: Text | None = None
     reasoning_content: Text | None = None
     tool_calls: Many[JsonObject] | None = Field(default=None, max_length=limits.TOOLS)

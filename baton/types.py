@@ -8,7 +8,7 @@ from typing import Any, Literal
 from baton.errors import BatonError, Code
 
 StopReason = Literal["stop", "length", "aborted"]
-GB = 1 << 30  # As the memory of GPUs and hosts is sold.
+GB = 1 << 30
 
 
 class Interrupt(StrEnum):
@@ -44,7 +44,7 @@ class ModelSource:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
-    # These change config.json, as vLLM's `hf_overrides` do.
+    # Overrides change config.json, as vLLM's `hf_overrides` do.
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -62,7 +62,7 @@ class Span:
     global_steps: int | None
     replica: str
     stale_kv: bool
-    # A setting other than the temperature changed the distribution, so the tokens are not the policy's own choice.
+    # True if a setting other than the temperature changed the sampling distribution.
     constrained: bool = False
 
 

@@ -15,13 +15,13 @@ from baton.runtime import limits
 from baton.types import Generation, ReplicaOutcome, Span, UpdateReport
 from baton.v1 import common_pb2, rollout_pb2
 
-# A protobuf Struct would lose their integers and the order of their keys.
+# These fields travel as JSON text, since a protobuf Struct would lose integers and key order.
 _AS_JSON = ("tools", "chat_template_kwargs")
 _NOT_COPIED = {"stream", "messages", "sampling_params", "structured_outputs", *_AS_JSON}
 
 
 def to_dict(message: Message) -> dict[str, Any]:
-    """Every field as plain Python; one that is optional and unset is None."""
+    """Returns every field as plain Python. An unset optional field is None."""
     fields: dict[str, Any] = {}
     for name, optional, convert in _fields_of(message.DESCRIPTOR):
         if optional and not message.HasField(name):
@@ -33,7 +33,7 @@ def to_dict(message: Message) -> dict[str, Any]:
 
 @functools.cache
 def _fields_of(kind: Descriptor) -> list[tuple[str, bool, Callable[[Any], Any] | None]]:
-    """Each one's name, whether it may be unset, and what makes it plain."""
+    """Returns each field's name, whether it may be unset, and its converter to plain Python."""
     converters: dict[tuple[bool, bool], Callable[[Any], Any]] = {
         (True, True): lambda messages: [to_dict(each) for each in messages[:]],
         (True, False): lambda values: values[:],
@@ -48,7 +48,6 @@ def _fields_of(kind: Descriptor) -> list[tuple[str, bool, Callable[[Any], Any] |
 
 
 def label_of(message: Message) -> int | None:
-    """The message's `global_steps`, which may be unset."""
     return getattr(message, "global_steps") if message.HasField("global_steps") else None  # noqa: B009
 
 
@@ -59,7 +58,7 @@ def check_label(global_steps: object) -> None:
 
 
 def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
-    """What the caller left out stays unset, and so gets its default again when it is decoded."""
+    """Fields that the caller left out stay unset, so decoding restores their defaults."""
     fields = _given(request)
     fields["sampling_params"] = _given(request.sampling_params)
     message = rollout_pb2.GenerateRequest(**fields)
@@ -69,8 +68,8 @@ def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
         if value := getattr(request, name):
             setattr(message, f"{name}_json", json.dumps(value))
     for each in request.messages or ():
-        calls = each.tool_calls and json.dumps(each.tool_calls)
-        message.messages.add(**each.model_dump(exclude={"tool_calls"}), tool_calls_json=calls or None)
+        calls = json.dumps(each.tool_calls) if each.tool_calls else None
+        message.messages.add(**each.model_dump(exclude={"tool_calls"}), tool_calls_json=calls)
     return message
 
 
@@ -105,7 +104,7 @@ def decode_report(message: common_pb2.UpdateReport) -> UpdateReport:
 
 
 def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
-    """A list that is far too long is refused before its items become Python objects."""
+    """Refuses oversized lists before their items become Python objects."""
     sampling = message.sampling_params
     lists: dict[str, Sized] = {"prompt_ids": message.prompt_ids, "generated_ids": message.generated_ids}
     short: dict[str, Sized] = {
@@ -133,7 +132,7 @@ def _given(model: Closed) -> dict[str, Any]:
 
 
 def _as_given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the fields that are unset, and with each `x_json` read as `x`."""
+    """Drops unset fields, and parses each `x_json` field into `x`."""
     given = {name: value for name, value in fields.items() if value is not None}
     for name in [name for name in given if name.endswith("_json")]:
         try:

@@ -14,14 +14,14 @@ from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 
 
 class FleetClient:
-    """Its calls block. `key` is the control key; by default, `BATON_CONTROL_KEY`."""
+    """A blocking client. `key` is the control key; by default, `BATON_CONTROL_KEY`."""
 
     def __init__(self, coordinator: str, *, key: str | None = None) -> None:
         addresses.split(coordinator)
         self._address, self._keys = coordinator, Keys.of_caller(key)
 
     def sleep(self, seconds: float = 3600) -> None:
-        """Returns when every replica has freed its memory. They wake after `seconds`, if nobody wakes them before."""
+        """Returns when every replica has freed its memory. Replicas wake by themselves after `seconds`."""
         self._call("Sleep", coordinator_pb2.SleepRequest(seconds=seconds))
 
     def wake(self) -> None:
@@ -30,7 +30,7 @@ class FleetClient:
 
     @contextlib.contextmanager
     def asleep(self) -> Iterator[None]:
-        """The fleet sleeps for as long as the block runs. If this process dies, it wakes after the `sleep` timeout."""
+        """The fleet sleeps while the block runs. If this process dies, the fleet wakes after the `sleep` timeout."""
         lease = SleepLease(self)
         try:
             lease.take()
@@ -39,7 +39,7 @@ class FleetClient:
             lease.end()
 
     def _call(self, method: str, request: Any) -> None:
-        """Both calls are safe to repeat, so they outlast a restart of the coordinator."""
+        """Sleep and Wake are idempotent, so they are retried across a restart of the coordinator."""
 
         def call() -> None:
             with rpc.blocking_channel(self._address) as channel, rpc.calling(f"coordinator {self._address}"):
@@ -50,7 +50,7 @@ class FleetClient:
 
 
 class SleepLease:
-    """One sleep, whose end a thread keeps putting off."""
+    """Keeps the fleet asleep by renewing a short sleep from a thread."""
 
     def __init__(self, fleet: FleetClient) -> None:
         self._fleet, self._has_ended = fleet, threading.Event()
@@ -69,7 +69,7 @@ class SleepLease:
 
     def end(self) -> None:
         self.let_lapse()
-        self._renewing.join()  # A renewal that came after the wake would undo it.
+        self._renewing.join()  # A renewal after the wake would put the fleet back to sleep.
         self._fleet.wake()
 
     def _renew(self) -> None:
@@ -101,7 +101,7 @@ class SleepOrders:
         return order
 
     def hear(self, order: common_pb2.SleepOrder) -> bool:
-        """Whether it is news."""
-        if is_news := order.number > self.number:
+        """Adopts the order if it is newer than the current order, and returns whether it was."""
+        if is_newer := order.number > self.number:
             self.number, self._ends_at = order.number, time.monotonic() + order.seconds
-        return is_news
+        return is_newer

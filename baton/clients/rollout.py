@@ -1,4 +1,4 @@
-"""The client for generation. A call outlives the balancer that it was sent to."""
+"""The client for generation. A request is retried if its balancer dies."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
 _RETRY_PAUSE_SECONDS = 0.1
-# A try that lasted this long had a balancer, so its failure begins a new outage.
+# An attempt that lasted this long had reached a balancer, so its failure starts a new outage.
 _ACCEPTED_SECONDS = 2
 _MAX_OUTAGES = 20
 _BATCH_CONCURRENCY = 1024
@@ -72,7 +72,7 @@ class RolloutClient:
         resume: bool = True,
         min_version: int = 0,
     ) -> Generation:
-        """One whole response. If its balancer dies, the request starts again on one that answers."""
+        """Returns the whole response. If the balancer dies, the request restarts on a live balancer."""
         request = GenerateRequest.parse(
             {
                 "request_id": request_id or uuid.uuid4().hex,
@@ -92,7 +92,7 @@ class RolloutClient:
         return wire.decode_generation(await self._send(wire.encode_request(request)))
 
     async def abort(self, request_id: str) -> bool:
-        """Makes a running `generate` return what it has. False if it was not in flight."""
+        """Makes a running `generate` return its tokens so far. Returns False if the request was not in flight."""
         request = rollout_pb2.AbortRequest(request_id=request_id)
         replies = await asyncio.gather(
             *(self._stub(address).Abort(request, timeout=timeouts().control) for address in self._addresses),
@@ -105,7 +105,7 @@ class RolloutClient:
         return any(answers)
 
     async def status(self) -> dict[str, Any]:
-        """What `GET /status` returns, from the first address."""
+        """Returns the same fields as `GET /status`, from the first address."""
         with rpc.calling(f"balancer {self._addresses[0]}"):
             stub = self._stub(self._addresses[0])
             return wire.to_dict(await stub.Status(common_pb2.Empty(), timeout=timeouts().control))
@@ -127,7 +127,7 @@ class RolloutClient:
             async with RolloutClient(self._addresses, key=self._keys.generation) as client:
                 return await tasks.all_of(map(generate_one, prompts))
 
-        with ThreadPoolExecutor(1) as thread:  # The caller's thread may run a loop already, as in a notebook.
+        with ThreadPoolExecutor(1) as thread:  # The caller's thread may already run an event loop.
             return thread.submit(asyncio.run, generate_all()).result()
 
     async def _send(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
@@ -140,7 +140,7 @@ class RolloutClient:
                 with rpc.calling(f"balancer {address}"):
                     return await self._stub(address).Generate(request)
             except BatonError as error:
-                # After a broken connection, the balancer may hold our earlier try for a moment.
+                # After a broken connection, the balancer may still hold the earlier attempt.
                 own_duplicate = failures > 0 and error.code is Code.DUPLICATE_REQUEST
                 if error.code is not Code.UNREACHABLE and not own_duplicate:
                     raise

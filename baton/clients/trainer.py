@@ -20,7 +20,7 @@ from baton.v1 import common_pb2, trainer_pb2, trainer_pb2_grpc
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
-Fields = Mapping[str, Any]  # Those of a `Sample` message.
+Fields = Mapping[str, Any]  # The fields of a `Sample` message.
 
 _PART_BYTES = 4 << 20
 
@@ -41,7 +41,7 @@ class TrainerClient:
         await self._trainer.close()
 
     async def update_weights(self, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
-        """Publishes the trainer's weights. Once it returns, no new request sees older ones."""
+        """Publishes the trainer's weights. After the call returns, no new request sees older weights."""
         wire.check_label(global_steps)
         request = _message(trainer_pb2.UpdateWeightsRequest, global_steps=global_steps, interrupt=interrupt)
         return wire.decode_report(await self._trainer.call(self._trainer.stub.UpdateWeights, request))
@@ -56,12 +56,12 @@ class TrainerClient:
         kl_estimator: str = "k3",
         role: str = "policy",
     ) -> dict[str, float]:
-        """Adds the gradient of these samples' loss to the gradient so far, and returns the loss and its metrics."""
+        """Accumulates the gradient of these samples' loss, and returns the loss and its metrics."""
         settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
         return await self._trainer.forward_backward(_fields_of(samples), loss, role=role, **settings)
 
     async def optim_step(self, learning_rate: float | None = None, *, role: str = "policy") -> dict[str, float]:
-        """Applies the gradient so far and clears it. Returns `grad_norm` and `skipped`."""
+        """Applies the accumulated gradient and clears it. Returns `grad_norm` and `skipped`."""
         request = _message(trainer_pb2.OptimStepRequest, role=role, learning_rate=learning_rate)
         return dict((await self._trainer.call(self._trainer.stub.OptimStep, request)).metrics)
 
@@ -75,7 +75,7 @@ class TrainerClient:
         kl_coefficient: float = 0.0,
         kl_estimator: str = "k3",
     ) -> dict[str, float]:
-        """`forward_backward` and `optim_step` in one call. `loss` overrides keys of the trainer's `loss`."""
+        """Runs `forward_backward`, then `optim_step`. `loss` overrides keys of the trainer's `loss`."""
         settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
         step = _message(trainer_pb2.OptimStepRequest, learning_rate=learning_rate)
         return await self._trainer.forward_backward(_fields_of(samples), loss, then_step=step, **settings)
@@ -83,7 +83,7 @@ class TrainerClient:
     async def compute_log_probs(
         self, samples: Sequence[Sample], *, temperature: float = 1.0, reference: bool = False
     ) -> list[list[float]]:
-        """For each sample, the log-probabilities of its response tokens under the policy or the reference."""
+        """Returns the log-probs of each sample's response tokens under the policy or the reference."""
         rows = await self._trainer.forward(_fields_of(samples), "reference" if reference else "policy", temperature)
         return [list(row) for row in rows]
 
@@ -95,7 +95,7 @@ class TrainerClient:
         return await self._trainer.forward_backward(_fields_of(samples), loss, role="critic", then_step=step)
 
     async def compute_values(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """For each sample, the critic's value of the state before each response token."""
+        """Returns, for each sample, the critic's value of the state before each response token."""
         return [list(row) for row in await self._trainer.forward(_fields_of(samples), "critic", 1.0)]
 
     async def save_model(self, path: str | os.PathLike[str]) -> None:
@@ -111,12 +111,12 @@ class TrainerClient:
         await self._trainer.call(self._trainer.stub.LoadCheckpoint, trainer_pb2.Folder(path=_path(path)))
 
     async def describe(self) -> dict[str, Any]:
-        """The trainer's `model`, `ranks`, `roles`, `lora_rank` and `optimizer_steps`."""
+        """Returns the trainer's `model`, `ranks`, `roles`, `lora_rank` and `optimizer_steps`."""
         return wire.to_dict(await self._trainer.call(self._trainer.stub.Describe, common_pb2.Empty()))
 
 
 class TrainerConnection:
-    """The calls to one trainer, below the public client. A batch is sent in parts, and each image once."""
+    """The gRPC layer under `TrainerClient`. A batch is sent in parts, and each image only once."""
 
     def __init__(self, address: str, key: str | None = None) -> None:
         self._keys = Keys.of_caller(key)
@@ -152,8 +152,8 @@ class TrainerConnection:
     async def _send(
         self, name: str, first: Any, samples: Iterable[Fields], read: Callable[[Any], Response]
     ) -> Response:
-        """Uses blocking gRPC, since the asyncio kind loses the reason for a refusal that comes during a write."""
-        mistakes: list[Exception] = []
+        """Uses blocking gRPC, since grpc.aio loses the details of an error that arrives during a write."""
+        errors: list[Exception] = []
 
         def requests() -> Iterator[Any]:
             try:
@@ -161,16 +161,16 @@ class TrainerConnection:
                     first.part.CopyFrom(part)
                     yield first
                     first.Clear()
-            except Exception as error:  # gRPC would only log it. The trainer refuses a batch without its last part.
-                mistakes.append(error)
+            except Exception as error:  # gRPC would only log the error. The trainer refuses the partial batch.
+                errors.append(error)
 
         async with self.connected():
-            with rpc.blocking_channel(self._address) as channel:  # Closing it cancels the call.
+            with rpc.blocking_channel(self._address) as channel:  # Closing the channel cancels the call.
                 method = getattr(trainer_pb2_grpc.TrainerStub(rpc.keyed(channel, self._keys)), name)
                 try:
                     return await tasks.in_daemon_thread(lambda: read(method(requests(), timeout=timeouts().trainer)))
                 except grpc.RpcError as error:
-                    raise next(iter(mistakes), error) from None
+                    raise (errors[0] if errors else error) from None
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:

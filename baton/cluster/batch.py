@@ -29,7 +29,7 @@ class Batch:
         return f"Batch({len(self)} rows of {', '.join(self.columns)})"
 
     def split(self, count: int) -> list[Self]:
-        """Consecutive shares. Where the rows do not divide, the first shares get one more; the last may be empty."""
+        """Returns `count` consecutive shares. The first shares take any extra rows, and the last may be empty."""
         size, extra = divmod(len(self), count)
         edges = [index * size + min(index, extra) for index in range(count + 1)]
         return [
@@ -44,15 +44,15 @@ class Batch:
         if len({frozenset(each.columns) for each in filled}) > 1:
             raise ValueError(f"the batches have different columns: {filled}")
         names = filled[0].columns if filled else ()
-        return cls(**{name: _joined([each[name] for each in filled]) for name in names})
+        return cls(**{name: _concat([each[name] for each in filled]) for name in names})
 
 
 def _own(part: Any) -> Any:
-    """A tensor's view would travel with all of its storage."""
+    """Pickling a tensor's view would send all of its storage."""
     return part.clone() if isinstance(part, torch.Tensor) else part
 
 
-def _joined(parts: list[Any]) -> Any:
+def _concat(parts: list[Any]) -> Any:
     if isinstance(parts[0], torch.Tensor):
         return torch.cat(parts)
     return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [row for part in parts for row in part]

@@ -1,4 +1,4 @@
-"""Starting a private Ray on this machine, or joining a cluster. Enter this before anything imports Ray."""
+"""Starting a private Ray on this machine, or joining a cluster. Call `connect` before anything imports Ray."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
-_OBJECT_STORE_BYTES = 1 << 30  # It carries batches of token ids, never weights.
+_OBJECT_STORE_BYTES = 1 << 30  # Ray carries batches of token ids, never weights.
 
 
 @contextlib.contextmanager
@@ -17,12 +17,12 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
 
     Yields the host at which the cluster's other nodes reach this one. Call it on the main thread.
     """
-    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # Or a late call would start a Ray of its own.
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # A call after shutdown must not start a new Ray.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     if address is None:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On every system, this means loopback only.
-        os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any busy neighbour starves a rank.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any OS, this binds Ray to loopback.
+        os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's default of 15, busy processes starve ranks.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
     import ray
 
@@ -36,9 +36,9 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
                 ray.init(
                     address="local",
                     include_dashboard=False,
-                    # Ray would also count those that torch cannot use.
+                    # Ray would also count GPUs that torch cannot use.
                     num_gpus=torch.cuda.device_count() if local_gpus is None else local_gpus,
-                    resources={"TPU": 0},  # Or Ray asks a cloud metadata address.
+                    resources={"TPU": 0},  # Otherwise Ray queries a cloud metadata address.
                     object_store_memory=_OBJECT_STORE_BYTES,
                     _node_ip_address=LOOPBACK,
                     **quiet,
@@ -48,7 +48,7 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
                 ray.init(address=address, **quiet)
             except ConnectionError as error:
                 raise ValueError(f"ray.address: no cluster answered at {address}: {error}") from None
-        signal.signal(signal.SIGTERM, handler)  # Ray put in its own, which exits without saving.
+        signal.signal(signal.SIGTERM, handler)  # Ray's own handler exits without saving.
         yield LOOPBACK if address is None else ray.util.get_node_ip_address()
     finally:
         ray.shutdown()
@@ -58,7 +58,7 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
 def no_api_server() -> Iterator[None]:
     """Ray's API server starts even without a dashboard, and probes cloud metadata addresses.
 
-    There is no switch for it, so this is Baton's one use of Ray's private names.
+    No option disables the server, so this is Baton's one use of Ray's private API.
     """
     from ray._private import node, ray_constants
 

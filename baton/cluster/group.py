@@ -1,7 +1,7 @@
 """One worker object on each place of a pool, called together.
 
-Every call returns at once. `result()` on what it returns blocks, and `await` does not. A rank runs its calls in order.
-After a failure some ranks may be stuck in a collective, so a distributed group is then fit only for `kill`.
+Every call returns a future at once: block on `result()`, or `await` it. A rank runs its calls in order.
+After a failure some ranks may be stuck in a collective, so a distributed group must then be killed.
 """
 
 import concurrent.futures
@@ -29,7 +29,7 @@ _BACKGROUND = "background"
 class WorkerFailure(BatonError):
     def __init__(self, message: str, died: bool) -> None:
         super().__init__(message)
-        self.died = died  # Else a worker raised, or the call missed its deadline.
+        self.died = died  # False if a worker raised or the call timed out.
 
 
 class WorkerGroup:
@@ -45,8 +45,8 @@ class WorkerGroup:
     ) -> None:
         """Starts `worker(*args)`, a class or `module:Class`, on every place; `ready` says when they are built.
 
-        If `distributed`, they are ranks 0 and up of a default `torch.distributed` group of their own.
-        With `background`, each has a second thread for `in_background`.
+        With `distributed`, the workers form their own default `torch.distributed` group.
+        With `background`, each worker has a second thread for `in_background`.
         """
         import ray
 
@@ -69,11 +69,11 @@ class WorkerGroup:
         self.kill()
 
     def on_all(self, method: str, *args: Any, seconds: float | None = None) -> Pending[list[Any]]:
-        """Every rank's result, in rank order."""
+        """Returns every rank's result, in rank order."""
         return self._gather([actor.call.remote(method, *args) for actor in self._actors], seconds, list)
 
     def in_background(self, method: str, *args: Any) -> Pending[list[Any]]:
-        """As `on_all`, but it runs beside the other calls. Its collectives need a process group of their own."""
+        """Runs `method` on every rank's second thread. Its collectives need their own process group."""
         calls = [actor.call.options(concurrency_group=_BACKGROUND).remote(method, *args) for actor in self._actors]
         return self._gather(calls, None, list)
 
@@ -87,7 +87,7 @@ class WorkerGroup:
         return self._gather(self._deal(method, shares, args), seconds, list)
 
     def on_batch(self, method: str, batch: "Batch", *args: Any, seconds: float | None = None) -> "Pending[Batch]":
-        """Each rank gets its share of the rows, even if that is none, and returns a Batch. They are joined in order."""
+        """Each rank gets a share of the rows, possibly empty, and returns a Batch. The results are joined in order."""
         from baton.cluster.batch import Batch
 
         def join(results: list[Any]) -> Batch:
@@ -118,7 +118,7 @@ class WorkerGroup:
         def wait() -> T:
             done, pending = concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_EXCEPTION)
             if pending and any(future.exception() for future in done):
-                # One rank's death makes the others raise, and Ray may tell us of theirs first.
+                # One rank's death makes the others raise, and Ray may report their errors first.
                 done, pending = concurrent.futures.wait(futures, _DEATH_NOTICE_SECONDS)
             errors = [
                 (rank, error) for rank, each in enumerate(futures) if each in done and (error := each.exception())

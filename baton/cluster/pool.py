@@ -1,4 +1,4 @@
-"""Places for processes, reserved on Ray. Ray is imported late, so that `connect` can confine it first."""
+"""Places for processes, reserved on Ray. Ray is imported lazily, so that `connect` can configure it first."""
 
 import concurrent.futures
 import copy
@@ -12,7 +12,7 @@ from baton.runtime.limits import timeouts
 
 # Replica, policy, reference and critic may all be put on one GPU.
 GROUPS_PER_PLACE = 4
-# Ray only counts CPUs, and a laptop has fewer of them than a run has processes.
+# Ray does not enforce CPU shares, and a laptop has fewer CPUs than a run has processes.
 _CPUS_PER_PLACE = 0.04
 
 
@@ -27,7 +27,7 @@ class Bundle:
 
         return {
             "num_cpus": _CPUS_PER_PLACE / GROUPS_PER_PLACE,
-            "num_gpus": self.has_gpu / GROUPS_PER_PLACE,
+            "num_gpus": 1 / GROUPS_PER_PLACE if self.has_gpu else 0.0,
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundle),
         }
 
@@ -38,7 +38,7 @@ class ResourcePool:
     def __init__(
         self, processes_per_node: Sequence[int], *, gpus: bool | None = None, seconds: float | None = None
     ) -> None:
-        """Reserves them; each entry lies on one node. By default they have GPUs if the cluster has any.
+        """Reserves each entry's places on one node. By default, places have GPUs if the cluster has any.
 
         Raises ValueError, saying what is missing, if there is no room within `seconds`.
         """
@@ -63,20 +63,20 @@ class ResourcePool:
         self.release()
 
     def split(self, sizes: int | Sequence[int]) -> list[Self]:
-        """Consecutive pieces, of one size or of these sizes. They may cross nodes, and reserve nothing new."""
+        """Returns consecutive sub-pools of one size or of these sizes. They may cross nodes, and reserve nothing."""
         listed = [sizes] * (len(self) // max(sizes, 1)) if isinstance(sizes, int) else list(sizes)
         if sum(listed) != len(self) or not all(type(size) is int and size > 0 for size in listed):
             raise ValueError(f"a pool of {len(self)} places cannot be split by {sizes}: the pieces must add up to it")
         return [self.part(range(*edges)) for edges in itertools.pairwise([0, *itertools.accumulate(listed)])]
 
     def part(self, places: Sequence[int]) -> Self:
-        """Some of its places. Unlike the pieces of `split`, parts may overlap."""
+        """Returns a sub-pool of these places. Unlike those of `split`, such sub-pools may overlap."""
         piece = copy.copy(self)
         piece.places, piece._groups = [self.places[index] for index in places], []
         return piece
 
     def release(self) -> None:
-        """Frees the reservation, and ends the workers on it. For a piece, this does nothing."""
+        """Frees the reservation and ends its workers. On a sub-pool, this does nothing."""
         _remove(self._groups)
         self._groups = []
 
@@ -93,7 +93,7 @@ def _reserve(sizes: list[int], gpus: bool, seconds: float) -> list[Any]:
     bundle = {"CPU": _CPUS_PER_PLACE} | ({"GPU": 1.0} if gpus else {})
     groups: dict[int, Any] = {}
     deadline = time.monotonic() + seconds
-    # Largest first, or small ones would spread out and leave no node whole.
+    # The largest entries go first, since small ones would spread out and leave no node free.
     for entry, size in sorted(enumerate(sizes), key=lambda each: -each[1]):
         groups[entry] = ray.util.placement_group([bundle] * size, "STRICT_PACK")
         if concurrent.futures.wait([groups[entry].ready().future()], deadline - time.monotonic()).not_done:

@@ -1,4 +1,4 @@
-"""How a model marks its reasoning and writes its calls. It is found by rendering made-up chats with its template."""
+"""How a model marks its reasoning and writes tool calls, found by rendering dummy chats with its template."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -8,18 +8,18 @@ from typing import Any, Protocol, Self
 from baton.model.tool_calls import PARSERS, Parser, ToolCall
 
 Chat = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]  # In OpenAI's form.
+Tools = Sequence[Mapping[str, Any]]  # Tools are in OpenAI's form.
 
 
 class Render(Protocol):
-    """Applies a template, and raises ValueError if that refuses the chat. By default the text opens a reply."""
+    """Applies a chat template, or raises ValueError. `opens_reply` is `add_generation_prompt`."""
 
     def __call__(self, chat: Chat, *, tools: Tools = (), opens_reply: bool = True) -> str: ...
 
 
 @dataclass(frozen=True)
 class Markers:
-    """What stands around reasoning, and in some formats before the answer."""
+    """The text around reasoning, and in some formats before the answer."""
 
     opening: str
     closing: str
@@ -27,7 +27,7 @@ class Markers:
 
 
 THINK = Markers("<think>", "</think>")
-# Many templates drop reasoning or render it only beside a call, so these are also looked for in the template's source.
+# Many templates drop reasoning or render it only beside a call, so their source is also searched for these markers.
 _KNOWN_MARKERS = (
     Markers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
     Markers("<|channel>thought", "<channel|>"),
@@ -37,7 +37,7 @@ _KNOWN_MARKERS = (
     Markers("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 
-# The made-up chats use words that no template has of its own.
+# The dummy chats use words that no template contains.
 QUESTION = {"role": "user", "content": "BatonQuestion"}
 ANSWER, _THOUGHT, _TOOL_NAME = "BatonAnswer", "BatonThought", "baton_tool"
 _PARAMETERS = {
@@ -49,7 +49,7 @@ _TOOLS = [{"type": "function", "function": {"name": _TOOL_NAME, "description": "
 
 
 def calling(names: Sequence[str]) -> dict[str, Any]:
-    """A reply that calls these tools. Each call ends with `ANSWER`, and its id has the nine characters of Mistral's."""
+    """Returns a reply that calls these tools. Each call ends with `ANSWER`, and has Mistral's nine-character id."""
     calls = [
         {"id": f"{number:09}", "type": "function", "function": {"name": name, "arguments": {"word": ANSWER}}}
         for number, name in enumerate(names)
@@ -60,8 +60,8 @@ def calling(names: Sequence[str]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class ChatFormat:
     shows_tools: bool = False
-    tool_parser: str | None = None  # None if the template teaches no format that a parser reads.
-    reasoning: Markers | None = None  # None if the model has no markers of its own.
+    tool_parser: str | None = None  # None if no parser reads the template's format.
+    reasoning: Markers | None = None
 
     @classmethod
     def of(cls, render: Render, source: str, added_tokens: Collection[str]) -> Self:
@@ -97,16 +97,16 @@ class ChatFormat:
         return self.reasoning or THINK
 
     def is_markup(self, token: str) -> bool:
-        """Whether text must keep this special token for its reasoning and its calls to be found."""
+        """Returns whether decoding must keep this special token, so that reasoning and calls can be parsed."""
         markers = self.markers
         return any(token in each for each in (*vars(markers).values(), *self.parser.markup))
 
     def opened_by(self, prompt_end: str) -> str:
-        """The marker with which a prompt has already begun the reasoning of its reply, if it has."""
+        """Returns the opening reasoning marker if the prompt ends with it, or else ""."""
         return self.markers.opening if prompt_end.rstrip().endswith(self.markers.opening) else ""
 
     def split(self, text: str) -> tuple[str, str]:
-        """A reply's reasoning, and its content. Reasoning that is never closed leaves no content."""
+        """Returns a reply's reasoning and content. Reasoning that is never closed leaves no content."""
         markers = self.markers
         thought, _, said = text.rpartition(markers.closing)
         said, _, unfinished = said.partition(markers.opening)
@@ -114,20 +114,22 @@ class ChatFormat:
         return reasoning.strip(), said.strip().removeprefix(markers.before_answer).strip()
 
     def calls_in(self, text: str, tools: Tools) -> list[ToolCall]:
-        """A call that the model only thinks about is no call."""
+        """Calls inside the reasoning are ignored."""
         return self.parser.split(self.split(text)[1], tools)[1]
 
 
 def _find_parser(offered: str, called: str, turn_end: str) -> str | None:
-    """The parser that reads back the call that the template wrote, or else the one whose form it describes."""
+    """Returns the parser that reads the template's own call, or else the parser whose tags the prompt shows."""
     reply = called.removeprefix(offered) if called.startswith(offered) else called.rpartition(QUESTION["content"])[2]
-    reply = re.sub(r"<\|call\|>$", "", reply.removesuffix(turn_end))  # In Harmony a call has an end of its own.
+    reply = re.sub(r"<\|call\|>$", "", reply.removesuffix(turn_end))  # Harmony ends a call with its own token.
     for name, parser in PARSERS.items():
         if parser.split(reply, _TOOLS)[1] == [ToolCall(_TOOL_NAME, {"word": ANSWER})]:
             return name
     if ANSWER in reply:
         return None
-    return "qwen_xml" if "<function=" in offered else "hermes" if "<tool_call>" in offered else None
+    if "<function=" in offered:
+        return "qwen_xml"
+    return "hermes" if "<tool_call>" in offered else None
 
 
 def _find_markers(reasoned: str, source: str, added_tokens: Collection[str]) -> Markers | None:

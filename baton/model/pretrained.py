@@ -26,13 +26,13 @@ _remote_classes: dict[tuple[type, str], Any] = {}
 
 @contextlib.contextmanager
 def reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
-    """Yields the options for `from_pretrained`. Trust is always stated, or transformers would ask on stdin."""
+    """Yields the options for `from_pretrained`. Without `trust_remote_code`, transformers would ask on stdin."""
     if source.name.startswith(("/", ".", "~")) and not Path(source.name).is_dir():
         raise ValueError(f"model {source.name!r}: no such folder")
     transformers.logging.disable_progress_bar()
     try:
         yield {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-    except Exception as error:  # The hub, the file system and three parsers each have their own types.
+    except Exception as error:  # The hub, the file system and three parsers raise different types.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         if not source.trust_remote_code and "trust_remote_code" in str(error):
             cause = "it needs the model's own code; to run that, set trust_remote_code (--trust-remote-code)"
@@ -48,7 +48,7 @@ def load_config(model: str | ModelSource) -> Any:
     own_classes = getattr(config, "auto_map", {}) if source.trust_remote_code else {}
     reference = own_classes.get("AutoModelForImageTextToText") or own_classes.get("AutoModelForCausalLM")
     with reading(source, "code"):
-        found = reference and get_class_from_dynamic_module(reference, source.name, revision=source.revision)
+        found = get_class_from_dynamic_module(reference, source.name, revision=source.revision) if reference else None
     _remote_classes[type(config), config.name_or_path] = found
     return config
 
@@ -102,7 +102,7 @@ def require_same_tokens(model: ModelSource, other: ModelSource, setting: str) ->
 
 
 def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind: Any = None) -> Any:
-    """`kind` is a transformers class. By default, the model is a language model."""
+    """`kind` is a transformers class; by default, a language model."""
     source = ModelSource.of(model)
     config = load_config(source)
     model_type = kind or model_class(config)
@@ -110,7 +110,7 @@ def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind
         loaded, report = model_type.from_pretrained(
             source.name, config=config, dtype=dtype, output_loading_info=True, **options
         )
-    if missing := sorted(report["missing_keys"]):  # transformers would leave them random.
+    if missing := sorted(report["missing_keys"]):  # transformers would leave these weights random.
         raise ValueError(f"model {source.name!r}: its weights lack {missing[0]}")
     return loaded
 
@@ -132,7 +132,7 @@ def sees_images(config: Any) -> bool:
 
 
 def model_class(config: Any) -> Any:
-    """Remote code that a user loaded is found too, since transformers' Auto classes add it to their mappings."""
+    """Remote code that a user loaded is found too, since transformers' Auto classes register it."""
     if own := _remote_class(config):
         return own
     if sees_images(config):
@@ -145,7 +145,7 @@ def model_class(config: Any) -> Any:
 
 
 def eos_token_ids(model: str | ModelSource, config: Any, tokenizer: Any) -> frozenset[int]:
-    """Every id that the tokenizer or the generation config calls the end."""
+    """Returns the EOS ids of both the tokenizer and the generation config."""
     source = ModelSource.of(model)
     try:
         listed = transformers.GenerationConfig.from_pretrained(source.name, revision=source.revision).eos_token_id
@@ -168,7 +168,7 @@ def compute_dtype(setting: str, config: Any) -> torch.dtype:
 
 
 def safetensors_files(source: ModelSource, download: bool = True) -> dict[str, str]:
-    """The file of each saved tensor. It is empty for a model that has no safetensors."""
+    """Maps each saved tensor to its file. The result is empty for a model without safetensors."""
     find = functools.partial(cached_file, source.name, revision=source.revision, local_files_only=not download)
     optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": download}
     with reading(source, "weights"):

@@ -23,18 +23,18 @@ from baton.types import ModelSource
 
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
-_TOKENS_OF_A_MARKER = 48
-_OPEN_TO_CALLERS = {"documents", "continue_final_message", "add_generation_prompt"}  # Of `apply_chat_template`.
+_MAX_MARKER_TOKENS = 48
+_ALLOWED_KWARGS = {"documents", "continue_final_message", "add_generation_prompt"}
 
 
 @dataclass(frozen=True)
 class Expanded:
-    """A prompt as the model takes it."""
+    """A prompt whose image placeholders are expanded to their real length."""
 
     token_ids: list[int]
     images: list[PIL.Image.Image] = field(default_factory=list)
     pixels: dict[str, torch.Tensor] = field(default_factory=dict)
-    # Inputs in which the model wants image tokens marked.
+    # `marks` names the model inputs that flag image tokens, such as `token_type_ids`.
     marks: tuple[str, ...] = ()
 
 
@@ -47,9 +47,9 @@ class PromptEncoder:
         self.image_options = dict(image_options or {})
         self.image_id: int | None = self.config.image_token_id if self.processor else None
         self._is_gemma3 = self.config.model_type == "gemma3"
-        # The token that stands for an image until it is expanded.
+        # This token stands for an image until the prompt is expanded.
         self.mark_id = self._find_mark() if self.processor else None
-        # A response that held one could be neither resumed nor trained on, so they are never sampled.
+        # Placeholders are never sampled, since a response with one could be neither resumed nor trained on.
         self.placeholder_ids = frozenset(
             token
             for token in (self.image_id, self.mark_id, getattr(self.config, "video_token_id", None))
@@ -62,7 +62,6 @@ class PromptEncoder:
 
     @functools.cached_property
     def chat_format(self) -> ChatFormat:
-        """That of the model's own template."""
         return self.format_of(None)
 
     @functools.cached_property
@@ -81,7 +80,7 @@ class PromptEncoder:
         return render
 
     def unmarked_ids(self, chat_format: ChatFormat) -> frozenset[int]:
-        """The special tokens that text leaves out even where it keeps the format's markup."""
+        """Returns the special tokens that decoding drops even when it keeps the format's markup."""
         added = self.tokenizer.added_tokens_decoder.items()
         return frozenset(
             token
@@ -90,15 +89,14 @@ class PromptEncoder:
         )
 
     def opened_by(self, prompt_ids: Sequence[int], chat_format: ChatFormat) -> str:
-        """The marker with which a prompt has already begun the reasoning of its reply, if it has."""
-        return chat_format.opened_by(self.tokenizer.decode(prompt_ids[-_TOKENS_OF_A_MARKER:]))
+        return chat_format.opened_by(self.tokenizer.decode(prompt_ids[-_MAX_MARKER_TOKENS:]))
 
     def encode(
         self, prompt: str | Chat, images: int = 0, max_length: int | None = None, **template_arguments: Any
     ) -> list[int]:
         """Text gets the tokenizer's special tokens, but never a second BOS. A chat gets only its template's.
 
-        Text of more than `max_length` characters is refused, before the slow part.
+        Text of more than `max_length` characters is refused before it is tokenized.
         """
         text = self.render(prompt, images, **template_arguments)
         if max_length is not None and len(text) > max_length:
@@ -107,9 +105,9 @@ class PromptEncoder:
         return list(self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str) and not has_bos))
 
     def check_template_arguments(self, names: Iterable[str]) -> None:
-        """A caller gives the template its variables, and cannot bring a template or change how it is applied."""
+        """A caller may set template variables, but not the template or how it is applied."""
         taken = {"messages", "conversations", "self", "prompt", "images"}
-        taken |= inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - _OPEN_TO_CALLERS
+        taken |= inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - _ALLOWED_KWARGS
         if reserved := sorted(taken.intersection(names)):
             raise ValueError(f"chat_template_kwargs: {reserved[0]} cannot be set")
 
@@ -155,8 +153,8 @@ class PromptEncoder:
         return Expanded(token_ids, pictures, pixels, tuple(name for name in _PER_TOKEN_INPUTS[2:] if name in inputs))
 
     def image_inputs(self, prompts: Sequence[Expanded], token_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What the model needs beside `token_ids`, given the prompts of those rows that have images."""
-        pixels = {name: _joined([prompt.pixels[name] for prompt in prompts]) for name in prompts[0].pixels}
+        """Returns the model's image inputs. `prompts` are those of the rows of `token_ids` that have images."""
+        pixels = {name: _pad_and_cat([prompt.pixels[name] for prompt in prompts]) for name in prompts[0].pixels}
         inputs = {name: value.to(token_ids.device) for name, value in pixels.items()}
         return inputs | {name: token_ids.eq(self.image_id or -1).long() for name in prompts[0].marks}
 
@@ -171,12 +169,12 @@ class PromptEncoder:
                 tokenize=False,
                 **arguments,
             )
-        except Exception as error:  # A template raises what it likes.
+        except Exception as error:  # A template can raise any exception.
             raise ValueError(f"the chat template refused the messages: {error}") from error
         return text
 
     def _find_mark(self) -> int | None:
-        """Of the tokens that the template writes for an image, the one that the processor turns into its patches."""
+        """Returns the token of the template's image markup that the processor expands into patches."""
         assert self.processor is not None
         written: list[int] = []
         with contextlib.suppress(ValueError):
@@ -187,14 +185,14 @@ class PromptEncoder:
             return self.image_id
         named = self.tokenizer.convert_tokens_to_ids(str(getattr(self.processor, "image_token", "")))
         for token in dict.fromkeys([*written, getattr(self.config, "boi_token_id", named), named]):
-            with contextlib.suppress(Exception):  # A processor raises what it likes at text without its placeholder.
+            with contextlib.suppress(Exception):  # A processor can raise anything if its placeholder is missing.
                 text, picture = self.tokenizer.convert_ids_to_tokens(token), PIL.Image.new("RGB", (224, 224))
                 if self.image_id in self.processor(text=[text], images=[[picture]])["input_ids"][0]:
                     return int(token)
         return self.image_id
 
     def _with_newlines_joined(self, token_ids: list[int]) -> list[int]:
-        """Gemma 3 puts two newlines on each side of an image. Its tokenizer and vLLM join them with those beside."""
+        """Gemma 3 puts two newlines around an image. Its tokenizer and vLLM merge them with adjacent newlines."""
         one, two, three, four = self.tokenizer.convert_tokens_to_ids(["\n" * count for count in range(1, 5)])
         for pair, joined in (([one, two], three), ([two, one], three), ([two, two], four)):
             result: list[int] = []
@@ -223,7 +221,7 @@ def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:
     return messages
 
 
-def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+def _pad_and_cat(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     """Concatenates on the first axis and pads the others with zeros, as processors do for a batch."""
     shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
     paddings = [

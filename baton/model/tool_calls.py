@@ -16,7 +16,7 @@ ParserName = Literal["auto", "hermes", "qwen_xml", "glm", "gemma", "mistral", "l
 Schemas = Mapping[str, Mapping[str, Any]]  # Each tool's parameters, by its name.
 
 _GEMMA_QUOTE = '<|"|>'
-_UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+_PARSE_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -28,30 +28,30 @@ class ToolCall:
 @dataclass(frozen=True)
 class Parser:
     read: Callable[[str, Schemas], list[ToolCall]]
-    # Each call stands between these. Without a closing tag, it runs up to the next.
+    # These tags enclose each call. Without a closing tag, a call runs up to the next opening tag.
     opening: str = "<tool_call>"
     closing: str = "</tool_call>"
-    # If it has these, calls have no tags: a response that begins with one of them may be nothing but calls.
+    # With `beginnings`, calls have no tags: a response that starts with one may consist only of calls.
     beginnings: tuple[str, ...] = ()
     inner_tags: tuple[str, ...] = ()
 
     @property
     def markup(self) -> tuple[str, ...]:
-        """A model may have any of these as a special token."""
+        """Returns the format's tags, any of which may be a special token."""
         return (self.opening, self.closing, *self.inner_tags)
 
     @property
     def constrained(self) -> "Parser":
-        """The form that a grammar gives a call: one JSON object with `name` and `arguments`, between the same tags."""
+        """Returns the parser for structured output, where a call is a JSON object between the same tags."""
         return replace(self, read=_read_constrained, beginnings=("{",) if self.beginnings else ())
 
     def split(self, text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[ToolCall]]:
-        """The text that is left, and the calls. `tools` are in OpenAI's form."""
+        """Returns the remaining text and the calls. `tools` are in OpenAI's form."""
         schemas = {each["function"]["name"]: each["function"].get("parameters") or {} for each in tools}
         if self.beginnings:
             calls = self._checked(text.strip(), schemas) if text.lstrip().startswith(self.beginnings) else []
             return "" if calls else text, calls
-        # A model that has no markers of its own may still have been told to think between these.
+        # A model without reasoning markers may still have been prompted to use <think> tags.
         thought, mark, said = text.rpartition("</think>")
         left, *blocks = [said] if said.lstrip().startswith("<think>") else said.split(self.opening)
         left, calls = thought + mark + left, []
@@ -66,13 +66,13 @@ class Parser:
         try:
             calls = self.read(text, schemas)
             fit = all(each.name in schemas and isinstance(plain_json(each.arguments), dict) for each in calls)
-        except _UNREADABLE:
+        except _PARSE_ERRORS:
             return []
         return calls if fit else []
 
 
 def _read_json(text: str, _: Schemas) -> list[ToolCall]:
-    """Objects with `name` and `arguments` or `parameters`: one, several in a row, or a list."""
+    """Reads objects with `name` and `arguments` or `parameters`: one, several in a row, or a list."""
     calls = []
     while text:
         value, end = json.JSONDecoder().raw_decode(text)
@@ -111,7 +111,7 @@ def _read_glm(text: str, schemas: Schemas) -> list[ToolCall]:
 
 
 def _read_gemma(text: str, _: Schemas) -> list[ToolCall]:
-    """`call:f{a:1}`. Keys are bare, and a string stands between two special tokens, with nothing escaped."""
+    """Reads `call:f{a:1}`. Keys are bare, and strings stand unescaped between two special tokens."""
     name, brace, rest = text.removeprefix("call:").partition("{")
     pieces = [
         json.dumps(piece) if number % 2 else re.sub(r"(?<=[{,])\s*([\w.-]+)\s*:", r'"\1":', piece)
@@ -121,20 +121,20 @@ def _read_gemma(text: str, _: Schemas) -> list[ToolCall]:
 
 
 def _read_mistral(text: str, schemas: Schemas) -> list[ToolCall]:
-    """`f[ARGS]{...}`, or in older models a list of objects."""
+    """Reads `f[ARGS]{...}`, or the list of objects that older models write."""
     name, tag, arguments = text.partition("[ARGS]")
     return [ToolCall(name.partition("[CALL_ID]")[0], json.loads(arguments))] if tag else _read_json(text, schemas)
 
 
 def _read_harmony(text: str, schemas: Schemas) -> list[ToolCall]:
-    """One message, whose header names its recipient before the channel or after it."""
+    """Reads one message, whose header names its recipient before or after the channel."""
     header, _, arguments = text.rpartition("<|start|>")[2].partition("<|message|>")
     recipient = re.search(r"to=functions\.([\w.-]+)", header)
     return [ToolCall(recipient[1], json.loads(arguments))] if recipient else []
 
 
 def _typed(tool: str, values: Mapping[str, str], schemas: Schemas) -> ToolCall:
-    """The values are bare, so the tool's schema says which of them are strings."""
+    """The values are unquoted, so the tool's schema decides which are strings."""
     properties, arguments = schemas.get(tool, {}).get("properties"), {}
     for name, value in values.items():
         schema = properties.get(name) if isinstance(properties, dict) else None
@@ -147,13 +147,13 @@ def _literal(text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)
-        except _UNREADABLE:
+        except _PARSE_ERRORS:
             continue
     return text
 
 
 def _read_python(text: str, _: Schemas) -> list[ToolCall]:
-    """`[f(a=1), g(b="x")]`. It is parsed, never run."""
+    """Reads `[f(a=1), g(b="x")]` without running it."""
     listed = ast.parse(text, mode="eval").body
     calls = []
     for each in listed.elts if isinstance(listed, ast.List) else ():

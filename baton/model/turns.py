@@ -1,7 +1,7 @@
 """The tokens between a reply and the next one: the end of its turn, the new messages, and a new turn's start.
 
 The history is never rendered again, since neither templates nor tokenizers give back what was sampled. Instead the
-messages are rendered after a made-up reply, and only what follows that reply is kept.
+messages are rendered after a dummy reply, and only what follows that reply is kept.
 """
 
 import contextlib
@@ -15,24 +15,23 @@ _REPLY = {"role": "assistant", "content": ANSWER}
 
 class Turns:
     def __init__(self, render: Render, chat_format: ChatFormat, tokenizer: Any, end_ids: Collection[int]) -> None:
-        """Sampling stops at any of `end_ids`."""
         self._render, self._format, self._tokenizer, self._end_ids = render, chat_format, tokenizer, end_ids
         self._added = frozenset(tokenizer.added_tokens_decoder)
 
     def bridge(self, last_id: int, messages: Chat) -> list[int]:
         """`last_id` is the reply's last token. The turn ends exactly once, whether the reply ended it or not."""
-        text, ends_with_token = self._after_calls(messages) or self._after_a_reply(messages)
+        text, starts_with_eos = self._after_calls(messages) or self._after_a_reply(messages)
         token_ids = self._encode(text)
         if last_id not in self._added:
             return token_ids
         before_messages = self._encode(text.partition(messages[0]["content"].strip() or text)[0] if messages else text)
         if last_id in before_messages and (last_id in self._end_ids or last_id == token_ids[0]):
             return token_ids[token_ids.index(last_id) + 1 :]
-        # It ended with another token than the template uses for earlier turns, as gpt-oss does.
-        return token_ids[last_id in self._end_ids and ends_with_token :]
+        # The reply's EOS may differ from the template's for earlier turns, as in gpt-oss.
+        return token_ids[1:] if last_id in self._end_ids and starts_with_eos else token_ids
 
     def _after_a_reply(self, messages: Chat) -> tuple[str, bool]:
-        """The text, and whether its first token is one that ends a turn."""
+        """Returns the text that follows a reply, and whether its first token ends a turn."""
         _, found, text = self._render([QUESTION, _REPLY, *messages]).partition(ANSWER)
         if not found:
             raise ValueError("the chat template leaves out earlier replies, so a conversation cannot go on")
@@ -42,7 +41,7 @@ class Turns:
         return text, all(self._added.intersection(self._encode(each)[:1]) for each in (ending, text))
 
     def _after_calls(self, messages: Chat) -> tuple[str, bool] | None:
-        """The same for results of tools, which some templates render only after a structured call."""
+        """Returns the text that follows a tool call, since some templates render results only after one."""
         names = [each.get("name") or "tool" for each in messages if each["role"] == "tool"]
         if not names or messages[0]["role"] != "tool":
             return None

@@ -21,8 +21,8 @@ from baton.runtime import addresses
 
 
 class Scope(Enum):
-    OPEN = auto()  # Health checks, and pages that hold no data.
-    WATCH = auto()  # Status and metrics: either key.
+    OPEN = auto()  # Health checks and pages without data need no key.
+    WATCH = auto()  # Status and metrics accept either key.
     GENERATION = auto()
     CONTROL = auto()
 
@@ -56,7 +56,7 @@ class Keys:
 
     @classmethod
     def of_caller(cls, key: str | None) -> Self:
-        """A client that was given a key presents it for everything."""
+        """An explicit key is used for every scope."""
         return cls(_checked(key, "key"), key) if key else cls.from_environment()
 
     def for_scope(self, scope: Scope) -> str | None:
@@ -91,7 +91,7 @@ class Keys:
 
 
 def _read(variable: str) -> str | None:
-    """`NAME_FILE` is how Docker and Kubernetes commonly hand over a secret."""
+    """Falls back on the file that `<variable>_FILE` names, as Docker and Kubernetes secrets need."""
     if os.environ.get(variable) or not (path := os.environ.get(f"{variable}_FILE")):
         return os.environ.get(variable)
     try:
@@ -113,7 +113,7 @@ _CERTIFICATE, _KEY, _ROOTS = "BATON_TLS_CERT", "BATON_TLS_KEY", "BATON_TLS_CA"
 
 
 def server_files() -> tuple[str, str] | None:
-    """The paths of the certificate chain and its private key, checked to be a pair."""
+    """Returns the paths of the certificate chain and its private key, after checking that they match."""
     certificate, key = os.environ.get(_CERTIFICATE), os.environ.get(_KEY)
     if not certificate and not key:
         return None
@@ -134,7 +134,7 @@ def server_credentials() -> grpc.ServerCredentials | None:
 
 
 def channel_credentials() -> grpc.ChannelCredentials | None:
-    """Without an authority, a process trusts its own certificate, as a fleet that shares one needs."""
+    """Without a CA, a process trusts its own certificate, so a fleet can share one certificate."""
     variable = _ROOTS if os.environ.get(_ROOTS) else _CERTIFICATE
     if not (roots := os.environ.get(variable)):
         return None

@@ -23,13 +23,13 @@ def join(host: str, port: int) -> str:
 
 
 def advertised(listening: str, advertise: str | None) -> str:
-    """The address that peers dial to reach a listener."""
+    """Returns the address at which peers reach a listener."""
     host, port = split(listening)
     return join(advertise or (socket.gethostname() if host in _WILDCARDS else host), port)
 
 
 def is_loopback(address: str) -> bool:
-    """A name counts only if it is `localhost`: any other may come to mean another interface."""
+    """The only host name accepted is `localhost`, since others may later resolve elsewhere."""
     host, _ = split(address)
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -61,7 +61,7 @@ def reserved(address: str) -> Iterator[str]:
 
 
 def local_host_toward(address: str) -> str:
-    """This machine's IP address on the route to a peer. Connecting a UDP socket sends nothing."""
+    """Returns this machine's IP address on the route to a peer. Connecting a UDP socket sends nothing."""
     routes = socket.getaddrinfo(*split(address), type=socket.SOCK_DGRAM)
     family, kind, _, _, peer = min(routes, key=lambda route: route[0] != socket.AF_INET)
     with socket.socket(family, kind) as probe:

@@ -20,7 +20,6 @@ def own_device() -> torch.device:
 
 
 def visible_gpus() -> list[Any]:
-    """The properties of each GPU that torch can use."""
     return [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count() if has_gpu() else 0)]
 
 
@@ -32,7 +31,7 @@ def has_fast_bfloat16() -> bool:
 
 
 def host_store(host: str, seconds: float) -> dist.TCPStore:
-    listener = addresses.listen(addresses.join(host, 0))  # Left to itself, it listens on every interface.
+    listener = addresses.listen(addresses.join(host, 0))  # TCPStore alone would bind every interface.
     return dist.TCPStore(
         host,
         listener.getsockname()[1],
@@ -48,7 +47,7 @@ def dial_store(address: str, seconds: float) -> dist.TCPStore:
 
 
 def join_default_group(store: dist.Store, rank: int, size: int) -> None:
-    """For a process that sees only its own GPU, or none."""
+    """The process must see at most one GPU."""
     backend = "cpu:gloo,cuda:nccl" if has_gpu() else "gloo"
     timeout = timedelta(seconds=timeouts().trainer)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

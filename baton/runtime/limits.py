@@ -1,4 +1,4 @@
-"""Every limit on sizes, and every deadline. Each lies well above what real callers need."""
+"""Size limits and timeouts. Each is well above what real callers need."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ Table = TypeVar("Table")
 
 
 def with_environment(defaults: Table, pattern: str, meaning: str) -> Table:
-    """`pattern` makes a variable's name from a field's, in capitals."""
+    """Overrides each field from the environment variable `pattern.format(FIELD_NAME)`, if that is set."""
     table: Any = defaults
     for field in dataclasses.fields(table):
         variable = pattern.format(field.name.upper())
@@ -41,14 +41,14 @@ LOGIT_BIASES = 1000  # vLLM's CUDA sampler takes 1,024, and Baton needs a few of
 MESSAGES = 16_384
 NAME_CHARACTERS = 1024  # An id or a stop string.
 STOP_STRINGS = 64
-TOKENS = 1 << 22  # In any list of ids. A replica then holds a request to its model's context.
+TOKENS = 1 << 22  # The length of any list of ids. A replica also checks its model's context length.
 TOOLS = 1024
 TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Those that depend on the machine. `BATON_MAX_<NAME>` in the environment overrides one."""
+    """Limits that depend on the machine. `BATON_MAX_<NAME>` in the environment overrides each."""
 
     body_megabytes: float = 64
     queued_requests: float = 65_536
@@ -66,9 +66,9 @@ class Limits:
 
 
 def check_width(body: bytes, is_chat: bool) -> None:
-    """Parsing millions of tiny values would hold up every other request, so their marks are counted first.
+    """Counts JSON punctuation before parsing, since parsing millions of tiny values would block other requests.
 
-    Those inside strings count too, but a text with so many of them is past any real context.
+    Punctuation inside strings counts too, but a text with that much of it exceeds any real context.
     """
     if len(body) <= JSON_VALUES:
         return
@@ -77,7 +77,7 @@ def check_width(body: bytes, is_chat: bool) -> None:
         "objects": (objects, JSON_VALUES),
         "lists, objects and strings": (objects + body.count(b"[") + body.count(b'"') // 2, JSON_PARTS),
         # Only token ids, which a chat does not have, come in millions.
-        "values": (body.count(b","), JSON_PARTS + TOKENS * (not is_chat)),
+        "values": (body.count(b","), JSON_PARTS if is_chat else JSON_PARTS + TOKENS),
     }
     for kind, (count, limit) in counts.items():
         if count > limit:
@@ -89,14 +89,14 @@ def limits() -> Limits:
     return with_environment(Limits(), "BATON_MAX_{}", "a number")
 
 
-GOODBYE_SECONDS = 1  # A service that is shutting down tells the coordinator so.
+GOODBYE_SECONDS = 1  # A stopping service has this long to tell the coordinator.
 
 
 @dataclass(frozen=True)
 class Timeouts:
-    heartbeat: float = 10  # Silence after which a peer counts as lost.
-    settle: float = 2  # A new coordinator listens this long before it says anything.
-    control: float = 15  # A call that does no real work.
+    heartbeat: float = 10  # A peer that is silent this long counts as lost.
+    settle: float = 2  # A new coordinator collects heartbeats this long before it answers.
+    control: float = 15  # A call that does no real work completes.
     replica_wait: float = 30  # A request or an update waits for a replica.
     queue: float = 3600  # A request waits for room on replicas that are full.
     reconnect: float = 60  # A client waits for its server.
@@ -105,11 +105,11 @@ class Timeouts:
     update_idle: float = 120  # An update that makes no progress expires.
     drain: float = 60  # `interrupt="drain"` turns into "abort".
     load: float = 600  # A replica verifies a snapshot, or loads it.
-    sleep: float = 120  # The fleet sleeps on after its sleeper has died.
+    sleep: float = 120  # The fleet stays asleep after the lease's holder dies.
     stall: float = 120  # An engine has requests and makes no token.
     placement: float = 120  # Ray finds room for a pool.
     startup: float = 1800  # A model is downloaded and loaded.
-    trainer: float = 3600  # One call to the trainer.
+    trainer: float = 3600  # One call to the trainer completes.
 
     @property
     def heartbeat_interval(self) -> float:
@@ -117,7 +117,7 @@ class Timeouts:
 
     @property
     def missed_heartbeats(self) -> int:
-        """Silence is counted in intervals, so a watcher that was itself frozen blames nobody."""
+        """Silence is counted in intervals, so a watcher that was itself frozen marks no peer as lost."""
         return math.ceil(self.heartbeat / self.heartbeat_interval)
 
 

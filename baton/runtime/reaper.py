@@ -1,4 +1,4 @@
-"""Ends a process's descendants once it is gone, however it went.
+"""Kills a process's descendants after it exits, for whatever reason.
 
 vLLM and Ray start processes that survive their parent's SIGKILL. Descendants are recognised by a
 random variable that they inherit, since their parent links are gone by then. This file also runs
@@ -21,7 +21,7 @@ _GRACE_SECONDS = 5
 
 @functools.cache
 def reap_descendants_on_exit() -> "subprocess.Popen[bytes]":
-    """Covers every process started after this call."""
+    """Only processes started after this call are killed."""
     mark = f"BATON_OWNER_{uuid.uuid4().hex}"
     reaper = subprocess.Popen(
         [sys.executable, "-P", __file__, mark],
@@ -31,7 +31,7 @@ def reap_descendants_on_exit() -> "subprocess.Popen[bytes]":
         start_new_session=True,
     )
     os.environ[mark] = "1"
-    os.environ["SPT_NOENV"] = "1"  # Or setproctitle overwrites the environment that we read.
+    os.environ["SPT_NOENV"] = "1"  # Otherwise setproctitle overwrites the environment that we read.
     return reaper
 
 
@@ -39,19 +39,19 @@ def _marked(mark: str) -> list[psutil.Process]:
     return [each for each in psutil.process_iter(["environ", "cmdline"]) if mark in (each.info["environ"] or ())]
 
 
-def _cleans_up(process: psutil.Process) -> bool:
-    """Python's resource tracker removes the others' shared-memory files once they are gone."""
+def _is_tracker(process: psutil.Process) -> bool:
+    """The resource tracker is killed last, since it removes the other processes' shared-memory files."""
     return "multiprocessing.resource_tracker" in " ".join(process.info["cmdline"] or ())
 
 
 def _reap(mark: str) -> None:
-    sys.stdin.buffer.read()  # Returns when the owner's end of the pipe closes.
-    for number, spare_cleaners in ((signal.SIGTERM, True), (signal.SIGKILL, True), (signal.SIGKILL, False)):
+    sys.stdin.buffer.read()  # This returns when the owner's end of the pipe closes.
+    for number, spare_tracker in ((signal.SIGTERM, True), (signal.SIGKILL, True), (signal.SIGKILL, False)):
         deadline, signalled = time.monotonic() + _GRACE_SECONDS, set[psutil.Process]()
         while (survivors := _marked(mark)) and time.monotonic() < deadline:
             for process in set(survivors) - signalled:
                 with contextlib.suppress(psutil.Error):
-                    if not (spare_cleaners and _cleans_up(process)):
+                    if not (spare_tracker and _is_tracker(process)):
                         process.send_signal(number)
             signalled.update(survivors)
             time.sleep(0.1)

@@ -20,7 +20,7 @@ Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 _CODE_KEY = "baton-code"
-_MAX_DETAILS = 1500  # Details travel in a header, and an oversized one hides the error.
+_MAX_DETAILS = 1500  # Details travel in a header, and an oversized header hides the error.
 _STATUS = {
     Code.INVALID_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     Code.DUPLICATE_REQUEST: grpc.StatusCode.ALREADY_EXISTS,
@@ -73,13 +73,13 @@ def blocking_channel(address: str) -> grpc.Channel:
 
 
 def keyed(channel: Channel, keys: Keys | None = None) -> Channel:
-    """The channel for a stub whose every call presents the key that its RPC needs."""
+    """Wraps a channel so that every call sends the key that its RPC needs."""
     return cast(Channel, _KeyedChannel(channel, keys or Keys.from_environment()))
 
 
 @dataclass(frozen=True)
 class _KeyedChannel:
-    """Not an interceptor, which would put a task and a queue between a stream and its errors."""
+    """This replaces an interceptor, which would put a task and a queue between a stream and its errors."""
 
     channel: Any
     keys: Keys
@@ -116,7 +116,6 @@ def to_baton_error(error: grpc.RpcError, peer: str) -> BatonError:
 
 @contextlib.contextmanager
 def calling(peer: str) -> Iterator[None]:
-    """Turns the gRPC errors of a call to `peer` into BatonError."""
     try:
         yield
     except grpc.RpcError as error:
@@ -138,7 +137,6 @@ async def refuse(context: Context, error: BatonError) -> NoReturn:
 
 
 def unary(method: Callable[[Servicer, Request], Awaitable[Response]]) -> Callable[..., Awaitable[Response]]:
-    """Makes a plain coroutine method a gRPC handler."""
 
     @functools.wraps(method)
     async def handler(self: Servicer, request: Request, context: Context) -> Response:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Signal:
-    """Says that something changed, to whoever waits for a condition on it."""
+    """Wakes the tasks that wait for a condition whenever the state changes."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -28,7 +28,7 @@ class Signal:
         self._event = asyncio.Event()
 
     async def until(self, condition: Callable[[], object], seconds: float | None) -> bool:
-        """Whether the condition came to hold in time."""
+        """Returns whether the condition became true within `seconds`."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():
@@ -36,7 +36,6 @@ class Signal:
         return bool(condition())
 
     async def next(self, seconds: float | None) -> None:
-        """Returns at the next change, or after `seconds`."""
         current = self._event
         await self.until(current.is_set, seconds)
 
@@ -68,7 +67,7 @@ async def cancel(*tasks: "asyncio.Future[Any]") -> None:
 
 
 async def race(*contenders: Awaitable[T]) -> T:
-    """The result of whichever ends first. The others are cancelled."""
+    """Returns the result of the first contender to finish, and cancels the others."""
     tasks = [asyncio.ensure_future(contender) for contender in contenders]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -78,7 +77,7 @@ async def race(*contenders: Awaitable[T]) -> T:
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    """Returns all results in order. The first failure cancels the remaining work."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
@@ -96,12 +95,11 @@ async def background(work: Coroutine[Any, Any, None]) -> AsyncIterator["asyncio.
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
-    """Runs work to its end even if the caller is cancelled."""
     return await asyncio.shield(detached(work))
 
 
 def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """A task that goes on even if nobody keeps it, and whose failure need not be read."""
+    """Starts a task that needs no reference kept, and whose failure need not be read."""
     task = asyncio.create_task(work)
     _detached.add(task)
     task.add_done_callback(_forget)
@@ -125,7 +123,7 @@ def _forget(task: "asyncio.Task[Any]") -> None:
 
 
 class Pending(Future[T]):
-    """A result that a thread is working on. `result()` blocks for it, and `await` does not."""
+    """A thread's future result, which supports both `result()` and `await`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -136,7 +134,7 @@ class Pending(Future[T]):
 
 
 def in_daemon_thread(function: Callable[[], T]) -> Pending[T]:
-    """Like `asyncio.to_thread`, for a call that may hang: the process can exit without it."""
+    """Runs a call that may hang in a thread that does not keep the process from exiting."""
     future = Pending[T]()
 
     def run() -> None:

@@ -43,11 +43,11 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 @functools.cache
 def _module(path: Path, _modified: int) -> ModuleType:
-    """Loaded once, so that the functions of one file share its state."""
+    """A file is loaded once until it changes, so that its functions share state."""
     spec = importlib.util.spec_from_file_location(f"baton_user_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # It may import its neighbours.
+    sys.path.append(str(path.parent))  # The file may import its siblings.
     try:
         spec.loader.exec_module(module)
     except Exception as error:

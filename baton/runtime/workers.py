@@ -1,4 +1,4 @@
-"""An object in a child process, for work that may hang or crash: it can be killed, and takes nobody with it."""
+"""An object in a child process, so that work which hangs or crashes can be killed without harming the parent."""
 
 import asyncio
 import os
@@ -77,7 +77,7 @@ class Worker(Protocol):
 class WorkerPool:
     """Up to `size` workers that each take one call at a time. Any thread's event loop may call.
 
-    A worker starts when it is first needed, by `load(*settings)`. One that is lost is replaced at the next call.
+    A worker starts on first use, with `load(*settings)`. A lost worker is replaced at the next call.
     """
 
     def __init__(self, create: Callable[[], Worker], size: int, *settings: Any) -> None:
@@ -87,7 +87,7 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(size, "baton-worker")  # Each thread waits for one worker's answer.
 
     async def start_one(self) -> Any:
-        """Returns what its `load` returned. Raises ValueError if that fails, as any later start does."""
+        """Starts a worker and returns the result of its `load`. A failed start raises ValueError."""
         worker, loaded = await asyncio.wrap_future(self._threads.submit(self._start))
         self._idle.append(worker)
         return loaded
@@ -130,15 +130,15 @@ def _socket_of(connection: Connection) -> socket.socket:
     return socket.socket(fileno=os.dup(connection.fileno()))
 
 
-def _exit_with_parent(lifeline: int) -> None:
-    os.read(lifeline, 1)
+def _exit_with_parent(pipe: int) -> None:
+    os.read(pipe, 1)
     os._exit(0)
 
 
 def _serve(target: str, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent.
     threading.Thread(target=_exit_with_parent, args=(os.dup(0),), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A user's code may read its input, and must find it empty.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # User code that reads stdin must find it empty.
     instance = pkgutil.resolve_name(target)()
     while True:
         try:

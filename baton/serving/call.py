@@ -35,21 +35,21 @@ class Call:
         self.request = request
         self.arrived_at = time.monotonic()
         self.first_token_at: float | None = None
-        self.on_progress: Callable[[], None] | None = None  # For all but its end. It must not raise.
+        self.on_progress: Callable[[], None] | None = None  # This runs at each non-final progress, and must not raise.
         self.details: list[rollout_pb2.TokenDetail] = []
         self.prompt_details: list[rollout_pb2.TokenDetail] = []
         self.stop_string = ""
         self.min_version = request.min_version
-        self.failed_attempts = 0  # Attempts that a replica took and lost, since the last token.
+        self.failed_attempts = 0  # This counts attempts lost since the last token.
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
-        self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs  # Quicker to reach here.
-        self.spans: list[dict[str, Any]] = []  # `so_far` gets them at the end.
+        self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs  # These aliases are faster.
+        self.spans: list[dict[str, Any]] = []  # Spans are copied to `so_far` at the end.
         self.texts: list[str] = []
         self.taken = self.ended = False
         self.first_label: int | None = None
         self.last_label: int | None = None
-        self._source: tuple[int, str, bool] | None = None  # That of the last span.
-        self.chat_format = _PLAIN  # With `keeps_markup`, the model's own once a replica has taken the call.
+        self._source: tuple[int, str, bool] | None = None  # The last span's version, replica and stale_kv.
+        self.chat_format = _PLAIN  # With `keeps_markup`, a replica sends the model's format.
         self._top_logprobs, self._prompt_logprobs, self._keeps_markup = extras or Extras()
         self._is_constrained = False
 
@@ -71,12 +71,12 @@ class Call:
         return bool(self.token_ids)
 
     def next_attempt(self, attempt_id: int) -> rollout_pb2.Attempt:
-        """What a replica needs to go on from here."""
+        """Returns the attempt that resumes the call from its tokens so far."""
         attempt = rollout_pb2.Attempt(id=attempt_id, top_logprobs=self._top_logprobs, keeps_markup=self._keeps_markup)
         if self._prompt_logprobs is not None and not self.has_tokens:
             attempt.prompt_logprobs = self._prompt_logprobs
         request = attempt.request
-        request.CopyFrom(self.request)  # A constructor would serialize it, and parse it again.
+        request.CopyFrom(self.request)  # A constructor would serialize and parse the request again.
         request.min_version = self.min_version
         if not self.taken:
             return attempt
@@ -88,7 +88,7 @@ class Call:
         return attempt
 
     def absorb(self, progress: rollout_pb2.Progress, replica: str) -> None:
-        """For news from a replica that has taken the call."""
+        """Adds the progress of a replica that has accepted the call."""
         self.last_label = progress.global_steps if progress.HasField("global_steps") else None
         if not self.taken:
             self.taken, self.first_label, self._is_constrained = True, self.last_label, progress.constrained
@@ -103,7 +103,7 @@ class Call:
             self.log_probs.extend(progress.log_probs)
             self.spans[-1]["end"] = len(self.token_ids)
             if self._top_logprobs is not None:
-                self.details += map(copy.copy, progress.details)  # Or each would keep its whole frame alive.
+                self.details += map(copy.copy, progress.details)  # A view would keep its whole frame alive.
             if self._prompt_logprobs is not None:
                 self.prompt_details += progress.prompt_details
         self.texts.append(progress.text)
@@ -167,9 +167,9 @@ class Delta(msgspec.Struct):
 
     @property
     def spans(self) -> list[dict[str, Any]]:
-        """Cut to this delta, and still counted from the start of the response."""
+        """Returns the spans cut to this delta, with offsets from the response's start."""
         spans = self.call.spans
-        if spans and spans[-1]["start"] <= self.start < self.end:  # As for nearly every token of a stream.
+        if spans and spans[-1]["start"] <= self.start < self.end:  # This is the common case in a stream.
             return [{**spans[-1], "start": self.start, "end": self.end}]
         return [
             span | {"start": start, "end": end}
@@ -184,11 +184,10 @@ class DeltaReader:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._stop = tuple(call.request.sampling_params.stop[:])
-        self._tokens = self._texts = self._characters = 0  # How far it has read.
+        self._tokens = self._texts = self._characters = 0  # These count what has been read.
         self._held = ""
 
     def take(self) -> Delta | None:
-        """What is new, if anything is."""
         call, start = self._call, self._tokens
         end = self._tokens = len(call.token_ids)
         if call.ended:
@@ -205,7 +204,7 @@ class DeltaReader:
 
 
 def overhang(text: str, markers: Sequence[str]) -> int:
-    """How many characters at the end of `text` could be the beginning of a marker."""
+    """Returns how many characters at the end of `text` could begin a marker."""
     longest = 0
     for marker in markers:
         at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))

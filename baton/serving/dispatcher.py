@@ -1,6 +1,6 @@
-"""Carries calls from replica to replica until they end.
+"""Routes each call to a replica, and resumes it elsewhere until it ends.
 
-Each call gets one result or one error. It has at most one live attempt, and news of any other is dropped.
+Each call gets one result or one error. It has at most one live attempt; progress of any other is dropped.
 An update, a drain and a dead replica all take the same path: `_place`.
 """
 
@@ -19,7 +19,7 @@ from baton.types import StopReason
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
 
-# A request that takes down every replica it meets must not go round for ever.
+# A request that crashes every replica must not be retried forever.
 MAX_FAILED_ATTEMPTS = 8
 _STOP_REASONS: dict[int, StopReason] = {Progress.STOP: "stop", Progress.LENGTH: "length"}
 
@@ -39,13 +39,13 @@ class Backend(Protocol):
 
 class Router(Protocol):
     def choose(self, call: Call) -> Backend | None:
-        """A replica at `call.min_version` or later; None to wait for one. Raises BatonError to refuse."""
+        """Returns a replica at `call.min_version` or later, or None to wait. Raises BatonError to refuse."""
 
     def has_replica(self, call: Call) -> bool:
-        """Whether the call lacks nothing but room."""
+        """Returns whether some replica, even a full one, could serve the call."""
 
     def explain_wait(self) -> str:
-        """Why no replica can be chosen."""
+        """Returns why no replica can be chosen."""
 
 
 class IdClaims(Protocol):
@@ -179,7 +179,8 @@ class Dispatcher:
                 self._fail_over(active, progress.error)
 
     def _fail_over(self, active: _ActiveCall, cause: str) -> None:
-        active.call.failed_attempts += active.taken
+        if active.taken:
+            active.call.failed_attempts += 1
         if active.call.has_tokens and not active.call.resumes:
             self._finish(active, "aborted")
         elif active.call.failed_attempts >= MAX_FAILED_ATTEMPTS:
@@ -190,13 +191,13 @@ class Dispatcher:
             self._place(active)
 
     def _place(self, active: _ActiveCall) -> None:
-        """For a call that has been on a replica. It is never refused for a full queue."""
+        """Moves a call off its replica. A full queue never refuses such a call."""
         self._end_attempt(active)
         if not self._try(active):
             self._wait(active)
 
     def _try(self, active: _ActiveCall) -> bool:
-        """False if it must wait."""
+        """Returns False if the call must wait."""
         try:
             backend = self._router.choose(active.call)
         except BatonError as refusal:

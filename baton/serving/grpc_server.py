@@ -60,7 +60,7 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
             async def refuse(_: object, context: Any) -> Any:
                 await rpc.refuse(context, refusal)
 
-            return grpc.stream_stream_rpc_method_handler(refuse)  # It fits any call, and reads no message.
+            return grpc.stream_stream_rpc_method_handler(refuse)  # This kind fits any RPC, and reads no message.
         return await continuation(handler_call_details)
 
 
@@ -75,7 +75,7 @@ async def _report_health(checks: Any, names: list[str], healthy: Callable[[], bo
 
 
 class Frontend(Protocol):
-    """What stands behind the listeners."""
+    """The balancer or replica behind the listeners."""
 
     @property
     def dispatcher(self) -> Dispatcher: ...
@@ -96,7 +96,7 @@ class RolloutService:
     @rpc.unary
     async def Generate(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
         limits().check_body(request.ByteSize())
-        wire.decode_request(request)  # Refuses a malformed request without waiting for a replica.
+        wire.decode_request(request)  # This refuses a malformed request without waiting for a replica.
         return await self._front.dispatcher.generate(request)
 
     @rpc.unary

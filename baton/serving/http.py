@@ -1,4 +1,4 @@
-"""The HTTP server of every service. Each request takes one path: its key, its route, its body, and then its handler."""
+"""The HTTP server of every service. A request's key, route and body are checked before its handler runs."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from baton.runtime.limits import HEAD_BYTES, HEADERS, JSON_DEPTH, check_width, l
 from baton.serving.http_errors import ErrorBody, error_response
 
 _GRACE_SECONDS = 2
-_IDLE_SECONDS = 75  # This is longer than clients keep an idle connection, so they close it first.
+_IDLE_SECONDS = 75  # Clients close an idle connection sooner than this.
 _ANY_NAME = "{name}"
 
 # A caller's malformed HTTP gets a 400. A traceback for each would let any caller flood the log.
@@ -38,7 +38,7 @@ class Route:
     handler: Callable[[web.BaseRequest, Any], Awaitable[web.StreamResponse]]
     scope: Scope
     body: type[Closed] | None = None
-    # These two only describe the answer in `/openapi.json`.
+    # The fields below only describe the answer in `/openapi.json`.
     media_types: tuple[str, ...] = ("application/json",)
     answer: Any = Any
 
@@ -47,7 +47,7 @@ class Route:
         return "POST" if self.body else "GET"
 
 
-Routes = Mapping[str, Route]  # By path. One that ends in `{name}` takes any text there.
+Routes = Mapping[str, Route]  # The keys are paths. A final `{name}` matches any text.
 
 
 def json_response(document: Any, **headers: str) -> web.Response:
@@ -78,7 +78,7 @@ class App:
             body, fields = route.body.parse(fields), None  # The raw fields must not live as long as the request.
             return await route.handler(request, body)
         except BatonError as error:
-            error.__traceback__ = None  # Its frames hold the request in a cycle, and refusals can come in floods.
+            error.__traceback__ = None  # The traceback would keep the request alive in a reference cycle.
             return error_response(path, error)
 
     def _route_with_name(self, path: str) -> Route | None:
@@ -118,7 +118,7 @@ async def _read_json(request: web.BaseRequest) -> Any:
     try:
         with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
             return msgspec.json.decode(body)
-        return json.loads(body)  # It is slower, but says where a mistake is.
+        return json.loads(body)  # `json` is slower, but says where the error is.
     except RecursionError:
         raise BatonError(f"the body is nested more than {JSON_DEPTH} deep", Code.INVALID_REQUEST) from None
     except ValueError as error:

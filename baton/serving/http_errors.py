@@ -35,7 +35,7 @@ def error_body(path: str, error: BatonError) -> dict[str, Any]:
     if "/v1/" in path:
         field = re.match(r"([\w.]+): ", message) if error.code is Code.INVALID_REQUEST else None
         problem["type"] = _OPENAI_TYPES.get(_STATUS.get(error.code, 503), "invalid_request_error")
-        problem["param"] = field and field[1]
+        problem["param"] = field[1] if field else None
     if path.endswith("/v1/messages"):
         problem["type"] = problem["type"].replace("server_error", "api_error")
         return {"type": "error", "error": problem}

@@ -1,21 +1,21 @@
-"""What a request weighs, in tokens. Balancers and replicas count alike, and need no tokenizer for it."""
+"""Estimates a request's load in tokens, without a tokenizer, in the same way on balancers and replicas."""
 
 from baton.v1 import rollout_pb2
 
-# A replica takes this many more than its engine runs, so that a group which has begun there can stay whole.
+# A replica accepts this many requests beyond its engine's batch, so that a group can stay on one replica.
 SPARE_REQUESTS = 8
 
 _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 256
 # `max_tokens` is often the whole context, and says little of how long a response will be.
-_TOKENS_TO_COME = 256
+_EXPECTED_TOKENS = 256
 
 
 def weight_of(request: rollout_pb2.GenerateRequest) -> int:
-    """When it starts. Each token that it then gets adds one."""
+    """Returns the request's initial load. Each generated token then adds one."""
     prompt = len(request.prompt_ids) or _characters(request) // _CHARACTERS_PER_TOKEN
-    to_come = min(request.sampling_params.max_tokens or _TOKENS_TO_COME, _TOKENS_TO_COME)
-    return prompt + len(request.images) * _TOKENS_PER_IMAGE + len(request.generated_ids) + to_come
+    expected = min(request.sampling_params.max_tokens or _EXPECTED_TOKENS, _EXPECTED_TOKENS)
+    return prompt + len(request.images) * _TOKENS_PER_IMAGE + len(request.generated_ids) + expected
 
 
 def _characters(request: rollout_pb2.GenerateRequest) -> int:

@@ -35,7 +35,7 @@ Gauges = Callable[[], Iterable[Metric]]
 
 
 class Durations(Collector):
-    """A histogram for one thread. The library's locks and its search cost ten times as much."""
+    """A single-threaded histogram, ten times as fast as prometheus_client's."""
 
     def __init__(self, name: str, meaning: str) -> None:
         self._name, self._meaning = name, meaning
@@ -93,12 +93,12 @@ _ended_as = functools.cache(_ENDED.labels)
 
 
 def tag(request_id: str) -> str:
-    """Quoted, so that an id cannot forge a line."""
+    """The id is quoted, so that it cannot forge a log line."""
     return f"request_id={json.dumps(request_id)}"
 
 
 class CallLog:
-    """The lines of one turn of the event loop make one record, since a record costs ten times what a line does."""
+    """Logs the lines of one event-loop iteration as one record, since a record costs ten times a line."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop

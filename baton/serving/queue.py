@@ -11,9 +11,9 @@ from baton.serving.call import Call
 
 
 class Lane(Enum):
-    RESUMED = auto()  # For room, ahead of every new call.
-    NEW = auto()  # For room.
-    STRANDED = auto()  # For a replica that could serve it at all. These hold up nobody.
+    RESUMED = auto()  # These calls wait for capacity, ahead of every new call.
+    NEW = auto()
+    STRANDED = auto()  # These calls have no replica that could serve them, and block no other call.
 
 
 @dataclass
@@ -41,7 +41,6 @@ class Waiting:
 
     @property
     def head(self) -> Call | None:
-        """The next to get room."""
         return next(iter(self._lanes[Lane.RESUMED] or self._lanes[Lane.NEW]), None)
 
     def by_arrival(self) -> list[Call]:

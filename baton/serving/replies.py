@@ -42,8 +42,8 @@ class _EventStream:
         self._request, self._calls, self._results, self._answer = request, calls, results, answer
         self._readers = dict(enumerate(map(DeltaReader, calls)))
         self._has_work = asyncio.Event()
-        self._idle_transport: asyncio.Transport | None = None  # It is set only while the task has nothing to write.
-        self._error: Exception | None = None  # One that the callback met. The task raises it.
+        self._idle_transport: asyncio.Transport | None = None  # This is set only while the task is idle.
+        self._error: Exception | None = None  # The task raises this error for the callback.
 
     async def run(self) -> web.StreamResponse:
         for index, (call, result) in enumerate(zip(self._calls, self._results, strict=True)):
@@ -70,7 +70,7 @@ class _EventStream:
         return response
 
     async def _wait(self) -> bool:
-        """False if the keep-alive interval passed first."""
+        """Returns False if the keep-alive interval passed first."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
                 await self._has_work.wait()
@@ -85,15 +85,14 @@ class _EventStream:
         self._has_work.set()
 
     def _on_progress(self, index: int) -> None:
-        """It never raises, since its caller serves other requests too."""
+        """This callback must not raise, since the dispatcher serves other requests too."""
         transport = self._idle_transport
         if transport is None or transport.is_closing() or transport.get_write_buffer_size():
             self._has_work.set()
             return
         try:
-            if (delta := self._readers[index].take()) and (
-                data := self._answer.encode(self._answer.events(index, delta))
-            ):
+            delta = self._readers[index].take()
+            if delta and (data := self._answer.encode(self._answer.events(index, delta))):
                 transport.write(b"%x\r\n%s\r\n" % (len(data), data))  # This is one chunk of HTTP/1.1.
         except Exception as error:
             self._error = error

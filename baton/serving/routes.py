@@ -25,7 +25,7 @@ class AbortRequest(Closed):
 
 
 def service_routes(gauges: metrics.Gauges, obstacle: Callable[[], str | None] = lambda: None) -> dict[str, Route]:
-    """`obstacle` says why the service cannot serve, if it cannot."""
+    """`obstacle` returns why the service cannot serve, or None."""
 
     async def health(*_: object) -> web.Response:
         if cause := obstacle():

@@ -1,4 +1,4 @@
-"""What every wire format provides: a request that becomes generate requests, and an answer that words their tokens.
+"""What every wire format provides: a request that becomes generate requests, and an answer that formats their tokens.
 
 A setting that Baton would not honour is refused. Only hints that change no token are accepted and ignored.
 """
@@ -22,7 +22,7 @@ to_json = msgspec.json.Encoder().encode
 
 
 def only(*neutral: Any) -> AfterValidator:
-    """For a setting that clients send by habit, with a value that changes nothing."""
+    """Accepts only values that change nothing, for a setting that clients send by default."""
 
     def check(value: Any) -> Any:
         if value not in neutral:
@@ -34,7 +34,7 @@ def only(*neutral: Any) -> AfterValidator:
 
 Off = Annotated[bool, only(False)]
 Empty = Annotated[Any, only({}, [], "")]
-Hint = Any  # A field that changes no token.
+Hint = Any  # A hint changes no token.
 
 
 class Part(Closed):
@@ -55,8 +55,6 @@ class Echoed(Part):
 
 @dataclass(frozen=True)
 class Reply:
-    """What an answer is made from."""
-
     id: str
     calls: list[Call]
     model: Callable[[], str]  # A request can arrive before any replica has named the model.
@@ -66,15 +64,15 @@ class Reply:
 class Answer(ABC):
     """The calls of one request, in a route's format: as one JSON document, or as server-sent events."""
 
-    NAMES_EVENTS = False  # Whether each event has an `event:` line with its type. Otherwise `[DONE]` ends the stream.
+    NAMES_EVENTS = False  # If true, each event has an `event:` line. Otherwise `[DONE]` ends the stream.
 
     @abstractmethod
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        """Each delta is all of one call."""
+        """Returns the non-streaming response. Each delta covers one whole call."""
 
     @abstractmethod
     def events(self, index: int, delta: Delta) -> Iterable[Json]:
-        """The events for some new tokens of the call that has this index."""
+        """Returns the events for new tokens of the call at `index`."""
 
     def opening_events(self) -> Iterable[Json]:
         return ()
@@ -92,7 +90,7 @@ class Answer(ABC):
             lines = b"".join([b"data: %s\n\n" % to_json(each) for each in events])
             lines += b"data: [DONE]\n\n" if is_last else b""
         if not lines.isascii():
-            for separator in "\x85\u2028\u2029":  # Some clients break lines at these too.
+            for separator in "\x85\u2028\u2029":  # Some clients also split lines at these characters.
                 lines = lines.replace(separator.encode(), b"\\u%04x" % ord(separator))
         return lines
 
@@ -102,14 +100,14 @@ class ApiRequest(Part, ABC):
 
     model: str = ""  # Any name is accepted, so that an agent's own setting need not change.
     stream: bool = False
-    # These are Baton's own, for a client's `extra_body`.
+    # The fields below are Baton's own, for a client's `extra_body`.
     request_id: Name = ""
     session_id: Name = ""
     min_version: Int64 = 0
 
     @abstractmethod
     def choices(self, response_id: str) -> list[list[GenerateRequest]]:
-        """For each prompt, a request for each of its choices. These differ only in their ids and seeds."""
+        """Returns, for each prompt, one request per choice. A prompt's requests differ only in id and seed."""
 
     @abstractmethod
     def answer(self, reply: Reply) -> Answer: ...
@@ -120,7 +118,7 @@ class ApiRequest(Part, ABC):
 
 
 def token_fields(delta: Delta) -> Json:
-    """What training needs of a response. Every format adds these to its own fields."""
+    """Returns the fields that training needs, which every format adds to its own."""
     fields: Json = {"token_ids": delta.token_ids, "log_probs": delta.log_probs, "spans": delta.spans}
     if delta.is_last:
         fields["prompt_token_ids"] = delta.call.so_far.prompt_ids[:]

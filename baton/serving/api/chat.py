@@ -38,7 +38,7 @@ class FunctionCall(Echoed):
     arguments: Text | JsonObject = "{}"
 
     def for_template(self) -> dict[str, Any]:
-        """Templates want the arguments as an object. Those that are not JSON go as they are."""
+        """Templates expect the arguments as an object. Invalid JSON is passed on as text."""
         try:
             arguments = json.loads(self.arguments) if isinstance(self.arguments, str) else self.arguments
         except (ValueError, RecursionError):
@@ -64,7 +64,7 @@ class Message(Part):
     tool_call_id: Text | None = None
     refusal: Empty = ""
     annotations: Empty = ""
-    parsed: Hint = None  # The `openai` client adds this to a message, and LiteLLM the next.
+    parsed: Hint = None  # The `openai` client adds this field, and LiteLLM adds the next.
     provider_specific_fields: Hint = None
 
     def for_template(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class ChatRequest(ChoicesRequest):
     prediction: Hint = None
     prompt_cache_options: Hint = None
     prompt_cache_retention: Hint = None
-    # These have vLLM's names, for a client's `extra_body`.
+    # The fields below have vLLM's names, for a client's `extra_body`.
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -151,7 +151,7 @@ class ChatRequest(ChoicesRequest):
 
     def _template_arguments(self) -> Json:
         arguments = self.model_dump(include={"reasoning_effort", "add_generation_prompt"}, exclude_none=True)
-        if self.reasoning_effort is not None:  # Many templates have only a switch.
+        if self.reasoning_effort is not None:  # Many templates know only `enable_thinking`.
             arguments["enable_thinking"] = self.reasoning_effort != "none"
         if self.continue_final_message:
             arguments["continue_final_message"] = True
@@ -166,11 +166,11 @@ class ChatRequest(ChoicesRequest):
         return ChatAnswer(self, reply)
 
     def message_stream(self, call: Call, tool_parser: str) -> MessageStream:
-        """Only a replica knows the model's format, so this must wait for the call's first text."""
+        """Only a replica knows the model's format, so call this after the first text arrives."""
         own = call.chat_format
         parser = own.parser.constrained if self._is_structured else own.with_parser(tool_parser).parser
-        most_calls = None if self.parallel_tool_calls else 1
-        return MessageStream(own, parser, self.callable_tools, most_calls, self.continue_final_message)
+        max_calls = None if self.parallel_tool_calls else 1
+        return MessageStream(own, parser, self.callable_tools, max_calls, self.continue_final_message)
 
 
 class ChatAnswer(ChoicesAnswer):

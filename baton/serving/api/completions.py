@@ -55,7 +55,7 @@ class CompletionAnswer(ChoicesAnswer):
         offsets = []
         for each in delta.details:
             offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.piece)  # The characters that it begins.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.piece)  # This counts UTF-8 lead bytes.
         logprobs = {
             "tokens": [token_text(each) for each in delta.details],
             "token_logprobs": delta.log_probs,
@@ -66,7 +66,7 @@ class CompletionAnswer(ChoicesAnswer):
 
 
 def _ranked(detail: TokenDetail) -> list[TokenDetail]:
-    """The likeliest tokens and the sampled one. Of two with one name, such as padded rows, the likelier stays."""
+    """Returns the top tokens and the sampled token. Of tokens with the same bytes, only the likeliest stays."""
     first: dict[bytes, TokenDetail] = {}
     for each in (*detail.likeliest, detail):
         first.setdefault(each.piece, each)

@@ -1,4 +1,4 @@
-"""A response's text, split into reasoning, content and calls as it arrives. Where it is cut changes nothing."""
+"""Splits streamed text into reasoning, content and tool calls. Chunk boundaries never change the result."""
 
 from baton.model.chat_format import ChatFormat, Tools
 from baton.model.tool_calls import Parser, ToolCall
@@ -11,24 +11,24 @@ class MessageStream:
         chat_format: ChatFormat,
         parser: Parser,
         tools: Tools,
-        most_calls: int | None = None,
+        max_calls: int | None = None,
         is_continuation: bool = False,
     ) -> None:
-        self._thoughts = ReasoningStream(chat_format, is_continuation)
-        self._calls, self._most_calls = ToolStream(parser, tools), most_calls
+        self._reasoning = ReasoningStream(chat_format, is_continuation)
+        self._calls, self._max_calls = ToolStream(parser, tools), max_calls
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str, list[ToolCall]]:
-        """The reasoning and the content that are now certain. Calls come whole, with the last text."""
-        reasoning, said = self._thoughts.feed(text, is_last)
+        """Returns the reasoning and content that are now certain. Tool calls come only with the last text."""
+        reasoning, said = self._reasoning.feed(text, is_last)
         content, calls = self._calls.feed(said, is_last)
-        return reasoning, content, calls[: self._most_calls]
+        return reasoning, content, calls[: self._max_calls]
 
 
 class ReasoningStream:
     """What was sent cannot be taken back, so only a block at the start of a reply counts as reasoning."""
 
     def __init__(self, chat_format: ChatFormat, is_continuation: bool) -> None:
-        """The continuation of a begun reply keeps its leading white space."""
+        """With `is_continuation`, the reply keeps its leading white space."""
         self._markers, self._is_continuation = chat_format.markers, is_continuation
         self._phase = "start" if chat_format.reasoning else "answer"
         self._held, self._has_reasoned = "", False
@@ -53,7 +53,7 @@ class ReasoningStream:
         return reasoning, said
 
     def _take_reasoning(self, is_last: bool) -> str:
-        """White space around it is dropped, so that at its end is held."""
+        """Trailing white space is held back, since it is dropped if the reasoning ends there."""
         held = self._held if self._has_reasoned else self._held.lstrip()
         thought, closing, said = held.partition(self._markers.closing)
         if not (closing or is_last):

@@ -66,7 +66,7 @@ class Turn(Part):
     content: Annotated[Many[Block], _TEXT_IS_ONE_BLOCK]
 
     def as_chat(self) -> Iterator[Json]:
-        """Results of tools are blocks of a user's turn here, and messages of their own in a chat."""
+        """Tool results are blocks of a user's turn here, and separate messages in a chat."""
         message: Json = {"role": self.role, "content": [], "tool_calls": []}
         for block in self.content:
             if isinstance(block, ToolResultBlock):
@@ -147,6 +147,7 @@ class MessagesRequest(TranslatedRequest):
         messages = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.as_chat()]
         output_format, switch = self.output_config.format, {}
+        schema = {"schema": output_format.json_schema} if output_format else None
         if self.thinking is not None:
             switch["enable_thinking"] = self.thinking.type != "disabled"
         return {
@@ -158,8 +159,7 @@ class MessagesRequest(TranslatedRequest):
             "tools": [tool.as_chat() for tool in self.tools],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-            "response_format": output_format
-            and {"type": "json_schema", "json_schema": {"schema": output_format.json_schema}},
+            "response_format": {"type": "json_schema", "json_schema": schema} if schema else None,
             "reasoning_effort": self.output_config.effort,
             "chat_template_kwargs": switch | self.chat_template_kwargs,
         }

@@ -12,7 +12,7 @@ class NativeAnswer(Answer):
     """An event has the fields of a response, for its own tokens. Only the last has a `stop_reason`."""
 
     def __init__(self, prompt_ids: list[int] | None) -> None:
-        # As JSON they take a sixth of a list's memory, and need not be read back from the message.
+        # As JSON, the ids take a sixth of a list's memory, and need not be read back from the message.
         self._prompt_ids = msgspec.Raw(msgspec.json.encode(prompt_ids)) if prompt_ids else None
 
     def whole(self, deltas: Sequence[Delta]) -> Json:

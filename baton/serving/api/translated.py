@@ -26,7 +26,7 @@ class TranslatedRequest(ApiRequest):
 
     @abstractmethod
     def _chat_fields(self) -> Json:
-        """The fields of the chat completion that means the same."""
+        """Returns the equivalent chat request's fields."""
 
     @functools.cached_property
     def chat(self) -> ChatRequest:
@@ -44,10 +44,10 @@ class BlockAnswer(Answer):
     def __init__(self, chat: ChatRequest, reply: Reply) -> None:
         self._chat, self._reply = chat, reply
         [self._call] = reply.calls
-        self._blocks: list[Json] = []  # Those that are closed.
+        self._blocks: list[Json] = []  # Only closed blocks are listed.
         self._message: MessageStream | None = None
         self._open: BlockKind | None = None
-        self._texts: list[str] = []  # Those of the open block.
+        self._texts: list[str] = []  # These chunks make up the open block.
 
     @abstractmethod
     def _begin(self, kind: BlockKind) -> Iterable[Json]: ...
@@ -57,14 +57,14 @@ class BlockAnswer(Answer):
 
     @abstractmethod
     def _end(self, kind: BlockKind, text: str) -> Iterable[Json]:
-        """It adds the finished block to `_blocks`, as `_add_call` does."""
+        """Closes the open block and appends it to `_blocks`."""
 
     @abstractmethod
     def _add_call(self, call: ToolCall) -> Iterable[Json]: ...
 
     @abstractmethod
     def _document(self) -> Json:
-        """The answer so far."""
+        """Returns the answer so far."""
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
         self.events(0, deltas[0])

@@ -1,1 +1,1 @@
-"""From files to tasks, and the order in which a run takes them."""
+"""Reading datasets as tasks, and the order in which a run takes them."""

@@ -10,9 +10,9 @@ _IMAGE_PARTS = ("image", "image_url", "input_image")
 
 
 def read_chat(value: list[Any], has_filler_nulls: bool) -> tuple[list[dict[str, Any]], list[Any]]:
-    """The messages, and the images that lie in their parts.
+    """Returns the messages and the images in their parts.
 
-    Arrow gives each object the keys of all the others in its column, as nulls. That is `has_filler_nulls`.
+    `has_filler_nulls` marks Arrow data, where each object has null for every key that only other rows have.
     """
     messages, images = [], list[Any]()
     for stored in value:
@@ -27,7 +27,7 @@ def read_chat(value: list[Any], has_filler_nulls: bool) -> tuple[list[dict[str, 
 
 
 def read_tools(value: Any, has_filler_nulls: bool) -> list[dict[str, Any]]:
-    """In OpenAI's form, from that or from bare functions."""
+    """Returns the tools in OpenAI's format. Bare function schemas are accepted too."""
     tools = _objects(_from_json(value or [], "tools"), "tools")
     tools = [_without_nulls(each, kept=() if has_filler_nulls else ("default", "const")) for each in tools]
     tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
@@ -46,14 +46,15 @@ def _call(call: dict[str, Any], has_filler_nulls: bool) -> dict[str, Any]:
 
 
 def _plain_content(content: str | list[Any], images: list[Any]) -> str:
-    """A list of parts as text, with a mark where each image goes. It adds those that the parts hold to `images`."""
+    """Returns the parts as text, with a mark for each image, and appends their images to `images`."""
     if isinstance(content, str):
         return content
     texts = []
     for part in content:
         if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
             image = next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), None)
-            images += [image.get("url") or image if isinstance(image, dict) else image] * bool(image)
+            if image:
+                images.append((image.get("url") or image) if isinstance(image, dict) else image)
             texts.append(IMAGE_MARK)
         elif isinstance(part, dict) and isinstance(part.get("text"), str):
             texts.append(part["text"])
@@ -63,7 +64,7 @@ def _plain_content(content: str | list[Any], images: list[Any]) -> str:
 
 
 def _from_json(value: Any, name: str) -> Any:
-    """Datasets often hold objects as JSON text, so that Arrow leaves them alone."""
+    """Datasets often store objects as JSON text, so that Arrow does not merge their keys."""
     try:
         return json.loads(value) if isinstance(value, str) and value else value
     except (ValueError, RecursionError):

@@ -12,12 +12,12 @@ from baton_trainer.types import Segment, Task, stitch_segments
 
 
 class Demonstrations(Tasks):
-    """A task's `prompt` is the whole conversation here, and its `prompt_ids` are those of its longest segment."""
+    """Tasks whose `prompt` is the whole conversation, and whose `prompt_ids` are its longest segment."""
 
     KIND = "conversation"
 
     def segments(self, task: Task) -> list[Segment]:
-        """Each reply is trained after the very prompt that it would be sampled from.
+        """Each reply is trained after exactly the prompt that it would be sampled from.
 
         Turns share one segment where the template keeps earlier ones as they were. Where it rewrites them, for
         example by dropping their reasoning, each turn gets a segment of its own.
@@ -41,17 +41,17 @@ class Demonstrations(Tasks):
         return self._with_length(self._read(number, row))
 
     def _turn(self, chat: Chat, images: Sequence[bytes], tools: Tools) -> Segment:
-        """The last message of `chat` as a response."""
+        """Returns a segment whose response is the last message of `chat`."""
         encoder = self._formatter.encoder
         marks = sum(message["content"].count(IMAGE_MARK) for message in chat[:-1])
         shown = tuple(images[: marks or len(images)])
         prompt, whole = self._formatter.encode_turn(chat, len(shown), tools)
-        # A tokenizer may join the prompt's last characters with the reply's first, so the two part where ids differ.
+        # A token may span the end of the prompt and the reply, so the response starts at the first id that differs.
         start = next(
             (at for at, pair in enumerate(zip(prompt, whole, strict=False)) if at and pair[0] != pair[1]), len(prompt)
         )
         response = whole[start:]
-        # What follows the token that ends the turn, such as a line break, is never sampled.
+        # Tokens after the end-of-turn token, such as a line break, are never sampled.
         if ends := [at for at, token in enumerate(response) if token in encoder.end_ids]:
             response = response[: ends[-1] + 1]
         elif encoder.tokenizer.eos_token_id is not None:

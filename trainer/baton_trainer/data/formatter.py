@@ -1,4 +1,4 @@
-"""A dataset's prompts as token ids, and its replies as text: with the run's chat template and its arguments."""
+"""Encoding prompts and decoding replies, with the run's chat template and its arguments."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from baton_trainer.data.templates import template_text
 
 @dataclass(frozen=True)
 class ReplyText:
-    raw: str  # With every special token.
-    marked: str  # With only those that mark reasoning and calls.
-    to_parse: str  # The same, with a line break for each of the others, after the marker that the prompt ended with.
+    raw: str  # The text keeps every special token.
+    marked: str  # The text keeps only the special tokens that mark reasoning and tool calls.
+    to_parse: str  # Other special tokens become line breaks, and the prompt's open reasoning marker comes first.
 
 
 class PromptFormatter:
@@ -29,7 +29,7 @@ class PromptFormatter:
             **data.chat_template_arguments,
         }
         self.chats = bool(data.chat_template or encoder.chat_template) if data.chat is None else data.chat
-        self.own_format = encoder.format_of(**self._arguments)  # As the template has it.
+        self.own_format = encoder.format_of(**self._arguments)  # This format ignores `tool_parser`.
         self.format = self.own_format.with_parser(tool_parser)
         self._turns = Turns(encoder.renderer(**self._arguments), self.own_format, encoder.tokenizer, encoder.end_ids)
         self._unmarked = encoder.unmarked_ids(self.format)
@@ -42,18 +42,18 @@ class PromptFormatter:
         return self.chats and self.format.shows_tools
 
     def encode(self, prompt: str | Chat, images: int = 0, tools: Tools = (), **arguments: Any) -> list[int]:
-        """Text becomes a user's message, if that is what happens to the data's text."""
+        """A text prompt becomes a user message if the dataset uses chats."""
         self.require_shown(tools, **arguments)
         if isinstance(prompt, str) and self.chats:
             prompt = [{"role": "user", "content": prompt}]
         return self.encoder.encode(prompt, images, **self._with(tools) | arguments)
 
     def encode_task(self, prompt: str | Chat, images: int, tools: Tools) -> list[int]:
-        """If a row ends with an assistant's message, the reply goes on with it."""
+        """A prompt that ends with an assistant message is encoded so that the reply continues that message."""
         return self.encoder.encode(prompt, images, **self._with(tools) | _continuation(prompt))
 
     def encode_turn(self, chat: Chat, images: int, tools: Tools) -> tuple[list[int], list[int]]:
-        """The prompt that the last message answers, and the whole chat with that message."""
+        """Returns the token ids of the chat without its last message, and of the whole chat."""
         if not self.chats and len(chat) == 2:
             prompt, response = (message["content"] for message in chat)
             return self.encoder.encode(prompt, images), self.encoder.encode(prompt + response, images)
@@ -68,7 +68,7 @@ class PromptFormatter:
         return self.encoder.render(prompt, images, **self._with(tools) | _continuation(prompt))
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """It keeps the special tokens that mark reasoning and calls."""
+        """The text keeps the special tokens that mark reasoning and tool calls."""
         return self._decode([token for token in token_ids if token not in self._unmarked])
 
     def read(self, reply: Generation) -> ReplyText:
@@ -87,7 +87,7 @@ class PromptFormatter:
         return self.context - len(self.encoder.expand(prompt_ids, images).token_ids if images else prompt_ids)
 
     def bridge(self, last_id: int, messages: Chat) -> list[int]:
-        """What comes between a reply and the next one."""
+        """Returns the token ids between a reply that ended with `last_id` and the next reply."""
         if self.chats:
             return self._turns.bridge(last_id, messages)
         text = "".join(f"\n{each['content']}" for each in messages) + "\n"

@@ -18,13 +18,13 @@ class Cursor:
         self._shuffle = shuffle
         self._next = 0
         self._unsettled: set[int] = set()
-        self._again: deque[int] = deque()
+        self._replay: deque[int] = deque()
         self._orders: dict[int, Any] = {}
 
     def take(self) -> int | None:
-        """The next position, or None after the last epoch."""
-        if self._again:
-            return self._again.popleft()
+        """Returns the next position, or None after the last epoch."""
+        if self._replay:
+            return self._replay.popleft()
         if self._end is not None and self._next >= self._end:
             return None
         self._unsettled.add(self._next)
@@ -35,7 +35,7 @@ class Cursor:
         self._unsettled.remove(position)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """Its epoch, and its index in the dataset."""
+        """Returns the position's epoch and its index in the dataset."""
         epoch, offset = divmod(position, self._size)
         if not self._shuffle:
             return epoch, offset
@@ -50,11 +50,11 @@ class Cursor:
         return {**order, "next": self._next, "unsettled": sorted(self._unsettled)}
 
     def restore(self, state: dict[str, Any]) -> bool:
-        """False if the data's size or order has changed, in which case the epoch starts again."""
+        """Returns False, and restarts the epoch, if the data's size or order has changed."""
         if any(state[key] != self.state()[key] for key in ("size", "seed", "shuffle")):
             self._next = min([state["next"], *state["unsettled"]]) // state["size"] * self._size
             return False
-        self._next, self._unsettled, self._again = (state["next"], set(state["unsettled"]), deque(state["unsettled"]))
+        self._next, self._unsettled, self._replay = (state["next"], set(state["unsettled"]), deque(state["unsettled"]))
         return True
 
 
@@ -62,29 +62,29 @@ class Mixture:
     def __init__(self, config: TrainingConfig, sizes: Mapping[str, int]) -> None:
         self._ratios = {name: dataset.ratio for name, dataset in config.sources.items()}
         self._step_size = config.batch.prompts
-        self._is_plain = not config.datasets
+        self._is_single = not config.datasets
         # In a mixture the smaller datasets repeat, until the last one has made its passes.
-        passes = config.passes if self._is_plain else None
+        passes = config.passes if self._is_single else None
         self.cursors = {
             name: Cursor(sizes[name], passes, config.seed, dataset.data.shuffle)
             for name, dataset in config.sources.items()
         }
         by_data = config.passes and max(self._steps_to_use(name, size * config.passes) for name, size in sizes.items())
-        # For the schedule and the display. Dropped groups use up data too, so a plain run may end sooner.
+        # The total is an upper bound: dropped groups use up data too, so a single dataset may end sooner.
         self.total_steps: int = min(limit for limit in (config.steps, by_data) if limit)
-        self.last_step: float = (config.steps or math.inf) if self._is_plain else self.total_steps
+        self.last_step: float = (config.steps or math.inf) if self._is_single else self.total_steps
 
     def quota(self, after_step: int, steps: int) -> dict[str, int]:
-        """How many prompts of each dataset those steps take."""
+        """Returns how many prompts each dataset gives to the `steps` steps after `after_step`."""
         start, end = after_step * self._step_size, (after_step + steps) * self._step_size
         return {name: self._count(name, end) - self._count(name, start) for name in self._ratios}
 
     def state(self) -> dict[str, Any]:
         states = {name: cursor.state() for name, cursor in self.cursors.items()}
-        return states[""] if self._is_plain else {"datasets": states}
+        return states[""] if self._is_single else {"datasets": states}
 
     def restore(self, state: Mapping[str, Any]) -> bool:
-        """False if some dataset is new, or has changed and starts its epoch again."""
+        """Returns False if a dataset is new, or has changed and restarts its epoch."""
         states = state.get("datasets", {"": state})
         restored = [name in states and cursor.restore(states[name]) for name, cursor in self.cursors.items()]
         return all(restored)
@@ -93,7 +93,7 @@ class Mixture:
         return sum(list(self._ratios.values())[: list(self._ratios).index(name)])
 
     def _count(self, name: str, prompts: int) -> int:
-        """Among the run's first so many prompts."""
+        """Returns how many of the run's first `prompts` prompts come from this dataset."""
         rounds, rest = divmod(prompts, sum(self._ratios.values()))
         return rounds * self._ratios[name] + min(max(rest - self._offset(name), 0), self._ratios[name])
 

@@ -1,4 +1,4 @@
-"""What a row holds: its prompt, images, tools and answer. A cell that does not fit raises ValueError."""
+"""Reading a row's prompt, images, tools and answer. An invalid cell raises ValueError."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ _USUAL_IMAGE_KEYS = ("images", "image")
 
 class RowReader:
     def __init__(self, table: Table, config: DataConfig, chats: bool, sees_images: bool) -> None:
-        """With `chats`, text becomes a user's message."""
+        """If `chats` is true, a text prompt becomes a user message."""
         self._config = config
         self._chats, self._sees_images = chats, sees_images
         self._path_of, self._has_filler_nulls = table.path_of, table.is_arrow
@@ -27,14 +27,13 @@ class RowReader:
         self._answer_key = config.answer_key or ("answer" if _has(first_row, "answer") else None)
 
     def unused_columns(self, row: Row, *also_used: str) -> list[str]:
-        """Only a reward or an environment of the user's own can read these."""
+        """Returns the columns that only a user's own reward or environment could read."""
         keys = [self._config.prompt_key, self._answer_key, self._image_key(row), self._tools_key(row), *also_used]
         used = {normal_name(part) for key in keys if key for part in (key, key.partition(".")[0])}
         in_template = variables_of(self._config.prompt_template)
         return [name for name in row if normal_name(name) not in used and name not in in_template]
 
     def prompt(self, row: Row) -> tuple[str | Chat, list[bytes]]:
-        """The prompt, and its images."""
         value, images = _cell(row, self._config.prompt_key, "data.prompt_key"), list[Any]()
         prompt: str | Chat
         if isinstance(value, list):
@@ -49,12 +48,10 @@ class RowReader:
         return prompt, self._images(row, images, marks=sum(each.count(IMAGE_MARK) for each in texts))
 
     def conversation(self, row: Row) -> tuple[Chat, list[bytes]]:
-        """The prompt with its response, which may be text or messages. Plain text is a chat of two messages."""
+        """Returns the prompt and its response as one chat, with the images."""
         prompt, images = self.prompt(row)
-        chat, key = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt),
-            self._config.response_key,
-        )
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        key = self._config.response_key
         if chat[-1]["role"] != "assistant" or (_has(row, key) and not _is_empty(column(row, key))):
             response = _cell(row, key, "data.response_key")
             if isinstance(response, list):
@@ -86,7 +83,7 @@ class RowReader:
         except ValueError as error:
             raise ValueError(f"{self._config.prompt_key!r}: {error}") from None
         if self._template:
-            # A last assistant's message only begins the reply, so the question comes before it.
+            # A final assistant message is a prefill of the reply, so the question is the message before it.
             question = messages[-2:][0] if messages[-1]["role"] == "assistant" else messages[-1]
             if question["role"] == "user":
                 question["content"] = self._fill(question["content"], row)
@@ -101,11 +98,11 @@ class RowReader:
             raise ValueError(f"data.prompt_template: {error}") from None
 
     def _tools_key(self, row: Row) -> str | None:
-        key = self._config.tools_key
-        return key if key is not None else "tools" if self._chats and _has(row, "tools") else None
+        default = "tools" if self._chats and _has(row, "tools") else None
+        return default if self._config.tools_key is None else self._config.tools_key
 
     def _image_key(self, row: Row) -> str | None:
-        """A model that sees no images takes no column by itself."""
+        """The usual image columns are picked by default only for a model that takes images."""
         usual = (key for key in _USUAL_IMAGE_KEYS if self._sees_images and _has(row, key))
         return self._config.image_key if self._config.image_key is not None else next(usual, None)
 
@@ -129,7 +126,7 @@ class RowReader:
         return [self._image(each) for each in images]
 
     def _image(self, value: Any) -> bytes:
-        if isinstance(value, dict):  # As `datasets` stores one.
+        if isinstance(value, dict):  # `datasets` stores an image as a dict.
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str) and not value.startswith(("data:", "http:", "https:")):
             try:
@@ -162,7 +159,7 @@ def _cell(row: Row, key: str, setting: str) -> Any:
 
 
 def _as_text(value: Any) -> Any:
-    """A number becomes the text that it was written as. Lists and objects stay what they are."""
+    """Returns a number as the text that it was written as, an empty cell as None, and other values unchanged."""
     if _is_empty(value):
         return None
     if isinstance(value, Decimal):

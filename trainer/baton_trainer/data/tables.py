@@ -1,4 +1,4 @@
-"""A dataset's rows, wherever they come from, each with its place for an error message."""
+"""A dataset's rows, from any source. Each row comes with its location, for error messages."""
 
 import bisect
 import itertools
@@ -26,7 +26,7 @@ class _Part(Protocol):
 class Table:
     def __init__(self, sources: str | Sequence[str], default_split: str, prompt_key: str) -> None:
         """A source is a file, a reasoning-gym task, a folder or a hub name; the last two may end in `@split`."""
-        # The files that are read, and for a folder all that it offers. Other sources have neither.
+        # `files` are the files that are read. `offered_files` are all the data files in the source folders.
         self.files: list[Path] = []
         self.offered_files: list[Path] = []
         self._parts: list[_Part] = []
@@ -40,7 +40,6 @@ class Table:
         self._starts = list(itertools.accumulate(map(len, self._parts), initial=0))
 
     def path_of(self, name: str) -> Path:
-        """Where a file lies that a row names."""
         if len(self._folders) > 1 and not Path(name).is_absolute():
             raise ValueError(f"{name[:200]!r} could be in any of the data's folders; give its whole path")
         return min(self._folders) / name
@@ -79,7 +78,7 @@ def split_source(source: str) -> tuple[str, str | None]:
 
 
 def column(row: Row, key: str) -> Any:
-    """Follows dots into nested rows, and forgives a name's case and spacing. Raises KeyError."""
+    """Returns a cell or raises KeyError. Dots in `key` select nested fields; case and spacing are ignored."""
     if key in row:
         return row[key]
     for name, value in row.items():
@@ -131,7 +130,7 @@ class _Arrow:
         return f"{self._name}, row {index + 1}", self._dataset[index].to_pylist()[0]
 
 
-# A word names a split if it is one of these, whole.
+# A word in a file's path names a split if the whole word matches the split's pattern.
 _WORDS = {
     "train": r"train(ing)?(set|data)?",
     "validation": r"(val|valid|validate|validation|dev|eval|evaluation|heldout|holdout)(set|data)?",
@@ -140,7 +139,7 @@ _WORDS = {
 
 
 def files_of(folder: Path, files: Sequence[Path], split: str | None, default_split: str) -> list[Path]:
-    """Without a `split`, all files if none is named after one. Validation falls back on the test files."""
+    """Returns the split's files, or all if no split is given or found. Validation falls back on test files."""
     words = {file: _words_in(str(file.relative_to(folder))) for file in files}
     splits = {file: _splits_in(each) for file, each in words.items()}
     if split is None and not any(splits.values()):
@@ -160,7 +159,7 @@ def files_of(folder: Path, files: Sequence[Path], split: str | None, default_spl
 
 
 def _words_in(name: str) -> list[str]:
-    """`train2`, `TrainA` and `train-a` all begin with the word train."""
+    """Splits at case changes, digits and punctuation, so `train2`, `TrainA` and `train-a` all contain `train`."""
     name = re.sub(r"(?i)(held|hold)[ _-]out", r"\1out", name)
     return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+", name)]
 

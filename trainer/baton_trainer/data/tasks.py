@@ -20,24 +20,23 @@ class Tasks:
     def __init__(
         self, source: Sources, split: str, config: DataConfig, formatter: PromptFormatter, max_tokens: int
     ) -> None:
-        """`max_tokens` is the most that a prompt may have."""
         self.source = source if isinstance(source, str) else ", ".join(source)
         self.table = Table(source, split, config.prompt_key)
-        self.overlong = self.with_images = self.with_tools = 0  # These count rows.
-        self.longest_prompt = 0  # In tokens. Of the prompts that are far below the limit, only the wordiest is counted.
+        self.overlong = self.with_images = self.with_tools = 0
+        self.longest_prompt = 0  # In tokens. Of the prompts that surely fit, only the one with most bytes is tokenized.
         self.prompt_digests = array("Q")
         self._config, self._formatter = config, formatter
         self._max_tokens = max_tokens
         self._drops_overlong = config.overlong == "drop"
         self._reader = RowReader(self.table, config, formatter.chats, sees_images=bool(formatter.encoder.processor))
         self._kept = array("q")
-        self._longest_text = (0, 0)  # Its bytes, and its index.
+        self._longest_text = (0, 0)  # The pair is a prompt's size in bytes and its index.
         self._contents = xxhash.xxh3_64()
-        for number, (place, row) in enumerate(self.table):
+        for number, (location, row) in enumerate(self.table):
             try:
                 self._admit(number, row)
             except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
+                raise ValueError(f"{location}: {error}") from None
         if not self._kept:
             raise ValueError(f"{self.source}: every {self.KIND} is over the limit of {max_tokens} tokens")
         self.longest_prompt = max(self.longest_prompt, len(self[self._longest_text[1]].prompt_ids))
@@ -56,7 +55,7 @@ class Tasks:
 
     @property
     def digest(self) -> str:
-        """Of its prompts, images, tools and answers, in their order."""
+        """A hash of the prompts, images, tools and answers, in order."""
         return self._contents.hexdigest()
 
     @property
@@ -69,7 +68,6 @@ class Tasks:
         return Task(number, row, prompt, prompt_ids, images, self._reader.answer(row), tools)
 
     def _admit(self, number: int, row: Row) -> None:
-        """Keeps the row, unless it is overlong and such rows are dropped. Any other fault raises."""
         task, length = self._measure(number, row)
         if length > self._max_tokens and not self._drops_overlong:
             raise ValueError(
@@ -88,7 +86,7 @@ class Tasks:
         self._contents.update(repr((self.prompt_digests[-1], task.ground_truth)).encode())
 
     def _measure(self, number: int, row: Row) -> tuple[Task, int]:
-        """The task and its length in tokens. A prompt that surely fits is not tokenized, and counts as 0."""
+        """Returns the task and its length in tokens. A prompt that surely fits is not tokenized, and counts as 0."""
         (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
         size = len(self._formatter.render_task(prompt, len(images), tools).encode())
         if self._formatter.encoder.processor or size + 2 > self._max_tokens:  # A token is at least one byte.

@@ -12,7 +12,7 @@ _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 
 
 def template_text(setting: str | None) -> str | None:
-    """A file's name must never be taken for the template itself: every prompt would become that name."""
+    """A missing template file raises, or every prompt would become the file's name."""
     if not setting or "{" in setting:
         return setting
     try:
@@ -39,7 +39,7 @@ def variables_of(setting: str | None) -> set[str]:
 
 
 def _not_missing(value: Any) -> Any:
-    """Otherwise the prompt would hold the word None or nan."""
+    """Rejects an empty cell, which would be rendered as the word None or nan."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         raise jinja2.TemplateError("it shows a cell that is empty; write {{ name or '' }} if that is meant")
     return value

@@ -36,13 +36,13 @@ class Decimal(float):
 
 
 def read_rows(path: Path, prompt_key: str) -> Iterator[tuple[str, Row]]:
-    """Each row, with its place for an error message."""
+    """Yields each row with its location, for error messages."""
     text = _decode(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         return _csv_rows(path, text, prompt_key)
     if (rows := _whole_document(text, path, prompt_key)) is not None:
         return (_object(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    # Not `splitlines`, which also splits at characters that a JSON string may hold.
+    # `splitlines` would also split at characters that a JSON string may contain.
     lines = enumerate(io.StringIO(text, newline=None), 1)
     return (_object(f"{path}, line {n}", _parse(line.rstrip(), path, n)) for n, line in lines if line.strip())
 
@@ -65,14 +65,14 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=lambda word: Non
 
 
 def _whole_document(text: str, path: Path, prompt_key: str) -> list[Any] | None:
-    """The rows of a file that is one list, or one object around a list. None if it has an object a line."""
+    """Returns the rows of a JSON list, or of one object around a list. Returns None for JSONL."""
     text = text.rstrip()
     if text.lstrip().startswith("["):
         return list(_parse(text, path, 1))
     try:
         document, end = _DECODER.raw_decode(text := text.lstrip())
     except (ValueError, RecursionError):
-        # An object that begins with a line of its own is indented, and its error lies further down.
+        # A first line of only `{` means indented JSON, so parsing it whole reports the right line.
         return _parse(text, path, 1) if text.partition("\n")[0].strip() == "{" else None
     if end < len(text) or not isinstance(document, dict):
         return None
@@ -83,32 +83,33 @@ def _whole_document(text: str, path: Path, prompt_key: str) -> list[Any] | None:
         raise ValueError(
             f"{path}: it is one object around the lists {', '.join(lists)}; save each as a file of its own"
         )
-    is_a_chat = bool(lists) and "role" in document[lists[0]][0] and "content" in document[lists[0]][0]
-    return list(document[lists[0]]) if lists and not is_a_chat else [document] if "\n" in text else None
+    if lists and not {"role", "content"} <= document[lists[0]][0].keys():  # A list of messages belongs to one row.
+        return list(document[lists[0]])
+    return [document] if "\n" in text else None
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
     try:
-        return _DECODER.decode(text.removeprefix("\ufeff"))  # Joined files have a BOM in the middle.
+        return _DECODER.decode(text.removeprefix("\ufeff"))  # Concatenated files have a BOM in the middle.
     except json.JSONDecodeError as error:
-        place = f"{path}, line {first_line + error.lineno - 1}"
+        location = f"{path}, line {first_line + error.lineno - 1}"
         hint = "give one object a line, or one list of objects"
-        raise ValueError(f"{place}: not JSON ({error.msg}, column {error.colno}); {hint}") from None
+        raise ValueError(f"{location}: not JSON ({error.msg}, column {error.colno}); {hint}") from None
     except RecursionError:
         raise ValueError(f"{path}, line {first_line}: it is nested more than {JSON_DEPTH} deep") from None
     except ValueError as error:  # An integer has too many digits.
         raise ValueError(f"{path}, line {first_line}: {error}") from None
 
 
-def _object(place: str, row: Any) -> tuple[str, Row]:
+def _object(location: str, row: Any) -> tuple[str, Row]:
     if not isinstance(row, dict):
-        raise ValueError(f"{place}: a row must be a JSON object, not {type(row).__name__}")
+        raise ValueError(f"{location}: a row must be a JSON object, not {type(row).__name__}")
     level: list[Any] = [row]
-    for _ in range(JSON_DEPTH):  # A row is copied and pickled later, which recurses.
+    for _ in range(JSON_DEPTH):  # Copying and pickling a row recurse, so its depth is limited.
         values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
         if not (level := [value for value in values if isinstance(value, dict | list)]):
-            return place, row
-    raise ValueError(f"{place}: it is nested more than {JSON_DEPTH} deep")
+            return location, row
+    raise ValueError(f"{location}: it is nested more than {JSON_DEPTH} deep")
 
 
 def _csv_rows(path: Path, text: str, prompt_key: str) -> Iterator[tuple[str, Row]]:
@@ -124,26 +125,26 @@ def _csv_rows(path: Path, text: str, prompt_key: str) -> Iterator[tuple[str, Row
     line = header_line + 1
     try:
         for cells in reader:
-            place, line = f"{path}, line {line}", header_line + reader.line_num + 1
+            location, line = f"{path}, line {line}", header_line + reader.line_num + 1
             cells = [cell.strip() for cell in cells]
             if not any(cells) or cells == header:
                 continue
             if not header:
                 header = cells
                 if repeated := [name for name in header if name and header.count(name) > 1]:
-                    raise ValueError(f"{place}: the header has {repeated[0]!r} twice")
+                    raise ValueError(f"{location}: the header has {repeated[0]!r} twice")
             elif any(cells[len(header) :]):
                 raise ValueError(
-                    f"{place}: {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
+                    f"{location}: {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
                 )
             else:
-                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                yield location, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: not CSV ({error})") from None
 
 
 def _quotes_are_text(lines: list[str]) -> bool:
-    """Whether a TSV is plain, with a cell between any two tabs, and not quoted as a spreadsheet writes it."""
+    """Returns whether a TSV's quotation marks are literal text, rather than a spreadsheet's quoting."""
     plain = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
     try:
         quoted = [row for row in csv.reader(lines, delimiter="\t", strict=True) if "".join(row).strip()]
@@ -151,7 +152,7 @@ def _quotes_are_text(lines: list[str]) -> bool:
         return True
     if not plain or any(cell.startswith('"') for cell in plain[0]):
         return False
-    if list(map(len, quoted)) != list(map(len, plain)):  # Quotes span tabs or lines: by design, or by accident.
+    if list(map(len, quoted)) != list(map(len, plain)):  # Some quotes span tabs or lines.
         return len(plain[0]) > 1 and all(len(row) == len(plain[0]) for row in plain)
     cells = [cell for row in plain for cell in row if '"' in cell]
     # A spreadsheet quotes every cell that holds a quotation mark, and no cell that is only words.
@@ -160,7 +161,7 @@ def _quotes_are_text(lines: list[str]) -> bool:
 
 
 def _find_header(text: str, prompt_key: str) -> tuple[str, int]:
-    """The header is the first line that names the prompt's column. A title or `sep=;` may stand above it."""
+    """Returns the delimiter and index of the first line that names the prompt column. A title may precede it."""
     lines = io.StringIO(text, newline=None)
     first_lines = [lines.readline() for _ in range(_HEADER_SEARCH_LINES)]
     for number, line in enumerate(first_lines):

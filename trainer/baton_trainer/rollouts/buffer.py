@@ -19,7 +19,7 @@ from baton_trainer.types import Group, PromptIndex, StepGroups
 
 
 class VersionSteps:
-    """Which step each version's weights are from."""
+    """Maps a weight version to its training step."""
 
     def __init__(self) -> None:
         self._versions: list[int] = []
@@ -34,7 +34,7 @@ class VersionSteps:
         self._steps.append(step)
 
     def step_of(self, version: int) -> int:
-        """A version that we did not publish, such as the trainer's repeat, counts as the one before it."""
+        """A version that the run did not record, such as a republished one, counts as the version before it."""
         index = bisect.bisect_right(self._versions, version) - 1
         assert index >= 0, "every request carries min_version"
         return self._steps[index]
@@ -48,19 +48,17 @@ class Buffer:
         play: Callable[[PromptIndex, int], Awaitable[Group]],
         prompt_length: Callable[[PromptIndex], int],
     ) -> None:
-        """`play` makes the group at a index, on a version or a later one."""
+        """`play(index, min_version)` generates the group of one prompt."""
         self.versions = VersionSteps()
-        self.unscored_in_a_row = 0  # How many of the latest groups to arrive had no reward at all.
+        self.unscored_in_a_row = 0  # This counts the latest consecutive groups that had no reward.
         self._config = config
         self._mixture = mixture
         self._play = play
         self._prompt_length = prompt_length
-        self._published = self._taken = 0  # Both count steps.
-        self._playing: dict[
-            asyncio.Task[Group], tuple[PromptIndex, int]
-        ] = {}  # Each with the version that it began on.
-        self._ready = {name: list[tuple[PromptIndex, Group]]() for name in mixture.cursors}  # Oldest first.
-        self._held: Counter[str] = Counter()  # Each dataset's groups, playing or ready.
+        self._published = self._taken = 0  # Both are step numbers.
+        self._playing: dict[asyncio.Task[Group], tuple[PromptIndex, int]] = {}  # The int is the starting version.
+        self._ready = {name: list[tuple[PromptIndex, Group]]() for name in mixture.cursors}  # Sorted oldest first.
+        self._held: Counter[str] = Counter()  # This counts each dataset's running and ready groups.
         self._dropped: dict[PromptIndex, tuple[Group, str]] = {}
         self._drops_in_a_row = 0
         self._failure: BaseException | None = None
@@ -69,19 +67,19 @@ class Buffer:
         self._idle_seconds = 0.0
 
     def advance(self, version: int, step: int) -> None:
-        """The fleet now serves `step` as `version`, which makes room for more groups."""
+        """Records that the fleet serves `step` as `version`, and starts more groups."""
         self.versions.record(version, step)
         self._published, self._taken = step, max(self._taken, step)
         self._fill()
         self._changed.notify()
 
     def fail(self, error: BaseException) -> None:
-        """Makes `take` raise this."""
+        """Makes `take` raise `error`."""
         self._failure = self._failure or error
         self._changed.notify()
 
     async def take(self, before_waiting: Callable[[], Awaitable[None]] | None = None) -> StepGroups:
-        """The next step's groups. Fewer, or none, only when the data has run out."""
+        """Returns the next step's groups. The batch is short or empty only when the data has run out."""
         for ready in self._ready.values():
             for index, group in [each for each in ready if self._is_stale(each[1])]:
                 ready.remove((index, group))
@@ -89,18 +87,18 @@ class Buffer:
         self._fill()
         quota = self._mixture.quota(self._taken, 1)
 
-        def is_whole() -> bool:
+        def is_full() -> bool:
             return all(
-                len(self._ready[name]) >= count and self._can_leave(name, count) for name, count in quota.items()
+                len(self._ready[name]) >= count and self._rest_fits(name, count) for name, count in quota.items()
             )
 
         def is_exhausted() -> bool:
-            return not self._playing and self._published == self._taken  # Otherwise a commit is about to make room.
+            return not self._playing and self._published == self._taken  # A pending commit will start more groups.
 
-        if before_waiting is not None and not is_whole():
+        if before_waiting is not None and not is_full():
             await before_waiting()
-        # Each sample and each update has a deadline of its own, and `patience` bounds the drops.
-        await self._changed.until(lambda: self._failure or is_whole() or is_exhausted(), None)
+        # No timeout is needed: samples and updates have their own, and `filter.patience` bounds the drops.
+        await self._changed.until(lambda: self._failure or is_full() or is_exhausted(), None)
         if self._failure:
             raise self._failure
         counts = {name: min(count, len(self._ready[name])) for name, count in quota.items()}
@@ -112,7 +110,7 @@ class Buffer:
         return batch
 
     def take_idle_seconds(self) -> float:
-        """How long, since the last call, nothing was being generated."""
+        """Returns how long nothing was being generated since the last call."""
         self._count_idleness()
         seconds, self._idle_seconds = self._idle_seconds, 0.0
         return seconds
@@ -127,11 +125,11 @@ class Buffer:
         self._idle_since = None if self._playing else now
 
     def _age(self, group: Group) -> int:
-        """How many steps old its oldest token will be in the next batch."""
+        """Returns how many steps old the group's oldest token will be in the next batch."""
         return self._taken - self.versions.step_of(min(group.versions))
 
-    def _can_leave(self, name: str, taken: int) -> bool:
-        """Whether later steps have room, in time, for what this dataset has left once its oldest groups are taken."""
+    def _rest_fits(self, name: str, taken: int) -> bool:
+        """Returns whether later steps can train on the groups after the oldest `taken` before they go stale."""
         if self._config.slow_groups == "drop":
             return True
         versions = [min(group.versions) for _, group in self._ready[name][taken:]]
@@ -162,14 +160,14 @@ class Buffer:
                 task = asyncio.ensure_future(self._play(index, self.versions.latest))
                 self._playing[task] = index, self.versions.latest
                 self._held[index[0]] += 1
-                task.add_done_callback(self._arrive)
+                task.add_done_callback(self._on_done)
         self._count_idleness()
 
     def _drop(self, index: PromptIndex, group: Group, reason: str) -> None:
         self._dropped[index] = group, reason
         self._held[index[0]] -= 1
 
-    def _arrive(self, task: "asyncio.Task[Group]") -> None:
+    def _on_done(self, task: "asyncio.Task[Group]") -> None:
         index, _ = self._playing.pop(task)
         if task.cancelled():
             return
@@ -181,7 +179,7 @@ class Buffer:
         self._changed.notify()
 
     def _admit(self, index: PromptIndex, group: Group) -> None:
-        reason = "stale" if self._is_stale(group) else self._unfit(group)
+        reason = "stale" if self._is_stale(group) else self._drop_reason(group)
         self.unscored_in_a_row = self.unscored_in_a_row + 1 if reason == "unscored" else 0
         if reason is None:
             # In order of arrival, a slow group would wait behind younger ones until it was stale.
@@ -189,13 +187,14 @@ class Buffer:
             self._drops_in_a_row = 0
             return
         self._drop(index, group, reason)
-        self._drops_in_a_row += reason != "stale"
+        if reason != "stale":
+            self._drops_in_a_row += 1
         if self._drops_in_a_row >= self._config.filter.patience * self._config.batch.prompts:
             scores = [each.reward for each in group.trajectories]
             message = f"{self._drops_in_a_row} groups in a row were dropped, the last as {reason} with rewards {scores}"
             self._failure = self._failure or BatonError(f"{message}: there is nothing to learn from (filter.patience)")
 
-    def _unfit(self, group: Group) -> str | None:
+    def _drop_reason(self, group: Group) -> str | None:
         rule = self._config.filter
         lacks_baseline = any(each.role not in group.greedy_scores for each in group.scored)
         if not (group.scored and group.versions) or (self._config.advantage.function == "remax" and lacks_baseline):
@@ -208,5 +207,5 @@ class Buffer:
         mean = sum(values) / len(values)
         outside = (rule.low is not None and mean <= rule.low) or (rule.high is not None and mean >= rule.high)
         outcomes = {(each.role, each.rewards[rule.key]) for each in group.scored if rule.key in each.rewards}
-        all_equal = len(outcomes) == len({role for role, _ in outcomes})  # Roles are never compared.
+        all_equal = len(outcomes) == len({role for role, _ in outcomes})  # Rewards are compared within a role.
         return "filtered" if outside or (rule.equal_rewards and all_equal) else None

@@ -20,10 +20,9 @@ def example(group: Group) -> dict[str, Any]:
 
 
 def responses(groups: Iterable[Group], formatters: Mapping[str, PromptFormatter]) -> Iterator[dict[str, Any]]:
-    """Every response of a validation."""
     for group in groups:
         for each in group.trajectories:
-            yield _described(group, each, formatters[group.dataset]) | {"response": each.text}
+            yield _describe(group, each, formatters[group.dataset]) | {"response": each.text}
 
 
 def samples(
@@ -33,9 +32,9 @@ def samples(
     formatters: Mapping[str, PromptFormatter],
     step_of: Callable[[int], int],
 ) -> list[dict[str, Any]]:
-    """The responses of `count` whole groups, in pieces by version. Groups whose rewards differ come first.
+    """Returns the responses of `count` groups, split by version. Groups whose rewards differ come first.
 
-    `advantages` has one for each scored trajectory of `groups`.
+    `advantages` has a value for each scored trajectory of `groups`.
     """
     advantage_of = dict(zip((id(each) for group in groups for each in group.scored), advantages, strict=True))
 
@@ -43,7 +42,7 @@ def samples(
         return not group.has_equal_rewards, max(len({span.version for span in each.spans}) for each in group.scored)
 
     return [
-        _described(group, each, formatters[group.dataset])
+        _describe(group, each, formatters[group.dataset])
         | {"group": number, "advantage": _finite(advantage_of.get(id(each)))}
         | {"pieces": _pieces(each.segments[-1], formatters[group.dataset], step_of) if each.segments else []}
         for number, group in enumerate(sorted(groups, key=interest, reverse=True)[:count])
@@ -51,7 +50,7 @@ def samples(
     ]
 
 
-def _described(group: Group, trajectory: Trajectory, formatter: PromptFormatter) -> dict[str, Any]:
+def _describe(group: Group, trajectory: Trajectory, formatter: PromptFormatter) -> dict[str, Any]:
     task, score = group.task, trajectory.score
     prompt_ids = trajectory.segments[-1].prompt_ids if trajectory.segments else task.prompt_ids
     optional = {"dataset": group.dataset, "role": trajectory.role, "failure": score and score.failure}
@@ -67,9 +66,10 @@ def _described(group: Group, trajectory: Trajectory, formatter: PromptFormatter)
 
 
 def _pieces(segment: Segment, formatter: PromptFormatter, step_of: Callable[[int], int]) -> list[dict[str, Any]]:
-    """A piece without a version was given to the policy. A character that two pieces share goes to the second."""
+    """Splits the response by span. A piece without a version is text that the policy did not generate."""
     edges = sorted({0, *(edge for span in segment.spans for edge in (span.start, span.end))})
     texts = [formatter.decode(segment.response_ids[:edge]) for edge in edges]
+    # A character whose bytes span two pieces goes to the second piece.
     cuts = [*itertools.accumulate((len(text.rstrip("\ufffd")) for text in texts[:-1]), max), len(texts[-1])]
     sources = {
         span.start: {"version": span.version, "step": step_of(span.version), "replica": span.replica}

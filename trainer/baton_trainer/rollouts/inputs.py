@@ -23,7 +23,7 @@ from baton_trainer.rollouts.rewards.pool import RewardPool
 
 @dataclass(frozen=True)
 class Inputs:
-    """Each mapping is by dataset. A run without `datasets` has one, whose name is empty."""
+    """The mappings are keyed by dataset name. A run without `datasets` has one, named with the empty string."""
 
     encoder: PromptEncoder
     train: dict[str, Tasks]
@@ -37,13 +37,13 @@ class Inputs:
     async def opened(
         cls, config: TrainingConfig, source: ModelSource, max_model_len: int | None, training: bool
     ) -> AsyncIterator[Self]:
-        """Raises ValueError for a mistake in any of them. The reward workers live as long as the block."""
+        """Raises ValueError for an invalid input. The reward workers live as long as the block."""
         inputs = await tasks.in_daemon_thread(lambda: cls._read(config, source, max_model_len, training))
         async with contextlib.AsyncExitStack() as exits:
             for name, dataset in config.sources.items():
-                own = inputs.train.get(name) or inputs.held_out.get(name)
-                columns = list(own.table[0][1]) if own else []
-                if own and config.method != "sft":
+                rows = inputs.train.get(name) or inputs.held_out.get(name)
+                if rows and config.method != "sft":
+                    columns = list(rows.table[0][1])
                     inputs.rewards[name] = await exits.enter_async_context(RewardPool.running(dataset, columns))
             yield inputs
 
@@ -64,7 +64,8 @@ class Inputs:
         sources = config.sources
         for name, dataset in sources.items():
             if training and dataset.data.train is None:
-                raise ValueError(f"{name and f'datasets.{name}.'}data.train: it is not set")
+                prefix = f"datasets.{name}." if name else ""
+                raise ValueError(f"{prefix}data.train: it is not set")
         if not training and not any(dataset.data.validation for dataset in sources.values()):
             raise ValueError("data.validation: it is not set")
         plays = {name: load_environment(dataset.environment) for name, dataset in sources.items()}
@@ -92,7 +93,7 @@ class Inputs:
             formatters,
         )
         for train, held_out in itertools.product(inputs.train.values(), inputs.held_out.values()):
-            _require_apart(train, held_out)
+            _require_disjoint(train, held_out)
         return inputs
 
     @property
@@ -104,7 +105,7 @@ class Inputs:
         return max(tasks.longest_prompt for tasks in (*self.train.values(), *self.held_out.values()))
 
 
-def _require_apart(train: Tasks, held_out: Tasks) -> None:
+def _require_disjoint(train: Tasks, held_out: Tasks) -> None:
     """A user may name one file for both on purpose, but a folder must not bring a held-out file into training."""
     shared = sorted({each.resolve() for each in train.table.files} & {each.resolve() for each in held_out.table.files})
     if shared and (train.table.offered_files or held_out.table.offered_files):
@@ -115,13 +116,13 @@ def _require_apart(train: Tasks, held_out: Tasks) -> None:
 
 
 def _open(dataset: DatasetConfig, split: str, formatter: PromptFormatter, response_tokens: int | None) -> Tasks:
-    """Without `response_tokens`, the rows hold their own responses."""
+    """If `response_tokens` is None, the rows are demonstrations that hold their own responses."""
     data, context = dataset.data, formatter.context
     if response_tokens is None:
         return Demonstrations(
             getattr(data, split), split, data, formatter, min(data.max_prompt_tokens or context, context)
         )
-    if "math" in dataset.reward.functions and dataset.environment.always_uses_reward:  # It needs an answer.
+    if "math" in dataset.reward.functions and dataset.environment.always_uses_reward:
         data = data.model_copy(update={"answer_key": data.answer_key or "answer"})
     if response_tokens >= context:
         raise ValueError(f"max_tokens is {response_tokens}, which leaves no prompt in a context of {context}")

@@ -23,48 +23,46 @@ _MIN_UNSCORED_GROUPS = 4
 
 
 class Source(ABC):
-    """What the training loop takes its groups from. It keeps the run's index in the data."""
+    """Gives the training loop its groups, and keeps the run's position in the data."""
 
     def __init__(self, config: TrainingConfig, inputs: Inputs) -> None:
         self._config, self._inputs = config, inputs
         self._mixture = Mixture(config, inputs.sizes)
         self._step = 0
         self.total_steps = self._mixture.total_steps
-        self.dropped_at_end: Prompts = {}  # Prompts that were dropped after the last step. No step settles them.
+        self.dropped_at_end: Prompts = {}  # These prompts were dropped after the last step.
 
     @abstractmethod
     def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
-        """Each step's groups, until the run's steps or its data end. `before_waiting` is called if one is not ready."""
+        """Yields each step's groups. `before_waiting` is awaited when a batch is not ready yet."""
 
     @abstractmethod
     def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
         """Marks the groups' prompts as done for this epoch, so that a resumed run does not take them again.
 
-        `advantages` has one for each scored trajectory of the trained groups.
+        `advantages` has a value for each scored trajectory of the trained groups.
         """
 
     @abstractmethod
     async def validate(self, version: int) -> Validation: ...
 
     def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
-        """Says that `step` is trained. `committed` gives the version of its weights once the fleet serves them."""
+        """Records that `step` is trained. `committed` resolves to its version once the fleet serves it."""
         self._step = step
 
     async def aclose(self) -> None:  # noqa: B027
-        """Stops whatever is still being generated."""
+        """Cancels running rollouts."""
 
     def state(self) -> dict[str, Any]:
-        return {
-            "cursor": self._mixture.state(),
-            "data": {name: each.digest for name, each in self._inputs.train.items()},
-        }
+        digests = {name: each.digest for name, each in self._inputs.train.items()}
+        return {"cursor": self._mixture.state(), "data": digests}
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
         same_data = self._mixture.restore(notes["cursor"])
         remarks = [] if same_data else ["the data's size or order changed, so this epoch starts again"]
         if same_data and notes.get("data") not in (None, self.state()["data"]):
             remarks.append(
-                "the data has as many rows as before, but other prompts or answers; it goes on at the same index"
+                "the data has as many rows as before, but other prompts or answers; it goes on at the same position"
             )
         if notes["step"] >= self.total_steps:
             remarks.append(
@@ -107,20 +105,26 @@ class Rollouts(Source):
         """More groups start only after the commit, since their tokens must come from the new weights."""
 
         def on_commit(_: object) -> None:
-            if not committed.cancelled():
-                error = committed.exception()
-                self._buffer.fail(error) if error else self._buffer.advance(committed.result(), step)
+            if committed.cancelled():
+                return
+            if error := committed.exception():
+                self._buffer.fail(error)
+            else:
+                self._buffer.advance(committed.result(), step)
 
         super().advance(committed, step)
         for pool in self._inputs.rewards.values():
             pool.progress = {"step": step, "total_steps": self.total_steps}
-        on_commit(committed) if committed.done() else committed.add_done_callback(on_commit)
+        if committed.done():
+            on_commit(committed)
+        else:
+            committed.add_done_callback(on_commit)
 
     async def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
         while self._step < self._mixture.last_step:
             groups = await self._buffer.take(before_waiting)
             if not groups.trained:
-                self._require_a_sound_end(groups)
+                self._check_data_end(groups)
                 self.dropped_at_end = self._prompts_of(groups)
                 return
             yield groups
@@ -135,7 +139,7 @@ class Rollouts(Source):
     async def validate(self, version: int) -> Validation:
         return await validate(self._config, self._inputs.held_out, self._environments, version)
 
-    def _require_a_sound_end(self, leftovers: StepGroups) -> None:
+    def _check_data_end(self, leftovers: StepGroups) -> None:
         """A reward that gives only None or NaN can use up a small dataset before `filter.patience` notices."""
         if self._step == 0:
             reasons = ", ".join(sorted({reason for _, reason in leftovers.dropped.values()}))

@@ -1,4 +1,4 @@
-"""Numbers that describe groups."""
+"""Metrics of groups, for training steps and validations."""
 
 import math
 import statistics
@@ -76,7 +76,7 @@ def of_validation(groups: Collection[Group]) -> Metrics:
 
 
 def pass_at_k(groups: Collection[Group]) -> Metrics:
-    """The unbiased estimate, for k = 1, 2, 4, ... and the smallest group's size."""
+    """Returns the unbiased estimate of pass@k, for k = 1, 2, 4, ... and the smallest group's size."""
     counts = [(len(group.trajectories), sum(not _passes(each) for each in group.trajectories)) for group in groups]
     size, _ = min(counts)
     ks = sorted({2**power for power in range(size.bit_length())} | {size})
@@ -86,7 +86,7 @@ def pass_at_k(groups: Collection[Group]) -> Metrics:
 
 
 def without_rewards(metrics: Metrics) -> Metrics:
-    """For a run that has no reward, in which every sample counts as 0."""
+    """A run without a reward scores every sample 0, so its reward metrics mean nothing."""
     return {name: value for name, value in metrics.items() if "reward" not in name and "pass@" not in name}
 
 

@@ -18,7 +18,7 @@ _REQUESTS_AT_ONCE = 1024
 async def validate(
     config: TrainingConfig, held_out: Mapping[str, Tasks], environments: Mapping[str, Environment], min_version: int
 ) -> Validation:
-    """The caller holds back its own updates. If another's comes between, it starts again."""
+    """The caller must not publish meanwhile. Validation restarts if another publisher changes the weights."""
     rules = config.validation
     base = rules.model_dump(include={"temperature", "top_p", "top_k"})
     base |= {"max_tokens": rules.max_tokens or config.sampling.max_tokens, "stop": config.sampling.stop}
@@ -30,10 +30,10 @@ async def validate(
             settings = [base | {"seed": config.seed * 2**31 + seed} for seed in seeds]
             return await environments[name].validation_group(held_out[name][index], settings, min_version)
 
-    # The datasets take turns, so that the examples show each.
-    places = sorted((index, name) for name, own in held_out.items() for index in range(len(own))[: rules.limit])
+    # The datasets are interleaved, so that each appears in the examples.
+    order = sorted((index, name) for name, rows in held_out.items() for index in range(len(rows))[: rules.limit])
     for _ in range(_TRIES):
-        groups = await tasks.all_of(play(name, index) for index, name in places)
+        groups = await tasks.all_of(play(name, index) for index, name in order)
         versions = set[int]().union(*(group.versions for group in groups)) or {min_version}
         if len(versions) == 1:
             examples = [excerpts.example(group) for group in groups[: rules.show]]

@@ -15,8 +15,6 @@ from baton_trainer.run.records import Records
 
 
 class RunCheckpoints:
-    """`run_dir/checkpoints/step-N`, as the loop writes them. Their notes hold the `step`."""
-
     def __init__(self, run_dir: Path) -> None:
         self._root = run_dir / "checkpoints"
         self._records = Records(run_dir)
@@ -25,12 +23,12 @@ class RunCheckpoints:
         return self._root / f"step-{step:06}"
 
     def folders(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """Returns the folders by step, oldest first."""
         found = (each for each in self._root.glob("step-*") if re.fullmatch(r"step-\d+", each.name))
         return dict(sorted((int(each.name.removeprefix("step-")), each) for each in found))
 
     def all(self) -> list[Checkpoint]:
-        """Those whose index can be read."""
+        """Returns the checkpoints whose index can be read."""
         readable = []
         for folder in self.folders().values():
             with contextlib.suppress(Damaged):
@@ -41,7 +39,7 @@ class RunCheckpoints:
         return next(reversed(self.all()), None)
 
     def newest_whole(self) -> tuple[Checkpoint | None, dict[Path, str]]:
-        """Also the later ones that are damaged, each with the cause. Raises if there are only such."""
+        """Returns the newest intact checkpoint, and the cause for each later damaged one. Raises if all are damaged."""
         damaged: dict[Path, str] = {}
         for folder in reversed(self.folders().values()):
             try:
@@ -56,12 +54,12 @@ class RunCheckpoints:
         return None, damaged
 
     def set_aside(self, folder: Path) -> Path:
-        """Its step will be saved again, which would replace it."""
+        """Renames a damaged checkpoint, which saving its step again would overwrite."""
         names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in itertools.count(1))
         return folder.rename(next(each for each in names if not each.exists()))
 
     def best(self) -> Checkpoint | None:
-        """By held-out reward, or in a run that has none by held-out loss. The later one wins a tie."""
+        """Returns the checkpoint with the best held-out reward, or else held-out loss. The later one wins a tie."""
         rows = [row for row in self._records.rows("validation") if row.get("reward/mean") is not None]
         # Each validation counted its failed samples at its own worst reward. Here all count at the run's worst.
         worst = min((row.get("reward/worst", 0.0) for row in rows), default=0.0)
@@ -80,7 +78,7 @@ class RunCheckpoints:
     def prune(self, keep: int) -> None:
         best = self.best()
         for checkpoint in self.all()[:-keep]:
-            if checkpoint != best:  # It loses its name first, so that a kill leaves no half of one.
+            if checkpoint != best:  # Renaming first means that a kill leaves no half-deleted checkpoint.
                 checkpoint.folder.rename(checkpoint.folder.with_name(checkpoint.folder.name + PARTIAL_SUFFIX))
         for each in self._root.glob("step-*"):
             if re.fullmatch(rf"step-\d+({PARTIAL_SUFFIX}|\.partial)", each.name):  # Format 1 had the shorter name.
@@ -88,7 +86,6 @@ class RunCheckpoints:
 
 
 def config_changes(saved: dict[str, Any], config: BaseModel) -> list[str]:
-    """What differs between a checkpoint's config and the one that it is resumed with."""
     before, now = dict(flattened(saved)), dict(flattened(config.model_dump(mode="json")))
-    # A key that the checkpoint does not know is from a later release, and is no change by the user.
+    # A key that the checkpoint lacks is from a later release, and is not a change by the user.
     return [f"{key}: {before[key]} -> {value}" for key, value in now.items() if before.get(key, value) != value]

@@ -10,6 +10,7 @@ from baton.errors import printable
 from baton_trainer.types import Validation
 
 _EXCERPT_CHARACTERS = 200
+_FAILURES = ("reward/failed", "environment/failed", "optimizer/skipped", "groups/dropped", "update/failed_replicas")
 _STEP_LINE = {
     "reward/mean": "reward {:.3f}",
     "response/length": "length {:.1f}",
@@ -47,14 +48,7 @@ class Display:
         if self._shows_loss:
             shown.insert(0, f"loss {metrics['loss']:.3f}")
         line = "  ".join([f"step {step:>{len(str(self._total))}}/{self._total}", *shown])
-        troubles = (
-            "reward/failed",
-            "environment/failed",
-            "optimizer/skipped",
-            "groups/dropped",
-            "update/failed_replicas",
-        )
-        self.say("  ".join([line, *(f"{name} {metrics[name]:.0f}" for name in troubles if metrics.get(name))]))
+        self.say("  ".join([line, *(f"{name} {metrics[name]:.0f}" for name in _FAILURES if metrics.get(name))]))
 
     def validation(self, title: str, result: Validation) -> None:
         shown = {
@@ -64,9 +58,8 @@ class Display:
         }
         self.say(f"{title}: " + "  ".join(f"{name} {value:.3f}" for name, value in shown.items()))
         for each in result.examples:
-            # As reprs, so that a model's control characters stay text.
+            # The texts are printed as reprs, so that control characters are escaped.
             prompt, response = each["prompt"][-_EXCERPT_CHARACTERS:], each["response"][-_EXCERPT_CHARACTERS:]
             reward = "none" if each["reward"] is None else f"{each['reward']:.2f}"
-            self.say(
-                f"  {prompt!r} -> {response!r}" + (f"  (reward {reward})" if "reward/mean" in result.metrics else "")
-            )
+            suffix = f"  (reward {reward})" if "reward/mean" in result.metrics else ""
+            self.say(f"  {prompt!r} -> {response!r}{suffix}")

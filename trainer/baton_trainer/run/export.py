@@ -18,7 +18,7 @@ from baton_trainer.run.checkpoints import RunCheckpoints
 
 
 def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
-    """Raises if it is damaged: another one is never taken in its place."""
+    """Raises if the chosen checkpoint is damaged, rather than falling back on another."""
     checkpoints = RunCheckpoints(run_dir)
     if not (folders := {str(number): folder for number, folder in checkpoints.folders().items()}):
         raise ValueError(f"{run_dir} has no checkpoints")
@@ -34,7 +34,7 @@ def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
 
 
 def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> str | None:
-    """Returns what the merge of an adapter lost, if there was one."""
+    """Returns a message about the rounding loss if a LoRA adapter was merged."""
     # A new file system has a lost+found, and a killed export leaves its own folder.
     if output.exists() and {each.name for each in output.iterdir()} - {"lost+found", PARTIAL_SUFFIX}:
         raise ValueError(f"{output} is not empty")
@@ -78,6 +78,6 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
 
 
 def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
-    """A coarser one could round away what was learned. In format 1 it is known only if the run's config named it."""
+    """A coarser dtype could round away what was learned. Format 1 has the dtype only if the config named it."""
     named = (checkpoint.run_config.get(section, {}).get("dtype") for section in ("rollout", "trainer"))
     return next((pretrained.DTYPES[name] for name in (checkpoint.dtype, *named) if name in pretrained.DTYPES), None)

@@ -1,4 +1,4 @@
-"""A run's progress: its step, what it writes down after each one, and when it saves.
+"""A run's progress: its step, what it records after each step, and when it saves.
 
 The state of a run is that of its last checkpoint. A new process and a restarted backend both begin there.
 """
@@ -24,30 +24,29 @@ from baton_trainer.types import Backend, Group, Metrics, Prompts, Stateful, Step
 
 
 class Validator(NamedTuple):
-    groups: Callable[[int], Awaitable[Validation]]  # It gets the version that the fleet serves.
+    groups: Callable[[int], Awaitable[Validation]]  # The argument is the version that the fleet serves.
     loss: Callable[[Sequence[Group]], Awaitable[float]]
 
 
 class Run:
     def __init__(
-        self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock, turns: Colocation | None
+        self, config: TrainingConfig, backend: Backend, track: Tracker, clock: Clock, colocation: Colocation | None
     ) -> None:
-        """There are `turns` if the replicas and the backend share GPUs."""
         self.display = Display(shows_loss=config.has_held_out_loss)
         self.step = self.saved_step = 0
         self._config, self._backend, self._track, self._clock = config, backend, track, clock
-        self._turns, self._has_fleet = turns, config.method != "sft"
+        self._colocation, self._has_fleet = colocation, config.method != "sft"
         self._records = Records(config.run_dir)
         self._checkpoints = RunCheckpoints(config.run_dir)
-        self._warnings = RunWarnings(config, turns is not None, self.display.say)
+        self._warnings = RunWarnings(config, colocation is not None, self.display.say)
         self._parts: Sequence[Stateful] = ()
         self._validated: set[int] = set()
         self._optimizer_steps = self._skipped_steps = 0
-        self._is_in_a_step = False
+        self._in_step = False
         self._updates = FleetUpdates(backend, config.update.interrupt, self.display.say, clock)
         self._saved_at = self._waiting_since = self._learning_since = clock()
         self._uninterrupted: asyncio.Future[Any] | None = None
-        self._writing: asyncio.Future[None] | None = None  # A checkpoint that is being written behind training.
+        self._writing: asyncio.Future[None] | None = None  # This task writes a checkpoint while training goes on.
 
     @contextlib.asynccontextmanager
     async def resumed(self, parts: Sequence[Stateful], total_steps: int) -> AsyncIterator[None]:
@@ -59,19 +58,19 @@ class Run:
                 await self._restore()
                 yield
         except (Exception, asyncio.CancelledError) as error:
-            await self._save_before_leaving(error)
-            if not (isinstance(error, BatonError) and error.code is Code.TRAINER_RESTARTED):  # That goes on by itself.
-                self._say_how_to_go_on()
+            await self._save_on_exit(error)
+            if not (isinstance(error, BatonError) and error.code is Code.TRAINER_RESTARTED):
+                self._say_resume_hint()
             raise
 
     async def take_step(self, work: Callable[[], Awaitable[None]]) -> None:
-        """An interrupt waits for a step, so that the backend, the place in the data and the records always agree."""
+        """An interrupt waits for the step, so that the backend, the data position and the records agree."""
 
         async def in_turn() -> None:
             await self._give_turn_to_trainer()
             await work()
 
-        self._is_in_a_step, self._learning_since = True, self._clock()
+        self._in_step, self._learning_since = True, self._clock()
         self.display.doing("training")
         await self._shielded(in_turn())
 
@@ -83,7 +82,7 @@ class Run:
 
     async def publish_step(self, metrics: Metrics, record: StepRecord) -> "asyncio.Future[int]":
         """Returns once a trained step's weights are captured. Its row is written when the update ends or fails."""
-        self.step, self._is_in_a_step, learned_at = self.step + 1, False, self._clock()
+        self.step, self._in_step, learned_at = self.step + 1, False, self._clock()
         step, waiting_since, released_at = self.step, self._waiting_since, None
         self._optimizer_steps += int(metrics["optimizer/steps"])
         self._skipped_steps += int(metrics["optimizer/skipped"])
@@ -98,7 +97,7 @@ class Run:
             now = self._clock()
             held = (released_at or now) - learned_at
             times = {"time/step": learned_at + held - waiting_since, "time/update": held, "time/publish": held}
-            row = metrics | _of_update(report) | times | {"time/commit": now - learned_at}
+            row = metrics | _update_metrics(report) | times | {"time/commit": now - learned_at}
             for wait in ("time/trainer_wait", "time/replica_wait") if self._has_fleet else ():
                 row[f"{wait}_share"] = min(row[wait] / (row["time/step"] or 1), 1)
             self._records.append("metrics", {"step": step, "version": self._updates.version, **row})
@@ -111,7 +110,6 @@ class Run:
         return committed
 
     async def between_steps(self, validator: Validator) -> None:
-        """Validates and saves, where either is due."""
         rules, saves = self._config.validation, self._config.checkpoint
         self._records.flush()
         if self._writing is not None and self._writing.done():
@@ -126,7 +124,7 @@ class Run:
 
     async def finish(self, validator: Validator, dropped: Prompts) -> None:
         await self._updates.committed()
-        self._record_prompts(self.step + 1, dropped)  # They belong to the step that would have come next.
+        self._record_prompts(self.step + 1, dropped)  # These drops belong to the step after the last.
         self._warnings.tell()
         if self._skipped_steps and not self._optimizer_steps:
             raise BatonError(
@@ -166,7 +164,7 @@ class Run:
             self._records.append("prompts", {"step": step, **prompts})
 
     async def _validate(self, validator: Validator) -> None:
-        """Nothing is published while this runs."""
+        """Nothing is published during a validation."""
         if self.step in self._validated or not any(each.data.validation for each in self._config.sources.values()):
             return
         self.display.doing("validating")
@@ -195,8 +193,9 @@ class Run:
             return
         self.display.doing("saving")
         await self._give_turn_to_trainer()
-        notes = {"step": self.step, "config": self._config.model_dump(mode="json")}
-        notes |= {"unwritten": list(self._records.unwritten)} if self._records.unwritten else {}
+        notes: dict[str, Any] = {"step": self.step, "config": self._config.model_dump(mode="json")}
+        if self._records.unwritten:
+            notes["unwritten"] = list(self._records.unwritten)
         notes |= {name: value for part in self._parts for name, value in part.state().items()}
         written, self._saved_at = await self._backend.save(self._checkpoints.folder(self.step), notes), self._clock()
         self._writing = asyncio.ensure_future(keep(self.step, written))
@@ -208,16 +207,16 @@ class Run:
             self._writing = None
             writing.result()
 
-    async def _save_before_leaving(self, cause: BaseException) -> None:
-        """An interrupt, a broken reward or a dead fleet need not cost the steps since the last checkpoint."""
+    async def _save_on_exit(self, cause: BaseException) -> None:
+        """Saves a checkpoint if possible, so that an interrupt or a failure loses no finished step."""
         self._updates.is_stopping = True
         if isinstance(cause, asyncio.CancelledError):
             self.display.say("stopping: saving a checkpoint first (interrupt again to skip it)")
         await asyncio.gather(*filter(None, [self._uninterrupted]), return_exceptions=True)
         await self._updates.stop()
         await asyncio.gather(self._finish_saving(), return_exceptions=True)
-        # There is nothing whole to save after half a step, or after the backend went back to a checkpoint.
-        if self._is_in_a_step or (isinstance(cause, BatonError) and cause.code is Code.TRAINER_RESTARTED):
+        # The state is inconsistent in mid-step, and after the backend went back to a checkpoint.
+        if self._in_step or (isinstance(cause, BatonError) and cause.code is Code.TRAINER_RESTARTED):
             return
         try:
             if await self._backend.count_optimizer_steps() == self._optimizer_steps:
@@ -226,7 +225,7 @@ class Run:
         except (BatonError, OSError) as error:
             self.display.say(f"could not save step {self.step}: {error}")
 
-    def _say_how_to_go_on(self) -> None:
+    def _say_resume_hint(self) -> None:
         if self.saved_step:
             saved, run_dir = self._checkpoints.folder(self.saved_step), shlex.quote(f"run_dir={self._config.run_dir}")
             self.display.say(
@@ -236,13 +235,13 @@ class Run:
             self.display.say("no step is saved, so the same command starts from the beginning")
 
     async def _give_turn_to_trainer(self) -> None:
-        if self._turns is not None:
-            await self._turns.to_trainer()
+        if self._colocation is not None:
+            await self._colocation.to_trainer()
 
     async def give_turn_to_replicas(self) -> None:
-        if self._turns is not None:
-            await self._updates.committed()  # They then load weights only once, as they wake.
-            await self._turns.to_replicas(self._backend.offload)
+        if self._colocation is not None:
+            await self._updates.committed()  # After the commit, waking replicas load weights only once.
+            await self._colocation.to_replicas(self._backend.offload)
 
     async def _shielded(self, work: Awaitable[None]) -> None:
         self._uninterrupted = asyncio.ensure_future(work)
@@ -253,7 +252,7 @@ def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _of_update(report: UpdateReport | None) -> Metrics:
+def _update_metrics(report: UpdateReport | None) -> Metrics:
     if report is None:
         return {"update/bytes": 0}
     return {

@@ -21,12 +21,12 @@ Row = dict[str, Any]
 
 class Records:
     def __init__(self, run_dir: Path) -> None:
-        # The rows that the disk has not taken yet, each with its file's name. A checkpoint keeps them.
+        # These (file name, row) pairs are not on disk yet. A checkpoint saves them.
         self.unwritten: list[tuple[str, Row]] = []
         self._run_dir = run_dir
 
     def append(self, name: str, row: Row) -> None:
-        """It never raises, so that a step's rows are all made. `flush` says if they are not on the disk."""
+        """A row that cannot be written is queued, so that the step can finish. `flush` raises the error."""
         self.unwritten.append((name, finite(row)))
         try:
             self.flush()
@@ -43,7 +43,7 @@ class Records:
                     with path.open("a", encoding="utf-8") as file:
                         file.write(json.dumps(row) + "\n")
                 except OSError:
-                    with contextlib.suppress(OSError):  # The first error is the one to tell.
+                    with contextlib.suppress(OSError):  # The write error is the one to raise.
                         os.truncate(path, size)
                     raise
             del self.unwritten[0]
@@ -54,7 +54,7 @@ class Records:
         self.flush()
 
     def rows(self, name: str) -> Iterator[Row]:
-        """A damaged line is named in a warning, and left out."""
+        """A damaged line is skipped with a warning."""
         return (row for _, row in self._lines(name) if row is not None)
 
     def cut_back_to(self, step: int | None) -> Path | None:
@@ -78,7 +78,7 @@ class Records:
             return
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if line.endswith(b"\n"):  # A kill may cut the last.
+                if line.endswith(b"\n"):  # A killed run may leave a partial last line.
                     if (row := _parsed(line)) is None and line.strip():
                         _warn_once(f"{path}, line {number} is damaged, and is left out")
                     yield line, row
@@ -88,7 +88,7 @@ class Records:
 
 
 def finite(row: Row) -> Row:
-    """JSON has no NaN."""
+    """Replaces NaN and infinities, which JSON lacks, with None."""
     return {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in row.items()}
 
 

@@ -1,4 +1,4 @@
-"""TensorBoard, Weights & Biases and MLflow. Each is an extra, and a resumed run goes on in the same place."""
+"""Logging to TensorBoard, Weights & Biases and MLflow. A resumed run continues the same tracker run."""
 
 import contextlib
 import importlib.util
@@ -61,7 +61,7 @@ def _wandb(config: TrainingConfig) -> Iterator[Tracker]:
 
     settings: dict[str, Any] = {"project": config.logging.wandb, "name": config.run_dir.name, "dir": config.run_dir}
     with wandb.init(id=_run_id(config), resume="allow", config=config.model_dump(mode="json"), **settings) as run:
-        run.define_metric("*", step_metric="step")  # Its own counter cannot go back, and a resumed run does.
+        run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resumed run's does.
         yield lambda step, metrics: run.log({"step": step, **metrics})
 
 

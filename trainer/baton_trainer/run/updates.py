@@ -14,15 +14,15 @@ Clock = Callable[[], float]
 
 class FleetUpdates:
     def __init__(self, backend: Backend, interrupt: str, say: Callable[[str], None], clock: Clock) -> None:
-        self.version = 0  # The latest that is committed.
-        self.is_stopping = False  # From then on a failed update is not tried again.
+        self.version = 0  # This is the latest committed version.
+        self.is_stopping = False  # Once this is set, a failed update is not retried.
         self._backend, self._interrupt, self._say, self._clock = backend, interrupt, say, clock
         self._latest: asyncio.Task[int] | None = None
 
     async def start(
         self, step: int, has_changed: bool, on_end: Callable[[UpdateReport | None], None] = lambda _: None
     ) -> "asyncio.Future[int]":
-        """Returns once the update before is committed and these weights are captured. The result is their version.
+        """Returns once the previous update is committed and the weights are captured. The future is their version.
 
         `on_end` gets the report, or None if nothing was sent or the update failed.
         """
@@ -50,40 +50,40 @@ class FleetUpdates:
             await asyncio.shield(self._latest)
 
     async def stop(self) -> None:
-        """Gives the latest update a short while to end."""
+        """Waits briefly for the latest update, then cancels it."""
         if self._latest is not None:
             await asyncio.wait([self._latest], timeout=timeouts().control)
             await tasks.cancel(self._latest)
 
     async def _publish(self, step: int, captured: asyncio.Event) -> UpdateReport:
-        """Tries again for long enough that the coordinator, or every replica, can restart meanwhile."""
+        """Retries for long enough that the coordinator, or every replica, can restart."""
 
         async def attempt() -> UpdateReport:
             committed = await self._backend.publish(step, self._interrupt, captured.is_set())
             captured.set()
             return await asyncio.shield(committed)
 
-        def is_worth_repeating(error: BatonError) -> bool:
-            if repeats := error.retryable and not self.is_stopping:
+        def should_retry(error: BatonError) -> bool:
+            if retry := error.retryable and not self.is_stopping:
                 self._say(f"the update failed, and will be tried again: {error}")
-            return repeats
+            return retry
 
-        return await tasks.retried(attempt, timeouts().startup, is_worth_repeating, timeouts().settle, self._clock)
+        return await tasks.retried(attempt, timeouts().startup, should_retry, timeouts().settle, self._clock)
 
 
 class Colocation:
-    """Each call does nothing if the turn is that side's already, and runs to its end even if the caller leaves."""
+    """Hands the GPUs between trainer and replicas. A handover is idempotent, and cannot be cancelled."""
 
     def __init__(self, coordinator: str) -> None:
         self._fleet = FleetClient(coordinator)
         self._lease: SleepLease | None = None
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def to_trainer(self) -> None:
         """Running requests go back to the balancer with their tokens, and go on in the replicas' next turn."""
 
         async def change() -> None:
-            async with self._one_at_a_time:
+            async with self._lock:
                 if self._lease is None:
                     self._lease = SleepLease(self._fleet)
                     await tasks.in_daemon_thread(self._lease.take)
@@ -92,7 +92,7 @@ class Colocation:
 
     async def to_replicas(self, offload: Callable[[], Awaitable[None]]) -> None:
         async def change() -> None:
-            async with self._one_at_a_time:
+            async with self._lock:
                 if (lease := self._lease) is not None:
                     await offload()
                     self._lease = None
@@ -101,6 +101,6 @@ class Colocation:
         await tasks.uninterrupted(change())
 
     def close(self) -> None:
-        """It wakes nobody, since the run's replicas end with it."""
+        """The replicas are not woken, since they end with the run."""
         if self._lease is not None:
             self._lease.let_lapse()

@@ -1,4 +1,4 @@
-"""An existing agent, unchanged. Each episode is a process whose API client finds a base URL of its own."""
+"""Runs an existing agent unchanged. Each episode is a process with its own API base URL."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from baton_trainer.rollouts.environments.recorder import recording
 from baton_trainer.types import Task
 
 _ERROR_CHARACTERS = 4000
-_FOR_CLIENTS = {
+_CLIENT_ENV = {
     **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused"),
     # Tracing would send every prompt to the client's maker. LangChain reads its switch under four names.
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
@@ -29,9 +29,9 @@ _FOR_CLIENTS = {
 
 
 class _Settings(Arguments):
-    # It gets the task's prompt, and returns its answer.
+    # The function takes the task's prompt and returns the answer.
     function: str | None = None
-    # It reads the prompt from its input, and prints its answer.
+    # The command reads the prompt from stdin and prints the answer.
     command: list[str] | None = Field(default=None, min_length=1)
     max_calls: PositiveInt = 100
 
@@ -46,7 +46,7 @@ class Agent:
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         if settings.function is not None:
-            split_reference(settings.function)  # Only its process imports it: it may make a client as it loads.
+            split_reference(settings.function)  # The agent is not imported here, since that may create a client.
         script = str(Path(__file__).with_name("agent_process.py"))
         self._command = settings.command or [sys.executable, "-P", script, settings.function or ""]
         if self._command[0] == "python":
@@ -58,7 +58,7 @@ class Agent:
         prompt = task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1]["content"])
         async with recording(policy, self._settings.max_calls) as base_url:
             env = {name: value for name, value in os.environ.items() if not name.startswith(tuple(VARIABLES.values()))}
-            env |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{base_url}/v1") | _FOR_CLIENTS
+            env |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{base_url}/v1") | _CLIENT_ENV
             env["ANTHROPIC_BASE_URL"] = base_url
             env["no_proxy"] = env["NO_PROXY"] = f"127.0.0.1,{env.get('no_proxy') or env.get('NO_PROXY', '')}"
             output = await _output_of(self._command, prompt, env)
@@ -66,7 +66,7 @@ class Agent:
 
 
 async def _output_of(command: list[str], text: str, env: dict[str, str]) -> str:
-    """Through files: pipes would stay open for as long as anything that the agent left running."""
+    """Output goes to files, since a pipe would stay open while any child of the agent runs."""
     with TemporaryFile() as prompt, TemporaryFile() as output, TemporaryFile() as errors:
         os.pwrite(prompt.fileno(), text.encode(), 0)
         process = await asyncio.create_subprocess_exec(
@@ -76,11 +76,11 @@ async def _output_of(command: list[str], text: str, env: dict[str, str]) -> str:
             status = await process.wait()
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # With whatever it started.
+                os.killpg(process.pid, signal.SIGKILL)  # The agent's children are killed too.
             await process.wait()
-        said = errors if status else output
-        said.seek(0)
-        text = said.read().decode(errors="replace")
+        file = errors if status else output
+        file.seek(0)
+        text = file.read().decode(errors="replace")
     if status:
         raise RuntimeError(f"the agent exited with status {status}:\n{text[-_ERROR_CHARACTERS:]}".rstrip())
     return text

@@ -1,6 +1,6 @@
 """Runs `file.py:function` on the text of its input, and prints the result as a JSON string.
 
-It is a script that imports nothing of Baton's, since one starts for every episode.
+This script does not import Baton, since it starts anew for every episode.
 """
 
 import asyncio

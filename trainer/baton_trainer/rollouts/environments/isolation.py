@@ -1,7 +1,7 @@
-"""Running a user's coroutine where it can hold up nobody: in a thread with an event loop of its own.
+"""Running a user's coroutine in its own thread and event loop, so that it cannot block the run.
 
-At its deadline it is cancelled. If it spins without ever awaiting, an exception is raised inside it. If it is
-stuck in a system call, it is left behind.
+The coroutine is cancelled at its deadline. If it never awaits, an exception is raised in its thread. A thread that is
+stuck in a system call is abandoned.
 """
 
 import asyncio
@@ -32,24 +32,24 @@ class Failure(Exception):
 async def isolated(work: Callable[[], Awaitable[T]], seconds: float) -> T:
     outcome, give_up = Pending[T](), Pending[None]()
 
-    async def attend() -> None:
+    async def main() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task is not None
 
         def cancel(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # It has ended.
+            with contextlib.suppress(RuntimeError):  # The loop may be closed already.
                 loop.call_soon_threadsafe(task.cancel)
 
         give_up.add_done_callback(cancel)
         try:
             outcome.set_result(await work())
-        except BaseException:  # Also `sys.exit`.
+        except BaseException:  # User code may call `sys.exit`.
             outcome.set_exception(Failure(traceback.format_exc()))
 
     def run() -> None:
         try:
-            asyncio.run(attend())
-        except BaseException:  # A task of its own exited, or it got no loop.
+            asyncio.run(main())
+        except BaseException:  # A subtask called `sys.exit`, or no loop could be created.
             if not outcome.done():
                 outcome.set_exception(Failure(traceback.format_exc()))
 
@@ -74,8 +74,8 @@ def _interrupt(thread: threading.Thread) -> None:
 
 class LoopBridge:
     def __init__(self) -> None:
-        """Make it on the run's loop."""
-        self.fatal: BatonError | None = None  # A fault of the run, which no environment can make up for.
+        """The bridge must be created on the run's event loop."""
+        self.fatal: BatonError | None = None  # This error ends the run even if the environment catches it.
         self._loop = asyncio.get_running_loop()
         self._calls: set[Future[Any]] = set()
         self._closed = False

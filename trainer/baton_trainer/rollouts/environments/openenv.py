@@ -13,12 +13,12 @@ from baton_trainer.types import Task
 
 class _Settings(Arguments):
     url: str
-    # The field of the action that gets the policy's reply, and the action's other fields.
+    # The reply goes into `action_field`, and `action` holds the action's other fields.
     action_field: str = "message"
     action: dict[str, Any] = Field(default_factory=dict)
-    # The field of the observation that the policy is shown. Default: the whole observation, as JSON.
+    # The policy sees this field of the observation, or by default all of it as JSON.
     observation_field: str | None = None
-    # Columns of the row that `reset` gets as keywords.
+    # `reset` gets these columns of the row as keywords.
     reset_columns: list[str] = Field(default_factory=list)
     max_turns: PositiveInt = 16
     step_timeout: PositiveFloat = 60

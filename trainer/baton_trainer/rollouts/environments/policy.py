@@ -35,11 +35,11 @@ class Conversation:
 
     @property
     def room(self) -> int:
-        """How many tokens the context leaves for the next reply."""
+        """The number of tokens that the context has left for the next reply."""
         return self._formatter.room_after(self._next_prompt(), self._images)
 
     def add(self, content: str, role: str = "user", **fields: str) -> None:
-        """A message after the last reply. Its tokens are masked from the loss."""
+        """Adds a message after the last reply. Its tokens are masked from the loss."""
         if not self.replies:
             raise ValueError("a message can be added only after a reply; give the first ones to `chat`")
         self._unread.append({"role": role, "content": str(content), **fields})
@@ -67,9 +67,9 @@ class Policy:
         min_version: int,
         training: bool,
     ) -> None:
-        self.training = training  # Else it is a validation.
+        self.training = training
         self.random = random.Random(sampling.get("seed"))
-        self.replies: list[Generation] = []  # Every one so far, as they ended.
+        self.replies: list[Generation] = []  # Replies are listed in the order that they ended.
         self._services = services
         self._bridge = bridge
         self._task = task
@@ -79,7 +79,7 @@ class Policy:
         self._seeds = random.Random(sampling.get("seed"))
         self._images: dict[str, Sequence[bytes]] = {}
         self._homes: dict[str, int] = {}
-        self._offered = task.tools
+        self._tools = task.tools
 
     async def generate(
         self,
@@ -89,9 +89,9 @@ class Policy:
         max_tokens: int | None = None,
         stop: Sequence[str] | None = None,
     ) -> Generation:
-        """One reply to text, messages or token ids; by default, to the task's prompt and images.
+        """Generates a reply to text, messages or token ids; by default, to the task's prompt and images.
 
-        The temperature is the run's, since the trainer must score the very distribution that was sampled.
+        The temperature is the run's, since the trainer must score the same distribution that was sampled.
         """
         return await self._generate(prompt, images, max_tokens, stop, structure=None)
 
@@ -105,7 +105,8 @@ class Policy:
     ) -> Generation:
         formatter, images = self._services.formatter, self._images_for(prompt, images)
         prompt_ids = self._task.prompt_ids if prompt is None else self._as_ids(prompt, len(images))
-        room = formatter.context if prompt is None else formatter.room_after(prompt_ids, images)  # The task's fits.
+        # The task's prompt was already checked against the context length.
+        room = formatter.context if prompt is None else formatter.room_after(prompt_ids, images)
         if room < 1:
             raise ValueError(f"prompt: it leaves no room in the maximum context length of {formatter.context}")
         limit = self._sampling["max_tokens"]
@@ -129,7 +130,7 @@ class Policy:
     def chat(
         self, prompt: str | Chat | None = None, *, tools: Tools = (), images: Sequence[bytes] | None = None
     ) -> Conversation:
-        """A conversation that keeps exact token ids from turn to turn. By default it opens with the task's prompt."""
+        """Starts a conversation that keeps exact token ids between turns, by default from the task's prompt."""
         formatter, images = self._services.formatter, self._images_for(prompt, images)
         if prompt is None:
             formatter.require_shown(tools)
@@ -137,13 +138,13 @@ class Policy:
             opening = formatter.encode_task(self._task.prompt, len(images), tools)
         else:
             opening = formatter.encode(prompt, len(images), tools)
-        self._offered = tools or self._offered
+        self._tools = tools or self._tools
         return Conversation(
             lambda ids, **options: self.generate(ids, images=images, **options), formatter, opening, images
         )
 
     async def score(self, response: Generation | str) -> dict[str, float] | None:
-        """The reward function's verdict on a reply or on text: a dict with `overall`, or None if it gave none."""
+        """Returns the reward function's scores as a dict with `overall`, or None if it gave no score."""
         if isinstance(response, str):
             length = len(self._services.formatter.encoder.tokenizer.encode(response, add_special_tokens=False))
             case = self._services.case_of(self._task, response, length, None)
@@ -153,7 +154,7 @@ class Policy:
         return None if score.overall is None else score.others | {"overall": score.overall}
 
     async def ask(self, model: str, item: Any, *, sticky: bool = False) -> Any:
-        """What one of the config's `models` makes of an item. This sample's sticky calls all go to one replica."""
+        """Returns a helper model's result for `item`. This sample's sticky calls all go to one replica."""
         if (pool := self._services.models.get(model)) is None:
             raise ValueError(f"there is no model {model!r}; the config has {list(self._services.models)}")
 
@@ -167,7 +168,7 @@ class Policy:
     def trajectory(
         self, replies: Sequence[Generation], reward: Reward | None = None, *, text: str | None = None, role: str = ""
     ) -> Trajectory:
-        """Replies to train on, with one reward. Without it, the reward function scores `text`, or the last reply.
+        """Returns the replies as a trajectory. Without `reward`, the reward function scores `text` or the last reply.
 
         Trajectories are compared only with those of the same role.
         """
@@ -182,11 +183,10 @@ class Policy:
             )
         segments = stitch_segments(Segment.of(each, self._images[each.request_id]) for each in replies)
         score = None if reward is None else as_score(reward)
-        text, formatter, calls = replies[-1].text if text is None else text, self._services.formatter, None
-        if self._offered:
-            calls = sum(
-                len(formatter.format.calls_in(formatter.read(each).to_parse, self._offered)) for each in replies
-            )
+        text = replies[-1].text if text is None else text
+        formatter, calls = self._services.formatter, None
+        if self._tools:
+            calls = sum(len(formatter.format.calls_in(formatter.read(each).to_parse, self._tools)) for each in replies)
         return Trajectory(segments, replies[-1], score, text, role, len(replies), calls)
 
     def _as_ids(self, prompt: Any, images: int) -> list[int]:
@@ -194,11 +194,12 @@ class Policy:
         return list(prompt) if is_ids else self._services.formatter.encode(prompt, images)
 
     def _images_for(self, prompt: object, images: Sequence[bytes] | None) -> Sequence[bytes]:
-        return images if images is not None else self._task.images if prompt is None else ()
+        default = self._task.images if prompt is None else ()
+        return default if images is None else images
 
 
 class BuiltInPolicy(Policy):
-    """What Baton's own environments get. What it adds is not public."""
+    """The policy that built-in environments get. Its additions are not public."""
 
     @property
     def formatter(self) -> PromptFormatter:
@@ -207,8 +208,8 @@ class BuiltInPolicy(Policy):
     generate_structured = Policy._generate
 
     def offer(self, tools: Tools) -> None:
-        """Its replies' calls of these tools are counted, as those of a `chat` with tools are."""
-        self._offered = tools or self._offered
+        """Counts the replies' calls of these tools in the metrics, as `chat(tools=...)` does."""
+        self._tools = tools or self._tools
 
     @property
     def max_tokens(self) -> int:

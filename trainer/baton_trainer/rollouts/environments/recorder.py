@@ -30,7 +30,7 @@ _MODEL = "policy"
 
 @contextlib.asynccontextmanager
 async def recording(policy: BuiltInPolicy, max_calls: int) -> AsyncIterator[str]:
-    """Yields the URL under which `/v1` lies. Its secret part keeps other local programs out."""
+    """Yields the base URL of the `/v1` routes. Its secret path keeps other local programs out."""
 
     async def models(*_: object) -> web.Response:
         return json_response(

@@ -1,4 +1,4 @@
-"""Finding an environment, playing its samples and having them scored. A sample that fails costs only itself."""
+"""Loading an environment, running its samples and scoring them. A failed sample does not fail its group."""
 
 import asyncio
 import copy
@@ -23,7 +23,7 @@ from baton_trainer.types import Group, Task, Trajectory
 
 
 async def single_turn(task: Task, policy: Policy) -> None:
-    """One reply to the task's prompt. Returning nothing leaves its score to the reward function."""
+    """Generates one reply. Returning None leaves its score to the reward function."""
     await policy.generate()
 
 
@@ -75,10 +75,11 @@ class Environment:
 
     async def training_group(self, config: TrainingConfig, task: Task, position: int, min_version: int) -> Group:
         base, size = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"}), config.batch.group_size
-        # Only a synchronous run can repeat, and seeds slow vLLM's sampler.
+        # Only a synchronous run is reproducible, and seeds slow vLLM's sampler.
         first_seed = (config.seed * 2**31 + position * size) % 2**62
         settings = [base | {"seed": None if config.max_staleness else first_seed + index} for index in range(size)]
-        settings += [base | {"temperature": 0}] * (config.advantage.function == "remax")
+        if config.advantage.function == "remax":
+            settings.append(base | {"temperature": 0})
         samples = await self._play_all(task, settings, min_version, training=True)
         greedy = [each for sample in samples[size:] for each in sample if each.reward is not None]
         baselines = {
@@ -94,7 +95,7 @@ class Environment:
     async def _play_all(
         self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int, training: bool
     ) -> list[list[Trajectory]]:
-        """One sample for each set of sampling parameters. The reward function gets the whole group at once."""
+        """Runs one sample for each entry of `settings`. The reward function gets the whole group at once."""
         samples = await tasks.all_of(self._play_one(task, each, min_version, training) for each in settings)
         cases = [
             self._services.case_of(task, each.text, each.length, each.last_reply)
@@ -108,13 +109,14 @@ class Environment:
     async def _play_one(
         self, task: Task, sampling: Mapping[str, Any], min_version: int, training: bool
     ) -> list[Trajectory]:
-        bridge, kind = LoopBridge(), BuiltInPolicy if self._config.function in ENVIRONMENTS else Policy
+        bridge = LoopBridge()
+        kind = BuiltInPolicy if self._config.function in ENVIRONMENTS else Policy
         policy = kind(self._services, bridge, task, sampling, min_version, training)
 
         async def play(own: Task) -> list[Trajectory]:
             return _as_trajectories(await self._play(own, policy), policy)
 
-        if self._config.function == "single_turn":  # It runs none of the user's code.
+        if self._config.function == "single_turn":  # No user code runs, so no isolation is needed.
             return await play(task)
         try:
             async with self._slots:
@@ -124,7 +126,7 @@ class Environment:
         except Failure as failure:
             found = [Trajectory.failed(str(failure))]
             if bridge.fatal is None:
-                # Samples that hang all end together, but are no row if others succeeded beside them.
+                # Hung samples time out together, so a failure is consecutive only if none succeeded meanwhile.
                 self._count(failure, in_a_row=successes == self._successes)
         finally:
             bridge.close()
@@ -134,7 +136,8 @@ class Environment:
 
     def _count(self, failure: Failure, in_a_row: bool) -> None:
         self._failures += 1
-        self._failures_in_a_row += in_a_row
+        if in_a_row:
+            self._failures_in_a_row += 1
         if self._failures <= _FAILURES_SHOWN:
             log.warning("a sample of environment %s failed, and is left out:\n%s", self._config.function, failure)
         if self._failures_in_a_row >= MAX_FAILED_SAMPLES:
@@ -146,7 +149,7 @@ class Environment:
 
 
 def _as_trajectories(result: Any, policy: Policy) -> list[Trajectory]:
-    """Anything but trajectories is about all of the sample's replies: their reward, or the text to score."""
+    """A result that is not trajectories applies to all of the sample's replies, as their reward or text to score."""
     if isinstance(result, Trajectory):
         return [result]
     if isinstance(result, list | tuple):

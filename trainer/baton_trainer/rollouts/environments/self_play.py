@@ -55,5 +55,4 @@ class SelfPlay:
 
 
 async def _settled(result: Any) -> Any:
-    """Any of a game's methods may be async."""
     return await result if inspect.isawaitable(result) else result

@@ -1,7 +1,4 @@
-"""What stands behind every sample's policy: the fleet, the reward function and the other models.
-
-All of it lives on the run's own event loop.
-"""
+"""The fleet, reward workers and helper models that a `Policy` calls. They live on the run's event loop."""
 
 import functools
 from collections.abc import Mapping
@@ -18,7 +15,7 @@ from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.rollouts.rewards.pool import RewardPool
 from baton_trainer.types import Task
 
-_WORTH_WAITING_FOR = (Code.NO_REPLICA, Code.OVERLOADED)
+_RETRIED_CODES = (Code.NO_REPLICA, Code.OVERLOADED)
 
 
 @dataclass(frozen=True)
@@ -29,29 +26,26 @@ class RolloutServices:
     formatter: PromptFormatter
 
     async def generate(self, **request: Any) -> Generation:
-        """Outlasts a restart of the whole fleet, which takes longer than a balancer waits."""
+        """Retries for long enough to survive a restart of the whole fleet, which a balancer does not wait for."""
         attempt = functools.partial(self.rollouts.generate, **request)
         while True:
-            reply = await tasks.retried(
-                attempt, timeouts().startup, when=lambda error: error.code in _WORTH_WAITING_FOR
-            )
-            if reply.stop_reason != "aborted":  # A reply that somebody cut off with `/abort` is no sample.
+            reply = await tasks.retried(attempt, timeouts().startup, when=lambda error: error.code in _RETRIED_CODES)
+            if reply.stop_reason != "aborted":  # A reply that `/abort` cut off is generated again.
                 return reply
 
     def case_of(self, task: Task, text: str, length: int, reply: Generation | None) -> Case:
-        """What a reward function gets. `text` is the reply's own, unless an environment has chosen another."""
+        """Returns a reward function's input. `text` is the reply's, unless the environment chose another."""
         formatter = self.formatter
         read = formatter.read(reply) if reply and text == reply.text else ReplyText(text, text, text)
         reasoning, content = formatter.format.split(read.to_parse)
+        ids = reply.token_ids if reply else formatter.encoder.tokenizer.encode(text, add_special_tokens=False)
         return {
             "response": read.marked,
             "reasoning": reasoning,
             "content": content,
             "plain_response": text,
             "raw_response": read.raw,
-            "response_ids": reply.token_ids
-            if reply
-            else formatter.encoder.tokenizer.encode(text, add_special_tokens=False),
+            "response_ids": ids,
             "response_length": length,
             "stop_reason": reply.stop_reason if reply else "stop",
             "ground_truth": task.ground_truth,

@@ -14,7 +14,7 @@ from baton.runtime.user_code import load_function
 class ToolWorker:
     def load(self, references: Sequence[str]) -> None:
         self._functions = {each.__name__: validate_call(each) for each in map(load_function, references)}
-        self._runner = asyncio.Runner()  # One loop for good, so that a tool's client can be kept.
+        self._runner = asyncio.Runner()  # The loop is reused, so that a tool can keep an async client.
 
     def run(self, name: str, arguments: dict[str, Any]) -> str:
         try:

@@ -35,7 +35,6 @@ class _Settings(Arguments):
 class Tools:
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
-        # From type hints and docstrings.
         self._schemas = [get_json_schema(load_function(reference)) for reference in settings.tools]
         self._workers = WorkerPool(
             lambda: WorkerProcess(f"{__package__}.tool_worker:ToolWorker"), settings.workers, settings.tools
@@ -73,7 +72,7 @@ class Tools:
         return output[: self._settings.max_output_characters].encode(errors="replace").decode()
 
     def _with_instruction(self, prompt: str | Chat) -> str | Chat:
-        """For a model whose template knows no tools."""
+        """Describes the tools in the prompt, for a chat template that does not render them."""
         instruction = _INSTRUCTION.format(tools="\n".join(json.dumps(each["function"]) for each in self._schemas))
         if isinstance(prompt, str):
             return f"{instruction}\n\n{prompt}"

@@ -27,13 +27,13 @@ class _Settings(Arguments):
     exploration: NonNegativeFloat = 0.25
     # A node is expanded up to this many times the square root of its visits.
     widening: NonNegativeFloat = 1
-    # `file.py:function`, called after each iteration with the task and the paths so far.
+    # This `file.py:function` is called after each iteration with the task and the paths so far.
     should_stop: str | None = None
 
 
 @dataclass(eq=False)
 class Node:
-    step: Generation | None = None  # None at the root.
+    step: Generation | None = None  # The root has no step.
     parent: "Node | None" = None
     children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
     ends_response: bool = False
@@ -42,7 +42,6 @@ class Node:
     total: float = 0
 
     def lineage(self) -> list["Node"]:
-        """From the root to here."""
         nodes = [self]
         while nodes[-1].parent is not None:
             nodes.append(nodes[-1].parent)
@@ -51,7 +50,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Path:
-    """A whole response. `text`, `reward` and `rewards` are public, for `should_stop`."""
+    """A complete response. `text`, `reward` and `rewards` are public, for `should_stop`."""
 
     text: str
     reward: float
@@ -68,7 +67,7 @@ class TreeSearch:
         )
 
     async def __call__(self, task: Task, policy: BuiltInPolicy) -> list[Trajectory]:
-        """In training, every distinct path. In validation, the best one, which is the search's answer."""
+        """Returns every distinct path in training, and only the best path in validation."""
         root, paths = Node(), dict[Node, Path]()
         for _ in range(self._settings.iterations):
             rewards = [path.reward for path in paths.values()]
@@ -88,7 +87,7 @@ class TreeSearch:
         ]
 
     def _select(self, node: Node, reward_range: float) -> Node:
-        """The policy can always say something new, so a node widens with its visits and is never full."""
+        """Selects by UCT with progressive widening, since the policy can always sample a new child."""
         while node.expansions + 1 > self._settings.widening * math.sqrt(node.visits):
             if not (open_children := [child for child in node.children.values() if not child.ends_response]):
                 break
@@ -117,7 +116,7 @@ class TreeSearch:
 
 
 def _part(reply: Generation, start: int, end: int) -> Generation:
-    """Those tokens as a reply of their own, to everything that came before them."""
+    """Returns tokens `start:end` as a reply whose prompt is everything before them."""
     spans = [
         replace(each, start=max(each.start, start) - start, end=min(each.end, end) - start)
         for each in reply.spans

@@ -1,4 +1,4 @@
-"""The models that a config can name without writing any: a reward model, a judge and a reference."""
+"""The built-in helper models: a reward model, a judge and a reference model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,15 +12,14 @@ from baton.model.chat_format import Chat
 from baton.runtime.device import own_device
 
 
-class _OnDevice:
+class _HFModel:
     def __init__(self, name: str, network: Any) -> None:
         self._tokenizer = pretrained.load_tokenizer(name)
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
         self._device = own_device()
-        self._network = network.to(self._device, pretrained.compute_dtype("auto", network.config)).eval()
+        self._model = network.to(self._device, pretrained.compute_dtype("auto", network.config)).eval()
 
     def _encode(self, items: Sequence[str | Chat], answering: bool, **options: Any) -> Any:
-        """Each item is text, or messages. A template adds its own special tokens."""
         rows = []
         for item in items:
             templated = not isinstance(item, str) and bool(self._tokenizer.chat_template)
@@ -32,30 +31,30 @@ class _OnDevice:
         return self._tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt").to(self._device)
 
 
-class Classifier(_OnDevice):
-    """A sequence-classification model: its one logit, or the probability of `label` (by default the last)."""
+class Classifier(_HFModel):
+    """Returns a classifier's single logit, or the probability of `label` (by default the last)."""
 
     def __init__(self, model: str, label: str | None = None) -> None:
         super().__init__(model, pretrained.load_model(model, kind=transformers.AutoModelForSequenceClassification))
-        config = self._network.config
+        config = self._model.config
         config.pad_token_id = self._tokenizer.pad_token_id if config.pad_token_id is None else config.pad_token_id
         if label is not None and label not in config.label2id:
             raise ValueError(f"label: {model} has {', '.join(config.label2id)}, not {label!r}")
         self._label = -1 if label is None else config.label2id[label]
         self._limit = min(self._tokenizer.model_max_length, pretrained.context_length(config) or 2**31)
         self._tokenizer.truncation_side = "left"  # The response comes last, and matters most.
-        # A decoder scores its last token that is not padding, so the two must agree on which that is.
+        # A decoder scores its last non-padding token, so the tokenizer must use the model's padding id.
         self._tokenizer.pad_token_id = config.pad_token_id
 
     @torch.no_grad()
     def __call__(self, items: list[str | Chat]) -> list[float]:
-        logits = self._network(**self._encode(items, answering=False, truncation=True, max_length=self._limit)).logits
+        logits = self._model(**self._encode(items, answering=False, truncation=True, max_length=self._limit)).logits
         scores: list[float] = (logits if logits.shape[1] == 1 else logits.float().softmax(-1))[:, self._label].tolist()
         return scores
 
 
-class Judge(_OnDevice):
-    """A language model's greedy answer to each prompt."""
+class Judge(_HFModel):
+    """Returns a language model's greedy answer to each prompt."""
 
     def __init__(self, model: str, max_tokens: int = 256) -> None:
         super().__init__(model, pretrained.load_model(model))
@@ -63,12 +62,12 @@ class Judge(_OnDevice):
 
     def __call__(self, items: list[str | Chat]) -> list[str]:
         inputs = self._encode(items, answering=True)
-        answers = self._network.generate(**inputs, **self._options)[:, inputs["input_ids"].shape[1] :]
+        answers = self._model.generate(**inputs, **self._options)[:, inputs["input_ids"].shape[1] :]
         return list(self._tokenizer.batch_decode(answers, skip_special_tokens=True))
 
 
-class Reference(_OnDevice):
-    """The log-probability of each token of a reply, under a model with the policy's tokenizer."""
+class Reference(_HFModel):
+    """Returns the log-probs of each reply's tokens, under a model with the policy's tokenizer."""
 
     def __init__(self, model: str) -> None:
         super().__init__(model, pretrained.load_model(model))
@@ -78,7 +77,7 @@ class Reference(_OnDevice):
         rows: Mapping[str, Any] = {"input_ids": [each.prompt_ids + each.token_ids for each in replies]}
         inputs = self._tokenizer.pad(rows, padding_side="right", return_tensors="pt").to(self._device)
         found = []
-        for reply, logits in zip(replies, self._network(**inputs).logits, strict=True):
+        for reply, logits in zip(replies, self._model(**inputs).logits, strict=True):
             own = logits[len(reply.prompt_ids) - 1 :][: len(reply.token_ids)].float().log_softmax(-1)
             found.append(own[range(len(own)), reply.token_ids].tolist())
         return found

@@ -1,7 +1,7 @@
-"""The replicas of one model, and the items that wait for them.
+"""The replicas of one helper model, and their request queues.
 
-A free replica takes a batch: first the items that must stay with it, then its share of the rest. One that dies or
-hangs is replaced, and its items get one more try, each alone.
+A free replica takes a batch: first its sticky items, then its share of the rest. A replica that dies or hangs is
+replaced, and its items are retried once, one by one.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ from baton_trainer.config import HelperModelConfig
 
 log = logging.getLogger(__name__)
 
-_GATHERING_SECONDS = 0.005  # The samples of a group end at nearly the same moment.
+_BATCHING_SECONDS = 0.005  # The samples of a group end at nearly the same moment.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class ModelPool:
         self._replicas = [WorkerPool(start, 1, name, config) for start in starts]
         self._own = [deque[_Request]() for _ in self._replicas]
         self._shared: deque[_Request] = deque()
-        self._room = asyncio.Semaphore(config.queue)
+        self._slots = asyncio.Semaphore(config.queue)
         self._changed = tasks.Signal()
         self._homes = itertools.cycle(range(config.replicas))
         self._free = 0
@@ -75,56 +75,56 @@ class ModelPool:
         return next(self._homes)
 
     async def ask(self, item: Any, home: int | None) -> Any:
-        """Items and results travel pickled one by one, so that one which cannot fails alone."""
-        async with self._room:
-            question = _Request(pickle.dumps(item), asyncio.get_running_loop().create_future())
-            (self._shared if home is None else self._own[home]).append(question)
+        """Items and results are pickled one by one, so that an unpicklable one fails alone."""
+        async with self._slots:
+            request = _Request(pickle.dumps(item), asyncio.get_running_loop().create_future())
+            (self._shared if home is None else self._own[home]).append(request)
             self._changed.notify()
-            return pickle.loads(await question.answer)
+            return pickle.loads(await request.answer)
 
     async def _serve(self, index: int) -> None:
         own, size = self._own[index], self._config.batch_size
         while True:
             self._free += 1
             await self._changed.until(lambda: own or self._shared, None)
-            await asyncio.sleep(_GATHERING_SECONDS)
+            await asyncio.sleep(_BATCHING_SECONDS)
             batch = [own.popleft() for _ in range(min(size, len(own)))]
             share = min(size - len(batch), math.ceil(len(self._shared) / self._free))
             batch += [self._shared.popleft() for _ in range(share)]
             self._free -= 1
             if await self._run(index, batch):
-                for question in batch:
-                    if failure := await self._run(index, [question]):
-                        self._settle(question, None, failure)
+                for request in batch:
+                    if failure := await self._run(index, [request]):
+                        self._resolve(request, None, failure)
 
     async def _run(self, index: int, batch: list[_Request]) -> str | None:
         """Returns the cause if the replica was lost."""
-        if not (wanted := [question for question in batch if not question.answer.done()]):
+        if not (wanted := [request for request in batch if not request.answer.done()]):
             return None
         try:
-            items = [question.item for question in wanted]
+            items = [request.item for request in wanted]
             outcomes = await self._replicas[index].call("run", items, seconds=self._config.timeout)
         except WorkerLost as failure:
             log.warning("starting a replica again: %s", failure)
             return str(failure)
-        for question, outcome in zip(wanted, outcomes, strict=True):
-            self._settle(question, *outcome)
+        for request, outcome in zip(wanted, outcomes, strict=True):
+            self._resolve(request, *outcome)
         return None
 
-    def _settle(self, question: _Request, result: Any, failure: str | None) -> None:
-        if question.answer.done():
+    def _resolve(self, request: _Request, result: Any, failure: str | None) -> None:
+        if request.answer.done():
             return
         if failure is None:
-            question.answer.set_result(result)
+            request.answer.set_result(result)
         else:
-            question.answer.set_exception(RuntimeError(f"model {self._name}: {failure}"))
+            request.answer.set_exception(RuntimeError(f"model {self._name}: {failure}"))
 
 
 _BUILT_IN = {"classifier": "Classifier", "judge": "Judge", "reference": "Reference"}
 
 
 def find_model(name: str, config: HelperModelConfig) -> Callable[..., Any]:
-    """Its class, checked against its arguments. This loads no weights."""
+    """Returns the model's class, checked against its arguments. No weights are loaded."""
     built_in = _BUILT_IN.get(config.function)
     found = pkgutil.resolve_name(f"{__package__}.built_in:{built_in}") if built_in else load_function(config.function)
     try:
@@ -139,7 +139,7 @@ class ModelWorker:
         self._model = find_model(name, config)(**config.arguments)
 
     def run(self, items: list[bytes]) -> list[tuple[bytes | None, str | None]]:
-        """Each item's result, or its error. A batch that fails is run again singly, so a bad item costs only itself."""
+        """Returns (result, error) for each item. A failed batch is retried item by item."""
         try:
             results = self._model([pickle.loads(item) for item in items])
             results = results.tolist() if hasattr(results, "tolist") else list(results)

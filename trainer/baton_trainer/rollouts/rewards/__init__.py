@@ -1,1 +1,1 @@
-"""Reward functions, run in worker processes so that a bad one costs a case and not the run."""
+"""Reward functions run in worker processes, so that a crash loses a score and not the run."""

@@ -1,4 +1,4 @@
-"""Calling a reward function as it is written: for Baton, for TRL or for verl. Its parameters say which."""
+"""Calling a reward function written for Baton, TRL or verl. Its parameter names tell which."""
 
 import functools
 import inspect
@@ -21,10 +21,10 @@ _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric
 
 
 class RewardFunction:
-    """`call` takes a list of cases if it `is_batched`, and else a list of one. It returns a result for each."""
+    """`call` returns a result for each case in a list. Unless `is_batched`, the list has one case."""
 
     def __init__(self, reference: str, dataset: DatasetConfig, columns: Collection[str]) -> None:
-        """Raises ValueError if it could never be called. `columns` are those of the dataset's first row."""
+        """Raises ValueError if the function's signature does not fit. `columns` are those of the first row."""
         built_in = _BUILT_IN.get(reference)
         function = pkgutil.resolve_name(f"{__package__}.{built_in}:score") if built_in else load_function(reference)
         self.name = reference.rpartition(":")[2]
@@ -43,7 +43,8 @@ class RewardFunction:
             self.call, self.is_batched, given = self._call_baton, not built_in and self._takes_lists(dataset), ()
         try:
             keywords = self._accepted(dict.fromkeys(given)) | self.arguments
-            self._signature.bind(**keywords) if given else self._signature.bind({}, **keywords)
+            positional: list[Case] = [] if given else [{}]
+            self._signature.bind(*positional, **keywords)
         except TypeError as error:
             inputs = ", ".join(given) or "one case"
             raise ValueError(f"{reference} cannot be called with {inputs} and reward.arguments: {error}") from None
@@ -103,7 +104,7 @@ def _log_metric(logged: dict[str, Any], name: str, value: float) -> None:
 
 
 def _for_verl(case: Case) -> tuple[Any, ...]:
-    """The values of `_VERL_ONE`. A verl dataset's ground truth is passed as it is stored, not as text."""
+    """Returns the `_VERL_ONE` arguments. A verl dataset's ground truth is passed as stored, not as text."""
     row = case["row"]
     stored = row.get("reward_model")
     truth = stored["ground_truth"] if isinstance(stored, dict) and "ground_truth" in stored else case["ground_truth"]

@@ -1,4 +1,4 @@
-"""The built-in `reasoning_gym` reward: the verdict of the task's own scorer, for rows that the library generated."""
+"""The built-in `reasoning_gym` reward: the task's own `score_answer`, for rows that the library generated."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from reasoning_gym.utils import extract_answer
 
 
 def score(case: dict[str, Any]) -> dict[str, float]:
-    """The answer is what stands in the last `<answer>` tags, or else all that follows the reasoning."""
+    """The answer is the text in the last `<answer>` tags, or else all that follows the reasoning."""
     row = case["row"]
     if "gym_entry" not in row:
         raise ValueError("the reasoning_gym reward needs rows from `data.train: reasoning-gym:TASK`")

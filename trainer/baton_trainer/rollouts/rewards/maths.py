@@ -6,7 +6,7 @@ from math_verify import parse, verify
 
 
 def score(case: dict[str, Any]) -> dict[str, float]:
-    """Only what follows the reasoning counts, so that a guess inside it decides nothing."""
+    """Only the text after the reasoning is scored, so a guess in the reasoning earns nothing."""
     if case["ground_truth"] is None:
         raise ValueError("the math reward needs an answer column; set data.answer_key")
     truth, content = _gold_answer(case["ground_truth"]), case.get("content", case["response"])
@@ -18,7 +18,7 @@ def score(case: dict[str, Any]) -> dict[str, float]:
 
 
 def reply_with(ground_truth: Any) -> str:
-    """A reply that gives exactly the gold answer."""
+    """Returns a reply that gives exactly the gold answer."""
     truth = _gold_answer(ground_truth)
     return truth if "\\boxed" in truth else f"So it is \\boxed{{{truth}}}."
 

@@ -1,4 +1,4 @@
-"""Reward workers. One that hangs or exits is replaced, and its cases go without a score."""
+"""The pool of reward workers. A worker that hangs or exits is replaced, and its cases get no score."""
 
 import asyncio
 import contextlib
@@ -16,15 +16,15 @@ log = logging.getLogger(__name__)
 
 # The function counts as broken when this many groups in a row fail on every case.
 MAX_FAILED_GROUPS = 5
-# Or this many single calls of environments. One sample may make dozens on a prompt that the function cannot take.
+# The limit for `policy.score` calls is higher, since one sample may make dozens on one bad prompt.
 MAX_FAILED_CALLS = 500
-# An async function is timed inside its worker, which needs a moment to say so.
+# An async function times out inside its worker, which needs a moment to report that.
 _GRACE_SECONDS = 1
 
 
 class RewardPool:
     def __init__(self, dataset: DatasetConfig, columns: Collection[str]) -> None:
-        self.progress = {"step": 0, "total_steps": 0}  # Every case gets these.
+        self.progress = {"step": 0, "total_steps": 0}  # These fields are added to every case.
         self._config = config = dataset.reward
         self._name = ", ".join(config.functions)
         worker = functools.partial(WorkerProcess, "baton_trainer.rollouts.rewards.worker:RewardWorker")

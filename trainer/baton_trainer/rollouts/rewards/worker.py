@@ -14,7 +14,7 @@ from baton_trainer.types import Score
 
 class RewardWorker:
     def load(self, dataset: DatasetConfig, columns: Collection[str]) -> bool:
-        """Returns whether it wants a whole group in a call."""
+        """Returns whether each call should carry a whole group."""
         self._config = config = dataset.reward
         self._functions = functions = [RewardFunction(each, dataset, columns) for each in config.functions]
         if unused := [name for name in config.arguments if not any(name in each.arguments for each in functions)]:
@@ -28,12 +28,12 @@ class RewardWorker:
         return self._runner.run(self._score(cases))
 
     async def _score(self, cases: list[Case]) -> list[Score]:
-        async def by(function: RewardFunction) -> list[Score]:
+        async def run(function: RewardFunction) -> list[Score]:
             calls = [cases] if function.is_batched else [[case] for case in cases]
             parts = await asyncio.gather(*(self._call(function, each) for each in calls))
             return [score for part in parts for score in part]
 
-        return [self._total(scores) for scores in zip(*await asyncio.gather(*map(by, self._functions)), strict=True)]
+        return [self._total(scores) for scores in zip(*await asyncio.gather(*map(run, self._functions)), strict=True)]
 
     async def _call(self, function: RewardFunction, cases: list[Case]) -> list[Score]:
         try:
@@ -46,19 +46,19 @@ class RewardWorker:
             return [Score(None, failure=traceback.format_exc())] * len(cases)
 
     def _total(self, scores: Sequence[Score]) -> Score:
-        """A function that gave None does not apply to the case. One that failed leaves the sum unknown."""
+        """Returns the weighted sum, without functions that returned None. If one fails, the sum fails."""
         if failed := next((each for each in scores if each.failure), None):
             return failed
         weights, parts = self._config.weights or [1.0] * len(scores), dict[str, float]()
         for function, score in zip(self._functions, scores, strict=True):
             parts |= {f"{function.name}/{key}": value for key, value in score.others.items()}
-            parts |= {} if score.overall is None else {function.name: score.overall}
+            if score.overall is not None:
+                parts[function.name] = score.overall
         terms = [
             weight * each.overall for weight, each in zip(weights, scores, strict=True) if each.overall is not None
         ]
-        return Score(
-            sum(terms) if terms else None, scores[0].others if isinstance(self._config.function, str) else parts
-        )
+        others = scores[0].others if isinstance(self._config.function, str) else parts
+        return Score(sum(terms) if terms else None, others)
 
 
 def as_score(result: Any) -> Score:

@@ -13,15 +13,15 @@ _MAX_POINTS = 1000
 class Chart:
     title: str
     lines: dict[str, list[tuple[float, float]]]
-    colours: dict[str, int]  # A key's place among those asked for, so that it has one colour in every chart.
+    colours: dict[str, int]  # A key's index in the requested keys, so that its colour is stable.
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
 
 def line_chart(title: str, rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Chart | None:
-    """A line over the steps for each key that has a number. None if no key has."""
+    """Returns a chart with a line for each key that has numbers, or None if no key has."""
     series = {key: [(row["step"], row[key]) for row in rows if is_number(row.get(key))] for key in keys}
-    series = {key: _thinned(points) for key, points in series.items() if points}
+    series = {key: _downsample(points) for key, points in series.items() if points}
     if not series:
         return None
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
@@ -47,15 +47,15 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """A long run keeps the lowest and highest point of each stretch, so that spikes still show."""
+def _downsample(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Keeps the lowest and highest point of each bucket, so that spikes still show."""
     size = math.ceil(2 * len(points) / _MAX_POINTS)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    return sorted({pick(each, key=lambda point: point[1]) for each in stretches for pick in (min, max)})
+    buckets = (points[start : start + size] for start in range(0, len(points), size))
+    return sorted({pick(each, key=lambda point: point[1]) for each in buckets for pick in (min, max)})
 
 
 def _ticks(low: float, high: float, least: float) -> list[float]:
-    """Round numbers that enclose the range, at least `least` apart."""
+    """Returns round numbers that enclose the range, at least `least` apart."""
     rough = max((high - low) / 5, least) or 0.2
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)

@@ -62,7 +62,7 @@ def render(run_dir: Path) -> str:
 
 
 def render_comparison(run_dirs: Sequence[Path]) -> str:
-    """A line for each run in each chart, and the settings in which the runs differ."""
+    """Renders each chart with a line for each run, and the settings in which the runs differ."""
     if len(run_dirs) > _LINES:
         raise ValueError(f"at most {_LINES} runs can be compared, not {len(run_dirs)}")
     names = [each.resolve().name for each in run_dirs]
@@ -71,7 +71,7 @@ def render_comparison(run_dirs: Sequence[Path]) -> str:
 
     def chart(title: str, runs: Mapping[str, Rows], key: str) -> charts.Chart | None:
         rows = [{"step": row["step"], f"{name} ": row.get(key)} for name, rows in runs.items() for row in rows]
-        return charts.line_chart(title, rows, [f"{name} " for name in names])  # The space keeps a name from "step".
+        return charts.line_chart(title, rows, [f"{name} " for name in names])  # The space allows a run named "step".
 
     def last(runs: Mapping[str, Rows], key: str) -> list[str]:
         return [_number(rows[-1].get(key) if rows else None) for rows in runs.values()]
@@ -91,7 +91,7 @@ def render_comparison(run_dirs: Sequence[Path]) -> str:
 
 
 def _differences(run_dirs: Sequence[Path]) -> dict[str, list[Any]]:
-    """A run's config is in its checkpoints, so one that has none yet shows no settings."""
+    """A run's config is read from its last checkpoint, so a run without one shows no settings."""
     saved = (RunCheckpoints(each).last() for each in run_dirs)
     configs = [dict(flattened(each.run_config)) if each else {} for each in saved]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
@@ -112,7 +112,6 @@ def _page(template: str, drawn: Sequence[charts.Chart | None], **content: Any) -
 
 
 def _read(run_dir: Path) -> tuple[Rows, Rows]:
-    """Its steps and its validations."""
     steps, validations = (list(Records(run_dir).rows(name)) for name in ("metrics", "validation"))
     if not steps and not validations:
         raise ValueError(f"{run_dir} has no steps in a metrics.jsonl; name a run's folder")
@@ -120,10 +119,9 @@ def _read(run_dir: Path) -> tuple[Rows, Rows]:
 
 
 def _groups(run_dir: Path) -> list[tuple[int, Rows]]:
-    """Each with its step. Format 1 kept single responses, with fewer fields."""
-    missing: dict[str, Any] = dict.fromkeys(("ground_truth", "stop_reason", "advantage", "failure")) | {
-        "reward_parts": {}
-    }
+    """Returns (step, samples) for each shown group. Format 1 stored single responses, with fewer fields."""
+    missing: dict[str, Any] = dict.fromkeys(("ground_truth", "stop_reason", "advantage", "failure"))
+    missing["reward_parts"] = {}
     numbers = {row["step"] for row in _spread([{"step": row["step"]} for row in Records(run_dir).rows("samples")])}
     groups: dict[tuple[int, int], list[Mapping[str, Any]]] = {}
     for row in (each for each in Records(run_dir).rows("samples") if each["step"] in numbers):
@@ -133,7 +131,7 @@ def _groups(run_dir: Path) -> list[tuple[int, Rows]]:
 
 
 def _keys(rows: Rows, start: str, end: str) -> list[str]:
-    """Shortest first, which puts the overall reward before its parts."""
+    """Returns the matching keys, shortest first, so that the overall reward comes before its parts."""
     found = {key for row in rows for key in row if key.startswith(start) and key.endswith(end)}
     return sorted(found, key=lambda key: (len(key), key))[:_LINES]
 

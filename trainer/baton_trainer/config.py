@@ -45,7 +45,7 @@ class Section(BaseModel):
 
 
 class Arguments(Section):
-    """Those of a built-in that a config names, checked when it is built."""
+    """The arguments of a built-in that a config names, checked when it is built."""
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> Self:
@@ -56,8 +56,6 @@ class Arguments(Section):
 
 
 def builtin_or_file(*builtins: str) -> AfterValidator:
-    """For a key that names a function."""
-
     def check(name: str) -> str:
         if name not in builtins and not is_reference(name):
             raise ValueError(f"{name!r} is not file.py:function, module:function or one of {', '.join(builtins)}")
@@ -74,12 +72,12 @@ class DataConfig(Section):
     prompt_key: str = "prompt"
     # Default: `answer`, if there is such a column.
     answer_key: str | None = None
-    # For `method: sft`, unless the prompt's messages end with the assistant's.
+    # `method: sft` trains on this column, unless the prompt's messages end with the assistant's.
     response_key: str = "response"
     # Default: `images` or `image`, and `tools`, if there are such columns. An empty name takes none.
     image_key: str | None = None
     tools_key: str | None = None
-    # Jinja, or a file of it. It sees the row's columns, and the prompt as `content`.
+    # A Jinja template, or its file. It gets the row's columns, and the prompt as `content`.
     prompt_template: str | None = None
     system_prompt: str | None = None
     # Whether text becomes a user message. Default: if the model has a chat template.
@@ -100,7 +98,7 @@ class RewardConfig(Section):
     function: RewardName | list[RewardName] = "math"
     weights: Annotated[list[float], ONE_OR_MANY] | None = None  # Default: 1 for each function.
     arguments: dict[str, Any] = Field(default_factory=dict)
-    # Whether it takes a list of cases. A `REWARD_TYPE` in its file says so too, and wins.
+    # Whether the reward function takes a list of cases. A `REWARD_TYPE` in its file overrides this.
     batch: bool = False
     workers: PositiveInt = 2
     timeout: PositiveFloat = 60
@@ -116,7 +114,7 @@ class RewardConfig(Section):
 class EnvironmentConfig(Section):
     function: Annotated[str, builtin_or_file(*ENVIRONMENTS)] = "single_turn"
     arguments: dict[str, Any] = Field(default_factory=dict)
-    # Seconds for one sample, and samples at once. Neither applies to `single_turn`, which only waits for the fleet.
+    # `timeout` is in seconds per sample, and `concurrency` counts samples. Neither applies to `single_turn`.
     timeout: PositiveFloat = 1800
     concurrency: PositiveInt = 256
 
@@ -132,7 +130,7 @@ class HelperModelConfig(Section):
     replicas: PositiveInt = 1
     gpu: bool = False  # Whether each replica has a GPU of its own.
     batch_size: PositiveInt = 16
-    # Items that may wait or run. Further callers wait their turn.
+    # At most this many items wait or run. Further callers block.
     queue: PositiveInt = 256
     timeout: PositiveFloat = 300  # For one batch.
 
@@ -202,7 +200,7 @@ class LoraConfig(Section):
 
 
 class RoleConfig(Section):
-    # None shares the policy's places; a number gets that many of its own.
+    # With None the role shares the policy's GPUs. With a number it gets that many ranks of its own.
     ranks: PositiveInt | None = None
     cpu_offload: bool = False
 
@@ -268,9 +266,9 @@ class BatchConfig(Section):
     # Prompts in an optimizer step. Default: all of them.
     mini_batch_prompts: PositiveInt | None = None
     ppo_epochs: PositiveInt = 1
-    # What the importance ratio is taken to: the sampling log-probabilities, or the trainer's before the step.
+    # The importance ratio's old log-probs: the rollout's, or the trainer's before the step.
     anchor: Literal["rollout", "trainer"] = "rollout"
-    # The mean gap to the rollout's log-probabilities, for each step of age and one more, that stops the run.
+    # The run stops if the mean gap to the rollout's log-probs exceeds this times (1 + mean age in steps).
     max_logprob_gap: PositiveFloat | None = 0.3
     # Starts a step's longest prompts first, so that they do not end last.
     longest_first: bool = False
@@ -306,20 +304,20 @@ class SamplingConfig(Section):
 
 
 class ValidationConfig(Section):
-    every: PositiveInt | None = None  # Steps. There is always one at the end.
+    every: PositiveInt | None = None  # In steps. The run always validates at its end.
     before: bool = True
     samples: PositiveInt = 1
     temperature: float = Field(default=0.0, ge=0, le=2)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: NonNegativeInt = 0
-    max_tokens: PositiveInt | None = None  # Default: that of training.
-    limit: PositiveInt | None = None  # Prompts.
-    show: NonNegativeInt = 3  # Sample answers.
+    max_tokens: PositiveInt | None = None  # Default: `sampling.max_tokens`.
+    limit: PositiveInt | None = None  # The most prompts to score.
+    show: NonNegativeInt = 3  # How many sample answers to print.
 
 
 class CheckpointConfig(Section):
-    # A checkpoint is saved when either has passed. There is always one at the end, and on SIGINT or SIGTERM.
-    every: PositiveInt | None = None  # Steps.
+    # A run saves after `every` steps or `minutes`, at its end, and on SIGINT or SIGTERM.
+    every: PositiveInt | None = None
     minutes: PositiveFloat | None = 15
     keep: PositiveInt = 2
 
@@ -336,7 +334,7 @@ class LoggingConfig(Section):
 
 
 class DatasetConfig(Section):
-    """What it leaves unset is as at the top level."""
+    """A dataset's settings. Keys that are not set come from the top level."""
 
     ratio: PositiveInt = 1
     data: DataConfig = Field(default_factory=DataConfig)
@@ -360,7 +358,7 @@ class TrainingConfig(Section):
     trust_remote_code: bool = False
     run_dir: Path
     method: Literal["rl", "sft", "distill"] = "rl"
-    # The run ends at whichever comes first. With neither, after one pass over the data.
+    # The run ends when it reaches `steps` or `epochs`. With neither, it makes one pass over the data.
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -451,13 +449,13 @@ class TrainingConfig(Section):
 
     @property
     def sources(self) -> dict[str, DatasetConfig]:
-        """Every dataset with all its settings. Without `datasets` there is one, whose name is empty."""
+        """Returns every dataset's full settings. Without `datasets` there is one, whose name is empty."""
         plain = DatasetConfig(data=self.data, reward=self.reward, environment=self.environment)
         return {name: dataset.over(plain) for name, dataset in self.datasets.items()} or {"": plain}
 
 
 def flattened(settings: dict[str, Any], whole: tuple[str, ...] = (), prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys and their values. The sections named in `whole` are not opened."""
+    """Yields dotted keys and their values. The sections named in `whole` are not flattened."""
     for key, value in settings.items():
         if isinstance(value, dict) and value and f"{prefix}{key}" not in whole:
             yield from flattened(value, whole, f"{prefix}{key}.")

@@ -31,7 +31,7 @@ from baton_trainer.types import Backend, StepGroups
 METHODS: dict[str, type[Method]] = {"rl": PolicyGradient, "sft": Supervised, "distill": Distillation}
 MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
 
-Watch = Callable[[], Awaitable[None]]  # It raises when a service is gone for good.
+Watch = Callable[[], Awaitable[None]]  # A watch raises when its service has failed permanently.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Fleet:
     backend: Backend | None
     helper_models: Mapping[str, ModelPool]
     watches: Sequence[Watch] = ()
-    turns: Colocation | None = None  # If the replicas and the backend take turns on their GPUs.
+    turns: Colocation | None = None  # Set if the replicas and the backend share GPUs.
 
     async def watching(self, work: Awaitable[None]) -> None:
         await tasks.race(work, *(watch() for watch in self.watches))
@@ -55,7 +55,7 @@ async def loop(rollouts: Source, method: Method, backend: Backend, run: Run) -> 
             method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
             method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))
         committed = await run.publish_step(method.finish(step), rollouts.settle(groups, step.advantages))
-        rollouts.advance(committed, run.step)  # The weights are captured, and the commit goes on behind the next step.
+        rollouts.advance(committed, run.step)  # The commit runs in the background during the next step.
 
     validation = Validator(rollouts.validate, method.held_out_loss)
     async with contextlib.aclosing(rollouts), run.resumed([rollouts, method], rollouts.total_steps):
@@ -91,7 +91,8 @@ async def train(
                 try:
                     return await fleet.watching(loop(rollouts, method, backend, run))
                 except BatonError as error:
-                    restarts, saved_step = restarts + 1 if run.saved_step == saved_step else 1, run.saved_step
+                    restarts = restarts + 1 if run.saved_step == saved_step else 1
+                    saved_step = run.saved_step
                     if error.code is not Code.TRAINER_RESTARTED or restarts > MAX_RESTARTS:
                         raise
                     run.display.say(str(error))

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Metrics = dict[str, float]
 Role = Literal["policy", "reference", "teacher", "critic"]
-Prompts = dict[str, list[dict[str, Any]]]  # The rows that were `trained`, and those that were `dropped`.
+Prompts = dict[str, list[dict[str, Any]]]  # Dataset rows, under the keys `trained` and `dropped`.
 PromptIndex = tuple[str, int]  # A dataset's name, and a position in its cursor.
 
 
 @dataclass(frozen=True)
 class Task:
-    row_number: int  # From 0, in the dataset as stored.
+    row_number: int  # The zero-based index in the dataset as stored.
     row: dict[str, Any]
     prompt: "str | Chat"
     prompt_ids: list[int]
@@ -38,7 +38,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Score:
-    """`overall` is None where the case gives no gradient. `failure` says why, if the function broke."""
+    """`overall` is None for a sample that gives no gradient. `failure` is the reward function's error."""
 
     overall: float | None
     others: dict[str, float] = field(default_factory=dict)
@@ -89,7 +89,7 @@ def stitch_segments(turns: Iterable[Segment]) -> list[Segment]:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """Its segments share one reward, and count as one in a baseline. That of a failed sample has none."""
+    """Segments that share one reward and count as one sample in a baseline. A failed sample has no segments."""
 
     segments: list[Segment]
     last_reply: Generation | None
@@ -97,7 +97,7 @@ class Trajectory:
     text: str = ""  # What the reward function gets as the response.
     role: str = ""
     replies: int = 1
-    tool_calls: int | None = None  # How many its replies made, if it was offered tools.
+    tool_calls: int | None = None  # None if the policy was offered no tools.
 
     @classmethod
     def failed(cls, cause: str) -> "Trajectory":
@@ -113,7 +113,6 @@ class Trajectory:
 
     @property
     def rewards(self) -> dict[str, float]:
-        """By key, with `overall` if it has one."""
         return (self.score.others if self.score else {}) | ({} if self.reward is None else {"overall": self.reward})
 
     @property
@@ -122,12 +121,12 @@ class Trajectory:
 
     @property
     def length(self) -> int:
-        """In tokens that the policy sampled."""
+        """The number of tokens that the policy sampled."""
         return sum(span.end - span.start for span in self.spans)
 
     @property
     def trained_length(self) -> int:
-        """In tokens that the policy sampled from its own distribution."""
+        """The number of tokens that the policy sampled from its unmodified distribution."""
         return sum(span.end - span.start for span in self.spans if not span.constrained)
 
 
@@ -144,7 +143,7 @@ class Group:
 
     @property
     def has_equal_rewards(self) -> bool:
-        """Roles are never compared."""
+        """Rewards are compared only within a role."""
         return len({(each.role, each.reward) for each in self.scored}) == len({each.role for each in self.scored})
 
     @property
@@ -158,13 +157,11 @@ class StepGroups:
 
     trained: dict[PromptIndex, Group] = field(default_factory=dict)
     ages: list[int] = field(default_factory=list)  # How many steps old each trained group's oldest token is.
-    dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)  # Each with the reason.
+    dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)  # The string is the reason.
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """What a run writes down about a step's groups."""
-
     metrics: Metrics
     prompts: Prompts
     samples: list[dict[str, Any]]
@@ -200,7 +197,7 @@ class TokenBatch:
 
     @classmethod
     def of(cls, segments: Iterable[Any], **columns: Array) -> "TokenBatch":
-        """From anything with `prompt_ids`, `response_ids` and `images`.
+        """Builds a batch from any objects with `prompt_ids`, `response_ids` and `images`.
 
         Equal prompts and equal images become one object each, which pickle then sends once.
         """
@@ -229,7 +226,7 @@ class TokenBatch:
         return TokenBatch(self.segments, self.columns | columns)
 
     def token_indices(self, segments: Sequence[int]) -> Array:
-        """Where the response tokens of those segments are in a column."""
+        """Returns the column indices of the given segments' response tokens."""
         return np.concatenate([np.arange(0), *(np.arange(*self.offsets[index : index + 2]) for index in segments)])
 
     def select(self, segments: Sequence[int]) -> "TokenBatch":
@@ -240,7 +237,7 @@ class TokenBatch:
 
 @dataclass(frozen=True)
 class Loss:
-    """What `forward_backward` minimizes. `algorithms.objectives` gives it its meaning."""
+    """The loss that `forward_backward` minimizes. `algorithms.objectives` computes it."""
 
     config: LossConfig = field(default_factory=LossConfig)
     role: Role = "policy"
@@ -255,7 +252,7 @@ class Stateful(Protocol):
     def state(self) -> dict[str, Any]: ...
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
-        """Returns what the user should be told about it."""
+        """Returns messages to show to the user."""
 
 
 class Backend(Protocol):
@@ -265,13 +262,13 @@ class Backend(Protocol):
     """
 
     async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
-        """A column of log-probabilities, or of the critic's values."""
+        """Returns a column of log-probs, or of the critic's values."""
 
     async def forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
-        """Adds the gradient of the loss to the gradient so far."""
+        """Accumulates the gradient of the loss."""
 
     async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
-        """Applies the gradient so far and clears it. A gradient that is not finite is `skipped`."""
+        """Applies and clears the accumulated gradient. A gradient that is not finite is `skipped`."""
 
     async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
         """Returns once the policy's weights are captured, so that training can go on. The result waits for the commit.
@@ -292,4 +289,4 @@ class Backend(Protocol):
         """Moves every role's weights and optimizer state to host memory. The next call brings them back."""
 
     async def count_optimizer_steps(self) -> int:
-        """How many the policy has taken, including those of a checkpoint that was loaded."""
+        """Returns the policy's optimizer steps, including those of a loaded checkpoint."""

@@ -1,4 +1,4 @@
-"""Advantage estimators. Places outside the mask are skipped, whatever they hold."""
+"""Advantage estimators. Positions outside the mask are skipped, whatever they hold."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ _EPSILON = 1e-6
 class AdvantageInputs:
     """Tensors are [samples, response tokens] unless noted."""
 
-    rewards: torch.Tensor  # A sample's score lies on its last token; a KL penalty, on each.
+    rewards: torch.Tensor  # A sample's score is on its last token, and a KL penalty is on every token.
     mask: torch.Tensor
     groups: torch.Tensor  # [samples]: equal for the samples of one prompt.
     config: AdvantageConfig
-    values: torch.Tensor | None = None  # The critic's.
+    values: torch.Tensor | None = None
     baselines: torch.Tensor | None = None  # [samples]: the score of the prompt's greedy response.
 
 
@@ -31,7 +31,7 @@ def grpo(batch: AdvantageInputs) -> torch.Tensor:
 
 
 def grpo_passk(batch: AdvantageInputs) -> torch.Tensor:
-    """Only the best sample of a group gains: its lead over the second."""
+    """Only a group's best sample gets an advantage: its lead over the second best."""
 
     def lead(scores: torch.Tensor) -> torch.Tensor:
         best, second = scores.topk(2).values
@@ -59,7 +59,6 @@ def gae(batch: AdvantageInputs) -> torch.Tensor:
 
 
 def gae_returns(batch: AdvantageInputs) -> torch.Tensor:
-    """The critic's targets."""
     assert batch.values is not None
     return (_raw_gae(batch) + batch.values).where(batch.mask, 0)
 
@@ -95,18 +94,18 @@ def _raw_gae(batch: AdvantageInputs) -> torch.Tensor:
     assert batch.values is not None
     config, mask = batch.config, batch.mask
     next_values, following = torch.zeros_like(batch.values), batch.values.new_zeros(len(mask))
-    for place in reversed(range(mask.shape[1])):
-        next_values[:, place] = following
-        following = batch.values[:, place].where(mask[:, place], following)
+    for t in reversed(range(mask.shape[1])):
+        next_values[:, t] = following
+        following = batch.values[:, t].where(mask[:, t], following)
     td_errors = batch.rewards + config.gamma * next_values - batch.values
     return _discounted_sums(td_errors, mask, config.gamma * config.lam)
 
 
 def _discounted_sums(terms: torch.Tensor, mask: torch.Tensor, discount: float) -> torch.Tensor:
     sums, running = torch.zeros_like(terms), terms.new_zeros(len(terms))
-    for place in reversed(range(terms.shape[1])):
-        running = (terms[:, place] + discount * running).where(mask[:, place], running)
-        sums[:, place] = running
+    for t in reversed(range(terms.shape[1])):
+        running = (terms[:, t] + discount * running).where(mask[:, t], running)
+        sums[:, t] = running
     return sums.where(mask, 0)
 
 

@@ -30,6 +30,6 @@ class Distillation(PolicyGradient):
         return float((await self._reverse_kl(batch, student))[batch.columns["loss_mask"]].mean())
 
     async def _reverse_kl(self, batch: TokenBatch, student: Array) -> Array:
-        """An unbiased estimate for each token, since the student sampled it."""
+        """Returns each token's estimate of the reverse KL, which is unbiased because the student sampled it."""
         teacher = await self._backend.forward(batch, "teacher", self._config.sampling.temperature)
         return np.asarray(student - teacher)

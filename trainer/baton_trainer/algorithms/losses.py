@@ -36,28 +36,28 @@ LossFunction = Callable[[LossInputs], torch.Tensor]
 
 
 def ppo(batch: LossInputs) -> torch.Tensor:
-    """The clipped objective. The dual clip also bounds the loss of a bad token that grew far likelier."""
-    loss = _pessimistic(batch.ratio, batch)
+    """PPO's clipped objective. The dual clip also bounds the loss where the advantage is negative."""
+    loss = _clipped_loss(batch.ratio, batch)
     return torch.where(batch.advantages < 0, loss.minimum(-batch.advantages * batch.config.clip_dual), loss)
 
 
 def gspo(batch: LossInputs) -> torch.Tensor:
-    """Clips one ratio for the whole trajectory: the geometric mean of its tokens'."""
+    """Clips one ratio for the whole trajectory: the geometric mean of its tokens' ratios."""
     log_ratio = batch.trajectory_log_ratio
     if log_ratio is None:
         log_ratio = (batch.log_probs - batch.anchor_log_probs).sum(-1, keepdim=True)
         log_ratio = log_ratio / batch.mask.sum(-1, keepdim=True).clamp(min=1)
     per_token = log_ratio.detach() + (batch.log_probs - batch.log_probs.detach())
-    return _pessimistic(per_token.clamp(max=10).exp(), batch)
+    return _clipped_loss(per_token.clamp(max=10).exp(), batch)
 
 
 def cispo(batch: LossInputs) -> torch.Tensor:
-    """Clips the weight of a token, never its gradient."""
+    """Clips a token's importance weight, and keeps its gradient."""
     return -_clip(batch.ratio, batch.config).detach() * batch.advantages * batch.log_probs
 
 
 def sapo(batch: LossInputs) -> torch.Tensor:
-    """A smooth gate in place of the clip."""
+    """Replaces PPO's clip with a sigmoid gate."""
     tau = torch.where(batch.advantages > 0, batch.config.tau_positive, batch.config.tau_negative)
     return -batch.advantages * 4 / tau * torch.sigmoid(tau * (batch.ratio - 1))
 
@@ -82,7 +82,7 @@ def _clip(ratio: torch.Tensor, config: LossConfig) -> torch.Tensor:
     return ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
 
 
-def _pessimistic(ratio: torch.Tensor, batch: LossInputs) -> torch.Tensor:
+def _clipped_loss(ratio: torch.Tensor, batch: LossInputs) -> torch.Tensor:
     return torch.maximum(-batch.advantages * ratio, -batch.advantages * _clip(ratio, batch.config))
 
 
@@ -101,7 +101,7 @@ def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, esti
 
 
 def kl_penalty(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
-    """The estimate as a term of a loss.
+    """Returns the KL estimate as a loss term.
 
     The gradient of k1 is zero in expectation, so it would restrain nothing. The term keeps k1's value and takes the
     gradient of k2, which is an unbiased estimate of the divergence's own gradient.

@@ -21,7 +21,7 @@ class TokenTable:
         self._sampled = np.concatenate([_sampled_mask(segment) for segment in segments])
         log_probs = np.concatenate([np.asarray(segment.log_probs, np.float32) for segment in segments])
         self.batch = TokenBatch.of(segments, log_probs=log_probs, loss_mask=self._sampled)
-        # The row of each segment's trajectory.
+        # `rows` has the index of each segment's trajectory.
         self.rows = np.repeat(np.arange(len(trajectories)), [len(each.segments) for each in trajectories])
         self.lengths = torch.tensor([each.trained_length for each in trajectories])
         self.mask = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
@@ -30,7 +30,6 @@ class TokenTable:
         return torch.zeros(self.mask.shape).masked_scatter_(self.mask, torch.from_numpy(column[self._sampled]))
 
     def means(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The mean over each trajectory's tokens."""
         return tensor.where(self.mask, 0).sum(-1) / self.lengths
 
     def column(self, tensor: torch.Tensor) -> Array:
@@ -52,7 +51,7 @@ _COUNTS = {"skipped", "tokens", "tokens/total", "tokens/computed"}
 
 @dataclass(frozen=True)
 class MiniBatch:
-    """The work of one optimizer step."""
+    """The inputs of one optimizer step."""
 
     batch: TokenBatch
     loss: Loss
@@ -65,10 +64,10 @@ class PreparedStep:
     table: TokenTable
     batch: TokenBatch  # The table's batch, with the columns that the method has added.
     groups: Array  # For each trajectory, the number of its group within the step.
-    mean_age: float  # How many steps old the groups' oldest tokens are.
+    mean_age: float  # The mean age, in steps, of each group's oldest token.
     metrics: Metrics = field(default_factory=dict)
-    advantages: list[float] = field(default_factory=list)  # Each trajectory's mean, for the samples that are kept.
-    # What the backend has reported so far: by role and name, one value for each mini-batch.
+    advantages: list[float] = field(default_factory=list)  # Each trajectory's mean advantage, for the sample log.
+    # The backend's metrics by role and name, with one value for each mini-batch.
     reported: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
 
     @classmethod
@@ -94,12 +93,11 @@ class Method(ABC):
     def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]: ...
 
     def observe(self, step: PreparedStep, part: MiniBatch, metrics: Metrics) -> None:
-        """Takes what the backend reported of a pass or an optimizer step."""
         for name, value in metrics.items():
             step.reported[part.loss.role][name].append(value)
 
     def finish(self, step: PreparedStep) -> Metrics:
-        """The step's metrics. `optimizer/steps` is 0 if the policy did not change."""
+        """Returns the step's metrics. `optimizer/steps` is 0 if the policy did not change."""
         policy, critic = step.reported["policy"], step.reported["critic"]
         skipped = sum(policy["skipped"])
         metrics = _means(policy, "") | _means(critic, "critic/") | step.metrics
@@ -111,7 +109,7 @@ class Method(ABC):
         return metrics
 
     async def held_out_loss(self, groups: Sequence[Group]) -> float:
-        """Only a method whose `config.has_held_out_loss` is asked."""
+        """The loop calls this only if `config.has_held_out_loss`."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Any]:
@@ -124,7 +122,7 @@ class Method(ABC):
         return self._config.optimizer.rate_at(step.number, self._total_steps)
 
     def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
-        """Mini-batches of whole groups with their loss weights, and the trajectory of each of their segments."""
+        """Yields mini-batches of whole groups with their loss weights, and each segment's trajectory index."""
         config, order, rows = self._config, np.unique(step.groups).tolist(), step.table.rows
         size, shuffler = config.batch.mini_batch_prompts or len(order), random.Random(f"{config.seed}/{step.number}")
         for _ in range(config.batch.ppo_epochs):

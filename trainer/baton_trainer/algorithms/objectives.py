@@ -22,7 +22,7 @@ def required_columns(loss: Loss) -> list[str]:
 
 
 def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
-    """The weights that make the loss a mean over tokens, or over trajectories. `trajectories` has each segment's."""
+    """Returns weights that average over tokens or trajectories. `trajectories` has each segment's trajectory."""
     mask = batch.columns["loss_mask"]
     if average == "token":
         return np.asarray(mask / max(mask.sum(), 1), np.float32)
@@ -32,14 +32,14 @@ def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
 
 
 def trajectory_means(batch: TokenBatch, trajectories: Array, column: Array) -> Array:
-    """For each token, the column's mean over the unmasked tokens of its trajectory."""
+    """Returns, for each token, the column's mean over the unmasked tokens of its trajectory."""
     mask, owners = batch.columns["loss_mask"], np.repeat(trajectories, np.diff(batch.offsets))
     means = np.bincount(owners, np.where(mask, column, 0)) / np.maximum(np.bincount(owners, mask), 1)
     return np.asarray(means[owners], np.float32)
 
 
 def per_token(loss: Loss, outputs: torch.Tensor, entropy: torch.Tensor, columns: Tensors) -> Tensors:
-    """The `loss` and the metrics of each token. Every tensor is [segments, response tokens], and 0 outside the mask."""
+    """Returns each token's `loss` and metrics. Inputs are [segments, response tokens], and 0 outside the mask."""
     if loss.role == "critic":
         errors = losses.value_loss(outputs, columns["values"], columns["returns"], loss.config.value_clip)
         return {"loss": errors, "value/mean": outputs}

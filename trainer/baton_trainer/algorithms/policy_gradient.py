@@ -46,11 +46,11 @@ class PolicyGradient(Method):
         table, batch, mask = prepared.table, prepared.batch, prepared.table.mask
 
         rewards = torch.zeros(mask.shape)
-        rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor([self._shaped(*row[1:]) for row in members])
+        rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor([self._reward(*row[1:]) for row in members])
         columns: dict[str, Array] = {}
 
         anchor = batch.columns["log_probs"]
-        # While only the critic learns, no loss measures the gap, and wrong weights must still be noticed.
+        # During critic warm-up no policy loss measures the log-prob gap, so it is measured here.
         if config.batch.anchor == "trainer" or not self._trains_policy(step):
             own = await self._backend.forward(batch, "policy", temperature)
             self._check_gap(prepared, float(np.abs(own - anchor)[batch.columns["loss_mask"]].mean()))
@@ -86,7 +86,7 @@ class PolicyGradient(Method):
         return prepared
 
     async def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]:
-        """The policy's come first, so that its gap is checked before any weight has changed."""
+        """The policy's mini-batches come first, so that the log-prob gap is checked before any weight changes."""
         config = self._config
         if self._trains_policy(step.number):
             coefficient = self._kl_coefficient if config.kl.into == "loss" else 0.0
@@ -101,8 +101,8 @@ class PolicyGradient(Method):
                 yield MiniBatch(batch, Loss(config.loss, "critic"), rate)
 
     def observe(self, step: PreparedStep, part: MiniBatch, metrics: Metrics) -> None:
-        """Raises if the tokens did not come from the weights that the trainer has."""
-        # Only the first mini-batch meets the weights as they were published.
+        """Raises if the log-prob gap shows that other weights generated the rollouts."""
+        # Only the first mini-batch runs on the weights that were published.
         if "logprob_gap/mean" in metrics and "logprob_gap/mean" not in step.metrics:
             self._check_gap(step, metrics["logprob_gap/mean"])
         super().observe(step, part, metrics)
@@ -129,8 +129,8 @@ class PolicyGradient(Method):
             trajectory_log_ratio=objectives.trajectory_means(batch, trajectories, current - anchor)
         )
 
-    def _shaped(self, group: Group, trajectory: Trajectory) -> float:
-        """The reward, less the penalty for a response that comes near its token budget."""
+    def _reward(self, group: Group, trajectory: Trajectory) -> float:
+        """Returns the reward, less the penalty for a response near its token budget."""
         reward, score = self._rewards[group.dataset], trajectory.reward
         assert score is not None and trajectory.last_reply is not None
         excess = len(trajectory.last_reply.token_ids) - (self._config.sampling.max_tokens - reward.overlong_tokens)

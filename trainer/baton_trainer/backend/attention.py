@@ -22,15 +22,15 @@ from baton_trainer.types import Array
 
 IMPLEMENTATION = "baton_packed"
 _QUERY_BLOCK = 1024  # Without flash attention, a mask is built for this many queries at a time.
-_HEAD_ALIGNMENT, _MAX_FLASH_HEAD_SIZE = 8, 256  # Flash attention's limits on the size of a head.
-# torch 2.11, on which the tests for a bare GPU also run, takes grouped heads without being asked.
+_HEAD_ALIGNMENT, _MAX_FLASH_HEAD_SIZE = 8, 256
+# torch 2.11, which the bare-GPU tests also use, supports grouped-query attention without this flag.
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 
 
 class PackedLayout:
-    """Which keys each query sees. The model's `forward` hands it on to every attention layer."""
+    """The keys that each query attends to. The model's `forward` passes the layout to every attention layer."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class PackedLayout:
         device: torch.device,
         context_group: dist.ProcessGroup | None = None,
     ) -> None:
-        """A path lists the flat positions of one sequence's tokens. The last `query_count` of them are its own."""
+        """A path lists the flat positions of a sequence's tokens, of which the last `query_count` are not shared."""
         self.query_counts = [count for count in query_counts if count]
         paths = [path for path, count in zip(paths, query_counts, strict=True) if count]
         self.key_counts = [len(path) for path in paths]
@@ -49,7 +49,7 @@ class PackedLayout:
             for counts in (self.query_counts, self.key_counts)
         )
         self.context_group = context_group
-        self.windows: list[int | None] = []  # That of each attention call, for the probe to compare with the config.
+        self.windows: list[int | None] = []  # The probe checks each call's sliding window against the config.
         self._masks: dict[tuple[int, int, int | None, bool], torch.Tensor] = {}
 
     def mask(self, queries: int, keys: int, window: int | None, sink: bool, like: torch.Tensor) -> torch.Tensor:
@@ -82,13 +82,14 @@ def packed_attention(
     packed_layout.windows.append(sliding_window)
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
     heads, value_size, scale = query.shape[1], value.shape[2], scaling or query.shape[2] ** -0.5
-    size = -(-max(query.shape[2] + (s_aux is not None), value_size) // _HEAD_ALIGNMENT) * _HEAD_ALIGNMENT
+    query_size = query.shape[2] if s_aux is None else query.shape[2] + 1
+    size = math.ceil(max(query_size, value_size) / _HEAD_ALIGNMENT) * _HEAD_ALIGNMENT
     if s_aux is not None:
         # An attention sink is a learned score for each head. It is stored in an extra element of each query, and
         # an extra key that is 1 there and 0 elsewhere turns it into an attention score.
         scores = (s_aux / scale).to(query.dtype)[None, :, None].expand(len(query), -1, 1)
-        query = torch.cat([_widened(query, size - 1), scores], 2)
-    query, key, value = (_widened(each, size) for each in (query, key, value))
+        query = torch.cat([_pad_heads(query, size - 1), scores], 2)
+    query, key, value = (_pad_heads(each, size) for each in (query, key, value))
     if (group := packed_layout.context_group) is not None:
         query, key, value = _tokens_to_heads(query, key, value, group)
     if packed_layout.key_positions is not None:
@@ -145,7 +146,7 @@ def _sdpa_by_sequence(
     sink: bool,
 ) -> torch.Tensor:
     dtype = query.dtype
-    if query.is_cpu:  # The CPU's bfloat16 kernel has a large cost for each call, and gains little on long sequences.
+    if query.is_cpu:  # The CPU's bfloat16 kernel has a high overhead per call, and gains little on long sequences.
         query, key, value = (each.float() for each in (query, key, value))
     else:  # With a mask, CUDA's memory-efficient kernel takes no grouped heads.
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
@@ -174,20 +175,21 @@ def _sdpa_by_sequence(
             outputs.append(attend(queries, keys, values))
         else:
             for block in queries.split(_QUERY_BLOCK, 2):
-                start, end = 0 if window is None else max(end - window + 1, 0), end + block.shape[2]
+                start = 0 if window is None else max(end - window + 1, 0)
+                end += block.shape[2]
                 outputs.append(attend(block, keys[:, :, start:end], values[:, :, start:end]))
     return torch.cat([output[0].transpose(0, 1) for output in outputs]).to(dtype)
 
 
-def _widened(heads: torch.Tensor, size: int) -> torch.Tensor:
-    """Zeros at the end of each head change no score."""
+def _pad_heads(heads: torch.Tensor, size: int) -> torch.Tensor:
+    """Zero padding of the head dimension changes no attention score."""
     return heads if heads.shape[2] == size else pad(heads, (0, size - heads.shape[2]))
 
 
 def _tokens_to_heads(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, group: dist.ProcessGroup
 ) -> Sequence[torch.Tensor]:
-    """Ulysses: from some tokens with all heads, to all tokens with some heads.
+    """The Ulysses all-to-all: turns a shard of tokens with all heads into all tokens with a shard of heads.
 
     Where the key heads do not divide among the ranks they are repeated, and if that is not enough, padded.
     """
@@ -199,7 +201,7 @@ def _tokens_to_heads(
         key, value = pad(key, (0, 0, 0, missing)), pad(value, (0, 0, 0, missing))
     parts = [each.unflatten(1, (ranks, -1)).transpose(0, 1) for each in (query, key, value)]
     received = all_to_all(torch.cat(parts, 2).flatten(0, 1), group)
-    # Copies, so that the gathered keys do not keep the whole message alive until the backward pass.
+    # The parts are copied, so that no view keeps the whole buffer alive until the backward pass.
     return [each.contiguous() for each in received.split([part.shape[2] for part in parts], 1)]
 
 

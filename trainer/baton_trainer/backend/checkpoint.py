@@ -1,4 +1,4 @@
-"""A checkpoint's folder. One that has its name is complete, since it gets the name last.
+"""A checkpoint's folder. It is renamed into place last, so a folder with its final name is complete.
 
     checkpoint.json     format_version, each role's base model, lora, freeze_vision, and the caller's notes;
                         since format 2 also the dtype that was served, and each other file's size and digest
@@ -27,20 +27,18 @@ from baton_trainer.config import LoraConfig
 
 FORMAT_VERSION = 2
 _INDEX = "checkpoint.json"
-PARTIAL_SUFFIX = ".baton-partial"  # Baton removes a folder of this name, so it must be none that a user would choose.
+PARTIAL_SUFFIX = ".baton-partial"  # Baton deletes folders with this suffix, so it must be an unusual one.
 _READERS = 8
 
-Files = dict[str, tuple[int, str]]  # By path within a folder, each file's bytes and its xxh3 digest.
+Files = dict[str, tuple[int, str]]  # Each file's size and xxh3 digest, by relative path.
 
 
 class Damaged(ValueError):
-    """A checkpoint is not as it was written. The message names the file."""
+    """A checkpoint's file is missing or corrupt. The message names the file."""
 
 
 @dataclass
 class CheckpointFiles:
-    """What the ranks have put into a checkpoint that is being written."""
-
     folder: Path
     files: Files = field(default_factory=dict)
     dtype: str | None = None
@@ -53,12 +51,12 @@ class Checkpoint:
     lora: LoraConfig
     freeze_vision: bool
     notes: dict[str, Any]
-    dtype: str | None  # Format 1 has neither this nor `files`.
+    dtype: str | None  # Format 1 has no `dtype` and no `files`.
     files: Files | None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Only its index. `verify` reads the rest."""
+        """Reads only the index. `verify` reads the other files."""
         try:
             index = json.loads((folder / _INDEX).read_text())
             if (found := index["format_version"]) <= FORMAT_VERSION:
@@ -72,7 +70,7 @@ class Checkpoint:
     @staticmethod
     @contextlib.contextmanager
     def writing(folder: Path, spec: BackendSpec, notes: dict[str, Any]) -> Iterator[CheckpointFiles]:
-        """Yields the place for the roles' state. It becomes `folder` if the block succeeds."""
+        """Yields a temporary folder for the roles' state, which becomes `folder` if the block succeeds."""
         with replacing(folder) as partial:
             yield (contents := CheckpointFiles(partial))
             index = {
@@ -90,7 +88,7 @@ class Checkpoint:
                 os.fsync(file.fileno())
 
     def verify(self) -> None:
-        """Raises `Damaged`. In format 1, which has no digests, it finds only a file that is missing or cut."""
+        """Raises `Damaged`. Format 1 has no digests, so only its missing or truncated files are found."""
 
         def check(name: str, size: int, digest: str | None) -> None:
             try:
@@ -113,7 +111,7 @@ class Checkpoint:
         for role in self.models:
             try:
                 pieces = FileSystemReader(self.folder / role).read_metadata().storage_data.values()
-            except Exception as error:  # A pickle that is cut raises what it likes.
+            except Exception as error:  # A truncated pickle can raise any exception.
                 raise Damaged(f"{self.folder / role / '.metadata'} is damaged: {one_line(error)}") from None
             for piece in sorted(pieces, key=lambda piece: piece.offset):
                 sizes[f"{role}/{piece.relative_path}"] = piece.offset + piece.length, None
@@ -121,12 +119,12 @@ class Checkpoint:
 
     @property
     def run_config(self) -> dict[str, Any]:
-        """The config of the run that saved it. The notes of a user's own loop may hold anything."""
+        """Returns the saving run's config, or {} if a user's own loop wrote other notes."""
         config = self.notes.get("config")
         return config if isinstance(config, dict) else {}
 
     def require_fit(self, spec: BackendSpec) -> None:
-        """The same tensors must be trained, on top of the same models."""
+        """Raises ValueError unless `spec` trains the same tensors of the same base models."""
         for role in spec.trained_roles:
             if role not in self.models:
                 raise ValueError(f"{self.folder} holds no {role}")
@@ -144,7 +142,7 @@ class Checkpoint:
 
 
 def digest_of(path: Path) -> str:
-    """A run checks a checkpoint before its fleet starts and again when it loads it, but reads it only once."""
+    """Digests are cached, because a run verifies a checkpoint both before its fleet starts and at load."""
     status = path.stat()
     return _digest_of(path, (status.st_ino, status.st_size, status.st_ctime_ns))
 
@@ -159,17 +157,17 @@ def _digest_of(path: Path, _state: tuple[int, ...]) -> str:
 def replacing(folder: Path) -> Iterator[Path]:
     """Yields an empty folder whose contents take the place of `folder`'s if the block succeeds."""
     folder = folder.resolve()
-    # One that exists may be a mount point or somebody's working folder, and then cannot be renamed over.
-    stays = folder.is_dir() and (
+    # An existing folder may be a mount point or a working directory, which cannot be renamed over.
+    in_place = folder.is_dir() and (
         os.path.ismount(folder) or {each.name for each in folder.iterdir()} <= {PARTIAL_SUFFIX}
     )
-    partial = folder / PARTIAL_SUFFIX if stays else folder.with_name(folder.name + PARTIAL_SUFFIX)
+    partial = folder / PARTIAL_SUFFIX if in_place else folder.with_name(folder.name + PARTIAL_SUFFIX)
     shutil.rmtree(partial, ignore_errors=True)
     with writing(folder):
         partial.mkdir(parents=True)
     try:
         yield partial
-        if not stays:
+        if not in_place:
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
             return

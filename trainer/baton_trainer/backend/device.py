@@ -24,9 +24,9 @@ def to_device(values: Array | torch.Tensor, device: torch.device) -> torch.Tenso
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor's pages back, and the next step pays a page fault for every one of them.
+    """Stops glibc from returning freed tensors' pages to the OS, which costs page faults in the next step.
 
-    After this call it uses them again, as CUDA's allocator does, so the process stays at its peak size.
+    The process then stays at its peak size, as with CUDA's caching allocator.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -36,7 +36,7 @@ def keep_freed_memory() -> None:
 
 @functools.cache
 def side_group(purpose: str) -> dist.ProcessGroup:
-    """Threads that talk to each other while the ranks train need a group of their own. All ranks ask for it at once."""
+    """Returns a process group for background threads to use during training. All ranks must call it together."""
     group: dist.ProcessGroup = dist.new_group(
         backend="gloo", timeout=timedelta(seconds=timeouts().trainer), group_desc=purpose
     )
@@ -44,7 +44,7 @@ def side_group(purpose: str) -> dist.ProcessGroup:
 
 
 class Offload:
-    """Storages are emptied and filled again in place, so every view that FSDP or the optimizer holds stays right."""
+    """Storages are freed and refilled in place, so the views that FSDP and the optimizer hold stay valid."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -52,13 +52,13 @@ class Offload:
 
     @torch.no_grad()
     def move_out(self, tensors: Iterable[torch.Tensor]) -> None:
-        """torch keeps page-locked memory that is freed, so only the first turn pays for locking it."""
+        """torch caches page-locked memory, so only the first offload pays for allocating it."""
         for tensor in (each.to_local() if isinstance(each, DTensor) else each for each in tensors):
             storage = tensor.untyped_storage()
             if tensor.device.type == self._device.type and storage.nbytes():
                 copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=tensor.is_cuda)
                 self._moved.append((storage, copy.copy_(_bytes_of(storage), non_blocking=True)))
-                storage.resize_(0)  # The stream's order keeps this memory from reuse until the copy is over.
+                storage.resize_(0)  # Stream order prevents reuse of this memory until the copy ends.
         if self._device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Where a role's ranks run: on places of a Ray pool, or as one rank inside the caller's process."""
+"""Where a role's ranks run: in a Ray resource pool, or as one rank inside the caller's process."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +33,7 @@ class RankGroup(Protocol):
     def kill(self) -> None: ...
 
 
-Launcher = Callable[[str, BackendSpec], RankGroup]  # Starts the ranks of a role.
+Launcher = Callable[[str, BackendSpec], RankGroup]
 
 
 def on_ray(pools: Mapping[str, ResourcePool], coordinator: str, env: Mapping[str, str]) -> Launcher:
@@ -46,13 +46,13 @@ def on_ray(pools: Mapping[str, ResourcePool], coordinator: str, env: Mapping[str
 
 
 def in_process(coordinator: str) -> Launcher:
-    """One rank for each role, with no Ray. A crash of the rank is then the caller's own."""
+    """Runs one rank for each role without Ray, so a crash of the rank also ends the caller."""
     return lambda role, spec: _InProcess(role, spec, coordinator)
 
 
 def worker_with_own_process(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
     worker = RankWorker(role, spec, coordinator)
-    if not has_gpu():  # Only now, so that what loading needed is given back.
+    if not has_gpu():  # This follows loading, so that loading's memory is returned to the OS.
         keep_freed_memory()
     return worker
 

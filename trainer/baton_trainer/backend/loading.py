@@ -30,7 +30,7 @@ def load_sharded(
     config = spec.trainer
     with _parameters_on_meta():
         options = {"attn_implementation": config.attention} if config.attention else {}
-        # Eval mode throughout: dropout would make the trained policy another than the sampled one.
+        # The model stays in eval mode: dropout would make the trained policy differ from the sampled one.
         plain = (
             pretrained.model_class(prompts.config)
             ._from_config(copy.deepcopy(prompts.config), dtype=dtype, **options)
@@ -59,7 +59,7 @@ def load_sharded(
 
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    """Unlike `torch.device("meta")`, this leaves buffers real: rotary tables are computed, and not saved."""
+    """Unlike `torch.device("meta")`, this keeps buffers real, because rotary tables are not in the saved weights."""
     thread = threading.get_ident()  # The hook is for the whole process, and another thread may be building a model.
 
     def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -80,7 +80,7 @@ def _allocate(model: nn.Module, weights_device: torch.device, device: torch.devi
 
 @torch.no_grad()
 def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
-    """Every rank draws the whole of each adapter, so that it is the same on any number of ranks."""
+    """Every rank draws the full LoRA matrices, so that their values do not depend on the number of ranks."""
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if ".lora_A." in name:
@@ -91,8 +91,8 @@ def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
 
 
 @dataclass
-class _Recipe:
-    """How saved tensors become one or more tensors in memory. Without a converter, one is only renamed."""
+class _Conversion:
+    """How saved tensors become the model's tensors. Without a converter, a tensor is only renamed."""
 
     converter: Any
     sources: dict[str, list[str]] = field(default_factory=dict)  # Saved names, by the pattern that matched them.
@@ -106,7 +106,7 @@ class _Recipe:
 
 
 class _SavedWeights:
-    """A model's files, and transformers' own rules for turning their tensors into the model's."""
+    """A model's weight files, read with transformers' own conversion rules."""
 
     def __init__(self, source: ModelSource, model: Any) -> None:
         self._name, self._model = source.name, model
@@ -117,14 +117,14 @@ class _SavedWeights:
         converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         known, prefix = model.state_dict(), model.base_model_prefix
-        self._recipes: dict[str, _Recipe] = {}
+        self._conversions: dict[str, _Conversion] = {}
         for saved in sorted(self._files, key=conversion.dot_natural_key):
             name, pattern = conversion.rename_source_key(saved, renamings, converters, prefix, known)
             if name not in known and saved in known:
                 name, pattern = saved, None
             if name in known:
-                recipe = self._recipes.setdefault(name, _Recipe(by_pattern.get(pattern)))
-                recipe.sources.setdefault(pattern or saved, []).append(saved)
+                plan = self._conversions.setdefault(name, _Conversion(by_pattern.get(pattern)))
+                plan.sources.setdefault(pattern or saved, []).append(saved)
 
     @torch.no_grad()
     def read_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -142,32 +142,34 @@ class _SavedWeights:
             raise ValueError(f"model {self._name!r}: its weights lack {min(missing.values())}")
 
     def _parts(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        """This rank's rows of each tensor."""
+        """Yields this rank's rows of each tensor."""
         if not self._files:  # Pickled or quantized weights cannot be read in slices.
             whole = pretrained.load_model(self._source).state_dict()
             yield from ((name, _rows_of(whole[name], tensor)) for name, tensor in tensors.items())
         for name in tensors:
-            if (recipe := self._recipes.get(name)) is None:
+            if (plan := self._conversions.get(name)) is None:
                 continue
-            if recipe.converter is None:
-                [[saved]] = recipe.sources.values()
+            if plan.converter is None:
+                [[saved]] = plan.sources.values()
                 yield name, _rows_of(self._read(saved), tensors[name])
-            elif recipe.only_stacks and (rows := own_rows(tensors[name])):
-                yield from self._convert(name, recipe, lambda names: names[rows.start : rows.stop]).items()
+            elif plan.only_stacks and (rows := own_rows(tensors[name])):
+                yield from self._convert(name, plan, lambda names: names[rows.start : rows.stop]).items()
             else:
                 yield from (
-                    (key, _rows_of(each, tensors[key])) for key, each in self._convert(name, recipe, list).items()
+                    (key, _rows_of(each, tensors[key])) for key, each in self._convert(name, plan, list).items()
                 )
 
-    def _convert(self, name: str, recipe: _Recipe, choose: Callable[[list[str]], list[str]]) -> dict[str, torch.Tensor]:
-        converter = copy.deepcopy(recipe.converter)
-        for pattern, names in recipe.sources.items():
+    def _convert(
+        self, name: str, plan: _Conversion, choose: Callable[[list[str]], list[str]]
+    ) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(plan.converter)
+        for pattern, names in plan.sources.items():
             for saved in choose(names):
                 converter.add_tensor(name, saved, pattern, functools.partial(self._read, saved))
         return dict(converter.convert(name, model=self._model, config=self._model.config))
 
     def _read(self, saved: str) -> torch.Tensor:
-        """A view of the mapped file. Only the pages that are touched are read, and they are let go with the view."""
+        """Returns a view of the memory-mapped file, so only the pages that are used are read."""
         with safe_open(self._files[saved], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(saved)
         return tensor
@@ -178,7 +180,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rows_of(whole: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """The part that `target` holds on this rank. One of another shape is returned whole, for the caller to refuse."""
+    """Returns `target`'s shard of `whole`, or all of `whole` on a shape mismatch, which the caller reports."""
     if not isinstance(target, DTensor) or whole.shape != target.shape:
         return whole
     rows = own_rows(target)

@@ -1,7 +1,7 @@
 """An estimate of a rank's peak memory, from the model's config alone.
 
-It counts the tensors that exist at the fullest moments of a pass over one micro-batch. The multiples of temporary
-tensors were read from torch's memory tracker, and a test holds the sum to it.
+It counts the tensors that exist at the peaks of a pass over one micro-batch. The factors for temporary
+tensors come from torch's memory tracker, and a test compares the total with that tracker.
 """
 
 import copy
@@ -26,7 +26,7 @@ _TRAINED_BYTES, SAVED_BYTES = 4 * _FLOAT32, 3 * _FLOAT32
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Counts of elements. Those of a block are the largest block's."""
+    """Sizes in elements. The sizes of a block are those of the largest block."""
 
     weights: int
     layers: int
@@ -38,7 +38,7 @@ class ModelSize:
     block: int
     block_experts: int  # The part of `block` that is its experts' weights.
     experts: int
-    linear_layers: dict[str, int]  # For each name, its inputs and outputs, summed over all blocks.
+    linear_layers: dict[str, int]  # Input plus output width by layer name, summed over all blocks.
     # The widths, for one token, of a block's queries, keys, normalized tensors and MLP, and of its routed copies.
     queries: int
     keys: int
@@ -62,7 +62,7 @@ class ModelSize:
         stacks = experts_of(block)
         in_experts = sum(map(_count, stacks))
         chosen = (getattr(text, "num_experts_per_tok", None) or 1) if stacks else 0
-        # What is not attention is taken for gated MLPs, which have three matrices.
+        # All weights outside attention are counted as gated MLPs, which have three matrices.
         in_use = _count(block) - in_experts + sum(chosen * _count(each) // each.num_experts for each in stacks)
         norms = [name for name, module in block.named_modules() if "Norm" in type(module).__name__]
         return cls(
@@ -93,7 +93,7 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class Samples:
-    """The longest that a step's samples can be."""
+    """Upper bounds on the size of a step's samples."""
 
     prompt: int
     response: int
@@ -101,11 +101,11 @@ class Samples:
     groups: int
 
     def micro_batch(self, budget: int) -> tuple[float, float]:
-        """The tokens of the largest micro-batch, and the keys that attention gathers for them."""
+        """Returns the tokens of the largest micro-batch, and the keys that attention gathers for them."""
         longest, shared = self.prompt + self.response, self.prompt + self.group_size * self.response
         if longest > budget:
-            # A sample is never cut, and shorter ones of its group may join it.
-            grown = longest * (1 + GROWTH * (self.group_size > 1))
+            # A sample is never split, and shorter samples of its group may join it.
+            grown = longest * (1 + GROWTH) if self.group_size > 1 else longest
             return grown, grown
         tokens = min(budget, self.groups * shared)
         together = min((tokens - self.prompt) / self.response, self.group_size)
@@ -114,9 +114,9 @@ class Samples:
 
 @dataclass(frozen=True)
 class RankMemory:
-    """Bytes. `state` is on the host if the role is offloaded, and the rest is always on the rank's device."""
+    """Sizes in bytes. `state` is on the host if the role is offloaded, and the rest is on the rank's device."""
 
-    trained_weights: int  # A count, for the whole model.
+    trained_weights: int  # A parameter count for the whole model, not bytes.
     weights: float
     optimizer: float  # Gradients and moments.
     gathered: float  # The whole weights and gradients of the layers in use, and the buffers that move them.
@@ -133,53 +133,54 @@ class RankMemory:
 
 
 def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples, itemsize: int) -> RankMemory:
-    """`itemsize` is that of the compute dtype."""
+    """`itemsize` is the compute dtype's size in bytes."""
     config, ranks = spec.trainer, spec.roles[role].ranks or spec.trainer.ranks
     shard, context = math.gcd(config.shard_size or ranks, ranks), math.gcd(config.context_parallel, ranks)
     expert = math.gcd(config.expert_parallel, shard)
     head = size.vocabulary * size.hidden
-    dropped = head * (role == "critic" and not size.is_tied)
+    dropped = head if role == "critic" and not size.is_tied else 0
     root, block = size.outside_blocks - dropped, size.block - size.block_experts * (1 - 1 / expert)
     adapter = size.adapter(config.lora) if role == "policy" else 0
-    in_full = role not in FROZEN_ROLES and not adapter
-    trained = (size.weights - dropped - size.vision * config.freeze_vision) * in_full + adapter
-    weights = (
-        _FLOAT32 * trained + itemsize * (size.vision * config.freeze_vision if in_full else size.weights)
-    ) / shard
+    trains_all = role not in FROZEN_ROLES and not adapter
+    frozen_vision = size.vision if config.freeze_vision else 0
+    trained = size.weights - dropped - frozen_vision if trains_all else adapter
+    weights = (_FLOAT32 * trained + itemsize * (frozen_vision if trains_all else size.weights)) / shard
     optimizer = (_TRAINED_BYTES - _FLOAT32) * trained / shard
 
     tokens, keys = (each / context for each in samples.micro_batch(config.micro_batch_tokens * context))
     # A norm keeps its input in float32, attention its queries and output, and an MLP four tensors of its width.
-    elements = 2 * size.hidden + in_full * size.normalized + (2 + (context > 1)) * size.queries + 4 * size.inner
-    elements += (1 + in_full) * size.routed
+    elements = 2 * size.hidden + (3 if context > 1 else 2) * size.queries + 4 * size.inner + size.routed
+    if trains_all:
+        elements += size.normalized + size.routed
     per_layer = tokens * (_FLOAT32 * size.normalized + itemsize * elements) + keys * itemsize * 2 * size.keys
-    temporary = tokens * itemsize * (2 * size.hidden + max(2 * size.inner, (2 + (expert > 1)) * size.routed))
+    temporary = tokens * itemsize * (2 * size.hidden + max(2 * size.inner, (3 if expert > 1 else 2) * size.routed))
     chunk = 0 if role == "critic" else min(LOGITS_PER_CHUNK, tokens * size.vocabulary) * _FLOAT32
     # FSDP holds the root throughout, and fetches a block while it computes another.
     resident = itemsize * (root + 2 * block)
-    fetching = itemsize * max(root, block) * (shard > 1)  # What it gathers arrives in a buffer, and is copied out.
+    fetching = itemsize * max(root, block) if shard > 1 else 0  # FSDP's all-gather buffer.
     if role in FROZEN_ROLES:
         forward = [(resident + fetching, 0, 0), (resident, per_layer / 2, 0), (resident, 0, 3 * chunk)]
         return RankMemory(0, weights, 0, *max(forward, key=sum))
 
-    recomputed = per_layer * config.gradient_checkpointing
+    recomputed = per_layer if config.gradient_checkpointing else 0
     kept = size.layers * (tokens * itemsize * size.hidden if recomputed else per_layer)
-    of_head = itemsize * head * (in_full and role == "policy")  # The head's gradient waits for the embeddings'.
+    # The head's gradient is held until the embeddings' gradient is ready.
+    lm_grad = itemsize * head if trains_all and role == "policy" else 0
     reducing = _FLOAT32 if ranks > 1 else itemsize
 
     def reduction(count: float) -> float:
-        """Whole gradients are copied into one buffer, and this rank's part of their sum comes back."""
-        return in_full * count * (itemsize + reducing + _FLOAT32 / shard)
+        """Returns the bytes of a reduce-scatter: full gradients, their buffer, and this rank's shard of the sum."""
+        return count * (itemsize + reducing + _FLOAT32 / shard) if trains_all else 0
 
-    moments = [
+    peaks = [
         (resident + fetching, 0, 0),
         # The backward pass through the head, through the last block, and at its end through the embeddings.
-        (resident - itemsize * block + 2 * of_head, kept + tokens * size.hidden * (_FLOAT32 + 4 * itemsize), 4 * chunk),
-        (resident + of_head + in_full * reducing * block, kept + recomputed + temporary, 0),
-        (resident + of_head + reduction(block), kept, 0),
+        (resident - itemsize * block + 2 * lm_grad, kept + tokens * size.hidden * (_FLOAT32 + 4 * itemsize), 4 * chunk),
+        (resident + lm_grad + (reducing * block if trains_all else 0), kept + recomputed + temporary, 0),
+        (resident + lm_grad + reduction(block), kept, 0),
         (reduction(root), 0, 0),
     ]
-    return RankMemory(trained, weights, optimizer, *max(moments, key=sum))
+    return RankMemory(trained, weights, optimizer, *max(peaks, key=sum))
 
 
 def _count(module: nn.Module) -> int:

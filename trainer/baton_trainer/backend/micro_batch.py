@@ -24,12 +24,10 @@ from baton_trainer.types import Array, SegmentTokens, TokenBatch
 class Layout:
     inputs: dict[str, Any]  # The arguments of the model's `forward`.
     paths: list[Array]  # For each sequence, where its tokens are among all positions, flattened.
-    positions: range  # Those that this rank computes. Context ranks share them out.
+    positions: range  # The positions that this rank computes under context parallelism.
 
 
 class LayoutBuilder:
-    """Lays segments out for one model on one rank."""
-
     def __init__(
         self, model: TrainedModel, prompts: PromptEncoder, device: torch.device, context_group: dist.ProcessGroup | None
     ) -> None:
@@ -56,7 +54,7 @@ class LayoutBuilder:
             if sequence.images and start <= sequence.image_tokens.start:
                 with_images.append(prompt)
         rank, ranks = (self.context_group.rank(), self.context_group.size()) if self.context_group else (0, 1)
-        extra = -size % ranks  # Context ranks take equal parts, so a few tokens form one more sequence.
+        extra = -size % ranks  # Padding, as one more sequence, gives context ranks equal parts.
         token_ids = np.concatenate([each.tokens[start:] for each, start in zip(sequences, shared, strict=True)])
         position_ids = [
             self._positions(sequence, prompt)[:, start:]
@@ -88,7 +86,7 @@ class LayoutBuilder:
         return {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
 
     def _positions(self, sequence: TokenSequence, prompt: Expanded) -> Array:
-        """[axes, tokens]. Some vision models give an image's tokens a time, a row and a column."""
+        """Returns position ids as [axes, tokens]. Some vision models have axes for time, row and column."""
         body = self.model.model.base_model
         if not (sequence.images and hasattr(body, "get_rope_index")):
             return np.arange(len(sequence))[None]
@@ -101,7 +99,7 @@ class LayoutBuilder:
 class MicroBatch:
     def __init__(self, batch: TokenBatch, builder: LayoutBuilder, packed: bool) -> None:
         """Tokens outside the batch's `loss_mask`, if it has one, are not scored."""
-        self.size = int(batch.offsets[-1])  # Response tokens.
+        self.size = int(batch.offsets[-1])
         self._batch = batch = batch if len(batch) else _filler(batch)
         self._device, self._context_group = builder.device, builder.context_group
         self.layout = layout = builder.build(batch.segments, packed)
@@ -122,7 +120,7 @@ class MicroBatch:
         self._cells = to_device(np.flatnonzero(self._is_token), self._device)
 
     def column(self, outputs: torch.Tensor) -> torch.Tensor:
-        """The model's outputs in the order of the batch's columns. Each context rank gets all, and its own gradient."""
+        """Returns the outputs in column order. Each context rank gets all values, with gradients for its own."""
         column = outputs.new_zeros(len(self._mask)).index_copy(0, self._scored, outputs)
         if self._context_group is None:
             return column
@@ -130,12 +128,12 @@ class MicroBatch:
         return whole.index_copy(0, self._scored, outputs)
 
     def padded(self, outputs: torch.Tensor) -> torch.Tensor:
-        """The model's outputs as [segments, response tokens], and 0 outside the mask."""
+        """Returns the outputs as [segments, response tokens], with 0 outside the mask."""
         table = outputs.new_zeros(self._is_token.size).index_copy(0, self._cells, self.column(outputs))
         return table.view(self._is_token.shape)
 
     def padded_columns(self) -> dict[str, torch.Tensor]:
-        """The batch's columns in that shape. What lies outside the mask, a NaN for example, becomes 0."""
+        """Returns the columns as [segments, response tokens]. Masked values, even NaN, become 0."""
         tables = {}
         for name, column in self._batch.columns.items():
             table = np.zeros(self._is_token.shape, column.dtype)
@@ -145,7 +143,7 @@ class MicroBatch:
 
 
 def _filler(empty: TokenBatch) -> TokenBatch:
-    """A rank with nothing to do must still take part in the pass. Its one token is masked."""
+    """Returns a batch of one masked token, because an idle rank must still join the collectives."""
     token = np.zeros(1, np.int32)
     return TokenBatch(
         [SegmentTokens(token, token)], {name: np.zeros(1, each.dtype) for name, each in empty.columns.items()}

@@ -21,10 +21,10 @@ T = TypeVar("T")
 
 
 class Targets:
-    """The tokens to score, in chunks of positions. Responses that begin alike have several at one position."""
+    """The tokens to score, in chunks of positions. Several tokens can follow one position of a shared prefix."""
 
     def __init__(self, positions: Array, token_ids: Array, chunk_size: int, device: torch.device) -> None:
-        """`positions` rise, and each is the one that predicts its token."""
+        """`positions` is sorted, and `positions[i]` is the position that predicts `token_ids[i]`."""
         distinct, rows = np.unique(positions, return_inverse=True)
         counts = np.bincount(rows // chunk_size, minlength=1).tolist()
         self.chunk_size = chunk_size
@@ -50,13 +50,13 @@ class TrainedModel(nn.Module):
         self._own_attention = self.text_config._attn_implementation
 
     def use_packed_attention(self, packed: bool) -> None:
-        """It holds until the next call, since recomputation in the backward pass needs the same."""
+        """The setting persists, because recomputation in the backward pass must use the same attention."""
         self.text_config._attn_implementation = attention.IMPLEMENTATION if packed else self._own_attention
 
     def forward(
         self, inputs: dict[str, Any], targets: Targets, temperature: float, entropy_grad: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Log-probabilities and entropies of the targets; for a critic, values and zeros."""
+        """Returns the targets' log-probs and entropies, or for a critic their values and zeros."""
         states = self.own_logits(inputs) if self.uses_own_logits else self.hidden_states(inputs)
         states = states.index_select(0, targets.positions)
         # Every rank must reduce the same gradients, also one whose samples have no image.
@@ -72,7 +72,7 @@ class TrainedModel(nn.Module):
         return torch.cat(log_probs) + unused, torch.cat(entropies)
 
     def with_weights(self, function: Callable[[], T]) -> T:
-        """FSDP gathers the root's weights around this call as around `forward`, so it may call the methods below."""
+        """Calls `function` while FSDP has the root's weights gathered, as it does for `forward`."""
         return function()
 
     def hidden_states(self, inputs: dict[str, Any]) -> torch.Tensor:
@@ -84,7 +84,7 @@ class TrainedModel(nn.Module):
         return logits.flatten(0, 1)
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Logits, scaled and capped as these config keys commonly mean. The probe checks that it is so."""
+        """Returns logits, scaled and capped as the config says. The probe compares them with the model's own."""
         config = self.text_config
         logits: torch.Tensor = self.model.get_output_embeddings()(hidden).float()
         if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:
@@ -115,7 +115,6 @@ class TrainedModel(nn.Module):
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
-    """The language model's transformer blocks."""
     stacks = [each for each in model.get_decoder().children() if isinstance(each, nn.ModuleList)]
     return list(max(stacks, key=len, default=()))
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from baton_trainer.types import Array
 
-# Attention gathers a copy of each sequence's keys, shared or not. A micro-batch holds this many for each token of its
-# budget at most, which keeps the copies below half of a typical model's other activations.
+# Attention copies each sequence's keys, shared or not. This limit on keys per token of a micro-batch's budget
+# keeps the copies below half of a typical model's other activations.
 KEYS_PER_TOKEN = 16
-# A sequence that is over the budget anyway may be joined by others of its group that add this share of its length.
+# A sequence over the budget may be joined by others of its group that add up to this fraction of its length.
 GROWTH = 1 / 8
 
 Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of sequences.
@@ -27,12 +27,12 @@ Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of 
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """What the model reads of a segment: the prompt with its images expanded, and all of the response but its end."""
+    """A segment's model input: the prompt with its images expanded, and the response without its last token."""
 
     tokens: Array
     prompt_length: int
     images: tuple[bytes, ...] = ()
-    image_tokens: range = range(0)  # From the first token of the first image to the last token of the last.
+    image_tokens: range = range(0)  # The span that covers all the images' tokens.
 
     @classmethod
     def of(cls, prompt: Array, response: Array, images: tuple[bytes, ...], image_id: int | None) -> "TokenSequence":
@@ -44,7 +44,7 @@ class TokenSequence:
         return len(self.tokens)
 
     def shared_with(self, other: "TokenSequence") -> int:
-        """How many tokens at the start the model computes alike for both. Images are shared all together or not."""
+        """Returns the length of the common prefix, which includes either all the images or none."""
         size = min(len(self), len(other))
         differences = np.flatnonzero(self.tokens[:size] != other.tokens[:size])
         shared = int(differences[0]) if len(differences) else size
@@ -54,7 +54,7 @@ class TokenSequence:
 
 
 def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hidden_size: int) -> Plan:
-    """Micro-batches of at most `budget` distinct tokens. A group is cut only if it is too large for one."""
+    """Plans micro-batches of at most `budget` distinct tokens, and splits only groups that are too large."""
     order = _sorted(sequences)
     ordered = [sequences[index] for index in order]
     lengths = np.array([len(each) for each in ordered])
@@ -67,7 +67,7 @@ def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hid
     ]
 
     def work_of(tokens: Array) -> Array:
-        """In units of one token's matrix products. Attention costs as much at a context of six hidden sizes."""
+        """The unit is one token's matrix products. Attention costs as much at a context of six hidden sizes."""
         return np.asarray(tokens + tokens**2 / (12 * hidden_size))
 
     bins = _Bins(len(pieces), ranks * math.ceil(total / budget / ranks), ranks, budget)
@@ -83,7 +83,7 @@ def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hid
 
 
 def plan_rows(lengths: Sequence[int], ranks: int, budget: int) -> Plan:
-    """For a model that cannot be packed: each sequence is a row, padded to the longest of its micro-batch."""
+    """Plans for a model that cannot be packed: each sequence is a row, padded to its micro-batch's longest."""
     limit = min(budget, math.ceil(sum(lengths) / ranks))
     members: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
@@ -95,7 +95,7 @@ def plan_rows(lengths: Sequence[int], ranks: int, budget: int) -> Plan:
 
 
 def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
-    """In dictionary order, in which a sequence shares most with its neighbours. Other images sort apart."""
+    """Returns indices in lexicographic order of tokens and images, so neighbours share the longest prefixes."""
     numbers: dict[tuple[bytes, ...], int] = {}
 
     def key(index: int) -> bytes:
@@ -108,7 +108,7 @@ def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
 
 
 def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
-    """Runs of sorted sequences that all begin with the whole prompt of one of them."""
+    """Returns runs of sorted sequences that all begin with the whole prompt of one of them."""
     count = len(prompt_lengths)
     joined = np.zeros(count, bool)  # Whether a sequence is in the group of the one before it.
     for sweep in (range(count), range(count - 1, -1, -1)):
@@ -123,7 +123,7 @@ def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
 
 
 def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: int) -> list[range]:
-    """Pieces that fit a micro-batch, and are no more than one rank's share of the batch."""
+    """Splits a group into pieces that fit a micro-batch and one rank's share of the batch."""
     starts, tokens, keys, longest = [], math.inf, 0, 0
     for at in group:
         tokens, keys, longest = tokens + lengths[at] - shared[at], keys + lengths[at], max(longest, lengths[at])
@@ -136,7 +136,7 @@ def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: i
 
 
 def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> Array:
-    """The prefix that a piece has in common with each piece. Sorted sequences share the least of those between."""
+    """Returns one piece's common prefix length with each piece: the minimum of `shared` between the two."""
     piece, result = pieces[number], np.zeros(len(pieces), int)
     if before := [piece.start - each.stop for each in pieces[:number]]:
         result[:number] = np.minimum.accumulate(shared[piece.start : 0 : -1])[before]
@@ -146,7 +146,7 @@ def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> 
 
 
 class _Bins:
-    """Micro-batches that are being filled. A piece goes to the one that then has the least work."""
+    """Micro-batches being filled. A piece goes to the bin that would then have the least work."""
 
     def __init__(self, pieces: int, count: int, ranks: int, budget: int) -> None:
         self._ranks, self._budget = ranks, budget
@@ -155,7 +155,7 @@ class _Bins:
         self._open = count  # The last `ranks` bins are spare. They are opened when a piece fits in no other.
 
     def longest_prefixes(self, shared_with_pieces: Array) -> Array:
-        """For each bin, how many tokens of a new piece it already holds."""
+        """Returns how many tokens of a new piece each bin already holds."""
         saved, placed = np.zeros(len(self.work), int), self._bin_of >= 0
         np.maximum.at(saved, self._bin_of[placed], shared_with_pieces[placed])
         return saved
@@ -180,7 +180,7 @@ class _Bins:
 
 
 def _deal(members: Sequence[list[int]], works: Sequence[float], ranks: int) -> Plan:
-    """The heaviest micro-batches run together first. In each pass the rank with the least work so far gets the most."""
+    """Assigns micro-batches heaviest first. In each pass, the least loaded rank gets the heaviest one."""
     heaviest_first = sorted((number for number, held in enumerate(members) if held), key=lambda number: -works[number])
     plan: Plan = [[] for _ in range(ranks)]
     loads = [0.0] * ranks

@@ -26,14 +26,14 @@ from baton_trainer.config import TrainerConfig
 
 class Mesh:
     def __init__(self, config: TrainerConfig, device: torch.device, has_experts: bool) -> None:
-        """The config's sizes are the policy's. A role with other ranks takes the largest that divide its own."""
+        """The config's sizes are the policy's. A role with another rank count takes their gcd with that count."""
         self.device, self.ranks = device, dist.get_world_size()
         self.shard = math.gcd(config.shard_size or self.ranks, self.ranks)
         self.replicate = self.ranks // self.shard
         self.context = math.gcd(config.context_parallel, self.ranks)
         self.expert = math.gcd(config.expert_parallel, self.shard) if has_experts else 1
         self.weights = self._build(shard=self.shard)
-        # The shard ranks that own the same experts still cut them among themselves.
+        # Ranks that own the same experts also shard those experts' weights.
         self.experts = self._build(shard=self.shard // self.expert, expert=self.expert) if self.expert > 1 else None
         self.context_group: dist.ProcessGroup | None = None
         if self.context > 1:
@@ -46,7 +46,7 @@ class Mesh:
 
 
 def experts_of(model: nn.Module) -> list[Any]:
-    """The modules that hold a layer's experts as stacked weights, which transformers runs as grouped products."""
+    """Returns the modules that hold a layer's experts as stacked weights."""
     return [each for each in model.modules() if hasattr(each, "num_experts") and hasattr(each, "has_gate")]
 
 
@@ -56,9 +56,9 @@ def parallelize(
     """Shards a model on the meta device. Trained weights become float32, and frozen ones stay in the compute dtype."""
     for parameter in root.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-    reduce_dtype = torch.float32 if mesh.ranks > 1 else dtype  # One rank adds nothing up, so it copies half the bytes.
+    reduce_dtype = torch.float32 if mesh.ranks > 1 else dtype  # A single rank sums nothing, so it needs no float32.
     options: dict[str, Any] = {
-        # Inputs stay as they are: rounding the rotary tables would part us from the engines.
+        # Inputs are not cast: rounded rotary tables would make log-probs differ from the rollout engine's.
         "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if cpu_offload else OffloadPolicy(),
     }
@@ -78,7 +78,7 @@ def parallelize(
 
 
 def own_rows(tensor: torch.Tensor) -> range:
-    """The part of the first dimension that this rank holds. Experts are cut among their owners first."""
+    """Returns the rows that this rank holds. Experts are split by owner first, and then by FSDP."""
     rows = range(len(tensor))
     if isinstance(tensor, DTensor):
         for axis, placement in reversed(list(enumerate(tensor.placements))):
@@ -91,7 +91,7 @@ def own_rows(tensor: torch.Tensor) -> range:
 def all_to_all(
     rows: torch.Tensor, group: dist.ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
 ) -> torch.Tensor:
-    """Sends so many rows to each rank, by default equally many. The gradient goes back the same way."""
+    """A differentiable all-to-all. `sent` and `received` are row counts by rank, equal by default."""
     exchanged: torch.Tensor = _AllToAll.apply(rows, group, sent, received)  # type: ignore[no-untyped-call]
     return exchanged
 
@@ -99,14 +99,14 @@ def all_to_all(
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, group: Any, sent: Any, received: Any) -> torch.Tensor:
-        ctx.way_back = group, received, sent
+        ctx.reverse = group, received, sent
         output = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
         dist.all_to_all_single(output, rows.contiguous(), received, sent, group)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return all_to_all(gradient, *ctx.way_back), None, None, None
+        return all_to_all(gradient, *ctx.reverse), None, None, None
 
 
 def _spread_experts(experts: Any, owners: DeviceMesh, shard_size: int) -> None:
@@ -122,7 +122,7 @@ def _spread_experts(experts: Any, owners: DeviceMesh, shard_size: int) -> None:
 
 
 class _LocalExperts:
-    """A module of experts as it looks to the rank that owns some of them."""
+    """A view of an experts module that has only this rank's experts."""
 
     def __init__(self, experts: Any, owners: int) -> None:
         self._experts = experts
@@ -140,11 +140,11 @@ def _route_to_experts(
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
-    """Sends each token to the owners of its experts, runs those as grouped products, and weighs what comes back."""
+    """Sends each token to the ranks that own its experts, and returns the weighted sum of the experts' outputs."""
     choices, order = top_k_index.flatten().sort(stable=True)
     outgoing = choices.new_zeros(group.size() * local.num_experts).scatter_add_(0, choices, torch.ones_like(choices))
     incoming = all_to_all(outgoing, group)
-    # An uneven all-to-all needs its sizes on the host, so this is the one wait for the device in a layer.
+    # An uneven all-to-all needs its sizes on the host. This is the layer's only host synchronization.
     sent, received = torch.stack([outgoing, incoming]).view(2, group.size(), -1).sum(2).tolist()
     tokens = all_to_all(hidden_states[order // top_k_index.shape[1]], group, sent, received)
     expert_ids = torch.arange(local.num_experts, device=choices.device).repeat(group.size())

@@ -16,34 +16,34 @@ from baton_trainer.backend.micro_batch import LayoutBuilder
 from baton_trainer.types import SegmentTokens
 
 _TEXT = "A runner hands the baton to the next, who carries it once around the track and then passes it on again."
-# Relative errors. Rounding alone stays well below them, and a token that sees another sample goes far above.
+# These relative errors are well above rounding, and far below the error of attending to another sample.
 _STATE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _LOGIT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.02}
 
 
 class Probe:
     def __init__(self, builder: LayoutBuilder, dtype: torch.dtype) -> None:
-        # Each rank checks the whole of the tokens, also where context ranks will share them.
+        # The probe does not use context parallelism: each rank checks all the tokens.
         self._builder = LayoutBuilder(builder.model, builder.prompts, builder.device, context_group=None)
         self._model, self._dtype = builder.model, dtype
-        # The tokens are all different, or samples would share more than they are meant to.
+        # The tokens must be distinct, or the samples would share longer prefixes than intended.
         token_ids = [*builder.prompts.tokenizer.encode(_TEXT, add_special_tokens=False), *range(10, 30)]
-        self._words = np.array(list(dict.fromkeys(token_ids))[:20])
+        self._ids = np.array(list(dict.fromkeys(token_ids))[:20])
 
     def check_head(self) -> str | None:
-        """Whether logits can be made from the hidden states, a chunk at a time."""
+        """Checks that `head` reproduces the model's logits from its hidden states."""
 
         def compare() -> str | None:
             self._model.use_packed_attention(False)
-            inputs = self._builder.build([SegmentTokens(self._words[:4], self._words[4:9])], packed=False).inputs
+            inputs = self._builder.build([SegmentTokens(self._ids[:4], self._ids[4:9])], packed=False).inputs
             expected = self._model.own_logits(inputs)
-            error = _error(self._model.head(self._model.hidden_states(inputs)), expected)
+            error = _relative_error(self._model.head(self._model.hidden_states(inputs)), expected)
             return None if error <= _LOGIT_TOLERANCE[self._dtype] else "it scales or changes its logits in its own way"
 
-        return self._verdict(compare)
+        return self._run_check(compare)
 
     def check_packing(self, images: bool) -> str | None:
-        """Whether packed sequences get the hidden states that each gets alone."""
+        """Checks that packed sequences get the hidden states that each gets alone."""
         config = self._model.text_config
         layer_types = getattr(config, "layer_types", None) or ()
         # A few tokens would not show what these layers do over a long sequence.
@@ -53,7 +53,7 @@ class Probe:
         def compare() -> str | None:
             segments = self._segments(images)
             layout = self._builder.build(segments, packed=True)
-            # Rounding could hide this from the comparison below.
+            # Rounding could hide bidirectional attention from the comparison below.
             if "token_type_ids" in layout.inputs or (images and getattr(config, "use_bidirectional_attention", None)):
                 return "the tokens of an image attend to each other in both directions"
             self._model.use_packed_attention(True)
@@ -69,27 +69,27 @@ class Probe:
             for segment, path in zip(segments, layout.paths, strict=True):
                 alone = self._model.hidden_states(self._builder.build([segment], packed=False).inputs)
                 own, done = np.flatnonzero(path >= done), path[-1] + 1
-                errors.append(_error(packed[path[own].tolist()], alone[own.tolist()]))
+                errors.append(_relative_error(packed[path[own].tolist()], alone[own.tolist()]))
             agrees = all(error <= _STATE_TOLERANCE[self._dtype] for error in errors)
             return None if agrees else f"its hidden states are off by {max(errors):.2g} of their size when packed"
 
-        return self._verdict(compare)
+        return self._run_check(compare)
 
     def _segments(self, images: bool) -> Sequence[SegmentTokens]:
-        """A group of two whose responses begin alike, then a sample that shares nothing with them."""
-        words, pictures = self._words, (_picture(),) if images else ()
-        prompt = np.insert(words[:5], 1, self._builder.prompts.mark_id or 0) if images else words[:5]
+        """Returns two samples with a shared prefix, and a third that shares nothing."""
+        ids, pictures = self._ids, (_image(),) if images else ()
+        prompt = np.insert(ids[:5], 1, self._builder.prompts.mark_id or 0) if images else ids[:5]
         return [
-            SegmentTokens(prompt, words[5:10], pictures),
-            SegmentTokens(prompt, np.array([words[5], *words[10:14]]), pictures),
-            SegmentTokens(words[14:16], words[16:20]),
+            SegmentTokens(prompt, ids[5:10], pictures),
+            SegmentTokens(prompt, np.array([ids[5], *ids[10:14]]), pictures),
+            SegmentTokens(ids[14:16], ids[16:20]),
         ]
 
     @torch.no_grad()
-    def _verdict(self, compare: Callable[[], str | None]) -> str | None:
+    def _run_check(self, compare: Callable[[], str | None]) -> str | None:
         try:
             failure = self._model.with_weights(compare)
-        except Exception as error:  # A model's code raises what it likes at an input that it does not know.
+        except Exception as error:  # Model code can raise anything on an unexpected input.
             failure = f"it raised {one_line(error)}"
             self._model.reset_iter_state()  # type: ignore[operator]
         self._model.reshard()  # type: ignore[operator]
@@ -98,13 +98,12 @@ class Probe:
         return next(filter(None, failures), None)
 
 
-def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """The mean over tokens of the distance, relative to the expected vector's length."""
+def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     found, expected = found.float(), expected.float()
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)).mean())
 
 
-def _picture() -> bytes:
+def _image() -> bytes:
     pixels = np.random.default_rng(0).integers(256, size=(112, 168, 3), dtype=np.uint8)
     PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()

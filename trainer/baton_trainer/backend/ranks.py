@@ -1,6 +1,6 @@
 """The backend itself: it cuts each batch for the ranks of a role, calls them, and starts them again if one fails.
 
-Calls run one at a time, and to their end even if the caller leaves.
+Calls run one at a time, and to their end even if the caller is cancelled.
 """
 
 import asyncio
@@ -38,24 +38,24 @@ class RankBackend:
     def __init__(self, spec: BackendSpec, launch: Launcher) -> None:
         self.spec = spec
         self.optimizer_steps = 0
-        self.is_fresh = True  # It has the model's own weights, and no gradient.
+        self.is_fresh = True  # True until the first backward pass or checkpoint load.
         self._roles: dict[str, RoleRanks] = {}
         self._prompts: dict[str, PromptEncoder] = {}  # By model.
         self._launch = launch
         self._is_offloaded = False
         self._failed_while_offloaded: WorkerFailure | None = None
         self._one_at_a_time = asyncio.Lock()
-        self._tokens: Counter[str] = Counter()  # By role, those in the gradient so far.
+        self._tokens: Counter[str] = Counter()  # Tokens in each role's accumulated gradient.
         self._last_checkpoint: Path | None = None
         self._last_version: int | None = None
-        self._captured_steps: int | None = None  # The label of the weights that the ranks captured last.
+        self._captured_steps: int | None = None  # The `global_steps` of the latest capture.
         self._one_update_at_a_time = asyncio.Lock()
         self._one_save_at_a_time = asyncio.Lock()
-        # A restart that happened outside any call. The next call raises it.
+        # The error of a restart in the background. The next call raises it.
         self._unreported: BatonError | None = None
 
     async def start(self) -> None:
-        """From the model's own weights. Ends any earlier ranks first."""
+        """Kills any earlier ranks, and starts new ranks from the base model's weights."""
         self.close()
         spec, self._is_offloaded, self._failed_while_offloaded = self.spec, False, None
         sources = {spec.model_of(role): spec.source_of(role) for role in spec.roles}
@@ -73,7 +73,7 @@ class RankBackend:
         self._tokens.clear()
 
     async def start_afresh(self, spec: BackendSpec) -> None:
-        """With other settings. If it cannot run those, it goes back to the earlier ones and raises."""
+        """Restarts with `spec`. If that fails, restarts with the previous spec and raises."""
         async with self._one_at_a_time:
             if self.is_fresh and spec == self.spec:
                 return
@@ -142,7 +142,7 @@ class RankBackend:
             try:
                 if self._last_version is not None and self._last_version <= lost_version:
                     policy = self._roles["policy"]
-                    if (await self._run_unasked(lambda: policy.on_all("capture", True)))[0]:
+                    if (await self._run_background(lambda: policy.on_all("capture", True)))[0]:
                         log.warning("no replica holds version %d any more; publishing again", lost_version)
                         await self._send(policy, "abort")
             except BatonError as error:
@@ -172,7 +172,7 @@ class RankBackend:
         return self.optimizer_steps
 
     async def _on_policy(self, method: str, *args: Any) -> list[Any]:
-        """For the calls that may have to merge an adapter, and then say what that loses."""
+        """Calls the policy's ranks, and logs their warnings about merging a LoRA adapter."""
         outcomes = await self._roles["policy"].on_all(method, *args)
         if self.spec.trainer.lora.rank:
             for warning in (await self._roles["policy"].group.on_all("take_warnings"))[0]:
@@ -181,13 +181,13 @@ class RankBackend:
 
     async def _update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport:
         self._captured_steps = global_steps
-        return self._noted(await self._on_policy("update_weights", global_steps, interrupt))
+        return self._record_update(await self._on_policy("update_weights", global_steps, interrupt))
 
     async def _publish(
         self, global_steps: int | None, interrupt: str, again: bool, captured: asyncio.Event
     ) -> UpdateReport:
         async def capture() -> RoleRanks | UpdateReport:
-            if not _of_first(await self._on_policy("capture", again)):
+            if not _rank0_result(await self._on_policy("capture", again)):
                 return await self._update_weights(global_steps, interrupt)
             self._captured_steps = global_steps
             return self._roles["policy"]
@@ -205,18 +205,18 @@ class RankBackend:
         async def outcome() -> UpdateReport:
             if policy is not self._roles["policy"]:
                 raise BatonError("the trainer restarted before its update was committed", Code.TRAINER_RESTARTED)
-            return self._noted(sent.result())
+            return self._record_update(sent.result())
 
         await asyncio.wait([sent])
-        return await (self._run_unasked(outcome) if sent.exception() else outcome())
+        return await (self._run_background(outcome) if sent.exception() else outcome())
 
-    def _noted(self, outcomes: list[Any]) -> UpdateReport:
-        report: UpdateReport = _of_first(outcomes)
+    def _record_update(self, outcomes: list[Any]) -> UpdateReport:
+        report: UpdateReport = _rank0_result(outcomes)
         self._last_version = report.version
         return report
 
     async def _save(self, folder: Path, notes: Mapping[str, Any], copied: asyncio.Event) -> None:
-        """The ranks write on threads of their own. The checkpoint gets its name when all of them are done."""
+        """The ranks write on background threads. The checkpoint is renamed into place when all have finished."""
         writers: list[RoleRanks] = []
 
         async def start(contents: CheckpointFiles) -> None:
@@ -236,7 +236,7 @@ class RankBackend:
                     await self._run(lambda: start(contents))
                     copied.set()
                     deadline = time.monotonic() + timeouts().trainer
-                    while None in (found := await self._run_unasked(outcomes)):
+                    while None in (found := await self._run_background(outcomes)):
                         if time.monotonic() > deadline:
                             raise BatonError(f"{folder} was not written within {timeouts().trainer:g} s")
                         await asyncio.sleep(_POLL_SECONDS)
@@ -270,8 +270,8 @@ class RankBackend:
 
         return await tasks.uninterrupted(in_turn())
 
-    async def _run_unasked(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Work in the background. Whoever trains must hear of a restart, or would go on with older weights."""
+    async def _run_background(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs background work. The next call also raises any restart, so training never misses a rollback."""
         async with self._one_at_a_time:
             try:
                 return await work()
@@ -283,7 +283,7 @@ class RankBackend:
                 raise self._unreported from failure
 
     async def _restart(self, failure: WorkerFailure) -> BatonError:
-        """Returns the error that tells the caller."""
+        """Restarts from the last checkpoint, if any, and returns the error to raise to the caller."""
         log.warning("restarting the trainer: %s", failure, exc_info=None if failure.died else failure)
         RESTARTS.inc()
         checkpoint = self._last_checkpoint if self._last_checkpoint and self._last_checkpoint.is_dir() else None
@@ -294,7 +294,7 @@ class RankBackend:
         return BatonError(message, Code.TRAINER_RESTARTED if failure.died else Code.INTERNAL)
 
 
-def _of_first(outcomes: list[Any]) -> Any:
+def _rank0_result(outcomes: list[Any]) -> Any:
     if isinstance(outcomes[0], BatonError):
         raise outcomes[0]
     return outcomes[0]

@@ -28,7 +28,7 @@ class RoleRanks:
     def __init__(self, role: str, group: RankGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
         self.group = group
         self._role, self._prompts, self._budget = role, prompts, micro_batch_tokens
-        self._capabilities: dict[bool, Capabilities] = {}  # For batches with images, and without.
+        self._capabilities: dict[bool, Capabilities] = {}  # The key is whether a batch has images.
         self._image_lengths: dict[tuple[int, int], int] = {}  # Tokens, by an image's width and height.
 
     async def start(self) -> None:
@@ -40,38 +40,38 @@ class RoleRanks:
             return await self.group.on_all(method, *args)
 
     async def on_shares(self, method: str, batch: TokenBatch, *args: Any) -> list[tuple[list[int], Any]]:
-        """Gives each rank only its own micro-batches. Returns each result with the segments that it is about."""
+        """Sends each rank only its own micro-batches. Returns each result with its segments' indices."""
         images = any(segment.images for segment in batch.segments)
         if images and self._capabilities[False].context_ranks > 1:
             raise BatonError("trainer.context_parallel: it cannot be used with images", Code.INVALID_REQUEST)
-        able = await self._capabilities_for(images)
-        plan = await asyncio.to_thread(self._plan, batch, able)
+        caps = await self._capabilities_for(images)
+        plan = await asyncio.to_thread(self._plan, batch, caps)
         results: list[tuple[list[int], Any]] = []
         with CALLS.labels(method).time():
-            for part in _in_calls(plan, batch, able.context_ranks):
+            for part in _in_calls(plan, batch, caps.context_ranks):
                 shares = [[batch.select(segments) for segments in share] for share in part]
                 # Context ranks get the same micro-batches, and give the same results.
-                repeated = [share for share in shares for _ in range(able.context_ranks)]
-                answers = (await self.group.on_each(method, repeated, able.packs, *args))[:: able.context_ranks]
+                repeated = [share for share in shares for _ in range(caps.context_ranks)]
+                answers = (await self.group.on_each(method, repeated, caps.packs, *args))[:: caps.context_ranks]
                 results += zip([[at for each in share for at in each] for share in part], answers, strict=True)
         return results
 
     async def _capabilities_for(self, images: bool) -> Capabilities:
         if images not in self._capabilities:
-            able = self._capabilities[images] = (await self.group.on_all("capabilities", images))[0]
-            if able.obstacle:
+            caps = self._capabilities[images] = (await self.group.on_all("capabilities", images))[0]
+            if caps.obstacle:
                 log.warning(
                     "the %s takes the plain path%s, one sample a row and no shared prefixes, because %s",
-                    *(self._role, " for images" if images else "", able.obstacle),
+                    *(self._role, " for images" if images else "", caps.obstacle),
                 )
         return self._capabilities[images]
 
-    def _plan(self, batch: TokenBatch, able: Capabilities) -> packing.Plan:
-        """`micro_batch_tokens` is for each rank, so context ranks have that much each."""
+    def _plan(self, batch: TokenBatch, caps: Capabilities) -> packing.Plan:
+        """`micro_batch_tokens` is per rank, so the budget grows with the number of context ranks."""
         sequences = [self._sequence(segment) for segment in batch.segments]
-        ranks, budget = len(self.group) // able.context_ranks, self._budget * able.context_ranks
-        if able.packs:
-            return packing.plan_packed(sequences, ranks, budget, able.hidden_size)
+        ranks, budget = len(self.group) // caps.context_ranks, self._budget * caps.context_ranks
+        if caps.packs:
+            return packing.plan_packed(sequences, ranks, budget, caps.hidden_size)
         return packing.plan_rows([len(each) for each in sequences], ranks, budget)
 
     def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:
@@ -91,7 +91,7 @@ class RoleRanks:
 
 
 def _in_calls(plan: packing.Plan, batch: TokenBatch, copies: int) -> Iterator[packing.Plan]:
-    """Runs of whole passes, so that every rank has as many micro-batches in each call."""
+    """Splits a plan into calls, in each of which all ranks have the same number of micro-batches."""
     token_bytes = 4 + sum(column.itemsize for column in batch.columns.values())
     start = size = 0
     for end, together in enumerate(zip(*plan, strict=True), 1):
@@ -110,7 +110,6 @@ _LAST = Gauge("baton_trainer_last_step", "The last optimizer step's metrics.", [
 
 
 def record_metrics(role: str, metrics: dict[str, float]) -> dict[str, float]:
-    """Records the metrics of a pass or of an optimizer step, and returns them."""
     _TOKENS.labels(role).inc(metrics.get("tokens", 0))
     for name, value in metrics.items():
         _LAST.labels(role, name).set(value)

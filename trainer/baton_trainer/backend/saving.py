@@ -61,7 +61,7 @@ def save_model(
     for config in (prompts.config, *(getattr(prompts.config, name) for name in prompts.config.sub_configs)):
         config.dtype = dtype
     generation_config = None
-    with contextlib.suppress(OSError, ValueError):  # It has none.
+    with contextlib.suppress(OSError, ValueError):  # The model may have no generation config.
         generation_config = transformers.GenerationConfig.from_pretrained(base_model.name, revision=base_model.revision)
     with writing(folder):
         if layout.nbytes > _SHARD_BYTES:
@@ -71,7 +71,7 @@ def save_model(
             custom_object_save(model_class, folder)
         prompts.config.save_pretrained(folder)
         (prompts.processor or prompts.tokenizer).save_pretrained(folder)
-        with contextlib.suppress(ValueError):  # transformers will not write one whose settings contradict each other.
+        with contextlib.suppress(ValueError):  # transformers refuses to save an inconsistent generation config.
             if generation_config is not None:
                 generation_config.save_pretrained(folder)
 
@@ -86,7 +86,7 @@ def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
 
 
 class _Writer(dcp.FileSystemWriter):
-    """torch words a full disk as a failed check of its own, and the ranks exchange only that outermost error."""
+    """Reports a full disk clearly. torch wraps it in a failed assertion, and ranks exchange only the outer error."""
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         with writing(Path(self.path)):
@@ -98,7 +98,7 @@ def start_saving_state(
 ) -> Future[Files | OSError]:
     """Copies this rank's state to host memory, and returns while a thread writes the copy and digests its files.
 
-    A full disk is the result, and is not raised: it leaves the ranks in step.
+    A write error is returned, not raised, because the ranks are still in sync.
     """
     state, rank = _state(parameters, optimizer), dist.get_rank()
     written = dcp.async_save(state, storage_writer=_Writer(folder), process_group=side_group("saving"))
@@ -124,18 +124,18 @@ def load_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder:
 
 
 def load_weights(parameters: Parameters, folder: Path) -> None:
-    """Into plain tensors, in one process. Those that the checkpoint does not hold were not trained."""
+    """Loads into unsharded tensors in one process. Weights that were not trained are left unchanged."""
     saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     trained = {name: each.detach() for name, each in parameters.items() if f"weights.{name}" in saved}
     if len(trained) != sum(key.startswith("weights.") for key in saved):
         raise ValueError(f"{folder} holds weights that the model does not have")
-    with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that there is no process group.
         _load({"weights": trained}, folder)
 
 
 def _state(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     for parameter in parameters.values():
-        if not optimizer.state[parameter]:  # AdamW makes these at its first step, but we may come earlier.
+        if not optimizer.state[parameter]:  # AdamW creates its state only at its first step.
             step = torch.zeros((), device=parameter.device)
             zeros = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             optimizer.state[parameter].update(step=step, **zeros)

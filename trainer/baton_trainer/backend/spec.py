@@ -7,7 +7,7 @@ from baton.types import ModelSource
 from baton_trainer.config import LossConfig, OptimizerConfig, RoleConfig, TrainerConfig, TrainingConfig, UpdateConfig
 from baton_trainer.types import Role
 
-FROZEN_ROLES = ("reference", "teacher")  # These only score tokens.
+FROZEN_ROLES = ("reference", "teacher")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class BackendSpec:
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
-        """The roles with workers of their own. Under LoRA, the reference is the policy with its adapter off."""
+        """Returns the roles with their own ranks. Under LoRA, the reference is the policy with its adapter off."""
         roles = {"policy": RoleConfig(ranks=self.trainer.ranks or None, cpu_offload=self.trainer.cpu_offload)}
         if self.needs_reference and not self.trainer.lora.rank:
             roles["reference"] = self.trainer.reference

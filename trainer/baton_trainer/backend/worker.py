@@ -40,12 +40,12 @@ Share = Sequence[TokenBatch]  # A rank's micro-batches.
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What the caller must know of a role to cut batches for it."""
+    """The facts about a role's model that planning its micro-batches needs."""
 
     context_ranks: int
     hidden_size: int
     packs: bool
-    # If the probe is why it does not pack, what the probe found.
+    # The probe's reason for not packing, if any.
     obstacle: str | None = None
 
 
@@ -67,7 +67,7 @@ class RankWorker:
         }
         if self._trained:
             settings, by_mesh = spec.optimizer_of(role), dict[Any, list[Any]]()
-            for each in self._trained.values():  # One fused call cannot take the experts' mesh with the other.
+            for each in self._trained.values():  # A fused AdamW call cannot mix device meshes.
                 by_mesh.setdefault(each.device_mesh, []).append(each)
             groups = [{"params": each} for each in by_mesh.values()]
             self._optimizer = torch.optim.AdamW(
@@ -83,7 +83,7 @@ class RankWorker:
         self._saving: Future[Files | OSError] | None = None
 
     def capabilities(self, images: bool) -> Capabilities:
-        """For batches with images or without. Some vision models can be packed only without."""
+        """Some vision models can be packed only in batches without images."""
         context, hidden_size = self._mesh.context, self.model.text_config.hidden_size
         if self._spec.trainer.packing is False:
             return Capabilities(context, hidden_size, packs=False)
@@ -94,7 +94,7 @@ class RankWorker:
 
     @torch.no_grad()
     def forward(self, share: Share, packed: bool, temperature: float, adapter_off: bool) -> Array:
-        """Log-probabilities, or a critic's values, for the response tokens of one micro-batch after another."""
+        """Returns the response tokens' log-probs, or a critic's values, concatenated over micro-batches."""
         self.model.use_packed_attention(packed)
         columns = []
         with self._without_adapter() if adapter_off else contextlib.nullcontext():
@@ -111,7 +111,7 @@ class RankWorker:
         sums: list[torch.Tensor] = []
         counts = {"tokens/total": 0, "tokens/computed": 0}
         for number, part in enumerate(share, 1):
-            self.model.set_requires_all_reduce(number == len(share))  # Sharded copies add up once, at the end.
+            self.model.set_requires_all_reduce(number == len(share))  # HSDP all-reduces only once, at the end.
             batch = MicroBatch(part, self._builder, packed)
             columns = batch.padded_columns()
             outputs = self.model(batch.layout.inputs, batch.targets, loss.temperature, bool(loss.config.entropy_bonus))
@@ -141,22 +141,22 @@ class RankWorker:
         return norm
 
     def update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
-        """A failed update is returned, not raised: it leaves the ranks in step."""
+        """A failed update is returned, not raised, because the ranks are still in sync and need no restart."""
         return _or_error(lambda: self._pipeline.update(self.model.model, global_steps, interrupt))
 
     def capture(self, again: bool) -> bool | BatonError:
-        """Whether there is now a capture for `send`. There is none before an update has met the fleet."""
+        """Returns whether a capture is ready for `send`. The first update must go through `update_weights`."""
         self._sending_group = side_group("sending")
         if self._pipeline.knows_fleet and not again:
             return _or_error(lambda: self._pipeline.capture(self.model.model)) or True
         return self._pipeline.knows_fleet
 
     def send(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
-        """It may run on another thread, beside any call but the two above."""
+        """`send` may run on another thread, during any call except `update_weights` and `capture`."""
         return _or_error(lambda: self._pipeline.send(self._sending_group, global_steps, interrupt))
 
     def save_model(self, folder: Path) -> OSError | None:
-        """In the compute dtype, or in the served one if that is finer: the saved model must be as good as was seen."""
+        """Saves in the compute dtype, or in float32 if the replicas serve that, so that no precision is lost."""
         dtype = torch.float32 if self.served_dtype() == "float32" else self._dtype
         tensors = TensorReader().read(self.model.model, dtype, loss := MergeLoss(dtype))
         try:
@@ -173,11 +173,11 @@ class RankWorker:
         return None
 
     def served_dtype(self) -> str:
-        """That of the replicas, or before any update the compute dtype."""
+        """Returns the replicas' dtype, or the compute dtype before the first update."""
         return str(self._pipeline.served_dtype or self._dtype).removeprefix("torch.")
 
     def take_warnings(self) -> list[str]:
-        """Nobody reads a rank's own log."""
+        """Returns and clears the warnings. The caller logs them, because users do not see a rank's log."""
         taken, self._warnings[:] = list(self._warnings), []
         return taken
 
@@ -185,7 +185,7 @@ class RankWorker:
         self._saving = saving.start_saving_state(self._trained, self._optimizer, folder)
 
     def saving_outcome(self) -> Files | OSError | None:
-        """This rank's files once they are on disk, or why they never will be. The ranks need not call it together."""
+        """Returns this rank's files, the write error, or None while writing. Ranks may call this separately."""
         assert self._saving is not None
         return self._saving.result() if self._saving.done() else None
 
@@ -207,7 +207,7 @@ class RankWorker:
 
     @contextlib.contextmanager
     def _without_adapter(self) -> Iterator[None]:
-        # By scale, since peft's own switch also changes `requires_grad`, which FSDP has recorded.
+        # The scale is set to 0 because peft's own switch changes `requires_grad`, which FSDP has recorded.
         layers = [each for each in self.model.modules() if hasattr(each, "lora_A")]
         for layer in layers:
             layer.set_scale("default", 0.0)

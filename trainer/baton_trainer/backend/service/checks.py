@@ -85,7 +85,7 @@ def refusing(prefix: str = "") -> Iterator[None]:
 
 
 def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> BackendSpec:
-    """The run's settings, on the ranks that this trainer has."""
+    """Returns the run's spec, with this trainer's number of ranks."""
     try:
         spec = TypeAdapter(BackendSpec).validate_json(request.settings_json)
     except ValidationError as error:
@@ -100,7 +100,7 @@ def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> Backen
     has_same_models = all(spec.model_of(role) == own.model_of(role) for role in ("critic", "teacher"))
     if spec.trust_remote_code and not (own.trust_remote_code and has_same_models):
         raise invalid("trust_remote_code: the fleet's trainer runs a model's code only if its own config trusts it")
-    if spec.trust_remote_code and spec.config_overrides not in ({}, own.config_overrides):  # They can name other code.
+    if spec.trust_remote_code and spec.config_overrides not in ({}, own.config_overrides):  # Overrides can name code.
         raise invalid("rollout.vllm.hf_overrides: under trust_remote_code, they must be those of the fleet's trainer")
     file = Path(spec.loss.function.rpartition(":")[0]).resolve()
     if spec.loss.function not in (*LOSSES, own.loss.function) and not (

@@ -32,7 +32,7 @@ class RemoteBackend:
 
     @contextlib.asynccontextmanager
     async def claimed(self, spec: BackendSpec, shared_file: Path) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """Yields a watch that raises if the trainer goes away: one that came back would have the wrong weights."""
+        """Yields a function that raises if the trainer goes away, since a restarted trainer has the wrong weights."""
         settings = TypeAdapter(BackendSpec).dump_json(spec).decode()
 
         async def until_it_ends() -> None:

@@ -37,8 +37,8 @@ class TrainerService:
         """A backend is `claimed` from the start if a run in this process calls it directly."""
         self._backend = backend
         self._claimed = claimed
-        self._own_spec = backend.spec  # A claim is checked against this, not against the claim before it.
-        self._has_unsaved_steps = False  # They were taken outside any claim, so a claim must not discard them.
+        self._own_spec = backend.spec  # Claims are checked against the spec that the service started with.
+        self._has_unsaved_steps = False  # A claim must not discard steps that were taken outside any claim.
         self._one_at_a_time = asyncio.Lock()
 
     @property
@@ -155,7 +155,7 @@ class TrainerService:
             try:
                 await self._in_turn(start_afresh)
                 await context.write(await self.Describe(common_pb2.Empty(), context))
-                await asyncio.Event().wait()  # The run hangs up; keep-alives find one that is frozen.
+                await asyncio.Event().wait()  # The claim lasts until the run disconnects or its keep-alives fail.
             finally:
                 self._claimed = False
 
@@ -164,11 +164,11 @@ class TrainerService:
 
     async def republish_when_needed(self, coordinator: str, own_address: str) -> None:
         """Registers with the coordinator, and publishes again when no replica holds our weights any more."""
-        mending: asyncio.Task[None] | None = None
+        task: asyncio.Task[None] | None = None
         async for fleet in watch_fleet(coordinator, coordinator_pb2.WatchRequest.TRAINER, own_address):
-            takers = any(replica.state == "catching_up" for replica in fleet.replicas)
-            if fleet.needs_publish and takers and (mending is None or mending.done()):
-                mending = asyncio.create_task(self._backend.republish(fleet.version))
+            waiting = any(replica.state == "catching_up" for replica in fleet.replicas)
+            if fleet.needs_publish and waiting and (task is None or task.done()):
+                task = asyncio.create_task(self._backend.republish(fleet.version))
 
     def _loss_of(self, request: trainer_pb2.TrainStepRequest | trainer_pb2.ForwardBackwardRequest, role: Role) -> Loss:
         return Loss(
@@ -208,7 +208,7 @@ class TrainerService:
         return rows_of(batch, await self._forward(batch, role, temperature), range(len(batch)))
 
     async def _train(self, reader: BatchReader, loss: Loss, learning_rate: float | None) -> trainer_pb2.Metrics:
-        """Without a rate, the gradient is kept for a later `OptimStep`."""
+        """Without a learning rate, the gradient is kept for a later `OptimStep`."""
         batch, by_user = await asyncio.to_thread(reader.to_train, loss), not self._claimed
 
         async def train() -> Metrics:
@@ -225,7 +225,7 @@ class TrainerService:
         return await self._backend.save(checks.new_folder(request.path), checks.checked_notes(request.notes))
 
     async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
-        """A call of two verbs must run as one, and to its end even if the caller leaves."""
+        """Runs `work` under the lock, and to its end even if the caller disconnects."""
 
         async def locked() -> T:
             async with self._one_at_a_time:

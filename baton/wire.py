@@ -47,7 +47,7 @@ def _fields_of(kind: Descriptor) -> list[tuple[str, bool, Callable[[Any], Any] |
     return [(field.name, field.has_presence, converter(field)) for field in kind.fields]
 
 
-def label_of(message: Message) -> int | None:
+def global_steps_of(message: Message) -> int | None:
     return getattr(message, "global_steps") if message.HasField("global_steps") else None  # noqa: B009
 
 
@@ -124,7 +124,7 @@ def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
             message.chat_template_kwargs_json,
             *(each.tool_calls_json for each in message.messages),
         ]
-        limits.check_width("".join(texts).encode(), is_chat=True)
+        limits.check_json_size("".join(texts).encode(), is_chat=True)
 
 
 def _given(model: Closed) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks.figures import Setting
@@ -23,6 +24,7 @@ NAMES = [
     "packing",
     "memory",
     "estimate",
+    "backend",
     "training",
     "asynchrony",
 ]
@@ -34,7 +36,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--transport", default="gloo", choices=["gloo", "nccl", "grpc"])
-    parser.add_argument("--rounds", default=5, type=int)
+    parser.add_argument("--rounds", default=3, type=int)
+    parser.add_argument("--trl", default="vllm", choices=["vllm", "continuous", "generate"], help="How TRL generates.")
     options = vars(parser.parse_args())
     names, setting = options.pop("names") or NAMES, Setting(**options)
     if unknown := set(names) - set(NAMES):
@@ -45,8 +48,10 @@ def main() -> None:
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
     for name in names:
         print(name, flush=True)
+        began = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
             importlib.import_module(f"benchmarks.{name}").run(setting, Path(folder))
+        print(f"  took {time.monotonic() - began:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ class Setting:
     device: str
     transport: str
     rounds: int
+    trl: str
 
 
 def in_turns(

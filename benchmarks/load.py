@@ -91,8 +91,8 @@ async def closed_loop(target, clients, requests):
     return latencies
 
 
-def module(folder, name, *arguments):
-    return Process([sys.executable, "-m", f"benchmarks.{name}", *arguments], folder, cwd=ROOT)
+def module(folder, name, *arguments, env=None):
+    return Process([sys.executable, "-m", f"benchmarks.{name}", *arguments], folder, env, cwd=ROOT)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
-"""TRL's GRPOTrainer on one of Baton's configs: `python -m ... RESULT DEVICE CONFIG [key=value ...]`.
+"""TRL's GRPOTrainer on one of Baton's configs: `python -m ... RESULT DEVICE GENERATION CONFIG [key=value ...]`.
 
-As in Baton, weights are float32, products have the compute dtype, and there is no reference model.
-It writes a row for each step to RESULT.
+GENERATION is `vllm` (colocated), `continuous` (transformers' continuous batching) or `generate`. As in Baton, weights
+are float32, products have the compute dtype, and there is no reference model. RESULT gets a row for each step.
 """
 
 import json
@@ -20,52 +20,74 @@ import trl
 from baton.model import pretrained
 from baton.runtime.user_code import load_function
 from baton_launcher.config.run_config import load_config
+from baton_rollout.engines import vllm_engine
 from baton_trainer.backend.device import keep_freed_memory
 
 
 class Stopwatch(transformers.TrainerCallback):
-    def __init__(self):
-        self.rows, self.last = [], time.monotonic()
+    def __init__(self, result):
+        self.result, self.rows, self.tokens = result, [], 0
+
+    def on_train_begin(self, *_, **__):
+        self.last = time.monotonic()
 
     def on_log(self, args, state, control, logs, **_):
         if "reward" in logs:
             began, self.last = self.last, time.monotonic()
-            self.rows.append({"time/step": self.last - began, "reward/mean": logs["reward"]})
+            before, self.tokens = self.tokens, logs["num_tokens"]
+            row = {"time/step": self.last - began, "reward/mean": logs["reward"], "tokens/total": self.tokens - before}
+            self.rows.append(row | {"response/length": logs["completions/mean_length"]})
+            self.result.write_text(json.dumps(self.rows))
 
 
-def prompts_of(config):
-    system = {"role": "system", "content": config.data.system_prompt}
-    rows = map(json.loads, Path(config.data.train).read_text().splitlines())
-    return datasets.Dataset.from_list(
-        [{"prompt": [system, {"role": "user", "content": row["prompt"]}], "answer": row["answer"]} for row in rows]
-    )
+def generation_settings(generation, config):
+    if generation == "continuous":
+        return {"use_transformers_continuous_batching": True}
+    if generation == "vllm":
+        # TRL's correction costs a second forward pass, which Baton's default does not make either.
+        options = {"vllm_max_model_length": config.rollout.max_model_len, "vllm_importance_sampling_correction": False}
+        return {"use_vllm": True, "vllm_mode": "colocate", **options}
+    return {}
 
 
-def reward_of(config, tokenizer):
-    score = load_function(config.reward.function)
+def run_vllm_on_the_cpu(dtype):
+    """TRL's colocated vLLM is written for GPUs. Two calls are adapted, so that TRL gets the engine that Baton has."""
+    vllm_engine.prepare_environment()
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    import vllm
+    from trl.generation import vllm_generation
 
-    def score_one(completion, token_ids, answer):
-        stop_reason = "stop" if token_ids[-1] == tokenizer.eos_token_id else "length"
-        case = {"response": completion[0]["content"], "response_length": len(token_ids), "ground_truth": answer}
-        return score(case | {"stop_reason": stop_reason})["overall"]
+    def start(model, max_model_len, max_num_seqs, logprobs_mode, **_):
+        options = {"max_model_len": max_model_len, "max_num_seqs": max_num_seqs, "logprobs_mode": logprobs_mode}
+        return vllm.LLM(model, dtype=dtype, enforce_eager=True, distributed_executor_backend="uni", **options)
 
-    def reward(completions, completion_ids, answer, **_):
-        return list(map(score_one, completions, completion_ids, answer))
+    def sync_weights(self):
+        """The CPU build repacks its matrices, so they cannot be loaded one at a time as TRL does."""
+        with vllm.config.set_current_vllm_config(self.llm.llm_engine.vllm_config):
+            runner = self.llm.llm_engine.model_executor.driver_worker.model_runner
+            runner.reload_weights(weights_iterator=iter(self.model.state_dict().items()), is_checkpoint_format=True)
+        self.llm.reset_prefix_cache()
 
-    return reward
+    vllm_generation.LLM, vllm_generation.VLLMGeneration.sync_weights = start, sync_weights
 
 
-def main(result, device, config_file, *overrides):
-    config, stopwatch = load_config(config_file, overrides), Stopwatch()
+def main(result, device, generation, config_file, *overrides):
+    config = load_config(config_file, overrides)
     model, tokenizer = pretrained.load_model(config.model, torch.float32), pretrained.load_tokenizer(config.model)
     model.set_attn_implementation(config.trainer.attention or "sdpa")
+    dtype = pretrained.compute_dtype(config.trainer.dtype, pretrained.load_config(config.model))
     if device == "cpu":
-        keep_freed_memory()  # Not TRL's own, but it gains from it as Baton does.
+        keep_freed_memory()  # This allocator setting is Baton's, and TRL gains from it too.
+        if generation == "vllm":
+            run_vllm_on_the_cpu(dtype)
+    micro_batch = 1 if device == "cpu" else config.batch.group_size
     arguments = trl.GRPOConfig(
         output_dir=str(Path(result).parent / "trl"),
         max_steps=config.steps,
         seed=config.seed,
-        per_device_train_batch_size=config.batch.prompts * config.batch.group_size,
+        shuffle_dataset=False,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=config.batch.prompts * config.batch.group_size // micro_batch,
         num_generations=config.batch.group_size,
         max_completion_length=config.sampling.max_tokens,
         temperature=config.sampling.temperature,
@@ -74,16 +96,18 @@ def main(result, device, config_file, *overrides):
         optim="adamw_torch_fused",
         beta=0,
         use_cpu=device == "cpu",
-        bf16=pretrained.compute_dtype(config.trainer.dtype, pretrained.load_config(config.model)) == torch.bfloat16,
+        bf16=dtype == torch.bfloat16,
         gradient_checkpointing=False,
+        pad_to_multiple_of=None if device == "cpu" else "auto",
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **generation_settings(generation, config),
     )
-    reward, prompts = reward_of(config, tokenizer), prompts_of(config)
+    prompts = datasets.Dataset.from_list([json.loads(row) for row in Path(config.data.train).read_text().splitlines()])
+    reward, stopwatch = load_function(config.reward.function), Stopwatch(Path(result))
     trl.GRPOTrainer(model, reward, arguments, prompts, processing_class=tokenizer, callbacks=[stopwatch]).train()
-    Path(result).write_text(json.dumps(stopwatch.rows))
 
 
 if __name__ == "__main__":

@@ -1,45 +1,64 @@
-"""Seconds for a step of the demo under `baton train`, beside TRL's GRPOTrainer, and the reward that each reaches.
+"""`baton train` beside TRL's GRPOTrainer on the task in `workload`. Each has the whole machine, and runs once.
 
-Each runs the demo's steps once, with the whole machine, and generates with transformers. The samples are the steps,
-not rounds. The first two warm up. The last is left out too, since Baton generates nothing during it.
+A trained token is a prompt or response token of a trained sample. The first step warms up, so the speeds omit it.
+They omit Baton's last too, during which it generates nothing. The time to a reward counts all steps, and no start-up.
 """
 
+import itertools
 import json
 import os
 import statistics
-from unittest import mock
 
-from benchmarks.figures import compare, show
+from baton.model import pretrained
+from benchmarks import workload
+from benchmarks.figures import show
 from benchmarks.load import module
 from tests.support.runs import Launch
-from tests.support.services import ROOT
 
-DEMO = ROOT / "examples/arithmetic.yaml"
-TIMED, FIRST, LAST = slice(2, -1), slice(4), slice(-4, None)
+STEPS = 6
+TARGET_REWARD = 0.6
+CORES = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
 
 
 def run(setting, folder):
-    overrides = [f"model={setting.model}", f"update.transport={setting.transport}", f"run_dir={folder / 'run'}"]
-    overrides += ["rollout.engine=transformers", "data.validation=null"]
-    with mock.patch.dict(os.environ):
-        os.environ.pop("OMP_NUM_THREADS", None)  # Each divides the cores as it likes.
-        runs = {"Baton": baton_steps(folder, overrides), "TRL": trl_steps(folder, overrides, setting.device)}
-    seconds = {name: [row["time/step"] for row in rows[TIMED]] for name, rows in runs.items()}
-    compare("seconds a step", seconds, "Baton", "TRL", at_most=0.4)
+    config = workload.write_config(folder, setting, pretrained.load_tokenizer(setting.model), STEPS)
+    runs = {"Baton": baton_steps(config), "TRL": trl_steps(config, setting)}
+    timed = {"Baton": runs["Baton"][1:-1], "TRL": runs["TRL"][1:]}
     for name, rows in runs.items():
-        rewards = [row["reward/mean"] for row in rows]
-        show(f"reward of the last steps, from {statistics.median(rewards[FIRST]):.3f} at first, {name}", rewards[LAST])
+        show(f"seconds a step, {name}", [row["time/step"] for row in timed[name]])
+        show(f"mean response length, {name}", [row["response/length"] for row in timed[name]])
+        print(f"  trained tokens a second, {name}: {tokens_a_second(timed[name]):.0f}")
+        print(f"  rewards, {name}:", *(f"{row['reward/mean']:.2f}" for row in rows))
+        print(f"  seconds until a step with reward {TARGET_REWARD}, {name}: {seconds_to_reward(rows)}")
+    ours, theirs = (statistics.mean(row["time/step"] for row in rows) for rows in timed.values())
+    show("mean seconds a step, Baton over TRL", [ours / theirs], at_most=0.5)
+    ours, theirs = map(tokens_a_second, timed.values())
+    show("seconds for a trained token, Baton over TRL", [theirs / ours], at_most=0.5)
 
 
-def baton_steps(folder, overrides):
-    with Launch("train", DEMO, *overrides, folder=folder) as launch:
-        return launch.finish().rows()
+def tokens_a_second(rows):
+    return sum(row["tokens/total"] for row in rows) / sum(row["time/step"] for row in rows)
 
 
-def trl_steps(folder, overrides, device):
-    peer = module(folder, "peer_trainer", folder / "trl.json", device, DEMO, *overrides)
+def seconds_to_reward(rows):
+    ends = zip(itertools.accumulate(row["time/step"] for row in rows), rows, strict=True)
+    return next((round(end) for end, row in ends if row["reward/mean"] >= TARGET_REWARD), "not reached")
+
+
+def baton_steps(config, *overrides):
+    threads = os.environ.pop("OMP_NUM_THREADS", None)  # Baton divides the cores itself unless this is set.
     try:
-        assert peer.popen.wait(1800) == 0, peer.log
+        with Launch("train", config, *overrides) as launch:
+            return launch.finish(seconds=1800).rows()
+    finally:
+        os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
+
+
+def trl_steps(config, setting, *overrides):
+    result = config.with_name("trl.json")
+    peer = module(config.parent, "peer_trainer", result, setting.device, setting.trl, config, *overrides, env=CORES)
+    try:
+        assert peer.popen.wait(3600) == 0, peer.log
     finally:
         peer.stop()
-    return json.loads((folder / "trl.json").read_text())
+    return json.loads(result.read_text())

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from baton.runtime.access import Keys
-from baton.runtime.device import dial_store, host_store
+from baton.runtime.device import connect_store, host_store
 from baton.weights.capturing.contents import SnapshotContents
 from baton.weights.sending.pipeline import UpdatePipeline
 from benchmarks.figures import compare, in_turns
@@ -76,7 +76,7 @@ def run(setting, folder):
 
 if __name__ == "__main__":  # A receiver of the bare broadcast.
     address, rank, ranks, size, rounds, device = sys.argv[1:]
-    group = bare_group(dial_store(address, 120), int(rank), int(ranks), device)
+    group = bare_group(connect_store(address, 120), int(rank), int(ranks), device)
     received = torch.ones(int(size), dtype=torch.uint8, device=device)
     for _ in range(int(rounds)):
         broadcast(group, received)

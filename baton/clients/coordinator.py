@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 
 from baton.runtime import rpc
-from baton.runtime.limits import GOODBYE_SECONDS, timeouts
+from baton.runtime.limits import LEAVE_SECONDS, timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -60,5 +60,5 @@ async def watch_fleet(
                 yield fleet
         except asyncio.CancelledError:
             with contextlib.suppress(grpc.RpcError):
-                await stub.Watch(watch(floor=floor(), leaving=True), timeout=GOODBYE_SECONDS)
+                await stub.Watch(watch(floor=floor(), leaving=True), timeout=LEAVE_SECONDS)
             raise

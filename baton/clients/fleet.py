@@ -64,11 +64,11 @@ class SleepLease:
         self._renewing.start()
         self._fleet.sleep(self.seconds)
 
-    def let_lapse(self) -> None:
+    def stop_renewing(self) -> None:
         self._has_ended.set()
 
     def end(self) -> None:
-        self.let_lapse()
+        self.stop_renewing()
         self._renewing.join()  # A renewal after the wake would put the fleet back to sleep.
         self._fleet.wake()
 

@@ -156,9 +156,9 @@ class Host:
     def build(self, store: str | None, rank: int, size: int, worker: type | str, *args: Any) -> None:
         try:
             if store is not None:
-                from baton.runtime.device import dial_store, join_default_group
+                from baton.runtime.device import connect_store, join_default_group
 
-                join_default_group(dial_store(store, timeouts().startup) if rank else self._store, rank, size)
+                join_default_group(connect_store(store, timeouts().startup) if rank else self._store, rank, size)
             self._worker = (pkgutil.resolve_name(worker) if isinstance(worker, str) else worker)(*args)
         except Exception as error:
             self._failure = error

@@ -132,7 +132,7 @@ class PromptEncoder:
                 raise ValueError("images: the model takes no images")
             return Expanded(list(prompt_ids))
         placeholders = sum(token in self.placeholder_ids for token in prompt_ids)
-        if placeholders != len(images) or placeholders != list(prompt_ids).count(self.mark_id or -1):
+        if placeholders != len(images) or placeholders != sum(token == self.mark_id for token in prompt_ids):
             raise ValueError(f"images: got {len(images)}, but the prompt has {placeholders} placeholders")
         if not images:
             return Expanded(list(prompt_ids))
@@ -156,7 +156,9 @@ class PromptEncoder:
         """Returns the model's image inputs. `prompts` are those of the rows of `token_ids` that have images."""
         pixels = {name: _pad_and_cat([prompt.pixels[name] for prompt in prompts]) for name in prompts[0].pixels}
         inputs = {name: value.to(token_ids.device) for name, value in pixels.items()}
-        return inputs | {name: token_ids.eq(self.image_id or -1).long() for name in prompts[0].marks}
+        return inputs | {
+            name: token_ids.eq(-1 if self.image_id is None else self.image_id).long() for name in prompts[0].marks
+        }
 
     def _apply(self, chat: Chat, images: int, chat_template: str | None, arguments: Mapping[str, Any]) -> str:
         template = chat_template or self.chat_template

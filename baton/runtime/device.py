@@ -42,7 +42,7 @@ def host_store(host: str, seconds: float) -> dist.TCPStore:
     )
 
 
-def dial_store(address: str, seconds: float) -> dist.TCPStore:
+def connect_store(address: str, seconds: float) -> dist.TCPStore:
     return dist.TCPStore(*addresses.split(address), is_master=False, timeout=timedelta(seconds=seconds))
 
 

@@ -65,7 +65,7 @@ class Limits:
             raise BatonError(message, Code.TOO_LARGE)
 
 
-def check_width(body: bytes, is_chat: bool) -> None:
+def check_json_size(body: bytes, is_chat: bool) -> None:
     """Counts JSON punctuation before parsing, since parsing millions of tiny values would block other requests.
 
     Punctuation inside strings counts too, but a text with that much of it exceeds any real context.
@@ -89,7 +89,7 @@ def limits() -> Limits:
     return with_environment(Limits(), "BATON_MAX_{}", "a number")
 
 
-GOODBYE_SECONDS = 1  # A stopping service has this long to tell the coordinator.
+LEAVE_SECONDS = 1  # A stopping service has this long to tell the coordinator.
 
 
 @dataclass(frozen=True)

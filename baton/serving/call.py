@@ -87,7 +87,7 @@ class Call:
             request.prompt_ids.extend(self.so_far.prompt_ids)
         return attempt
 
-    def absorb(self, progress: rollout_pb2.Progress, replica: str) -> None:
+    def add_progress(self, progress: rollout_pb2.Progress, replica: str) -> None:
         """Adds the progress of a replica that has accepted the call."""
         self.last_label = progress.global_steps if progress.HasField("global_steps") else None
         if not self.taken:

@@ -137,7 +137,7 @@ class Dispatcher:
         assert active.backend is not None
         if progress.HasField("version"):
             active.taken = True
-            active.call.absorb(progress, active.backend.id)
+            active.call.add_progress(progress, active.backend.id)
         if progress.end:
             self._on_attempt_end(active, progress, active.backend)
             if active.result.done():

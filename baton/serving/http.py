@@ -19,7 +19,7 @@ from baton.errors import BatonError, Code
 from baton.request import Closed
 from baton.runtime import addresses
 from baton.runtime.access import Keys, Scope, server_files
-from baton.runtime.limits import HEAD_BYTES, HEADERS, JSON_DEPTH, check_width, limits, timeouts
+from baton.runtime.limits import HEAD_BYTES, HEADERS, JSON_DEPTH, check_json_size, limits, timeouts
 from baton.serving.http_errors import ErrorBody, error_response
 
 _GRACE_SECONDS = 2
@@ -114,7 +114,7 @@ async def _read_json(request: web.BaseRequest) -> Any:
     if "Origin" in request.headers and request.content_type != "application/json":
         raise BatonError("the body must have the content type application/json", Code.INVALID_REQUEST)
     body = await _read_body(request)
-    check_width(body, is_chat=b'"messages"' in body or b'"input"' in body)
+    check_json_size(body, is_chat=b'"messages"' in body or b'"input"' in body)
     try:
         with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
             return msgspec.json.decode(body)

@@ -61,11 +61,11 @@ class ReplicaStatus(_message.Message):
     FLOOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
-    """Where peers dial its gRPC listener."""
+    """The replica's gRPC address."""
     state: _builtins.str
     """"starting", "serving", "sleeping", "catching_up", "recovering", "draining" or "lost"."""
     version: _builtins.int
-    """The version that it serves; 0 is what it started with."""
+    """The version that the replica serves; 0 is the weights that it started with."""
     global_steps: _builtins.int
     in_flight: _builtins.int
     paused: _builtins.bool
@@ -75,21 +75,21 @@ class ReplicaStatus(_message.Message):
     engine: _builtins.str
     model: _builtins.str
     decoding: _builtins.int
-    """How many of the requests in flight have had a token from it."""
+    """How many of the requests in flight have had a token from this replica."""
     incarnation: _builtins.int
     """Random for each process, so that a restart under the same id and address is seen."""
     max_requests: _builtins.int
-    """Balancers send it no more requests than this, all together."""
+    """The most requests that all balancers together send to the replica."""
     load_tokens: _builtins.int
-    """What the requests in flight weigh: their tokens so far, and some of those to come."""
+    """The load of the requests in flight: their tokens so far, and some of those to come."""
     tokens_generated: _builtins.int
-    """Since the process started."""
+    """Counted since the process started."""
     asleep: _builtins.bool
-    """Its engine has freed its weights and its cache. The state is "sleeping" also while it falls asleep or wakes."""
+    """The engine has freed its weights and KV cache. `state` is "sleeping" during the transitions too."""
     sleep_order: _builtins.int
-    """The number of the latest `SleepOrder` that it has heard."""
+    """The number of the latest `SleepOrder` that the replica has received."""
     floor: _builtins.int
-    """The highest floor that it has been told. A balancer that is cut off from the coordinator learns it here."""
+    """The highest floor that the replica knows. A balancer that is cut off from the coordinator learns it here."""
     def __init__(
         self,
         *,
@@ -166,11 +166,11 @@ class FleetStatus(_message.Message):
     needs_publish: _builtins.bool
     """No live replica holds the floor, so nothing is served until somebody publishes."""
     revision: _builtins.int
-    """Changes whenever anything above does, load apart."""
+    """Changes whenever a field above does, except for load."""
     unheard_replicas: _builtins.int
     """Replicas that have not reported to a new coordinator, and may hold a later version than `version`."""
     awaits_unheard: _builtins.bool
-    """Requests still wait for them."""
+    """Requests still wait for the unheard replicas."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     @_builtins.property
@@ -219,7 +219,7 @@ class ReplicaOutcome(_message.Message):
     stage_seconds: _builtins.float
     """From the beginning of the update until the bytes were verified. Generation goes on meanwhile."""
     pause_seconds: _builtins.float
-    """How long the engine stood still."""
+    """How long the engine was paused."""
     def __init__(
         self,
         *,

@@ -33,20 +33,20 @@ class HeartbeatRequest(_message.Message):
     FLEET_SIZE_FIELD_NUMBER: _builtins.int
     WAS_CUT_OFF_FIELD_NUMBER: _builtins.int
     highest_version: _builtins.int
-    """The highest version of any update that it has heard of."""
+    """The highest version of any update that the replica has seen."""
     floor: _builtins.int
-    """The highest floor that it has been told."""
+    """The highest floor that the replica knows."""
     leaving: _builtins.bool
-    """It is shutting down."""
+    """The replica is shutting down."""
     fleet_size: _builtins.int
-    """As its last directive had it. 0 before the first."""
+    """The `fleet_size` of the replica's last Directive, or 0 before the first."""
     was_cut_off: _builtins.bool
-    """It was frozen or cut off for long enough to miss an update, and has had no directive since."""
+    """The replica was frozen or cut off for long enough to miss an update, and has had no Directive since."""
     @_builtins.property
     def status(self) -> _common_pb2.ReplicaStatus: ...
     @_builtins.property
     def sleep(self) -> _common_pb2.SleepOrder:
-        """The latest that it has heard."""
+        """The latest sleep order that the replica has received."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class SleepRequest(_message.Message):
     seconds: _builtins.float
     """The replicas wake by themselves after this long, unless the call is repeated."""
     renewal: _builtins.bool
-    """It only puts off the end of a sleep, and returns at once."""
+    """If true, the call only extends the current sleep, and returns at once."""
     def __init__(
         self,
         *,
@@ -155,9 +155,9 @@ class WatchRequest(_message.Message):
     floor: _builtins.int
     """The floor that a balancer enforces. This is its acknowledgement."""
     revision: _builtins.int
-    """The revision that it last saw."""
+    """The `FleetStatus.revision` that the caller last saw."""
     leaving: _builtins.bool
-    """It is shutting down."""
+    """The caller is shutting down."""
     worker: _builtins.int
     """The workers of a balancer share its address, and each acknowledges the floor for itself."""
     def __init__(
@@ -294,7 +294,7 @@ class UpdateRecord(_message.Message):
     began_at: _builtins.float
     """In Unix seconds."""
     error: _builtins.str
-    """Why no replica took it, if none did."""
+    """Why no replica took the update, if none did."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ReplicaOutcome]: ...
     def __init__(

@@ -147,7 +147,7 @@ class CoordinatorServicer:
 
     def Sleep(self, request, context):
         """Returns when every live replica has handed its requests back and freed its weights and its cache.
-        They still take updates, and the requests wait.
+        Sleeping replicas still take updates, and the requests wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -50,7 +50,7 @@ class CoordinatorStub:
     """Verifies and loads on each replica, then raises the floor."""
     Sleep: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.SleepRequest, _common_pb2.Empty]
     """Returns when every live replica has handed its requests back and freed its weights and its cache.
-    They still take updates, and the requests wait.
+    Sleeping replicas still take updates, and the requests wait.
     """
     Wake: _grpc.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.Empty]
     """Returns when every live replica has loaded its latest version."""
@@ -76,7 +76,7 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """Verifies and loads on each replica, then raises the floor."""
     Sleep: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.SleepRequest, _common_pb2.Empty]  # type: ignore[assignment]
     """Returns when every live replica has handed its requests back and freed its weights and its cache.
-    They still take updates, and the requests wait.
+    Sleeping replicas still take updates, and the requests wait.
     """
     Wake: _aio.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.Empty]  # type: ignore[assignment]
     """Returns when every live replica has loaded its latest version."""
@@ -153,7 +153,7 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
         """Returns when every live replica has handed its requests back and freed its weights and its cache.
-        They still take updates, and the requests wait.
+        Sleeping replicas still take updates, and the requests wait.
         """
 
     @_abc_1.abstractmethod

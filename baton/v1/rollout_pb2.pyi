@@ -67,7 +67,7 @@ class SamplingParams(_message.Message):
     top_p: _builtins.float
     """Default 1."""
     top_k: _builtins.int
-    """0 turns it off."""
+    """0 disables top-k sampling."""
     seed: _builtins.int
     min_tokens: _builtins.int
     ignore_eos: _builtins.bool
@@ -78,7 +78,7 @@ class SamplingParams(_message.Message):
     """These two count the tokens of the whole response, also those in `generated_ids`."""
     frequency_penalty: _builtins.float
     repetition_penalty: _builtins.float
-    """Default 1. It counts the prompt too."""
+    """Default 1. This penalty also counts the prompt's tokens."""
     structured_outputs_json: _builtins.str
     """A JSON object, as `structured_outputs` over HTTP. A protobuf Struct would lose the order of a schema's keys."""
     @_builtins.property
@@ -203,7 +203,7 @@ class GenerateRequest(_message.Message):
     request_id: _builtins.str
     """Optional. A duplicate in flight is refused."""
     session_id: _builtins.str
-    """Requests that share it prefer one replica."""
+    """Requests with the same session id prefer the same replica."""
     prompt: _builtins.str
     resume: _builtins.bool
     """Default true. False: an interruption ends the response as "aborted"."""
@@ -318,9 +318,9 @@ class GenerateResponse(_message.Message):
     """"stop", "length" or "aborted"."""
     global_steps: _builtins.int
     min_global_steps: _builtins.int
-    """The label when a replica first took the request."""
+    """The `global_steps` of the weights when a replica first took the request."""
     max_global_steps: _builtins.int
-    """The label when it ended."""
+    """The `global_steps` of the weights when the request ended."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that this call sampled, the ending EOS included."""
@@ -329,7 +329,7 @@ class GenerateResponse(_message.Message):
     def log_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
-        """They tile `token_ids`."""
+        """The spans cover `token_ids` in order, without gaps or overlaps."""
 
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -407,7 +407,7 @@ Global___AbortResponse: _TypeAlias = AbortResponse  # noqa: Y015
 
 @_typing.final
 class Attempt(_message.Message):
-    """One stay of a request on one replica."""
+    """One attempt to serve a request on one replica."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -421,7 +421,7 @@ class Attempt(_message.Message):
     top_logprobs: _builtins.int
     """If set, each token comes with its `details`, which list this many of the likeliest tokens."""
     keeps_markup: _builtins.bool
-    """The text keeps the special tokens that mark reasoning and calls, and the first news has the `chat_format`.
+    """The text keeps the special tokens that mark reasoning and tool calls, and the first Progress has `chat_format`.
     If the prompt has opened the reasoning, the text begins with that marker.
     """
     prompt_logprobs: _builtins.int
@@ -454,14 +454,14 @@ Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
 
 @_typing.final
 class ChatFormat(_message.Message):
-    """What a model's chat template shows of its replies."""
+    """The format of a model's replies, as found in its chat template."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOOL_PARSER_FIELD_NUMBER: _builtins.int
     REASONING_MARKERS_FIELD_NUMBER: _builtins.int
     tool_parser: _builtins.str
-    """Empty if the template teaches no format that a parser reads."""
+    """Empty if no parser reads the template's tool-call format."""
     @_builtins.property
     def reasoning_markers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The marker before reasoning, the one after it, and the one before the answer. None if the model has none."""
@@ -542,7 +542,7 @@ Global___BalancerFrame: _TypeAlias = BalancerFrame  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """News of one attempt. The first says that the replica took it, and has no tokens."""
+    """The progress of one attempt. The first message says that the replica took the attempt, and has no tokens."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -556,22 +556,22 @@ class Progress(_message.Message):
         STOP: Progress._End.ValueType  # 1
         LENGTH: Progress._End.ValueType  # 2
         INTERRUPTED: Progress._End.ValueType  # 3
-        """A commit cut it short."""
+        """A commit interrupted the attempt."""
         HANDED_BACK: Progress._End.ValueType  # 4
-        """The replica cannot go on with it; another may."""
+        """This replica cannot continue the request; another replica may."""
         INVALID: Progress._End.ValueType  # 5
-        """No replica would serve it; see `error`."""
+        """No replica would serve the request; see `error`."""
 
     class End(_End, metaclass=_EndEnumTypeWrapper): ...
     RUNNING: Progress.End.ValueType  # 0
     STOP: Progress.End.ValueType  # 1
     LENGTH: Progress.End.ValueType  # 2
     INTERRUPTED: Progress.End.ValueType  # 3
-    """A commit cut it short."""
+    """A commit interrupted the attempt."""
     HANDED_BACK: Progress.End.ValueType  # 4
-    """The replica cannot go on with it; another may."""
+    """This replica cannot continue the request; another replica may."""
     INVALID: Progress.End.ValueType  # 5
-    """No replica would serve it; see `error`."""
+    """No replica would serve the request; see `error`."""
 
     ATTEMPT_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
@@ -601,7 +601,7 @@ class Progress(_message.Message):
     end: Global___Progress.End.ValueType
     error: _builtins.str
     constrained: _builtins.bool
-    """Sent when the replica takes the attempt. It means the same as in a Span."""
+    """As `Span.constrained`. Sent when the replica takes the attempt."""
     stop_string: _builtins.str
     """The stop string that ended the response, if one did."""
     @_builtins.property
@@ -666,7 +666,7 @@ class ReplicaFrame(_message.Message):
     OTHER_REQUESTS_FIELD_NUMBER: _builtins.int
     OTHER_TOKENS_FIELD_NUMBER: _builtins.int
     other_requests: _builtins.int
-    """The part of its load that did not come by this stream."""
+    """The part of the replica's load that did not come through this stream."""
     other_tokens: _builtins.int
     @_builtins.property
     def status(self) -> _common_pb2.ReplicaStatus: ...

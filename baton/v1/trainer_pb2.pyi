@@ -59,7 +59,7 @@ class UpdateWeightsRequest(_message.Message):
     interrupt: _builtins.str
     """What a commit does to running requests: "abort" (default), "keep" or "drain"."""
     again: _builtins.bool
-    """For `StartUpdate` after one that failed: it sends the weights that were captured then."""
+    """If true, `StartUpdate` sends the weights that the previous, failed call captured."""
     def __init__(
         self,
         *,
@@ -620,7 +620,7 @@ class Folder(_message.Message):
 
     PATH_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """As the trainer's ranks see it. To be written to, it must be new or empty."""
+    """The path as the trainer's ranks see it. A folder to write to must be new or empty."""
     def __init__(
         self,
         *,
@@ -674,7 +674,7 @@ class TrainerInfo(_message.Message):
     """0 without LoRA."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of "policy", "reference" and "critic"."""
+        """The roles that the trainer has, out of "policy", "reference" and "critic"."""
 
     def __init__(
         self,

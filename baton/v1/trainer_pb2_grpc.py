@@ -123,7 +123,7 @@ class TrainerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StartUpdate(self, request, context):
-        """The same, for a caller that trains on meanwhile. An empty message comes when the weights are captured, and the
+        """UpdateWeights for a caller that keeps training. An empty message comes when the weights are captured, and the
         report after the commit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -193,7 +193,7 @@ class TrainerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StartCheckpoint(self, request, context):
-        """The same, for a caller that trains on meanwhile. One message comes when the state is copied, and the call
+        """SaveCheckpoint for a caller that keeps training. One message comes when the state is copied, and the call
         ends when the checkpoint is whole.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

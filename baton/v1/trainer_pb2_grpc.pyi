@@ -40,7 +40,7 @@ class TrainerStub:
     UpdateWeights: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]
     """Publishes the policy's current weights. Safe to repeat: each call makes a new version."""
     StartUpdate: _grpc.UnaryStreamMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]
-    """The same, for a caller that trains on meanwhile. An empty message comes when the weights are captured, and the
+    """UpdateWeights for a caller that keeps training. An empty message comes when the weights are captured, and the
     report after the commit.
     """
     Forward: _grpc.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.PerToken]
@@ -62,7 +62,7 @@ class TrainerStub:
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]
     """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder."""
     StartCheckpoint: _grpc.UnaryStreamMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]
-    """The same, for a caller that trains on meanwhile. One message comes when the state is copied, and the call
+    """SaveCheckpoint for a caller that keeps training. One message comes when the state is copied, and the call
     ends when the checkpoint is whole.
     """
     LoadCheckpoint: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]
@@ -78,7 +78,7 @@ class TrainerAsyncStub(TrainerStub):
     UpdateWeights: _aio.UnaryUnaryMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]  # type: ignore[assignment]
     """Publishes the policy's current weights. Safe to repeat: each call makes a new version."""
     StartUpdate: _aio.UnaryStreamMultiCallable[_trainer_pb2.UpdateWeightsRequest, _common_pb2.UpdateReport]  # type: ignore[assignment]
-    """The same, for a caller that trains on meanwhile. An empty message comes when the weights are captured, and the
+    """UpdateWeights for a caller that keeps training. An empty message comes when the weights are captured, and the
     report after the commit.
     """
     Forward: _aio.StreamStreamMultiCallable[_trainer_pb2.ForwardRequest, _trainer_pb2.PerToken]  # type: ignore[assignment]
@@ -100,7 +100,7 @@ class TrainerAsyncStub(TrainerStub):
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]  # type: ignore[assignment]
     """Writes trained weights and optimizer state, all or nothing. Every rank must see the same folder."""
     StartCheckpoint: _aio.UnaryStreamMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]  # type: ignore[assignment]
-    """The same, for a caller that trains on meanwhile. One message comes when the state is copied, and the call
+    """SaveCheckpoint for a caller that keeps training. One message comes when the state is copied, and the call
     ends when the checkpoint is whole.
     """
     LoadCheckpoint: _aio.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]  # type: ignore[assignment]
@@ -125,7 +125,7 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.UpdateWeightsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_common_pb2.UpdateReport], _abc.AsyncIterator[_common_pb2.UpdateReport]]:
-        """The same, for a caller that trains on meanwhile. An empty message comes when the weights are captured, and the
+        """UpdateWeights for a caller that keeps training. An empty message comes when the weights are captured, and the
         report after the commit.
         """
 
@@ -207,7 +207,7 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         request: _trainer_pb2.SaveCheckpointRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_common_pb2.Empty], _abc.AsyncIterator[_common_pb2.Empty]]:
-        """The same, for a caller that trains on meanwhile. One message comes when the state is copied, and the call
+        """SaveCheckpoint for a caller that keeps training. One message comes when the state is copied, and the call
         ends when the checkpoint is whole.
         """
 

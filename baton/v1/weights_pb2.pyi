@@ -31,7 +31,7 @@ class TensorSpec(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """As `save_pretrained` writes it."""
+    """The name that `save_pretrained` writes."""
     dtype: _builtins.str
     """The served dtype, as torch names it."""
     @_builtins.property
@@ -117,16 +117,16 @@ class Receiver(_message.Message):
     id: _builtins.str
     address: _builtins.str
     snapshot_digest: _builtins.str
-    """Digest of the snapshot that it serves, the only base it can take a delta on. Empty at version 0."""
+    """The digest of the served snapshot, the only base that a delta can have. Empty at version 0."""
     node: _builtins.str
-    """Equal for processes that can pass each other memory over a Unix socket. Empty if it takes none."""
+    """Equal for processes that can share memory over a Unix socket. Empty if the replica cannot share."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """UUIDs; none on a CPU."""
+        """The UUIDs of the replica's GPUs; empty on a CPU."""
 
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The collective groups that it is in, one for each sender."""
+        """The collective groups that the replica is in, one for each sender."""
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ class ExpectRequest(_message.Message):
     version: _builtins.int
     @_builtins.property
     def adapter(self) -> Global___Manifest:
-        """Without it, the update is of the whole model."""
+        """Unset if the update is of the whole model."""
 
     def __init__(
         self,
@@ -177,7 +177,7 @@ class ExpectResponse(_message.Message):
 
     OBSTACLE_FIELD_NUMBER: _builtins.int
     obstacle: _builtins.str
-    """Why it cannot apply the adapter, if it cannot."""
+    """Why the replica cannot apply the adapter; empty if it can."""
     def __init__(
         self,
         *,
@@ -218,7 +218,7 @@ class AttachRequest(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     ticket: _builtins.str
-    """The name of a socket, and the secret for which that hands over the slot."""
+    """The name of a Unix socket, and the secret to send there to get the slot."""
     def __init__(
         self,
         *,
@@ -375,7 +375,7 @@ class SnapshotInfo(_message.Message):
 
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
-        """They cover every tensor, in order, and each has its digest."""
+        """The pieces cover every tensor, in order, and each has its digest."""
 
     def __init__(
         self,
@@ -455,7 +455,7 @@ class SnapshotPart(_message.Message):
     def bucket(self) -> Global___Bucket: ...
     @_builtins.property
     def adapter(self) -> Global___Manifest:
-        """It comes with the info, if the snapshot is an adapter."""
+        """Sent with `info`, if the snapshot is an adapter."""
 
     def __init__(
         self,

@@ -131,7 +131,7 @@ class WeightsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Offer(self, request, context):
-        """Lets the other replicas of its node attach the spare slot, which it has filled.
+        """Lets the node's other replicas attach the spare slot that this replica has filled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

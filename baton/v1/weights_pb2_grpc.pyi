@@ -46,7 +46,7 @@ class WeightsStub:
     Put: _grpc.UnaryUnaryMultiCallable[_weights_pb2.Bucket, _common_pb2.Empty]
     """Writes one bucket to the spare slot."""
     Offer: _grpc.UnaryUnaryMultiCallable[_weights_pb2.OfferRequest, _weights_pb2.AttachRequest]
-    """Lets the other replicas of its node attach the spare slot, which it has filled."""
+    """Lets the node's other replicas attach the spare slot that this replica has filled."""
     Attach: _grpc.UnaryUnaryMultiCallable[_weights_pb2.AttachRequest, _common_pb2.Empty]
     """Takes a slot that the publisher or another replica has filled, on the same node, as the spare."""
     Verify: _grpc.UnaryUnaryMultiCallable[_weights_pb2.SnapshotInfo, _common_pb2.Empty]
@@ -72,7 +72,7 @@ class WeightsAsyncStub(WeightsStub):
     Put: _aio.UnaryUnaryMultiCallable[_weights_pb2.Bucket, _common_pb2.Empty]  # type: ignore[assignment]
     """Writes one bucket to the spare slot."""
     Offer: _aio.UnaryUnaryMultiCallable[_weights_pb2.OfferRequest, _weights_pb2.AttachRequest]  # type: ignore[assignment]
-    """Lets the other replicas of its node attach the spare slot, which it has filled."""
+    """Lets the node's other replicas attach the spare slot that this replica has filled."""
     Attach: _aio.UnaryUnaryMultiCallable[_weights_pb2.AttachRequest, _common_pb2.Empty]  # type: ignore[assignment]
     """Takes a slot that the publisher or another replica has filled, on the same node, as the spare."""
     Verify: _aio.UnaryUnaryMultiCallable[_weights_pb2.SnapshotInfo, _common_pb2.Empty]  # type: ignore[assignment]
@@ -131,7 +131,7 @@ class WeightsServicer(metaclass=_abc_1.ABCMeta):
         request: _weights_pb2.OfferRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_weights_pb2.AttachRequest, _abc.Awaitable[_weights_pb2.AttachRequest]]:
-        """Lets the other replicas of its node attach the spare slot, which it has filled."""
+        """Lets the node's other replicas attach the spare slot that this replica has filled."""
 
     @_abc_1.abstractmethod
     def Attach(

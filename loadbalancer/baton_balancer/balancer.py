@@ -73,7 +73,7 @@ class Balancer:
         holders = (link.status for link in self._links if link.version == self._floor != self._fleet.version)
         status = common_pb2.FleetStatus(
             version=self._floor,
-            global_steps=wire.label_of(next(holders, self._fleet)),
+            global_steps=wire.global_steps_of(next(holders, self._fleet)),
             unheard_replicas=self._fleet.unheard_replicas,
             awaits_unheard=self._fleet.awaits_unheard,
             needs_publish=self._fleet.needs_publish,
@@ -93,10 +93,10 @@ class Balancer:
         for link in self._links:
             link.listed = members.pop((link.id, link.address), None) is not None
         for member in members.values():
-            link = Link(member, self.dispatcher, self._survey)
+            link = Link(member, self.dispatcher, self._refresh_routing)
             self._links[link] = asyncio.create_task(self._run_link(link))
 
-    def _survey(self) -> bool:
+    def _refresh_routing(self) -> bool:
         """Recomputes routing and the floor from the links. Returns whether the set of servable calls changed."""
         self._routing.set_replicas([link for link in self._links if link.serving])
         versions = [link.version for link in self._links if link.serving or link.sleeping]
@@ -110,4 +110,4 @@ class Balancer:
             await link.run()
         finally:
             del self._links[link]
-            self._survey()
+            self._refresh_routing()

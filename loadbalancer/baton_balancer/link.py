@@ -43,7 +43,7 @@ class Link:
         self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0  # Copied from `status`.
         self.sleeping = False
         self._listener = listener
-        self._survey = survey
+        self._refresh_routing = survey
         self._own = Load()
         self._other_requests = self._other_tokens = 0  # The load from other balancers and direct callers.
         self._outbox: deque[rollout_pb2.BalancerFrame] = deque()
@@ -110,7 +110,7 @@ class Link:
         self.serving, self.version = status.state == ReplicaState.SERVING, status.version
         self.sleeping = status.state == ReplicaState.SLEEPING
         self.paused, self.max_requests = status.paused, status.max_requests
-        return before != (self.serving, self.sleeping, self.version, status.floor) and self._survey()
+        return before != (self.serving, self.sleeping, self.version, status.floor) and self._refresh_routing()
 
     def _open_frame(self, more_bytes: int) -> rollout_pb2.BalancerFrame:
         if not self._outbox or self._last_frame_bytes > _FRAME_BYTES:

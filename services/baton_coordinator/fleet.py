@@ -85,7 +85,7 @@ class Fleet:
         self.revision += 1
         self.changed.notify()
 
-    def hear_replica(self, status: common_pb2.ReplicaStatus) -> None:
+    def on_replica_heartbeat(self, status: common_pb2.ReplicaStatus) -> None:
         known = self.replicas.get(status.id)
         if known is None or (known.status.address, known.status.incarnation) != (status.address, status.incarnation):
             for other in list(self.replicas.values()):
@@ -99,7 +99,7 @@ class Fleet:
             known.status = status
         self._ledger.learn(status.version)
         self._labels = {version: label for version, label in self._labels.items() if version >= self.floor}
-        self._labels[status.version] = wire.label_of(status)
+        self._labels[status.version] = wire.global_steps_of(status)
         if before != (known.state, known.status.version, known.status.asleep):
             self.note_change()
         elif order_before != known.status.sleep_order:
@@ -113,7 +113,7 @@ class Fleet:
 
     def hear_watcher(self, request: coordinator_pb2.WatchRequest) -> Watcher:
         if request.role == coordinator_pb2.WatchRequest.BALANCER:
-            self.unheard.hear_balancer(request)
+            self.unheard.on_balancer(request)
         known = self.watchers.get(name := watcher_name(request))
         watcher = self.watchers[name] = Watcher(request.address, request.role, request.floor)
         floor_before = self.floor

@@ -105,12 +105,12 @@ class UnheardReplicas:
         """Unheard replicas may never return, so requests wait only for a while."""
         return bool(self.unheard) and time.monotonic() < self._deadline
 
-    def hear_replica(self, request: coordinator_pb2.HeartbeatRequest) -> None:
+    def on_replica_heartbeat(self, request: coordinator_pb2.HeartbeatRequest) -> None:
         if self._is_first(request.status.id) and request.fleet_size:
             self._returned, self._expected = self._returned + 1, max(self._expected, request.fleet_size)
             self._knows_floor = not request.was_cut_off
 
-    def hear_balancer(self, request: coordinator_pb2.WatchRequest) -> None:
+    def on_balancer(self, request: coordinator_pb2.WatchRequest) -> None:
         """A balancer that outlived the previous coordinator knows the true floor."""
         if self._is_first(request.address) and request.revision:
             self._knows_floor = True

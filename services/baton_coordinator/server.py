@@ -48,8 +48,8 @@ class CoordinatorService:
         if request.leaving:
             self._fleet.remove_replica(request.status.id)
         else:
-            self._fleet.unheard.hear_replica(request)
-            self._fleet.hear_replica(request.status)
+            self._fleet.unheard.on_replica_heartbeat(request)
+            self._fleet.on_replica_heartbeat(request.status)
         await self._settled.wait()
         return coordinator_pb2.Directive(
             floor=self._ledger.floor,

@@ -66,7 +66,7 @@ class Updates:
             self._ledger.end(version)
             self._fleet.note_change()
         outcomes = [outcome for outcome, _ in results]
-        self.history.add(update, wire.label_of(request.snapshot), [*outcomes, *self._absentees(request.staged)])
+        self.history.add(update, wire.global_steps_of(request.snapshot), [*outcomes, *self._absentees(request.staged)])
         failures = {code for _, code in results}
         if None not in failures:
             if Code.OUTCOME_UNKNOWN in failures:
@@ -81,10 +81,10 @@ class Updates:
             return not any(balancer.alive for balancer in self._fleet.balancers_below(version).values())
 
         await self._fleet.changed.until(acknowledged, timeouts().control)
-        log.info("version %d committed (global_steps %s)", version, wire.label_of(request.snapshot))
+        log.info("version %d committed (global_steps %s)", version, wire.global_steps_of(request.snapshot))
         return common_pb2.UpdateReport(
             version=version,
-            global_steps=wire.label_of(request.snapshot),
+            global_steps=wire.global_steps_of(request.snapshot),
             replicas=outcomes,
             unacknowledged_balancers=self._fleet.balancers_below(version),
         )
@@ -116,7 +116,7 @@ class Updates:
             log.warning("replica %s missed version %d: %s", replica_id, update.version, outcome.error)
             may_have_loaded = phase == "load" and error.code is Code.UNREACHABLE
             return outcome, Code.OUTCOME_UNKNOWN if may_have_loaded else error.code
-        self._fleet.hear_replica(loaded.status)
+        self._fleet.on_replica_heartbeat(loaded.status)
         outcome.outcome, outcome.pause_seconds = "committed", loaded.pause_seconds
         return outcome, None
 

@@ -13,7 +13,7 @@ from baton import wire
 from baton.request import GenerateRequest
 from baton.runtime import limits
 from baton.v1.rollout_pb2 import Attempt, Progress
-from baton_rollout.engines import EngineRequest, Likeliest, PromptScore
+from baton_rollout.engines import EngineRequest, PromptScore, TopLogprobs
 from baton_rollout.engines.logit_rules import LogitRules
 from baton_rollout.served_model import ServedModel
 from baton_rollout.text import TextStream
@@ -99,7 +99,7 @@ class Job:
             prompt_logprobs=self._prompt_logprobs,
         )
 
-    def advance(self, token_ids: list[int], log_probs: list[float], likeliest: Likeliest, progress: Progress) -> None:
+    def advance(self, token_ids: list[int], log_probs: list[float], likeliest: TopLogprobs, progress: Progress) -> None:
         """Adds tokens to `progress`, up to and including one that ends the response."""
         self.has_tokens, earlier = True, self._count
         texts = [] if earlier else [self._opening]

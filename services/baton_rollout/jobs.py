@@ -18,7 +18,7 @@ from baton.serving.load import Load
 from baton.serving.metrics import tag
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
-from baton_rollout.engines import Engine, Likeliest, PromptScore
+from baton_rollout.engines import Engine, PromptScore, TopLogprobs
 from baton_rollout.job import Job, Sink
 from baton_rollout.served_model import ServedModel
 
@@ -138,7 +138,7 @@ class Jobs:
             self._hand_back(job, cause)
 
     def on_tokens(
-        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: Likeliest
+        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: TopLogprobs
     ) -> None:
         self.last_progress = time.monotonic()
         if request_id not in self._running:

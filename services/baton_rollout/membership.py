@@ -7,7 +7,7 @@ import time
 import grpc
 
 from baton.runtime import rpc
-from baton.runtime.limits import GOODBYE_SECONDS, timeouts
+from baton.runtime.limits import LEAVE_SECONDS, timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 from baton_rollout.replica import Replica
 from baton_rollout.staging import WeightsService
@@ -61,4 +61,4 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
                 await next_beat(request.status)
         finally:
             with contextlib.suppress(grpc.RpcError):
-                await stub.Heartbeat(heartbeat(leaving=True), timeout=GOODBYE_SECONDS)
+                await stub.Heartbeat(heartbeat(leaving=True), timeout=LEAVE_SECONDS)

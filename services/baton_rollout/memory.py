@@ -26,7 +26,7 @@ class ReplicaMemory:
     per_token: float  # KV cache bytes per token and layer.
     vocabulary: int
     batch_limit: int | None
-    is_set_by_hand: bool  # Whether vLLM's options size the cache or move weights off the GPU, which is not estimated.
+    is_manual: bool  # Whether vLLM's options size the cache or move weights off the GPU, which is not estimated.
 
     @classmethod
     def of(cls, model: Any, settings: ReplicaConfig, weights: int | None = None) -> Self:
@@ -53,7 +53,7 @@ class ReplicaMemory:
             per_token=width * cache_itemsize / pipeline,
             vocabulary=text.vocab_size,
             batch_limit=options.get("max_num_seqs"),
-            is_set_by_hand=any("offload" in name or name in _CACHE_SIZES for name in options),
+            is_manual=any("offload" in name or name in _CACHE_SIZES for name in options),
         )
 
     def cache_for(self, tokens: int) -> float:

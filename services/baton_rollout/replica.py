@@ -222,7 +222,9 @@ class Replica:
             raise ValueError(f"{cause}; to serve it all the same, set check_reload to false") from error
 
     def _take_version(self) -> None:
-        self.jobs.take_version(self.store.version, wire.label_of(self.store.served.info) if self.store.served else None)
+        self.jobs.take_version(
+            self.store.version, wire.global_steps_of(self.store.served.info) if self.store.served else None
+        )
         self.changed.notify()
 
     def _admit_to(self, engine: Engine) -> None:

@@ -102,8 +102,10 @@ class WeightsService:
     async def Put(self, bucket: weights_pb2.Bucket) -> common_pb2.Empty:
         self._store.require_open(bucket.version)
         if bucket.group:
-            await self._collective.receive(bucket, *await self._replica.in_store_thread(self._store.lend, bucket))
-            write = self._replica.in_store_thread(self._store.take_back, bucket)
+            await self._collective.receive(
+                bucket, *await self._replica.in_store_thread(self._store.begin_write, bucket)
+            )
+            write = self._replica.in_store_thread(self._store.finish_write, bucket)
         else:
             write = self._replica.in_store_thread(self._store.write, bucket, _inline_bytes(bucket))
         # Answering before this bucket is written and hashed lets the next one arrive meanwhile.

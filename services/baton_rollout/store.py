@@ -91,15 +91,15 @@ class SnapshotStore:
             except ValueError as error:
                 raise self._damaged(piece.tensor, str(error)) from None
 
-    def lend(self, bucket: weights_pb2.Bucket) -> tuple[SharedBuffer, list[packing.Run]]:
-        """Returns where a helper process must write the bucket. The slot cannot be sealed until `take_back`."""
+    def begin_write(self, bucket: weights_pb2.Bucket) -> tuple[SharedBuffer, list[packing.Run]]:
+        """Returns where a helper process must write the bucket. The slot cannot be sealed until `finish_write`."""
         if any(piece.HasField("delta_bytes") for piece in bucket.pieces):
             raise BatonError("a delta must come inside its `Put` call", Code.TRANSFER_FAILED)
         self._start_writing(bucket)
         self._unfinished += 1
         return self._spare, packing.runs_of(self.staged_layout, bucket)
 
-    def take_back(self, bucket: weights_pb2.Bucket) -> None:
+    def finish_write(self, bucket: weights_pb2.Bucket) -> None:
         self.require_open(bucket.version)
         self._unfinished -= 1
         extents = [Extent.of(piece) for piece in bucket.pieces]  # Extents are hashed in parallel to keep up with NCCL.

@@ -28,7 +28,7 @@ class Scene:
     def join(self, max_requests):
         name = f"r{len(self.links)}"
         link = self.links[name] = Link(
-            common_pb2.ReplicaStatus(id=name), self.balancer.dispatcher, self.balancer._survey
+            common_pb2.ReplicaStatus(id=name), self.balancer.dispatcher, self.balancer._refresh_routing
         )
         self.balancer._links[link] = None
         self.say(name, state="serving", max_requests=max_requests)

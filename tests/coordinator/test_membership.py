@@ -19,9 +19,9 @@ def status(version, incarnation=1, layout="a"):
 async def test_a_late_heartbeat_is_ignored_but_a_restart_under_the_same_name_is_seen():
     fleet = Fleet(Ledger())
     for each in (status(7), status(6)):
-        fleet.hear_replica(each)
+        fleet.on_replica_heartbeat(each)
     assert (fleet.holders("a"), fleet.holders("b"), fleet.status().needs_publish) == (["127.0.0.1:1"], [], False)
-    fleet.hear_replica(status(0, incarnation=2))
+    fleet.on_replica_heartbeat(status(0, incarnation=2))
     assert (fleet.holders(), fleet.floor, fleet.status().needs_publish) == ([], 7, True)
 
 
@@ -32,17 +32,17 @@ def beat(name, fleet_size, was_cut_off):
 @pytest.mark.parametrize(
     ("method", "news", "unheard"),
     [
-        ("hear_replica", beat("r0", 1, False), 2),
-        ("hear_replica", beat("new", 0, False), 2),
-        ("hear_replica", beat("r1", 3, True), 1),
-        ("hear_replica", beat("r1", 3, False), 0),
-        ("hear_balancer", WatchRequest(address="new"), 2),
-        ("hear_balancer", WatchRequest(address="old", revision=5), 0),
+        ("on_replica_heartbeat", beat("r0", 1, False), 2),
+        ("on_replica_heartbeat", beat("new", 0, False), 2),
+        ("on_replica_heartbeat", beat("r1", 3, True), 1),
+        ("on_replica_heartbeat", beat("r1", 3, False), 0),
+        ("on_balancer", WatchRequest(address="new"), 2),
+        ("on_balancer", WatchRequest(address="old", revision=5), 0),
     ],
 )
 def test_a_new_coordinator_doubts_its_floor_until_a_member_can_vouch_for_it(method, news, unheard):
     replicas = UnheardReplicas()
-    replicas.hear_replica(beat("r0", 3, True))
+    replicas.on_replica_heartbeat(beat("r0", 3, True))
     getattr(replicas, method)(news)
     assert (replicas.unheard, replicas.is_waiting) == (unheard, bool(unheard))
 

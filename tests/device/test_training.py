@@ -94,13 +94,13 @@ def test_offload_frees_the_state_and_brings_back_the_same(device, rank_of, timed
     weights = [each.to_local() for each in rank.model.parameters()]
     moments = [each["exp_avg_sq"].to_local() for each in rank._optimizer.state.values()]
     expected, size = [each.to("cpu", copy=True) for each in weights + moments], 3 * sum(each.nbytes for each in weights)
-    rank.offload(), rank.bring_back()  # The first turn page-locks host memory.
+    rank.offload(), rank.onload()  # The first turn page-locks host memory.
     before = torch.cuda.memory_allocated()
     with rate("offload", size / 1e9, "GB/s"):
         rank.offload()
     assert not any(each.untyped_storage().nbytes() for each in weights + moments)
     assert not device.is_gpu or before - torch.cuda.memory_allocated() >= size
     with rate("bringing back", size / 1e9, "GB/s"):
-        rank.bring_back()
+        rank.onload()
     assert all(each.cpu().equal(kept) for each, kept in zip(weights + moments, expected, strict=True))
     step(rank, batch)

@@ -67,7 +67,7 @@ def test_the_fleet_sleeps_while_its_sleeper_lives_and_wakes_when_that_dies(fleet
     orders = set()
     wait_until(lambda: orders.add(fleet.replica_statuses()["r0"]["sleep_order"]) or len(orders) > 6)
     assert states(fleet) == {"r0": "sleeping"}
-    lease.let_lapse()
+    lease.stop_renewing()
     assert len(generate(fleet.balancer).token_ids) == 12
 
 

@@ -45,7 +45,7 @@ async def test_turns_change_no_token_even_with_a_critic_a_reference_lora_and_a_r
     config = write_config(tmp_path, llama, steps=4, max_staleness=0, seed=5, checkpoint={"every": 1})
     resident = []
 
-    class WatchedTurns(Colocation):
+    class WatchedColocation(Colocation):
         async def to_replicas(self, offload):
             assert self._lease is None or fleet.replica_statuses()["r0"]["asleep"]
             await super().to_replicas(offload)
@@ -58,11 +58,11 @@ async def test_turns_change_no_token_even_with_a_critic_a_reference_lora_and_a_r
     with Fleet(tmp_path, llama).with_replicas(1) as fleet:
         apart = await Job(fleet, config, *settings, f"run_dir={tmp_path / 'apart'}").run()
         job = Job(fleet, config, *settings, hook=before_call("publish", 4, kill))
-        job.turns = WatchedTurns(fleet.address)
+        job.colocation = WatchedColocation(fleet.address)
         try:
             await job.run()
         finally:
-            job.turns.close()
+            job.colocation.close()
     assert "resuming from step" in job.log
     assert set(resident) == {0}
     assert texts(job) == texts(apart) != []

@@ -79,7 +79,7 @@ async def test_a_folder_whose_files_would_be_in_both_splits_is_refused(llama, tm
     ],
 )
 def test_each_sign_is_told_once_with_the_key_to_change(metric, healthy, bad, key):
-    advice = RunWarnings(groups.config(), takes_turns=False, say=(said := []).append)
+    advice = RunWarnings(groups.config(), colocated=False, say=(said := []).append)
     for value, count in ((healthy, 0), (bad, 1)):
         for _ in range(8):
             advice.observe({metric: value})

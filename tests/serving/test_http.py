@@ -122,7 +122,7 @@ async def test_a_caller_that_never_reads_loses_its_socket(monkeypatch):
 def test_a_body_of_millions_of_tiny_values_is_refused_unparsed_on_http_and_on_grpc(item):
     text = b'{"a":[' + item * 6_000_000 + b"0]}"
     request = GenerateRequest(messages=[{"role": "user", "content": "a"}], chat_template_kwargs_json=text)
-    for check in (lambda: limits.check_width(text, False), lambda: wire.decode_request(request)):
+    for check in (lambda: limits.check_json_size(text, False), lambda: wire.decode_request(request)):
         with pytest.raises(BatonError, match=r"the request has over \d+ "):
             check()
 
@@ -131,4 +131,4 @@ def test_the_longest_prompt_and_the_longest_chat_are_within_the_limits():
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": [1, 2], "b": "c"}'}}
     chat = [{"role": "assistant", "content": "{x} [y]", "tool_calls": [call]}] * limits.MESSAGES
     for body in ({"prompt_ids": [5] * limits.TOKENS}, {"messages": chat}):
-        assert limits.check_width(json.dumps(body).encode(), "messages" in body) is None
+        assert limits.check_json_size(json.dumps(body).encode(), "messages" in body) is None

@@ -23,7 +23,7 @@ async def own_backend(fleet, spec):
 class Job:
     """`backend(fleet, spec)` opens its backend. `hook(backend)` may change that before the loop sees it."""
 
-    turns = None
+    colocation = None
 
     def __init__(self, fleet, config, *overrides, backend=own_backend, hook=None, clock=time.monotonic):
         self.config = load_config(str(config), overrides)
@@ -52,7 +52,7 @@ class Job:
         async with self._open_backend(self._fleet, spec) as self.backend, clients as client:
             if self._hook:
                 self._hook(self.backend)
-            yield training.Fleet(client, self.backend, {}, turns=self.turns)
+            yield training.Fleet(client, self.backend, {}, colocation=self.colocation)
 
 
 def before_call(method, number, action):

@@ -158,7 +158,7 @@ def test_a_slot_that_a_helper_did_not_give_back_is_never_sealed_or_used_again():
     sender.capture(store.layout, tensors)
     store.open(1)
     [bucket] = sender.buckets(1)
-    lent, _ = store.lend(bucket)
+    lent, _ = store.begin_write(bucket)
     lent.array[:] = sender.latest.array
     with pytest.raises(BatonError, match="has not arrived"):
         store.seal(sender.info(1))

@@ -198,6 +198,9 @@ class LoraConfig(Section):
     # Names of linear layers. Default: all those of the language model's blocks.
     targets: Annotated[list[str], ONE_OR_MANY] | None = None
 
+    def adapts(self, layer: str) -> bool:
+        return not self.targets or f".{layer}".endswith(tuple(f".{each}" for each in self.targets))
+
 
 class RoleConfig(Section):
     # With None the role shares the policy's GPUs. With a number it gets that many ranks of its own.
@@ -251,6 +254,11 @@ class TrainerConfig(Section):
         if self.context_parallel > 1 and self.packing is False:
             raise ValueError("context_parallel cuts packed micro-batches, so packing cannot be false")
         return self
+
+    def mesh_sizes(self, ranks: int) -> tuple[int, int, int]:
+        """Returns the shard, context and expert sizes for a role, reduced until they divide its number of ranks."""
+        shard = math.gcd(self.shard_size or ranks, ranks)
+        return shard, math.gcd(self.context_parallel, ranks), math.gcd(self.expert_parallel, shard)
 
 
 class UpdateConfig(Section):

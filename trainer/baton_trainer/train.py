@@ -42,7 +42,7 @@ class Fleet:
     backend: Backend | None
     helper_models: Mapping[str, ModelPool]
     watches: Sequence[Watch] = ()
-    turns: Colocation | None = None  # Set if the replicas and the backend share GPUs.
+    colocation: Colocation | None = None  # Set if the replicas and the backend share GPUs.
 
     async def watching(self, work: Awaitable[None]) -> None:
         await tasks.race(work, *(watch() for watch in self.watches))
@@ -63,7 +63,7 @@ async def loop(rollouts: Source, method: Method, backend: Backend, run: Run) -> 
         await run.between_steps(validation)
         rollouts.advance(committed, run.step)
         # Groups come scored, and no token is older than max_staleness.
-        async for groups in rollouts.batches(before_waiting=run.give_turn_to_replicas):
+        async for groups in rollouts.batches(before_waiting=run.wake_replicas):
             await run.take_step(functools.partial(learn, groups))
             await run.between_steps(validation)
         await run.finish(validation, rollouts.dropped_at_end)
@@ -86,7 +86,7 @@ async def train(
                 rollouts = (
                     Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
                 )
-                run = Run(config, backend, track, clock, fleet.turns)
+                run = Run(config, backend, track, clock, fleet.colocation)
                 method = METHODS[config.method](config, backend, rollouts.total_steps)
                 try:
                     return await fleet.watching(loop(rollouts, method, backend, run))
@@ -106,7 +106,7 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
         pretrained.load_config(spec.source_of(role))
     if spec.teacher:
         pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
-    if checkpoint := RunCheckpoints(config.run_dir).newest_whole()[0]:
-        checkpoint.require_fit(spec)
+    if checkpoint := RunCheckpoints(config.run_dir).latest_intact()[0]:
+        checkpoint.require_compatible(spec)
     elif (config.run_dir / "model").exists():  # It may be the very model that this run starts from.
         raise ValueError(f"run_dir: {config.run_dir} has a model and no checkpoint; a new run would replace it")

@@ -75,6 +75,11 @@ class Segment:
         )
 
 
+def question_of(prompt: str | Sequence[Mapping[str, Any]]) -> str:
+    """Returns a text prompt itself, or the last message of a chat."""
+    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+
+
 def stitch_segments(turns: Iterable[Segment]) -> list[Segment]:
     """A turn joins an earlier segment only if its prompt continues that one's ids exactly."""
     segments: list[Segment] = []

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from pydantic import AfterValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, model_validator
 
 from baton.errors import BatonError
 from baton.request import Closed, GenerateRequest, Int64, Name
@@ -18,6 +18,7 @@ from baton.serving.call import Call, Delta, Extras
 from baton.serving.http_errors import error_body
 
 Json = dict[str, Any]
+TEXT_IS_ONE_PART = BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text)
 to_json = msgspec.json.Encoder().encode
 
 

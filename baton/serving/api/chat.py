@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from baton.model.chat_format import Tools
 from baton.model.tool_calls import ToolCall
 from baton.request import IMAGE_MARK, Count, Functions, GenerateRequest, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import Echoed, Empty, Hint, Json, Off, Part, Reply, only
+from baton.serving.api.base import TEXT_IS_ONE_PART, Echoed, Empty, Hint, Json, Off, Part, Reply, only
 from baton.serving.api.choices import ChoicesAnswer, ChoicesRequest, TopCount, token_text
 from baton.serving.api.message_stream import MessageStream
 from baton.serving.call import Call, Delta, Extras
@@ -54,10 +54,9 @@ class EarlierCall(Echoed):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
-        BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text),
-    ] = Field(default_factory=list)
+    content: Annotated[Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]], TEXT_IS_ONE_PART] = Field(
+        default_factory=list
+    )
     name: Text | None = None
     reasoning_content: Text | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Many[EarlierCall] = Field(default_factory=list)

@@ -4,17 +4,15 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import Echoed, Hint, Json, Part, Reply, token_fields
+from baton.serving.api.base import TEXT_IS_ONE_PART, Echoed, Hint, Json, Part, Reply, token_fields
 from baton.serving.api.chat import new_call_id
 from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
 from baton.serving.call import Delta
-
-_TEXT_IS_ONE_BLOCK = BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text)
 
 
 class TextBlock(Echoed):
@@ -53,8 +51,8 @@ class ToolUseBlock(Echoed):
 class ToolResultBlock(Echoed):
     type: Literal["tool_result"]
     tool_use_id: Text
-    content: Annotated[Many[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], _TEXT_IS_ONE_BLOCK] = (
-        Field(default_factory=list)
+    content: Annotated[Many[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], TEXT_IS_ONE_PART] = Field(
+        default_factory=list
     )
 
 
@@ -63,7 +61,7 @@ Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolRe
 
 class Turn(Part):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Many[Block], _TEXT_IS_ONE_BLOCK]
+    content: Annotated[Many[Block], TEXT_IS_ONE_PART]
 
     def as_chat(self) -> Iterator[Json]:
         """Tool results are blocks of a user's turn here, and separate messages in a chat."""
@@ -126,7 +124,7 @@ class MessagesRequest(TranslatedRequest):
     ID_PREFIX = "msg_"
 
     messages: Many[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
-    system: Annotated[Many[TextBlock], _TEXT_IS_ONE_BLOCK] = Field(default_factory=list)
+    system: Annotated[Many[TextBlock], TEXT_IS_ONE_PART] = Field(default_factory=list)
     max_tokens: Count | None = None
     stop_sequences: Many[Text] = Field(default_factory=list)
     tools: Many[Tool] = Field(default_factory=list, max_length=limits.TOOLS)

@@ -12,7 +12,7 @@ from baton.errors import BatonError
 from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import Echoed, Hint, Json, Off, Part, Reply, only, token_fields
+from baton.serving.api.base import TEXT_IS_ONE_PART, Echoed, Hint, Json, Off, Part, Reply, only, token_fields
 from baton.serving.api.chat import new_call_id
 from baton.serving.api.choices import NamedSchema
 from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
@@ -35,10 +35,7 @@ class ImageContent(Echoed):
         return {"type": "image_url", "image_url": {"url": self.image_url}}
 
 
-Content = Annotated[
-    Many[Annotated[TextContent | ImageContent, Field(discriminator="type")]],
-    BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text),
-]
+Content = Annotated[Many[Annotated[TextContent | ImageContent, Field(discriminator="type")]], TEXT_IS_ONE_PART]
 
 
 class MessageItem(Echoed):

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from baton.runtime.device import dial_store, host_store
+from baton.runtime.device import connect_store, host_store
 from baton.runtime.limits import timeouts
 from baton.weights.snapshot.buffers import Mappings
 from baton.weights.snapshot.packing import Run
@@ -38,7 +38,7 @@ class Member:
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         if rank != 0:
             self._leave()
-            self._store = dial_store(store, timeouts().rendezvous)
+            self._store = connect_store(store, timeouts().rendezvous)
         dist.init_process_group(
             backend,
             store=self._store,

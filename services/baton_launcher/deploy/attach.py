@@ -37,7 +37,7 @@ async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> Async
             lock = config.run_dir / run_files.LOCK_NAME
             watches.append(await exits.enter_async_context(remote.claimed(config.backend_spec(), lock)))
         client = None if config.method == "sft" else await exits.enter_async_context(RolloutClient(balancers))
-        yield Fleet(client, backend, models, watches, services.turns)
+        yield Fleet(client, backend, models, watches, services.colocation)
 
 
 async def _registered(coordinator: str, needs_trainer: bool) -> tuple[list[str], list[str]]:

@@ -40,7 +40,7 @@ _MAX_TOKENLESS_ENGINES = 3
 class Stack:
     def __init__(self, config: RunConfig, longest_prompt: int, exits: contextlib.AsyncExitStack) -> None:
         self.backend: Backend | None = None
-        self.turns: Colocation | None = None
+        self.colocation: Colocation | None = None
         self._config = config
         self._longest_prompt = longest_prompt
         self._exits = exits
@@ -69,10 +69,10 @@ class Stack:
         async def start_trainer() -> dict[str, str]:
             return await self._start_trainer(coordinator, placement, advertise, for_run) if trainer else {}
 
-        if placement.takes_turns:
-            balancer, self.turns = await self._start_fleet(coordinator, placement), Colocation(coordinator)
-            self._exits.callback(self.turns.close)
-            await self.turns.to_trainer()
+        if placement.colocated:
+            balancer, self.colocation = await self._start_fleet(coordinator, placement), Colocation(coordinator)
+            self._exits.callback(self.colocation.close)
+            await self.colocation.to_trainer()
             own = await start_trainer()
         elif placement.shared:  # vLLM measures free memory as it starts, so the trainer must wait.
             balancer, own = await self._start_fleet(coordinator, placement), await start_trainer()
@@ -213,7 +213,7 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
     changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
-    if placement.takes_turns and "sleep_mode" not in rollout.model_fields_set:
+    if placement.colocated and "sleep_mode" not in rollout.model_fields_set:
         changes["sleep_mode"] = True
     if "lora_rank" not in rollout.model_fields_set:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])

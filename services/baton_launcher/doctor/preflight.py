@@ -73,7 +73,7 @@ def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machin
     config = pretrained.load_config(replica.model_source(source))
     memory, context = ReplicaMemory.of(config, replica), served_length(source.name, config, replica)
     share = replica.vllm.get("gpu_memory_utilization") or DEFAULT_SHARE
-    if memory.weights + memory.cache_for(context) > share * machine.gpu_memory and not memory.is_set_by_hand:
+    if memory.weights + memory.cache_for(context) > share * machine.gpu_memory and not memory.is_manual:
         raise ValueError(
             f"vLLM gets {share * machine.gpu_memory / GB:.1f} GB of a GPU, but the weights take "
             f"{memory.weights / GB:.1f} and the KV cache for one context of {context} tokens "

@@ -59,7 +59,7 @@ def trial_run(like: RunConfig | None, report: Report) -> None:
 
 
 async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: Report) -> None:
-    backend, client, colocation = fleet.backend, fleet.client, fleet.turns
+    backend, client, colocation = fleet.backend, fleet.client, fleet.colocation
     assert backend is not None and client is not None
 
     async def generate() -> tuple[list[Generation], TokenBatch, Array]:

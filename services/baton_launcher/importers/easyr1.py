@@ -133,7 +133,7 @@ class _EasyR1Conversion(Conversion):
         )
 
     def _cluster(self) -> None:
-        """EasyR1 lets trainer and engines take turns on every GPU. Baton runs both at once, each on half."""
+        """Gives half of the GPUs to each side, so that generation and training overlap."""
         gpus = self.take("trainer.nnodes", 1) * self.take("trainer.n_gpus_per_node", 8)
         width = self.result["rollout.tensor_parallel_size"] = min(self.result["rollout.tensor_parallel_size"], gpus)
         replicas = self.result["rollout.replicas"] = max(gpus // 2 // width, 1)

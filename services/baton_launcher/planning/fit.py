@@ -112,7 +112,7 @@ class Fit:
             [(fullest, peak)], least = peaks.most_common(1), max(self._gpu_peaks(certain=True).values())
             finding = f"GPU {fullest} needs {_gb(peak)} for {self._users_of(fullest)}"
             found.append(Shortage(finding, peak - self._capacity, least > self._capacity))
-        if self._replica_gpus and self._takes_share and not self._replica.is_set_by_hand:
+        if self._replica_gpus and self._takes_share and not self._replica.is_manual:
             context, given = self._work.context(self._config), self._share * self._capacity
             bare = self._replica.weights + self._replica.cache_for(context)
             needed = bare + self._replica.working(self._capacity)
@@ -172,7 +172,7 @@ class Fit:
                 idle[gpu] += 0 if certain else _PROCESS
         serving = int(self._share * self._capacity if self._takes_share else self._replica.weights)
         generating = Counter(dict.fromkeys(self._replica_gpus, serving))
-        if not self._placement.takes_turns:
+        if not self._placement.colocated:
             return training + generating
         asleep = Counter(dict.fromkeys(self._replica_gpus, 0 if certain else _SLEEPING_REPLICA))
         return (training + asleep) | (generating + idle)
@@ -185,12 +185,12 @@ class Fit:
         config, placement, by_gpu = self._config, self._placement, Counter[int]()
         for role, memory in self._ranks.items():
             # A colocated trainer offloads its state without the gradients, a third of `memory.optimizer`.
-            offloaded = memory.weights + memory.optimizer * 2 / 3 if placement.takes_turns else 0
+            offloaded = memory.weights + memory.optimizer * 2 / 3 if placement.colocated else 0
             saving = SAVED_BYTES * memory.trained_weights / len(placement.roles[role])
             own = _HOST_PROCESS + saving + (memory.state if self._is_offloaded(role) else offloaded)
             by_gpu.update(dict.fromkeys(placement.roles[role], int(own)))
         # vLLM's first sleep, and every sleep under LoRA, copies its weights to the host.
-        of_replica = 2 * _HOST_PROCESS + (self._replica.weights if placement.takes_turns else 0)
+        of_replica = 2 * _HOST_PROCESS + (self._replica.weights if placement.colocated else 0)
         by_gpu.update(dict.fromkeys(self._replica_gpus, int(of_replica)))
         per_node = max(self._hardware.gpus_per_node) if self._hardware else len(by_gpu)
         by_node = Counter[int]()

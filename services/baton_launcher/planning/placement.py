@@ -17,14 +17,14 @@ class Placement:
     gpus: bool
     replicas: list[range]
     roles: dict[str, range]
-    takes_turns: bool = False
+    colocated: bool = False
 
     @property
     def vllm_budget(self) -> float | None:
         """The default `gpu_memory_utilization` of a replica that shares its GPU with the trainer."""
         if not self.shared:
             return None
-        return _BUDGET_COLOCATED if self.takes_turns else _BUDGET_SHARED
+        return _BUDGET_COLOCATED if self.colocated else _BUDGET_SHARED
 
     @property
     def shared(self) -> bool:
@@ -34,7 +34,7 @@ class Placement:
     def processes(self) -> int:
         """How many processes compute at once. The trainer's roles run one after another."""
         sides = sum(map(len, self.replicas)), max(map(len, self.roles.values()), default=0)
-        return max(sides) if self.takes_turns else sum(sides)
+        return max(sides) if self.colocated else sum(sides)
 
     def describe(self) -> list[str]:
         def where(places: range) -> str:
@@ -44,7 +44,7 @@ class Placement:
 
         lines = [f"replica r{index}: {where(places)}" for index, places in enumerate(self.replicas)]
         lines += [f"{role}: {where(places)}" for role, places in self.roles.items()]
-        if self.takes_turns:
+        if self.colocated:
             lines.append("replicas and trainer take turns")
         elif self.shared:
             lines.append("replicas and trainer share GPUs; with colocate: true they would take turns")
@@ -58,9 +58,9 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
     own = {role: each.ranks for role, each in config.backend_spec().roles.items()} if trainer else {}
     sizes = [size for size in own.values() if size]
     for_replicas, for_trainer, available = count * width, sum(sizes), sum(gpus_per_node)
-    takes_turns = config.colocate and bool(for_replicas and for_trainer)
+    colocated = config.colocate and bool(for_replicas and for_trainer)
     could_share = max(for_replicas, for_trainer) <= available
-    if takes_turns and (could_share or not available):
+    if colocated and (could_share or not available):
         # The trainer reuses the replicas' GPUs, and reserves any more that it needs.
         start, more = 0, max(for_trainer - for_replicas, 0)
         nodes = _pieces(list(gpus_per_node) or [for_replicas + more], count, width, [more])
@@ -80,7 +80,7 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
         roles[role] = range(start, start + size) if size else roles["policy"]
         start += size or 0
     of_replicas = [range(index * width, (index + 1) * width) for index in range(count)]
-    return Placement(nodes, bool(available), of_replicas, roles, takes_turns)
+    return Placement(nodes, bool(available), of_replicas, roles, colocated)
 
 
 def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int]:

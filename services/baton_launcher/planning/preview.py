@@ -29,7 +29,7 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
             yield f"{_titled(split, name)}: {len(tasks)} prompt{'s' if len(tasks) > 1 else ''}{remarks}; from {files}"
     tables = [tasks.table for datasets in splits.values() for tasks in datasets.values()]
     used = {file.resolve() for table in tables for file in table.files}
-    if unused := sorted({file for table in tables for file in table.offered_files if file.resolve() not in used}):
+    if unused := sorted({file for table in tables for file in table.folder_files if file.resolve() not in used}):
         yield f"files that no split uses: {_listed(unused)}"
     held_out = [digest for tasks in inputs.held_out.values() for digest in tasks.prompt_digests]
     trained = set(held_out).intersection(itertools.chain(*(tasks.prompt_digests for tasks in inputs.train.values())))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # For each token, the top (id, log-prob) pairs at its position. Empty unless requested.
-Likeliest = Sequence[Sequence[tuple[int, float]]]
+TopLogprobs = Sequence[Sequence[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class EngineListener(Protocol):
     """Engines call these methods on the event loop, possibly even for a cancelled request."""
 
     def on_tokens(
-        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: Likeliest
+        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: TopLogprobs
     ) -> None: ...
 
     def on_prompt_scored(self, request_id: int, scores: Sequence[PromptScore]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from baton_rollout.engines import EngineRequest, Likeliest
+from baton_rollout.engines import EngineRequest, TopLogprobs
 from baton_rollout.engines.logit_rules import RuleState
 
 
@@ -16,7 +16,7 @@ class Row:
     request: EngineRequest
     rules: RuleState | None = None
     sampled: list[int] = field(default_factory=list)
-    likeliest: Likeliest = ()  # The top log-probs at the last position.
+    likeliest: TopLogprobs = ()  # The top log-probs at the last position.
 
     def __post_init__(self) -> None:
         # Each row has its own generator, so a seeded result does not depend on the batch.

@@ -28,6 +28,7 @@ ALLOWED = {
     ),
     **{name: {"generation"} for name in ["/generate", "/abort", "Rollout/Generate", "Rollout/Abort"]},
     **{name: {"generation"} for name in ["/v1/models", "/v1/models/{name}", "/v1/completions", "/v1/chat/completions"]},
+    **{name: {"generation"} for name in ["/v1/responses", "/v1/messages"]},
 }
 SERVICES = {
     "coordinator": [coordinator_pb2],

@@ -79,7 +79,7 @@ def test_no_part_of_a_stop_string_is_streamed(text, stop, read_every):
     feed, decoder, pieces = DeltaReader(call), TextStream(TOKENIZER, stop), []
     for count, token in enumerate(TOKENIZER.encode(text, add_special_tokens=False)):
         characters, trim = decoder.feed(token)
-        call.absorb(Progress(version=count // 3, token_ids=[token], text=characters, trim=trim), "r0")
+        call.add_progress(Progress(version=count // 3, token_ids=[token], text=characters, trim=trim), "r0")
         if trim:
             break
         if count % read_every == 0:

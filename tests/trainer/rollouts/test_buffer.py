@@ -79,7 +79,7 @@ def test_by_default_no_group_is_dropped_for_being_slow_and_none_is_too_old(seed,
 
 async def test_dropping_loses_the_long_responses_and_the_metrics_show_it():
     steps = await steps_with_random_delays(0, slow_groups="drop", batch={"prompts": 8})
-    rows = [summaries.of_step(step) for step in steps if step.dropped]
+    rows = [summaries.step_metrics(step) for step in steps if step.dropped]
     assert rows
     assert all(row["dropped/response/length"] > row["response/length"] for row in rows)
 
@@ -181,7 +181,7 @@ async def test_a_validation_that_met_two_versions_is_run_again():
 @pytest.mark.parametrize(("wrong", "mean"), [(0, 0.25), (-1, -0.5)])
 def test_a_held_out_sample_without_a_reward_counts_as_the_worst(wrong, mean):
     samples = [trajectory(1, accuracy=1), trajectory(wrong, accuracy=0), trajectory(None), Trajectory.failed("oops")]
-    metrics = summaries.of_validation([Group(TASK, samples)])
+    metrics = summaries.validation_metrics([Group(TASK, samples)])
     assert [metrics[name] for name in ("reward/mean", "reward/accuracy/mean", "pass@1")] == [mean, 0.25, 0.25]
 
 

@@ -54,7 +54,7 @@ async def test_calls_are_batched_spread_and_bounded():
 async def test_sticky_items_stay_on_their_replica():
     replicas = Replicas(replicas=3)
     replicas.open.set()
-    homes = [replicas.pool.next_home() for _ in range(3)]
+    homes = [replicas.pool.next_sticky_replica() for _ in range(3)]
     async with tasks.background(replicas.pool.serve()):
         await asyncio.gather(*(replicas.pool.ask(home, home) for home in homes * 5))
     assert {(index, item) for index, items in replicas.batches for item in items} == {(0, 0), (1, 1), (2, 2)}

@@ -42,7 +42,7 @@ def test_a_checkpoint_cannot_become_best_by_failing_on_hard_prompts(tmp_path):
     """Rewards are costs here. The later checkpoints fail wherever the first got the lowest one."""
     checkpoints, failed = RunCheckpoints(tmp_path), Trajectory.failed("oops")
     for step, samples in enumerate([[trajectory(-1), trajectory(-5)], [trajectory(-2), failed], [failed] * 2], 1):
-        Records(tmp_path).append("validation", {"step": step, **summaries.of_validation([Group(TASK, samples)])})
+        Records(tmp_path).append("validation", {"step": step, **summaries.validation_metrics([Group(TASK, samples)])})
         save(checkpoints, step)
     assert checkpoints.best().notes["step"] == 1
 
@@ -57,7 +57,7 @@ def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
     }
     for cause, spec in misfits.items():
         with pytest.raises(ValueError, match=cause):
-            checkpoints.last().require_fit(spec)
+            checkpoints.last().require_compatible(spec)
     (checkpoints.folder(1) / "checkpoint.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="format 3"):
         checkpoints.last()
@@ -67,7 +67,7 @@ def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
 def test_a_run_folder_of_format_1_opens():
     """Never write this folder again: it stands for what users have stored. Its one tensor is made up."""
     checkpoint = RunCheckpoints(Path(__file__).parent / "format_1").best()
-    checkpoint.require_fit(BackendSpec("m"))
+    checkpoint.require_compatible(BackendSpec("m"))
     checkpoint.verify()
     weight = torch.nn.Parameter(torch.zeros(2))
     optimizer = torch.optim.AdamW([weight])
@@ -86,8 +86,8 @@ def test_rows_are_strict_json_and_a_restart_cuts_them_back(tmp_path):
         records.append("metrics", {"step": step, "loss": float("nan")})
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "lo')
-    assert (records.cut_back_to(2) / "metrics.jsonl").read_text() == '{"step": 3, "loss": null}\n'
-    assert records.cut_back_to(2) is None
+    assert (records.truncate_to(2) / "metrics.jsonl").read_text() == '{"step": 3, "loss": null}\n'
+    assert records.truncate_to(2) is None
     assert (tmp_path / "metrics.jsonl").read_text() == "".join(
         json.dumps({"step": s, "loss": None}) + "\n" for s in (1, 2)
     )

@@ -102,7 +102,7 @@ def test_a_cut_checkpoint_of_format_1_is_found(tmp_path):
     run = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "run")
     os.truncate(run / "checkpoints/step-000001/policy/__0_0.distcp", 1000)
     with pytest.raises(ValueError, match=r"__0_0\.distcp is damaged: it has 1000 bytes"):
-        RunCheckpoints(run).newest_whole()
+        RunCheckpoints(run).latest_intact()
 
 
 async def test_an_export_has_the_served_dtype_goes_anywhere_and_removes_nothing(trained, tmp_path, monkeypatch):
@@ -158,4 +158,4 @@ async def test_a_checkpoint_that_cannot_be_written_says_why_and_costs_no_earlier
             exits.enter_context(files_limited_to(200_000))
 
         await Job(fleet, trained, "steps=3", hook=before_call("save", 1, fill_the_disk)).run()
-    assert RunCheckpoints(trained.parent / "run").newest_whole()[0].notes["step"] == 2
+    assert RunCheckpoints(trained.parent / "run").latest_intact()[0].notes["step"] == 2

@@ -123,7 +123,7 @@ class Checkpoint:
         config = self.notes.get("config")
         return config if isinstance(config, dict) else {}
 
-    def require_fit(self, spec: BackendSpec) -> None:
+    def require_compatible(self, spec: BackendSpec) -> None:
         """Raises ValueError unless `spec` trains the same tensors of the same base models."""
         for role in spec.trained_roles:
             if role not in self.models:

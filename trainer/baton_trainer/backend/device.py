@@ -63,7 +63,7 @@ class Offload:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
 
-    def bring_back(self) -> None:
+    def onload(self) -> None:
         while self._moved:
             storage, copy = self._moved.pop()
             storage.resize_(len(copy))

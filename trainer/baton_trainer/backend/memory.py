@@ -5,7 +5,6 @@ tensors come from torch's memory tracker, and a test compares the total with tha
 """
 
 import copy
-import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -85,10 +84,7 @@ class ModelSize:
         )
 
     def adapter(self, lora: LoraConfig) -> int:
-        def is_target(name: str) -> bool:
-            return not lora.targets or f".{name}".endswith(tuple(f".{each}" for each in lora.targets))
-
-        return lora.rank * sum(width for name, width in self.linear_layers.items() if is_target(name))
+        return lora.rank * sum(width for name, width in self.linear_layers.items() if lora.adapts(name))
 
 
 @dataclass(frozen=True)
@@ -135,8 +131,7 @@ class RankMemory:
 def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples, itemsize: int) -> RankMemory:
     """`itemsize` is the compute dtype's size in bytes."""
     config, ranks = spec.trainer, spec.roles[role].ranks or spec.trainer.ranks
-    shard, context = math.gcd(config.shard_size or ranks, ranks), math.gcd(config.context_parallel, ranks)
-    expert = math.gcd(config.expert_parallel, shard)
+    shard, context, expert = config.mesh_sizes(ranks)
     head = size.vocabulary * size.hidden
     dropped = head if role == "critic" and not size.is_tied else 0
     root, block = size.outside_blocks - dropped, size.block - size.block_experts * (1 - 1 / expert)

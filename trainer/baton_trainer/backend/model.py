@@ -129,7 +129,7 @@ def add_lora(model: Any, config: LoraConfig) -> Any:
         if not any(name.endswith(f".{target}") for name in linear):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
             raise ValueError(f"trainer.lora.targets: the model has no {target!r}; it has {known}")
-    chosen = [name for name in linear if not config.targets or name.endswith(tuple(f".{t}" for t in config.targets))]
+    chosen = [name for name in linear if config.adapts(name)]
     settings = peft.LoraConfig(
         r=config.rank, lora_alpha=config.alpha or 2 * config.rank, target_modules=chosen, task_type="CAUSAL_LM"
     )

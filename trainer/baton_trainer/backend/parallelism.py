@@ -26,12 +26,10 @@ from baton_trainer.config import TrainerConfig
 
 class Mesh:
     def __init__(self, config: TrainerConfig, device: torch.device, has_experts: bool) -> None:
-        """The config's sizes are the policy's. A role with another rank count takes their gcd with that count."""
         self.device, self.ranks = device, dist.get_world_size()
-        self.shard = math.gcd(config.shard_size or self.ranks, self.ranks)
+        self.shard, self.context, expert = config.mesh_sizes(self.ranks)
         self.replicate = self.ranks // self.shard
-        self.context = math.gcd(config.context_parallel, self.ranks)
-        self.expert = math.gcd(config.expert_parallel, self.shard) if has_experts else 1
+        self.expert = expert if has_experts else 1
         self.weights = self._build(shard=self.shard)
         # Ranks that own the same experts also shard those experts' weights.
         self.experts = self._build(shard=self.shard // self.expert, expert=self.expert) if self.expert > 1 else None

@@ -262,7 +262,7 @@ class RankBackend:
                     if failed := self._failed_while_offloaded:
                         raise failed
                     if self._is_offloaded:
-                        await tasks.all_of(each.on_all("bring_back") for each in self._roles.values())
+                        await tasks.all_of(each.on_all("onload") for each in self._roles.values())
                         self._is_offloaded = False
                     return await work()
                 except WorkerFailure as failure:

@@ -194,13 +194,13 @@ class RankWorker:
         return saving.load_state(self._trained, self._optimizer, folder)
 
     def offload(self) -> None:
-        """Until `bring_back`, only `send`, `saving_outcome` and a repeated `capture` may be called."""
+        """Until `onload`, only `send`, `saving_outcome` and a repeated `capture` may be called."""
         gradients = [each.grad for each in self._trained.values() if each.grad is not None]
         moments = [each for state in self._optimizer.state.values() for each in state.values()] if self._trained else []
         self._offload.move_out([*self.model.parameters(), *gradients, *moments])
 
-    def bring_back(self) -> None:
-        self._offload.bring_back()
+    def onload(self) -> None:
+        self._offload.onload()
 
     def close(self) -> None:
         self._pipeline.close()

@@ -26,9 +26,9 @@ class _Part(Protocol):
 class Table:
     def __init__(self, sources: str | Sequence[str], default_split: str, prompt_key: str) -> None:
         """A source is a file, a reasoning-gym task, a folder or a hub name; the last two may end in `@split`."""
-        # `files` are the files that are read. `offered_files` are all the data files in the source folders.
+        # `files` are the files that are read. `folder_files` are all the data files in the source folders.
         self.files: list[Path] = []
-        self.offered_files: list[Path] = []
+        self.folder_files: list[Path] = []
         self._parts: list[_Part] = []
         self._folders: set[Path] = set()
         for source in [sources] if isinstance(sources, str) else sources:
@@ -55,7 +55,7 @@ class Table:
         if path.is_file():
             files = [path]
         elif path.is_dir():
-            self.offered_files += (offered := _data_files(path))
+            self.folder_files += (offered := _data_files(path))
             files = files_of(path, offered, split, default_split)
         elif path.suffix.lower() in _SUFFIXES or name.startswith((".", "/", "~")):
             raise ValueError(f"{name}: no such file or folder")

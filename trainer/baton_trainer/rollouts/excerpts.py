@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from baton_trainer.data.formatter import PromptFormatter
-from baton_trainer.types import Group, Segment, Trajectory
+from baton_trainer.types import Group, Segment, Trajectory, question_of
 
 
 def example(group: Group) -> dict[str, Any]:
     trajectory = group.trajectories[0]
     return {
-        "prompt": _question(group),
+        "prompt": question_of(group.task.prompt),
         "response": trajectory.text,
         "ground_truth": None if group.task.ground_truth is None else str(group.task.ground_truth),
         "reward": trajectory.reward,
@@ -83,8 +83,3 @@ def _pieces(segment: Segment, formatter: PromptFormatter, step_of: Callable[[int
 
 def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
-
-
-def _question(group: Group) -> str:
-    prompt = group.task.prompt
-    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])

@@ -108,7 +108,7 @@ class Inputs:
 def _require_disjoint(train: Tasks, held_out: Tasks) -> None:
     """A user may name one file for both on purpose, but a folder must not bring a held-out file into training."""
     shared = sorted({each.resolve() for each in train.table.files} & {each.resolve() for each in held_out.table.files})
-    if shared and (train.table.offered_files or held_out.table.offered_files):
+    if shared and (train.table.folder_files or held_out.table.folder_files):
         raise ValueError(
             f"{shared[0]} would be both trained on and held out; name the files of data.train and data.validation, "
             "or put train and validation into their names"

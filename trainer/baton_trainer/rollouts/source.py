@@ -130,7 +130,7 @@ class Rollouts(Source):
             yield groups
 
     def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
-        metrics = summaries.of_step(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
+        metrics = summaries.step_metrics(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
         metrics = metrics if self._config.has_reward else summaries.without_rewards(metrics)
         trained, count = list(groups.trained.values()), self._config.logging.samples
         samples = excerpts.samples(trained, advantages, count, self._inputs.formatters, self._buffer.versions.step_of)

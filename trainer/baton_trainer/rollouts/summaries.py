@@ -40,7 +40,7 @@ def with_each_dataset(groups: Collection[Group], measure: Callable[[Collection[G
     return metrics
 
 
-def of_step(step: StepGroups) -> Metrics:
+def step_metrics(step: StepGroups) -> Metrics:
     """Rewards count filtered groups too, or the filter would hide how the policy is doing."""
     dropped = [group for group, _ in step.dropped.values()]
     counted = [*step.trained.values(), *(group for group, reason in step.dropped.values() if reason != "stale")]
@@ -58,7 +58,7 @@ def of_step(step: StepGroups) -> Metrics:
     return metrics
 
 
-def of_validation(groups: Collection[Group]) -> Metrics:
+def validation_metrics(groups: Collection[Group]) -> Metrics:
     """A sample without a reward counts as the worst, or a policy could look better by failing on hard prompts.
 
     The worst value of a key is 0, or the lowest that any sample got if that is less.

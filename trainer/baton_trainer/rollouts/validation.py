@@ -37,7 +37,7 @@ async def validate(
         versions = set[int]().union(*(group.versions for group in groups)) or {min_version}
         if len(versions) == 1:
             examples = [excerpts.example(group) for group in groups[: rules.show]]
-            metrics = summaries.with_each_dataset(groups, summaries.of_validation)
+            metrics = summaries.with_each_dataset(groups, summaries.validation_metrics)
             metrics = metrics if config.has_reward else summaries.without_rewards(metrics)
             return Validation(versions.pop(), metrics, examples, groups)
     raise BatonError(f"the weights changed during each of {_TRIES} validations; is another publisher running?")

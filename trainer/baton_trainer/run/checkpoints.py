@@ -38,7 +38,7 @@ class RunCheckpoints:
     def last(self) -> Checkpoint | None:
         return next(reversed(self.all()), None)
 
-    def newest_whole(self) -> tuple[Checkpoint | None, dict[Path, str]]:
+    def latest_intact(self) -> tuple[Checkpoint | None, dict[Path, str]]:
         """Returns the newest intact checkpoint, and the cause for each later damaged one. Raises if all are damaged."""
         damaged: dict[Path, str] = {}
         for folder in reversed(self.folders().values()):

@@ -142,10 +142,10 @@ class Run:
         self.display.say(f"the trained model is in {self._config.run_dir / 'model'}")
 
     async def _restore(self) -> None:
-        checkpoint, damaged = await asyncio.to_thread(self._checkpoints.newest_whole)
+        checkpoint, damaged = await asyncio.to_thread(self._checkpoints.latest_intact)
         for folder, cause in damaged.items():
             self.display.say(f"{cause}; that checkpoint is kept as {self._checkpoints.set_aside(folder)}")
-        if discarded := self._records.cut_back_to(checkpoint.notes["step"] if checkpoint else None):
+        if discarded := self._records.truncate_to(checkpoint.notes["step"] if checkpoint else None):
             which = f"after step {checkpoint.notes['step']}" if checkpoint else "of an earlier start"
             self.display.say(f"no checkpoint holds the steps {which}; their records were moved to {discarded}")
         if checkpoint is not None:
@@ -169,7 +169,7 @@ class Run:
             return
         self.display.doing("validating")
         await self._updates.committed()
-        await self.give_turn_to_replicas()
+        await self.wake_replicas()
         result = await validator.groups(self._updates.version)
         if self._config.has_held_out_loss and any(group.scored for group in result.groups):
             await self._give_turn_to_trainer()
@@ -238,7 +238,7 @@ class Run:
         if self._colocation is not None:
             await self._colocation.to_trainer()
 
-    async def give_turn_to_replicas(self) -> None:
+    async def wake_replicas(self) -> None:
         if self._colocation is not None:
             await self._updates.committed()  # After the commit, waking replicas load weights only once.
             await self._colocation.to_replicas(self._backend.offload)

@@ -57,7 +57,7 @@ class Records:
         """A damaged line is skipped with a warning."""
         return (row for _, row in self._lines(name) if row is not None)
 
-    def cut_back_to(self, step: int | None) -> Path | None:
+    def truncate_to(self, step: int | None) -> Path | None:
         """Moves the rows of later steps, which will be run again, to a new folder. None moves them all.
 
         Returns that folder, if there were such rows.

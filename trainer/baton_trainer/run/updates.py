@@ -103,4 +103,4 @@ class Colocation:
     def close(self) -> None:
         """The replicas are not woken, since they end with the run."""
         if self._lease is not None:
-            self._lease.let_lapse()
+            self._lease.stop_renewing()

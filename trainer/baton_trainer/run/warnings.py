@@ -19,8 +19,8 @@ class _Rule:
 
 
 class RunWarnings:
-    def __init__(self, config: TrainingConfig, takes_turns: bool, say: Callable[[str], None]) -> None:
-        self._say, self._rules = say, _rules(config, takes_turns)
+    def __init__(self, config: TrainingConfig, colocated: bool, say: Callable[[str], None]) -> None:
+        self._say, self._rules = say, _rules(config, colocated)
         self._rows: deque[Metrics] = deque(maxlen=_STEPS)
 
     def observe(self, row: Metrics) -> None:
@@ -38,7 +38,7 @@ class RunWarnings:
                 self._say(f"warning: {rule.advice.format(mean)} ({rule.metric})")
 
 
-def _rules(config: TrainingConfig, takes_turns: bool) -> list[_Rule]:
+def _rules(config: TrainingConfig, colocated: bool) -> list[_Rule]:
     rules = [
         _Rule(
             "response/truncated",
@@ -63,7 +63,7 @@ def _rules(config: TrainingConfig, takes_turns: bool) -> list[_Rule]:
         remedy += "" if config.filter.equal_rewards else "; filter.equal_rewards replaces such groups"
         advice = f"{{:.0%}} of groups have equal rewards, and so teach nothing; {remedy}"
         rules.append(_Rule("groups/equal_rewards", lambda share: share > 0.5, advice))
-    if not takes_turns:
+    if not colocated:
         overlap = "" if config.max_staleness else "max_staleness or "
         trainer = "the trainer waits for rollouts {:.0%} of the time; raise max_staleness or rollout.replicas"
         replicas = (

@@ -90,12 +90,14 @@ class TrainerService:
     @rpc.unary
     async def UpdateWeights(self, request: trainer_pb2.UpdateWeightsRequest) -> common_pb2.UpdateReport:
         interrupt = Interrupt.parse(request.interrupt)
-        report = await self._in_turn(lambda: self._backend.update_weights(wire.label_of(request), interrupt.value))
+        report = await self._in_turn(
+            lambda: self._backend.update_weights(wire.global_steps_of(request), interrupt.value)
+        )
         return common_pb2.UpdateReport(**dataclasses.asdict(report))
 
     async def StartUpdate(self, request: trainer_pb2.UpdateWeightsRequest, context: rpc.Context) -> None:
         async with rpc.answering(context):
-            arguments = (wire.label_of(request), Interrupt.parse(request.interrupt).value, request.again)
+            arguments = (wire.global_steps_of(request), Interrupt.parse(request.interrupt).value, request.again)
             committed = await self._in_turn(lambda: self._backend.publish(*arguments))
             await context.write(common_pb2.UpdateReport())
             await context.write(common_pb2.UpdateReport(**dataclasses.asdict(await asyncio.shield(committed))))
@@ -125,7 +127,7 @@ class TrainerService:
     async def LoadCheckpoint(self, request: trainer_pb2.Folder) -> common_pb2.Empty:
         with checks.refusing():
             checkpoint = Checkpoint.read(Path(request.path))
-            checkpoint.require_fit(self._spec)
+            checkpoint.require_compatible(self._spec)
             await asyncio.to_thread(checkpoint.verify)
         await self._in_turn(lambda: self._backend.load(checkpoint.folder))
         return common_pb2.Empty()

@@ -17,7 +17,7 @@ from baton.runtime.user_code import split_reference
 from baton_trainer.config import Arguments
 from baton_trainer.rollouts.environments.policy import BuiltInPolicy
 from baton_trainer.rollouts.environments.recorder import recording
-from baton_trainer.types import Task
+from baton_trainer.types import Task, question_of
 
 _ERROR_CHARACTERS = 4000
 _CLIENT_ENV = {
@@ -55,7 +55,7 @@ class Agent:
     async def __call__(self, task: Task, policy: BuiltInPolicy) -> Any:
         if task.images:
             raise ValueError("an agent gets only text, so it cannot be given data.image_key")
-        prompt = task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1]["content"])
+        prompt = question_of(task.prompt)
         async with recording(policy, self._settings.max_calls) as base_url:
             env = {name: value for name, value in os.environ.items() if not name.startswith(tuple(VARIABLES.values()))}
             env |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{base_url}/v1") | _CLIENT_ENV

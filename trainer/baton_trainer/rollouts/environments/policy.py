@@ -160,7 +160,7 @@ class Policy:
 
         async def ask() -> Any:
             if sticky and model not in self._homes:
-                self._homes[model] = pool.next_home()
+                self._homes[model] = pool.next_sticky_replica()
             return await pool.ask(item, self._homes[model] if sticky else None)
 
         return await self._bridge.call(ask())

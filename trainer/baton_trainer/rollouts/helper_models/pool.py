@@ -71,7 +71,7 @@ class ModelPool:
                 exits.callback(replica.close)
             await tasks.all_of(self._serve(index) for index in range(len(self._replicas)))
 
-    def next_home(self) -> int:
+    def next_sticky_replica(self) -> int:
         return next(self._homes)
 
     async def ask(self, item: Any, home: int | None) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from baton.runtime.user_code import load_function
 from baton_trainer.config import DatasetConfig
 from baton_trainer.data.tables import column
+from baton_trainer.types import question_of
 
 Case = dict[str, Any]
 
@@ -87,7 +88,7 @@ class RewardFunction:
         if is_chat and not isinstance(prompts[0], str):
             completions = [[{"role": "assistant", "content": text}] for text in completions]
         else:
-            prompts = [each if isinstance(each, str) else each[-1]["content"] for each in prompts]
+            prompts = list(map(question_of, prompts))
         keywords = {name: [case["row"].get(name) for case in cases] for name in names} | {
             "prompts": prompts,
             "completions": completions,

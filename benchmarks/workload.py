@@ -1,0 +1,49 @@
+"""A training task of a real shape: a long prompt, long-tailed responses, and a reward that a small model can raise.
+
+Each prompt is a passage of Python's language reference, which comes with Python, and asks for a list of its points.
+The reward is the share of the response's lines that are list items. It does not depend on the length.
+"""
+
+import json
+import random
+import re
+from pydoc_data.topics import topics
+
+import yaml
+
+PASSAGE_TOKENS, MAX_TOKENS = 480, 384
+PROMPTS, GROUP_SIZE = 2, 8
+REQUEST = "Give the three main points of this text, briefly, as a numbered list."
+
+
+def reward(completions, **_):
+    """TRL and Baton both call this function as it is."""
+    responses = [[line for line in each[0]["content"].splitlines() if line.strip()] for each in completions]
+    return [sum(bool(re.match(r"\s*\d+\. ", line)) for line in lines) / max(len(lines), 1) for lines in responses]
+
+
+def prompts(tokenizer):
+    texts = [tokenizer.encode(" ".join(topics[name].split())) for name in sorted(topics)]
+    passages = [tokenizer.decode(ids[:PASSAGE_TOKENS]) for ids in texts if len(ids) >= PASSAGE_TOKENS]
+    random.Random(0).shuffle(passages)
+    return [[{"role": "user", "content": f"{passage}\n\n{REQUEST}"}] for passage in passages]
+
+
+def write_config(folder, setting, tokenizer, steps):
+    """A GPU gets eight times as many prompts a step, since it would otherwise stand mostly idle."""
+    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts(tokenizer)))
+    config = {
+        "model": setting.model,
+        "run_dir": str(folder / "run"),
+        "steps": steps,
+        "max_staleness": 1,
+        "data": {"train": "train.jsonl", "shuffle": False},
+        "reward": {"function": f"{__file__}:reward", "workers": 1},
+        "sampling": {"max_tokens": MAX_TOKENS},
+        "batch": {"prompts": PROMPTS if setting.device == "cpu" else 8 * PROMPTS, "group_size": GROUP_SIZE},
+        "optimizer": {"learning_rate": 3e-5},
+        "rollout": {"engine": "vllm", "max_model_len": 1024},
+        "update": {"interrupt": "keep"},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder / "config.yaml"

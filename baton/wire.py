@@ -51,7 +51,7 @@ def global_steps_of(message: Message) -> int | None:
     return getattr(message, "global_steps") if message.HasField("global_steps") else None  # noqa: B009
 
 
-def check_label(global_steps: object) -> None:
+def check_global_steps(global_steps: object) -> None:
     if global_steps is not None and not (type(global_steps) is int and abs(global_steps) < 2**63):
         message = f"global_steps must be a 64-bit integer or None, not {global_steps!r}"
         raise BatonError(message, Code.INVALID_REQUEST)

@@ -97,10 +97,10 @@ class SleepOrders:
 
     def give(self, seconds: float) -> common_pb2.SleepOrder:
         order = common_pb2.SleepOrder(number=max(self.number + 1, time.time_ns() // 1_000_000), seconds=seconds)
-        self.hear(order)
+        self.adopt(order)
         return order
 
-    def hear(self, order: common_pb2.SleepOrder) -> bool:
+    def adopt(self, order: common_pb2.SleepOrder) -> bool:
         """Adopts the order if it is newer than the current order, and returns whether it was."""
         if is_newer := order.number > self.number:
             self.number, self._ends_at = order.number, time.monotonic() + order.seconds

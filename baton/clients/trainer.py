@@ -42,7 +42,7 @@ class TrainerClient:
 
     async def update_weights(self, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
         """Publishes the trainer's weights. After the call returns, no new request sees older weights."""
-        wire.check_label(global_steps)
+        wire.check_global_steps(global_steps)
         request = _message(trainer_pb2.UpdateWeightsRequest, global_steps=global_steps, interrupt=interrupt)
         return wire.decode_report(await self._trainer.call(self._trainer.stub.UpdateWeights, request))
 

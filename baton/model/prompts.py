@@ -156,9 +156,8 @@ class PromptEncoder:
         """Returns the model's image inputs. `prompts` are those of the rows of `token_ids` that have images."""
         pixels = {name: _pad_and_cat([prompt.pixels[name] for prompt in prompts]) for name in prompts[0].pixels}
         inputs = {name: value.to(token_ids.device) for name, value in pixels.items()}
-        return inputs | {
-            name: token_ids.eq(-1 if self.image_id is None else self.image_id).long() for name in prompts[0].marks
-        }
+        image_id = -1 if self.image_id is None else self.image_id
+        return inputs | {name: token_ids.eq(image_id).long() for name in prompts[0].marks}
 
     def _apply(self, chat: Chat, images: int, chat_template: str | None, arguments: Mapping[str, Any]) -> str:
         template = chat_template or self.chat_template

@@ -46,8 +46,8 @@ class Call:
         self.spans: list[dict[str, Any]] = []  # Spans are copied to `so_far` at the end.
         self.texts: list[str] = []
         self.taken = self.ended = False
-        self.first_label: int | None = None
-        self.last_label: int | None = None
+        self.first_global_steps: int | None = None
+        self.last_global_steps: int | None = None
         self._source: tuple[int, str, bool] | None = None  # The last span's version, replica and stale_kv.
         self.chat_format = _PLAIN  # With `keeps_markup`, a replica sends the model's format.
         self._top_logprobs, self._prompt_logprobs, self._keeps_markup = extras or Extras()
@@ -89,9 +89,13 @@ class Call:
 
     def add_progress(self, progress: rollout_pb2.Progress, replica: str) -> None:
         """Adds the progress of a replica that has accepted the call."""
-        self.last_label = progress.global_steps if progress.HasField("global_steps") else None
+        self.last_global_steps = progress.global_steps if progress.HasField("global_steps") else None
         if not self.taken:
-            self.taken, self.first_label, self._is_constrained = True, self.last_label, progress.constrained
+            self.taken, self.first_global_steps, self._is_constrained = (
+                True,
+                self.last_global_steps,
+                progress.constrained,
+            )
             self.so_far.prompt_ids.extend(progress.prompt_ids)
             if self._keeps_markup:
                 self.chat_format = wire.decode_chat_format(progress.chat_format)
@@ -114,10 +118,10 @@ class Call:
     def response(self, stop_reason: StopReason) -> rollout_pb2.GenerateResponse:
         response, self.ended = self.so_far, True
         response.text, response.stop_reason = "".join(self.texts), stop_reason
-        if self.first_label is not None:
-            response.min_global_steps = self.first_label
-        if self.last_label is not None:
-            response.global_steps = response.max_global_steps = self.last_label
+        if self.first_global_steps is not None:
+            response.min_global_steps = self.first_global_steps
+        if self.last_global_steps is not None:
+            response.global_steps = response.max_global_steps = self.last_global_steps
         for span in self.spans:
             response.spans.add(**span)
         return response
@@ -132,7 +136,7 @@ class Call:
                 "start": start,
                 "end": start,
                 "version": version,
-                "global_steps": self.last_label,
+                "global_steps": self.last_global_steps,
                 "replica": replica,
                 "stale_kv": stale_kv,
                 "constrained": self._is_constrained,

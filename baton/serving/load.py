@@ -11,7 +11,7 @@ _TOKENS_PER_IMAGE = 256
 _EXPECTED_TOKENS = 256
 
 
-def weight_of(request: rollout_pb2.GenerateRequest) -> int:
+def load_of(request: rollout_pb2.GenerateRequest) -> int:
     """Returns the request's initial load. Each generated token then adds one."""
     prompt = len(request.prompt_ids) or _characters(request) // _CHARACTERS_PER_TOKEN
     expected = min(request.sampling_params.max_tokens or _EXPECTED_TOKENS, _EXPECTED_TOKENS)
@@ -34,7 +34,7 @@ class Load:
 
     def start(self, attempt: rollout_pb2.Attempt) -> None:
         self.end(attempt.id)
-        self._weights[attempt.id] = weight = weight_of(attempt.request)
+        self._weights[attempt.id] = weight = load_of(attempt.request)
         self.tokens += weight
 
     def grow(self, attempt_id: int, tokens: int) -> None:

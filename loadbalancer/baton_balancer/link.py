@@ -34,8 +34,10 @@ class LinkListener(Protocol):
 
 
 class Link:
-    def __init__(self, member: common_pb2.ReplicaStatus, listener: LinkListener, survey: Callable[[], bool]) -> None:
-        """`survey` runs when the replica's state or version changes, and returns whether queued calls are affected."""
+    def __init__(
+        self, member: common_pb2.ReplicaStatus, listener: LinkListener, refresh_routing: Callable[[], bool]
+    ) -> None:
+        """`refresh_routing` runs when the replica's state changes, and returns whether queued calls are affected."""
         self.id = member.id
         self.address = member.address
         self.listed = True  # A link that the coordinator no longer lists lives until it breaks.
@@ -43,7 +45,7 @@ class Link:
         self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0  # Copied from `status`.
         self.sleeping = False
         self._listener = listener
-        self._refresh_routing = survey
+        self._refresh_routing = refresh_routing
         self._own = Load()
         self._other_requests = self._other_tokens = 0  # The load from other balancers and direct callers.
         self._outbox: deque[rollout_pb2.BalancerFrame] = deque()
@@ -73,7 +75,7 @@ class Link:
         self._own.end(attempt_id)
         self._open_frame(0).cancels.append(attempt_id)
 
-    def hear(self, frame: rollout_pb2.ReplicaFrame) -> None:
+    def on_frame(self, frame: rollout_pb2.ReplicaFrame) -> None:
         room, before = self.room, (self.serving, self.version, self.paused)
         matters = self._take_status(frame.status)  # The status goes first, so a returned request is routed elsewhere.
         self._other_requests, self._other_tokens = frame.other_requests, frame.other_tokens
@@ -125,7 +127,7 @@ class Link:
             if frame.status.id != self.id:
                 return f"{frame.status.id} took its address"
             self._silent_intervals = 0
-            self.hear(frame)
+            self.on_frame(frame)
         return "it closed the stream"
 
     async def _write(self, stream: Stream) -> str:

@@ -15,7 +15,7 @@ from typing import Generic, Protocol, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
-from baton.serving.load import SPARE_REQUESTS, weight_of
+from baton.serving.load import SPARE_REQUESTS, load_of
 from baton.v1 import rollout_pb2
 
 # A replica that has the whole prompt cached may exceed the least load by this many such requests,
@@ -117,12 +117,12 @@ class Routing(Generic[C]):
 
     def pick(self, request: rollout_pb2.GenerateRequest, min_version: int) -> C | None:
         """Returns None if no replica has room, other than room reserved for prompts that it has cached."""
-        if not (running := self._with_room(min_version)):
+        if not (running := self._candidates(min_version)):
             return None
         if self._last is None or self._last[0] is not request:
             self._last = request, Prefixes(request)
         session, prefixes = hash(request.session_id or request.request_id), self._last[1]
-        cached = self._best_cached(running, session, prefixes, weight_of(request), min_version)
+        cached = self._best_cached(running, session, prefixes, load_of(request), min_version)
         choice = cached or self._least_loaded(running)
         if choice is not None:
             self._sessions.note([session], choice.id)
@@ -132,7 +132,7 @@ class Routing(Generic[C]):
                 self._prefixes.note([key for key, _ in prefixes], choice.id)
         return choice
 
-    def _with_room(self, min_version: int) -> list[C]:
+    def _candidates(self, min_version: int) -> list[C]:
         """Returns the next few replicas if one takes uncached prompts, else all with room, paused if need be."""
         few = [each for each in itertools.islice(self._ring, COMPARED) if _is_open(each, min_version)]
         if any(map(_takes_uncached, few)):

@@ -44,7 +44,7 @@ class CoordinatorService:
         except ValueError as error:
             raise BatonError(str(error), Code.INVALID_REQUEST) from None
         self._ledger.learn(request.floor, request.highest_version)
-        self._sleep.orders.hear(request.sleep)
+        self._sleep.orders.adopt(request.sleep)
         if request.leaving:
             self._fleet.remove_replica(request.status.id)
         else:

@@ -92,8 +92,8 @@ class Replica:
             self.floor = floor
             self.changed.notify()
 
-    def hear(self, order: common_pb2.SleepOrder) -> None:
-        if self.sleep_orders.hear(order):
+    def on_sleep_order(self, order: common_pb2.SleepOrder) -> None:
+        if self.sleep_orders.adopt(order):
             self.changed.notify()
 
     def in_store_thread(self, change: Callable[..., T], *args: Any) -> "asyncio.Future[T]":

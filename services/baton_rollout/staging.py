@@ -129,7 +129,7 @@ class WeightsService:
 
     @rpc.unary
     async def Rest(self, order: common_pb2.SleepOrder) -> common_pb2.Empty:
-        self._replica.hear(order)
+        self._replica.on_sleep_order(order)
         return common_pb2.Empty()
 
     async def Fetch(self, _: common_pb2.Empty, context: rpc.Context) -> AsyncIterator[weights_pb2.SnapshotPart]:
@@ -144,7 +144,7 @@ class WeightsService:
 
     def follow(self, directive: coordinator_pb2.Directive) -> None:
         """Starts a catch-up from a peer if the replica is behind and no update is in progress."""
-        self._replica.hear(directive.sleep)
+        self._replica.on_sleep_order(directive.sleep)
         self._replica.raise_floor(directive.floor)
         in_update = self.highest_version > directive.settled_version
         busy = in_update or (self._catch_up is not None and not self._catch_up.done())

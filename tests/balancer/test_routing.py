@@ -41,7 +41,7 @@ class Scene:
         frame = rollout_pb2.ReplicaFrame(
             status=status, progress=progress, other_requests=others[0], other_tokens=others[1]
         )
-        self.links[name].hear(frame)
+        self.links[name].on_frame(frame)
         self.read_mail()
 
     def read_mail(self):

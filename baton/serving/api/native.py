@@ -30,7 +30,7 @@ class NativeAnswer(Answer):
         if delta.is_last:
             call = delta.call
             event["stop_reason"] = call.so_far.stop_reason
-            event["global_steps"] = event["max_global_steps"] = call.last_label
-            event["min_global_steps"] = call.first_label
+            event["global_steps"] = event["max_global_steps"] = call.last_global_steps
+            event["min_global_steps"] = call.first_global_steps
             event["prompt_ids"] = self._prompt_ids or call.so_far.prompt_ids[:]
         return [event]

@@ -62,7 +62,7 @@ class WeightPublisher:
         `model` is a module, or (name, tensor) pairs named as `save_pretrained` names them. Of a peft module only
         the LoRA adapter is sent, if every replica can apply it.
         """
-        wire.check_label(global_steps)
+        wire.check_global_steps(global_steps)
         Interrupt.parse(interrupt)
         if not self._one_at_a_time.acquire(blocking=False):
             raise BatonError("busy: another thread is publishing through this WeightPublisher", Code.BUSY)

@@ -133,7 +133,8 @@ class RankWorker:
         norm = math.sqrt(squares.item() / self._mesh.replicate)
         if math.isfinite(norm) and apply:
             if norm > (limit := self._spec.optimizer_of(self._role).max_grad_norm):
-                torch._foreach_mul_(gradients, limit / norm)
+                for gradient in gradients:
+                    gradient.mul_(limit / norm)
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate
             self._optimizer.step()

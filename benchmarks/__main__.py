@@ -9,38 +9,25 @@ from pathlib import Path
 
 from benchmarks.figures import Setting
 
-NAMES = [
-    "balancer",
-    "replica",
-    "prefixes",
-    "scale",
-    "shared_store",
-    "transfer",
-    "delta",
-    "adapter",
-    "stall",
-    "updating",
-    "overhead",
-    "packing",
-    "memory",
-    "estimate",
-    "backend",
-    "training",
-    "asynchrony",
-]
+DEFAULT = ["balancer", "replica", "prefixes", "scale", "shared_store", "transfer", "packing", "backend", "training"]
+# On two CPU cores these would take `make bench` past 45 minutes, so they run only by name.
+ON_REQUEST = ["delta", "adapter", "stall", "updating", "overhead", "memory", "estimate", "asynchrony"]
+# With `--device cuda`, these are the default. The others would measure the same as on a CPU.
+ON_A_GPU = ["shared_store", "transfer", "stall", "updating", "overhead", "backend", "training"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"Default: {' '.join(NAMES)}.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=" ".join(DEFAULT + ON_REQUEST))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--transport", default="gloo", choices=["gloo", "nccl", "grpc"])
     parser.add_argument("--rounds", default=3, type=int)
     parser.add_argument("--trl", default="vllm", choices=["vllm", "continuous", "generate"], help="How TRL generates.")
     options = vars(parser.parse_args())
-    names, setting = options.pop("names") or NAMES, Setting(**options)
-    if unknown := set(names) - set(NAMES):
+    names, setting = options.pop("names"), Setting(**options)
+    names = names or (DEFAULT if setting.device == "cpu" else ON_A_GPU)
+    if unknown := set(names) - {*DEFAULT, *ON_REQUEST}:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

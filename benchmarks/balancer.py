@@ -1,6 +1,7 @@
 """The balancer beside vllm-router, each in front of one simulated backend."""
 
 import asyncio
+import dataclasses
 import functools
 import itertools
 import statistics
@@ -30,6 +31,11 @@ def requests_a_second(target):
     return len(uvloop.run(closed_loop(target, 256, requests))) / (time.perf_counter() - began)
 
 
+def requests_a_cpu_second(target):
+    requests, before = new_requests(target, 10_000, 256), target.cpu_seconds()
+    return len(uvloop.run(closed_loop(target, 256, requests))) / (target.cpu_seconds() - before)
+
+
 def median_milliseconds(target):
     return 1000 * statistics.median(uvloop.run(closed_loop(target, 1, new_requests(target, 1000, 256))))
 
@@ -52,12 +58,18 @@ async def megabytes_with_open_requests(fleet, count):
 
 
 def run(setting, folder):
+    setting = dataclasses.replace(setting, rounds=3 * setting.rounds)  # These rounds are short and noisy.
+
     def both(measure, **others):
         targets = {"Baton": fleet.target, "vllm-router": router, **others}
         return in_turns(setting, {name: functools.partial(measure, each) for name, each in targets.items()})
 
     with simulated_fleet(folder, 1, pace=0) as fleet, peer_router(folder, 0) as (router, backend):
-        compare("requests a second, 256 clients", both(requests_a_second), "Baton", "vllm-router", at_least=0.5)
+        compare("requests a second, 256 clients", both(requests_a_second), "Baton", "vllm-router")
+        with simulated_fleet(folder, 1, pace=0, workers=2) as several:
+            found = both(requests_a_cpu_second, **{"two workers": several.target})
+        compare("requests a CPU second", found, "Baton", "vllm-router", at_least=0.5)
+        compare("requests a CPU second", found, "two workers", "Baton")
         found = both(median_milliseconds, direct=backend)
         for name, target in {"Baton": {"at_most": 1}, "vllm-router": {}}.items():
             added = [through - direct for through, direct in zip(found[name], found["direct"], strict=True)]

@@ -34,7 +34,8 @@ class Target:
         return f"{head}\r\n\r\n{body}".encode()
 
     def cpu_seconds(self):
-        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
+        own = psutil.Process(self.process.pid)
+        return sum(sum(each.cpu_times()[:2]) for each in [own, *own.children()])
 
     @contextlib.asynccontextmanager
     async def connection(self):
@@ -96,11 +97,14 @@ def module(folder, name, *arguments, env=None):
 
 
 @contextlib.contextmanager
-def simulated_fleet(folder, replicas, pace, prefill=0):
+def simulated_fleet(folder, replicas, pace, prefill=0, workers=1):
     """A real coordinator and balancer, logging as they do by default."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
     with Fleet(folder, None, env={"BATON_HEARTBEAT_SECONDS": "10"}) as fleet:
+        if workers > 1:
+            fleet.balancer.stop()
+            fleet.balancer = fleet.start("balancer", "--coordinator", fleet.address, "--workers", workers)
         fleet.processes.append(module(folder, "simulated_replicas", fleet.address, replicas, pace, prefill))
         wait_until(
             lambda: [each["state"] for each in fleet.replica_statuses().values()] == ["serving"] * replicas, pause=0.5

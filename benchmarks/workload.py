@@ -23,7 +23,7 @@ def reward(completions, **_):
 
 
 def prompts(tokenizer):
-    texts = [tokenizer.encode(" ".join(topics[name].split())) for name in sorted(topics)]
+    texts = [tokenizer.encode(" ".join(topics[name].split()[:1000])) for name in sorted(topics)]
     passages = [tokenizer.decode(ids[:PASSAGE_TOKENS]) for ids in texts if len(ids) >= PASSAGE_TOKENS]
     random.Random(0).shuffle(passages)
     return [[{"role": "user", "content": f"{passage}\n\n{REQUEST}"}] for passage in passages]

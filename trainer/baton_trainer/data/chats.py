@@ -10,7 +10,7 @@ _IMAGE_PARTS = ("image", "image_url", "input_image")
 
 
 def read_chat(value: list[Any], has_filler_nulls: bool) -> tuple[list[dict[str, Any]], list[Any]]:
-    """Returns the messages and the images in their parts.
+    """Returns the messages with their content as text, and the images that the content held.
 
     `has_filler_nulls` marks Arrow data, where each object has null for every key that only other rows have.
     """
@@ -40,13 +40,13 @@ def _call(call: dict[str, Any], has_filler_nulls: bool) -> dict[str, Any]:
     call = _without_nulls(call) if has_filler_nulls else call
     function = call.get("function", call)
     if isinstance(function, dict) and isinstance(arguments := function.get("arguments", "{}"), str):
-        with contextlib.suppress(ValueError, RecursionError):  # Arguments that are not JSON stay as they are.
+        with contextlib.suppress(ValueError, RecursionError):
             function = function | {"arguments": json.loads(arguments)}
     return call | {"function": function} if "function" in call else function
 
 
 def _plain_content(content: str | list[Any], images: list[Any]) -> str:
-    """Returns the parts as text, with a mark for each image, and appends their images to `images`."""
+    """Returns the parts as text, with a placeholder for each image, and appends the images to `images`."""
     if isinstance(content, str):
         return content
     texts = []

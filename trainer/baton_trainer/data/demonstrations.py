@@ -12,15 +12,15 @@ from baton_trainer.types import Segment, Task, stitch_segments
 
 
 class Demonstrations(Tasks):
-    """Tasks whose `prompt` is the whole conversation, and whose `prompt_ids` are its longest segment."""
+    """Tasks whose `prompt` is the whole conversation, and whose `prompt_ids` are its longest training sequence."""
 
     KIND = "conversation"
 
     def segments(self, task: Task) -> list[Segment]:
-        """Each reply is trained after exactly the prompt that it would be sampled from.
+        """Returns the training sequences, in which each reply follows exactly the prompt that it would be sampled from.
 
-        Turns share one segment where the template keeps earlier ones as they were. Where it rewrites them, for
-        example by dropping their reasoning, each turn gets a segment of its own.
+        Turns share one sequence where the template keeps earlier ones as they were. Where it rewrites them, for
+        example by dropping their reasoning, each turn gets a sequence of its own.
         """
         chat = task.prompt
         assert not isinstance(chat, str)
@@ -41,7 +41,6 @@ class Demonstrations(Tasks):
         return self._with_length(self._read(number, row))
 
     def _turn(self, chat: Chat, images: Sequence[bytes], tools: Tools) -> Segment:
-        """Returns a segment whose response is the last message of `chat`."""
         encoder = self._formatter.encoder
         marks = sum(message["content"].count(IMAGE_MARK) for message in chat[:-1])
         shown = tuple(images[: marks or len(images)])

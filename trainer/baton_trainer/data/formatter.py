@@ -17,7 +17,8 @@ from baton_trainer.data.templates import template_text
 class ReplyText:
     raw: str  # The text keeps every special token.
     marked: str  # The text keeps only the special tokens that mark reasoning and tool calls.
-    to_parse: str  # Other special tokens become line breaks, and the prompt's open reasoning marker comes first.
+    # This is `marked` with line breaks for the removed tokens, after any `<think>` that the prompt left open.
+    to_parse: str
 
 
 class PromptFormatter:
@@ -29,7 +30,7 @@ class PromptFormatter:
             **data.chat_template_arguments,
         }
         self.chats = bool(data.chat_template or encoder.chat_template) if data.chat is None else data.chat
-        self.own_format = encoder.format_of(**self._arguments)  # This format ignores `tool_parser`.
+        self.own_format = encoder.format_of(**self._arguments)
         self.format = self.own_format.with_parser(tool_parser)
         self._turns = Turns(encoder.renderer(**self._arguments), self.own_format, encoder.tokenizer, encoder.end_ids)
         self._unmarked = encoder.unmarked_ids(self.format)
@@ -42,7 +43,6 @@ class PromptFormatter:
         return self.chats and self.format.shows_tools
 
     def encode(self, prompt: str | Chat, images: int = 0, tools: Tools = (), **arguments: Any) -> list[int]:
-        """A text prompt becomes a user message if the dataset uses chats."""
         self.require_shown(tools, **arguments)
         if isinstance(prompt, str) and self.chats:
             prompt = [{"role": "user", "content": prompt}]

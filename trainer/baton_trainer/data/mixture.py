@@ -22,7 +22,7 @@ class Cursor:
         self._orders: dict[int, Any] = {}
 
     def take(self) -> int | None:
-        """Returns the next position, or None after the last epoch."""
+        """Returns the next position, which counts rows across epochs, or None after the last epoch."""
         if self._replay:
             return self._replay.popleft()
         if self._end is not None and self._next >= self._end:
@@ -63,7 +63,7 @@ class Mixture:
         self._ratios = {name: dataset.ratio for name, dataset in config.sources.items()}
         self._step_size = config.batch.prompts
         self._is_single = not config.datasets
-        # In a mixture the smaller datasets repeat, until the last one has made its passes.
+        # In a mixture the smaller datasets repeat, until every dataset has finished its epochs.
         passes = config.passes if self._is_single else None
         self.cursors = {
             name: Cursor(sizes[name], passes, config.seed, dataset.data.shuffle)

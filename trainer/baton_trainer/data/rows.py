@@ -48,7 +48,6 @@ class RowReader:
         return prompt, self._images(row, images, marks=sum(each.count(IMAGE_MARK) for each in texts))
 
     def conversation(self, row: Row) -> tuple[Chat, list[bytes]]:
-        """Returns the prompt and its response as one chat, with the images."""
         prompt, images = self.prompt(row)
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         key = self._config.response_key
@@ -102,7 +101,6 @@ class RowReader:
         return default if self._config.tools_key is None else self._config.tools_key
 
     def _image_key(self, row: Row) -> str | None:
-        """The usual image columns are picked by default only for a model that takes images."""
         usual = (key for key in _USUAL_IMAGE_KEYS if self._sees_images and _has(row, key))
         return self._config.image_key if self._config.image_key is not None else next(usual, None)
 

@@ -130,7 +130,6 @@ class _Arrow:
         return f"{self._name}, row {index + 1}", self._dataset[index].to_pylist()[0]
 
 
-# A word in a file's path names a split if the whole word matches the split's pattern.
 _WORDS = {
     "train": r"train(ing)?(set|data)?",
     "validation": r"(val|valid|validate|validation|dev|eval|evaluation|heldout|holdout)(set|data)?",

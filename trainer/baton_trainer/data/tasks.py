@@ -23,14 +23,15 @@ class Tasks:
         self.source = source if isinstance(source, str) else ", ".join(source)
         self.table = Table(source, split, config.prompt_key)
         self.overlong = self.with_images = self.with_tools = 0
-        self.longest_prompt = 0  # In tokens. Of the prompts that surely fit, only the one with most bytes is tokenized.
+        # This token count is an estimate: of the prompts well under the limit, only the largest in bytes is tokenized.
+        self.longest_prompt = 0
         self.prompt_digests = array("Q")
         self._config, self._formatter = config, formatter
         self._max_tokens = max_tokens
         self._drops_overlong = config.overlong == "drop"
         self._reader = RowReader(self.table, config, formatter.chats, sees_images=bool(formatter.encoder.processor))
         self._kept = array("q")
-        self._longest_text = (0, 0)  # The pair is a prompt's size in bytes and its index.
+        self._longest_text = (0, 0)  # The pair is the largest untokenized prompt's size in bytes and its index.
         self._contents = xxhash.xxh3_64()
         for number, (location, row) in enumerate(self.table):
             try:
@@ -89,7 +90,8 @@ class Tasks:
         """Returns the task and its length in tokens. A prompt that surely fits is not tokenized, and counts as 0."""
         (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
         size = len(self._formatter.render_task(prompt, len(images), tools).encode())
-        if self._formatter.encoder.processor or size + 2 > self._max_tokens:  # A token is at least one byte.
+        # A token is at least one byte, so a text with fewer bytes than the token limit fits.
+        if self._formatter.encoder.processor or size + 2 > self._max_tokens:
             return self._with_length(self._read(number, row))
         self._longest_text = max(self._longest_text, (size, len(self)))
         return Task(number, row, prompt, [], images, self._reader.answer(row), tools), 0

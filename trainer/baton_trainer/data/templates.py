@@ -12,7 +12,7 @@ _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 
 
 def template_text(setting: str | None) -> str | None:
-    """A missing template file raises, or every prompt would become the file's name."""
+    """Raises for a missing template file, whose name would otherwise be taken as the template itself."""
     if not setting or "{" in setting:
         return setting
     try:

@@ -65,14 +65,14 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=lambda word: Non
 
 
 def _whole_document(text: str, path: Path, prompt_key: str) -> list[Any] | None:
-    """Returns the rows of a JSON list, or of one object around a list. Returns None for JSONL."""
+    """Returns the rows of a JSON list, which may be wrapped in an object. Returns None for JSONL."""
     text = text.rstrip()
     if text.lstrip().startswith("["):
         return list(_parse(text, path, 1))
     try:
         document, end = _DECODER.raw_decode(text := text.lstrip())
     except (ValueError, RecursionError):
-        # A first line of only `{` means indented JSON, so parsing it whole reports the right line.
+        # A first line of only `{` means indented JSON. Parsing it whole gives an error that names the broken line.
         return _parse(text, path, 1) if text.partition("\n")[0].strip() == "{" else None
     if end < len(text) or not isinstance(document, dict):
         return None
@@ -83,7 +83,8 @@ def _whole_document(text: str, path: Path, prompt_key: str) -> list[Any] | None:
         raise ValueError(
             f"{path}: it is one object around the lists {', '.join(lists)}; save each as a file of its own"
         )
-    if lists and not {"role", "content"} <= document[lists[0]][0].keys():  # A list of messages belongs to one row.
+    # A list of chat messages is one row's conversation, not a list of rows.
+    if lists and not {"role", "content"} <= document[lists[0]][0].keys():
         return list(document[lists[0]])
     return [document] if "\n" in text else None
 
@@ -97,7 +98,7 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         raise ValueError(f"{location}: not JSON ({error.msg}, column {error.colno}); {hint}") from None
     except RecursionError:
         raise ValueError(f"{path}, line {first_line}: it is nested more than {JSON_DEPTH} deep") from None
-    except ValueError as error:  # An integer has too many digits.
+    except ValueError as error:  # Python refuses to parse an integer with thousands of digits.
         raise ValueError(f"{path}, line {first_line}: {error}") from None
 
 

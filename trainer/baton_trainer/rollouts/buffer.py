@@ -1,4 +1,4 @@
-"""Groups between the environment and the trainer. No trained token is older than `max_staleness` steps.
+"""Rollout groups that wait for the trainer. No trained token is older than `max_staleness` steps.
 
 A group is started only if it can be trained on in time. By default a step waits for a group that would be too old for
 every later step, since the slow groups are those with long responses. With `slow_groups: drop` it does not, and a
@@ -34,7 +34,7 @@ class VersionSteps:
         self._steps.append(step)
 
     def step_of(self, version: int) -> int:
-        """A version that the run did not record, such as a republished one, counts as the version before it."""
+        """A version that the run did not record, such as a republished one, gets the previous version's step."""
         index = bisect.bisect_right(self._versions, version) - 1
         assert index >= 0, "every request carries min_version"
         return self._steps[index]
@@ -50,14 +50,15 @@ class Buffer:
     ) -> None:
         """`play(index, min_version)` generates the group of one prompt."""
         self.versions = VersionSteps()
-        self.unscored_in_a_row = 0  # This counts the latest consecutive groups that had no reward.
+        self.unscored_in_a_row = 0
         self._config = config
         self._mixture = mixture
         self._play = play
         self._prompt_length = prompt_length
-        self._published = self._taken = 0  # Both are step numbers.
-        self._playing: dict[asyncio.Task[Group], tuple[PromptIndex, int]] = {}  # The int is the starting version.
-        self._ready = {name: list[tuple[PromptIndex, Group]]() for name in mixture.cursors}  # Sorted oldest first.
+        self._published = self._taken = 0  # These are the last step that the fleet serves, and the last batched.
+        # Each running group maps to its prompt and the weight version at which it started.
+        self._playing: dict[asyncio.Task[Group], tuple[PromptIndex, int]] = {}
+        self._ready = {name: list[tuple[PromptIndex, Group]]() for name in mixture.cursors}
         self._held: Counter[str] = Counter()  # This counts each dataset's running and ready groups.
         self._dropped: dict[PromptIndex, tuple[Group, str]] = {}
         self._drops_in_a_row = 0
@@ -74,7 +75,6 @@ class Buffer:
         self._changed.notify()
 
     def fail(self, error: BaseException) -> None:
-        """Makes `take` raise `error`."""
         self._failure = self._failure or error
         self._changed.notify()
 
@@ -93,11 +93,12 @@ class Buffer:
             )
 
         def is_exhausted() -> bool:
-            return not self._playing and self._published == self._taken  # A pending commit will start more groups.
+            # While a weight update is pending, the data is not exhausted: the update will start more groups.
+            return not self._playing and self._published == self._taken
 
         if before_waiting is not None and not is_full():
             await before_waiting()
-        # No timeout is needed: samples and updates have their own, and `filter.patience` bounds the drops.
+        # This wait needs no timeout: rollouts and updates have theirs, and `filter.patience` limits dropped groups.
         await self._changed.until(lambda: self._failure or is_full() or is_exhausted(), None)
         if self._failure:
             raise self._failure
@@ -129,7 +130,7 @@ class Buffer:
         return self._taken - self.versions.step_of(min(group.versions))
 
     def _rest_fits(self, name: str, taken: int) -> bool:
-        """Returns whether later steps can train on the groups after the oldest `taken` before they go stale."""
+        """Returns whether, if this step takes the `taken` oldest groups, later steps can use the others in time."""
         if self._config.slow_groups == "drop":
             return True
         versions = [min(group.versions) for _, group in self._ready[name][taken:]]
@@ -182,7 +183,7 @@ class Buffer:
         reason = "stale" if self._is_stale(group) else self._drop_reason(group)
         self.unscored_in_a_row = self.unscored_in_a_row + 1 if reason == "unscored" else 0
         if reason is None:
-            # In order of arrival, a slow group would wait behind younger ones until it was stale.
+            # Groups are sorted by weight version, or a slow group would wait behind newer ones until it was stale.
             bisect.insort(self._ready[index[0]], (index, group), key=lambda each: min(each[1].versions))
             self._drops_in_a_row = 0
             return

@@ -18,7 +18,7 @@ from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.validation import validate
 from baton_trainer.types import Group, PromptIndex, Prompts, Score, StepGroups, StepRecord, Task, Trajectory, Validation
 
-# A run fails if its data ends in a whole batch of groups without a reward, and in at least this many.
+# A run fails if none of its last max(batch.prompts, this many) groups got a reward.
 _MIN_UNSCORED_GROUPS = 4
 
 
@@ -30,7 +30,7 @@ class Source(ABC):
         self._mixture = Mixture(config, inputs.sizes)
         self._step = 0
         self.total_steps = self._mixture.total_steps
-        self.dropped_at_end: Prompts = {}  # These prompts were dropped after the last step.
+        self.dropped_at_end: Prompts = {}
 
     @abstractmethod
     def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
@@ -47,7 +47,7 @@ class Source(ABC):
     async def validate(self, version: int) -> Validation: ...
 
     def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
-        """Records that `step` is trained. `committed` resolves to its version once the fleet serves it."""
+        """Records that `step` is trained. `committed` resolves to its weight version once the fleet serves it."""
         self._step = step
 
     async def aclose(self) -> None:  # noqa: B027
@@ -102,7 +102,7 @@ class Rollouts(Source):
         await self._buffer.close()
 
     def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
-        """More groups start only after the commit, since their tokens must come from the new weights."""
+        """More groups start only once the fleet serves the new weights, since their tokens must come from those."""
 
         def on_commit(_: object) -> None:
             if committed.cancelled():
@@ -140,7 +140,7 @@ class Rollouts(Source):
         return await validate(self._config, self._inputs.held_out, self._environments, version)
 
     def _check_data_end(self, leftovers: StepGroups) -> None:
-        """A reward that gives only None or NaN can use up a small dataset before `filter.patience` notices."""
+        """Raises if the data ran out with nothing to learn from: a small dataset can end before `filter.patience`."""
         if self._step == 0:
             reasons = ", ".join(sorted({reason for _, reason in leftovers.dropped.values()}))
             raise BatonError(f"every group was dropped ({reasons}): there is nothing to learn from")

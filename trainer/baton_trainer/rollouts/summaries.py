@@ -9,7 +9,6 @@ from baton_trainer.types import Group, Metrics, StepGroups, Trajectory
 
 
 def summarize(groups: Collection[Group]) -> Metrics:
-    """Each reward key is averaged over the trajectories that have it."""
     trajectories = [each for group in groups for each in group.trajectories]
     played = [each for each in trajectories if not each.has_failed]
     columns: defaultdict[str, list[float]] = defaultdict(list)
@@ -41,7 +40,7 @@ def with_each_dataset(groups: Collection[Group], measure: Callable[[Collection[G
 
 
 def step_metrics(step: StepGroups) -> Metrics:
-    """Rewards count filtered groups too, or the filter would hide how the policy is doing."""
+    """The reward metrics include filtered-out groups, or the filter would hide how the policy is doing."""
     dropped = [group for group, _ in step.dropped.values()]
     counted = [*step.trained.values(), *(group for group, reason in step.dropped.values() if reason != "stale")]
     every = [each for group in (*step.trained.values(), *dropped) for each in group.trajectories]
@@ -61,7 +60,7 @@ def step_metrics(step: StepGroups) -> Metrics:
 def validation_metrics(groups: Collection[Group]) -> Metrics:
     """A sample without a reward counts as the worst, or a policy could look better by failing on hard prompts.
 
-    The worst value of a key is 0, or the lowest that any sample got if that is less.
+    The worst value of each reward component is 0, or the lowest that any sample got if that is less.
     """
     trajectories = [each for group in groups for each in group.trajectories]
     missing = [each for each in trajectories if each.reward is None]

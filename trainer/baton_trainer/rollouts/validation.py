@@ -1,4 +1,4 @@
-"""Scoring the held-out tasks. Every token of a result comes from the one version that it names."""
+"""Scoring the held-out tasks. All tokens of one validation come from a single weight version."""
 
 import asyncio
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _REQUESTS_AT_ONCE = 1024
 async def validate(
     config: TrainingConfig, held_out: Mapping[str, Tasks], environments: Mapping[str, Environment], min_version: int
 ) -> Validation:
-    """The caller must not publish meanwhile. Validation restarts if another publisher changes the weights."""
+    """The caller must not update the weights meanwhile. Validation restarts if another process does."""
     rules = config.validation
     base = rules.model_dump(include={"temperature", "top_p", "top_k"})
     base |= {"max_tokens": rules.max_tokens or config.sampling.max_tokens, "stop": config.sampling.stop}

@@ -23,12 +23,10 @@ class RunCheckpoints:
         return self._root / f"step-{step:06}"
 
     def folders(self) -> dict[int, Path]:
-        """Returns the folders by step, oldest first."""
         found = (each for each in self._root.glob("step-*") if re.fullmatch(r"step-\d+", each.name))
         return dict(sorted((int(each.name.removeprefix("step-")), each) for each in found))
 
     def all(self) -> list[Checkpoint]:
-        """Returns the checkpoints whose index can be read."""
         readable = []
         for folder in self.folders().values():
             with contextlib.suppress(Damaged):
@@ -61,7 +59,7 @@ class RunCheckpoints:
     def best(self) -> Checkpoint | None:
         """Returns the checkpoint with the best held-out reward, or else held-out loss. The later one wins a tie."""
         rows = [row for row in self._records.rows("validation") if row.get("reward/mean") is not None]
-        # Each validation counted its failed samples at its own worst reward. Here all count at the run's worst.
+        # Each validation gave its failed samples its own lowest reward. To compare fairly, all get the run's lowest.
         worst = min((row.get("reward/worst", 0.0) for row in rows), default=0.0)
         scores = {
             row["step"]: row["reward/mean"] + row.get("reward/missing", 0) * (worst - row.get("reward/worst", 0.0))
@@ -81,7 +79,8 @@ class RunCheckpoints:
             if checkpoint != best:  # Renaming first means that a kill leaves no half-deleted checkpoint.
                 checkpoint.folder.rename(checkpoint.folder.with_name(checkpoint.folder.name + PARTIAL_SUFFIX))
         for each in self._root.glob("step-*"):
-            if re.fullmatch(rf"step-\d+({PARTIAL_SUFFIX}|\.partial)", each.name):  # Format 1 had the shorter name.
+            # Checkpoint format 1 names an unfinished folder `.partial`.
+            if re.fullmatch(rf"step-\d+({PARTIAL_SUFFIX}|\.partial)", each.name):
                 shutil.rmtree(each)
 
 

@@ -78,6 +78,6 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
 
 
 def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
-    """A coarser dtype could round away what was learned. Format 1 has the dtype only if the config named it."""
+    """Returns the rollouts' dtype, since a coarser one could round away what was learned."""
     named = (checkpoint.run_config.get(section, {}).get("dtype") for section in ("rollout", "trainer"))
     return next((pretrained.DTYPES[name] for name in (checkpoint.dtype, *named) if name in pretrained.DTYPES), None)

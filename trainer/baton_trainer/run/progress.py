@@ -24,7 +24,7 @@ from baton_trainer.types import Backend, Group, Metrics, Prompts, Stateful, Step
 
 
 class Validator(NamedTuple):
-    groups: Callable[[int], Awaitable[Validation]]  # The argument is the version that the fleet serves.
+    groups: Callable[[int], Awaitable[Validation]]  # The argument is the weight version that the fleet serves.
     loss: Callable[[Sequence[Group]], Awaitable[float]]
 
 
@@ -75,13 +75,13 @@ class Run:
         await self._shielded(in_turn())
 
     async def publish_first(self) -> "asyncio.Future[int]":
-        """Gives the fleet the weights that the run starts from, and waits for the commit."""
+        """Gives the fleet the weights that the run starts from, and waits until it serves them."""
         committed = await self._updates.start(self.step, has_changed=self._has_fleet)
         await self._updates.committed()
         return committed
 
     async def publish_step(self, metrics: Metrics, record: StepRecord) -> "asyncio.Future[int]":
-        """Returns once a trained step's weights are captured. Its row is written when the update ends or fails."""
+        """Starts the weight update, and returns once training may go on. Metrics are written when the update ends."""
         self.step, self._in_step, learned_at = self.step + 1, False, self._clock()
         step, waiting_since, released_at = self.step, self._waiting_since, None
         self._optimizer_steps += int(metrics["optimizer/steps"])
@@ -117,14 +117,15 @@ class Run:
         if (self.step and _due(self.step, rules.every)) or (not self.step and rules.before):
             await self._validate(validator)
         if _due(self.step, saves.every) or (saves.minutes and self._clock() - self._saved_at >= 60 * saves.minutes):
-            await self._updates.committed()  # The step's row must be written before a checkpoint holds the step.
+            # A step's metrics are written when its weight update ends, and must be on disk before its checkpoint.
+            await self._updates.committed()
             await self._shielded(self._start_saving())
         self.display.doing("generating")
         self._waiting_since = self._clock()
 
     async def finish(self, validator: Validator, dropped: Prompts) -> None:
         await self._updates.committed()
-        self._record_prompts(self.step + 1, dropped)  # These drops belong to the step after the last.
+        self._record_prompts(self.step + 1, dropped)
         self._warnings.tell()
         if self._skipped_steps and not self._optimizer_steps:
             raise BatonError(
@@ -164,7 +165,6 @@ class Run:
             self._records.append("prompts", {"step": step, **prompts})
 
     async def _validate(self, validator: Validator) -> None:
-        """Nothing is published during a validation."""
         if self.step in self._validated or not any(each.data.validation for each in self._config.sources.values()):
             return
         self.display.doing("validating")
@@ -201,7 +201,6 @@ class Run:
         self._writing = asyncio.ensure_future(keep(self.step, written))
 
     async def _finish_saving(self) -> None:
-        """Raises if the checkpoint could not be written."""
         if (writing := self._writing) is not None:
             await asyncio.wait([writing])
             self._writing = None
@@ -215,7 +214,7 @@ class Run:
         await asyncio.gather(*filter(None, [self._uninterrupted]), return_exceptions=True)
         await self._updates.stop()
         await asyncio.gather(self._finish_saving(), return_exceptions=True)
-        # The state is inconsistent in mid-step, and after the backend went back to a checkpoint.
+        # Nothing is saved in mid-step or after a trainer restart, when the weights and the data position disagree.
         if self._in_step or (isinstance(cause, BatonError) and cause.code is Code.TRAINER_RESTARTED):
             return
         try:
@@ -240,7 +239,8 @@ class Run:
 
     async def wake_replicas(self) -> None:
         if self._colocation is not None:
-            await self._updates.committed()  # After the commit, waking replicas load weights only once.
+            # Replicas that woke before the update ended would load the old weights and then the new ones.
+            await self._updates.committed()
             await self._colocation.to_replicas(self._backend.offload)
 
     async def _shielded(self, work: Awaitable[None]) -> None:

@@ -43,22 +43,21 @@ class Records:
                     with path.open("a", encoding="utf-8") as file:
                         file.write(json.dumps(row) + "\n")
                 except OSError:
-                    with contextlib.suppress(OSError):  # The write error is the one to raise.
+                    with contextlib.suppress(OSError):  # A failed cleanup must not hide the write error.
                         os.truncate(path, size)
                     raise
             del self.unwritten[0]
 
     def restore(self, unwritten: list[tuple[str, Row]]) -> None:
-        """Writes the rows that a checkpoint kept, unless an earlier resume has."""
+        """Writes the rows that were still queued when a checkpoint was saved, unless the files have them already."""
         self.unwritten = [(name, row) for name, row in unwritten if row not in self.rows(name)]
         self.flush()
 
     def rows(self, name: str) -> Iterator[Row]:
-        """A damaged line is skipped with a warning."""
         return (row for _, row in self._lines(name) if row is not None)
 
     def truncate_to(self, step: int | None) -> Path | None:
-        """Moves the rows of later steps, which will be run again, to a new folder. None moves them all.
+        """Moves the rows after `step` (all, if it is None) to a new folder, since those steps will be run again.
 
         Returns that folder, if there were such rows.
         """

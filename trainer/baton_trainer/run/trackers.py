@@ -61,7 +61,8 @@ def _wandb(config: TrainingConfig) -> Iterator[Tracker]:
 
     settings: dict[str, Any] = {"project": config.logging.wandb, "name": config.run_dir.name, "dir": config.run_dir}
     with wandb.init(id=_run_id(config), resume="allow", config=config.model_dump(mode="json"), **settings) as run:
-        run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resumed run's does.
+        # A resumed run repeats steps, but W&B's built-in step counter can only increase.
+        run.define_metric("*", step_metric="step")
         yield lambda step, metrics: run.log({"step": step, **metrics})
 
 

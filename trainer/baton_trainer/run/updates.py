@@ -14,17 +14,17 @@ Clock = Callable[[], float]
 
 class FleetUpdates:
     def __init__(self, backend: Backend, interrupt: str, say: Callable[[str], None], clock: Clock) -> None:
-        self.version = 0  # This is the latest committed version.
-        self.is_stopping = False  # Once this is set, a failed update is not retried.
+        self.version = 0  # This is the weight version that the fleet serves.
+        self.is_stopping = False
         self._backend, self._interrupt, self._say, self._clock = backend, interrupt, say, clock
         self._latest: asyncio.Task[int] | None = None
 
     async def start(
         self, step: int, has_changed: bool, on_end: Callable[[UpdateReport | None], None] = lambda _: None
     ) -> "asyncio.Future[int]":
-        """Returns once the previous update is committed and the weights are captured. The future is their version.
+        """Starts a weight update after the previous one, and returns once the trainer may change its weights again.
 
-        `on_end` gets the report, or None if nothing was sent or the update failed.
+        The future gives the new version. `on_end` gets the update's report, or None if it failed or sent nothing.
         """
         earlier, captured = self._latest, asyncio.Event()
 
@@ -45,12 +45,11 @@ class FleetUpdates:
         return latest
 
     async def committed(self) -> None:
-        """Raises if the latest update failed."""
+        """Waits for the latest weight update, and raises if it failed."""
         if self._latest is not None:
             await asyncio.shield(self._latest)
 
     async def stop(self) -> None:
-        """Waits briefly for the latest update, then cancels it."""
         if self._latest is not None:
             await asyncio.wait([self._latest], timeout=timeouts().control)
             await tasks.cancel(self._latest)
@@ -80,7 +79,7 @@ class Colocation:
         self._lock = asyncio.Lock()
 
     async def to_trainer(self) -> None:
-        """Running requests go back to the balancer with their tokens, and go on in the replicas' next turn."""
+        """Puts the replicas to sleep. The balancer keeps their unfinished requests, and resumes them on waking."""
 
         async def change() -> None:
             async with self._lock:

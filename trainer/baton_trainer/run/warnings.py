@@ -15,7 +15,7 @@ _STEPS = 3  # A metric is averaged over this many steps, or over all of a shorte
 class _Rule:
     metric: str
     holds: Callable[[float], bool]
-    advice: str  # The metric's mean is formatted into this string.
+    advice: str
 
 
 class RunWarnings:
@@ -31,7 +31,7 @@ class RunWarnings:
     def tell(self) -> None:
         for rule in list(self._rules):
             values = [row[rule.metric] for row in self._rows if rule.metric in row]
-            # The first step always waits, so times say nothing before the window is full.
+            # The first step always waits for rollouts, so timings are judged only after `_STEPS` steps.
             is_early = rule.metric.startswith("time/") and len(values) < _STEPS
             if values and not is_early and rule.holds(mean := statistics.fmean(values)):
                 self._rules.remove(rule)

@@ -76,7 +76,7 @@ async def _output_of(command: list[str], text: str, env: dict[str, str]) -> str:
             status = await process.wait()
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # The agent's children are killed too.
+                os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
         file = errors if status else output
         file.seek(0)

@@ -15,7 +15,7 @@ from pathlib import Path
 def main(reference: str) -> None:
     file, _, name = reference.rpartition(":")
     prompt, answer = sys.stdin.buffer.read().decode(), os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # What the agent prints is not its answer.
+    os.dup2(2, 1)  # The agent's prints go to stderr, so that stdout carries only its answer.
     sys.path.insert(0, str(Path(file).parent))
     sys.argv = [file]
     result = runpy.run_path(file, run_name="agent")[name](prompt)

@@ -22,7 +22,7 @@ _GRACE_SECONDS = 2
 
 
 class Failure(Exception):
-    """The work raised or ran out of time. The message is its traceback."""
+    """The user's coroutine raised or ran out of time. The message is its traceback."""
 
     @property
     def last_line(self) -> str:
@@ -95,7 +95,7 @@ class LoopBridge:
             self._calls.discard(call)
 
     def close(self) -> None:
-        """Stops what the sample left running, even if its own thread is stuck."""
+        """Cancels the sample's pending calls on the run's event loop, even if the sample's thread is stuck."""
         self._closed = True
         for call in list(self._calls):
             call.cancel()

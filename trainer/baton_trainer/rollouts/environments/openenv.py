@@ -18,7 +18,7 @@ class _Settings(Arguments):
     action: dict[str, Any] = Field(default_factory=dict)
     # The policy sees this field of the observation, or by default all of it as JSON.
     observation_field: str | None = None
-    # `reset` gets these columns of the row as keywords.
+    # The server's `reset` gets these columns of the row as keyword arguments.
     reset_columns: list[str] = Field(default_factory=list)
     max_turns: PositiveInt = 16
     step_timeout: PositiveFloat = 60
@@ -34,7 +34,6 @@ class OpenEnv:
         self._client_class = GenericEnvClient
 
     async def __call__(self, task: Task, policy: BuiltInPolicy) -> float:
-        """The reward is the sum of the steps' rewards."""
         settings, total = self._settings, 0.0
         # The samples of a group are compared with each other, so they must all play the same episode.
         keywords = {"seed": task.row_number} | {name: task.row[name] for name in settings.reset_columns}

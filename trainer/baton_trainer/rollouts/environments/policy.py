@@ -117,7 +117,7 @@ class Policy:
             settings |= {"structured_outputs": structure, "stop": []}
         if settings.get("seed") is not None:
             settings["seed"] = self._seeds.getrandbits(62)
-        # The first reply has no session, so that it is routed by the prompt that its group shares.
+        # The first request has no session id, so it is routed by its prompt and shares its group's prefix cache.
         request = {"prompt_ids": prompt_ids, "images": images, "session_id": self._session if self.replies else None}
         reply = await self._bridge.call(
             self._services.generate(**request, sampling_params=settings, min_version=self._min_version)
@@ -154,7 +154,7 @@ class Policy:
         return None if score.overall is None else score.others | {"overall": score.overall}
 
     async def ask(self, model: str, item: Any, *, sticky: bool = False) -> Any:
-        """Returns a helper model's result for `item`. This sample's sticky calls all go to one replica."""
+        """Returns a helper model's result for `item`. A sample's calls with `sticky` all go to one replica."""
         if (pool := self._services.models.get(model)) is None:
             raise ValueError(f"there is no model {model!r}; the config has {list(self._services.models)}")
 
@@ -208,7 +208,7 @@ class BuiltInPolicy(Policy):
     generate_structured = Policy._generate
 
     def offer(self, tools: Tools) -> None:
-        """Counts the replies' calls of these tools in the metrics, as `chat(tools=...)` does."""
+        """Declares the tools that the model may call, so that the metrics count its calls of them."""
         self._tools = tools or self._tools
 
     @property

@@ -1,6 +1,6 @@
-"""The `/v1` routes for one episode. Every call goes through the episode's policy, and so is kept as token ids.
+"""The OpenAI-style API that an agent calls in one episode. Every call is recorded as token ids, for training.
 
-The run's sampling settings replace the agent's, and its `max_tokens` is the most that a call gets. A call with
+The run's sampling settings replace the agent's, and the run's `max_tokens` caps every call. A call with
 structured output is honoured, but its tokens are not trained on.
 """
 

@@ -40,7 +40,7 @@ _BUILT_IN = {
 
 
 def load_environment(config: EnvironmentConfig) -> EnvironmentFunction:
-    """A class is built once, with the arguments. A function gets them at each call."""
+    """An environment class is built once with `config.arguments`. A function gets them at each call."""
     name, arguments = config.function, config.arguments
     found: Any = pkgutil.resolve_name(f"{__package__}.{_BUILT_IN[name]}") if name in _BUILT_IN else load_function(name)
     try:
@@ -75,7 +75,7 @@ class Environment:
 
     async def training_group(self, config: TrainingConfig, task: Task, position: int, min_version: int) -> Group:
         base, size = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"}), config.batch.group_size
-        # Only a synchronous run is reproducible, and seeds slow vLLM's sampler.
+        # Only a synchronous run sends seeds: others are not reproducible anyway, and seeds slow vLLM's sampler.
         first_seed = (config.seed * 2**31 + position * size) % 2**62
         settings = [base | {"seed": None if config.max_staleness else first_seed + index} for index in range(size)]
         if config.advantage.function == "remax":
@@ -126,7 +126,8 @@ class Environment:
         except Failure as failure:
             found = [Trajectory.failed(str(failure))]
             if bridge.fatal is None:
-                # Hung samples time out together, so a failure is consecutive only if none succeeded meanwhile.
+                # Hung samples time out together, so a failure counts as consecutive only if no other sample
+                # succeeded while this one ran.
                 self._count(failure, in_a_row=successes == self._successes)
         finally:
             bridge.close()
@@ -149,7 +150,7 @@ class Environment:
 
 
 def _as_trajectories(result: Any, policy: Policy) -> list[Trajectory]:
-    """A result that is not trajectories applies to all of the sample's replies, as their reward or text to score."""
+    """An environment may also return a reward or a text to score. All its replies then form one trajectory."""
     if isinstance(result, Trajectory):
         return [result]
     if isinstance(result, list | tuple):

@@ -26,7 +26,7 @@ class RolloutServices:
     formatter: PromptFormatter
 
     async def generate(self, **request: Any) -> Generation:
-        """Retries for long enough to survive a restart of the whole fleet, which a balancer does not wait for."""
+        """Retries for long enough to outlast a restart of the whole fleet, since the balancer gives up sooner."""
         attempt = functools.partial(self.rollouts.generate, **request)
         while True:
             reply = await tasks.retried(attempt, timeouts().startup, when=lambda error: error.code in _RETRIED_CODES)
@@ -34,7 +34,7 @@ class RolloutServices:
                 return reply
 
     def case_of(self, task: Task, text: str, length: int, reply: Generation | None) -> Case:
-        """Returns a reward function's input. `text` is the reply's, unless the environment chose another."""
+        """Returns a reward function's input. `text` is what to score: the reply, or a text from the environment."""
         formatter = self.formatter
         read = formatter.read(reply) if reply and text == reply.text else ReplyText(text, text, text)
         reasoning, content = formatter.format.split(read.to_parse)

@@ -21,11 +21,11 @@ from baton_trainer.types import Task, Trajectory
 
 class _Settings(Arguments):
     iterations: PositiveInt = 16
-    # A step ends at a token that holds the separator, or at this many tokens.
+    # A step ends at a token that contains `separator`, or after `step_tokens` tokens.
     separator: str = "\n"
     step_tokens: PositiveInt = 64
     exploration: NonNegativeFloat = 0.25
-    # A node is expanded up to this many times the square root of its visits.
+    # A node is expanded at most `widening * sqrt(visits)` times.
     widening: NonNegativeFloat = 1
     # This `file.py:function` is called after each iteration with the task and the paths so far.
     should_stop: str | None = None
@@ -33,7 +33,7 @@ class _Settings(Arguments):
 
 @dataclass(eq=False)
 class Node:
-    step: Generation | None = None  # The root has no step.
+    step: Generation | None = None
     parent: "Node | None" = None
     children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
     ends_response: bool = False
@@ -50,7 +50,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Path:
-    """A complete response. `text`, `reward` and `rewards` are public, for `should_stop`."""
+    """A complete response. A user's `should_stop` function may read `text`, `reward` and `rewards`."""
 
     text: str
     reward: float
@@ -67,7 +67,6 @@ class TreeSearch:
         )
 
     async def __call__(self, task: Task, policy: BuiltInPolicy) -> list[Trajectory]:
-        """Returns every distinct path in training, and only the best path in validation."""
         root, paths = Node(), dict[Node, Path]()
         for _ in range(self._settings.iterations):
             rewards = [path.reward for path in paths.values()]
@@ -96,7 +95,7 @@ class TreeSearch:
         return node
 
     async def _expand(self, node: Node, task: Task, policy: BuiltInPolicy) -> Node:
-        """Returns the node that ends the response. A step that a node already has is not added twice."""
+        """Samples a completion from `node`, adds those of its steps that are new, and returns its last node."""
         node.expansions += 1
         so_far = [token for each in node.lineage() if each.step for token in each.step.token_ids]
         budget = policy.max_tokens - len(so_far)

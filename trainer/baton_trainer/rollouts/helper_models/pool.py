@@ -1,7 +1,7 @@
 """The replicas of one helper model, and their request queues.
 
-A free replica takes a batch: first its sticky items, then its share of the rest. A replica that dies or hangs is
-replaced, and its items are retried once, one by one.
+A free replica takes a batch: first the items pinned to it, then its share of the common queue. A replica that dies or
+hangs is replaced, and its items are retried once, one by one.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ from baton_trainer.config import HelperModelConfig
 
 log = logging.getLogger(__name__)
 
-_BATCHING_SECONDS = 0.005  # The samples of a group end at nearly the same moment.
+_BATCHING_SECONDS = 0.005  # A group's samples end almost together, so a short wait puts them in one batch.
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class ModelPool:
                         self._resolve(request, None, failure)
 
     async def _run(self, index: int, batch: list[_Request]) -> str | None:
-        """Returns the cause if the replica was lost."""
+        """Answers the requests, or returns the error message if the replica died or hung."""
         if not (wanted := [request for request in batch if not request.answer.done()]):
             return None
         try:

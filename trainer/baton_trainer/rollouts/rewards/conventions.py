@@ -22,7 +22,7 @@ _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric
 
 
 class RewardFunction:
-    """`call` returns a result for each case in a list. Unless `is_batched`, the list has one case."""
+    """Wraps a reward function. `call` scores a list of responses, which has only one unless `is_batched`."""
 
     def __init__(self, reference: str, dataset: DatasetConfig, columns: Collection[str]) -> None:
         """Raises ValueError if the function's signature does not fit. `columns` are those of the first row."""
@@ -83,7 +83,7 @@ class RewardFunction:
         data, logged = self._data, dict[str, Any]()
         names = dict.fromkeys([*self._columns, *cases[0]["row"]]).keys() - {"prompt", "completion"}
         prompts, completions = [case["prompt"] for case in cases], [case["plain_response"] for case in cases]
-        # TRL passes text for a dataset of text, so a template that Baton applies by default does not make it a chat.
+        # As in TRL, a dataset of plain text gives the function strings, even if Baton applied a default chat template.
         is_chat = data.chat or data.system_prompt or isinstance(column(cases[0]["row"], data.prompt_key), list)
         if is_chat and not isinstance(prompts[0], str):
             completions = [[{"role": "assistant", "content": text}] for text in completions]
@@ -105,7 +105,7 @@ def _log_metric(logged: dict[str, Any], name: str, value: float) -> None:
 
 
 def _for_verl(case: Case) -> tuple[Any, ...]:
-    """Returns the `_VERL_ONE` arguments. A verl dataset's ground truth is passed as stored, not as text."""
+    """Returns `compute_score`'s arguments. A verl dataset's ground truth is passed as stored, not as text."""
     row = case["row"]
     stored = row.get("reward_model")
     truth = stored["ground_truth"] if isinstance(stored, dict) and "ground_truth" in stored else case["ground_truth"]

@@ -24,11 +24,11 @@ def reply_with(ground_truth: Any) -> str:
 
 
 def _gold_answer(ground_truth: Any) -> str:
-    return str(ground_truth).rpartition("####")[2].strip()  # GSM8K puts its working first.
+    return str(ground_truth).rpartition("####")[2].strip()  # GSM8K's answers are `working #### result`.
 
 
 def _is_spelled_alike(truth: str, content: str) -> bool:
-    """math-verify cannot read every unit and escape that public sets have in their answers."""
+    """Compares the answers as text, since math-verify cannot parse some units and escapes in public datasets."""
     truth, content = ("".join(each.split()) for each in (truth, content))
     _, box, boxed = content.rpartition("\\boxed{")
     return content == truth or bool(box and truth and boxed.startswith((truth + "}", truth.strip("$") + "}")))

@@ -1,4 +1,4 @@
-"""The pool of reward workers. A worker that hangs or exits is replaced, and its cases get no score."""
+"""The pool of reward workers. A worker that hangs or exits is replaced, and its responses get no score."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,9 @@ from baton_trainer.types import Score
 
 log = logging.getLogger(__name__)
 
-# The function counts as broken when this many groups in a row fail on every case.
+# The run ends when the reward function fails on every response of this many groups in a row.
 MAX_FAILED_GROUPS = 5
-# The limit for `policy.score` calls is higher, since one sample may make dozens on one bad prompt.
+# The run ends after this many failed `policy.score` calls in a row. One bad prompt may cause dozens.
 MAX_FAILED_CALLS = 500
 # An async function times out inside its worker, which needs a moment to report that.
 _GRACE_SECONDS = 1
@@ -24,7 +24,7 @@ _GRACE_SECONDS = 1
 
 class RewardPool:
     def __init__(self, dataset: DatasetConfig, columns: Collection[str]) -> None:
-        self.progress = {"step": 0, "total_steps": 0}  # These fields are added to every case.
+        self.progress = {"step": 0, "total_steps": 0}
         self._config = config = dataset.reward
         self._name = ", ".join(config.functions)
         worker = functools.partial(WorkerProcess, "baton_trainer.rollouts.rewards.worker:RewardWorker")
@@ -37,7 +37,7 @@ class RewardPool:
     async def running(cls, dataset: DatasetConfig, columns: Collection[str] = ()) -> AsyncIterator["RewardPool"]:
         """Raises ValueError if a function cannot be loaded, or needs a column that the data does not have."""
         pool, config = cls(dataset, columns), dataset.reward
-        # The default reward may never be called by an environment that scores its own samples.
+        # The default `math` reward is not loaded up front for an environment that may score its own samples.
         needed = config.functions and (dataset.environment.always_uses_reward or config.function != "math")
         with contextlib.closing(pool._workers):
             try:

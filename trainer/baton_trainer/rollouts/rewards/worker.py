@@ -14,7 +14,7 @@ from baton_trainer.types import Score
 
 class RewardWorker:
     def load(self, dataset: DatasetConfig, columns: Collection[str]) -> bool:
-        """Returns whether each call should carry a whole group."""
+        """Loads the reward functions, and returns whether they should get a whole group per call."""
         self._config = config = dataset.reward
         self._functions = functions = [RewardFunction(each, dataset, columns) for each in config.functions]
         if unused := [name for name in config.arguments if not any(name in each.arguments for each in functions)]:

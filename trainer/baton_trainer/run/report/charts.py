@@ -13,13 +13,12 @@ _MAX_POINTS = 1000
 class Chart:
     title: str
     lines: dict[str, list[tuple[float, float]]]
-    colours: dict[str, int]  # A key's index in the requested keys, so that its colour is stable.
+    colours: dict[str, int]  # A line keeps its colour index even when other lines have no data.
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
 
 def line_chart(title: str, rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Chart | None:
-    """Returns a chart with a line for each key that has numbers, or None if no key has."""
     series = {key: [(row["step"], row[key]) for row in rows if is_number(row.get(key))] for key in keys}
     series = {key: _downsample(points) for key, points in series.items() if points}
     if not series:
@@ -48,7 +47,7 @@ def is_number(value: object) -> bool:
 
 
 def _downsample(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Keeps the lowest and highest point of each bucket, so that spikes still show."""
+    """Keeps the lowest and highest of each run of neighbouring points, so that spikes still show."""
     size = math.ceil(2 * len(points) / _MAX_POINTS)
     buckets = (points[start : start + size] for start in range(0, len(points), size))
     return sorted({pick(each, key=lambda point: point[1]) for each in buckets for pick in (min, max)})

@@ -71,7 +71,8 @@ def render_comparison(run_dirs: Sequence[Path]) -> str:
 
     def chart(title: str, runs: Mapping[str, Rows], key: str) -> charts.Chart | None:
         rows = [{"step": row["step"], f"{name} ": row.get(key)} for name, rows in runs.items() for row in rows]
-        return charts.line_chart(title, rows, [f"{name} " for name in names])  # The space allows a run named "step".
+        # The trailing space keeps a run named "step" from overwriting the rows' "step" key.
+        return charts.line_chart(title, rows, [f"{name} " for name in names])
 
     def last(runs: Mapping[str, Rows], key: str) -> list[str]:
         return [_number(rows[-1].get(key) if rows else None) for rows in runs.values()]
@@ -119,7 +120,7 @@ def _read(run_dir: Path) -> tuple[Rows, Rows]:
 
 
 def _groups(run_dir: Path) -> list[tuple[int, Rows]]:
-    """Returns (step, samples) for each shown group. Format 1 stored single responses, with fewer fields."""
+    """Returns (step, samples) for each shown group. Older run folders have ungrouped samples with fewer fields."""
     missing: dict[str, Any] = dict.fromkeys(("ground_truth", "stop_reason", "advantage", "failure"))
     missing["reward_parts"] = {}
     numbers = {row["step"] for row in _spread([{"step": row["step"]} for row in Records(run_dir).rows("samples")])}

@@ -1,4 +1,4 @@
-"""Agreement between the ranks of a process group, in JSON. Without `torch.distributed` there is a single rank."""
+"""Shares results and errors between ranks, as JSON. Without `torch.distributed` there is a single rank."""
 
 import contextlib
 import json
@@ -59,7 +59,6 @@ def on_each(work: Callable[[], Any], group: Group = None) -> list[Any]:
 
 
 def on_leader(work: Callable[[], Any], group: Group = None) -> Any:
-    """Rank 0 runs `work`, and every rank gets its result or its error."""
     return on_each(work if is_leader() else lambda: None, group)[0]
 
 

@@ -1,6 +1,6 @@
 """The balancer's view of the fleet.
 
-Its floor only rises, and goes out as `min_version` with every attempt.
+The floor is the lowest weight version that may still be served. It only rises, and goes to replicas as `min_version`.
 """
 
 import asyncio
@@ -29,7 +29,6 @@ class Balancer:
         self._routing = Routing[Link]()
 
     async def follow(self, coordinator: str, own_address: str) -> None:
-        """Tracks membership and the floor until cancelled."""
         role = coordinator_pb2.WatchRequest.BALANCER
         try:
             async for fleet in watch_fleet(coordinator, role, own_address, lambda: self._floor, self._worker_index):
@@ -50,7 +49,7 @@ class Balancer:
         return self._routing.pick(call.request, call.min_version) if self.has_replica(call) else None
 
     def has_replica(self, call: Call) -> bool:
-        """Raises the call's `min_version` to the floor."""
+        """Also lifts the call's `min_version` to the lowest weight version that may still be served."""
         call.min_version = max(call.min_version, self._floor)
         return call.min_version <= self._newest and not self._fleet.awaits_unheard
 
@@ -97,7 +96,7 @@ class Balancer:
             self._links[link] = asyncio.create_task(self._run_link(link))
 
     def _refresh_routing(self) -> bool:
-        """Recomputes routing and the floor from the links. Returns whether the set of servable calls changed."""
+        """Rereads the replicas' states. Returns whether that changes which weight versions can be served."""
         self._routing.set_replicas([link for link in self._links if link.serving])
         versions = [link.version for link in self._links if link.serving or link.sleeping]
         old_newest, old_floor = self._newest, self._floor

@@ -20,7 +20,7 @@ from baton.v1 import common_pb2, rollout_pb2, rollout_pb2_grpc
 log = logging.getLogger(__name__)
 Stream = grpc.aio.StreamStreamCall[rollout_pb2.BalancerFrame, rollout_pb2.ReplicaFrame]
 
-_FRAME_BYTES = 16 << 20  # A frame is closed at this size, far below what gRPC refuses.
+_FRAME_BYTES = 16 << 20  # A batch of requests ends at this size, far below gRPC's message limit.
 
 
 class LinkListener(Protocol):
@@ -40,9 +40,9 @@ class Link:
         """`refresh_routing` runs when the replica's state changes, and returns whether queued calls are affected."""
         self.id = member.id
         self.address = member.address
-        self.listed = True  # A link that the coordinator no longer lists lives until it breaks.
+        self.listed = True  # If the coordinator stops listing the replica, the stream stays but is not reopened.
         self.status = common_pb2.ReplicaStatus(id=self.id, address=self.address, state=ReplicaState.STARTING)
-        self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0  # Copied from `status`.
+        self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0
         self.sleeping = False
         self._listener = listener
         self._refresh_routing = refresh_routing
@@ -63,7 +63,7 @@ class Link:
 
     @property
     def room(self) -> int:
-        """Other callers' requests count only once this balancer has one there, so they cannot starve it."""
+        """How many more requests fit. Other callers' load is ignored while we have none there, so we cannot starve."""
         own = len(self._own)
         return self.max_requests - (own + self._other_requests if own else 0)
 
@@ -77,7 +77,8 @@ class Link:
 
     def on_frame(self, frame: rollout_pb2.ReplicaFrame) -> None:
         room, before = self.room, (self.serving, self.version, self.paused)
-        matters = self._take_status(frame.status)  # The status goes first, so a returned request is routed elsewhere.
+        # Apply the status first, so that a request which the replica hands back is not routed to it again.
+        matters = self._take_status(frame.status)
         self._other_requests, self._other_tokens = frame.other_requests, frame.other_tokens
         for progress in frame.progress:
             if progress.end:
@@ -107,7 +108,7 @@ class Link:
                 await asyncio.sleep(timeouts().heartbeat_interval)
 
     def _take_status(self, status: common_pb2.ReplicaStatus) -> bool:
-        """Returns whether the set of servable calls changed."""
+        """Returns whether the new status changes which weight versions the fleet can serve."""
         before, self.status = (self.serving, self.sleeping, self.version, self.status.floor), status
         self.serving, self.version = status.state == ReplicaState.SERVING, status.version
         self.sleeping = status.state == ReplicaState.SLEEPING

@@ -1,4 +1,4 @@
-"""The live page. The page itself holds no data; it reads `/live`, with a key if one is needed."""
+"""The live dashboard. Its HTML holds no data; it fetches `/live`, with an API key if one is needed."""
 
 import asyncio
 import base64

@@ -1,8 +1,7 @@
 """Which replica gets a request: one that has its session or its prefix cached, unless it is loaded past a bound.
 
-Load is counted in tokens. The bound grows with what the cache would save, so a group stays together
-while a short system prompt has little effect. A large fleet is compared a few replicas at a time, so routing
-takes constant time.
+Load is counted in tokens. The bound grows with what the cache would save, so samples of one prompt stay together, while
+a short system prompt has little effect. A large fleet is compared a few replicas at a time, in constant time.
 """
 
 import bisect
@@ -18,9 +17,9 @@ from xxhash import xxh3_64_intdigest
 from baton.serving.load import SPARE_REQUESTS, load_of
 from baton.v1 import rollout_pb2
 
-# A replica that has the whole prompt cached may exceed the least load by this many such requests,
+# A replica that has a request's whole prompt cached is preferred until its load exceeds the least loaded replica's
+# by STICKY_REQUESTS times the request's load, plus STICKY_SHARE times that least load.
 STICKY_REQUESTS = 8
-# plus this share of the least load.
 STICKY_SHARE = 0.25
 COMPARED = 16
 _HOLDERS_KEPT = 4
@@ -53,7 +52,7 @@ _CUTS = [4 * round(16 * 1.25**step) for step in range(64)]
 class Prefixes:
     """Yields (hash, share of the prompt) for a prompt's prefixes, longest first.
 
-    Shorter prefixes are hashed lazily, since a group's later requests need only the whole prompt's hash.
+    Shorter prefixes are hashed lazily, since a repeated prompt needs only the hash of the whole.
     """
 
     def __init__(self, request: rollout_pb2.GenerateRequest) -> None:
@@ -82,7 +81,7 @@ def _as_bytes(request: rollout_pb2.GenerateRequest) -> bytes:
 
 
 class _Holders:
-    """An LRU cache of the replicas that last had each key."""
+    """An LRU cache from the hash of a session or prefix to the replicas that last served it."""
 
     def __init__(self, kept: int) -> None:
         self._kept = kept
@@ -109,14 +108,15 @@ class Routing(Generic[C]):
         self._by_id: dict[str, C] = {}
         self._sessions = _Holders(1)
         self._prefixes = _Holders(_HOLDERS_KEPT)
-        self._last: tuple[object, Prefixes] | None = None  # The queue's head is retried often.
+        # The last request's prefix hashes are kept, since a waiting request is routed again and again.
+        self._last: tuple[object, Prefixes] | None = None
 
     def set_replicas(self, replicas: Iterable[C]) -> None:
         self._ring = deque(replicas)
         self._by_id = {each.id: each for each in self._ring}
 
     def pick(self, request: rollout_pb2.GenerateRequest, min_version: int) -> C | None:
-        """Returns None if no replica has room, other than room reserved for prompts that it has cached."""
+        """Returns None if every replica is full, or has only the capacity that it reserves for cached prompts."""
         if not (running := self._candidates(min_version)):
             return None
         if self._last is None or self._last[0] is not request:
@@ -127,13 +127,16 @@ class Routing(Generic[C]):
         if choice is not None:
             self._sessions.note([session], choice.id)
             if prefixes.whole is not None and self._prefixes.of(prefixes.whole)[:1] == (choice.id,):
-                self._prefixes.note([prefixes.whole], choice.id)  # The shorter prefixes are already noted.
+                self._prefixes.note([prefixes.whole], choice.id)  # An earlier request recorded the shorter prefixes.
             else:
                 self._prefixes.note([key for key, _ in prefixes], choice.id)
         return choice
 
     def _candidates(self, min_version: int) -> list[C]:
-        """Returns the next few replicas if one takes uncached prompts, else all with room, paused if need be."""
+        """Returns the next few replicas in turn if one has room for an uncached prompt, else all that have any room.
+
+        Paused replicas are returned only if no other has room.
+        """
         few = [each for each in itertools.islice(self._ring, COMPARED) if _is_open(each, min_version)]
         if any(map(_takes_uncached, few)):
             return few
@@ -174,5 +177,5 @@ def _is_open(replica: Candidate, min_version: int, even_if_paused: bool = False)
 
 
 def _takes_uncached(replica: Candidate) -> bool:
-    """A replica's last places are reserved for cached prompts, or a long queue would scatter each group."""
+    """Some capacity is reserved for cached prompts, or under load one prompt's samples would scatter over replicas."""
     return replica.room > min(SPARE_REQUESTS, replica.max_requests // SPARE_REQUESTS)

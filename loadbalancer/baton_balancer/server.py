@@ -30,11 +30,11 @@ from baton_balancer.workers import Worker
 async def serve(
     coordinator: str, grpc: str, http: str, advertise: str | None, tool_parser: str, worker: Worker | None = None
 ) -> None:
-    """A `worker` shares both ports with the balancer's other workers."""
+    """`worker` is given when the balancer runs as several processes, which share the gRPC and HTTP ports."""
     balancer = Balancer(worker)
     live = LivePage(balancer, coordinator)
     routes = generation_routes(balancer) | _api_routes(balancer, tool_parser) | live.routes()
-    gc.freeze()  # A full collection stalls every stream, so it should skip long-lived objects.
+    gc.freeze()  # A full garbage collection stalls every stream, so it should skip long-lived objects.
     async with contextlib.AsyncExitStack() as exits:
         if siblings := balancer.siblings:
             await exits.enter_async_context(siblings.answering(balancer.dispatcher, routes["/metrics"]))
@@ -58,7 +58,7 @@ def _api_routes(balancer: Balancer, tool_parser: str) -> dict[str, Route]:
         return await reply(request, balancer.dispatcher, calls, answer, body.stream)
 
     async def models(request: web.BaseRequest, _: None) -> web.Response:
-        """Every name means the served model."""
+        """Answers with the one served model, whatever name is asked for."""
         model: dict[str, Any] = {"id": balancer.model, "object": "model", "created": started, "owned_by": "baton"}
         listing = {"object": "list", "data": [model] if balancer.model else []}
         return json_response(listing if request.path == "/v1/models" else model)
@@ -68,7 +68,7 @@ def _api_routes(balancer: Balancer, tool_parser: str) -> dict[str, Route]:
 
 
 def _calls(name: str, body: ApiRequest) -> list[Call]:
-    """Each choice copies the prompt, so a body within its limit can still be too large."""
+    """Each of the `n` completions copies the prompt, so a body within the size limit can still be too large."""
     calls, size, extras = [], 0, body.extras
     for choices in body.choices(name):
         shared = wire.encode_request(choices[0])

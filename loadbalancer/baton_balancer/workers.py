@@ -68,7 +68,7 @@ class Siblings:
 
     @contextlib.asynccontextmanager
     async def answering(self, dispatcher: Dispatcher, scrape: Route) -> AsyncIterator[None]:
-        """Serves this worker's own requests and metrics to the others."""
+        """Lets the other workers abort this worker's requests and read its metrics."""
 
         async def abort(_: object, body: AbortRequest) -> web.Response:
             return json_response(dispatcher.abort(body.request_id))
@@ -84,7 +84,6 @@ class Siblings:
         return "true" in answers.values()
 
     def with_all_metrics(self, scrape: Route) -> Route:
-        """Returns a route that serves all workers' metrics, with a `worker` label."""
 
         async def scrape_all(*_: object) -> web.Response:
             families: dict[str, Metric] = {}

@@ -1,1 +1,1 @@
-"""Membership and the update protocol. Moves no weights, no tokens."""
+"""Tracks the fleet's members and coordinates weight updates. No weights or tokens pass through it."""

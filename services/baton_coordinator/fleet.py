@@ -63,7 +63,7 @@ class Watcher(Member):
     address: str
     role: int
     floor: int
-    check: "asyncio.Task[None] | None" = None  # The probe of a silent balancer.
+    check: "asyncio.Task[None] | None" = None  # Tests whether a silent balancer's port is still open.
 
 
 def watcher_name(request: coordinator_pb2.WatchRequest) -> str:
@@ -75,7 +75,7 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self.watchers: dict[str, Watcher] = {}
         self.changed = tasks.Signal()
-        self.revision = random.getrandbits(48)  # A random start avoids an earlier coordinator's revisions.
+        self.revision = random.getrandbits(48)  # Random, so that a restarted coordinator repeats no revision number.
         self.unheard = UnheardReplicas()
         self._ledger = ledger
         self._labels: dict[int, int | None] = {}
@@ -95,7 +95,7 @@ class Fleet:
             log.info("replica %s joined from %s", status.id, status.address)
         before, order_before = (known.state, known.status.version, known.status.asleep), known.status.sleep_order
         known.silent_intervals = 0
-        if status.version >= known.status.version:  # A heartbeat can arrive after a newer Load reply.
+        if status.version >= known.status.version:  # A late heartbeat must not roll the weight version back.
             known.status = status
         self._ledger.learn(status.version)
         self._labels = {version: label for version, label in self._labels.items() if version >= self.floor}
@@ -129,7 +129,7 @@ class Fleet:
         return self._ledger.floor
 
     def holders(self, layout_digest: str | None = None) -> list[str]:
-        """Returns the addresses of the live replicas at or above the floor."""
+        """Returns the addresses of the live replicas that have the latest committed weights, or newer ones."""
         return [
             replica.status.address
             for replica in self.replicas.values()
@@ -139,7 +139,7 @@ class Fleet:
         ]
 
     def balancers_below(self, version: int) -> dict[str, Watcher]:
-        """Returns one lagging worker for each balancer address, preferring a live worker."""
+        """Returns, by balancer address, a worker process that has not acknowledged `version`, preferring a live one."""
         return {
             watcher.address: watcher
             for watcher in sorted(self.watchers.values(), key=lambda each: each.alive)
@@ -173,7 +173,6 @@ class Fleet:
             return await tasks.race(call, loss())
 
     async def count_silence(self) -> None:
-        """Runs for ever, marking silent members lost and, later, forgetting them."""
         limit = timeouts().missed_heartbeats
         while True:
             await asyncio.sleep(timeouts().heartbeat_interval)

@@ -1,7 +1,7 @@
-"""Version numbers, the floor, and the one update that may run.
+"""Version numbers, the floor (the lowest weight version that may still be served), and the one running update.
 
-Nothing here is stored. A new ledger learns from what replicas and balancers report, and the clock
-keeps it from reusing a version that nobody reports.
+Nothing is persisted: a restarted coordinator learns from what replicas and balancers report. Versions come from the
+clock, so even one that nobody reports is never reused.
 """
 
 import time
@@ -32,7 +32,6 @@ class Ledger:
 
     @property
     def update(self) -> Update | None:
-        """The running update, unless it has timed out."""
         update = self._update
         if update and not update.committing and self._clock() - update.renewed_at > timeouts().update_idle:
             self._update = None
@@ -40,7 +39,7 @@ class Ledger:
 
     @property
     def floor(self) -> int:
-        """The highest committed version. A commit raises the floor only when it ends."""
+        """The highest committed version. An update counts only once every replica has loaded it or failed."""
         if not (self._update and self._update.committing and self._committed == self._update.version):
             self._floor = self._committed
         return self._floor
@@ -88,12 +87,12 @@ class Ledger:
 
 
 class UnheardReplicas:
-    """Counts the replicas that have not reported since the coordinator restarted, and may know a higher floor."""
+    """Counts the replicas that have not reported since the coordinator restarted, and may hold newer weights."""
 
     def __init__(self) -> None:
         self._knows_floor = False
-        self._seen: set[str] = set()  # Only a member's first call describes the previous coordinator's fleet.
-        self._expected = self._returned = 0  # Replica counts of the previous coordinator's fleet.
+        self._seen: set[str] = set()  # Only a member's first call tells of the fleet before the restart.
+        self._expected = self._returned = 0
         self._deadline = time.monotonic() + timeouts().reconnect
 
     @property
@@ -102,7 +101,7 @@ class UnheardReplicas:
 
     @property
     def is_waiting(self) -> bool:
-        """Unheard replicas may never return, so requests wait only for a while."""
+        """Whether requests must wait for the missing replicas. They may never return, so the wait has a deadline."""
         return bool(self.unheard) and time.monotonic() < self._deadline
 
     def on_replica_heartbeat(self, request: coordinator_pb2.HeartbeatRequest) -> None:
@@ -111,7 +110,7 @@ class UnheardReplicas:
             self._knows_floor = not request.was_cut_off
 
     def on_balancer(self, request: coordinator_pb2.WatchRequest) -> None:
-        """A balancer that outlived the previous coordinator knows the true floor."""
+        """A balancer that was connected before the coordinator restarted knows the latest committed version."""
         if self._is_first(request.address) and request.revision:
             self._knows_floor = True
 

@@ -27,7 +27,7 @@ class CoordinatorService:
         self._fleet = Fleet(self._ledger)
         self._updates = Updates(self._ledger, self._fleet)
         self._sleep = FleetSleep(self._fleet)
-        # Until every member has had time to call in, our floor may be lower than the true one.
+        # Set once every member has had time to report. Before that, we may not know the latest committed version.
         self._settled = asyncio.Event()
 
     async def run(self) -> None:
@@ -72,7 +72,7 @@ class CoordinatorService:
         try:
             await self._settled.wait()
             await fleet.changed.until(lambda: fleet.revision != request.revision, timeouts().heartbeat_interval)
-        except asyncio.CancelledError:  # The watcher disconnected, so no update should wait for it.
+        except asyncio.CancelledError:  # The balancer or trainer disconnected, so no update should wait for it.
             watcher.lose()
             fleet.note_change()
             raise

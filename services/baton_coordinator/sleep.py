@@ -1,4 +1,4 @@
-"""The coordinator's part of sleep and wake: give the order, and wait until every replica has followed it."""
+"""Orders the replicas to sleep (free their GPU memory) or to wake, and waits until all have done so."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ class FleetSleep:
         fleet, to_sleep = self._fleet, order.seconds > 0
 
         async def tell(replica: Replica) -> None:
-            """The next heartbeat's reply has the order too, but a GPU would idle until then."""
+            """Sends the order now. The next heartbeat's reply carries it too, but the GPU would idle until then."""
             with contextlib.suppress(BatonError):
                 await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
 

@@ -1,6 +1,6 @@
-"""The coordinator's part of an update: prepare the replicas, then verify, load, and raise the floor.
+"""The coordinator's part of an update: replicas prepare, verify and load, and then older versions stop being served.
 
-Replicas go through a commit independently, so a slow or dead one delays no other's.
+Replicas go through a commit independently, so a slow or dead one delays no other.
 """
 
 import asyncio

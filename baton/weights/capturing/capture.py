@@ -1,6 +1,6 @@
 """Copying a model into host memory, with all ranks at once. From then on an update no longer needs the model.
 
-Each node of the trainer has a slot. Its lowest rank owns it, and all its ranks write their own shards there.
+Each trainer node has a slot: a shared-memory buffer that its lowest rank owns and all its ranks write their shards to.
 """
 
 import contextlib
@@ -21,24 +21,24 @@ from baton.weights.snapshot.buffers import Bytes, Mappings, SharedBuffer
 from baton.weights.snapshot.layout import Digests, Extent, Layout, cut
 from baton.weights.transports import shared
 
-ShardsFor = Callable[[Collection[int]], Iterator[Shard]]  # Maps the writing ranks to this rank's shards.
+# Given the ranks that write the snapshot, yields this rank's shards.
+ShardsFor = Callable[[Collection[int]], Iterator[Shard]]
 
 
 class RankLocation(NamedTuple):
     node: str
-    gpu: str | None  # A UUID.
+    gpu: str | None  # The GPU's UUID.
     device: int
 
 
 @dataclass(eq=False)
 class Capture:
-    """A snapshot that lies in the trainer's slots, as one rank sees it."""
+    """A snapshot of the weights in the trainer's shared memory, as one rank sees it."""
 
     layout: Layout
     array: Bytes
     slot: SharedBuffer | None  # None unless this rank owns the slot.
     piece_bytes: int
-    # The next three lists are indexed by rank.
     locations: list[RankLocation]
     owners: list[int]
     written: list[list[Extent]]
@@ -54,7 +54,7 @@ class Capture:
 
     @property
     def senders(self) -> list[int]:
-        """The ranks whose slots hold a part of the snapshot."""
+        """The ranks that own a buffer with a part of the snapshot in it."""
         return sorted({owner for owner, written in zip(self.owners, self.written, strict=True) if written})
 
 
@@ -72,11 +72,11 @@ class Capturer:
     def capture(
         self, layout: Layout, shards_for: ShardsFor, keep_latest: bool, note_progress: Callable[[], None]
     ) -> Capture:
-        """Raises on all ranks or on none. May overwrite the previous capture, unless `keep_latest`."""
+        """Raises on all ranks or on none. May overwrite the previous snapshot, unless `keep_latest`."""
         locations = [RankLocation(*each) for each in ranks.on_each(self._own_location)]
         nodes = [location.node for location in locations]
         owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
-        # `shared` needs the whole snapshot in one slot, so shards on other nodes are gathered to rank 0.
+        # The `shared` transport needs the snapshot in one buffer, so other nodes' shards are gathered to rank 0.
         writers = [rank for rank, owner in enumerate(owners) if owner == 0 or self._transport != "shared"]
         slot, array = self._open_slot(layout.nbytes, owners, ranks.own() in writers, keep_latest)
         writer = ShardWriter(layout, array)
@@ -110,7 +110,8 @@ class Capturer:
             nonlocal slot
             if writes and owner == ranks.own():
                 slot = self._slots.take(size, keep_latest)
-                if owners.count(owner) > 1:  # The ranks share the lock, so it outlives an owner that dies.
+                # The node's ranks share the buffer's write lock, so it stays locked if its owner dies while they write.
+                if owners.count(owner) > 1:
                     return offers.enter_context(shared.offering(slot, with_lock=True))
             return ""
 

@@ -13,18 +13,18 @@ from baton.weights.capturing.sources import Shard
 from baton.weights.capturing.writer import TensorNames
 from baton.weights.snapshot.layout import Layout
 
-_CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26  # In elements.
+_CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26
 
 
 def bit_sums(layout: Layout, shards: Iterable[Shard]) -> list[int]:
-    """Returns each tensor's sum of its bits in the served dtype, read as integers."""
+    """Casts each tensor to the served dtype, reinterprets its bytes as integers, and returns their sum."""
     names, sums = TensorNames(layout), dict[int, torch.Tensor]()
     for shard in shards:
         index = names.admit(shard.name, shard.values, shard.shape)
         dtype, pieces = layout.specs[index].dtype, _CPU_PIECE if shard.values.is_cpu else _GPU_PIECE
         word = torch.int16 if dtype.itemsize > 1 else torch.uint8
         parts = [piece.to(dtype).contiguous().view(word).sum() for piece in shard.values.reshape(-1).split(pieces)]
-        sums.setdefault(index, torch.stack(parts).sum())  # A tied tensor may come under each of its names.
+        sums.setdefault(index, torch.stack(parts).sum())  # A tied tensor may come twice, but counts once.
     return [int(sums.get(index, 0)) for index in range(len(layout.specs))]
 
 

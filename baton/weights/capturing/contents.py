@@ -16,7 +16,6 @@ from baton.weights.snapshot.layout import Layout
 
 class SnapshotContents:
     def __init__(self, base_is_frozen: bool, warn: Callable[[str], None]) -> None:
-        """Unless `base_is_frozen`, the checksum of an adapter's base weights is recomputed at each update."""
         self.served = self.layout = Layout([])
         self._reader = TensorReader()
         self._base_is_frozen, self._warn = base_is_frozen, warn

@@ -22,7 +22,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 class MustMerge(Exception):
-    """The adapter cannot be sent alone."""
+    """The adapter cannot be sent alone, so it must be merged into the base weights."""
 
 
 class MergeLoss:
@@ -30,7 +30,7 @@ class MergeLoss:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._change = self._error = 0.0  # Sums of squares.
+        self._change = self._error = 0.0
 
     def add(self, base: torch.Tensor, change: torch.Tensor) -> None:
         kept = (base + change).to(self._dtype).float() - base.to(self._dtype).float()
@@ -39,7 +39,7 @@ class MergeLoss:
 
     @property
     def share(self) -> float | None:
-        """The error's norm divided by the change's, or None if the change is zero."""
+        """The norm of the rounding error over the norm of the adapter's weight change, or None if nothing changed."""
         return math.sqrt(self._error / self._change) if self._change else None
 
     @property
@@ -58,7 +58,6 @@ def owner_of(name: str) -> str:
 
 
 def scales(modules: Iterable[tuple[str, nn.Module]], plain_name: Callable[[str], str]) -> Scales:
-    """Returns the scale of each active adapter, by layer."""
     found: Scales = {}
     layer: Any
     for path, layer in modules:
@@ -95,7 +94,7 @@ def merged(tensors: Tensors, layers: Scales, loss: MergeLoss | None) -> Tensors:
 
 
 def adapter_of(tensors: Tensors, layers: Scales, saved_names: Mapping[str, str]) -> Tensors:
-    """`saved_names` lists only the base weights that are saved without conversion."""
+    """`saved_names` maps base weights to their checkpoint names, and omits those that saving splits or fuses."""
     result = {}
     for owner in dict.fromkeys(owner for owner in map(owner_of, tensors) if layers.get(owner)):
         if len(layers[owner]) > 1:
@@ -114,7 +113,6 @@ def adapter_layout(adapter: Tensors, served: Layout, base_checksum: str) -> Layo
 
 
 def pairs(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
-    """Yields (layer, A, B)."""
     for layer in dict.fromkeys(map(owner_of, tensors)):
         yield layer, tensors[layer + _DOWN], tensors[layer + _UP]
 

@@ -20,7 +20,10 @@ Tensors = dict[str, torch.Tensor]
 
 
 def _applies_to_checkpoints(rule: Any) -> bool:
-    """Prefix rules are for other forms of the model, except `vision_model`, which checkpoints and vLLM have."""
+    """Rules that change a name's prefix are for loading into another model class, so saving skips them.
+
+    The exception is the `vision_model` prefix, which checkpoints and vLLM both use.
+    """
     return not isinstance(rule, PrefixChange) or rule.prefix_to_remove == "vision_model"
 
 
@@ -32,7 +35,7 @@ class SavedNames:
     def __init__(self, config: Any) -> None:
         with torch.device("meta"):
             self._skeleton = model_class(config)._from_config(copy.deepcopy(config), dtype=torch.float32)
-        # The rules are cached, or transformers would walk the whole model for each layer.
+        # Cache the name conversion rules, or transformers would walk the whole model for each layer.
         rules = get_model_conversion_mapping(self._skeleton, add_legacy=False)
         self._skeleton._weight_conversions = [rule for rule in rules if _applies_to_checkpoints(rule)]
         self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
@@ -45,7 +48,7 @@ class SavedNames:
         )
 
     def renamings(self, tensors: Tensors) -> dict[str, str]:
-        """Returns the saved names of the tensors that saving leaves unchanged."""
+        """Maps in-memory names to checkpoint names, for the tensors that saving at most renames."""
         key = tuple(tensors)
         if key not in self._renamings:
             dummies = {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
@@ -67,7 +70,6 @@ class SavedNames:
         return self._splits[name]
 
     def convert_experts(self, name: str, experts: torch.Tensor, first: int) -> Iterator[tuple[str, torch.Tensor]]:
-        """Converts a slice of stacked experts that starts at expert number `first`."""
         # transformers omits the number from a lone expert's name, so a lone expert is duplicated.
         converted = self.convert({name: experts.expand(2, -1, -1) if len(experts) == 1 else experts})
         for saved, tensor in converted.items():

@@ -28,7 +28,7 @@ _LAYER = re.compile(r"(.*?\.\d+)\.")
 
 
 class Shard(NamedTuple):
-    """Some rows of a tensor. `shape` is the whole tensor's."""
+    """Consecutive rows of a tensor. `shape` is the shape of the whole tensor."""
 
     name: str
     values: torch.Tensor
@@ -53,7 +53,7 @@ class TensorReader:
     ) -> Iterator[NamedTensor]:
         """Yields whole tensors on every rank. Shards are cast to `dtype`, if given, before they are gathered.
 
-        LoRA adapters are merged, and `loss` measures what that costs.
+        LoRA adapters are merged, and `loss` measures the rounding error of that.
         """
         for layer, names, adapters in self._layers_of(weights):
             yield from _gathered(layer, names, adapters, dtype, loss).items()
@@ -61,9 +61,9 @@ class TensorReader:
     def read_shards(
         self, weights: Weights, dtype: torch.dtype | None, writers: Collection[int], loss: lora.MergeLoss | None = None
     ) -> Iterator[Shard]:
-        """Yields each element on exactly one rank of `writers`, which must include rank 0.
+        """Yields each part of the weights on exactly one of the ranks in `writers`, which must include rank 0.
 
-        A tensor is gathered to rank 0 only if a rank that holds a part of it is no writer, or its saved form needs it.
+        A tensor is gathered to rank 0 if it has a shard on a rank outside `writers`, or can only be converted whole.
         """
         for layer, names, adapters in self._layers_of(weights):
             yield from _shards(layer, names, adapters, dtype, writers, loss)
@@ -83,7 +83,7 @@ class TensorReader:
         return found
 
     def _layers_of(self, weights: Weights) -> Iterator[tuple[dict[str, Any], Any, Any]]:
-        """Yields (a layer's tensors, `SavedNames` or None, LoRA scales or None)."""
+        """Yields each layer's tensors, the converter to checkpoint names (or None), and the LoRA scales (or None)."""
         if not isinstance(weights, nn.Module):
             for item in weights.items() if isinstance(weights, Mapping) else weights:
                 if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
@@ -119,7 +119,7 @@ def _unwrap(module: nn.Module) -> nn.Module:
             module = module.module
         elif "_orig_mod" in module._modules:
             module = module.get_submodule("_orig_mod")
-        elif hasattr(type(module), "get_base_model"):  # peft
+        elif hasattr(type(module), "get_base_model"):  # A peft wrapper.
             module = module.get_submodule("base_model.model")
         else:
             return module
@@ -155,9 +155,9 @@ def _gathered(
 
 @functools.lru_cache(maxsize=16)
 def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[int]:
-    """Returns the ranks that hold a tensor's first copy. Cached, since listing a mesh's ranks is slow.
+    """Returns the ranks whose shards make up one copy of a tensor. Cached, since listing a mesh's ranks is slow.
 
-    The set is empty unless the shards are whole rows, since only rows are contiguous.
+    The set is empty for a tensor that is sharded other than by rows, since only rows are contiguous.
     """
     if any(placement.is_partial() or getattr(placement, "dim", 0) for placement in placements):
         return frozenset()
@@ -168,7 +168,7 @@ def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[i
 def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
     if not isinstance(tensor, DTensor):
         return False
-    # A mesh without rank 0 is a part of a larger one, and holds one more copy.
+    # If rank 0 holds none of these shards, they duplicate those of rank 0's mesh, and must not be written twice.
     return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and holders.issubset(writers)
 
 
@@ -178,7 +178,7 @@ def _first_row(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch
 
 
 def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
-    """`saved_name` is None for stacked experts that are saved separately."""
+    """`saved_name`, the checkpoint name, is None for a stack of MoE experts that is saved as one tensor per expert."""
     with torch.no_grad():
         first, local = _first_row(tensor.device_mesh, tensor.placements, tensor.shape), tensor.to_local().detach()
     if saved_name is not None:

@@ -1,4 +1,4 @@
-"""One rank's part of a capture: it checks its shards, casts them and copies them into a slot."""
+"""Each rank checks its shards, casts them, and copies them into the snapshot's shared-memory buffer (its slot)."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from baton.weights.capturing.sources import Shard
 from baton.weights.snapshot.buffers import Bytes
 from baton.weights.snapshot.layout import Extent, Layout
 
-# A CPU piece is checked while it is in the cache. A GPU piece's size only bounds the cast's memory.
+# Tensors are copied in pieces: on a CPU to check for NaN while in cache, on a GPU to bound the cast's memory.
 _CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 2 << 20, 256 << 20
 
 
@@ -22,7 +22,7 @@ class ShardWriter:
         self._ties: list[tuple[Shard, torch.Tensor]] = []
 
     def write(self, shard: Shard) -> None:
-        """A copy from a GPU is only started here."""
+        """A copy from a GPU is asynchronous: `close` waits for it."""
         index, source = self._names.admit(shard.name, shard.values, shard.shape), shard.values
         source = source if source.ndim else source[None]
         dtype = self._layout.specs[index].dtype
@@ -46,12 +46,12 @@ class ShardWriter:
                 raise not_finite(shard.name, dtype)
 
     def close(self) -> None:
-        """Waits for the GPU copies. Call this before the slot is reused, even after a failure."""
+        """Waits for the GPU copies. Call this before the buffer is reused, even after a failure."""
         for gpu in self._gpus.values():
             gpu.stream.synchronize()
 
     def check(self) -> None:
-        """Call this only after every rank has finished writing."""
+        """Raises on non-finite GPU values or on tied tensors that differ. Every rank must have finished writing."""
         for gpu in self._gpus.values():
             gpu.check()
         for shard, target in self._ties:
@@ -60,7 +60,7 @@ class ShardWriter:
 
 
 def _is_finite(values: torch.Tensor) -> bool:
-    """A sum is the fastest test for NaN or infinity, but finite values can overflow it."""
+    """A finite sum quickly rules out NaN and infinity. A sum can overflow, so otherwise each value is tested."""
     return not values.is_floating_point() or math.isfinite(values.sum()) or bool(values.isfinite().all())
 
 
@@ -93,14 +93,12 @@ class _GpuCopies:
 
 
 class TensorNames:
-    """Checks each given tensor against the layout."""
-
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._given: dict[str, int] = {}
 
     def admit(self, name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> int:
-        """Returns the tensor's index in the layout. `tensor` may be a shard; `shape` is the full shape."""
+        """Checks a tensor or shard against the served model and returns its index. `shape` is the unsharded shape."""
         if name not in self._layout.index:
             raise _refusal(name, f"is not in the served model, whose names are like {self._layout.specs[0].name!r}")
         if name in self._given:

@@ -1,4 +1,4 @@
-"""Sending a capture as a delta: each rank's buckets, and when a delta is worth it."""
+"""Sending only the weights that changed (a delta): each rank's buckets, and when a delta is worth it."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +10,12 @@ from baton.weights.snapshot.layout import THREADS, Extent
 
 # A bucket is sent once it covers this many bytes, so that decoding overlaps encoding.
 _COVERED_BYTES = 32 << 20
-# The slower mode is timed again once the faster has run for this multiple of its time.
+# Of deltas and full sends, the slower is tried again once the faster has run for this many times its duration.
 _RETRY_AFTER = 20
 
 
 def delta_buckets(capture: Capture, base: Capture, whole: list[Extent]) -> Iterator[weights_pb2.Bucket]:
-    """Yields this rank's deltas, and appends to `whole` the extents that are better sent whole."""
+    """Yields this rank's changes since `base`, and appends to `whole` the byte ranges that must be sent in full."""
     layout, digests, base_digests = capture.layout, capture.own_digests, base.own_digests
 
     def changes_in(extent: Extent) -> bytes | None:
@@ -56,7 +56,7 @@ class DeltaChoice:
 
     def __init__(self) -> None:
         self._seconds = {False: 0.0, True: 0.0}  # The latest duration of a full send and of a delta.
-        self._streak = 0.0  # Seconds spent in one mode since the other was last timed.
+        self._streak = 0.0
         self._last = False
 
     @property

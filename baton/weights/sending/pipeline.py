@@ -40,7 +40,7 @@ class UpdatePipeline:
         self._contents = contents
         self._delta = delta
         self._latest: Capture | None = None
-        self._base: Capture | None = None  # With `delta`, the capture before the latest.
+        self._base: Capture | None = None  # The previous snapshot, which deltas are computed against.
 
     def close(self) -> None:
         self._latest = self._base = None
@@ -48,7 +48,7 @@ class UpdatePipeline:
         self._capturer.close()
 
     def update(self, model: Weights, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Reads the model after the update has begun. Retries reuse that capture."""
+        """Begins an update, then copies the model to host memory and sends it. Retries reuse that copy."""
         was_read = is_captured = False
 
         def capture_once() -> None:
@@ -73,14 +73,13 @@ class UpdatePipeline:
 
     @property
     def served_dtype(self) -> torch.dtype | None:
-        """The dtype of the largest served tensor, or None before an update."""
         return max(self._contents.served.specs, key=lambda spec: spec.nbytes).dtype if self.knows_fleet else None
 
     def capture(self, model: Weights) -> None:
         self._capture(model, lambda: None)
 
     def send(self, group: ranks.Group, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Publishes the latest capture, using no GPU and no process group but `group`."""
+        """Publishes the snapshot that `capture` took, using no GPU and no process group but `group`."""
         return self._with_retries(group, self._announce_latest, global_steps, interrupt)
 
     def _capture(self, model: Weights, note_progress: Callable[[], None]) -> None:
@@ -90,7 +89,7 @@ class UpdatePipeline:
         self._latest = self._capturer.capture(layout, shards_for, self._base is not None, note_progress)
 
     def _announce_latest(self) -> None:
-        """The fleet may have changed since the capture."""
+        """Checks that the replicas can still take the snapshot, since they may have changed after it was taken."""
         if self._contents.served.digest != self._sender.served.digest:
             raise BatonError("the fleet has changed to another architecture or dtype", Code.REFUSED)
         if self._latest and self._latest.layout.base_checksum:

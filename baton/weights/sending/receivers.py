@@ -43,13 +43,13 @@ class Receivers:
         self.start(0, [], False)
 
     def require(self, ids: Iterable[str]) -> None:
-        """Raises if one of these head replicas was dropped, since its node depends on it."""
+        """Raises if one of `ids` was dropped: each receives the weights for the other replicas on its node."""
         for lost in self.dropped.keys() & ids:
             raise BatonError(f"replica {lost}, which receives for its node: {self.dropped[lost]}", Code.TRANSFER_FAILED)
 
     def ask_any(self, method: str, request: Any, timeout: float) -> Any:
         while not (answers := self.call_each(method, [(self.live[0], request)], timeout)):
-            pass  # A failed replica is dropped, and dropping the last raises.
+            pass  # A replica that fails is dropped, so the next is asked. `call_each` raises when none is left.
         return answers.popitem()[1]
 
     def call_each(self, method: str, calls: Calls, timeout: float) -> dict[str, Any]:
@@ -59,7 +59,8 @@ class Receivers:
             if (error := call.exception()) is None:
                 answers[receiver.id] = call.result()
             elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
-                retry_cause = f"stage: replica {receiver.id}: {cause}"  # The slot's owner may be at fault, so retry.
+                # The process that shares the buffer may be at fault, so retry the update and keep this replica.
+                retry_cause = f"stage: replica {receiver.id}: {cause}"
             else:
                 self._drop(receiver, error)
         if retry_cause:
@@ -70,7 +71,10 @@ class Receivers:
     def call_together(
         self, method: str, requests: Calls, timeout: float, own_part: Callable[[], None], interrupt: Callable[[], None]
     ) -> None:
-        """Runs a collective, which the first failure ends for all. `interrupt` must make `own_part` return."""
+        """Calls the replicas while `own_part` runs the publisher's side of the same collective.
+
+        The first failure ends it for all: `interrupt` is then called, and must make `own_part` return.
+        """
         ended: queue.SimpleQueue[tuple[weights_pb2.Receiver | None, Any]] = queue.SimpleQueue()
 
         def run_own_part() -> None:
@@ -90,7 +94,7 @@ class Receivers:
         thread.start()
         try:
             for _ in range(len(calls) + 1):
-                self._check_member(*ended.get())  # Every call, and `own_part`, has a timeout.
+                self._check_member(*ended.get())  # This cannot hang: every member has its own timeout.
         except BaseException:
             for _, call in calls:
                 call.cancel()

@@ -14,15 +14,14 @@ TRANSPORTS = ("shared", "grpc", "gloo", "nccl")
 @dataclass(frozen=True)
 class Route:
     transport: str
-    local: list[Receiver]  # These replicas map the publisher's slot.
+    local: list[Receiver]  # These replicas map the publisher's shared memory.
     heads: list[Receiver]  # One replica on each node receives the bytes by the transport.
-    neighbours: dict[str, list[Receiver]]  # By head id, the replicas that map that head's slot.
+    neighbours: dict[str, list[Receiver]]  # By receiving replica's id, the others on its node, which map its memory.
 
 
 def choose_route(
     transport: str, senders: Sequence[RankLocation], receivers: Sequence[Receiver], avoided: Collection[str] = ()
 ) -> Route:
-    """`auto` takes the fastest transport that is not in `avoided`."""
     own_node = senders[0].node if len(senders) == 1 else ""
     if transport == "shared":
         _refuse(transport, shared.obstacle(own_node, receivers))
@@ -37,7 +36,10 @@ def choose_route(
             nodes.setdefault((each.node, "" if can_share else each.id), []).append(each)
 
     def head_order(receiver: Receiver) -> tuple[bool, ...]:
-        """Prefers a GPU without a sender, as NCCL needs, then a replica that has groups and a delta's base."""
+        """Ranks a node's replicas to choose the one that receives the weights.
+
+        NCCL needs a GPU that no sender uses. Next, prefer an open broadcast group, then a snapshot to apply deltas to.
+        """
         on_a_senders_gpu = any(sender.gpu in receiver.gpus[:1] for sender in senders)
         return on_a_senders_gpu, not receiver.groups, not receiver.snapshot_digest
 

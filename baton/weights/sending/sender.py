@@ -1,7 +1,7 @@
-"""One try at an update: begin, stage a capture, commit. Every rank makes the same calls, and gets the same result.
+"""One attempt at an update: begin, send a snapshot, commit. Every rank makes the same calls and gets the same result.
 
-Rank 0 holds the update at the coordinator. Each rank sends its own deltas and `grpc` buckets, and the owner of each
-slot broadcasts what lies in it.
+Rank 0 talks to the coordinator. Each rank sends its own deltas and `grpc` buckets. For NCCL and gloo, one rank on each
+trainer node broadcasts that node's part of the snapshot.
 """
 
 import contextlib
@@ -40,15 +40,15 @@ _PUTS_IN_FLIGHT = 3  # The network stays busy while one message is packed and an
 class UpdateSender:
     def __init__(self, coordinator: str, transport: str, bucket_bytes: int, keys: Keys) -> None:
         self.served = Layout([])
-        self.transport = ""  # The latest try's transport.
+        self.transport = ""
         self._address, self._asked, self._bucket_bytes = coordinator, transport, bucket_bytes
         self._channel = rpc.blocking_channel(coordinator)
         self._keyed = rpc.keyed(self._channel, keys)
         self._receivers = Receivers(keys)
         self._collective = CollectiveSender(bucket_bytes)
         self._delta_choice = DeltaChoice()
-        self._given_up: dict[str, set[str]] = {}  # For each transport, the addresses of the fleet on which it failed.
-        # The attributes below belong to the current try.
+        self._given_up: dict[str, set[str]] = {}  # For each failed transport, the replica addresses at the time.
+        # The attributes below are reset at each attempt.
         self.note_progress: Callable[[], None] = lambda: None
         self._group: ranks.Group = None
         self._session: UpdateSession | None = None
@@ -61,7 +61,7 @@ class UpdateSender:
 
     @contextlib.contextmanager
     def begun(self, group: ranks.Group, is_first: bool, is_last: bool) -> Iterator[None]:
-        """Begins an update, without the replicas that earlier tries dropped. Exiting before the commit cancels it."""
+        """Begins an update without the replicas that earlier attempts dropped. Exiting before the commit cancels it."""
         self._group, self.transport, receivers = group, "", self._receivers
         if is_first:
             receivers.dropped.clear()
@@ -81,7 +81,7 @@ class UpdateSender:
             yield
 
     def expect(self, layout: Layout) -> dict[str, str]:
-        """Announces the layout. For an adapter, returns by replica id why a replica cannot apply it."""
+        """Tells the replicas which tensors will come. Returns, by replica id, why any cannot apply a LoRA adapter."""
         receivers, adapter = self._receivers, layout.to_manifest() if layout.base_checksum else None
         request = weights_pb2.ExpectRequest(version=receivers.version, adapter=adapter)
 
@@ -97,7 +97,7 @@ class UpdateSender:
             raise BatonError(f"no replica can take the update: {causes.popitem()[1]}", Code.REFUSED)
 
     def stage(self, capture: Capture, base: Capture | None) -> None:
-        """Sends the capture to every replica's spare slot, as a delta from `base` if that is worthwhile."""
+        """Sends the snapshot to the replicas, which do not load it yet, as a delta from `base` if that pays."""
         route = self._route(capture)
         self.transport, self._bytes_sent = route.transport, 0
         if route.heads:
@@ -134,11 +134,11 @@ class UpdateSender:
         live = self._receivers.live
         avoided = {name for name, fleet in self._given_up.items() if fleet == {each.address for each in live}}
         if self._receivers.is_last_try and self._asked in ("auto", "grpc"):
-            avoided = {"shared", "nccl", "gloo"}  # After two failures, the fault may be the transport's own.
+            avoided = {"shared", "nccl", "gloo"}  # The last attempt uses gRPC, in case the transport is at fault.
         return choose_route(self._asked, [capture.locations[rank] for rank in capture.senders], live, avoided)
 
     def _transfer(self, capture: Capture, base: Capture | None, route: Route) -> None:
-        # A broadcast is the same for all, so one head without the base means a whole snapshot for all.
+        # All receivers get the same bytes, so a delta is sent only if they all hold its base snapshot.
         held = {each.snapshot_digest for each in route.heads}
         if not (base and base.digest and held == {base.digest} and base.layout.digest == capture.layout.digest):
             base = None
@@ -160,14 +160,14 @@ class UpdateSender:
         self._delta_choice.record(base is not None, time.monotonic() - start)
 
     def _send_deltas(self, capture: Capture, base: Capture, route: Route) -> list[list[Extent]]:
-        """Returns, by rank, the extents that must still be sent whole."""
+        """Returns, by rank, the byte ranges that must still be sent in full."""
         whole: list[Extent] = []
         results = self._on_each(lambda: (self._put(route, delta_buckets(capture, base, whole)), whole))
         self._bytes_sent += sum(sent for sent, _ in results)
         return [[Extent(*extent) for extent in each] for _, each in results]
 
     def _put(self, route: Route, buckets: Iterable[weights_pb2.Bucket]) -> int:
-        """Sends buckets inside gRPC calls. A failed head fails the try only if other replicas depend on it."""
+        """Sends buckets inside gRPC calls. Raises if a replica fails that also receives for others on its node."""
 
         def put(bucket: weights_pb2.Bucket) -> None:
             self._receivers.call_each("Put", [(head, bucket) for head in route.heads], timeouts().transfer)

@@ -1,4 +1,4 @@
-"""A publisher's hold on one update at the coordinator, from Begin to Commit."""
+"""A publisher's lease on one update at the coordinator, from Begin to Commit."""
 
 import contextlib
 import threading
@@ -39,7 +39,7 @@ class UpdateSession:
         self._committed = False
         self._wait_for_coordinator(address)
         self._begin: Any = self._stub.Begin(coordinator_pb2.BeginRequest(exclude=exclude))
-        # The call outlives its first message, so that message needs a deadline of its own.
+        # The Begin stream stays open for the whole update, so a timer limits the wait for its first message.
         deadline = threading.Timer(timeouts().replica_wait + 2 * timeouts().control, self._begin.cancel)
         deadline.start()
         try:
@@ -51,7 +51,7 @@ class UpdateSession:
         self._renewals = Renewals(channel, self.plan.version)
 
     def _wait_for_coordinator(self, address: str) -> None:
-        """Retries, because keep-alives end a call to a frozen coordinator early."""
+        """Retries, since gRPC's keep-alive fails a call to a frozen coordinator before the call's deadline."""
         seconds = timeouts().reconnect
         deadline = time.monotonic() + seconds
 
@@ -66,7 +66,8 @@ class UpdateSession:
 
     def __exit__(self, *_: object) -> None:
         if not self._committed:
-            with contextlib.suppress(grpc.RpcError):  # Ending Begin cancels too, but a retry could arrive first.
+            # Closing the Begin stream also cancels the update, but too late for a retry that begins at once.
+            with contextlib.suppress(grpc.RpcError):
                 self._stub.Cancel(self._id, timeout=timeouts().control)
         self._begin.cancel()
 

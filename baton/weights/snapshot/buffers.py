@@ -27,7 +27,6 @@ class SharedBuffer:
 
     @classmethod
     def create(cls, size: int, folder: Path | None = None) -> Self:
-        """Uses a memfd, or an unlinked file if `folder` is given or the system has no memfd."""
         if folder is None and hasattr(os, "memfd_create"):
             file = os.fdopen(os.memfd_create("baton"), "r+b")
         else:
@@ -43,7 +42,6 @@ class SharedBuffer:
 
     @property
     def path(self) -> str:
-        """The path by which another process can open the buffer, on Linux."""
         return f"/proc/{os.getpid()}/fd/{self.fd}"
 
     def try_lock(self, writing: bool) -> bool:
@@ -63,12 +61,12 @@ class SharedBuffer:
 
 
 class Mappings:
-    """A cache of the two latest mapped slots, since mapping and page-locking a slot takes seconds."""
+    """Keeps the two latest snapshot buffers mapped, since mapping and page-locking one takes seconds."""
 
     def __init__(self, lock_pages: bool, read_only: bool = False) -> None:
         """A write through a `read_only` mapping ends the process."""
         self._lock_pages, self._read_only = lock_pages, read_only
-        self._arrays: dict[tuple[int, int], Bytes] = {}  # Keyed by device and inode, oldest first.
+        self._arrays: dict[tuple[int, int], Bytes] = {}
 
     def of(self, path_or_fd: str | int) -> Bytes:
         """Closes the file descriptor, if given one."""
@@ -101,7 +99,6 @@ def map_bytes(fd: int) -> Bytes:
 
 
 def page_lock(array: Bytes) -> None:
-    """Lets the GPU copy to and from this memory at full speed."""
     status = torch.cuda.cudart().cudaHostRegister(array.ctypes.data, array.nbytes, 0)
     torch.cuda.check_error(int(status))
 

@@ -27,7 +27,6 @@ class Changes(NamedTuple):
 
 
 def encode(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
-    """Returns the delta from `old` to `new`, or None if `new` is better sent whole."""
     element, word = _element(itemsize), _element(math.gcd(len(new), 8))
     limit = MAX_CHANGED_SHARE * len(new) / element.itemsize
     # Changes are sparse, so comparing words of up to 8 bytes first is faster.

@@ -20,7 +20,7 @@ from baton.v1 import weights_pb2
 from baton.weights.snapshot.buffers import Bytes
 
 ALIGNMENT = 256
-# An extent of this size is hashed, compared and patched while it is in the CPU's cache.
+# Tensors are hashed, compared and patched in pieces of this size, which fit in the CPU's cache.
 PIECE_BYTES = 4 << 20
 THREADS = min(os.cpu_count() or 1, 8)
 
@@ -101,14 +101,14 @@ class Layout:
         return extent.tensor < len(self.specs) and extent.start + extent.length <= self.specs[extent.tensor].nbytes
 
     def padding_between(self, first: Extent, second: Extent) -> int | None:
-        """Returns the padding in bytes, or None unless `second` directly follows `first`."""
+        """Returns the bytes of padding between two ranges, or None unless `second` directly follows `first`."""
         end = self.offset_of(first) + first.length
         ends_tensor = first.start + first.length == self.specs[first.tensor].nbytes
         following = align(end) if ends_tensor else end
         return following - end if self.offset_of(second) == following else None
 
     def gaps(self, extents: Iterable[Extent]) -> list[int]:
-        """Returns the tensors that `extents`, in order, do not cover exactly once."""
+        """Returns the indices of the tensors that these sorted byte ranges do not cover exactly once."""
         covered = [0] * len(self.specs)
         for tensor, start, length in extents:
             covered[tensor] = start + length if start == covered[tensor] else -1
@@ -141,7 +141,6 @@ class Layout:
 
     @functools.cached_property
     def float_dtype(self) -> torch.dtype | None:
-        """The dtype of the model's floating-point tensors, if they share one."""
         dtypes = {spec.dtype for spec in self.specs if spec.dtype.is_floating_point}
         return dtypes.pop() if len(dtypes) == 1 else None
 

@@ -1,4 +1,4 @@
-"""Buckets: the headers that say which of a snapshot's extents travel together, and where each lies."""
+"""Groups a snapshot's byte ranges into buckets, each of which is sent in one message or broadcast."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ MAX_MESSAGE_BYTES = 8 << 20
 
 
 class Run(NamedTuple):
-    """A byte range that is contiguous both in a slot and in a bucket."""
+    """A byte range that is contiguous both in the snapshot's buffer and in a bucket."""
 
     slot_offset: int
     bucket_offset: int
@@ -20,7 +20,7 @@ class Run(NamedTuple):
 
 
 def buckets(layout: Layout, extents: Iterable[Extent], bucket_bytes: int) -> Iterator[weights_pb2.Bucket]:
-    """Adjacent extents keep the padding between them, so they can be sent from the slot without a copy."""
+    """Adjacent byte ranges keep the padding between them, so they can be sent from the snapshot without a copy."""
     bucket, last = weights_pb2.Bucket(), None
     for extent in extents:
         padding = layout.padding_between(last, extent) if last else None
@@ -57,5 +57,4 @@ def inline_buckets(
 
 
 def bytes_in(bucket: weights_pb2.Bucket) -> int:
-    """Returns the bucket's size without padding."""
     return sum(piece.delta_bytes if piece.HasField("delta_bytes") else piece.length for piece in bucket.pieces)

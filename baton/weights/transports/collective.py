@@ -1,7 +1,7 @@
-"""The `nccl` and `gloo` transports: one broadcast a bucket, from a trainer node's slot into one slot on each node.
+"""The `nccl` and `gloo` transports: each trainer node broadcasts buckets to one replica on each inference node.
 
-A collective can hang, and NCCL's watchdog ends its process. So trainer and engine never join one: each lends its
-slot to a helper process, and kills that at the first sign of trouble. Every sender has a group of its own.
+A collective can hang, and NCCL's watchdog ends its process. So trainer and engine never join one: each shares its
+buffer with a helper process, which it kills at the first sign of trouble. Every sender has a group of its own.
 """
 
 import asyncio
@@ -52,7 +52,7 @@ class CollectiveSender:
         self._size = 0
 
     def connect(self, receivers: Receivers, heads: Sequence[weights_pb2.Receiver], backend: str, device: int) -> None:
-        """Reuses the group if its members are exactly `heads`."""
+        """Forms a broadcast group with `heads`, the receiving replicas, unless exactly that group exists."""
         if not heads:
             raise BatonError("stage: no replica is left to broadcast to", Code.TRANSFER_FAILED)
         kind = (backend, device, self._bucket_bytes)
@@ -112,15 +112,14 @@ class CollectiveSender:
 
 
 class CollectiveReceiver:
-    """A replica's end of each sender's group. A step that fails or is cancelled kills that helper."""
+    """A replica's helper processes, one per sending rank. A failed or cancelled call kills the helper that ran it."""
 
     def __init__(self) -> None:
-        self._helpers: dict[int, _Helper] = {}  # The key is the sender's rank.
+        self._helpers: dict[int, _Helper] = {}
         self._one_at_a_time: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
     def groups(self) -> dict[str, int]:
-        """Maps each group's id to its sender's rank."""
         return {each.group: sender for sender, each in self._helpers.items() if each.group and each.process.alive}
 
     async def join(self, request: weights_pb2.JoinRequest) -> None:
@@ -133,7 +132,7 @@ class CollectiveReceiver:
             await self._run(sender, lambda: helper.join(*args))
 
     async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[Run]) -> None:
-        """After a failure, the helper may go on writing to the slot for a while."""
+        """After a failure, the helper process may go on writing to the buffer until it has died."""
         async with self._one_at_a_time[self.groups.get(bucket.group, -1)]:
             if (sender := self.groups.get(bucket.group)) is None:
                 raise BatonError("it is not in the publisher's group", Code.TRANSFER_FAILED)

@@ -17,7 +17,7 @@ class Member:
         self._store: dist.TCPStore | None = None
         self._slots = Mappings(lock_pages=False)
         self._buffer = torch.empty(0, dtype=torch.uint8)
-        # A loopback value was set by an engine or a private Ray, not by the user.
+        # A loopback interface is not the user's choice: an engine or a local Ray cluster sets it.
         self._interface_is_chosen = os.environ.get("GLOO_SOCKET_IFNAME", "lo") not in ("lo", "lo0")
         self._timeout = timedelta(seconds=max(timeouts().rendezvous, timeouts().transfer))
 
@@ -50,7 +50,7 @@ class Member:
         )
 
     def broadcast(self, slot_fd: int, runs: list[Run], size: int) -> None:
-        """Rank 0 sends these runs of its slot, and the others receive them into theirs."""
+        """Rank 0 sends these byte ranges of its snapshot buffer, and the others receive them into theirs."""
         slot, wire = torch.from_numpy(self._slots.of(slot_fd)), self._buffer[:size]
         pairs = [(slot[start : start + length], wire[at : at + length]) for start, at, length in runs]
         if wire.is_cpu and [run.length for run in runs] == [size]:

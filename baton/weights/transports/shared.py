@@ -1,6 +1,6 @@
 """The `shared` transport: ranks write a snapshot into memory that every replica of their node then maps.
 
-No process owns the store. A slot is a memfd, which lives as long as anyone has it open, and a replica holds a
+A slot (one snapshot's buffer) is a memfd, which lives as long as anyone has it open, and a replica holds a
 lock on those that it still needs. So a process that dies leaks nothing, and one that hangs holds up nobody.
 """
 
@@ -29,7 +29,7 @@ def own_node() -> str:
     """Returns an id that processes share if they can reach each other's sockets, or "" without memfd."""
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         return ""
-    try:  # Without a folder, sockets are abstract, and belong to the network namespace.
+    try:  # Without BATON_SOCKET_DIR, Unix sockets are abstract, so they reach only one network namespace.
         stat = Path(os.environ.get(_FOLDER_VARIABLE) or "/proc/self/ns/net").stat()
     except OSError as error:
         raise ValueError(f"{_FOLDER_VARIABLE}: {error}") from None
@@ -37,7 +37,6 @@ def own_node() -> str:
 
 
 def obstacle(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None:
-    """Returns why a publisher on `node` cannot share memory with the replicas, or None."""
     for receiver in receivers:
         if not node or receiver.node != node:
             return f"replica {receiver.id} is on another node, has another {_FOLDER_VARIABLE}, or has a store_dir"
@@ -45,13 +44,13 @@ def obstacle(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None
 
 
 class Slots:
-    """A publisher's slots. A second is made only if a replica or a delta still needs the first."""
+    """A publisher's snapshot buffers. A second is made only if a replica or a delta still needs the first."""
 
     def __init__(self) -> None:
-        self._slots: list[SharedBuffer] = []  # Oldest first.
+        self._slots: list[SharedBuffer] = []
 
     def take(self, size: int, keep_latest: bool = False) -> SharedBuffer:
-        """Returns a slot locked for writing. If both are in use, a new slot replaces the older."""
+        """Returns a buffer locked for writing. If both are in use, a new one replaces the older."""
         free = self._slots[:-1] if keep_latest else self._slots
         for each in free:
             each.unlock()
@@ -65,9 +64,9 @@ class Slots:
 
 @contextlib.contextmanager
 def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
-    """Yields a ticket for `fetch_slot`. The ticket has a secret, since any local user can see the socket.
+    """Offers the buffer on a Unix socket and yields its ticket, which has a secret since any local user can connect.
 
-    With `with_lock`, the fetcher shares this process's file lock.
+    With `with_lock`, the process that calls `fetch_slot` shares this process's file lock.
     """
     _remove_dead_sockets()
     name, secret = secrets.token_hex(8), secrets.token_hex(16)
@@ -101,7 +100,7 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
 
 
 def fetch_slot(ticket: str) -> int:
-    """Returns the slot's file descriptor, which the caller must close."""
+    """The caller must close the returned file descriptor."""
     if not (parts := re.fullmatch(r"([0-9a-f]+)/([0-9a-f]+)", ticket)):
         raise BatonError("the ticket is not one that a publisher gave", Code.INVALID_REQUEST)
     try:

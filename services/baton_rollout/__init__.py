@@ -1,1 +1,1 @@
-"""One replica: an engine, a store of snapshots, and the HTTP and gRPC listeners."""
+"""One replica: an engine, a store of weights, and the HTTP and gRPC listeners."""

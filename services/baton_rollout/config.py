@@ -25,9 +25,9 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     vllm: dict[str, Any] = Field(default_factory=dict)
     # Passed to a vision model's processor.
     image_options: dict[str, Any] = Field(default_factory=dict)
-    # Keeps the two snapshots in files here, not in memory.
+    # If set, the served and the incoming weights are kept in files in this folder, not in memory.
     store_dir: Path | None = None
-    # The largest LoRA rank that vLLM makes room for. The embedded engine takes any.
+    # The largest LoRA rank that vLLM makes room for. The transformers engine takes any.
     lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
     # Proves at the start that an update would replace every parameter, or refuses the model.
     check_reload: bool = True
@@ -60,7 +60,6 @@ class ReplicaConfig(BaseModel, extra="forbid"):
 
     @property
     def gpus(self) -> int:
-        """The number of GPUs that one replica takes on a machine that has GPUs."""
         sizes = [self.vllm_options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")]
         return int(sizes[0] * sizes[1] * sizes[2])
 

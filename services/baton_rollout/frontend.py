@@ -15,7 +15,7 @@ from baton_rollout.replica import Replica
 
 
 class DirectFrontend:
-    """Presents this replica as a fleet of one, so that direct requests are resumed as a balancer's are."""
+    """Acts as a balancer over this one replica, so that direct requests also resume after a weight update."""
 
     def __init__(self, replica: Replica) -> None:
         self.dispatcher = Dispatcher(self)
@@ -88,7 +88,7 @@ class ReplicaRolloutService(RolloutService):
             async for frame in frames:
                 for attempt in frame.starts:
                     replica.jobs.start(attempt, sink)
-                    await asyncio.sleep(0)  # A failover can bring thousands of attempts; heartbeats must go on.
+                    await asyncio.sleep(0)  # Yield, so that a burst of requests cannot delay heartbeats.
                 for attempt_id in frame.cancels:
                     replica.jobs.cancel(attempt_id, sink)
 

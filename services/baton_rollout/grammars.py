@@ -13,7 +13,7 @@ from baton.request import StructuredOutputs
 if TYPE_CHECKING:
     import llguidance
 
-# White space is bounded everywhere, because a weak model would fill its whole budget with it.
+# White space is limited, because a weak model would otherwise emit it until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _GAP = r"/[ \n]{1,4}/?"
 _ANY_TEXT = r"/(.|\n)*/"
@@ -25,13 +25,11 @@ class Grammars:
 
     @functools.cached_property
     def _vocabulary(self) -> "llguidance.LLTokenizer":
-        """The vocabulary takes about a second to build, so it is built on first use."""
         import llguidance.hf
 
         return llguidance.hf.from_tokenizer(self._tokenizer, max(self._vocab_size, len(self._tokenizer)), self._end_ids)
 
     def matcher(self, grammar: str) -> "llguidance.LLMatcher":
-        """Raises ValueError if llguidance cannot enforce the grammar."""
         import llguidance
 
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
@@ -40,10 +38,11 @@ class Grammars:
         return matcher
 
     def write(self, structure: StructuredOutputs, chat_format: ChatFormat, is_reasoning_open: bool) -> str:
-        """Returns a Lark grammar. `is_reasoning_open` means that the prompt ends with the opening marker."""
+        """Returns a Lark grammar. `is_reasoning_open` means that the prompt ends with a marker such as `<think>`."""
         parser, calls = chat_format.parser, [_call_schema(tool["function"]) for tool in structure.tools]
         schemas = {"answer": [] if structure.json_schema is None else [structure.json_schema], "call": calls}
-        if not parser.opening:  # Two rules that both begin with a brace would confuse llguidance's lexer.
+        # Untagged tool calls begin with a brace, as answers do, so llguidance needs both in one rule.
+        if not parser.opening:
             schemas = {"answer": schemas["answer"] + calls}
         rules = [_json_rule(name, choices) for name, choices in schemas.items() if choices]
         answers = ["answer"] if schemas["answer"] else []
@@ -53,7 +52,7 @@ class Grammars:
         preamble = ""
         if structure.reasoning and (markers := chat_format.reasoning):
             closing = self._marker(markers.closing)
-            # Text never matches a special token, but a plain-text marker ends the thought only in a lazy rule.
+            # Without `lazy`, the any-text pattern would run past a closing marker that is not a special token.
             rule = "thought" if "<[" in closing else "thought[lazy]"
             rules.append(f"{rule}: {_ANY_TEXT} {closing}")
             reasoning = f"thought {_GAP}" if is_reasoning_open else f"({self._marker(markers.opening)} thought {_GAP})?"

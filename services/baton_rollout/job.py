@@ -1,6 +1,6 @@
-"""One attempt on this replica: a checked request, and the rules that end it.
+"""One attempt: the part of a response that this replica generates, until it finishes or is interrupted.
 
-Budget, `min_tokens`, stop strings and the seed all count from the start of the response, not of the attempt.
+`max_tokens`, `min_tokens`, stop strings and the seed all count from the start of the response, not of the attempt.
 """
 
 import math
@@ -38,7 +38,8 @@ class Job:
         self._top_logprobs = min(attempt.top_logprobs, limits.TOP_LOGPROBS)
         self._token_bytes, self._has_details = model.token_bytes, attempt.HasField("top_logprobs")
         self._prompt_logprobs = attempt.prompt_logprobs if attempt.HasField("prompt_logprobs") else None
-        self.prompt_scores: Sequence[PromptScore] = ()  # Sent with the first tokens, so both have one version.
+        # The prompt's scores go out with the first tokens, so both have the same weight version.
+        self.prompt_scores: Sequence[PromptScore] = ()
         if self._prompt_logprobs is not None and request.images:
             raise ValueError("prompt_logprobs: a prompt with images cannot be scored")
         self._expanded = model.prompts.expand(self.prompt_ids, request.images)
@@ -54,7 +55,7 @@ class Job:
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
         self.chat_format = model.prompts.chat_format if attempt.keeps_markup else None
         self._text = TextStream(model.tokenizer, params.stop, model.unmarked_ids if self.chat_format else None)
-        self._opening = ""  # The reasoning's opening marker, if the prompt ends with it and no text has been sent.
+        self._opening = ""  # If the prompt ends with a marker such as `<think>`, the response text repeats it.
         if self.chat_format and self.chat_format.reasoning and not self._resumed:
             self._opening = model.prompts.opened_by(self.prompt_ids, self.chat_format)
         self._grammar = self._matcher = None
@@ -136,7 +137,7 @@ class Job:
                         detail.likeliest.add(piece=self._token_bytes(other), log_prob=value)
 
     def _fits_grammar(self, token: int) -> bool:
-        """An engine ends the response if its matcher fails, and that must not pass for a complete answer."""
+        """Rechecks each token, since an engine whose grammar matcher fails just stops, as if the answer were whole."""
         assert self._matcher is not None
         return self._matcher.is_accepting() if token in self._stop_ids else self._matcher.consume_token(token)
 
@@ -171,7 +172,8 @@ def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: Serv
     if not prompt_ids:
         raise ValueError("prompt: it has no tokens")
     room = model.max_len - len(prompt_ids)
-    context = f"the maximum context length of {model.max_len}"  # Agents match these words to trim their history.
+    # Agent frameworks look for these words in an error, and then trim their history.
+    context = f"the maximum context length of {model.max_len}"
     if room < 1:
         raise ValueError(f"prompt: its {len(prompt_ids)} tokens leave no room in {context}")
     budget = params.max_tokens or min(model.default_max_tokens or room, room)

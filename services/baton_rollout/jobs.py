@@ -1,6 +1,6 @@
-"""The attempts on a replica, between their callers and the engine.
+"""Passes generation attempts to the engine, and their tokens back to the callers.
 
-Every attempt gets exactly one ending. While admission is closed, new ones are held, not refused.
+Every attempt gets exactly one final message. During a weight load, admission is closed and new attempts wait.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from baton_rollout.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
-# Tokens can arrive just after the next version is loaded, never several versions late.
+# The training steps of this many recent weight versions are kept, since tokens can arrive after the next load.
 _VERSIONS_KEPT = 8
 # A larger request, or one with images or a grammar, is parsed in a thread, so that it does not block the event loop.
 _INLINE_BYTES = 32_768
@@ -114,7 +114,7 @@ class Jobs:
             self._labels.popitem(last=False)
 
     def interrupt_running(self, cause: str = "") -> None:
-        """An empty `cause` means a weight update."""
+        """Ends the running attempts as interrupted. `cause` is empty if the reason is a weight update."""
         for job, _ in list(self._running.values()):
             ending = self._progress(job, self.version, end=Progress.INTERRUPTED)
             ending.error = cause

@@ -1,4 +1,4 @@
-"""A replica's heartbeat to the coordinator. Serving does not depend on it, once the floor is known."""
+"""A replica's heartbeat to the coordinator. After the first answer, the replica can serve without the coordinator."""
 
 import contextlib
 import logging
@@ -16,12 +16,10 @@ log = logging.getLogger(__name__)
 
 
 async def stay_member(coordinator: str, replica: Replica, weights: WeightsService) -> None:
-    """Sends a heartbeat at every interval and state change, until cancelled."""
-
     fleet_size, was_cut_off, heard_at, reachable = 0, False, time.monotonic(), True
 
     def is_overdue() -> bool:
-        """A dead coordinator fails calls at once, so a long silence means the replica may have missed updates."""
+        """A dead coordinator fails calls at once, so long silence suggests a network split and missed updates."""
         return reachable and time.monotonic() - heard_at > timeouts().heartbeat
 
     def heartbeat(leaving: bool = False) -> coordinator_pb2.HeartbeatRequest:

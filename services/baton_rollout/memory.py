@@ -9,7 +9,7 @@ from baton.types import GB
 from baton.weights.capturing.saved_names import SavedNames
 from baton_rollout.config import ReplicaConfig
 
-DEFAULT_SHARE = 0.92  # vLLM's own `gpu_memory_utilization`.
+DEFAULT_SHARE = 0.92  # vLLM's default `gpu_memory_utilization`.
 # On a GPU of at least this size, vLLM runs 1,024 requests at once and not 256.
 _LARGE_CARD = 70 * GB
 # Allowances for the CUDA context, graphs and activations, and for the sampler's copies of each request's logits.
@@ -36,7 +36,8 @@ class ReplicaMemory:
         itemsize = 4 if settings.dtype == "float32" else 2
         tensor, pipeline = options["tensor_parallel_size"], options.get("pipeline_parallel_size", 1)
         heads = getattr(text, "num_attention_heads", None) or 1
-        if latent := getattr(text, "kv_lora_rank", None):  # Latent attention keeps one vector, whole on every GPU.
+        # Multi-head latent attention caches one vector per token, which is not split across GPUs.
+        if latent := getattr(text, "kv_lora_rank", None):
             width = latent + text.qk_rope_head_dim
         else:
             own_heads = max((getattr(text, "num_key_value_heads", None) or heads) // tensor, 1)
@@ -57,7 +58,6 @@ class ReplicaMemory:
         )
 
     def cache_for(self, tokens: int) -> float:
-        """Returns the KV cache bytes of one sequence."""
         return self.per_token * sum(min(tokens, window or tokens) for window in self.windows)
 
     def batch_size(self, card: float) -> int:

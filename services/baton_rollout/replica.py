@@ -1,7 +1,7 @@
 """A replica's engine and its state. The engine only ever serves one whole version.
 
-Whatever goes wrong with it (a failed load, a death, a stall), recovery is the same: hand the requests
-back, start a new engine, and load the served snapshot.
+Whatever goes wrong with it (a failed load, a death, a stall), recovery is the same: return the requests
+for a retry, start a new engine, and load the current weights.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ class Replica:
         floor: int | None,
         check_reload: bool = False,
     ) -> None:
-        """`floor` is None until a coordinator sends it, and nothing is served before then."""
+        """`floor` is the lowest weight version that may be served. While it is None, nothing is served."""
         self.identity = identity
         self.store = store
         self.jobs = Jobs(model, self.refusal)
@@ -48,12 +48,12 @@ class Replica:
         self.sleep_orders = SleepOrders()
         self.is_asleep = False  # True once the engine's memory is freed.
         self.changed = tasks.Signal()
-        self.engine_lock = asyncio.Lock()  # Held while the engine reads a slot.
+        self.engine_lock = asyncio.Lock()  # Keeps a weight buffer from being reused while the engine loads it.
         self._model, self._make_engine, self._must_check_reload = model, make_engine, check_reload
         self._engine: Engine | None = None
         self._has_started = False
         self._batch_size = 0
-        self._tokenless_engines = self._tokens_before = 0  # Counts consecutive engines that made no token.
+        self._tokenless_engines = self._tokens_before = 0
         self._phase = ReplicaState.STARTING
         self._store_thread = ThreadPoolExecutor(1, "baton-store")
 
@@ -121,7 +121,6 @@ class Replica:
             await engine.close()
 
     async def adapter_obstacle(self, adapter: Layout) -> str | None:
-        """Returns why the replica cannot apply this adapter, or None if it can or the layout is a full model's."""
         if not adapter.base_checksum:
             return None
         ranks, engine = lora.ranks_in(adapter, self.store.layout), self._engine
@@ -140,7 +139,7 @@ class Replica:
             raise BatonError(f"it cannot apply the adapter: {obstacle}", Code.REFUSED)
 
     async def commit(self, version: int, interrupt: Interrupt) -> float:
-        """Serves the sealed snapshot. Returns the seconds that the engine was paused."""
+        """Switches to the received and verified weights. Returns the seconds that the engine was paused."""
         async with self.engine_lock:
             if self._phase not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
                 raise BatonError(f"it is {self.state}", Code.TRANSFER_FAILED)
@@ -209,7 +208,7 @@ class Replica:
         events.report("engine_ready")
 
     async def _check_reload(self, engine: Engine) -> None:
-        self._must_check_reload = False  # A restarted engine runs the same code.
+        self._must_check_reload = False  # The check would give the same result after a restart.
         if obstacle := engine.base_weights.obstacle:
             log.info("a reload cannot be tried before the first update: %s", obstacle)
             return
@@ -248,7 +247,7 @@ class Replica:
                 self._stop_serving(ReplicaState.RECOVERING, f"its engine made no token for {timeouts().stall:g} s")
 
     def _must_stop(self) -> bool:
-        """A sleep waits for a running commit, so that an engine that dies during the load is still noticed."""
+        """A sleep is put off during a weight load, so that an engine that dies in the load is still noticed."""
         must_sleep = self.sleep_orders.is_asleep and self.jobs.admitting
         return must_sleep or self._phase is not ReplicaState.SERVING
 

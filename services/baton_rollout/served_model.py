@@ -25,21 +25,19 @@ class BaseWeights:
     """The model's weight files. They stay mapped, so replacing or removing their folder changes nothing."""
 
     def __init__(self, layout: Layout, files: Mapping[str, str]) -> None:
-        """`files` maps each saved tensor's name to its file."""
         self.files, self._layout = dict(files), layout
         self._opened: dict[str, Any] = {path: safe_open(path, "pt") for path in set(files.values())}
         self._names = [next(filter(files.__contains__, (each.name, *each.aliases)), "") for each in layout.specs]
 
     @functools.cached_property
     def obstacle(self) -> str | None:
-        """Returns why the files cannot be loaded as a snapshot, or None."""
         for spec, name in zip(self._layout.specs, self._names, strict=True):
             if not name or tuple(self._opened[self.files[name]].get_slice(name).get_shape()) != spec.shape:
                 return f"the model's own files do not hold {spec.name} as safetensors, under that name and shape"
         return None
 
     def tensors(self, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields a snapshot's names with the files' dtypes, since an engine may keep a tensor in higher precision."""
+        """Yields each tensor in its saved dtype, since an engine may keep some in higher precision."""
         for spec, name in zip(self._layout.specs, self._names, strict=True):
             tensor = self._opened[self.files[name]].get_tensor(name)
             yield from ((each, tensor) for each in (spec.name, *(spec.aliases if aliases else ())))
@@ -94,7 +92,6 @@ class ServedModel:
         )
 
     def open_base_weights(self) -> BaseWeights:
-        """Opens only files that an engine has already downloaded."""
         is_quantized = getattr(self.config, "quantization_config", None)
         return BaseWeights(
             self.layout, {} if is_quantized else pretrained.safetensors_files(self.source, download=False)

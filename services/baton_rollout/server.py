@@ -34,7 +34,6 @@ async def serve(
     advertise: str | None,
     replica_id: str | None,
 ) -> None:
-    """Serves until cancelled, then hands requests back."""
     if coordinator is not None:
         addresses.split(coordinator)
     served = await tasks.in_daemon_thread(lambda: ServedModel.read(model, config))
@@ -48,7 +47,8 @@ async def serve(
         max_requests=config.max_requests or 0,
     )
     make_engine = functools.partial(create_engine, engine, served, config)
-    floor, check_reload = (None, config.check_reload) if coordinator else (0, False)  # A lone replica gets no updates.
+    # Without a coordinator there are no weight updates, so version 0 is served and reloading is not tested.
+    floor, check_reload = (None, config.check_reload) if coordinator else (0, False)
     replica = Replica(identity, served, store, make_engine, floor, check_reload)
     front = DirectFrontend(replica)
     weights = WeightsService(

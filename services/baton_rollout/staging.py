@@ -1,6 +1,6 @@
-"""The Weights service: what fills a replica's spare slot, from a publisher or from a peer.
+"""The Weights service: receives new weights into a replica's spare buffer, from the trainer or from a peer.
 
-The slot has one owner at a time. An update takes it from a catch-up, and a newer update from an older one.
+One transfer runs at a time. An update from the trainer cancels a fetch from a peer, and any older update.
 """
 
 import asyncio
@@ -27,13 +27,14 @@ log = logging.getLogger(__name__)
 
 class WeightsService:
     def __init__(self, replica: Replica, gpus: Sequence[str], node: str) -> None:
-        self.highest_version = 0  # The highest version that `Prepare` has accepted.
+        self.highest_version = 0
         self._replica = replica
         self._store = replica.store
         self._gpus = gpus
         self._node = node
         self._collective = CollectiveReceiver()
-        self._offers = contextlib.ExitStack()  # Offers of the spare slot last until it is verified or reopened.
+        # The buffer being filled is shared with this node's other replicas until it is verified or reused.
+        self._offers = contextlib.ExitStack()
         self._last_write: asyncio.Future[None] | None = None
         self._catch_up: asyncio.Task[None] | None = None
 
@@ -90,7 +91,7 @@ class WeightsService:
     @rpc.unary
     async def Attach(self, request: weights_pb2.AttachRequest) -> common_pb2.Empty:
         self._store.require_open(request.version)
-        self._collective.close()  # An idle helper process would keep its slots mapped.
+        self._collective.close()  # The idle NCCL receiver process would keep old weight buffers mapped.
 
         def attach() -> None:
             self._store.adopt(request.version, shared.fetch_slot(request.ticket))
@@ -143,7 +144,7 @@ class WeightsService:
                 yield weights_pb2.SnapshotPart(bucket=bucket)
 
     def follow(self, directive: coordinator_pb2.Directive) -> None:
-        """Starts a catch-up from a peer if the replica is behind and no update is in progress."""
+        """Obeys the coordinator's reply, and fetches weights from a peer if behind while no update is running."""
         self._replica.on_sleep_order(directive.sleep)
         self._replica.raise_floor(directive.floor)
         in_update = self.highest_version > directive.settled_version

@@ -1,9 +1,10 @@
 """A replica's two snapshots: the one it serves, and a spare that the next one is written to.
 
-Only the spare is ever written, only for the version that it was opened for, and never after it is sealed.
+A snapshot is one version of the weights, and a slot is the shared-memory buffer that holds it. Only the spare slot
+is written, and never after it is sealed (verified against the sender's hashes).
 
-Any slot may be mapped by the publisher and by the node's other replicas too. So a replica writes only under the slot's
-exclusive lock, and holds a reader's lock from the seal until it no longer serves the snapshot.
+The trainer and the node's other replicas may map a slot too. So a replica writes only under the slot's exclusive
+lock, and holds a read lock from sealing until it no longer serves the snapshot.
 """
 
 import os
@@ -25,7 +26,8 @@ class Snapshot:
     layout: Layout
     digest: str
     slot: SharedBuffer
-    changes: dict[Extent, delta.Changes]  # The deltas from the previous snapshot, for extents sent as deltas.
+    # What changed since the previous snapshot, for each byte range that arrived as a delta.
+    changes: dict[Extent, delta.Changes]
 
 
 class SnapshotStore:
@@ -38,10 +40,10 @@ class SnapshotStore:
         self.served: Snapshot | None = None  # None at version 0, which the engine read from the model.
         self.sealed: Snapshot | None = None
         self._open_for = 0
-        # The fields below describe the spare slot.
+        # The fields below describe the buffer that receives the next version.
         self._is_writable = False
-        self._unfinished = 0  # Buckets that helper processes are writing or failed to finish.
-        self._digests: dict[int, Digests] = defaultdict(dict)  # Digests of the current bytes, by tensor.
+        self._unfinished = 0  # The number of buckets that an NCCL receiver process has begun but not finished.
+        self._digests: dict[int, Digests] = defaultdict(dict)
         self._changes: dict[Extent, delta.Changes] = {}
 
     @property
@@ -52,7 +54,7 @@ class SnapshotStore:
         if version <= self.version:
             raise BatonError(f"version {version} is not newer than the served {self.version}", Code.SUPERSEDED)
         self._open_for, self.sealed, self.staged_layout = 0, None, self.layout
-        if self._unfinished:  # A helper process may still write to the old slot, and keeps it locked while it lives.
+        if self._unfinished:  # An NCCL receiver process may still write to the old buffer, so use a new one.
             self._set_spare(self._new_slot())
         self._spare.unlock()
         self._set_spare(self._spare)
@@ -63,19 +65,20 @@ class SnapshotStore:
             raise BatonError(f"version {version} is not being staged", Code.SUPERSEDED)
 
     def expect(self, version: int, layout: Layout) -> None:
-        """Sets the layout of the staged version, which for an adapter is not the full model's."""
+        """Sets the tensor layout of the incoming version, which differs from the model's if it is a LoRA adapter."""
         self._require_idle(version)
         self.staged_layout = layout
         self._set_spare(self._spare)
 
     def adopt(self, version: int, fd: int) -> None:
-        """Makes another process's slot the spare, and takes over the descriptor."""
+        """Uses another process's buffer as the incoming weights, without a copy. Takes ownership of `fd`."""
         with os.fdopen(fd, "r+b") as file:
             self._require_idle(version)
             if os.fstat(fd).st_size != max(self.staged_layout.nbytes, 1):
                 raise _other_model()
             self._spare.unlock()
-            is_known = os.path.sameopenfile(fd, self._spare.fd)  # The sender alternates between two slots.
+            # The sender reuses two buffers, so this one may be mapped already.
+            is_known = os.path.sameopenfile(fd, self._spare.fd)
             self._set_spare(self._spare if is_known else SharedBuffer(os.fdopen(os.dup(file.fileno()), "r+b")))
 
     def write(self, bucket: weights_pb2.Bucket, payload: Bytes) -> None:
@@ -92,7 +95,7 @@ class SnapshotStore:
                 raise self._damaged(piece.tensor, str(error)) from None
 
     def begin_write(self, bucket: weights_pb2.Bucket) -> tuple[SharedBuffer, list[packing.Run]]:
-        """Returns where a helper process must write the bucket. The slot cannot be sealed until `finish_write`."""
+        """Returns where the NCCL receiver process must write the bucket. Call `finish_write` afterwards."""
         if any(piece.HasField("delta_bytes") for piece in bucket.pieces):
             raise BatonError("a delta must come inside its `Put` call", Code.TRANSFER_FAILED)
         self._start_writing(bucket)
@@ -102,12 +105,13 @@ class SnapshotStore:
     def finish_write(self, bucket: weights_pb2.Bucket) -> None:
         self.require_open(bucket.version)
         self._unfinished -= 1
-        extents = [Extent.of(piece) for piece in bucket.pieces]  # Extents are hashed in parallel to keep up with NCCL.
+        # These byte ranges are hashed in parallel, to keep up with NCCL.
+        extents = [Extent.of(piece) for piece in bucket.pieces]
         for extent, digest in self.staged_layout.digests_of(self._spare.array, extents).items():
             self._digests[extent.tensor][extent] = digest
 
     def stop_writing(self, version: int) -> SharedBuffer:
-        """Returns the spare slot, which the node's other replicas can now lock for reading too."""
+        """Returns the incoming weights' buffer, now under a read lock so that the node's replicas can share it."""
         self._require_idle(version)
         self._is_writable = False
         if not self._spare.try_lock(writing=False):
@@ -141,7 +145,7 @@ class SnapshotStore:
     def buckets(self, snapshot: Snapshot) -> Iterator[weights_pb2.Bucket]:
         extents = cut(snapshot.layout.digests_in(snapshot.info))
         for bucket in packing.inline_buckets(snapshot.layout, snapshot.slot.array, extents):
-            if snapshot is not self.served:  # The snapshot's slot is now the spare, and may be overwritten.
+            if snapshot is not self.served:  # The next update may overwrite a snapshot that is no longer served.
                 raise BatonError(f"version {snapshot.info.version} was replaced", Code.SUPERSEDED)
             bucket.version = snapshot.info.version
             yield bucket
@@ -151,7 +155,7 @@ class SnapshotStore:
         return self.slots[1] if self.served and self.served.slot is self.slots[0] else self.slots[0]
 
     def _new_slot(self) -> SharedBuffer:
-        try:  # A slot takes memory only once it is written to.
+        try:
             return SharedBuffer.create(self.staged_layout.nbytes, self._folder)
         except OSError as error:
             size, place = self.staged_layout.nbytes, self._folder or "memory"
@@ -159,7 +163,7 @@ class SnapshotStore:
 
     def _set_spare(self, slot: SharedBuffer) -> None:
         if slot is not self._spare and not self._unfinished:
-            self._spare.close()  # An old traceback may refer to the slot, and would keep its memory alive.
+            self._spare.close()  # Free the buffer now, since an old traceback may still refer to it.
         self.slots[self.slots.index(self._spare)] = slot
         self._is_writable, self._unfinished, self._digests, self._changes = False, 0, defaultdict(dict), {}
 
@@ -189,7 +193,7 @@ class SnapshotStore:
         return digest
 
     def _patch(self, extent: Extent, encoded: Bytes, base_digest: str, digest: int) -> None:
-        """The spare usually holds the snapshot before the served one, so the unchanged bytes are there already."""
+        """Applies a delta. The buffer is usually two versions old, so replaying two deltas avoids a full copy."""
         layout, served = self.staged_layout, self.served
         if served is None or served.digest != base_digest or served.layout.digest != layout.digest:
             raise ValueError("its delta is against a snapshot that this replica does not hold")

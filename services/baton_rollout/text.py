@@ -1,7 +1,7 @@
 """Tokens to text, one at a time, and the stop strings in it.
 
-Feeding the tokens of an earlier attempt restores the state exactly, so a cut may fall anywhere: inside
-a character or inside a stop string.
+Feeding the tokens of an earlier attempt restores the state exactly, so a response may be interrupted and resumed
+even inside a character or a stop string.
 """
 
 import re
@@ -24,7 +24,7 @@ class TextStream:
         self._stop = stop
         self._overlap = max(map(len, stop), default=1) - 1
         self._tail = ""
-        self.stop_string = ""  # The stop string that `feed` found last.
+        self.stop_string = ""
 
     def feed(self, token: int) -> tuple[str, int]:
         """Returns the text that this token completes, and how many characters to trim if a stop string matched."""

@@ -68,7 +68,7 @@ async def evaluate(config: RunConfig) -> None:
 
 async def serve(config: RunConfig, advertise: str | None = None) -> None:
     """Runs all services until cancelled, or only a trainer if `config.coordinator` is set."""
-    if config.method == "sft":  # SFT would start no replicas, but the user's own loop may need them.
+    if config.method == "sft":  # An SFT config starts no replicas, but the user's own loop may need them.
         config = config.model_copy(update={"method": "rl"})
     await tasks.in_daemon_thread(
         lambda: pretrained.model_class(pretrained.load_config(config.backend_spec().source_of("policy")))
@@ -89,7 +89,6 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
 
 
 def _write_evaluation(folder: Path, scores: Row, responses: Iterable[Row]) -> tuple[Path, Path]:
-    """Numbers the files, so that earlier evaluations are not overwritten."""
     suffixes = (f"-{number}" if number > 1 else "" for number in itertools.count(1))
     suffix = next(each for each in suffixes if not (folder / f"scores{each}.json").exists())
     scores_path, responses_path = folder / f"scores{suffix}.json", folder / f"responses{suffix}.jsonl"
@@ -104,7 +103,7 @@ def _write_evaluation(folder: Path, scores: Row, responses: Iterable[Row]) -> tu
 
 @contextlib.contextmanager
 def _locked(run_dir: Path) -> Iterator[None]:
-    """The kernel releases the lock however the process ends."""
+    """Keeps other runs out of `run_dir`. The kernel releases the lock even if this process is killed."""
     run_dir.mkdir(parents=True, exist_ok=True)
     with (run_dir / run_files.LOCK_NAME).open("w") as lock:
         try:

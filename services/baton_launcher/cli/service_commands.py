@@ -46,7 +46,8 @@ def balancer(
     ] = "auto",
     insecure: Insecure = False,
     workers: Annotated[int, typer.Option(min=1, max=256, help="Processes that share both ports.")] = 1,
-    worker_of: Annotated[Path | None, typer.Option(hidden=True)] = None,  # The value is FOLDER/WORKER_INDEX.
+    # A parent balancer passes SHARED_FOLDER/WORKER_INDEX to each worker process that it starts.
+    worker_of: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a balancer: routing, resume, failover and the OpenAI routes."""
     addresses.split(coordinator)

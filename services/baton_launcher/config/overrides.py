@@ -70,7 +70,6 @@ def parse_yaml(source: str | bytes, name: str) -> Any:
 
 
 def _walk(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yields every nested value with its key path."""
     yield path, value
     if isinstance(value, dict | list):
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
@@ -122,7 +121,7 @@ def validated(model: type[Model], settings: dict[str, Any]) -> Model:
         result = model.model_validate(plain(settings))
     except ValidationError as error:
         raise ValueError(describe_invalid(error.errors())) from None
-    # pydantic takes true for the number 1.
+    # pydantic accepts true as the number 1, so that mistake is caught here.
     values = dict(_walk(result.model_dump(exclude_unset=True)))
     for path, value in _walk(settings):
         if isinstance(value, bool) and type(values.get(path)) in (int, float):
@@ -131,7 +130,6 @@ def validated(model: type[Model], settings: dict[str, Any]) -> Model:
 
 
 def plain(value: Any) -> Any:
-    """Returns a copy in which each `_YesOrNo` is a plain string."""
     if isinstance(value, dict):
         return {plain(key): plain(each) for key, each in value.items()}
     if isinstance(value, list):

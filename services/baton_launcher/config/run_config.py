@@ -97,7 +97,7 @@ def _find(name: str) -> Path:
     return known[name]
 
 
-# Each rule has a regex for keys, and one that splits a value into path and suffix. The first existing path wins.
+# Each rule pairs a regex for the config keys that hold paths with a regex that splits the value into path and suffix.
 _PATH_RULES = [
     (
         r"model|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",
@@ -128,5 +128,5 @@ def _resolved(value: Any, bases: Sequence[Path], key: tuple[str, ...] = ()) -> A
 def _existing(name: str, bases: Sequence[Path]) -> str | None:
     try:
         return next((str(path.resolve()) for base in bases if (path := base / Path(name).expanduser()).exists()), None)
-    except (OSError, RuntimeError, ValueError):  # An inline template may not be a valid file name.
+    except (OSError, RuntimeError, ValueError):  # The value may be the text of a template, not a file name.
         return None

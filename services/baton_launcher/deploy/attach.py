@@ -18,7 +18,7 @@ from baton_trainer.types import Backend
 
 @contextlib.asynccontextmanager
 async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> AsyncIterator[Fleet]:
-    """A trainer that the job starts itself is called directly. A running fleet's trainer is claimed over gRPC."""
+    """Yields the job's fleet. The job calls its own trainer directly, or reserves a running one over gRPC."""
     async with stack(config, longest_prompt) as services, contextlib.AsyncExitStack() as exits:
         trainers: list[str] = []
         if config.coordinator is None:
@@ -41,8 +41,6 @@ async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> Async
 
 
 async def _registered(coordinator: str, needs_trainer: bool) -> tuple[list[str], list[str]]:
-    """Returns the fleet's balancers and trainers, retrying until the needed ones register."""
-
     async def ask() -> tuple[list[str], list[str]]:
         fleet = await fleet_status(coordinator)
         if not fleet.balancers or (needs_trainer and not fleet.trainers):

@@ -73,8 +73,6 @@ def own_environment() -> dict[str, str]:
 
 
 class _LineFormatter(logging.Formatter):
-    """Each line of a message gets the time and the level."""
-
     def formatException(self, ei: Any) -> str:
         return printable(super().formatException(ei))
 
@@ -90,7 +88,7 @@ def _log_level(service: bool) -> str:
 
 
 def _allow_many_connections() -> None:
-    """Each open request is a descriptor, and many systems begin with a limit of 1,024."""
+    """Each open request needs a file descriptor, and the default limit is often only 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))

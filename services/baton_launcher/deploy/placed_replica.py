@@ -41,7 +41,8 @@ class PlacedReplica:
                 # Without OMP_NUM_THREADS, vLLM picks its own thread count.
                 env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": None}
             number = next(self._starts)
-            name = self._name if number == 1 else f"{self._name}-{number}"  # The fleet may still know the old id.
+            # The coordinator may still list the lost replica under the old id.
+            name = self._name if number == 1 else f"{self._name}-{number}"
             command = [*self._command, f"--grpc={listen}"]
             await group.on_first("start", name, command, env, self._logs, seconds=seconds)
             await group.on_first("listeners", seconds=timeouts().startup + seconds)
@@ -54,7 +55,6 @@ class PlacedReplica:
         self._may_restart = True
 
     async def failure(self) -> str | None:
-        """Returns why the replica failed for good, or None while it runs or restarts."""
         if self._failure or (self._restarting and not self._restarting.done()):
             return self._failure
         try:

@@ -16,7 +16,7 @@ _POLL_SECONDS, _REMINDER_SECONDS = 0.25, 15
 
 async def until_serving(address: str, count: int, failure: Callable[[], Awaitable[str | None]]) -> None:
     """Waits until `count` replicas serve behind `address`. Raises as soon as `failure` returns a cause."""
-    seconds = 2 * timeouts().startup  # A replica's own timeout fires first, with a better error.
+    seconds = 2 * timeouts().startup  # The wait is doubled so that a replica's own, clearer timeout error comes first.
 
     async def check() -> None:
         if cause := await failure():
@@ -32,7 +32,6 @@ async def until_serving(address: str, count: int, failure: Callable[[], Awaitabl
 
 @contextlib.asynccontextmanager
 async def show_progress(part: str) -> AsyncIterator[None]:
-    """Prints progress, because a large model takes minutes to load."""
     began = time.monotonic()
 
     async def remind() -> None:

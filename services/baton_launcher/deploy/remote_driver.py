@@ -51,7 +51,8 @@ async def run_off_the_head(config: RunConfig) -> int | None:
         [here] = [node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id()]
         if here["Resources"].get("CPU"):
             return None
-        arguments = [*sys.argv[1:], f"run_dir={config.run_dir}"]  # The default run_dir has a timestamp.
+        # The remote command would otherwise pick a run_dir with another timestamp.
+        arguments = [*sys.argv[1:], f"run_dir={config.run_dir}"]
         env = {name: value for name, value in os.environ.items() if name.startswith(_PREFIXES)}
         pool = await tasks.in_daemon_thread(lambda: ResourcePool([1], gpus=False))
         driver = WorkerGroup(

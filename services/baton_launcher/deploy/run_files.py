@@ -48,7 +48,7 @@ def latest_coordinator() -> str:
 
 
 def require_keys(config: RunConfig, host: str) -> None:
-    """Generates the API keys that a non-loopback host lacks, into the environment and `keys.env`."""
+    """Generates missing API keys if `host` is not loopback, and puts them in the environment and `keys.env`."""
     listener = addresses.join(host, 0)
     if config.listen.insecure or addresses.is_loopback(listener):
         return

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def gpu_groups(replicas: str, width: int, gpus: int) -> list[dict[str, str]]:
-    """Returns each replica's environment variables. `auto` fills the GPUs, or means one replica on a CPU."""
+    """Returns each replica's CUDA_VISIBLE_DEVICES. `replicas` is a count, or `auto` for as many as fit."""
     if replicas != "auto" and not (replicas.isdecimal() and 0 < int(replicas) <= 1024):
         raise ValueError(f"--replicas must be auto or a number from 1 to 1024, not {replicas!r}")
     count = max(gpus // width, 1) if replicas == "auto" else int(replicas)

@@ -47,10 +47,10 @@ class Stack:
         self._for_run = False
         self._services: list[Supervisor] = []
         self._replicas: list[PlacedReplica] = []
-        self._host = ""  # This node's address is known once Ray is joined.
+        self._host = ""
 
     async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
-        """With `config.coordinator`, starts at most a trainer. No other run can claim a `for_run` trainer."""
+        """Starts the services, or only a trainer when joining a fleet. `for_run` reserves the trainer for this job."""
         config, self._for_run = self._config, for_run
         preflight.check_configured_listeners(config.listen)
         if config.colocate and trainer and not for_run:
@@ -83,7 +83,7 @@ class Stack:
         )
 
     async def start_models(self) -> dict[str, ModelPool]:
-        """Call this after `start`, whose larger placement groups need whole nodes."""
+        """Starts helper models, such as reward models. Call it after `start`, so that they do not fragment nodes."""
 
         async def start_one(name: str, model: HelperModelConfig) -> ModelPool:
             self._join_ray()
@@ -116,7 +116,7 @@ class Stack:
             reported = len(failures)
 
     async def _log_restarts(self) -> None:
-        """Engines that keep dying end a job. Under `baton up`, only the request that kills them fails."""
+        """Logs restarts, and fails a job whose engines keep dying. `baton up` keeps serving instead."""
         of_replicas = await asyncio.gather(*(replica.restarts() for replica in self._replicas))
         for restart in itertools.chain(*of_replicas, *(each.restarts() for each in self._services)):
             if self._for_run and restart.tokenless_engines >= _MAX_TOKENLESS_ENGINES:
@@ -223,7 +223,7 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
 
 
 async def survey(config: RunConfig, placement: Placement, pool: ResourcePool) -> list[Machine]:
-    """Returns a `Machine` for each placement group on a cluster, so a node may repeat."""
+    """Reads the hardware of each placement group's node, so a node may appear more than once."""
     if config.ray.address is None:
         return [Machine.read()]
     firsts = [0, *itertools.accumulate(placement.nodes)][:-1]

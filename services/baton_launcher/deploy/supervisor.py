@@ -23,12 +23,11 @@ from baton.runtime.limits import timeouts
 MAX_QUICK_DEATHS = 5
 _QUICK_SECONDS = 600
 _STOP_SECONDS = 15
-# vLLM prints the exception that killed its engine in another process, and raises only that the engine is dead.
+# This finds the real cause of a vLLM crash in the log, since the error that vLLM raises says only "engine dead".
 _EXCEPTION = re.compile(r"\b(?!EngineDead|EngineGenerate)\w*(Error|Exception): .+")
 
 
 def as_flags(**options: object) -> list[str]:
-    """Returns command-line flags, without the options that are None or False."""
     given = {
         name.replace("_", "-"): value for name, value in options.items() if value is not None and value is not False
     }
@@ -97,7 +96,6 @@ class Supervisor:
                 process.kill()
 
     def _spawn(self, restarts: int) -> tuple["subprocess.Popen[bytes]", int]:
-        """Returns the process and the read end of its event pipe."""
         command = [sys.executable, "-P", "-m", "baton_launcher", *self._arguments]
         if self._arguments[0] == "rollout":  # A restarted replica registers under a new id.
             command.append(f"--id={self._name}.{restarts}" if restarts else f"--id={self._name}")
@@ -114,7 +112,8 @@ class Supervisor:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs],
-                start_new_session=True,  # Ctrl-C is for the launcher, which still needs the service while it saves.
+                # Ctrl-C must not reach the service, which the launcher needs while it saves a checkpoint.
+                start_new_session=True,
             )
         return self._process, ours
 

@@ -48,7 +48,7 @@ def examine(config: RunConfig | None) -> bool:
                 say(name, finding)
         except Notice as caution:
             say(name, str(caution), "note")
-        except Exception as error:  # The remaining checks still run.
+        except Exception as error:
             say(name, one_line(error), "FAIL")
             healthy = False
     return healthy

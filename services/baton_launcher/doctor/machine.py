@@ -30,8 +30,8 @@ class Machine:
     name: str = ""
     cards: tuple[str, ...] = ()  # The GPUs that nvidia-smi lists, even if torch cannot use them.
     driver: str = ""
-    visible: str | None = None  # The value of `CUDA_VISIBLE_DEVICES`.
-    torch_cuda: str | None = None  # The CUDA version that torch was built for.
+    visible: str | None = None
+    torch_cuda: str | None = None
     torch_has_gpus: bool = False
     has_vllm: bool = True  # The installed vLLM build can run here.
     has_compiler: bool = True
@@ -41,7 +41,7 @@ class Machine:
     host_memory: float = math.inf
     memlock: float = math.inf
     free_shared_memory: float = math.inf
-    variables: frozenset[str] = frozenset()  # The names of the forwarded variables that are set here.
+    variables: frozenset[str] = frozenset()  # The environment variables set here that have a `FORWARDED` prefix.
 
     @classmethod
     def read(cls) -> Self:
@@ -51,7 +51,8 @@ class Machine:
         from baton_rollout.engines import vllm_obstacle
 
         rows = [line.rpartition(", ") for line in _query_driver("name,driver_version")]
-        compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]  # Triton uses this order.
+        # Triton looks for a C compiler in this order.
+        compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
         gpus = visible_gpus()
         memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         return cls(
@@ -123,7 +124,6 @@ def _host_memory() -> int:
 
 
 def _query_driver(fields: str) -> list[str]:
-    """Returns a line for each GPU, or no lines if nvidia-smi fails."""
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
         return subprocess.check_output(command, text=True, timeout=timeouts().control).splitlines()

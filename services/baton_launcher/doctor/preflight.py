@@ -58,7 +58,7 @@ def count_gpus() -> int:
 
 
 def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machine) -> None:
-    """vLLM would find that its KV cache cannot hold one context only after loading the model."""
+    """Fails early if the KV cache cannot hold one full context, which vLLM reports only after loading the model."""
     from baton.model import pretrained
     from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
     from baton_rollout.served_model import served_length

@@ -33,7 +33,6 @@ _LEARNING_RATE = 0.02  # One step at this rate moves the log-probs far beyond ei
 
 
 def trial_run(like: RunConfig | None, report: Report) -> None:
-    """The trial copies the engine, the transport and `colocate` from `like`."""
     for name in [name for name in os.environ if name.startswith("BATON_TLS_")]:
         del os.environ[name]  # The user's certificate may not cover loopback.
     folder = Path(tempfile.mkdtemp(prefix="baton-doctor-"))
@@ -79,7 +78,8 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
     ones = np.ones_like(sampled)
     columns = {"log_probs": sampled, "advantages": ones, "loss_mask": ones > 0, "loss_weights": ones / len(ones)}
     metrics = await backend.forward_backward(batch.with_columns(**columns), Loss(LossConfig(), "policy", 1.0))
-    if metrics["tokens/computed"] > metrics["tokens/total"] - len(_PROMPT):  # The prompt was not shared.
+    # The trainer computes a group's common prompt only once, unless its packed attention failed a self-check.
+    if metrics["tokens/computed"] > metrics["tokens/total"] - len(_PROMPT):
         raise BatonError("the trainer's packed attention disagrees with the model's own")
     if not (gap := metrics["logprob_gap/mean"]) < tolerance:
         raise BatonError(f"the trainer's log-probabilities are {gap:.2g} from the replica's, for the same weights")
@@ -89,7 +89,8 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
     report("trainer", f"{ranks} took a step with packed attention, {gap:.1g} from the replica's log-probabilities")
 
     moved = np.abs(await backend.forward(batch) - sampled).mean()
-    await (await backend.publish(0, "abort"))  # The first update takes a different path from later ones.
+    # The first weight update takes a different code path from later ones, so two are sent.
+    await (await backend.publish(0, "abort"))
     update = await (await backend.publish(1, "abort"))
     responses, batch, sampled = await generate()
     gap = np.abs(await backend.forward(batch) - sampled).mean()

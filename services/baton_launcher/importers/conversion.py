@@ -8,7 +8,7 @@ import yaml
 from baton_launcher.config.overrides import merged, nested, validated
 from baton_launcher.config.run_config import RunConfig
 
-Renamings = Mapping[str, tuple[str, Any]]  # A source key maps to Baton's key and the source's default.
+Renamings = Mapping[str, tuple[str, Any]]  # Maps a verl or EasyR1 key to Baton's key and that framework's default.
 KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
 _KEEP_ALL = 1_000_000
 
@@ -49,7 +49,6 @@ class Conversion:
                 self.remarks.append(f"not mapped: trainer.logger = {logger}")
 
     def as_yaml(self) -> str:
-        """Raises ValueError if a key was refused, or if the result is no valid config."""
         if self.refusals:
             raise ValueError(f"refused: {'. '.join(self.refusals)}")
         settings: dict[str, Any] = {}

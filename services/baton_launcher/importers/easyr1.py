@@ -133,7 +133,7 @@ class _EasyR1Conversion(Conversion):
         )
 
     def _cluster(self) -> None:
-        """Gives half of the GPUs to each side, so that generation and training overlap."""
+        """Splits the GPUs evenly between replicas and trainer, so that generation and training overlap."""
         gpus = self.take("trainer.nnodes", 1) * self.take("trainer.n_gpus_per_node", 8)
         width = self.result["rollout.tensor_parallel_size"] = min(self.result["rollout.tensor_parallel_size"], gpus)
         replicas = self.result["rollout.replicas"] = max(gpus // 2 // width, 1)
@@ -151,7 +151,6 @@ class _EasyR1Conversion(Conversion):
 
 
 def convert(path: Path, overrides: Sequence[str]) -> Conversion:
-    """`overrides` use EasyR1's keys."""
     source = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(source, dict) or "worker" not in source:
         raise ValueError(f"{path} is not an EasyR1 config: it has no `worker` section")

@@ -127,7 +127,7 @@ def convert(script: Path | None, overrides: Sequence[str]) -> Conversion:
 
 
 def _read_script(path: Path) -> tuple[list[str], list[str]]:
-    """Returns the overrides on verl's launch command, and the conditional ones that are left out."""
+    """Returns the overrides that the script passes to verl, and those skipped because they depend on a condition."""
     try:
         script = Script(path.read_text(encoding="utf-8-sig"))
         found = [

@@ -30,7 +30,6 @@ class Hardware:
 
     @classmethod
     def of(cls, machines: Sequence[Machine], gpus_per_node: Sequence[int]) -> Self | None:
-        """Returns None if no machine has a GPU."""
         if not (cards := [each.gpu_memory for each in machines if each.gpu_memory]):
             return None
         host_memory = min(each.host_memory for each in machines)
@@ -38,7 +37,6 @@ class Hardware:
 
     @classmethod
     def described(cls, gpus: int, gigabytes: float, is_cluster: bool) -> Self:
-        """Assumes eight GPUs on each node of a cluster, and otherwise a single machine."""
         per_node = 8 if is_cluster else gpus
         return cls([min(gpus - first, per_node) for first in range(0, gpus, per_node)], gigabytes * GB)
 
@@ -53,8 +51,8 @@ class Workload:
     """The estimate's inputs that stay fixed while changes to the config are tried."""
 
     model: Any  # The policy's transformers config.
-    sizes: dict[str, ModelSize]  # The keys are roles.
-    longest_prompt: int  # The length is 0 for services, which read no data.
+    sizes: dict[str, ModelSize]
+    longest_prompt: int  # In tokens. It is 0 if no dataset was read, as under `baton up`.
     replicas: bool
     trainer: bool
 
@@ -80,13 +78,12 @@ class Workload:
 @dataclass(frozen=True)
 class Shortage:
     finding: str
-    missing: float  # The unit is bytes.
+    missing: float  # In bytes.
     is_certain: bool  # Memory is short even without the estimated activations and overheads.
 
 
 class Fit:
     def __init__(self, config: RunConfig, work: Workload, hardware: Hardware | None) -> None:
-        """Raises ValueError if the roles cannot be placed on the hardware."""
         self._config, self._work, self._hardware = config, work, hardware
         self._spec, self._samples = config.backend_spec(), work.samples(config)
         self._placement = place(config, hardware.gpus_per_node if hardware else [], work.replicas, work.trainer)
@@ -99,7 +96,7 @@ class Fit:
         self._replica = ReplicaMemory.of(work.model, config.rollout, self._weights)
         self._capacity = hardware.gpu_memory if hardware else 0
         self._share = config.rollout.vllm.get("gpu_memory_utilization") or self._placement.vllm_budget or DEFAULT_SHARE
-        # The embedded engine takes no fixed share: its cache grows with its requests.
+        # Only vLLM reserves a fixed share of GPU memory; the transformers engine allocates as it goes.
         self._takes_share = config.rollout.engine != "transformers" and (not hardware or hardware.has_vllm)
         self._replica_gpus = [gpu for places in self._placement.replicas for gpu in places]
 
@@ -139,7 +136,7 @@ class Fit:
         yield f"  host memory: {_gb(self._host_peak())} on the fullest node"
         checkpoint = self._checkpoint_bytes()
         saving = self._config.checkpoint
-        # Beyond `keep`, the disk holds the best checkpoint and the one being written.
+        # Besides the latest `keep` checkpoints, the disk holds the best one and the one being written.
         kept = saving.keep + 2 if saving.every or saving.minutes else 1
         yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + 2 * self._weights)} at most"
 
@@ -163,7 +160,7 @@ class Fit:
         return " and ".join([*roles, "a replica"] if gpu in self._replica_gpus else roles)
 
     def _gpu_peaks(self, certain: bool) -> Counter[int]:
-        """Each role is a process whose allocator keeps what it has used, so the peaks of a GPU's roles add up."""
+        """Returns each GPU's peak bytes, summed over its processes. `certain` omits activations and overheads."""
         training, idle = Counter[int](), Counter[int]()
         for role, memory in self._ranks.items():
             state = 0 if self._is_offloaded(role) else memory.state
@@ -196,7 +193,7 @@ class Fit:
         by_node = Counter[int]()
         for gpu, size in by_gpu.items():
             by_node[gpu // per_node] += size
-        # A node's replicas share two snapshot slots. The trainer adds its own, unless the transport is `shared`.
+        # A node's replicas share two host copies of the weights. The trainer needs its own, unless it shares theirs.
         in_memory = not config.rollout.store_dir
         is_shared = in_memory and config.update.transport in ("auto", "shared") and len(by_node) == 1
         slots = 2 if in_memory else 0

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from baton_launcher.config.run_config import RunConfig
 
 _BUDGET_SHARED = 0.35
-_BUDGET_COLOCATED = 0.8  # An offloaded trainer still has its CUDA contexts and NCCL's buffers on the GPU.
+_BUDGET_COLOCATED = 0.8  # vLLM's share of a GPU leaves room for the offloaded trainer's CUDA contexts and NCCL buffers.
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The ranges index one resource pool. `nodes` holds the sizes of its single-node placement groups."""
+    """The ranges are GPU indices in the run's Ray resource pool. `nodes` lists the sizes of its placement groups."""
 
     nodes: list[int]
     gpus: bool
@@ -84,7 +84,6 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
 
 
 def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int]:
-    """Returns each node's GPUs that are left after the helper models take theirs."""
     left, wanted = sorted(gpus_per_node), sum(each.replicas for each in config.models.values() if each.gpu)
     if wanted and wanted >= sum(left):
         raise ValueError(f"models: they need {wanted} GPUs of their own, but there are {sum(left)} for everything")
@@ -94,7 +93,7 @@ def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int
 
 
 def _pieces(free: list[int], replicas: int, width: int, role_sizes: list[int]) -> list[int]:
-    """Returns the placement groups' sizes: one group for each replica, then the roles on the emptiest nodes."""
+    """Returns placement group sizes: one group per replica, then the trainer's GPUs on the emptiest nodes."""
     largest, pieces = max(free), [width] * replicas
     for _ in range(replicas):
         if not (fitting := [count for count in free if count >= width]):

@@ -55,7 +55,7 @@ def describe_start(config: RunConfig) -> Iterator[str]:
 
 
 def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware | None) -> Iterator[str]:
-    """Raises ValueError if the run would not fit `elsewhere`, which defaults to this machine."""
+    """Raises ValueError if the run would not fit the hardware `elsewhere`, or this machine if that is None."""
     hardware, work = elsewhere, Workload.of(config, longest_prompt, trainer=config.trainer.ranks > 0)
     if elsewhere is not None:
         yield _describe_placement(place(config, elsewhere.gpus_per_node, work.replicas, work.trainer))
@@ -76,7 +76,7 @@ def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware
 
 
 def check_fit(config: RunConfig, work: Workload, hardware: Hardware) -> None:
-    """An estimate can be wrong and samples can stay short, so only a shortage that is certain stops a run."""
+    """Raises if memory is short even without activations and overheads. Any other shortage is only a warning."""
     if shortages := Fit(config, work, hardware).shortages:
         explanation = explain_shortage(config, work, hardware)
         if any(each.is_certain for each in shortages):

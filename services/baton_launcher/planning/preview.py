@@ -57,7 +57,6 @@ def describe_trained_weights(config: RunConfig) -> str:
 
 
 async def describe_prompts(config: RunConfig, inputs: Inputs) -> list[str]:
-    """Shows each dataset's first prompt exactly as the model gets it."""
     lines: list[str] = []
     for name, tasks in inputs.train.items():
         formatter, task, dataset = inputs.formatters[name], tasks[0], config.sources[name]
@@ -103,7 +102,7 @@ def _quoted(text: str) -> list[str]:
 
 
 async def _check_gold_answers(tasks: Tasks, inputs: Inputs, dataset: str) -> str:
-    """No response can solve a row whose gold answer does not match itself."""
+    """If the reward rejects a row's own reference answer, no response can solve that row."""
     from baton_trainer.rollouts.rewards.maths import reply_with
 
     truths = [tasks.answer(index) for index in range(0, len(tasks), math.ceil(len(tasks) / _ANSWERS_TRIED))]

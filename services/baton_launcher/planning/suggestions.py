@@ -36,7 +36,7 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
             changed = merged(changed, nested(key, value))
         try:
             return sum(each.missing for each in Fit(validated(RunConfig, changed), work, hardware).shortages)
-        except ValueError:  # The changed config is invalid, or its roles cannot be placed.
+        except ValueError:
             return math.inf
 
     options: list[Change] = []
@@ -50,7 +50,7 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
                     tried[key] = missing(change), change
                     if not tried[key][0]:
                         return _completed(config, change)
-            # Candidates with the same shortage mostly differ by useless changes, so only the first is kept.
+            # Keep one candidate per number of missing bytes, since ties mostly differ by settings that save nothing.
             by_missing = {left: change for left, change in reversed(tried.values()) if left < math.inf}
             beam = [by_missing[left] for left in sorted(by_missing)[:_BEAM_WIDTH]]
     return None
@@ -90,7 +90,8 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
             yield {"trainer.ranks": ranks, "rollout.replicas": min(rollout.replicas, room)}
         yield from ({"trainer.context_parallel": size} for size in _POWERS if size > trainer.context_parallel)
     if work.replicas:
-        if work.trainer and work.longest_prompt and not config.colocate:  # Only `baton train` can colocate.
+        # Only `baton train` can colocate, and only it has read a prompt.
+        if work.trainer and work.longest_prompt and not config.colocate:
             yield {"colocate": True, "trainer.ranks": gpus, "rollout.replicas": gpus // width}
         shares = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
         yield from ({"rollout.vllm.gpu_memory_utilization": share} for share in shares)

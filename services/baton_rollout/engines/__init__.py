@@ -1,6 +1,6 @@
 """The one interface that every engine offers, and the choice between them.
 
-An engine samples tokens and names the version that made them. Text, stop strings, labels and
+An engine samples tokens and names the version that made them. Text, stop strings and
 resumption are the replica's work, so they are the same on every engine.
 """
 
@@ -74,7 +74,7 @@ class EngineListener(Protocol):
 
 
 class Engine(Protocol):
-    base_weights: "BaseWeights"  # Set by `start`.
+    base_weights: "BaseWeights"
 
     @property
     def failure(self) -> str | None:
@@ -166,7 +166,7 @@ def create_engine(name: str, model: "ServedModel", config: ReplicaConfig, listen
 
 @torch.no_grad()
 def unrestored_parameters(model: torch.nn.Module, load_base_weights: Callable[[], list[str]]) -> list[str]:
-    """`load_base_weights` returns the parameters that it missed. If there are any, the model is unusable."""
+    """Corrupts every parameter, calls `load_base_weights`, and returns the names of those it did not restore."""
     before = _digests(model)
     for parameter in model.parameters():
         if parameter.is_floating_point():

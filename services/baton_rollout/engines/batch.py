@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 from baton.model.prompts import Expanded, PromptEncoder
 from baton_rollout.engines import PromptScore
 
-_SCORE_CHUNK = 256  # The logits of a whole long prompt would take gigabytes.
+_SCORE_CHUNK = 256  # Prompts are scored in chunks, since all their logits would take gigabytes.
 
 
 class KvBatch:
@@ -44,7 +44,6 @@ class KvBatch:
         return logits
 
     def score(self, prompt: Sequence[int], top: int) -> list[PromptScore]:
-        """Scores each prompt token but the first, outside the running batch."""
         token_ids, cache, scores = self._mask.new_tensor(prompt), self._empty_cache(), list[PromptScore]()
         for start in range(0, len(prompt) - 1, _SCORE_CHUNK):
             targets = token_ids[start + 1 : start + 1 + _SCORE_CHUNK, None]
@@ -81,7 +80,7 @@ class KvBatch:
                 layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
 
     def _empty_cache(self) -> Any:
-        """Every attention layer caches all positions, so all have one width. The mask applies sliding windows."""
+        """Sliding-window layers cache every position too, so all layers are equally long; the mask hides the rest."""
         cache = DynamicCache(config=self._model.config)
         if not any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers):
             return DynamicCache()
@@ -119,7 +118,7 @@ _sdpa = AttentionInterface()["sdpa"]
 
 
 def speed_up_decoding(model: Any) -> None:
-    """Query heads that share a KV head then read its cache once. Models with custom attention are skipped."""
+    """Installs an attention function that reads each KV head once for all the query heads that share it."""
     if model.config._attn_implementation == "sdpa" and model.is_backend_compatible() and not model.config.sub_configs:
         AttentionInterface.register(_GROUPED, _attend)
         AttentionMaskInterface.register(_GROUPED, AttentionMaskInterface()["sdpa"])

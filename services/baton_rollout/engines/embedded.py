@@ -54,7 +54,7 @@ class EmbeddedEngine:
         self._batch: KvBatch | None = None
         self._slots = Mappings(lock_pages=False, read_only=True)
         self._has_base_weights = True
-        self._shapes: list[torch.Size] = []  # The parameters' shapes, kept during sleep.
+        self._shapes: list[torch.Size] = []
         self._adapter_hooks: list[RemovableHandle] = []
         self._version = 0
         self._paused = False
@@ -203,7 +203,7 @@ class EmbeddedEngine:
             parameter.data = parameter.new_empty(0)
         if has_gpu():
             torch.cuda.empty_cache()
-        elif platform.libc_ver()[0] == "glibc":  # glibc would keep the memory of small tensors.
+        elif platform.libc_ver()[0] == "glibc":  # Without a trim, glibc does not return small freed blocks to the OS.
             ctypes.CDLL(None).malloc_trim(0)
 
     def _wake(self, snapshot: Snapshot | None) -> None:
@@ -244,7 +244,7 @@ class EmbeddedEngine:
             converted, report = type(self._model).from_pretrained(
                 None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype, output_loading_info=True
             )
-            # transformers fills missing tensors with random values.
+            # Drop the tensors that were missing, which transformers has filled with random values.
             tensors = {
                 name: each for name, each in converted.state_dict().items() if name not in report["missing_keys"]
             }

@@ -1,6 +1,6 @@
 """Penalties and grammars: the changes to a request's logits that depend on its earlier tokens.
 
-An engine sees a resumed response as a longer prompt. These rules know where the response began, so a cut changes
+An engine sees a resumed response as a longer prompt. These rules know where the response began, so resuming changes
 nothing. Both engines apply them, before the temperature.
 """
 
@@ -26,10 +26,8 @@ class LogitRules:
 
 
 class RuleState:
-    """One request's grammar state and token counts."""
-
     def __init__(self, rules: LogitRules, prompt_ids: Sequence[int], grammars: Grammars | None) -> None:
-        self.sampled = 0  # The number of sampled tokens that `apply` has seen.
+        self.sampled = 0
         self._rules = rules
         self._matcher = grammars.matcher(rules.grammar) if grammars and rules.grammar else None
         start = len(prompt_ids) - rules.earlier

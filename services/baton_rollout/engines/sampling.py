@@ -16,7 +16,7 @@ class Row:
     request: EngineRequest
     rules: RuleState | None = None
     sampled: list[int] = field(default_factory=list)
-    likeliest: TopLogprobs = ()  # The top log-probs at the last position.
+    likeliest: TopLogprobs = ()
 
     def __post_init__(self) -> None:
         # Each row has its own generator, so a seeded result does not depend on the batch.

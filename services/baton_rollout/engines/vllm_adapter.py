@@ -28,7 +28,7 @@ class Adapter:
         self.layers = [each for each in linear_layers if self._vllm_name(each) in known]
         if not self.layers:
             raise ValueError("vLLM can adapt none of the model's layers")
-        # vLLM rejects an empty adapter, so a zero adapter stands in for none.
+        # vLLM rejects an empty adapter, so an all-zero one is used when there is no adapter.
         rows, columns = layout.specs[layout.index[f"{self.layers[0]}.weight"]].shape
         self._zero_pairs = [(self.layers[0], torch.zeros(1, columns), torch.zeros(rows, 1))]
         manager._load_adapter = self._build
@@ -50,7 +50,7 @@ class Adapter:
             for part, each in zip("AB", pair, strict=True)
         }
         rank = max(len(down) for _, down, _ in self._pairs)
-        settings = PEFTHelper(r=rank, lora_alpha=rank, target_modules=[])  # alpha = r gives a scale of 1.
+        settings = PEFTHelper(r=rank, lora_alpha=rank, target_modules=[])
         dtype = self._manager.lora_config.lora_dtype
         return LoRAModel.from_lora_tensors(
             request.lora_int_id, tensors, settings, "cpu", dtype, weights_mapper=self._mapper

@@ -36,7 +36,7 @@ _ENVIRONMENT = {
 _CPU_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A lone worker then runs inside the engine core.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 _CPU_BATCH = 256
 _SHUTDOWN_SECONDS = 3
@@ -83,7 +83,7 @@ class VllmEngine:
             self._without_lora = "vLLM cannot run this model with LoRA here; the replica's log says why"
 
     async def check_reload(self) -> list[str]:
-        """On a CPU, vLLM keeps packed matrices outside the parameters, so an output is compared too."""
+        """On a CPU, vLLM computes with repacked copies of the weights, so the model's output is compared too."""
         before = None if has_gpu() else await self._probe("before")
         unrestored = [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]
         if unrestored or before is None or torch.allclose(before, await self._probe("after"), atol=_PROBE_TOLERANCE):
@@ -106,7 +106,7 @@ class VllmEngine:
             task.cancel()
 
     async def pause(self) -> None:
-        # `pause_generation` would add a 20 ms sleep, which the version stamps make needless.
+        # `pause_generation` sleeps 20 ms for late outputs. That is needless here: each output names its weight version.
         await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
         self._outputs.sweep()
 
@@ -128,7 +128,7 @@ class VllmEngine:
 
     @property
     def _sleep_keeps_weights(self) -> bool:
-        """Weights may be discarded only if the wake has a snapshot of the whole model to load."""
+        """Version 0 and LoRA need the base weights, which no published update can restore after a sleep."""
         return not self._version or bool(self._max_lora_rank)
 
     async def sleep(self) -> None:
@@ -225,7 +225,7 @@ class VllmEngine:
         # Only in this usage context does vLLM size its batches by the GPU, as `vllm serve` does.
         usage, arguments = UsageContext.OPENAI_API_SERVER, AsyncEngineArgs(**options)
         config = arguments.create_engine_config(usage)
-        if not config.speculative_config:  # Logit rules cannot follow draft tokens.
+        if not config.speculative_config:  # Baton's logits processor does not support speculative decoding.
             processor = "SlotProcessor" if config.use_v2_model_runner else "RequestProcessor"
             own = config.model_config.logits_processors or ()
             config.model_config.logits_processors = [*own, f"{__package__}.vllm_logit_rules:{processor}"]
@@ -251,7 +251,7 @@ class VllmEngine:
             if completion.finish_reason not in ("stop", "length"):
                 self._listener.on_request_failed(request.id, f"vLLM ended it with {completion.finish_reason!r}", False)
         except Exception as error:
-            if not llm.errored:  # If the engine died, the replica hands every request back.
+            if not llm.errored:  # If the engine died, all requests are retried elsewhere instead.
                 self._listener.on_request_failed(request.id, one_line(error), isinstance(error, VLLMClientError))
         finally:
             if not finished and not llm.errored:
@@ -264,7 +264,7 @@ def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]
     rope_keys = overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}
     if rope_keys and (rope := getattr(served.config, "rope_parameters", None)):
         overrides = {key: overrides[key] for key in overrides.keys() - rope_keys} | {"rope_parameters": dict(rope)}
-    # Remote code in another repository, named before "--", does not share this repository's revisions.
+    # An `auto_map` entry "repo--Class" names code in another repository, where the model's revision does not exist.
     code_is_elsewhere = "--" in str(getattr(served.config, "auto_map", ""))
     return {
         "model": source.name,
@@ -296,12 +296,11 @@ def _sampling_params(request: EngineRequest, served: ServedModel) -> Any:
         **options_for(request.rules, served.eos_ids) if request.rules else {},
         logprobs=request.top_logprobs,
         detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,  # `Outputs` takes the tokens as they come.
+        output_kind=RequestOutputKind.FINAL_ONLY,  # Baton's `Outputs` class streams the tokens instead.
     )
 
 
 def _engine_processes() -> list[psutil.Process]:
-    """Finds vLLM's subprocesses by their process titles."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -39,19 +39,19 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
     """Returns the parameters that were not fully replaced. If there are any, the model is unusable."""
     if getattr(getattr(model, "config", None), "model_type", None) == "gpt_oss":
         tensors = _for_gpt_oss(tensors)
-    # vLLM does not track writes to these parameters, so they are filled with NaN, which no snapshot holds.
+    # vLLM does not track writes to these parameters. They are filled with NaN, so any NaN left reveals a missed one.
     in_place = {
         name: each.data.fill_(torch.nan)
         for name, each in model.named_parameters()
         if name.rpartition(".")[2] in meta.SKIP_TENSORS and each.is_floating_point()
     }
-    # A tied head needs no load, since it is the same tensor as the embeddings.
+    # A tied LM head needs no load, since it is the same tensor as the embeddings.
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     load_weights, unloaded = model.load_weights, list[str]()
 
     def load_and_count(weights: Tensors) -> Any:
         loaded = load_weights(weights)
-        # vLLM clears its counts right after this call.
+        # Check now, because vLLM clears its counts of loaded elements right after this call.
         unloaded.extend(name for name in _incomplete_parameters(model) if name not in tied)
         return loaded
 
@@ -72,16 +72,17 @@ def _incomplete_parameters(model: torch.nn.Module) -> Iterator[str]:
             continue
         given = {name for name, _ in info.loaded_weights}
         wanted = given | {name for name, _ in layer.named_parameters(recurse=False) if name not in meta.SKIP_TENSORS}
-        if given and isinstance(layer, VocabParallelEmbedding):  # An embedding is one tensor; the rest is padding.
+        # An embedding arrives whole, but looks incomplete because vLLM pads the vocabulary.
+        if given and isinstance(layer, VocabParallelEmbedding):
             continue
         if info.load_numel < sum(get_tensor_load_numel(get_layer_tensors(layer)[name]) for name in wanted):
             yield from (f"{path}.{name}" for name in sorted(wanted - given or wanted))
 
 
 def _for_gpt_oss(tensors: Tensors) -> Tensors:
-    """The gpt-oss loader copies sinks and stacked experts without the weight loaders, so a reload would lose them.
+    """vLLM's reload would lose gpt-oss's attention sinks and stacked experts, which bypass its weight loaders.
 
-    Experts given one at a time do use the loaders, and sinks can be written in place.
+    So the experts are split into single tensors, which do use the loaders, and the sinks are written in place.
     """
     meta.SKIP_TENSORS.add("sinks")
     meta.SKIP_LOAD_TENSORS.add("sinks")

@@ -17,7 +17,7 @@ _KEY = "baton_rules"
 
 
 def options_for(rules: LogitRules, end_ids: Collection[int]) -> dict[str, Any]:
-    """Returns `SamplingParams` arguments. vLLM's batched penalties are used unless they would miss resumed tokens."""
+    """Returns `SamplingParams` arguments. vLLM applies the penalties, unless a grammar or resuming needs Baton's."""
     if rules.grammar or (rules.earlier and (rules.presence_penalty or rules.frequency_penalty)):
         return {"extra_args": {_KEY: dataclasses.asdict(rules), "baton_end_ids": sorted(end_ids)}}
     return {name: getattr(rules, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")}
@@ -67,7 +67,7 @@ class SlotProcessor(LogitsProcessor):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._make_state, self._requests = _StateMaker(vllm_config), req_states
-        self._params: dict[int, Any] = {}  # Sampling params by slot, for requests that have rules.
+        self._params: dict[int, Any] = {}
         self._states: dict[int, RuleState] = {}
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:

@@ -1,10 +1,10 @@
 """Taking tokens from the steps of vLLM's engine core, and passing them on in batches.
 
-vLLM's own path makes several objects and wakes a task for each token, which holds a replica far below what a GPU
-makes. So that path sees only a request's first and last step. A sweep delivers the new tokens of all requests: after
-every step under light load, and after a pause under heavy load, so that it carries several tokens of each.
+vLLM's own path makes several objects and wakes a task for each token, which is too slow to keep up with a GPU. So
+that path sees only a request's first and last step. Tokens are buffered here, and `sweep` delivers them for all
+requests: after every step under light load, and less often under heavy load.
 
-The core stamps each step with the weight version that it used, so spans are exact however late a sweep comes.
+vLLM stamps each step with its weight version, so late delivery never gives a token the wrong version.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from typing import Any
 from baton.errors import one_line
 from baton_rollout.engines import EngineListener, EngineRequest, PromptScore
 
-# The pause after a sweep is a multiple of the sweep's duration, up to a limit in seconds.
+# After delivering tokens, wait this multiple of the time that it took, but at most this many seconds.
 _PAUSE_FACTOR, _MAX_PAUSE = 3, 0.1
 
 
@@ -29,7 +29,6 @@ class _NewTokens:
 
 class Outputs:
     def __init__(self, processor: Any, listener: EngineListener) -> None:
-        """Intercepts the steps of `processor`, an `AsyncLLM`'s `output_processor`."""
         self._processor, self._listener = processor, listener
         self._vllm_process, processor.process_outputs = processor.process_outputs, self._on_step
         self._unstarted: dict[str, EngineRequest] = {}  # Keyed by the request name given to vLLM.
@@ -40,7 +39,6 @@ class Outputs:
         self._has_output = asyncio.Event()
 
     def expect(self, request: EngineRequest) -> str:
-        """Returns the name to give vLLM."""
         self._unstarted[name := str(request.id)] = request
         return name
 
@@ -57,7 +55,7 @@ class Outputs:
             await asyncio.sleep(min(_PAUSE_FACTOR * (time.thread_time() - began), _MAX_PAUSE))
 
     def sweep(self) -> None:
-        """Finished responses also wait for a sweep, so that an interruption does not favour them."""
+        """Delivers all buffered tokens. Finished responses get no shortcut, which would favour them at an interrupt."""
         gained, self._new_tokens, version = self._new_tokens, {}, int(self._version)
         for request_id, each in gained.items():
             try:
@@ -82,7 +80,6 @@ class Outputs:
         return self._vllm_process(for_vllm, timestamp, statistics, weight_version=weight_version)
 
     def _start(self, vllm_id: str) -> EngineRequest | None:
-        """Returns None for a cancelled request or the engine's own probe."""
         state = self._processor.request_states.get(vllm_id)
         if request := self._unstarted.pop(state.external_req_id, None) if state else None:
             self._started[vllm_id], self._vllm_ids[request.id] = request, vllm_id

@@ -17,7 +17,7 @@ from baton_rollout.served_model import BaseWeights
 
 
 def _forget_expert_kernels(model: torch.nn.Module) -> None:
-    """vLLM's CPU kernel packs expert weights only when it is built, and would read reloaded ones as packed."""
+    """Forces vLLM to rebuild its CPU MoE kernels, which convert expert weights to their format only when built."""
     for module in model.modules():
         method: Any = getattr(module, "quant_method", None)
         if hasattr(method, "moe_kernel"):
@@ -51,15 +51,15 @@ class SnapshotLoader:
     use_v2_model_runner: bool
 
     def baton_attach(self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: list[str]) -> list[str]:
-        """Returns the `linear` layers that this worker can adapt."""
+        """Sets up the worker, and returns those of the linear layers that can take a LoRA adapter."""
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
-        # CPU workers share named files, which a kill would leave behind. Every worker has them open by now.
+        # Unlink vLLM's /dev/shm files, so that a kill cannot leak them. Every worker has them open by now.
         for mapping in psutil.Process().memory_maps():
             if mapping.path.startswith("/dev/shm/vllm_dist_"):
                 Path(mapping.path).unlink(missing_ok=True)
         if not has_gpu() and not self.use_v2_model_runner:
             _skip_seeds_in_prefill(self.model_runner)
-        # Slots are read-only, since some loaders modify their input and the node's replicas share the store.
+        # Weights are mapped read-only: some loaders modify their input, and the node's replicas share this memory.
         self._baton_slots = Mappings(lock_pages and has_gpu(), read_only=True)
         self._baton_base_weights, self._baton_has_base_weights = BaseWeights(self._baton_layout, files), True
         manager = getattr(self.model_runner, "lora_manager", None)
@@ -70,7 +70,7 @@ class SnapshotLoader:
         return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))
 
     def baton_load(self, slot: str, adapter: bytes) -> list[str]:
-        """Returns the parameters that were not replaced. `adapter` is an adapter's manifest, or empty."""
+        """Loads the weights at the path `slot`, and returns the parameters missed. `adapter` is a LoRA manifest."""
         snapshot, tensors = self._baton_slots.of(slot), {}
         if adapter:
             tensors = dict(Layout.from_manifest(weights_pb2.Manifest.FromString(adapter)).tensors(snapshot))

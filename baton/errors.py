@@ -73,7 +73,7 @@ def writing(path: os.PathLike[str]) -> Iterator[None]:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OSError):
             cause = cause.__context__
-        if cause is None and "os error" not in str(error):  # Rust libraries report an OSError this way.
+        if cause is None and "os error" not in str(error):  # Rust libraries name an OS error only in the text.
             raise
         if isinstance(cause, WriteError):
             raise cause from None
@@ -87,7 +87,6 @@ class WriteError(OSError):
 
 
 def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
-    """Returns one line that describes pydantic's first few errors."""
     lines = []
     for problem in list(problems)[:3]:
         path, message = list(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")

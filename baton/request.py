@@ -1,4 +1,4 @@
-"""A generate request, and what makes one valid whatever the model."""
+"""The generate request, and the validation that does not depend on the model."""
 
 import base64
 import json

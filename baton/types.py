@@ -12,7 +12,7 @@ GB = 1 << 30
 
 
 class Interrupt(StrEnum):
-    """What a commit does to running requests."""
+    """What happens to running requests when a replica switches to new weights."""
 
     ABORT = "abort"
     KEEP = "keep"
@@ -82,7 +82,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Sample:
-    """A sequence for the trainer. Fields from `log_probs` on have a value for each response token, or none."""
+    """One training sequence. `log_probs` and later fields but `images` are empty or have a value per response token."""
 
     prompt_ids: Sequence[int]
     response_ids: Sequence[int]

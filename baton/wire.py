@@ -33,7 +33,6 @@ def to_dict(message: Message) -> dict[str, Any]:
 
 @functools.cache
 def _fields_of(kind: Descriptor) -> list[tuple[str, bool, Callable[[Any], Any] | None]]:
-    """Returns each field's name, whether it may be unset, and its converter to plain Python."""
     converters: dict[tuple[bool, bool], Callable[[Any], Any]] = {
         (True, True): lambda messages: [to_dict(each) for each in messages[:]],
         (True, False): lambda values: values[:],

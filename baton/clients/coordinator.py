@@ -38,7 +38,7 @@ async def watch_fleet(
 ) -> AsyncIterator[common_pb2.FleetStatus]:
     """Registers the caller and yields the fleet at each change and heartbeat, across coordinator restarts.
 
-    Each request to the coordinator acknowledges the version that `floor()` returns.
+    Each poll reports `floor()`, the lowest weight version that the caller still lets replicas serve.
     """
     revision, reachable = 0, True
     watch = functools.partial(coordinator_pb2.WatchRequest, role=role, address=address, worker=worker)

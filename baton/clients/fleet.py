@@ -74,7 +74,7 @@ class SleepLease:
 
     def _renew(self) -> None:
         while not self._has_ended.wait(self.seconds / 4):
-            with contextlib.suppress(BatonError):  # The next renewal may still be in time.
+            with contextlib.suppress(BatonError):  # The lease is long enough to survive a missed renewal.
                 self._fleet._call("Sleep", coordinator_pb2.SleepRequest(seconds=self.seconds, renewal=True))
 
 
@@ -101,7 +101,6 @@ class SleepOrders:
         return order
 
     def adopt(self, order: common_pb2.SleepOrder) -> bool:
-        """Adopts the order if it is newer than the current order, and returns whether it was."""
         if is_newer := order.number > self.number:
             self.number, self._ends_at = order.number, time.monotonic() + order.seconds
         return is_newer

@@ -140,7 +140,7 @@ class RolloutClient:
                 with rpc.calling(f"balancer {address}"):
                     return await self._stub(address).Generate(request)
             except BatonError as error:
-                # After a broken connection, the balancer may still hold the earlier attempt.
+                # A retry may be refused as a duplicate while the balancer still runs the earlier attempt.
                 own_duplicate = failures > 0 and error.code is Code.DUPLICATE_REQUEST
                 if error.code is not Code.UNREACHABLE and not own_duplicate:
                     raise

@@ -161,7 +161,7 @@ class TrainerConnection:
                     first.part.CopyFrom(part)
                     yield first
                     first.Clear()
-            except Exception as error:  # gRPC would only log the error. The trainer refuses the partial batch.
+            except Exception as error:  # gRPC would only log this error, so it is kept and raised below.
                 errors.append(error)
 
         async with self.connected():
@@ -212,7 +212,7 @@ def _fields_of(samples: Iterable[Sample]) -> list[Fields]:
 
 
 def _message(kind: Callable[..., Request], within: str = "", /, **arguments: Any) -> Request:
-    """protobuf does not say which argument has the wrong type, so each is tried alone."""
+    """Builds a protobuf message, trying each argument alone first so that an error can name the bad one."""
     for name, value in arguments.items():
         try:
             kind(**{name: value})

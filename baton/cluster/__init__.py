@@ -1,4 +1,4 @@
-"""Pools of places on Ray, and groups of workers on them. The names in `__all__` are public."""
+"""Ray resource pools, and the worker groups that run on them. The names in `__all__` are public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

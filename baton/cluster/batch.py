@@ -48,7 +48,7 @@ class Batch:
 
 
 def _own(part: Any) -> Any:
-    """Pickling a tensor's view would send all of its storage."""
+    """Copies a tensor slice, since pickling a view would send the whole underlying storage."""
     return part.clone() if isinstance(part, torch.Tensor) else part
 
 

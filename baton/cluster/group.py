@@ -1,4 +1,4 @@
-"""One worker object on each place of a pool, called together.
+"""A group of Ray workers, one per rank of a resource pool, whose methods are called together.
 
 Every call returns a future at once: block on `result()`, or `await` it. A rank runs its calls in order.
 After a failure some ranks may be stuck in a collective, so a distributed group must then be killed.
@@ -43,7 +43,7 @@ class WorkerGroup:
         env: Mapping[str, str] | None = None,
         background: bool = False,
     ) -> None:
-        """Starts `worker(*args)`, a class or `module:Class`, on every place; `ready` says when they are built.
+        """Builds `worker(*args)`, a class or `module:Class`, on every rank. The future `ready` waits for them.
 
         With `distributed`, the workers form their own default `torch.distributed` group.
         With `background`, each worker has a second thread for `in_background`.
@@ -69,7 +69,6 @@ class WorkerGroup:
         self.kill()
 
     def on_all(self, method: str, *args: Any, seconds: float | None = None) -> Pending[list[Any]]:
-        """Returns every rank's result, in rank order."""
         return self._gather([actor.call.remote(method, *args) for actor in self._actors], seconds, list)
 
     def in_background(self, method: str, *args: Any) -> Pending[list[Any]]:
@@ -83,7 +82,7 @@ class WorkerGroup:
     def on_each(
         self, method: str, shares: Sequence[Any], *args: Any, seconds: float | None = None
     ) -> Pending[list[Any]]:
-        """Rank r gets `shares[r]`, then `args`."""
+        """Calls `method(shares[r], *args)` on each rank r."""
         return self._gather(self._deal(method, shares, args), seconds, list)
 
     def on_batch(self, method: str, batch: "Batch", *args: Any, seconds: float | None = None) -> "Pending[Batch]":

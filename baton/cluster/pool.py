@@ -1,4 +1,4 @@
-"""Places for processes, reserved on Ray. Ray is imported lazily, so that `connect` can configure it first."""
+"""Reserves GPUs and CPUs on Ray. Ray is imported lazily, so that `connect` can configure it first."""
 
 import concurrent.futures
 import copy
@@ -33,12 +33,12 @@ class Bundle:
 
 
 class ResourcePool:
-    """An ordered list of places, each with one GPU or none. Up to four worker groups can share a place."""
+    """A list of places: Ray bundles with one GPU or none, each for one rank of up to four worker groups."""
 
     def __init__(
         self, processes_per_node: Sequence[int], *, gpus: bool | None = None, seconds: float | None = None
     ) -> None:
-        """Reserves each entry's places on one node. By default, places have GPUs if the cluster has any.
+        """Reserves `processes_per_node[i]` bundles on one node, by default with GPUs if the cluster has any.
 
         Raises ValueError, saying what is missing, if there is no room within `seconds`.
         """
@@ -70,7 +70,7 @@ class ResourcePool:
         return [self.part(range(*edges)) for edges in itertools.pairwise([0, *itertools.accumulate(listed)])]
 
     def part(self, places: Sequence[int]) -> Self:
-        """Returns a sub-pool of these places. Unlike those of `split`, such sub-pools may overlap."""
+        """Returns the sub-pool at these indices. Unlike those of `split`, such sub-pools may overlap."""
         piece = copy.copy(self)
         piece.places, piece._groups = [self.places[index] for index in places], []
         return piece
@@ -93,7 +93,7 @@ def _reserve(sizes: list[int], gpus: bool, seconds: float) -> list[Any]:
     bundle = {"CPU": _CPUS_PER_PLACE} | ({"GPU": 1.0} if gpus else {})
     groups: dict[int, Any] = {}
     deadline = time.monotonic() + seconds
-    # The largest entries go first, since small ones would spread out and leave no node free.
+    # The largest placement groups go first, since small ones would spread out and leave no node free.
     for entry, size in sorted(enumerate(sizes), key=lambda each: -each[1]):
         groups[entry] = ray.util.placement_group([bundle] * size, "STRICT_PACK")
         if concurrent.futures.wait([groups[entry].ready().future()], deadline - time.monotonic()).not_done:

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 from baton.model.tool_calls import PARSERS, Parser, ToolCall
 
 Chat = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]  # Tools are in OpenAI's form.
+Tools = Sequence[Mapping[str, Any]]
 
 
 class Render(Protocol):
@@ -19,7 +19,7 @@ class Render(Protocol):
 
 @dataclass(frozen=True)
 class Markers:
-    """The text around reasoning, and in some formats before the answer."""
+    """The strings that open and close a model's reasoning and, in some formats, introduce its answer."""
 
     opening: str
     closing: str
@@ -49,7 +49,7 @@ _TOOLS = [{"type": "function", "function": {"name": _TOOL_NAME, "description": "
 
 
 def calling(names: Sequence[str]) -> dict[str, Any]:
-    """Returns a reply that calls these tools. Each call ends with `ANSWER`, and has Mistral's nine-character id."""
+    """Returns a dummy reply that calls these tools with the argument `ANSWER`. Mistral needs nine-character ids."""
     calls = [
         {"id": f"{number:09}", "type": "function", "function": {"name": name, "arguments": {"word": ANSWER}}}
         for number, name in enumerate(names)
@@ -65,8 +65,6 @@ class ChatFormat:
 
     @classmethod
     def of(cls, render: Render, source: str, added_tokens: Collection[str]) -> Self:
-        """`source` is the template's text."""
-
         def attempt(*replies: Mapping[str, Any], tools: Tools = ()) -> str:
             try:
                 return render([QUESTION, *replies], tools=tools, opens_reply=not replies)
@@ -119,9 +117,9 @@ class ChatFormat:
 
 
 def _find_parser(offered: str, called: str, turn_end: str) -> str | None:
-    """Returns the parser that reads the template's own call, or else the parser whose tags the prompt shows."""
+    """Names the parser that can read a dummy call as the template renders it, or else guesses from the prompt."""
     reply = called.removeprefix(offered) if called.startswith(offered) else called.rpartition(QUESTION["content"])[2]
-    reply = re.sub(r"<\|call\|>$", "", reply.removesuffix(turn_end))  # Harmony ends a call with its own token.
+    reply = re.sub(r"<\|call\|>$", "", reply.removesuffix(turn_end))  # gpt-oss ends a call with this token.
     for name, parser in PARSERS.items():
         if parser.split(reply, _TOOLS)[1] == [ToolCall(_TOOL_NAME, {"word": ANSWER})]:
             return name

@@ -61,7 +61,7 @@ def _override(config: Any, overrides: Mapping[str, Any]) -> None:
             _merge(getattr(config, key), value)
         else:
             setattr(config, key, value)
-    # A YaRN recipe seldom repeats the base frequency, which transformers keeps in the dict that the recipe replaces.
+    # A YaRN override replaces the whole RoPE dict and usually omits `rope_theta`, so that value is restored.
     if overrides and "rope_theta" in rope:
         theta = overrides.get("rope_theta", rope["rope_theta"])
         replaced = config.rope_parameters is not rope and config.rope_parameters
@@ -102,7 +102,6 @@ def require_same_tokens(model: ModelSource, other: ModelSource, setting: str) ->
 
 
 def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind: Any = None) -> Any:
-    """`kind` is a transformers class; by default, a language model."""
     source = ModelSource.of(model)
     config = load_config(source)
     model_type = kind or model_class(config)
@@ -132,7 +131,7 @@ def sees_images(config: Any) -> bool:
 
 
 def model_class(config: Any) -> Any:
-    """Remote code that a user loaded is found too, since transformers' Auto classes register it."""
+    """Also finds custom model classes that the user's own code has registered with transformers' Auto classes."""
     if own := _remote_class(config):
         return own
     if sees_images(config):
@@ -160,7 +159,7 @@ def context_length(config: Any) -> int | None:
 
 
 def compute_dtype(setting: str, config: Any) -> torch.dtype:
-    """`auto` is bfloat16 on a GPU; on a CPU, only for a bfloat16 model and where it is fast."""
+    """`auto` picks bfloat16 if the device runs it fast and, on a CPU, the model is saved in it; else float32."""
     if setting != "auto":
         return DTYPES[setting]
     wanted = has_gpu() or config.dtype == torch.bfloat16

@@ -80,7 +80,7 @@ class PromptEncoder:
         return render
 
     def unmarked_ids(self, chat_format: ChatFormat) -> frozenset[int]:
-        """Returns the special tokens that decoding drops even when it keeps the format's markup."""
+        """Returns the special tokens to drop from decoded text: all but those that mark reasoning or tool calls."""
         added = self.tokenizer.added_tokens_decoder.items()
         return frozenset(
             token
@@ -153,7 +153,7 @@ class PromptEncoder:
         return Expanded(token_ids, pictures, pixels, tuple(name for name in _PER_TOKEN_INPUTS[2:] if name in inputs))
 
     def image_inputs(self, prompts: Sequence[Expanded], token_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Returns the model's image inputs. `prompts` are those of the rows of `token_ids` that have images."""
+        """Returns the model's image inputs for the batch `token_ids`. `prompts` lists only the rows with images."""
         pixels = {name: _pad_and_cat([prompt.pixels[name] for prompt in prompts]) for name in prompts[0].pixels}
         inputs = {name: value.to(token_ids.device) for name, value in pixels.items()}
         image_id = -1 if self.image_id is None else self.image_id

@@ -31,7 +31,7 @@ class Parser:
     # These tags enclose each call. Without a closing tag, a call runs up to the next opening tag.
     opening: str = "<tool_call>"
     closing: str = "</tool_call>"
-    # With `beginnings`, calls have no tags: a response that starts with one may consist only of calls.
+    # For formats without tags: a response that starts with one of these prefixes is parsed whole as calls.
     beginnings: tuple[str, ...] = ()
     inner_tags: tuple[str, ...] = ()
 
@@ -127,14 +127,14 @@ def _read_mistral(text: str, schemas: Schemas) -> list[ToolCall]:
 
 
 def _read_harmony(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads one message, whose header names its recipient before or after the channel."""
+    """Reads one gpt-oss message, whose header names the tool before or after the channel."""
     header, _, arguments = text.rpartition("<|start|>")[2].partition("<|message|>")
     recipient = re.search(r"to=functions\.([\w.-]+)", header)
     return [ToolCall(recipient[1], json.loads(arguments))] if recipient else []
 
 
 def _typed(tool: str, values: Mapping[str, str], schemas: Schemas) -> ToolCall:
-    """The values are unquoted, so the tool's schema decides which are strings."""
+    """Converts arguments that the model wrote as bare text, using the tool's schema to tell which are strings."""
     properties, arguments = schemas.get(tool, {}).get("properties"), {}
     for name, value in values.items():
         schema = properties.get(name) if isinstance(properties, dict) else None

@@ -19,7 +19,7 @@ class Turns:
         self._added = frozenset(tokenizer.added_tokens_decoder)
 
     def bridge(self, last_id: int, messages: Chat) -> list[int]:
-        """`last_id` is the reply's last token. The turn ends exactly once, whether the reply ended it or not."""
+        """Returns the ids to append after a reply whose last token is `last_id`, never ending its turn twice."""
         text, starts_with_eos = self._after_calls(messages) or self._after_a_reply(messages)
         token_ids = self._encode(text)
         if last_id not in self._added:
@@ -27,7 +27,7 @@ class Turns:
         before_messages = self._encode(text.partition(messages[0]["content"].strip() or text)[0] if messages else text)
         if last_id in before_messages and (last_id in self._end_ids or last_id == token_ids[0]):
             return token_ids[token_ids.index(last_id) + 1 :]
-        # The reply's EOS may differ from the template's for earlier turns, as in gpt-oss.
+        # If the reply ended with an EOS, drop the template's, even if the two differ as in gpt-oss.
         return token_ids[1:] if last_id in self._end_ids and starts_with_eos else token_ids
 
     def _after_a_reply(self, messages: Chat) -> tuple[str, bool]:
@@ -55,7 +55,7 @@ class Turns:
         return None
 
     def _past_the_call(self, text: str) -> tuple[str, bool] | None:
-        """`text` begins inside a call, which ends at its closing tag or else at the end of the turn."""
+        """Drops the rest of the dummy call from `text`, and says whether the next token ends the turn."""
         ends = [self._tokenizer.convert_ids_to_tokens(each) for each in self._end_ids]
         turn_end = min((at for each in ends if each and (at := text.find(each)) >= 0), default=-1)
         call, closing, rest = text.partition(self._format.parser.closing or text)

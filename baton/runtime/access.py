@@ -56,7 +56,7 @@ class Keys:
 
     @classmethod
     def of_caller(cls, key: str | None) -> Self:
-        """An explicit key is used for every scope."""
+        """A key that the caller passes is sent for both generation and control calls."""
         return cls(_checked(key, "key"), key) if key else cls.from_environment()
 
     def for_scope(self, scope: Scope) -> str | None:
@@ -77,7 +77,7 @@ class Keys:
         raise BatonError(f"{problem}; send {wanted} as `Authorization: Bearer KEY`", Code.UNAUTHENTICATED)
 
     def require_for(self, address: str, scopes: Collection[Scope], insecure: bool) -> None:
-        """Raises ValueError if a listener would offer these scopes beyond loopback to anybody."""
+        """Raises ValueError if `address` is not loopback and a scope served there has no key, unless `insecure`."""
         missing = [name for scope, name in VARIABLES.items() if scope in scopes and not self.for_scope(scope)]
         if missing and not insecure and not addresses.is_loopback(address):
             raise ValueError(

@@ -12,7 +12,7 @@ PIPE_VARIABLE = "BATON_SUPERVISOR_FD"
 
 
 def report(kind: str, **fields: Any) -> None:
-    # The service's own children inherit the variable, so it also names the process that holds the pipe's other end.
+    # The service's children inherit the variable but must not report, so it also holds the supervisor's pid.
     descriptor, _, supervisor = os.environ.get(PIPE_VARIABLE, "").partition(":")
     if descriptor and int(supervisor) == os.getppid():
         with contextlib.suppress(OSError):  # The supervisor may be gone.

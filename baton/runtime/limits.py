@@ -29,19 +29,19 @@ def with_environment(defaults: Table, pattern: str, meaning: str) -> Table:
 
 
 CHOICES = 128
-CHARACTERS_PER_TOKEN = 32  # Text longer than this times the context is refused without being tokenized.
-HEAD_BYTES = 64 << 10  # An HTTP request's first line, and each of its headers.
+CHARACTERS_PER_TOKEN = 32  # A prompt with more characters than this per token of context is refused untokenized.
+HEAD_BYTES = 64 << 10  # The longest HTTP request line or header.
 HEADERS = 100
 IMAGES = 64
 IMAGE_PIXELS = 50_000_000
 JSON_DEPTH = 64
-JSON_PARTS = 1 << 20  # The lists, objects and strings of a request.
-JSON_VALUES = 1 << 18  # The values of one free-form object, such as a tool, and the objects of a request.
+JSON_PARTS = 1 << 20  # The most lists, objects and strings in one request.
+JSON_VALUES = 1 << 18  # The most objects in a request, and the most values in one object such as a tool.
 LOGIT_BIASES = 1000  # vLLM's CUDA sampler takes 1,024, and Baton needs a few of them itself.
 MESSAGES = 16_384
-NAME_CHARACTERS = 1024  # An id or a stop string.
+NAME_CHARACTERS = 1024  # The longest id or stop string.
 STOP_STRINGS = 64
-TOKENS = 1 << 22  # The length of any list of ids. A replica also checks its model's context length.
+TOKENS = 1 << 22  # The longest list of token ids. A replica also checks its model's context length.
 TOOLS = 1024
 TOP_LOGPROBS = 20
 
@@ -53,7 +53,7 @@ class Limits:
     body_megabytes: float = 64
     queued_requests: float = 65_536
     queued_megabytes: float = 2048
-    batch_megabytes: float = 16_384  # The samples of one call to the trainer.
+    batch_megabytes: float = 16_384  # The largest batch that one call may send to the trainer.
 
     @property
     def body_bytes(self) -> int:
@@ -89,27 +89,27 @@ def limits() -> Limits:
     return with_environment(Limits(), "BATON_MAX_{}", "a number")
 
 
-LEAVE_SECONDS = 1  # A stopping service has this long to tell the coordinator.
+LEAVE_SECONDS = 1  # The longest wait to tell the coordinator that this service is stopping.
 
 
 @dataclass(frozen=True)
 class Timeouts:
     heartbeat: float = 10  # A peer that is silent this long counts as lost.
     settle: float = 2  # A new coordinator collects heartbeats this long before it answers.
-    control: float = 15  # A call that does no real work completes.
-    replica_wait: float = 30  # A request or an update waits for a replica.
-    queue: float = 3600  # A request waits for room on replicas that are full.
-    reconnect: float = 60  # A client waits for its server.
-    rendezvous: float = 60  # Helper processes start and form a group.
-    transfer: float = 30  # One bucket arrives, or the next part of an HTTP body.
-    update_idle: float = 120  # An update that makes no progress expires.
-    drain: float = 60  # `interrupt="drain"` turns into "abort".
-    load: float = 600  # A replica verifies a snapshot, or loads it.
-    sleep: float = 120  # The fleet stays asleep after the lease's holder dies.
-    stall: float = 120  # An engine has requests and makes no token.
-    placement: float = 120  # Ray finds room for a pool.
-    startup: float = 1800  # A model is downloaded and loaded.
-    trainer: float = 3600  # One call to the trainer completes.
+    control: float = 15  # The deadline of an RPC that does no heavy work.
+    replica_wait: float = 30  # The longest that a request or a weight update waits for a usable replica.
+    queue: float = 3600  # The longest that a request waits while every replica is full.
+    reconnect: float = 60  # How long a client retries an unreachable server.
+    rendezvous: float = 60  # The longest wait for weight-transfer processes to form their process group.
+    transfer: float = 30  # The longest wait for one bucket of weights, or for the next part of an HTTP body.
+    update_idle: float = 120  # A weight update expires after this long without progress.
+    drain: float = 60  # With `interrupt="drain"`, a weight update waits this long for requests, then aborts them.
+    load: float = 600  # The longest that a replica may take to verify new weights, or to load them.
+    sleep: float = 120  # Replicas wake this long after the process that put them to sleep dies.
+    stall: float = 120  # The longest that a busy engine may make no token, or a caller may leave a stream unread.
+    placement: float = 120  # The longest wait for Ray to reserve a resource pool.
+    startup: float = 1800  # The longest wait for a model to download and load.
+    trainer: float = 3600  # The deadline of one call to the trainer.
 
     @property
     def heartbeat_interval(self) -> float:
@@ -117,7 +117,7 @@ class Timeouts:
 
     @property
     def missed_heartbeats(self) -> int:
-        """Silence is counted in intervals, so a watcher that was itself frozen marks no peer as lost."""
+        """Missed beats are counted instead of seconds, so a process that was paused does not think its peers died."""
         return math.ceil(self.heartbeat / self.heartbeat_interval)
 
 

@@ -45,7 +45,7 @@ def _is_tracker(process: psutil.Process) -> bool:
 
 
 def _reap(mark: str) -> None:
-    sys.stdin.buffer.read()  # This returns when the owner's end of the pipe closes.
+    sys.stdin.buffer.read()  # This blocks until the parent exits and its end of the pipe closes.
     for number, spare_tracker in ((signal.SIGTERM, True), (signal.SIGKILL, True), (signal.SIGKILL, False)):
         deadline, signalled = time.monotonic() + _GRACE_SECONDS, set[psutil.Process]()
         while (survivors := _marked(mark)) and time.monotonic() < deadline:

@@ -73,13 +73,12 @@ def blocking_channel(address: str) -> grpc.Channel:
 
 
 def keyed(channel: Channel, keys: Keys | None = None) -> Channel:
-    """Wraps a channel so that every call sends the key that its RPC needs."""
     return cast(Channel, _KeyedChannel(channel, keys or Keys.from_environment()))
 
 
 @dataclass(frozen=True)
 class _KeyedChannel:
-    """This replaces an interceptor, which would put a task and a queue between a stream and its errors."""
+    """Adds the key to each call. A gRPC interceptor would relay streams through a queue and delay their errors."""
 
     channel: Any
     keys: Keys

@@ -28,7 +28,6 @@ class Signal:
         self._event = asyncio.Event()
 
     async def until(self, condition: Callable[[], object], seconds: float | None) -> bool:
-        """Returns whether the condition became true within `seconds`."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():

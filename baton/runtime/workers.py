@@ -44,7 +44,7 @@ class WorkerProcess:
         return self._process.poll() is None
 
     def call(self, method: str, *args: Any, timeout: float, fd: int | None = None) -> Any:
-        """A duplicate of `fd` becomes the method's first argument, and is the method's to close."""
+        """If given, the file descriptor `fd` is duplicated as the method's first argument. The method must close it."""
         try:
             self._connection.send((method, args, fd is not None))
             if fd is not None:
@@ -84,7 +84,7 @@ class WorkerPool:
         self._create, self._settings = create, settings
         self._workers: set[Worker] = set()
         self._idle: list[Worker] = []
-        self._threads = ThreadPoolExecutor(size, "baton-worker")  # Each thread waits for one worker's answer.
+        self._threads = ThreadPoolExecutor(size, "baton-worker")
 
     async def start_one(self) -> Any:
         """Starts a worker and returns the result of its `load`. A failed start raises ValueError."""

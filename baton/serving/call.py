@@ -1,6 +1,6 @@
 """One caller's request, across all its attempts.
 
-A call holds every token so far, so any replica can continue it. Its versions never fall.
+A call holds every token so far, so any replica can continue it, but never with older weights.
 """
 
 import copy
@@ -20,7 +20,7 @@ _PLAIN = ChatFormat()
 
 
 class Extras(NamedTuple):
-    """What an API format needs of a replica beyond the fields of a response. `Attempt` has the same fields."""
+    """Extra outputs that an API format asks of the replica. They are copied into each `Attempt` message."""
 
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -29,33 +29,34 @@ class Extras(NamedTuple):
 
 class Call:
     def __init__(self, request: rollout_pb2.GenerateRequest, extras: Extras | None = None, part_of: str = "") -> None:
-        """Aborting the id `part_of` aborts this call too."""
+        """`part_of` is the id of the HTTP request that this call is one choice of. Aborting that id aborts it too."""
         self.part_of = part_of
         self.id = request.request_id = request.request_id or os.urandom(16).hex()
         self.request = request
         self.arrived_at = time.monotonic()
         self.first_token_at: float | None = None
-        self.on_progress: Callable[[], None] | None = None  # This runs at each non-final progress, and must not raise.
+        # This callback runs when tokens arrive before the end, and must not raise.
+        self.on_progress: Callable[[], None] | None = None
         self.details: list[rollout_pb2.TokenDetail] = []
         self.prompt_details: list[rollout_pb2.TokenDetail] = []
         self.stop_string = ""
         self.min_version = request.min_version
         self.failed_attempts = 0  # This counts attempts lost since the last token.
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
-        self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs  # These aliases are faster.
-        self.spans: list[dict[str, Any]] = []  # Spans are copied to `so_far` at the end.
+        self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs
+        self.spans: list[dict[str, Any]] = []
         self.texts: list[str] = []
         self.taken = self.ended = False
         self.first_global_steps: int | None = None
         self.last_global_steps: int | None = None
-        self._source: tuple[int, str, bool] | None = None  # The last span's version, replica and stale_kv.
-        self.chat_format = _PLAIN  # With `keeps_markup`, a replica sends the model's format.
+        self._source: tuple[int, str, bool] | None = None
+        self.chat_format = _PLAIN
         self._top_logprobs, self._prompt_logprobs, self._keeps_markup = extras or Extras()
         self._is_constrained = False
 
     @classmethod
     def ended_with(cls, response: rollout_pb2.GenerateResponse, chat_format: ChatFormat) -> "Call":
-        """A finished generation, ready to be written in an API's format."""
+        """Wraps a finished response as a call, so that the API formats can write it."""
         call = cls(rollout_pb2.GenerateRequest())
         call.so_far.MergeFrom(response)
         call.spans, call.ended = [wire.to_dict(span) for span in response.spans], True
@@ -88,7 +89,6 @@ class Call:
         return attempt
 
     def add_progress(self, progress: rollout_pb2.Progress, replica: str) -> None:
-        """Adds the progress of a replica that has accepted the call."""
         self.last_global_steps = progress.global_steps if progress.HasField("global_steps") else None
         if not self.taken:
             self.taken, self.first_global_steps, self._is_constrained = (
@@ -107,7 +107,8 @@ class Call:
             self.log_probs.extend(progress.log_probs)
             self.spans[-1]["end"] = len(self.token_ids)
             if self._top_logprobs is not None:
-                self.details += map(copy.copy, progress.details)  # A view would keep its whole frame alive.
+                # Without the copy, each detail would keep the replica's whole protobuf message alive.
+                self.details += map(copy.copy, progress.details)
             if self._prompt_logprobs is not None:
                 self.prompt_details += progress.prompt_details
         self.texts.append(progress.text)
@@ -145,7 +146,7 @@ class Call:
 
 
 class Delta(msgspec.Struct):
-    """The tokens `start` to `end` of a call, and the text that is now certain."""
+    """The tokens `start` to `end` of a call, and the new text that can no longer turn into a stop string."""
 
     call: Call
     start: int
@@ -171,9 +172,9 @@ class Delta(msgspec.Struct):
 
     @property
     def spans(self) -> list[dict[str, Any]]:
-        """Returns the spans cut to this delta, with offsets from the response's start."""
+        """Returns which weight version made each run of these tokens, with offsets from the response's start."""
         spans = self.call.spans
-        if spans and spans[-1]["start"] <= self.start < self.end:  # This is the common case in a stream.
+        if spans and spans[-1]["start"] <= self.start < self.end:
             return [{**spans[-1], "start": self.start, "end": self.end}]
         return [
             span | {"start": start, "end": end}
@@ -188,7 +189,7 @@ class DeltaReader:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._stop = tuple(call.request.sampling_params.stop[:])
-        self._tokens = self._texts = self._characters = 0  # These count what has been read.
+        self._tokens = self._texts = self._characters = 0
         self._held = ""
 
     def take(self) -> Delta | None:

@@ -1,7 +1,7 @@
 """Routes each call to a replica, and resumes it elsewhere until it ends.
 
 Each call gets one result or one error. It has at most one live attempt; progress of any other is dropped.
-An update, a drain and a dead replica all take the same path: `_place`.
+`_place` reroutes a call whose replica updated its weights, shut down or died.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ Result = asyncio.Future[rollout_pb2.GenerateResponse]
 
 
 class Backend(Protocol):
-    """A replica as the dispatcher sees it. It reports to `Dispatcher.on_progress`, never from these calls."""
+    """A replica as the dispatcher sees it. `start` and `cancel` must not call back into the dispatcher."""
 
     @property
     def id(self) -> str: ...
@@ -191,13 +191,12 @@ class Dispatcher:
             self._place(active)
 
     def _place(self, active: _ActiveCall) -> None:
-        """Moves a call off its replica. A full queue never refuses such a call."""
+        """Sends an interrupted call to a replica again, or queues it even if the queue is full."""
         self._end_attempt(active)
         if not self._try(active):
             self._wait(active)
 
     def _try(self, active: _ActiveCall) -> bool:
-        """Returns False if the call must wait."""
         try:
             backend = self._router.choose(active.call)
         except BatonError as refusal:
@@ -233,7 +232,7 @@ class Dispatcher:
         if self._ids:
             self._ids.release(active.call.id)
         self._log.ended(active.call, outcome)
-        if active.result.cancelled():  # The caller has left.
+        if active.result.cancelled():
             return
         if isinstance(outcome, BatonError):
             active.result.set_exception(outcome)

@@ -60,7 +60,8 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
             async def refuse(_: object, context: Any) -> Any:
                 await rpc.refuse(context, refusal)
 
-            return grpc.stream_stream_rpc_method_handler(refuse)  # This kind fits any RPC, and reads no message.
+            # A stream-stream handler can refuse any kind of RPC without reading its request.
+            return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
 
 

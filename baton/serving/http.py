@@ -23,7 +23,7 @@ from baton.runtime.limits import HEAD_BYTES, HEADERS, JSON_DEPTH, check_json_siz
 from baton.serving.http_errors import ErrorBody, error_response
 
 _GRACE_SECONDS = 2
-_IDLE_SECONDS = 75  # Clients close an idle connection sooner than this.
+_IDLE_SECONDS = 75  # This exceeds clients' idle timeouts, so they never reuse a connection as it closes.
 _ANY_NAME = "{name}"
 
 # A caller's malformed HTTP gets a 400. A traceback for each would let any caller flood the log.
@@ -75,7 +75,8 @@ class App:
                 return await route.handler(request, None)
             if not isinstance(fields := await _read_json(request), dict):
                 raise BatonError("the body must be a JSON object", Code.INVALID_REQUEST)
-            body, fields = route.body.parse(fields), None  # The raw fields must not live as long as the request.
+            # Dropping the raw JSON frees its memory during a long generation.
+            body, fields = route.body.parse(fields), None
             return await route.handler(request, body)
         except BatonError as error:
             error.__traceback__ = None  # The traceback would keep the request alive in a reference cycle.

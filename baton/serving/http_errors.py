@@ -30,7 +30,8 @@ class ErrorBody(BaseModel):
 
 
 def error_body(path: str, error: BatonError) -> dict[str, Any]:
-    message = str(error).encode(errors="backslashreplace").decode()  # It may quote a key that is not valid text.
+    # The message may quote a caller's JSON key that is not valid Unicode.
+    message = str(error).encode(errors="backslashreplace").decode()
     problem: dict[str, Any] = {"code": error.code, "message": message}
     if "/v1/" in path:
         field = re.match(r"([\w.]+): ", message) if error.code is Code.INVALID_REQUEST else None

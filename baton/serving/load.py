@@ -2,7 +2,7 @@
 
 from baton.v1 import rollout_pb2
 
-# A replica accepts this many requests beyond its engine's batch, so that a group can stay on one replica.
+# A replica accepts this many requests beyond its engine's batch, so that one prompt's samples can stay together.
 SPARE_REQUESTS = 8
 
 _CHARACTERS_PER_TOKEN = 4
@@ -23,7 +23,7 @@ def _characters(request: rollout_pb2.GenerateRequest) -> int:
 
 
 class Load:
-    """The attempts that one balancer has on one replica."""
+    """The estimated tokens of the requests that one balancer has running on one replica."""
 
     def __init__(self) -> None:
         self.tokens = 0

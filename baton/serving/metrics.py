@@ -98,7 +98,7 @@ def tag(request_id: str) -> str:
 
 
 class CallLog:
-    """Logs the lines of one event-loop iteration as one record, since a record costs ten times a line."""
+    """Joins the lines of one event-loop iteration into one log record, since each record is slow to emit."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop

@@ -1,4 +1,4 @@
-"""The calls that no replica has yet, in three lanes. Each waits until a deadline."""
+"""The queue of generate calls that wait for a replica, each until its deadline."""
 
 import asyncio
 from collections import OrderedDict
@@ -11,7 +11,7 @@ from baton.serving.call import Call
 
 
 class Lane(Enum):
-    RESUMED = auto()  # These calls wait for capacity, ahead of every new call.
+    RESUMED = auto()  # Interrupted calls go ahead of every new call.
     NEW = auto()
     STRANDED = auto()  # These calls have no replica that could serve them, and block no other call.
 
@@ -47,7 +47,6 @@ class Waiting:
         return list(self._entries)
 
     def put(self, call: Call, lane: Lane) -> None:
-        """Adds a call, or moves it to another lane."""
         earlier = self._entries.get(call)
         if earlier and earlier.lane is lane:
             return

@@ -28,28 +28,29 @@ async def reply(
         await (results[0] if len(results) == 1 else asyncio.gather(*results))
         return json_response(answer.whole([Delta.all_of(call) for call in calls]))
     finally:
-        for call in reversed(calls):  # In the other order, a queued call would start as each earlier one ended.
+        for call in reversed(calls):  # Last first, or each abort would make room for a queued sibling to start.
             dispatcher.withdraw(call)
 
 
 class _EventStream:
-    """The request's task writes the first and last events, and all of them while the caller reads slowly.
+    """Streams an answer. The dispatcher's callback writes tokens straight to the socket, to avoid waking a task.
 
-    Other tokens go to the socket from the dispatcher's callback, since waking a task costs half as much as a write.
+    The handler's task writes only the first and last events, and takes over while the caller reads slowly.
     """
 
     def __init__(self, request: web.BaseRequest, calls: list[Call], results: list[Result], answer: Answer) -> None:
         self._request, self._calls, self._results, self._answer = request, calls, results, answer
         self._readers = dict(enumerate(map(DeltaReader, calls)))
         self._has_work = asyncio.Event()
-        self._idle_transport: asyncio.Transport | None = None  # This is set only while the task is idle.
-        self._error: Exception | None = None  # The task raises this error for the callback.
+        # This is None while the handler's task writes, so that the callback does not write too.
+        self._idle_transport: asyncio.Transport | None = None
+        self._error: Exception | None = None  # `_on_progress` stores its error here for `_wait` to raise.
 
     async def run(self) -> web.StreamResponse:
         for index, (call, result) in enumerate(zip(self._calls, self._results, strict=True)):
             call.on_progress = functools.partial(self._on_progress, index)
             result.add_done_callback(self._on_end)
-        # The stream begins once a replica has checked the prompt, so that a refusal still gets its own status.
+        # The 200 header waits until a replica accepts the prompt, so that a refusal can still set the HTTP status.
         while not (self._all_ended() or any(call.taken for call in self._calls)) and await self._wait():
             pass
         response = web.StreamResponse(headers=_HEADERS)
@@ -70,7 +71,6 @@ class _EventStream:
         return response
 
     async def _wait(self) -> bool:
-        """Returns False if the keep-alive interval passed first."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
                 await self._has_work.wait()

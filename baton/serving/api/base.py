@@ -35,7 +35,7 @@ def only(*neutral: Any) -> AfterValidator:
 
 Off = Annotated[bool, only(False)]
 Empty = Annotated[Any, only({}, [], "")]
-Hint = Any  # A hint changes no token.
+Hint = Any  # The type of a field that is accepted and ignored, since it cannot affect the tokens.
 
 
 class Part(Closed):
@@ -63,7 +63,7 @@ class Reply:
 
 
 class Answer(ABC):
-    """The calls of one request, in a route's format: as one JSON document, or as server-sent events."""
+    """Formats the generations of one HTTP request, as one JSON document or as server-sent events."""
 
     NAMES_EVENTS = False  # If true, each event has an `event:` line. Otherwise `[DONE]` ends the stream.
 

@@ -55,7 +55,8 @@ class CompletionAnswer(ChoicesAnswer):
         offsets = []
         for each in delta.details:
             offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.piece)  # This counts UTF-8 lead bytes.
+            # Offsets are in characters, so only the first byte of each UTF-8 character counts.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.piece)
         logprobs = {
             "tokens": [token_text(each) for each in delta.details],
             "token_logprobs": delta.log_probs,

@@ -28,7 +28,6 @@ class ReasoningStream:
     """What was sent cannot be taken back, so only a block at the start of a reply counts as reasoning."""
 
     def __init__(self, chat_format: ChatFormat, is_continuation: bool) -> None:
-        """With `is_continuation`, the reply keeps its leading white space."""
         self._markers, self._is_continuation = chat_format.markers, is_continuation
         self._phase = "start" if chat_format.reasoning else "answer"
         self._held, self._has_reasoned = "", False
@@ -88,5 +87,5 @@ class ToolStream:
             may_be_calls = any(each.startswith(start) or start.startswith(each) for each in beginnings)
             return unsent if self._sent or not may_be_calls else ""
         before, tag, _ = unsent.partition(opening := self._parser.opening)
-        # White space is held too: if only calls follow, it is dropped.
+        # Trailing white space is not sent yet, since it is dropped if only tool calls follow.
         return (before if tag else before[: len(before) - overhang(before, [opening])]).rstrip()

@@ -64,7 +64,7 @@ class Turn(Part):
     content: Annotated[Many[Block], TEXT_IS_ONE_PART]
 
     def as_chat(self) -> Iterator[Json]:
-        """Tool results are blocks of a user's turn here, and separate messages in a chat."""
+        """Anthropic puts tool results inside a user's turn, while OpenAI's chat makes each a separate message."""
         message: Json = {"role": self.role, "content": [], "tool_calls": []}
         for block in self.content:
             if isinstance(block, ToolResultBlock):

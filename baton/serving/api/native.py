@@ -9,10 +9,10 @@ from baton.serving.call import Delta
 
 
 class NativeAnswer(Answer):
-    """An event has the fields of a response, for its own tokens. Only the last has a `stop_reason`."""
+    """Each streamed event is a response with only the new tokens. Only the last has a `stop_reason`."""
 
     def __init__(self, prompt_ids: list[int] | None) -> None:
-        # As JSON, the ids take a sixth of a list's memory, and need not be read back from the message.
+        # The prompt ids are kept for the response as encoded JSON, which takes a sixth of a list's memory.
         self._prompt_ids = msgspec.Raw(msgspec.json.encode(prompt_ids)) if prompt_ids else None
 
     def whole(self, deltas: Sequence[Delta]) -> Json:

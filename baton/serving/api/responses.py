@@ -150,7 +150,7 @@ class ResponsesRequest(TranslatedRequest):
         }
 
     def _messages(self) -> list[Json]:
-        """The reasoning, the text and the calls of one reply are separate items here, and one message in a chat."""
+        """Merges the separate reasoning, text and tool-call items of each reply into one chat message."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
             if isinstance(item, CallOutputItem):

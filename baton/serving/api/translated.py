@@ -44,10 +44,10 @@ class BlockAnswer(Answer):
     def __init__(self, chat: ChatRequest, reply: Reply) -> None:
         self._chat, self._reply = chat, reply
         [self._call] = reply.calls
-        self._blocks: list[Json] = []  # Only closed blocks are listed.
+        self._blocks: list[Json] = []
         self._message: MessageStream | None = None
         self._open: BlockKind | None = None
-        self._texts: list[str] = []  # These chunks make up the open block.
+        self._texts: list[str] = []
 
     @abstractmethod
     def _begin(self, kind: BlockKind) -> Iterable[Json]: ...

@@ -26,7 +26,6 @@ from baton.runtime.user_code import is_reference
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
-# A lone value stands for a list of one.
 ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
 Sources = str | Annotated[list[str], Field(min_length=1)]
 KlEstimator = Literal["k1", "abs", "k2", "k3"]
@@ -45,7 +44,7 @@ class Section(BaseModel):
 
 
 class Arguments(Section):
-    """The arguments of a built-in that a config names, checked when it is built."""
+    """The base for a built-in component's `arguments`, which are validated when the component is built."""
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> Self:
@@ -65,26 +64,26 @@ def builtin_or_file(*builtins: str) -> AfterValidator:
 
 
 class DataConfig(Section):
-    # A file, a reasoning-gym task, a folder or a hub name; the last two may end in `@split`. A list is joined.
+    # A file, reasoning-gym task, folder or hub name (the last two may end in `@split`), or a list to concatenate.
     train: Sources | None = None
     validation: Sources | None = None
-    # Dots reach into nested columns.
+    # A dotted name such as `a.b` selects a nested column.
     prompt_key: str = "prompt"
     # Default: `answer`, if there is such a column.
     answer_key: str | None = None
     # `method: sft` trains on this column, unless the prompt's messages end with the assistant's.
     response_key: str = "response"
-    # Default: `images` or `image`, and `tools`, if there are such columns. An empty name takes none.
+    # These default to the columns `images` (or `image`) and `tools`, if present. An empty string turns one off.
     image_key: str | None = None
     tools_key: str | None = None
     # A Jinja template, or its file. It gets the row's columns, and the prompt as `content`.
     prompt_template: str | None = None
     system_prompt: str | None = None
-    # Whether text becomes a user message. Default: if the model has a chat template.
+    # Whether a plain-text prompt is wrapped as a user message. Default: yes, if the model has a chat template.
     chat: bool | None = None
     chat_template: str | None = None
     chat_template_arguments: dict[str, Any] = Field(default_factory=dict)
-    # Default: what the context leaves after the longest response.
+    # Default: the model's context length minus the longest allowed response.
     max_prompt_tokens: PositiveInt | None = None
     overlong: Literal["error", "drop"] = "error"
     shuffle: bool = True
@@ -98,7 +97,7 @@ class RewardConfig(Section):
     function: RewardName | list[RewardName] = "math"
     weights: Annotated[list[float], ONE_OR_MANY] | None = None  # Default: 1 for each function.
     arguments: dict[str, Any] = Field(default_factory=dict)
-    # Whether the reward function takes a list of cases. A `REWARD_TYPE` in its file overrides this.
+    # Whether the reward function scores a list of samples per call. A `REWARD_TYPE` in its file overrides this.
     batch: bool = False
     workers: PositiveInt = 2
     timeout: PositiveFloat = 60
@@ -114,7 +113,7 @@ class RewardConfig(Section):
 class EnvironmentConfig(Section):
     function: Annotated[str, builtin_or_file(*ENVIRONMENTS)] = "single_turn"
     arguments: dict[str, Any] = Field(default_factory=dict)
-    # `timeout` is in seconds per sample, and `concurrency` counts samples. Neither applies to `single_turn`.
+    # Seconds allowed per sample, and how many samples run at once. `single_turn` ignores both.
     timeout: PositiveFloat = 1800
     concurrency: PositiveInt = 256
 
@@ -132,7 +131,7 @@ class HelperModelConfig(Section):
     batch_size: PositiveInt = 16
     # At most this many items wait or run. Further callers block.
     queue: PositiveInt = 256
-    timeout: PositiveFloat = 300  # For one batch.
+    timeout: PositiveFloat = 300  # Seconds allowed for one batch.
 
 
 class AdvantageConfig(Section):
@@ -159,7 +158,7 @@ class KlConfig(Section):
     coefficient: NonNegativeFloat = 0.0
     estimator: KlEstimator = "k3"
     into: Literal["loss", "reward"] = "loss"
-    # With a target, the coefficient adapts to reach it over about `horizon` samples.
+    # If a target KL is set, the coefficient adapts to reach it over about `horizon` samples.
     target: PositiveFloat | None = None
     horizon: PositiveFloat = 10_000
 
@@ -193,7 +192,7 @@ class OptimizerConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: NonNegativeInt = 0  # 0 trains every weight.
+    rank: NonNegativeInt = 0  # 0 turns LoRA off.
     alpha: PositiveFloat | None = None  # Default: twice the rank.
     # Names of linear layers. Default: all those of the language model's blocks.
     targets: Annotated[list[str], ONE_OR_MANY] | None = None
@@ -223,9 +222,8 @@ class TrainerConfig(Section):
     ranks: NonNegativeInt = 1
     # Ranks in one sharded copy of the model. The copies replicate (HSDP). Default: all ranks.
     shard_size: PositiveInt | None = None
-    # Ranks that share the tokens of each micro-batch.
+    # How many ranks split each micro-batch's tokens (Ulysses).
     context_parallel: PositiveInt = 1
-    # Ranks over which the experts of each layer are spread.
     expert_parallel: PositiveInt = 1
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     micro_batch_tokens: PositiveInt = 4096
@@ -233,7 +231,7 @@ class TrainerConfig(Section):
     cpu_offload: bool = False
     # The transformers attention implementation for a vision tower, and for a model that is not packed.
     attention: str | None = None
-    # Unless this is false, samples are packed for every model that passes the start-up probe.
+    # Unless this is false, sequences are packed if a start-up check shows that the model's outputs stay the same.
     packing: bool | None = None
     freeze_vision: bool = False
     lora: LoraConfig = Field(default_factory=LoraConfig)
@@ -243,7 +241,7 @@ class TrainerConfig(Section):
 
     @model_validator(mode="after")
     def _divisible(self) -> Self:
-        if not self.ranks:  # The fleet's trainer has the ranks, and checks these sizes when the run claims it.
+        if not self.ranks:  # With `ranks: 0` the run uses an already running trainer, which checks these sizes.
             return self
         for name in ("shard_size", "context_parallel"):
             if self.ranks % (getattr(self, name) or 1):
@@ -276,17 +274,17 @@ class BatchConfig(Section):
     ppo_epochs: PositiveInt = 1
     # The importance ratio's old log-probs: the rollout's, or the trainer's before the step.
     anchor: Literal["rollout", "trainer"] = "rollout"
-    # The run stops if the mean gap to the rollout's log-probs exceeds this times (1 + mean age in steps).
+    # The run stops if the mean |trainer - rollout| log-prob exceeds this times (1 + mean staleness in steps).
     max_logprob_gap: PositiveFloat | None = 0.3
-    # Starts a step's longest prompts first, so that they do not end last.
+    # Generates for a step's longest prompts first, so that they do not hold up the step.
     longest_first: bool = False
 
 
 class FilterConfig(Section):
-    """DAPO's filter. A dropped group is replaced by one of a new prompt."""
+    """DAPO's dynamic sampling: a group that is filtered out is replaced by one for a new prompt."""
 
     equal_rewards: bool = False
-    # Groups whose mean is not strictly between these are dropped.
+    # A group is dropped unless its mean reward under `key` is strictly between `low` and `high`.
     low: float | None = None
     high: float | None = None
     key: str = "overall"
@@ -312,15 +310,15 @@ class SamplingConfig(Section):
 
 
 class ValidationConfig(Section):
-    every: PositiveInt | None = None  # In steps. The run always validates at its end.
+    every: PositiveInt | None = None  # Steps between validations. The run always validates at its end.
     before: bool = True
     samples: PositiveInt = 1
     temperature: float = Field(default=0.0, ge=0, le=2)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: NonNegativeInt = 0
     max_tokens: PositiveInt | None = None  # Default: `sampling.max_tokens`.
-    limit: PositiveInt | None = None  # The most prompts to score.
-    show: NonNegativeInt = 3  # How many sample answers to print.
+    limit: PositiveInt | None = None
+    show: NonNegativeInt = 3
 
 
 class CheckpointConfig(Section):
@@ -331,10 +329,10 @@ class CheckpointConfig(Section):
 
 
 class LoggingConfig(Section):
-    samples: NonNegativeInt = 2  # Whole groups of each step that are kept for `baton report`.
+    samples: NonNegativeInt = 2  # How many groups per step are logged in full for `baton report`.
     tensorboard: bool = False
-    wandb: str | None = None  # The project.
-    mlflow: str | None = None  # The experiment.
+    wandb: str | None = None  # The W&B project's name.
+    mlflow: str | None = None  # The MLflow experiment's name.
 
     @property
     def trackers(self) -> list[str]:
@@ -354,7 +352,7 @@ class DatasetConfig(Section):
         for name in ("data", "reward", "environment"):
             own = getattr(self, name).model_dump(exclude_unset=True)
             unbound: dict[str, Any] = {}
-            if "function" in own:  # The top level's arguments and weights are for another function.
+            if "function" in own:  # A dataset with its own function inherits no `arguments` or `weights`.
                 unbound = {"arguments": {}} | ({"weights": None} if name == "reward" else {})
             sections[name] = getattr(defaults, name).model_copy(update=unbound | own)
         return self.model_copy(update=sections)
@@ -371,7 +369,8 @@ class TrainingConfig(Section):
     epochs: PositiveInt | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     max_staleness: NonNegativeInt = 1
-    # What a step does about a group that would be too old for the next one. Dropping loses the longest responses.
+    # Whether a step waits for an unfinished group that would exceed `max_staleness` by the next step, or drops it.
+    # Dropping is biased against long responses.
     slow_groups: Literal["wait", "drop"] = "wait"
     image_options: dict[str, Any] = Field(default_factory=dict)
     tool_parser: ParserName = "auto"
@@ -398,7 +397,7 @@ class TrainingConfig(Section):
     @field_validator("revision", "run_dir", mode="before")
     @classmethod
     def _name_as_typed(cls, name: Any) -> Any:
-        if isinstance(name, float):  # The tag 1.10 would become 1.1, and the commit 12e4567 infinity.
+        if isinstance(name, float):  # YAML reads the tag 1.10 as 1.1, and the commit 12e4567 as infinity.
             raise ValueError(f"it reads as the number {name}; put it in quotes")
         return str(name) if type(name) is int else name
 

@@ -50,19 +50,18 @@ class Fleet:
 
 async def loop(rollouts: Source, method: Method, backend: Backend, run: Run) -> None:
     async def learn(groups: StepGroups) -> None:
-        step = await method.prepare(run.step + 1, groups)  # Advantages and masks become columns of a TokenBatch.
+        step = await method.prepare(run.step + 1, groups)
         async for part in method.mini_batches(step):
             method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
             method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))
         committed = await run.publish_step(method.finish(step), rollouts.settle(groups, step.advantages))
-        rollouts.advance(committed, run.step)  # The commit runs in the background during the next step.
+        rollouts.advance(committed, run.step)  # The weight update finishes in the background during the next step.
 
     validation = Validator(rollouts.validate, method.held_out_loss)
     async with contextlib.aclosing(rollouts), run.resumed([rollouts, method], rollouts.total_steps):
         committed = await run.publish_first()
         await run.between_steps(validation)
         rollouts.advance(committed, run.step)
-        # Groups come scored, and no token is older than max_staleness.
         async for groups in rollouts.batches(before_waiting=run.wake_replicas):
             await run.take_step(functools.partial(learn, groups))
             await run.between_steps(validation)
@@ -75,7 +74,7 @@ async def train(
     launch: contextlib.AbstractAsyncContextManager[Fleet],
     clock: Clock = time.monotonic,
 ) -> None:
-    """Runs the loop on the fleet that `launch` gives, and again from the last checkpoint if a rank dies."""
+    """Starts the fleet and runs the training loop, which resumes from the last checkpoint if a rank dies."""
     with tracking(config) as track:
         async with launch as fleet:
             backend = fleet.backend
@@ -108,5 +107,5 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
         pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
     if checkpoint := RunCheckpoints(config.run_dir).latest_intact()[0]:
         checkpoint.require_compatible(spec)
-    elif (config.run_dir / "model").exists():  # It may be the very model that this run starts from.
+    elif (config.run_dir / "model").exists():  # That folder may hold the model that this run starts from.
         raise ValueError(f"run_dir: {config.run_dir} has a model and no checkpoint; a new run would replace it")

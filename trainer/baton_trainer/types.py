@@ -22,7 +22,7 @@ Array = NDArray[Any]
 Metrics = dict[str, float]
 Role = Literal["policy", "reference", "teacher", "critic"]
 Prompts = dict[str, list[dict[str, Any]]]  # Dataset rows, under the keys `trained` and `dropped`.
-PromptIndex = tuple[str, int]  # A dataset's name, and a position in its cursor.
+PromptIndex = tuple[str, int]  # A dataset's name, and a prompt's position in the order that it is drawn.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Segment:
-    """One sequence for the trainer. A response token that no span covers was given to the policy, and is masked."""
+    """One training sequence. `spans` cover the sampled tokens; the rest, such as tool output, are masked."""
 
     prompt_ids: list[int]
     response_ids: list[int]
@@ -76,12 +76,11 @@ class Segment:
 
 
 def question_of(prompt: str | Sequence[Mapping[str, Any]]) -> str:
-    """Returns a text prompt itself, or the last message of a chat."""
     return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
 
 
 def stitch_segments(turns: Iterable[Segment]) -> list[Segment]:
-    """A turn joins an earlier segment only if its prompt continues that one's ids exactly."""
+    """Merges a turn into an earlier sequence if the turn's prompt begins with exactly that sequence's tokens."""
     segments: list[Segment] = []
     for new in turns:
         index = next((at for at in reversed(range(len(segments))) if segments[at].leads_to(new)), None)
@@ -94,7 +93,7 @@ def stitch_segments(turns: Iterable[Segment]) -> list[Segment]:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """Segments that share one reward and count as one sample in a baseline. A failed sample has no segments."""
+    """One episode, whose token sequences share one reward and count as one sample. A failed one has no segments."""
 
     segments: list[Segment]
     last_reply: Generation | None
@@ -126,12 +125,11 @@ class Trajectory:
 
     @property
     def length(self) -> int:
-        """The number of tokens that the policy sampled."""
         return sum(span.end - span.start for span in self.spans)
 
     @property
     def trained_length(self) -> int:
-        """The number of tokens that the policy sampled from its unmodified distribution."""
+        """The number of sampled tokens, without those from constrained decoding, which are not trained on."""
         return sum(span.end - span.start for span in self.spans if not span.constrained)
 
 
@@ -139,7 +137,8 @@ class Trajectory:
 class Group:
     task: Task
     trajectories: list[Trajectory]
-    greedy_scores: dict[str, float] = field(default_factory=dict)  # ReMax's baseline, by role.
+    # The greedy response's score per agent role, for ReMax.
+    greedy_scores: dict[str, float] = field(default_factory=dict)
     dataset: str = ""
 
     @property
@@ -148,7 +147,7 @@ class Group:
 
     @property
     def has_equal_rewards(self) -> bool:
-        """Rewards are compared only within a role."""
+        """Whether all samples of each agent role (as in self-play) got the same reward."""
         return len({(each.role, each.reward) for each in self.scored}) == len({each.role for each in self.scored})
 
     @property
@@ -162,7 +161,7 @@ class StepGroups:
 
     trained: dict[PromptIndex, Group] = field(default_factory=dict)
     ages: list[int] = field(default_factory=list)  # How many steps old each trained group's oldest token is.
-    dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)  # The string is the reason.
+    dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)  # Each dropped group, and why.
 
 
 @dataclass(frozen=True)
@@ -252,12 +251,12 @@ class Loss:
 
 
 class Stateful(Protocol):
-    """A part of a run whose state goes into each checkpoint's notes."""
+    """A part of a run whose state is saved in each checkpoint."""
 
     def state(self) -> dict[str, Any]: ...
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
-        """Returns messages to show to the user."""
+        """Restores the state from a checkpoint's metadata, and returns messages for the user."""
 
 
 class Backend(Protocol):
@@ -267,7 +266,7 @@ class Backend(Protocol):
     """
 
     async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
-        """Returns a column of log-probs, or of the critic's values."""
+        """Returns each response token's log-prob, or its value for the critic."""
 
     async def forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
         """Accumulates the gradient of the loss."""
@@ -276,9 +275,9 @@ class Backend(Protocol):
         """Applies and clears the accumulated gradient. A gradient that is not finite is `skipped`."""
 
     async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
-        """Returns once the policy's weights are captured, so that training can go on. The result waits for the commit.
+        """Returns once the weights are snapshotted. Await the result to wait until the replicas serve them.
 
-        `again` sends the weights that were captured last, after an update that failed.
+        `again` resends the last snapshot, after an update that failed.
         """
 
     async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:

@@ -17,7 +17,7 @@ class AdvantageInputs:
 
     rewards: torch.Tensor  # A sample's score is on its last token, and a KL penalty is on every token.
     mask: torch.Tensor
-    groups: torch.Tensor  # [samples]: equal for the samples of one prompt.
+    groups: torch.Tensor  # [samples]: an id shared by the samples of one prompt.
     config: AdvantageConfig
     values: torch.Tensor | None = None
     baselines: torch.Tensor | None = None  # [samples]: the score of the prompt's greedy response.
@@ -41,7 +41,6 @@ def grpo_passk(batch: AdvantageInputs) -> torch.Tensor:
 
 
 def rloo(batch: AdvantageInputs) -> torch.Tensor:
-    """The baseline is the mean of the group's other samples."""
     return _per_group(batch, lambda scores: scores - (scores.sum() - scores) / (len(scores) - 1))
 
 

@@ -24,7 +24,8 @@ class LossInputs:
     advantages: torch.Tensor
     mask: torch.Tensor
     config: LossConfig
-    # The mean log-ratio over each token's whole trajectory. It is given only if some trajectory has several segments.
+    # The mean log-ratio over each token's whole trajectory. It is given only to `gspo`, and only if some trajectory in
+    # the mini-batch has several segments.
     trajectory_log_ratio: torch.Tensor | None = None
 
     @property

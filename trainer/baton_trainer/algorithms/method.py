@@ -21,7 +21,7 @@ class TokenTable:
         self._sampled = np.concatenate([_sampled_mask(segment) for segment in segments])
         log_probs = np.concatenate([np.asarray(segment.log_probs, np.float32) for segment in segments])
         self.batch = TokenBatch.of(segments, log_probs=log_probs, loss_mask=self._sampled)
-        # `rows` has the index of each segment's trajectory.
+        # `rows[i]` is the index of the trajectory that segment i belongs to.
         self.rows = np.repeat(np.arange(len(trajectories)), [len(each.segments) for each in trajectories])
         self.lengths = torch.tensor([each.trained_length for each in trajectories])
         self.mask = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
@@ -33,7 +33,7 @@ class TokenTable:
         return tensor.where(self.mask, 0).sum(-1) / self.lengths
 
     def column(self, tensor: torch.Tensor) -> Array:
-        """Tokens that the policy did not sample get 0."""
+        """Flattens [trajectories, sampled tokens] to one value per response token, with 0 for unsampled ones."""
         column = np.zeros(len(self._sampled), np.float32)
         column[self._sampled] = tensor[self.mask].float().numpy(force=True)
         return column
@@ -51,8 +51,6 @@ _COUNTS = {"skipped", "tokens", "tokens/total", "tokens/computed"}
 
 @dataclass(frozen=True)
 class MiniBatch:
-    """The inputs of one optimizer step."""
-
     batch: TokenBatch
     loss: Loss
     learning_rate: float
@@ -62,9 +60,9 @@ class MiniBatch:
 class PreparedStep:
     number: int
     table: TokenTable
-    batch: TokenBatch  # The table's batch, with the columns that the method has added.
+    batch: TokenBatch  # `table.batch` plus added columns, such as advantages.
     groups: Array  # For each trajectory, the number of its group within the step.
-    mean_age: float  # The mean age, in steps, of each group's oldest token.
+    mean_age: float  # The staleness in steps of each group's oldest token, averaged over the groups.
     metrics: Metrics = field(default_factory=dict)
     advantages: list[float] = field(default_factory=list)  # Each trajectory's mean advantage, for the sample log.
     # The backend's metrics by role and name, with one value for each mini-batch.
@@ -86,7 +84,7 @@ class Method(ABC):
         self._config, self._backend, self._total_steps = config, backend, total_steps
 
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
-        """Makes every column that does not depend on the mini-batch."""
+        """Computes the per-token inputs, such as advantages, that all of the step's mini-batches share."""
         return PreparedStep.of(step, groups)
 
     @abstractmethod

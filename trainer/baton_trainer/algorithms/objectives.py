@@ -22,7 +22,7 @@ def required_columns(loss: Loss) -> list[str]:
 
 
 def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
-    """Returns weights that average over tokens or trajectories. `trajectories` has each segment's trajectory."""
+    """Returns token weights that average the loss over tokens or trajectories. Segment i is in `trajectories[i]`."""
     mask = batch.columns["loss_mask"]
     if average == "token":
         return np.asarray(mask / max(mask.sum(), 1), np.float32)

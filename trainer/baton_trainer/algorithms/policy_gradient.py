@@ -19,7 +19,6 @@ from baton_trainer.types import Array, Backend, Group, Loss, Metrics, StepGroups
 
 
 def check_functions(config: TrainingConfig) -> None:
-    """Raises ValueError if the config names an advantage or a loss that cannot be loaded."""
     advantages.estimator(config.advantage.function)
     policy_loss(config.loss.function)
 
@@ -50,7 +49,7 @@ class PolicyGradient(Method):
         columns: dict[str, Array] = {}
 
         anchor = batch.columns["log_probs"]
-        # During critic warm-up no policy loss measures the log-prob gap, so it is measured here.
+        # Critic warm-up runs no policy loss, so the gap between trainer and rollout log-probs is checked here.
         if config.batch.anchor == "trainer" or not self._trains_policy(step):
             own = await self._backend.forward(batch, "policy", temperature)
             self._check_gap(prepared, float(np.abs(own - anchor)[batch.columns["loss_mask"]].mean()))
@@ -66,7 +65,8 @@ class PolicyGradient(Method):
             else:
                 columns["reference_log_probs"] = reference
 
-        baselines: dict[tuple[int, str], int] = {}  # Each role of each group has a baseline of its own.
+        # Within a group, each agent role (as in self-play) gets its own baseline.
+        baselines: dict[tuple[int, str], int] = {}
         inputs = advantages.AdvantageInputs(
             rewards,
             mask,
@@ -86,7 +86,7 @@ class PolicyGradient(Method):
         return prepared
 
     async def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]:
-        """The policy's mini-batches come first, so that the log-prob gap is checked before any weight changes."""
+        """The policy precedes the critic, so that a mismatch with rollout log-probs stops the run before any update."""
         config = self._config
         if self._trains_policy(step.number):
             coefficient = self._kl_coefficient if config.kl.into == "loss" else 0.0
@@ -101,8 +101,8 @@ class PolicyGradient(Method):
                 yield MiniBatch(batch, Loss(config.loss, "critic"), rate)
 
     def observe(self, step: PreparedStep, part: MiniBatch, metrics: Metrics) -> None:
-        """Raises if the log-prob gap shows that other weights generated the rollouts."""
-        # Only the first mini-batch runs on the weights that were published.
+        """Raises if trainer and rollout log-probs differ so much that the replicas must be serving other weights."""
+        # Only the first mini-batch is checked, because later ones run on weights that this step has changed.
         if "logprob_gap/mean" in metrics and "logprob_gap/mean" not in step.metrics:
             self._check_gap(step, metrics["logprob_gap/mean"])
         super().observe(step, part, metrics)
@@ -122,7 +122,7 @@ class PolicyGradient(Method):
         return not self._has_critic or step > self._config.trainer.critic.warmup_steps
 
     async def _with_trajectory_ratios(self, batch: TokenBatch, trajectories: Array) -> TokenBatch:
-        """A trajectory's segments may fall into different micro-batches, so its ratio takes a pass of its own."""
+        """Computes GSPO's ratios in an extra forward pass, because a trajectory may span several micro-batches."""
         current = await self._backend.forward(batch, "policy", self._config.sampling.temperature)
         anchor = batch.columns.get("anchor_log_probs", batch.columns["log_probs"])
         return batch.with_columns(

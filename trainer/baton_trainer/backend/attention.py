@@ -23,7 +23,7 @@ from baton_trainer.types import Array
 IMPLEMENTATION = "baton_packed"
 _QUERY_BLOCK = 1024  # Without flash attention, a mask is built for this many queries at a time.
 _HEAD_ALIGNMENT, _MAX_FLASH_HEAD_SIZE = 8, 256
-# torch 2.11, which the bare-GPU tests also use, supports grouped-query attention without this flag.
+# torch 2.11 has no `enable_gqa` argument, and supports grouped-query attention without it.
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
@@ -39,7 +39,7 @@ class PackedLayout:
         device: torch.device,
         context_group: dist.ProcessGroup | None = None,
     ) -> None:
-        """A path lists the flat positions of a sequence's tokens, of which the last `query_count` are not shared."""
+        """`paths[i]` has sequence i's positions in the packed tokens. Its last `query_counts[i]` are not shared."""
         self.query_counts = [count for count in query_counts if count]
         paths = [path for path, count in zip(paths, query_counts, strict=True) if count]
         self.key_counts = [len(path) for path in paths]
@@ -49,11 +49,11 @@ class PackedLayout:
             for counts in (self.query_counts, self.key_counts)
         )
         self.context_group = context_group
-        self.windows: list[int | None] = []  # The probe checks each call's sliding window against the config.
+        self.windows: list[int | None] = []  # Each layer's sliding window, recorded for `Probe.check_packing`.
         self._masks: dict[tuple[int, int, int | None, bool], torch.Tensor] = {}
 
     def mask(self, queries: int, keys: int, window: int | None, sink: bool, like: torch.Tensor) -> torch.Tensor:
-        """Masks are cached, so all layers keep one tensor for the backward pass. A sink adds a key at the front."""
+        """Masks are cached so that all layers share one tensor. `sink` adds a first column for an attention sink."""
         if (queries, keys, window, sink) not in self._masks:
             seen = torch.ones(queries, keys, dtype=torch.bool, device=like.device).tril_(keys - queries)
             if window is not None:
@@ -148,7 +148,7 @@ def _sdpa_by_sequence(
     dtype = query.dtype
     if query.is_cpu:  # The CPU's bfloat16 kernel has a high overhead per call, and gains little on long sequences.
         query, key, value = (each.float() for each in (query, key, value))
-    else:  # With a mask, CUDA's memory-efficient kernel takes no grouped heads.
+    else:  # CUDA's memory-efficient kernel cannot combine a mask with grouped-query attention.
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
 
@@ -182,7 +182,6 @@ def _sdpa_by_sequence(
 
 
 def _pad_heads(heads: torch.Tensor, size: int) -> torch.Tensor:
-    """Zero padding of the head dimension changes no attention score."""
     return heads if heads.shape[2] == size else pad(heads, (0, size - heads.shape[2]))
 
 

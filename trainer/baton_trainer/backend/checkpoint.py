@@ -34,7 +34,7 @@ Files = dict[str, tuple[int, str]]  # Each file's size and xxh3 digest, by relat
 
 
 class Damaged(ValueError):
-    """A checkpoint's file is missing or corrupt. The message names the file."""
+    """A checkpoint's file is missing or corrupt."""
 
 
 @dataclass
@@ -47,7 +47,7 @@ class CheckpointFiles:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    models: dict[str, str]  # By role.
+    models: dict[str, str]  # Each trained role's base model.
     lora: LoraConfig
     freeze_vision: bool
     notes: dict[str, Any]
@@ -56,7 +56,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Reads only the index. `verify` reads the other files."""
+        """Reads only checkpoint.json. `verify` checks the other files."""
         try:
             index = json.loads((folder / _INDEX).read_text())
             if (found := index["format_version"]) <= FORMAT_VERSION:
@@ -119,7 +119,7 @@ class Checkpoint:
 
     @property
     def run_config(self) -> dict[str, Any]:
-        """Returns the saving run's config, or {} if a user's own loop wrote other notes."""
+        """Returns the config of the run that saved this checkpoint, or {} if a custom training loop saved it."""
         config = self.notes.get("config")
         return config if isinstance(config, dict) else {}
 
@@ -171,7 +171,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
             return
-        # A folder counts as a checkpoint or a model once it has its index or its config, so those come last.
+        # checkpoint.json and config.json mark a folder as complete, so they are moved last.
         for each in sorted(partial.iterdir(), key=lambda each: each.name in (_INDEX, "config.json")):
             each.replace(folder / each.name)
     finally:

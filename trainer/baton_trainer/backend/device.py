@@ -52,7 +52,6 @@ class Offload:
 
     @torch.no_grad()
     def move_out(self, tensors: Iterable[torch.Tensor]) -> None:
-        """torch caches page-locked memory, so only the first offload pays for allocating it."""
         for tensor in (each.to_local() if isinstance(each, DTensor) else each for each in tensors):
             storage = tensor.untyped_storage()
             if tensor.device.type == self._device.type and storage.nbytes():

@@ -38,7 +38,7 @@ Launcher = Callable[[str, BackendSpec], RankGroup]
 
 def on_ray(pools: Mapping[str, ResourcePool], coordinator: str, env: Mapping[str, str]) -> Launcher:
     def launch(role: str, spec: BackendSpec) -> RankGroup:
-        pool = pools.get(role, pools["policy"])  # A run that claims the trainer may bring new roles.
+        pool = pools.get(role, pools["policy"])  # A role with no pool of its own shares the policy's GPUs.
         worker = f"{__name__}:worker_with_own_process"
         return WorkerGroup(pool, worker, role, spec, coordinator, name=role, env=env, background=True)
 
@@ -52,7 +52,7 @@ def in_process(coordinator: str) -> Launcher:
 
 def worker_with_own_process(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
     worker = RankWorker(role, spec, coordinator)
-    if not has_gpu():  # This follows loading, so that loading's memory is returned to the OS.
+    if not has_gpu():  # This comes after loading, so that the memory freed by loading still goes back to the OS.
         keep_freed_memory()
     return worker
 

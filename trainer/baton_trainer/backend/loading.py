@@ -84,7 +84,8 @@ def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if ".lora_A." in name:
-            bound, rows = weight.shape[1] ** -0.5, own_rows(weight)  # This is peft's default distribution.
+            # peft also draws lora_A uniformly within this bound.
+            bound, rows = weight.shape[1] ** -0.5, own_rows(weight)
             _local(weight).copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)[rows])
         elif ".lora_B." in name or name.startswith("value_head."):
             _local(weight).zero_()
@@ -95,7 +96,8 @@ class _Conversion:
     """How saved tensors become the model's tensors. Without a converter, a tensor is only renamed."""
 
     converter: Any
-    sources: dict[str, list[str]] = field(default_factory=dict)  # Saved names, by the pattern that matched them.
+    # Tensor names in the weight files, by the conversion rule's pattern that matched them.
+    sources: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def only_stacks(self) -> bool:
@@ -142,7 +144,6 @@ class _SavedWeights:
             raise ValueError(f"model {self._name!r}: its weights lack {min(missing.values())}")
 
     def _parts(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields this rank's rows of each tensor."""
         if not self._files:  # Pickled or quantized weights cannot be read in slices.
             whole = pretrained.load_model(self._source).state_dict()
             yield from ((name, _rows_of(whole[name], tensor)) for name, tensor in tensors.items())

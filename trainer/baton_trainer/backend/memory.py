@@ -35,10 +35,11 @@ class ModelSize:
     vision: int
     is_tied: bool
     block: int
-    block_experts: int  # The part of `block` that is its experts' weights.
+    block_experts: int  # The expert weights within `block`.
     experts: int
-    linear_layers: dict[str, int]  # Input plus output width by layer name, summed over all blocks.
-    # The widths, for one token, of a block's queries, keys, normalized tensors and MLP, and of its routed copies.
+    linear_layers: dict[str, int]  # in_features + out_features by layer name, summed over blocks, to size LoRA.
+    # Activation elements per token in one block: queries, keys, norm inputs, the MLP's intermediate layer, and the
+    # copies of the hidden state that go to experts.
     queries: int
     keys: int
     normalized: int
@@ -97,10 +98,10 @@ class Samples:
     groups: int
 
     def micro_batch(self, budget: int) -> tuple[float, float]:
-        """Returns the tokens of the largest micro-batch, and the keys that attention gathers for them."""
+        """Returns the largest micro-batch's token count, and its key count with shared prefixes repeated."""
         longest, shared = self.prompt + self.response, self.prompt + self.group_size * self.response
         if longest > budget:
-            # A sample is never split, and shorter samples of its group may join it.
+            # A sample over the budget stays whole, and may be packed with shorter ones that share its prompt.
             grown = longest * (1 + GROWTH) if self.group_size > 1 else longest
             return grown, grown
         tokens = min(budget, self.groups * shared)
@@ -110,12 +111,12 @@ class Samples:
 
 @dataclass(frozen=True)
 class RankMemory:
-    """Sizes in bytes. `state` is on the host if the role is offloaded, and the rest is on the rank's device."""
+    """Sizes in bytes. With `cpu_offload`, weights and optimizer are in host memory; the rest is on the device."""
 
     trained_weights: int  # A parameter count for the whole model, not bytes.
     weights: float
     optimizer: float  # Gradients and moments.
-    gathered: float  # The whole weights and gradients of the layers in use, and the buffers that move them.
+    gathered: float  # FSDP's unsharded weights and gradients of the running layers, and its buffers.
     activations: float
     logits: float
 
@@ -143,14 +144,14 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
     optimizer = (_TRAINED_BYTES - _FLOAT32) * trained / shard
 
     tokens, keys = (each / context for each in samples.micro_batch(config.micro_batch_tokens * context))
-    # A norm keeps its input in float32, attention its queries and output, and an MLP four tensors of its width.
+    # For the backward pass, a norm saves its float32 input, attention its queries and output, an MLP four tensors.
     elements = 2 * size.hidden + (3 if context > 1 else 2) * size.queries + 4 * size.inner + size.routed
     if trains_all:
         elements += size.normalized + size.routed
     per_layer = tokens * (_FLOAT32 * size.normalized + itemsize * elements) + keys * itemsize * 2 * size.keys
     temporary = tokens * itemsize * (2 * size.hidden + max(2 * size.inner, (3 if expert > 1 else 2) * size.routed))
     chunk = 0 if role == "critic" else min(LOGITS_PER_CHUNK, tokens * size.vocabulary) * _FLOAT32
-    # FSDP holds the root throughout, and fetches a block while it computes another.
+    # FSDP keeps the weights outside the blocks gathered, plus the running block and a prefetched one.
     resident = itemsize * (root + 2 * block)
     fetching = itemsize * max(root, block) if shard > 1 else 0  # FSDP's all-gather buffer.
     if role in FROZEN_ROLES:
@@ -159,7 +160,7 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
 
     recomputed = per_layer if config.gradient_checkpointing else 0
     kept = size.layers * (tokens * itemsize * size.hidden if recomputed else per_layer)
-    # The head's gradient is held until the embeddings' gradient is ready.
+    # The LM head's gradient stays in memory until the backward pass reaches the embeddings.
     lm_grad = itemsize * head if trains_all and role == "policy" else 0
     reducing = _FLOAT32 if ranks > 1 else itemsize
 
@@ -169,7 +170,7 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
 
     peaks = [
         (resident + fetching, 0, 0),
-        # The backward pass through the head, through the last block, and at its end through the embeddings.
+        # Memory peaks in the backward pass: at the LM head, in a block, and when gradients are reduced.
         (resident - itemsize * block + 2 * lm_grad, kept + tokens * size.hidden * (_FLOAT32 + 4 * itemsize), 4 * chunk),
         (resident + lm_grad + (reducing * block if trains_all else 0), kept + recomputed + temporary, 0),
         (resident + lm_grad + reduction(block), kept, 0),

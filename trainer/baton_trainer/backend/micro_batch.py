@@ -22,8 +22,8 @@ from baton_trainer.types import Array, SegmentTokens, TokenBatch
 
 @dataclass(frozen=True)
 class Layout:
-    inputs: dict[str, Any]  # The arguments of the model's `forward`.
-    paths: list[Array]  # For each sequence, where its tokens are among all positions, flattened.
+    inputs: dict[str, Any]
+    paths: list[Array]  # For each sequence, its tokens' indices in the flattened input.
     positions: range  # The positions that this rank computes under context parallelism.
 
 
@@ -34,7 +34,7 @@ class LayoutBuilder:
         self.model, self.prompts, self.device, self.context_group = model, prompts, device, context_group
 
     def build(self, segments: Sequence[SegmentTokens], packed: bool) -> Layout:
-        expanded: dict[tuple[bytes, ...], Expanded] = {}  # A group's images are processed once.
+        expanded: dict[tuple[bytes, ...], Expanded] = {}  # Samples of one prompt process its images only once.
         sequences, prompts = [], []
         for each in segments:
             key = (each.prompt_ids.tobytes(), *each.images)
@@ -54,7 +54,7 @@ class LayoutBuilder:
             if sequence.images and start <= sequence.image_tokens.start:
                 with_images.append(prompt)
         rank, ranks = (self.context_group.rank(), self.context_group.size()) if self.context_group else (0, 1)
-        extra = -size % ranks  # Padding, as one more sequence, gives context ranks equal parts.
+        extra = -size % ranks  # A dummy sequence pads the tokens to divide evenly among context-parallel ranks.
         token_ids = np.concatenate([each.tokens[start:] for each, start in zip(sequences, shared, strict=True)])
         position_ids = [
             self._positions(sequence, prompt)[:, start:]
@@ -98,7 +98,7 @@ class LayoutBuilder:
 
 class MicroBatch:
     def __init__(self, batch: TokenBatch, builder: LayoutBuilder, packed: bool) -> None:
-        """Tokens outside the batch's `loss_mask`, if it has one, are not scored."""
+        """If the batch has a `loss_mask`, no log-probs are computed for the tokens that it masks."""
         self.size = int(batch.offsets[-1])
         self._batch = batch = batch if len(batch) else _filler(batch)
         self._device, self._context_group = builder.device, builder.context_group
@@ -120,7 +120,7 @@ class MicroBatch:
         self._cells = to_device(np.flatnonzero(self._is_token), self._device)
 
     def column(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Returns the outputs in column order. Each context rank gets all values, with gradients for its own."""
+        """Returns one output per response token, gathered from all context-parallel ranks; local ones keep grads."""
         column = outputs.new_zeros(len(self._mask)).index_copy(0, self._scored, outputs)
         if self._context_group is None:
             return column
@@ -128,7 +128,6 @@ class MicroBatch:
         return whole.index_copy(0, self._scored, outputs)
 
     def padded(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Returns the outputs as [segments, response tokens], with 0 outside the mask."""
         table = outputs.new_zeros(self._is_token.size).index_copy(0, self._cells, self.column(outputs))
         return table.view(self._is_token.shape)
 

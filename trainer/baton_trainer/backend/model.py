@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Targets:
-    """The tokens to score, in chunks of positions. Several tokens can follow one position of a shared prefix."""
+    """The tokens whose log-probs are needed. Where responses branch from a prefix, one position predicts several."""
 
     def __init__(self, positions: Array, token_ids: Array, chunk_size: int, device: torch.device) -> None:
         """`positions` is sorted, and `positions[i]` is the position that predicts `token_ids[i]`."""
@@ -34,19 +34,19 @@ class Targets:
 
 
 class TrainedModel(nn.Module):
-    """The FSDP root. Its parameter names are the checkpoint format."""
+    """The FSDP root module. Checkpoints store its parameter names, so renaming one breaks old checkpoints."""
 
     banned_ids: torch.Tensor
 
     def __init__(self, model: Any, banned_ids: frozenset[int], critic: bool) -> None:
-        """`banned_ids` are never sampled, so they get no probability here either."""
+        """The replicas never sample `banned_ids` (such as image placeholders), so they get no probability here."""
         super().__init__()
         self.model = model.base_model if critic else model
         self.text_config = model.config.get_text_config()
         self.value_head = nn.Linear(self.text_config.hidden_size, 1) if critic else None
         self.register_buffer("banned_ids", torch.tensor(sorted(banned_ids), dtype=torch.long), persistent=False)
         self.chunk_size = max(LOGITS_PER_CHUNK // self.text_config.vocab_size, 1)
-        self.uses_own_logits = False  # The probe sets it for a model whose logits `head` does not reproduce.
+        self.uses_own_logits = False  # True if `head` cannot reproduce the model's logits (see `Probe.check_head`).
         self._own_attention = self.text_config._attn_implementation
 
     def use_packed_attention(self, packed: bool) -> None:
@@ -59,7 +59,7 @@ class TrainedModel(nn.Module):
         """Returns the targets' log-probs and entropies, or for a critic their values and zeros."""
         states = self.own_logits(inputs) if self.uses_own_logits else self.hidden_states(inputs)
         states = states.index_select(0, targets.positions)
-        # Every rank must reduce the same gradients, also one whose samples have no image.
+        # This zero term gives the vision tower gradients on ranks with no image, since all ranks must reduce them.
         unused = sum(0 * each.flatten()[0] for each in self.vision_parameters() if each.requires_grad)
         if self.value_head is not None:
             values = self.value_head(states)[:, 0].float()[targets.rows] + unused
@@ -84,7 +84,7 @@ class TrainedModel(nn.Module):
         return logits.flatten(0, 1)
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Returns logits, scaled and capped as the config says. The probe compares them with the model's own."""
+        """Returns logits, scaled and soft-capped as the model's config says."""
         config = self.text_config
         logits: torch.Tensor = self.model.get_output_embeddings()(hidden).float()
         if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:

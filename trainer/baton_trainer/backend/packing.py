@@ -16,10 +16,10 @@ import numpy as np
 
 from baton_trainer.types import Array
 
-# Attention copies each sequence's keys, shared or not. This limit on keys per token of a micro-batch's budget
-# keeps the copies below half of a typical model's other activations.
+# Attention copies a shared prefix's keys once per sequence. A micro-batch may hold this many keys per token of its
+# budget, which keeps the copies below half of a typical model's other activations.
 KEYS_PER_TOKEN = 16
-# A sequence over the budget may be joined by others of its group that add up to this fraction of its length.
+# A sequence over the token budget may share its micro-batch with others of its prompt that add this fraction to it.
 GROWTH = 1 / 8
 
 Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of sequences.
@@ -67,7 +67,7 @@ def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hid
     ]
 
     def work_of(tokens: Array) -> Array:
-        """The unit is one token's matrix products. Attention costs as much at a context of six hidden sizes."""
+        """Estimates a sequence's cost in tokens. Attention doubles a token's cost at a context of 6 * hidden_size."""
         return np.asarray(tokens + tokens**2 / (12 * hidden_size))
 
     bins = _Bins(len(pieces), ranks * math.ceil(total / budget / ranks), ranks, budget)
@@ -110,7 +110,7 @@ def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
 def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
     """Returns runs of sorted sequences that all begin with the whole prompt of one of them."""
     count = len(prompt_lengths)
-    joined = np.zeros(count, bool)  # Whether a sequence is in the group of the one before it.
+    joined = np.zeros(count, bool)
     for sweep in (range(count), range(count - 1, -1, -1)):
         shortest = math.inf
         for here, onward in itertools.pairwise(sweep):
@@ -136,7 +136,7 @@ def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: i
 
 
 def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> Array:
-    """Returns one piece's common prefix length with each piece: the minimum of `shared` between the two."""
+    """Returns the length of the prefix that `pieces[number]`, a range of sorted sequences, shares with each other."""
     piece, result = pieces[number], np.zeros(len(pieces), int)
     if before := [piece.start - each.stop for each in pieces[:number]]:
         result[:number] = np.minimum.accumulate(shared[piece.start : 0 : -1])[before]
@@ -146,16 +146,16 @@ def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> 
 
 
 class _Bins:
-    """Micro-batches being filled. A piece goes to the bin that would then have the least work."""
+    """Micro-batches being filled. Each piece (sequences kept together) goes where the total work ends up lowest."""
 
     def __init__(self, pieces: int, count: int, ranks: int, budget: int) -> None:
         self._ranks, self._budget = ranks, budget
         self._bin_of = np.full(pieces, -1)
         self._tokens, self._keys, self.work = np.zeros((3, count + ranks))
-        self._open = count  # The last `ranks` bins are spare. They are opened when a piece fits in no other.
+        self._open = count  # The bins after these are used only when a piece fits in no other.
 
     def longest_prefixes(self, shared_with_pieces: Array) -> Array:
-        """Returns how many tokens of a new piece each bin already holds."""
+        """Returns, for each micro-batch, the longest prefix of the new sequences that it already holds."""
         saved, placed = np.zeros(len(self.work), int), self._bin_of >= 0
         np.maximum.at(saved, self._bin_of[placed], shared_with_pieces[placed])
         return saved

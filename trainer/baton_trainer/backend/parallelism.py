@@ -31,7 +31,7 @@ class Mesh:
         self.replicate = self.ranks // self.shard
         self.expert = expert if has_experts else 1
         self.weights = self._build(shard=self.shard)
-        # Ranks that own the same experts also shard those experts' weights.
+        # Experts are split along the `expert` axis, and FSDP shards each expert's weights along `shard`.
         self.experts = self._build(shard=self.shard // self.expert, expert=self.expert) if self.expert > 1 else None
         self.context_group: dist.ProcessGroup | None = None
         if self.context > 1:
@@ -54,7 +54,7 @@ def parallelize(
     """Shards a model on the meta device. Trained weights become float32, and frozen ones stay in the compute dtype."""
     for parameter in root.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-    reduce_dtype = torch.float32 if mesh.ranks > 1 else dtype  # A single rank sums nothing, so it needs no float32.
+    reduce_dtype = torch.float32 if mesh.ranks > 1 else dtype  # A single rank reduces no gradients.
     options: dict[str, Any] = {
         # Inputs are not cast: rounded rotary tables would make log-probs differ from the rollout engine's.
         "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False),
@@ -76,7 +76,7 @@ def parallelize(
 
 
 def own_rows(tensor: torch.Tensor) -> range:
-    """Returns the rows that this rank holds. Experts are split by owner first, and then by FSDP."""
+    """Returns this rank's range of dimension 0. Expert parallelism splits the tensor first, and FSDP second."""
     rows = range(len(tensor))
     if isinstance(tensor, DTensor):
         for axis, placement in reversed(list(enumerate(tensor.placements))):
@@ -147,7 +147,7 @@ def _route_to_experts(
     tokens = all_to_all(hidden_states[order // top_k_index.shape[1]], group, sent, received)
     expert_ids = torch.arange(local.num_experts, device=choices.device).repeat(group.size())
     expert_ids = expert_ids.repeat_interleave(incoming, output_size=len(tokens))
-    # One more row keeps the products, and so the gradients, defined on a rank that got no token.
+    # A dummy token ensures that the experts get gradients even on a rank that received no token.
     tokens, expert_ids = nn.functional.pad(tokens, (0, 0, 0, 1)), nn.functional.pad(expert_ids, (0, 1))
     outputs = ExpertsInterface()["grouped_mm"](local, tokens, expert_ids[:, None], tokens.new_ones(len(tokens), 1))
     returned = all_to_all(outputs[:-1], group, received, sent)[order.argsort()]

@@ -46,14 +46,14 @@ class Probe:
         """Checks that packed sequences get the hidden states that each gets alone."""
         config = self._model.text_config
         layer_types = getattr(config, "layer_types", None) or ()
-        # A few tokens would not show what these layers do over a long sequence.
+        # Other layer types are never packed, since a short test cannot show their behaviour on long sequences.
         if others := sorted(set(layer_types) - {"full_attention", "sliding_attention"}):
             return f"it has layers of the type {others[0]}"
 
         def compare() -> str | None:
             segments = self._segments(images)
             layout = self._builder.build(segments, packed=True)
-            # Rounding could hide bidirectional attention from the comparison below.
+            # Bidirectional attention is ruled out here, because its error could pass for rounding in the comparison.
             if "token_type_ids" in layout.inputs or (images and getattr(config, "use_bidirectional_attention", None)):
                 return "the tokens of an image attend to each other in both directions"
             self._model.use_packed_attention(True)
@@ -89,7 +89,7 @@ class Probe:
     def _run_check(self, compare: Callable[[], str | None]) -> str | None:
         try:
             failure = self._model.with_weights(compare)
-        except Exception as error:  # Model code can raise anything on an unexpected input.
+        except Exception as error:
             failure = f"it raised {one_line(error)}"
             self._model.reset_iter_state()  # type: ignore[operator]
         self._model.reshard()  # type: ignore[operator]

@@ -30,7 +30,7 @@ from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_SUMS = ("loss", "tokens/total", "tokens/computed")  # Every other metric of a pass is a mean over tokens.
+_SUMS = ("loss", "tokens/total", "tokens/computed")  # These metrics are summed. The rest are averaged over tokens.
 _POLL_SECONDS = 0.1
 
 
@@ -40,7 +40,7 @@ class RankBackend:
         self.optimizer_steps = 0
         self.is_fresh = True  # True until the first backward pass or checkpoint load.
         self._roles: dict[str, RoleRanks] = {}
-        self._prompts: dict[str, PromptEncoder] = {}  # By model.
+        self._prompts: dict[str, PromptEncoder] = {}
         self._launch = launch
         self._is_offloaded = False
         self._failed_while_offloaded: WorkerFailure | None = None
@@ -48,10 +48,10 @@ class RankBackend:
         self._tokens: Counter[str] = Counter()  # Tokens in each role's accumulated gradient.
         self._last_checkpoint: Path | None = None
         self._last_version: int | None = None
-        self._captured_steps: int | None = None  # The `global_steps` of the latest capture.
+        self._captured_steps: int | None = None  # The training step of the latest weight snapshot.
         self._one_update_at_a_time = asyncio.Lock()
         self._one_save_at_a_time = asyncio.Lock()
-        # The error of a restart in the background. The next call raises it.
+        # If background work restarted the ranks, the next call raises this error to say so.
         self._unreported: BatonError | None = None
 
     async def start(self) -> None:
@@ -128,7 +128,7 @@ class RankBackend:
         return await self._run(work)
 
     async def update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Returns after the commit, and no other call runs until then."""
+        """Sends the weights, and blocks all other calls until the replicas serve them."""
         async with self._one_update_at_a_time:
             return await self._run(lambda: self._update_weights(global_steps, interrupt))
 
@@ -137,7 +137,7 @@ class RankBackend:
         return await tasks.detached_after(captured, self._publish(global_steps, interrupt, again, captured))
 
     async def republish(self, lost_version: int) -> None:
-        """Sends the last capture again if no replica holds our last version any more."""
+        """Sends the latest weight snapshot again, after every replica that had it was lost."""
         async with self._one_update_at_a_time:
             try:
                 if self._last_version is not None and self._last_version <= lost_version:
@@ -199,7 +199,7 @@ class RankBackend:
             return await self._send(outcome, interrupt)
 
     async def _send(self, policy: RoleRanks, interrupt: str) -> UpdateReport:
-        """The ranks send their capture on threads of their own, while other calls run."""
+        """The ranks send their weight snapshot on background threads, so that training can continue."""
         sent = asyncio.ensure_future(policy.group.in_background("send", self._captured_steps, interrupt))
 
         async def outcome() -> UpdateReport:
@@ -271,12 +271,12 @@ class RankBackend:
         return await tasks.uninterrupted(in_turn())
 
     async def _run_background(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Runs background work. The next call also raises any restart, so training never misses a rollback."""
+        """If a rank fails during `work`, the next foreground call raises too, so training learns of the rollback."""
         async with self._one_at_a_time:
             try:
                 return await work()
             except WorkerFailure as failure:
-                if self._is_offloaded:  # The replicas have the GPUs, so new ranks must wait for the next call.
+                if self._is_offloaded:  # Colocated replicas are using the GPUs, so the next call does the restart.
                     self._failed_while_offloaded = failure
                     raise BatonError(f"{failure}; the trainer will start again", Code.TRAINER_RESTARTED) from failure
                 self._unreported = await self._restart(failure)

@@ -29,7 +29,7 @@ class RoleRanks:
         self.group = group
         self._role, self._prompts, self._budget = role, prompts, micro_batch_tokens
         self._capabilities: dict[bool, Capabilities] = {}  # The key is whether a batch has images.
-        self._image_lengths: dict[tuple[int, int], int] = {}  # Tokens, by an image's width and height.
+        self._image_lengths: dict[tuple[int, int], int] = {}  # An image's token count, by its width and height.
 
     async def start(self) -> None:
         await self.group.ready
@@ -50,7 +50,7 @@ class RoleRanks:
         with CALLS.labels(method).time():
             for part in _in_calls(plan, batch, caps.context_ranks):
                 shares = [[batch.select(segments) for segments in share] for share in part]
-                # Context ranks get the same micro-batches, and give the same results.
+                # The ranks of a context-parallel group get the same micro-batches, and return the same results.
                 repeated = [share for share in shares for _ in range(caps.context_ranks)]
                 answers = (await self.group.on_each(method, repeated, caps.packs, *args))[:: caps.context_ranks]
                 results += zip([[at for each in share for at in each] for share in part], answers, strict=True)
@@ -67,7 +67,7 @@ class RoleRanks:
         return self._capabilities[images]
 
     def _plan(self, batch: TokenBatch, caps: Capabilities) -> packing.Plan:
-        """`micro_batch_tokens` is per rank, so the budget grows with the number of context ranks."""
+        """Context-parallel ranks split each micro-batch, so its token budget is multiplied by their number."""
         sequences = [self._sequence(segment) for segment in batch.segments]
         ranks, budget = len(self.group) // caps.context_ranks, self._budget * caps.context_ranks
         if caps.packs:
@@ -75,7 +75,7 @@ class RoleRanks:
         return packing.plan_rows([len(each) for each in sequences], ranks, budget)
 
     def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:
-        """Each placeholder is repeated to its image's length, which is all that planning needs of the image."""
+        """Repeats each image placeholder to the image's token count, so that planning sees the true length."""
         prompt, mark_id = segment.prompt_ids, self._prompts.mark_id
         if segment.images:
             lengths, repeats = [self._image_length(image) for image in segment.images], np.ones(len(prompt), int)
@@ -84,14 +84,14 @@ class RoleRanks:
         return packing.TokenSequence.of(prompt, segment.response_ids, segment.images, mark_id)
 
     def _image_length(self, image: bytes) -> int:
-        size = PIL.Image.open(io.BytesIO(image)).size  # This reads only the header.
+        size = PIL.Image.open(io.BytesIO(image)).size
         if size not in self._image_lengths:
             self._image_lengths[size] = len(self._prompts.expand([self._prompts.mark_id or 0], [image]).token_ids)
         return self._image_lengths[size]
 
 
 def _in_calls(plan: packing.Plan, batch: TokenBatch, copies: int) -> Iterator[packing.Plan]:
-    """Splits a plan into calls, in each of which all ranks have the same number of micro-batches."""
+    """Splits the micro-batches into RPCs of about `_BYTES_PER_CALL`, with equally many for each rank."""
     token_bytes = 4 + sum(column.itemsize for column in batch.columns.values())
     start = size = 0
     for end, together in enumerate(zip(*plan, strict=True), 1):

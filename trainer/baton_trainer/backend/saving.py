@@ -34,7 +34,7 @@ HOW_TO_KEEP_AN_ADAPTER = "`baton export` keeps all of it with --adapter or --dty
 def save_model(
     tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, base_model: ModelSource, dtype: torch.dtype
 ) -> None:
-    """Holds one file's worth of tensors at a time. Config, code, tokenizer and templates are the base model's."""
+    """Writes a Hugging Face model, holding one weight file in memory at a time. Other files come from the base."""
     prompts = PromptEncoder(base_model)
     layout = SavedNames(prompts.config).layout(dtype)
     folder.mkdir(parents=True, exist_ok=True)
@@ -61,7 +61,7 @@ def save_model(
     for config in (prompts.config, *(getattr(prompts.config, name) for name in prompts.config.sub_configs)):
         config.dtype = dtype
     generation_config = None
-    with contextlib.suppress(OSError, ValueError):  # The model may have no generation config.
+    with contextlib.suppress(OSError, ValueError):
         generation_config = transformers.GenerationConfig.from_pretrained(base_model.name, revision=base_model.revision)
     with writing(folder):
         if layout.nbytes > _SHARD_BYTES:
@@ -86,7 +86,7 @@ def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
 
 
 class _Writer(dcp.FileSystemWriter):
-    """Reports a full disk clearly. torch wraps it in a failed assertion, and ranks exchange only the outer error."""
+    """Names the cause of a failed write, such as a full disk, which torch would hide behind an assertion error."""
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         with writing(Path(self.path)):

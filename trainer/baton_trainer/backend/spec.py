@@ -23,7 +23,7 @@ class BackendSpec:
     needs_critic: bool = False
     revision: str | None = None
     trust_remote_code: bool = False
-    # The replicas' changes to the model's config, such as a longer context. The trainer must run the same model.
+    # vLLM's `hf_overrides`, such as a longer context. The trainer applies them too, to run the same model.
     config_overrides: dict[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
     teacher: str | None = None

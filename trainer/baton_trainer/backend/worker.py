@@ -40,12 +40,10 @@ Share = Sequence[TokenBatch]  # A rank's micro-batches.
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The facts about a role's model that planning its micro-batches needs."""
-
     context_ranks: int
     hidden_size: int
     packs: bool
-    # The probe's reason for not packing, if any.
+    # Why the model failed the start-up check for sequence packing, if it did.
     obstacle: str | None = None
 
 
@@ -146,7 +144,10 @@ class RankWorker:
         return _or_error(lambda: self._pipeline.update(self.model.model, global_steps, interrupt))
 
     def capture(self, again: bool) -> bool | BatonError:
-        """Returns whether a capture is ready for `send`. The first update must go through `update_weights`."""
+        """Snapshots the weights for `send`, or with `again` keeps the last snapshot.
+
+        Returns False until a first `update_weights` has learned the replicas' tensor layout.
+        """
         self._sending_group = side_group("sending")
         if self._pipeline.knows_fleet and not again:
             return _or_error(lambda: self._pipeline.capture(self.model.model)) or True
@@ -186,7 +187,7 @@ class RankWorker:
         self._saving = saving.start_saving_state(self._trained, self._optimizer, folder)
 
     def saving_outcome(self) -> Files | OSError | None:
-        """Returns this rank's files, the write error, or None while writing. Ranks may call this separately."""
+        """Returns this rank's checkpoint files, the write error, or None while writing. It is not a collective."""
         assert self._saving is not None
         return self._saving.result() if self._saving.done() else None
 
@@ -195,7 +196,7 @@ class RankWorker:
         return saving.load_state(self._trained, self._optimizer, folder)
 
     def offload(self) -> None:
-        """Until `onload`, only `send`, `saving_outcome` and a repeated `capture` may be called."""
+        """Moves weights and optimizer state to host memory. Until `onload`, no call may touch the model."""
         gradients = [each.grad for each in self._trained.values() if each.grad is not None]
         moments = [each for state in self._optimizer.state.values() for each in state.values()] if self._trained else []
         self._offload.move_out([*self.model.parameters(), *gradients, *moments])

@@ -23,7 +23,7 @@ class BatchReader:
     def __init__(self, prompts: PromptEncoder, max_model_len: int | None) -> None:
         self._prompts = prompts
         self._vocab_size = prompts.config.get_text_config().vocab_size
-        # The replicas may allow a longer context than the config, and their rollouts must be trainable.
+        # vLLM's `max_model_len` may exceed the model's stated context, and such rollouts must still be accepted.
         self._context = (stated := pretrained.context_length(prompts.config)) and max(stated, max_model_len or 0)
         self._segments: list[SegmentTokens] = []
         self._columns: list[dict[str, Array]] = []
@@ -51,7 +51,7 @@ class BatchReader:
         return TokenBatch.of(self._segments)
 
     def to_train(self, loss: Loss) -> TokenBatch:
-        """All samples must have the same columns, except `loss_mask`. Each sample counts as a trajectory."""
+        """Every sample must carry the same per-token arrays, except that `loss_mask` defaults to all ones."""
         batch, names = self.to_score(), dict.fromkeys(objectives.required_columns(loss))
         for segment, own in zip(self._segments, self._columns, strict=True):
             own["loss_mask"] = own["loss_mask"] != 0 if "loss_mask" in own else np.ones(len(segment.response_ids), bool)

@@ -47,7 +47,8 @@ def checked_number(request: Any, name: str, default: float, positive: bool = Fal
 
 def checked_loss(settings: trainer_pb2.LossSettings, own: LossConfig) -> LossConfig:
     changes = {name: value for name, value in wire.to_dict(settings).items() if value is not None}
-    if changes.get("function", own.function) not in (*LOSSES, own.function):  # A caller cannot name code to run.
+    # A remote caller must not choose which code the trainer imports.
+    if changes.get("function", own.function) not in (*LOSSES, own.function):
         raise invalid(f"loss.function: {changes['function']!r} is not built in, nor in the trainer's own config")
     try:
         return LossConfig.model_validate(own.model_dump() | changes)
@@ -85,7 +86,7 @@ def refusing(prefix: str = "") -> Iterator[None]:
 
 
 def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> BackendSpec:
-    """Returns the run's spec, with this trainer's number of ranks."""
+    """Validates the settings of a run that asks to take over this trainer, and keeps the trainer's rank count."""
     try:
         spec = TypeAdapter(BackendSpec).validate_json(request.settings_json)
     except ValidationError as error:
@@ -100,7 +101,8 @@ def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> Backen
     has_same_models = all(spec.model_of(role) == own.model_of(role) for role in ("critic", "teacher"))
     if spec.trust_remote_code and not (own.trust_remote_code and has_same_models):
         raise invalid("trust_remote_code: the fleet's trainer runs a model's code only if its own config trusts it")
-    if spec.trust_remote_code and spec.config_overrides not in ({}, own.config_overrides):  # Overrides can name code.
+    # Config overrides can point transformers at other code to run, so a remote caller may not change them.
+    if spec.trust_remote_code and spec.config_overrides not in ({}, own.config_overrides):
         raise invalid("rollout.vllm.hf_overrides: under trust_remote_code, they must be those of the fleet's trainer")
     file = Path(spec.loss.function.rpartition(":")[0]).resolve()
     if spec.loss.function not in (*LOSSES, own.loss.function) and not (
@@ -111,6 +113,6 @@ def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> Backen
         trainer = TrainerConfig.model_validate(spec.trainer.model_dump() | {"ranks": own.trainer.ranks})
     except ValidationError as error:
         raise invalid(f"trainer, on the fleet's ranks: {describe_invalid(error.errors())}") from None
-    # A run that only joins the fleet need not repeat how the fleet's replicas were started.
+    # If the run leaves these vLLM settings unset, it inherits those of the running fleet.
     overrides, max_model_len = spec.config_overrides or own.config_overrides, spec.max_model_len or own.max_model_len
     return dataclasses.replace(spec, trainer=trainer, config_overrides=overrides, max_model_len=max_model_len)

@@ -32,7 +32,7 @@ class RemoteBackend:
 
     @contextlib.asynccontextmanager
     async def claimed(self, spec: BackendSpec, shared_file: Path) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """Yields a function that raises if the trainer goes away, since a restarted trainer has the wrong weights."""
+        """Reserves the trainer. Yields a function that raises if it goes away, since a restart loses its weights."""
         settings = TypeAdapter(BackendSpec).dump_json(spec).decode()
 
         async def until_it_ends() -> None:
@@ -40,7 +40,7 @@ class RemoteBackend:
                 await call.read()
 
         async def watch() -> None:
-            await asyncio.shield(held)  # Cancelling the read would end the claim, while the run still saves.
+            await asyncio.shield(held)  # Cancelling the read would release the trainer while the run is still saving.
             raise BatonError("the fleet's trainer went away; with the same run_dir, the run resumes")
 
         try:

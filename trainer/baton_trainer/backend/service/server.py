@@ -34,11 +34,13 @@ _ROWS_PER_MESSAGE = 64
 
 class TrainerService:
     def __init__(self, backend: RankBackend, claimed: bool) -> None:
-        """A backend is `claimed` from the start if a run in this process calls it directly."""
+        """`claimed` means that one run has sole use of the trainer. A run in this process has it from the start."""
         self._backend = backend
         self._claimed = claimed
-        self._own_spec = backend.spec  # Claims are checked against the spec that the service started with.
-        self._has_unsaved_steps = False  # A claim must not discard steps that were taken outside any claim.
+        # `backend.spec` changes with each run, so new runs are checked against this copy.
+        self._own_spec = backend.spec
+        # A new run resets the weights, so it is refused while a direct client's optimizer steps are unsaved.
+        self._has_unsaved_steps = False
         self._one_at_a_time = asyncio.Lock()
 
     @property
@@ -157,7 +159,7 @@ class TrainerService:
             try:
                 await self._in_turn(start_afresh)
                 await context.write(await self.Describe(common_pb2.Empty(), context))
-                await asyncio.Event().wait()  # The claim lasts until the run disconnects or its keep-alives fail.
+                await asyncio.Event().wait()  # The run keeps the trainer until it disconnects or its keep-alives fail.
             finally:
                 self._claimed = False
 
@@ -247,7 +249,7 @@ async def _next_part(requests: AsyncIterator[T]) -> T:
 async def trainer_service(
     backend: RankBackend, coordinator: str, grpc: str, http: str, advertise: str | None = None, claimed: bool = False
 ) -> AsyncIterator[dict[str, str]]:
-    """Loads the models and serves. Yields the addresses to dial."""
+    """Loads the models, starts the gRPC and HTTP servers, and yields their addresses."""
     with contextlib.closing(backend):
         await backend.start()
         service = TrainerService(backend, claimed)

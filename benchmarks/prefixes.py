@@ -40,7 +40,7 @@ def run(setting, folder):
 
 
 def fewest_requests(routing, _, min_version):
-    return min(routing._with_room(min_version), key=lambda each: each.requests, default=None)
+    return min(routing._candidates(min_version), key=lambda each: each.requests, default=None)
 
 
 if __name__ == "__main__":  # The baseline: the same balancer, with the plain rule.

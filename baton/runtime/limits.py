@@ -36,7 +36,8 @@ IMAGES = 64
 IMAGE_PIXELS = 50_000_000
 JSON_DEPTH = 64
 JSON_PARTS = 1 << 20  # The most lists, objects and strings in one request.
-JSON_VALUES = 1 << 18  # The most objects in a request, and the most values in one object such as a tool.
+# This caps both a request's JSON objects and the nested values in one field, such as a tool.
+JSON_VALUES = 1 << 18
 LOGIT_BIASES = 1000  # vLLM's CUDA sampler takes 1,024, and Baton needs a few of them itself.
 MESSAGES = 16_384
 NAME_CHARACTERS = 1024  # The longest id or stop string.

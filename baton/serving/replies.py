@@ -42,7 +42,7 @@ class _EventStream:
         self._request, self._calls, self._results, self._answer = request, calls, results, answer
         self._readers = dict(enumerate(map(DeltaReader, calls)))
         self._has_work = asyncio.Event()
-        # This is None while the handler's task writes, so that the callback does not write too.
+        # `_on_progress` may write to this connection. It is None while `run` writes, so the two never interleave.
         self._idle_transport: asyncio.Transport | None = None
         self._error: Exception | None = None  # `_on_progress` stores its error here for `_wait` to raise.
 

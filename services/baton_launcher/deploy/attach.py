@@ -18,7 +18,7 @@ from baton_trainer.types import Backend
 
 @contextlib.asynccontextmanager
 async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> AsyncIterator[Fleet]:
-    """Yields the job's fleet. The job calls its own trainer directly, or reserves a running one over gRPC."""
+    """Yields the services that the job uses. A trainer that is already running is claimed, and called over gRPC."""
     async with stack(config, longest_prompt) as services, contextlib.AsyncExitStack() as exits:
         trainers: list[str] = []
         if config.coordinator is None:

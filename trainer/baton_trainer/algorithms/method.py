@@ -60,7 +60,8 @@ class MiniBatch:
 class PreparedStep:
     number: int
     table: TokenTable
-    batch: TokenBatch  # `table.batch` plus added columns, such as advantages.
+    # The step's tokens, with the per-token values computed so far, such as advantages.
+    batch: TokenBatch
     groups: Array  # For each trajectory, the number of its group within the step.
     mean_age: float  # The staleness in steps of each group's oldest token, averaged over the groups.
     metrics: Metrics = field(default_factory=dict)

@@ -40,7 +40,7 @@ class RoleRanks:
             return await self.group.on_all(method, *args)
 
     async def on_shares(self, method: str, batch: TokenBatch, *args: Any) -> list[tuple[list[int], Any]]:
-        """Sends each rank only its own micro-batches. Returns each result with its segments' indices."""
+        """Splits the batch over the ranks. Returns pairs of indices into `batch.segments` and the result for them."""
         images = any(segment.images for segment in batch.segments)
         if images and self._capabilities[False].context_ranks > 1:
             raise BatonError("trainer.context_parallel: it cannot be used with images", Code.INVALID_REQUEST)

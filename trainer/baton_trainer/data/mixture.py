@@ -35,7 +35,7 @@ class Cursor:
         self._unsettled.remove(position)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """Returns the position's epoch and its index in the dataset."""
+        """`position` counts rows across epochs. Returns its epoch and the dataset row, after any shuffling."""
         epoch, offset = divmod(position, self._size)
         if not self._shuffle:
             return epoch, offset

@@ -17,7 +17,7 @@ from baton_trainer.data.templates import template_text
 class ReplyText:
     raw: str  # The text keeps every special token.
     marked: str  # The text keeps only the special tokens that mark reasoning and tool calls.
-    # This is `marked` with line breaks for the removed tokens, after any `<think>` that the prompt left open.
+    # As `marked`, but a line break replaces the dropped tokens, and a `<think>` left open by the prompt is prepended.
     to_parse: str
 
 
@@ -87,7 +87,7 @@ class PromptFormatter:
         return self.context - len(self.encoder.expand(prompt_ids, images).token_ids if images else prompt_ids)
 
     def bridge(self, last_id: int, messages: Chat) -> list[int]:
-        """Returns the token ids between a reply that ended with `last_id` and the next reply."""
+        """Returns token ids that put `messages` between a reply ending in the token `last_id` and the next reply."""
         if self.chats:
             return self._turns.bridge(last_id, messages)
         text = "".join(f"\n{each['content']}" for each in messages) + "\n"

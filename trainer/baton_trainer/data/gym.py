@@ -29,9 +29,9 @@ def generate_rows(source: str, split: str) -> list[tuple[str, Row]]:
         if not 0 < settings["size"] <= _MAX_ROWS:
             raise ValueError(f"size must be from 1 to {_MAX_ROWS}")
         entries = list(reasoning_gym.create_dataset(name, **settings))
-    except Exception as error:  # Each task raises its own types, mostly AssertionError.
+    except Exception as error:  # Each generator raises its own exception types, mostly AssertionError.
         raise ValueError(f"{source}: {one_line(error)}") from error
     task = {"gym_task": name, "gym_settings": json.dumps(settings)}
-    # Some tasks have many right answers and state none, so the rows have no `answer` column.
+    # Some generators accept many answers and state none, so the rows have no `answer` column.
     rows = ({"prompt": each["question"], "gym_entry": each, **task} for each in entries)
     return [(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)]

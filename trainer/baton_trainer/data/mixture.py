@@ -1,4 +1,4 @@
-"""A run's position in its datasets, which are mixed by whole ratios and each shuffled on its own."""
+"""A run's position in its datasets, which are shuffled separately and mixed in integer ratios."""
 
 import math
 from collections import deque
@@ -50,7 +50,7 @@ class Cursor:
         return {**order, "next": self._next, "unsettled": sorted(self._unsettled)}
 
     def restore(self, state: dict[str, Any]) -> bool:
-        """Returns False, and restarts the epoch, if the data's size or order has changed."""
+        """Resumes from `state`. If the data's size or order has changed, restarts the epoch and returns False."""
         if any(state[key] != self.state()[key] for key in ("size", "seed", "shuffle")):
             self._next = min([state["next"], *state["unsettled"]]) // state["size"] * self._size
             return False
@@ -70,7 +70,7 @@ class Mixture:
             for name, dataset in config.sources.items()
         }
         by_data = config.passes and max(self._steps_to_use(name, size * config.passes) for name, size in sizes.items())
-        # The total is an upper bound: dropped groups use up data too, so a single dataset may end sooner.
+        # A run with one dataset may end in fewer steps, since dropped groups use up prompts too.
         self.total_steps: int = min(limit for limit in (config.steps, by_data) if limit)
         self.last_step: float = (config.steps or math.inf) if self._is_single else self.total_steps
 
@@ -84,7 +84,6 @@ class Mixture:
         return states[""] if self._is_single else {"datasets": states}
 
     def restore(self, state: Mapping[str, Any]) -> bool:
-        """Returns False if a dataset is new, or has changed and restarts its epoch."""
         states = state.get("datasets", {"": state})
         restored = [name in states and cursor.restore(states[name]) for name, cursor in self.cursors.items()]
         return all(restored)

@@ -31,7 +31,7 @@ class Tasks:
         self._drops_overlong = config.overlong == "drop"
         self._reader = RowReader(self.table, config, formatter.chats, sees_images=bool(formatter.encoder.processor))
         self._kept = array("q")
-        self._longest_text = (0, 0)  # The pair is the largest untokenized prompt's size in bytes and its index.
+        self._longest_text = (0, 0)  # This is (size in bytes, index) of the largest prompt not tokenized.
         self._contents = xxhash.xxh3_64()
         for number, (location, row) in enumerate(self.table):
             try:

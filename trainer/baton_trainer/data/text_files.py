@@ -36,7 +36,6 @@ class Decimal(float):
 
 
 def read_rows(path: Path, prompt_key: str) -> Iterator[tuple[str, Row]]:
-    """Yields each row with its location, for error messages."""
     text = _decode(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         return _csv_rows(path, text, prompt_key)
@@ -153,10 +152,10 @@ def _quotes_are_text(lines: list[str]) -> bool:
         return True
     if not plain or any(cell.startswith('"') for cell in plain[0]):
         return False
-    if list(map(len, quoted)) != list(map(len, plain)):  # Some quotes span tabs or lines.
+    if list(map(len, quoted)) != list(map(len, plain)):  # A pair of quotation marks encloses a tab or line break.
         return len(plain[0]) > 1 and all(len(row) == len(plain[0]) for row in plain)
     cells = [cell for row in plain for cell in row if '"' in cell]
-    # A spreadsheet quotes every cell that holds a quotation mark, and no cell that is only words.
+    # A spreadsheet would put quotes around every cell that contains a quotation mark, but never around plain words.
     has_bare_mark = any(not cell.lstrip().startswith('"') for cell in cells)
     return has_bare_mark or not any(re.search(r'[",;]', cell.strip()[1:-1]) for cell in cells)
 

@@ -1,8 +1,8 @@
 """Rollout groups that wait for the trainer. No trained token is older than `max_staleness` steps.
 
-A group is started only if it can be trained on in time. By default a step waits for a group that would be too old for
-every later step, since the slow groups are those with long responses. With `slow_groups: drop` it does not, and a
-group's age, by its oldest token, is checked when it arrives and again when it is taken.
+A group starts only if a step within that limit has room for it. By default a step waits for a running group that would
+be too old for any later step, since dropping slow groups biases training against long responses. With
+`slow_groups: drop` it does not wait, and a group is dropped once its oldest token is too old.
 """
 
 import asyncio
@@ -19,8 +19,6 @@ from baton_trainer.types import Group, PromptIndex, StepGroups
 
 
 class VersionSteps:
-    """Maps a weight version to its training step."""
-
     def __init__(self) -> None:
         self._versions: list[int] = []
         self._steps: list[int] = []
@@ -55,7 +53,8 @@ class Buffer:
         self._mixture = mixture
         self._play = play
         self._prompt_length = prompt_length
-        self._published = self._taken = 0  # These are the last step that the fleet serves, and the last batched.
+        # These are the step whose weights the replicas serve, and the last step whose batch the trainer has taken.
+        self._published = self._taken = 0
         # Each running group maps to its prompt and the weight version at which it started.
         self._playing: dict[asyncio.Task[Group], tuple[PromptIndex, int]] = {}
         self._ready = {name: list[tuple[PromptIndex, Group]]() for name in mixture.cursors}
@@ -68,7 +67,7 @@ class Buffer:
         self._idle_seconds = 0.0
 
     def advance(self, version: int, step: int) -> None:
-        """Records that the fleet serves `step` as `version`, and starts more groups."""
+        """Records that the replicas serve the weights of `step` as weight version `version`, and starts more groups."""
         self.versions.record(version, step)
         self._published, self._taken = step, max(self._taken, step)
         self._fill()
@@ -98,7 +97,7 @@ class Buffer:
 
         if before_waiting is not None and not is_full():
             await before_waiting()
-        # This wait needs no timeout: rollouts and updates have theirs, and `filter.patience` limits dropped groups.
+        # This wait needs no timeout: rollouts and updates time out, and too many dropped groups end the run.
         await self._changed.until(lambda: self._failure or is_full() or is_exhausted(), None)
         if self._failure:
             raise self._failure
@@ -130,7 +129,7 @@ class Buffer:
         return self._taken - self.versions.step_of(min(group.versions))
 
     def _rest_fits(self, name: str, taken: int) -> bool:
-        """Returns whether, if this step takes the `taken` oldest groups, later steps can use the others in time."""
+        """Returns whether later steps can use all but this dataset's `taken` oldest groups before they go stale."""
         if self._config.slow_groups == "drop":
             return True
         versions = [min(group.versions) for _, group in self._ready[name][taken:]]

@@ -32,7 +32,7 @@ def samples(
     formatters: Mapping[str, PromptFormatter],
     step_of: Callable[[int], int],
 ) -> list[dict[str, Any]]:
-    """Returns the responses of `count` groups, split by weight version. Groups whose rewards differ come first.
+    """Returns the responses of `count` groups for display, preferring groups whose rewards are not all equal.
 
     `advantages` has a value for each scored trajectory of `groups`.
     """
@@ -66,7 +66,7 @@ def _describe(group: Group, trajectory: Trajectory, formatter: PromptFormatter) 
 
 
 def _pieces(segment: Segment, formatter: PromptFormatter, step_of: Callable[[int], int]) -> list[dict[str, Any]]:
-    """Splits the response by the weight version and replica that wrote it. The environment's text has neither."""
+    """Splits a response into pieces, each written by the environment or by one replica at one weight version."""
     edges = sorted({0, *(edge for span in segment.spans for edge in (span.start, span.end))})
     texts = [formatter.decode(segment.response_ids[:edge]) for edge in edges]
     # A character whose bytes span two pieces goes to the second piece.

@@ -102,7 +102,7 @@ class Rollouts(Source):
         await self._buffer.close()
 
     def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
-        """More groups start only once the fleet serves the new weights, since their tokens must come from those."""
+        """Starts more groups only once the replicas serve this step's weights, or the groups would be too stale."""
 
         def on_commit(_: object) -> None:
             if committed.cancelled():
@@ -140,7 +140,7 @@ class Rollouts(Source):
         return await validate(self._config, self._inputs.held_out, self._environments, version)
 
     def _check_data_end(self, leftovers: StepGroups) -> None:
-        """Raises if the data ran out with nothing to learn from: a small dataset can end before `filter.patience`."""
+        """Raises if the data ran out with nothing to learn from, before enough groups were dropped to end the run."""
         if self._step == 0:
             reasons = ", ".join(sorted({reason for _, reason in leftovers.dropped.values()}))
             raise BatonError(f"every group was dropped ({reasons}): there is nothing to learn from")

@@ -58,7 +58,7 @@ def step_metrics(step: StepGroups) -> Metrics:
 
 
 def validation_metrics(groups: Collection[Group]) -> Metrics:
-    """A sample without a reward counts as the worst, or a policy could look better by failing on hard prompts.
+    """A sample without a reward gets the worst score, or a policy could look better by failing on hard prompts.
 
     The worst value of each reward component is 0, or the lowest that any sample got if that is less.
     """

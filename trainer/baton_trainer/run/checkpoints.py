@@ -52,14 +52,15 @@ class RunCheckpoints:
         return None, damaged
 
     def set_aside(self, folder: Path) -> Path:
-        """Renames a damaged checkpoint, which saving its step again would overwrite."""
+        """Renames a damaged checkpoint, so that it is not overwritten when its step is saved again."""
         names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in itertools.count(1))
         return folder.rename(next(each for each in names if not each.exists()))
 
     def best(self) -> Checkpoint | None:
         """Returns the checkpoint with the best held-out reward, or else held-out loss. The later one wins a tie."""
         rows = [row for row in self._records.rows("validation") if row.get("reward/mean") is not None]
-        # Each validation gave its failed samples its own lowest reward. To compare fairly, all get the run's lowest.
+        # Each validation scored its failed samples with its own lowest reward. To compare validations fairly, those
+        # samples are rescored with the lowest reward of any validation.
         worst = min((row.get("reward/worst", 0.0) for row in rows), default=0.0)
         scores = {
             row["step"]: row["reward/mean"] + row.get("reward/missing", 0) * (worst - row.get("reward/worst", 0.0))
@@ -79,7 +80,7 @@ class RunCheckpoints:
             if checkpoint != best:  # Renaming first means that a kill leaves no half-deleted checkpoint.
                 checkpoint.folder.rename(checkpoint.folder.with_name(checkpoint.folder.name + PARTIAL_SUFFIX))
         for each in self._root.glob("step-*"):
-            # Checkpoint format 1 names an unfinished folder `.partial`.
+            # In version 1 of the checkpoint format, an unfinished folder ends in `.partial`.
             if re.fullmatch(rf"step-\d+({PARTIAL_SUFFIX}|\.partial)", each.name):
                 shutil.rmtree(each)
 

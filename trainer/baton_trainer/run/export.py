@@ -34,8 +34,8 @@ def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
 
 
 def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> str | None:
-    """Returns a message about the rounding loss if a LoRA adapter was merged."""
-    # A new file system has a lost+found, and a killed export leaves its own folder.
+    """If a LoRA adapter was merged, returns a message on how much of its weight change was lost to rounding."""
+    # A new file system's lost+found and a killed export's temporary folder do not count as content.
     if output.exists() and {each.name for each in output.iterdir()} - {"lost+found", PARTIAL_SUFFIX}:
         raise ValueError(f"{output} is not empty")
     if adapter and not checkpoint.lora.rank:
@@ -78,6 +78,6 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
 
 
 def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
-    """Returns the rollouts' dtype, since a coarser one could round away what was learned."""
+    """Returns the dtype that the replicas served, since a coarser one could round away what was learned."""
     named = (checkpoint.run_config.get(section, {}).get("dtype") for section in ("rollout", "trainer"))
     return next((pretrained.DTYPES[name] for name in (checkpoint.dtype, *named) if name in pretrained.DTYPES), None)

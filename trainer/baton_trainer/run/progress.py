@@ -1,6 +1,6 @@
 """A run's progress: its step, what it records after each step, and when it saves.
 
-The state of a run is that of its last checkpoint. A new process and a restarted backend both begin there.
+The state of a run is that of its last checkpoint. A resumed run and restarted trainer ranks both begin there.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from baton_trainer.types import Backend, Group, Metrics, Prompts, Stateful, Step
 
 
 class Validator(NamedTuple):
-    groups: Callable[[int], Awaitable[Validation]]  # The argument is the weight version that the fleet serves.
+    groups: Callable[[int], Awaitable[Validation]]  # This validates the given weight version on held-out tasks.
     loss: Callable[[Sequence[Group]], Awaitable[float]]
 
 
@@ -64,7 +64,7 @@ class Run:
             raise
 
     async def take_step(self, work: Callable[[], Awaitable[None]]) -> None:
-        """An interrupt waits for the step, so that the backend, the data position and the records agree."""
+        """Ctrl-C lets the step finish, so that the weights, the data position and the logs are at the same step."""
 
         async def in_turn() -> None:
             await self._give_turn_to_trainer()
@@ -181,7 +181,7 @@ class Run:
         self.display.validation(f"held-out, step {self.step}" if self.step else "held-out, before training", result)
 
     async def _start_saving(self) -> None:
-        """Returns once the backend has copied its state. One checkpoint is written at a time."""
+        """Returns once the trainer has copied its state for writing. One checkpoint is written at a time."""
 
         async def keep(step: int, written: Awaitable[None]) -> None:
             await written
@@ -214,7 +214,7 @@ class Run:
         await asyncio.gather(*filter(None, [self._uninterrupted]), return_exceptions=True)
         await self._updates.stop()
         await asyncio.gather(self._finish_saving(), return_exceptions=True)
-        # Nothing is saved in mid-step or after a trainer restart, when the weights and the data position disagree.
+        # In mid-step or after a trainer restart, the weights and the data position may be from different steps.
         if self._in_step or (isinstance(cause, BatonError) and cause.code is Code.TRAINER_RESTARTED):
             return
         try:
@@ -239,7 +239,7 @@ class Run:
 
     async def wake_replicas(self) -> None:
         if self._colocation is not None:
-            # Replicas that woke before the update ended would load the old weights and then the new ones.
+            # Replicas woken during a weight update would load weights twice: the old version, then the new.
             await self._updates.committed()
             await self._colocation.to_replicas(self._backend.offload)
 

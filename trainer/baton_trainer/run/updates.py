@@ -1,4 +1,4 @@
-"""What a run asks of its fleet: weight updates, and with `colocate` taking turns on the GPUs."""
+"""Sending weights to the replicas and, with `colocate`, handing GPUs between them and the trainer."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -22,7 +22,7 @@ from baton_trainer.types import Task, question_of
 _ERROR_CHARACTERS = 4000
 _CLIENT_ENV = {
     **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused"),
-    # Tracing would send every prompt to the client's maker. LangChain reads its switch under four names.
+    # Tracing would send every prompt to OpenAI or LangSmith. LangChain has four variables that enable it.
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     **{f"{maker}_TRACING{suffix}": "false" for maker in ("LANGSMITH", "LANGCHAIN") for suffix in ("", "_V2")},
 }
@@ -46,7 +46,7 @@ class Agent:
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         if settings.function is not None:
-            split_reference(settings.function)  # The agent is not imported here, since that may create a client.
+            split_reference(settings.function)  # Importing the agent here could create its API client too early.
         script = str(Path(__file__).with_name("agent_process.py"))
         self._command = settings.command or [sys.executable, "-P", script, settings.function or ""]
         if self._command[0] == "python":

@@ -37,7 +37,7 @@ async def isolated(work: Callable[[], Awaitable[T]], seconds: float) -> T:
         assert task is not None
 
         def cancel(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop may be closed already.
+            with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(task.cancel)
 
         give_up.add_done_callback(cancel)
@@ -73,8 +73,9 @@ def _interrupt(thread: threading.Thread) -> None:
 
 
 class LoopBridge:
+    """Lets a sample's thread run coroutines on the run's event loop. It must be created on that loop."""
+
     def __init__(self) -> None:
-        """The bridge must be created on the run's event loop."""
         self.fatal: BatonError | None = None  # This error ends the run even if the environment catches it.
         self._loop = asyncio.get_running_loop()
         self._calls: set[Future[Any]] = set()

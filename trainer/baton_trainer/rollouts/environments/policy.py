@@ -1,6 +1,6 @@
 """The handle through which one sample of an environment generates, scores, and calls other models.
 
-The names without an underscore on `Policy` and `Conversation` are public. They may be used from any thread's loop.
+The names without an underscore on `Policy` and `Conversation` are public. They work on any thread's event loop.
 """
 
 import random
@@ -117,7 +117,7 @@ class Policy:
             settings |= {"structured_outputs": structure, "stop": []}
         if settings.get("seed") is not None:
             settings["seed"] = self._seeds.getrandbits(62)
-        # The first request has no session id, so it is routed by its prompt and shares its group's prefix cache.
+        # A sample's first request has no session id, so the balancer routes it by prompt and a group shares KV cache.
         request = {"prompt_ids": prompt_ids, "images": images, "session_id": self._session if self.replies else None}
         reply = await self._bridge.call(
             self._services.generate(**request, sampling_params=settings, min_version=self._min_version)
@@ -154,7 +154,7 @@ class Policy:
         return None if score.overall is None else score.others | {"overall": score.overall}
 
     async def ask(self, model: str, item: Any, *, sticky: bool = False) -> Any:
-        """Returns a helper model's result for `item`. A sample's calls with `sticky` all go to one replica."""
+        """Returns a helper model's result for `item`. With `sticky`, a sample always reaches the same replica."""
         if (pool := self._services.models.get(model)) is None:
             raise ValueError(f"there is no model {model!r}; the config has {list(self._services.models)}")
 
@@ -199,7 +199,7 @@ class Policy:
 
 
 class BuiltInPolicy(Policy):
-    """The policy that built-in environments get. Its additions are not public."""
+    """Adds methods that only built-in environments may use."""
 
     @property
     def formatter(self) -> PromptFormatter:

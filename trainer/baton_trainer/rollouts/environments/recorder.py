@@ -30,7 +30,7 @@ _MODEL = "policy"
 
 @contextlib.asynccontextmanager
 async def recording(policy: BuiltInPolicy, max_calls: int) -> AsyncIterator[str]:
-    """Yields the base URL of the `/v1` routes. Its secret path keeps other local programs out."""
+    """Serves one episode's API and yields its base URL, whose random path keeps other local programs out."""
 
     async def models(*_: object) -> web.Response:
         return json_response(

@@ -75,7 +75,7 @@ class Environment:
 
     async def training_group(self, config: TrainingConfig, task: Task, position: int, min_version: int) -> Group:
         base, size = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"}), config.batch.group_size
-        # Only a synchronous run sends seeds: others are not reproducible anyway, and seeds slow vLLM's sampler.
+        # Only a synchronous run seeds its requests: other runs are not reproducible, and seeds slow vLLM's sampler.
         first_seed = (config.seed * 2**31 + position * size) % 2**62
         settings = [base | {"seed": None if config.max_staleness else first_seed + index} for index in range(size)]
         if config.advantage.function == "remax":
@@ -95,7 +95,7 @@ class Environment:
     async def _play_all(
         self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int, training: bool
     ) -> list[list[Trajectory]]:
-        """Runs one sample for each entry of `settings`. The reward function gets the whole group at once."""
+        """Runs a sample for each set of sampling parameters, then scores all unscored trajectories together."""
         samples = await tasks.all_of(self._play_one(task, each, min_version, training) for each in settings)
         cases = [
             self._services.case_of(task, each.text, each.length, each.last_reply)
@@ -150,7 +150,7 @@ class Environment:
 
 
 def _as_trajectories(result: Any, policy: Policy) -> list[Trajectory]:
-    """An environment may also return a reward or a text to score. All its replies then form one trajectory."""
+    """If an environment returns a reward, a text to score or None, all the sample's replies form one trajectory."""
     if isinstance(result, Trajectory):
         return [result]
     if isinstance(result, list | tuple):

@@ -27,7 +27,7 @@ class _Settings(Arguments):
     exploration: NonNegativeFloat = 0.25
     # A node is expanded at most `widening * sqrt(visits)` times.
     widening: NonNegativeFloat = 1
-    # This `file.py:function` is called after each iteration with the task and the paths so far.
+    # This `file.py:function` is called after each iteration with the task and the complete responses so far.
     should_stop: str | None = None
 
 
@@ -95,7 +95,7 @@ class TreeSearch:
         return node
 
     async def _expand(self, node: Node, task: Task, policy: BuiltInPolicy) -> Node:
-        """Samples a completion from `node`, adds those of its steps that are new, and returns its last node."""
+        """Samples the rest of a response from `node`, adds its steps to the tree, and returns its last step's node."""
         node.expansions += 1
         so_far = [token for each in node.lineage() if each.step for token in each.step.token_ids]
         budget = policy.max_tokens - len(so_far)

@@ -32,7 +32,7 @@ class _HFModel:
 
 
 class Classifier(_HFModel):
-    """Returns a classifier's single logit, or the probability of `label` (by default the last)."""
+    """Returns a classifier's single logit, or the probability of the class `label` (by default the last class)."""
 
     def __init__(self, model: str, label: str | None = None) -> None:
         super().__init__(model, pretrained.load_model(model, kind=transformers.AutoModelForSequenceClassification))
@@ -42,7 +42,7 @@ class Classifier(_HFModel):
             raise ValueError(f"label: {model} has {', '.join(config.label2id)}, not {label!r}")
         self._label = -1 if label is None else config.label2id[label]
         self._limit = min(self._tokenizer.model_max_length, pretrained.context_length(config) or 2**31)
-        self._tokenizer.truncation_side = "left"  # The response comes last, and matters most.
+        self._tokenizer.truncation_side = "left"  # Truncation drops the prompt before the response.
         # A decoder scores its last non-padding token, so the tokenizer must use the model's padding id.
         self._tokenizer.pad_token_id = config.pad_token_id
 

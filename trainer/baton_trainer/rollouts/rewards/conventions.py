@@ -22,10 +22,10 @@ _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric
 
 
 class RewardFunction:
-    """Wraps a reward function. `call` scores a list of responses, which has only one unless `is_batched`."""
+    """Wraps a reward function. `call` scores a list of responses, of length one unless `is_batched`."""
 
     def __init__(self, reference: str, dataset: DatasetConfig, columns: Collection[str]) -> None:
-        """Raises ValueError if the function's signature does not fit. `columns` are those of the first row."""
+        """Raises ValueError if the function needs an argument that neither Baton, the config nor the data gives."""
         built_in = _BUILT_IN.get(reference)
         function = pkgutil.resolve_name(f"{__package__}.{built_in}:score") if built_in else load_function(reference)
         self.name = reference.rpartition(":")[2]
@@ -105,7 +105,7 @@ def _log_metric(logged: dict[str, Any], name: str, value: float) -> None:
 
 
 def _for_verl(case: Case) -> tuple[Any, ...]:
-    """Returns `compute_score`'s arguments. A verl dataset's ground truth is passed as stored, not as text."""
+    """Returns the arguments of verl's `compute_score`. A verl dataset's ground truth keeps its stored type."""
     row = case["row"]
     stored = row.get("reward_model")
     truth = stored["ground_truth"] if isinstance(stored, dict) and "ground_truth" in stored else case["ground_truth"]

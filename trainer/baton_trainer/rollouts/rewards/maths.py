@@ -10,7 +10,7 @@ def score(case: dict[str, Any]) -> dict[str, float]:
     if case["ground_truth"] is None:
         raise ValueError("the math reward needs an answer column; set data.answer_key")
     truth, content = _gold_answer(case["ground_truth"]), case.get("content", case["response"])
-    # A dollar sign may open a formula or be a price, so both readings are tried.
+    # A dollar sign in the ground truth may open a formula or mark a price, so it is parsed both ways.
     readings: list[Any] = [parse(f"\\boxed{{{truth}}}"), parse(truth) if "$" in truth or "\\boxed" in truth else []]
     found = parse(content)
     correct = float(_is_spelled_alike(truth, content) or any(verify(each, found) for each in readings if each))
@@ -18,13 +18,12 @@ def score(case: dict[str, Any]) -> dict[str, float]:
 
 
 def reply_with(ground_truth: Any) -> str:
-    """Returns a reply that gives exactly the gold answer."""
     truth = _gold_answer(ground_truth)
     return truth if "\\boxed" in truth else f"So it is \\boxed{{{truth}}}."
 
 
 def _gold_answer(ground_truth: Any) -> str:
-    return str(ground_truth).rpartition("####")[2].strip()  # GSM8K's answers are `working #### result`.
+    return str(ground_truth).rpartition("####")[2].strip()  # GSM8K puts the final answer after `####`.
 
 
 def _is_spelled_alike(truth: str, content: str) -> bool:

@@ -13,7 +13,7 @@ _MAX_POINTS = 1000
 class Chart:
     title: str
     lines: dict[str, list[tuple[float, float]]]
-    colours: dict[str, int]  # A line keeps its colour index even when other lines have no data.
+    colours: dict[str, int]  # A series keeps its palette index even when other series have no data.
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -47,7 +47,7 @@ def is_number(value: object) -> bool:
 
 
 def _downsample(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Keeps the lowest and highest of each run of neighbouring points, so that spikes still show."""
+    """Keeps the lowest and highest point of each interval of steps, so that spikes still show."""
     size = math.ceil(2 * len(points) / _MAX_POINTS)
     buckets = (points[start : start + size] for start in range(0, len(points), size))
     return sorted({pick(each, key=lambda point: point[1]) for each in buckets for pick in (min, max)})

@@ -21,7 +21,6 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     # Balancers queue requests beyond this limit. Default: the engine's batch size, plus a few.
     max_requests: int | None = Field(default=None, gt=0, lt=2**31)
     tensor_parallel_size: PositiveInt = 1
-    # Passed to vLLM's `AsyncEngineArgs`.
     vllm: dict[str, Any] = Field(default_factory=dict)
     # Passed to a vision model's processor.
     image_options: dict[str, Any] = Field(default_factory=dict)
@@ -29,7 +28,7 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     store_dir: Path | None = None
     # The largest LoRA rank that vLLM makes room for. The transformers engine takes any.
     lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
-    # Proves at the start that an update would replace every parameter, or refuses the model.
+    # At startup, test that a weight update would replace every parameter, and refuse the model if not.
     check_reload: bool = True
     # Lets vLLM sleep without a restart. Otherwise a sleep ends the engine and a wake starts it again.
     sleep_mode: bool = False
@@ -44,7 +43,7 @@ class ReplicaConfig(BaseModel, extra="forbid"):
         return options
 
     def model_source(self, model: str | ModelSource) -> ModelSource:
-        """Merges the vLLM options into the source, so that the replica and every engine read the same model."""
+        """Applies the `vllm` options that affect loading, such as `revision`, so all engines read the same model."""
         source = ModelSource.of(model)
         revision = source.revision or self.vllm.get("revision")
         return ModelSource(

@@ -1,4 +1,4 @@
-"""How requests reach a replica: on a balancer's stream, or directly, through a dispatcher of its own."""
+"""How requests reach a replica: on a gRPC stream from a balancer, or directly from a client."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -60,7 +60,7 @@ class Grammars:
         return "\n".join([f"start: {preamble} ({' | '.join(answers)})", *rules])
 
     def _marker(self, text: str) -> str:
-        """Lark names a special token by its id, and anything else by its text."""
+        """Returns `text` in Lark grammar syntax: special tokens by their ids, and anything else as a quoted string."""
         token_ids = self._tokenizer.encode(text, add_special_tokens=False)
         if not any(map(self._vocabulary.is_special_token, token_ids)):
             return json.dumps(text) if text else ""

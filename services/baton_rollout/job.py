@@ -44,7 +44,7 @@ class Job:
             raise ValueError("prompt_logprobs: a prompt with images cannot be scored")
         self._expanded = model.prompts.expand(self.prompt_ids, request.images)
         self.engine_id: int | None = None
-        self.cache_version = 0  # The version that prefilled the job's KV cache.
+        self.cache_version = 0  # The weight version that computed the prompt's KV cache.
         self.has_tokens = False
         self._params = params = request.sampling_params
         self.constrained = params.constrains
@@ -76,7 +76,8 @@ class Job:
     def engine_request(self, engine_id: int) -> EngineRequest:
         assert not self.has_tokens
         params, seed = self._params, self._params.seed
-        if seed is not None and self._resumed:  # The same seed would replay the first random numbers.
+        # A resumed response needs a new seed, or it would reuse the random numbers of its first tokens.
+        if seed is not None and self._resumed:
             seed = xxhash.xxh3_64_intdigest(f"{seed}/{self._count}".encode())
         penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
         rules = LogitRules(*penalties, self._grammar, earlier=self._count)
@@ -92,7 +93,7 @@ class Job:
             temperature=max(params.temperature, _MIN_TEMPERATURE) if params.temperature else 0.0,
             top_p=max(params.top_p, _MIN_TOP_P),
             top_k=params.top_k if params.top_k < self._vocab_size else 0,
-            seed=None if seed is None else seed % 2**63,  # To vLLM, -1 means no seed.
+            seed=None if seed is None else seed % 2**63,  # vLLM would treat a seed of -1 as no seed.
             top_logprobs=self._top_logprobs,
             min_p=params.min_p,
             logit_bias=params.logit_bias,
@@ -101,7 +102,7 @@ class Job:
         )
 
     def advance(self, token_ids: list[int], log_probs: list[float], likeliest: TopLogprobs, progress: Progress) -> None:
-        """Adds tokens to `progress`, up to and including one that ends the response."""
+        """Appends tokens to the outgoing message `progress`, and stops after one that ends the response."""
         self.has_tokens, earlier = True, self._count
         texts = [] if earlier else [self._opening]
         for token, log_prob in zip(token_ids, log_probs, strict=True):

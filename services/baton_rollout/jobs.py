@@ -24,7 +24,7 @@ from baton_rollout.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
-# The training steps of this many recent weight versions are kept, since tokens can arrive after the next load.
+# Replies name their weight version's training step. Tokens can arrive late, so this many versions are remembered.
 _VERSIONS_KEPT = 8
 # A larger request, or one with images or a grammar, is parsed in a thread, so that it does not block the event loop.
 _INLINE_BYTES = 32_768
@@ -42,13 +42,13 @@ class Jobs:
         self._model = model
         self._refusal = refusal
         self._labels: OrderedDict[int, int | None] = OrderedDict({0: None})
-        self._engine: Engine | None = None  # None while admission is closed.
+        self._engine: Engine | None = None  # None while new requests must wait, as during a weight load.
         self._jobs: dict[tuple[Sink, int], Job] = {}
         self._reading: dict[tuple[Sink, int], asyncio.Future[Job]] = {}
         self._reader = ThreadPoolExecutor(1, "baton-prompts")
         self._running: dict[int, tuple[Job, Engine]] = {}
         self._engine_ids = itertools.count()
-        self._suspects: set[str] = set()  # The requests that had no token yet when the engine last failed.
+        self._suspects: set[str] = set()
         self._starting_suspect: Job | None = None
 
     def __len__(self) -> int:
@@ -121,15 +121,15 @@ class Jobs:
             self._end(job, ending)
 
     def requeue_tokenless(self) -> None:
-        """Jobs with no token yet restart after the load, so they keep no KV cache of the old weights."""
+        """Requests with no token yet restart after a weight load, so they keep no KV cache of the old weights."""
         for job, _ in list(self._running.values()):
             if not job.has_tokens:
                 self._withdraw(job)
 
     def suspect_tokenless(self) -> None:
-        """One of these requests may have crashed the engine, so on retry they start one at a time.
+        """A request with no token yet may have crashed the engine, so on retry such requests start one at a time.
 
-        Then only the faulty request keeps failing, until its dispatcher gives up on it.
+        Then only the faulty request keeps failing, until it runs out of retries.
         """
         self._suspects = {job.request_id for job in self._jobs.values() if not job.has_tokens}
 

@@ -46,7 +46,7 @@ class Replica:
         self.jobs = Jobs(model, self.refusal)
         self.floor = floor
         self.sleep_orders = SleepOrders()
-        self.is_asleep = False  # True once the engine's memory is freed.
+        self.is_asleep = False
         self.changed = tasks.Signal()
         self.engine_lock = asyncio.Lock()  # Keeps a weight buffer from being reused while the engine loads it.
         self._model, self._make_engine, self._must_check_reload = model, make_engine, check_reload
@@ -84,7 +84,7 @@ class Replica:
             sleep_order=self.sleep_orders.number,
             floor=self.floor or 0,
         )
-        status.MergeFrom(self.identity)  # A `max_requests` set by the user overrides the default.
+        status.MergeFrom(self.identity)
         return status
 
     def raise_floor(self, floor: int) -> None:
@@ -97,7 +97,7 @@ class Replica:
             self.changed.notify()
 
     def in_store_thread(self, change: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
-        """Changes to the store run one at a time, in order, off the event loop."""
+        """Changes to the weight buffers run one at a time, in order, off the event loop."""
         return asyncio.get_running_loop().run_in_executor(self._store_thread, change, *args)
 
     async def run(self) -> None:
@@ -125,7 +125,7 @@ class Replica:
             return None
         ranks, engine = lora.ranks_in(adapter, self.store.layout), self._engine
         if engine is None and self._phase is ReplicaState.SLEEPING:
-            return None  # The next engine checks the adapter when it starts.
+            return None  # An adapter is checked later, when waking starts a new engine.
         if engine is None or not self._has_started:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
         if obstacle := engine.adapter_obstacle(ranks) or engine.base_weights.obstacle:
@@ -145,7 +145,7 @@ class Replica:
                 raise BatonError(f"it is {self.state}", Code.TRANSFER_FAILED)
             snapshot = await self.in_store_thread(self.store.require_sealed, version)
             await self.require_servable(snapshot.layout)
-            if self._phase is ReplicaState.SLEEPING:  # The snapshot is loaded on waking.
+            if self._phase is ReplicaState.SLEEPING:  # A sleeping engine loads the new weights when it wakes.
                 await self.in_store_thread(self.store.promote, version)
                 self._take_version()
                 return 0.0
@@ -208,7 +208,7 @@ class Replica:
         events.report("engine_ready")
 
     async def _check_reload(self, engine: Engine) -> None:
-        self._must_check_reload = False  # The check would give the same result after a restart.
+        self._must_check_reload = False  # Reloading is tested only once, not after each engine restart.
         if obstacle := engine.base_weights.obstacle:
             log.info("a reload cannot be tried before the first update: %s", obstacle)
             return
@@ -247,7 +247,7 @@ class Replica:
                 self._stop_serving(ReplicaState.RECOVERING, f"its engine made no token for {timeouts().stall:g} s")
 
     def _must_stop(self) -> bool:
-        """A sleep is put off during a weight load, so that an engine that dies in the load is still noticed."""
+        """A request to sleep is put off during a weight load, so that `_watch_engine` keeps checking for a crash."""
         must_sleep = self.sleep_orders.is_asleep and self.jobs.admitting
         return must_sleep or self._phase is not ReplicaState.SERVING
 

@@ -62,7 +62,8 @@ class ServedModel:
     linear_layers: dict[str, str]  # Maps a layer's saved name to its path in a transformers model.
     vocab_size: int
     eos_ids: frozenset[int]
-    unmarked_ids: frozenset[int]  # Special tokens left out of the text even when chat markup is kept.
+    # Special tokens omitted from the text even when tool-call and reasoning markers are kept.
+    unmarked_ids: frozenset[int]
     max_len: int
     default_max_tokens: int | None
 

@@ -33,7 +33,7 @@ class WeightsService:
         self._gpus = gpus
         self._node = node
         self._collective = CollectiveReceiver()
-        # The buffer being filled is shared with this node's other replicas until it is verified or reused.
+        # While open, this lets the node's other replicas map the newly received weights instead of receiving a copy.
         self._offers = contextlib.ExitStack()
         self._last_write: asyncio.Future[None] | None = None
         self._catch_up: asyncio.Task[None] | None = None
@@ -144,7 +144,7 @@ class WeightsService:
                 yield weights_pb2.SnapshotPart(bucket=bucket)
 
     def follow(self, directive: coordinator_pb2.Directive) -> None:
-        """Obeys the coordinator's reply, and fetches weights from a peer if behind while no update is running."""
+        """Applies the coordinator's heartbeat reply. Between updates, an outdated replica fetches from a peer."""
         self._replica.on_sleep_order(directive.sleep)
         self._replica.raise_floor(directive.floor)
         in_update = self.highest_version > directive.settled_version
@@ -183,7 +183,7 @@ class WeightsService:
     async def _open(self, version: int) -> None:
         self._offers.close()
         if self._last_write is not None:
-            self._last_write.cancel()  # A failure of this write belongs to an earlier update.
+            self._last_write.cancel()  # An earlier update's pending write must not fail this update.
             self._last_write = None
         async with self._replica.engine_lock:
             await self._replica.in_store_thread(self._store.open, version)

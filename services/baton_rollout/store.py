@@ -77,7 +77,6 @@ class SnapshotStore:
             if os.fstat(fd).st_size != max(self.staged_layout.nbytes, 1):
                 raise _other_model()
             self._spare.unlock()
-            # The sender reuses two buffers, so this one may be mapped already.
             is_known = os.path.sameopenfile(fd, self._spare.fd)
             self._set_spare(self._spare if is_known else SharedBuffer(os.fdopen(os.dup(file.fileno()), "r+b")))
 
@@ -105,7 +104,6 @@ class SnapshotStore:
     def finish_write(self, bucket: weights_pb2.Bucket) -> None:
         self.require_open(bucket.version)
         self._unfinished -= 1
-        # These byte ranges are hashed in parallel, to keep up with NCCL.
         extents = [Extent.of(piece) for piece in bucket.pieces]
         for extent, digest in self.staged_layout.digests_of(self._spare.array, extents).items():
             self._digests[extent.tensor][extent] = digest
@@ -193,7 +191,10 @@ class SnapshotStore:
         return digest
 
     def _patch(self, extent: Extent, encoded: Bytes, base_digest: str, digest: int) -> None:
-        """Applies a delta. The buffer is usually two versions old, so replaying two deltas avoids a full copy."""
+        """Applies a delta (the changes from the served weights) to the spare buffer.
+
+        That buffer is usually two versions old, so applying the previous delta first avoids a full copy.
+        """
         layout, served = self.staged_layout, self.served
         if served is None or served.digest != base_digest or served.layout.digest != layout.digest:
             raise ValueError("its delta is against a snapshot that this replica does not hold")

@@ -33,7 +33,8 @@ class TextStream:
         self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
-        except Exception:  # A few decoders rewrite earlier text, which a stream cannot take back.
+        # A few tokenizers change earlier text when they decode a new token, which makes `DecodeStream` raise.
+        except Exception:
             self._stream = DecodeStream(skip_special_tokens=self._skips_special)
             text = self.flush()
         if not text:

@@ -30,7 +30,7 @@ class ListenConfig(Section):
     balancer_grpc: Address | None = None
     balancer_http: Address | None = None
     trainer: Address | None = None
-    # The next two listeners serve only /health and /metrics.
+    # `coordinator_http` and `trainer_http` serve only /health and /metrics.
     coordinator_http: Address | None = None
     trainer_http: Address | None = None
     # `insecure` allows listening beyond loopback without keys.
@@ -97,7 +97,7 @@ def _find(name: str) -> Path:
     return known[name]
 
 
-# Each rule pairs a regex for the config keys that hold paths with a regex that splits the value into path and suffix.
+# Each rule is two regexes: one matches config keys, and one splits their values into a path and a suffix like `:name`.
 _PATH_RULES = [
     (
         r"model|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",
@@ -112,7 +112,7 @@ _OF_A_DATASET = r"(datasets\.[^.]+\.)?"
 
 
 def _resolved(value: Any, bases: Sequence[Path], key: tuple[str, ...] = ()) -> Any:
-    """Returns a copy with each path made absolute against the first of `bases` that contains it."""
+    """Returns a copy with each file path made absolute, against the first folder in `bases` where it exists."""
     if isinstance(value, dict):
         return {name: _resolved(each, bases, (*key, str(name))) for name, each in value.items()}
     if isinstance(value, list):

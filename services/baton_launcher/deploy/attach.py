@@ -1,4 +1,4 @@
-"""Connects a job to its fleet, and starts the services that are not running yet."""
+"""Connects `baton train` or `eval` to its services, and starts those that are not running yet."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -18,7 +18,6 @@ from baton_trainer.types import Backend
 
 @contextlib.asynccontextmanager
 async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> AsyncIterator[Fleet]:
-    """Yields the services that the job uses. A trainer that is already running is claimed, and called over gRPC."""
     async with stack(config, longest_prompt) as services, contextlib.AsyncExitStack() as exits:
         trainers: list[str] = []
         if config.coordinator is None:

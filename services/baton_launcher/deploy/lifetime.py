@@ -26,7 +26,7 @@ def run(
 ) -> None:
     """The first SIGINT or SIGTERM cancels `work`, which may clean up; a second ends the process at once.
 
-    A stopped service exits with 0, and a stopped job with 128 plus the signal's number.
+    A stopped service exits with 0, and any other stopped command with 128 plus the signal's number.
     """
     try:
         timeouts()
@@ -35,7 +35,7 @@ def run(
     except ValueError:
         work.close()
         raise
-    # Every request is logged, so records skip unused fields. `logProcesses` stays on for libraries' formats.
+    # Skipping unused log fields speeds up per-request logging. `logProcesses` stays on, since libraries print the pid.
     logging.logThreads = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_LineFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))

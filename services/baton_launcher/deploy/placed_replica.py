@@ -38,10 +38,9 @@ class PlacedReplica:
             listen = addresses.join(await group.on_first("node_host", seconds=seconds), 0)
             env: dict[str, str | None] = {}
             if self._places.places[0].has_gpu:
-                # Without OMP_NUM_THREADS, vLLM picks its own thread count.
                 env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": None}
             number = next(self._starts)
-            # The coordinator may still list the lost replica under the old id.
+            # A restarted replica takes a new id, since the coordinator may still list the old one.
             name = self._name if number == 1 else f"{self._name}-{number}"
             command = [*self._command, f"--grpc={listen}"]
             await group.on_first("start", name, command, env, self._logs, seconds=seconds)

@@ -70,7 +70,7 @@ async def run_off_the_head(config: RunConfig) -> int | None:
             return await asyncio.shield(relay)
         except asyncio.CancelledError:
             await driver.on_first("interrupt", seconds=timeouts().control)
-            await relay  # The driver saves a checkpoint before it exits.
+            await relay  # The interrupted training loop saves a checkpoint before it exits.
             raise
 
 

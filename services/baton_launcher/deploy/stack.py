@@ -50,7 +50,7 @@ class Stack:
         self._host = ""
 
     async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
-        """Starts the services, or only a trainer when joining a fleet. `for_run` reserves the trainer for this job."""
+        """Starts the services, or only a trainer if `coordinator` is set. `baton train` and `eval` pass `for_run`."""
         config, self._for_run = self._config, for_run
         preflight.check_configured_listeners(config.listen)
         if config.colocate and trainer and not for_run:
@@ -83,7 +83,7 @@ class Stack:
         )
 
     async def start_models(self) -> dict[str, ModelPool]:
-        """Starts helper models, such as reward models. Call it after `start`, so that they do not fragment nodes."""
+        """Starts helper models, such as reward models. Call it after `start`, since replicas need GPUs on one node."""
 
         async def start_one(name: str, model: HelperModelConfig) -> ModelPool:
             self._join_ray()
@@ -116,7 +116,7 @@ class Stack:
             reported = len(failures)
 
     async def _log_restarts(self) -> None:
-        """Logs restarts, and fails a job whose engines keep dying. `baton up` keeps serving instead."""
+        """Raises if a replica's engine keeps dying before its first token, except under `baton up`."""
         of_replicas = await asyncio.gather(*(replica.restarts() for replica in self._replicas))
         for restart in itertools.chain(*of_replicas, *(each.restarts() for each in self._services)):
             if self._for_run and restart.tokenless_engines >= _MAX_TOKENLESS_ENGINES:
@@ -132,7 +132,7 @@ class Stack:
             check_fit(config, Workload.of(config, self._longest_prompt, bool(placement.roles)), hardware)
 
     def _join_ray(self) -> None:
-        """Ray is joined lazily, because a job on a running fleet may place nothing."""
+        """Ray is joined lazily, because a run that uses only existing services needs no Ray workers."""
         if not self._host:
             self._host = self._exits.enter_context(connect(self._config.ray.address, local_gpus=preflight.count_gpus()))
 

@@ -73,7 +73,7 @@ class Supervisor:
             raise ValueError(f"{self._name} did not start within {timeouts().startup:g} s{self._see_log}") from None
 
     def restart_from_now_on(self) -> None:
-        """Before this call, an exit is only reported, because a crash at startup means a bad config."""
+        """Until this call, a service that exits is not restarted, because a crash at startup means a bad config."""
         self._may_restart = True
 
     def failure(self) -> str | None:
@@ -97,7 +97,7 @@ class Supervisor:
 
     def _spawn(self, restarts: int) -> tuple["subprocess.Popen[bytes]", int]:
         command = [sys.executable, "-P", "-m", "baton_launcher", *self._arguments]
-        if self._arguments[0] == "rollout":  # A restarted replica registers under a new id.
+        if self._arguments[0] == "rollout":
             command.append(f"--id={self._name}.{restarts}" if restarts else f"--id={self._name}")
         elif self._listeners.done():  # Other services restart on the addresses that their peers know.
             command += [f"--{kind}={address}" for kind, address in self._listeners.result().items()]
@@ -135,7 +135,7 @@ class Supervisor:
                 process, pipe = self._spawn(restarts)
 
     def _follow(self, process: "subprocess.Popen[bytes]", pipe: int) -> str:
-        """Reads the service's events until it exits, and returns the cause."""
+        """Reads the JSON events that the service writes to `pipe` until it exits, and returns why it exited."""
         error = ""
         with open(pipe, "rb") as events:
             for event in map(json.loads, events):

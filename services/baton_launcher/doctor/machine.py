@@ -33,7 +33,7 @@ class Machine:
     visible: str | None = None
     torch_cuda: str | None = None
     torch_has_gpus: bool = False
-    has_vllm: bool = True  # The installed vLLM build can run here.
+    has_vllm: bool = True
     has_compiler: bool = True
     has_python_headers: bool = True
     # Sizes are in bytes. `gpu_memory` is that of the smallest visible GPU.

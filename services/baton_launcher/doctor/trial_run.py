@@ -34,7 +34,7 @@ _LEARNING_RATE = 0.02  # One step at this rate moves the log-probs far beyond ei
 
 def trial_run(like: RunConfig | None, report: Report) -> None:
     for name in [name for name in os.environ if name.startswith("BATON_TLS_")]:
-        del os.environ[name]  # The user's certificate may not cover loopback.
+        del os.environ[name]  # The user's TLS certificate may not be valid for localhost.
     folder = Path(tempfile.mkdtemp(prefix="baton-doctor-"))
     _save_tiny_model(folder / "model")
     config = RunConfig(model=str(folder / "model"), run_dir=folder)

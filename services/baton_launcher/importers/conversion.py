@@ -35,7 +35,7 @@ class Conversion:
         return choices.get(value)
 
     def take_schedule(self, validation_key: str, keep_key: str) -> None:
-        """In verl and EasyR1, -1 means never, or no limit."""
+        """In verl and EasyR1, -1 means "never" for an interval, and "all" for the number of checkpoints to keep."""
         for key, target in {validation_key: "validation.every", "trainer.save_freq": "checkpoint.every"}.items():
             self.result[target] = max(self.take(key, -1), 0) or None
         self.result["checkpoint.keep"] = max(self.take(keep_key, -1), 0) or _KEEP_ALL

@@ -15,7 +15,7 @@ UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTERS = 1 << 20
 _NESTING = {"if": 1, "case": 1, "for": 1, "while": 1, "until": 1, "fi": -1, "esac": -1, "done": -1}
 _PREFIXES = {"then", "else", "elif", "do", "{", "export", "local", "readonly", "declare"}
-_SPACE = r"(?:[ \t]|\\\n|#[^\n]*)*"  # Comments and line continuations count as space.
+_SPACE = r"(?:[ \t]|\\\n|#[^\n]*)*"
 _ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 
@@ -24,7 +24,8 @@ class Script:
     def __init__(self, text: str) -> None:
         if len(text) > _MAX_CHARACTERS:
             raise ValueError(f"it is over {_MAX_CHARACTERS} characters long")
-        self.left_out: list[str] = []  # The script adds these array items only under a condition.
+        # Bash array items that are ignored because the script adds them inside a condition or loop.
+        self.left_out: list[str] = []
         self._text, self._at = text, 0
         self._variables: dict[str, list[str]] = {"@": [], "*": []}
         self._depth = 0  # How many conditions and loops enclose the current command.

@@ -65,7 +65,7 @@ _OPTIMIZER: Renamings = {
 _MAPPINGS = ("data.apply_chat_template_kwargs", "data.mm_processor_kwargs", "custom_reward_function.reward_kwargs")
 _LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo", "sapo": "sapo"}
 _AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence"}
-# These keys change what is learned in a way that Baton cannot follow, unless they have a listed value.
+# Maps a regex for verl keys to the only values that Baton supports, and the reason to refuse any other.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     r"rollout\.top_p": ((1,), "in training it would bias every importance ratio"),
     r"rollout\.top_k": ((-1, 0), "in training it would bias every importance ratio"),

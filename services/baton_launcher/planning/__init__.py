@@ -1,1 +1,1 @@
-"""What a run would do before it starts: where its roles go, and whether they fit."""
+"""What a run would do before it starts: which GPUs its replicas and trainer get, and whether they fit."""

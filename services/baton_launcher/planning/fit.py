@@ -1,4 +1,4 @@
-"""Whether a run fits its GPUs and its hosts' memory, by adding up the estimates of its roles."""
+"""Whether a run fits its GPUs and its hosts' memory, by adding up estimates for the replicas and the trainer."""
 
 import math
 from collections import Counter
@@ -15,7 +15,8 @@ from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
 from baton_rollout.served_model import served_length
 from baton_trainer.backend.memory import SAVED_BYTES, ModelSize, Samples, rank_memory
 
-# These overheads are not tensors: a CUDA context with NCCL's buffers, a sleeping vLLM's graphs, a process's RAM.
+# Memory besides tensors, in order: a CUDA context with NCCL's buffers, a sleeping vLLM's CUDA graphs, and the host RAM
+# of one process.
 _PROCESS, _SLEEPING_REPLICA, _HOST_PROCESS = 1 * GB, 2 * GB, 2 * GB
 
 
@@ -48,8 +49,6 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Workload:
-    """The estimate's inputs that stay fixed while changes to the config are tried."""
-
     model: Any  # The policy's transformers config.
     sizes: dict[str, ModelSize]
     longest_prompt: int  # In tokens. It is 0 if no dataset was read, as under `baton up`.
@@ -181,7 +180,7 @@ class Fit:
         """Returns the fullest node's host memory while a checkpoint is being written."""
         config, placement, by_gpu = self._config, self._placement, Counter[int]()
         for role, memory in self._ranks.items():
-            # A colocated trainer offloads its state without the gradients, a third of `memory.optimizer`.
+            # `memory.optimizer` is two Adam moments and the gradients. A colocated trainer offloads only the moments.
             offloaded = memory.weights + memory.optimizer * 2 / 3 if placement.colocated else 0
             saving = SAVED_BYTES * memory.trained_weights / len(placement.roles[role])
             own = _HOST_PROCESS + saving + (memory.state if self._is_offloaded(role) else offloaded)
@@ -193,7 +192,7 @@ class Fit:
         by_node = Counter[int]()
         for gpu, size in by_gpu.items():
             by_node[gpu // per_node] += size
-        # A node's replicas share two host copies of the weights. The trainer needs its own, unless it shares theirs.
+        # A node's replicas share two host buffers of weights. The trainer adds its own, unless it writes into those.
         in_memory = not config.rollout.store_dir
         is_shared = in_memory and config.update.transport in ("auto", "shared") and len(by_node) == 1
         slots = 2 if in_memory else 0

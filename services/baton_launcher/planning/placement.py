@@ -1,4 +1,4 @@
-"""Which role gets which GPUs. Roles are kept apart where there are enough, unless `colocate` is set."""
+"""Assigns GPUs to the replicas and the trainer. They share GPUs only if there are too few, or `colocate` is set."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _BUDGET_COLOCATED = 0.8  # vLLM's share of a GPU leaves room for the offloaded t
 
 @dataclass(frozen=True)
 class Placement:
-    """The ranges are GPU indices in the run's Ray resource pool. `nodes` lists the sizes of its placement groups."""
+    """`replicas` and `roles` hold GPU indices in the run's Ray pool. `nodes` holds each placement group's size."""
 
     nodes: list[int]
     gpus: bool
@@ -32,7 +32,7 @@ class Placement:
 
     @property
     def processes(self) -> int:
-        """How many processes compute at once. The trainer's roles run one after another."""
+        """How many processes compute at once. The trainer's models, such as policy and critic, take turns."""
         sides = sum(map(len, self.replicas)), max(map(len, self.roles.values()), default=0)
         return max(sides) if self.colocated else sum(sides)
 
@@ -61,7 +61,6 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
     colocated = config.colocate and bool(for_replicas and for_trainer)
     could_share = max(for_replicas, for_trainer) <= available
     if colocated and (could_share or not available):
-        # The trainer reuses the replicas' GPUs, and reserves any more that it needs.
         start, more = 0, max(for_trainer - for_replicas, 0)
         nodes = _pieces(list(gpus_per_node) or [for_replicas + more], count, width, [more])
     elif not available or for_replicas + for_trainer <= available:

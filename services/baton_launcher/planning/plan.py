@@ -38,7 +38,6 @@ def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
 
 
 def describe_start(config: RunConfig) -> Iterator[str]:
-    """Raises ValueError if the run could not start on this machine."""
     _require_writable(config)
     preflight.check_configured_listeners(config.listen)
     if config.coordinator is not None:
@@ -55,7 +54,7 @@ def describe_start(config: RunConfig) -> Iterator[str]:
 
 
 def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware | None) -> Iterator[str]:
-    """Raises ValueError if the run would not fit the hardware `elsewhere`, or this machine if that is None."""
+    """`elsewhere` is hardware that the user described, to be checked instead of this machine."""
     hardware, work = elsewhere, Workload.of(config, longest_prompt, trainer=config.trainer.ranks > 0)
     if elsewhere is not None:
         yield _describe_placement(place(config, elsewhere.gpus_per_node, work.replicas, work.trainer))

@@ -1,4 +1,4 @@
-"""What the model will see and what will be trained, for the plan of a run."""
+"""Previews, before a run starts, the text that the model will see and the part that it will be trained on."""
 
 import itertools
 import math

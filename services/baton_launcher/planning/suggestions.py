@@ -50,7 +50,7 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
                     tried[key] = missing(change), change
                     if not tried[key][0]:
                         return _completed(config, change)
-            # Keep one candidate per number of missing bytes, since ties mostly differ by settings that save nothing.
+            # Of changes that leave the same memory shortage, keep one: the others mostly add useless settings.
             by_missing = {left: change for left, change in reversed(tried.values()) if left < math.inf}
             beam = [by_missing[left] for left in sorted(by_missing)[:_BEAM_WIDTH]]
     return None
@@ -67,7 +67,6 @@ def _completed(config: RunConfig, change: Change) -> Change:
 
 
 def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Iterator[Change]:
-    """Yields the mildest changes first."""
     trainer, rollout, samples = config.trainer, config.rollout, work.samples(config)
     gpus, width = sum(hardware.gpus_per_node), rollout.gpus
     longest = samples.prompt + max(samples.response, config.validation.max_tokens or 0)
@@ -90,7 +89,7 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
             yield {"trainer.ranks": ranks, "rollout.replicas": min(rollout.replicas, room)}
         yield from ({"trainer.context_parallel": size} for size in _POWERS if size > trainer.context_parallel)
     if work.replicas:
-        # Only `baton train` can colocate, and only it has read a prompt.
+        # Only `baton train` can colocate. Under `baton up`, `longest_prompt` is 0.
         if work.trainer and work.longest_prompt and not config.colocate:
             yield {"colocate": True, "trainer.ranks": gpus, "rollout.replicas": gpus // width}
         shares = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)

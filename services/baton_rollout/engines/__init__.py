@@ -52,7 +52,7 @@ class EngineRequest:
 
 
 class PromptScore(NamedTuple):
-    """One prompt token's score, under the model's unscaled distribution."""
+    """One prompt token's log-prob and rank, before temperature or any other sampling setting is applied."""
 
     log_prob: float
     rank: int
@@ -91,7 +91,7 @@ class Engine(Protocol):
         """Overwrites the parameters, reloads `base_weights`, and returns the names of any not restored."""
 
     def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
-        """Returns why the engine cannot apply a LoRA adapter with these ranks by layer, or None."""
+        """Returns why the engine cannot apply a LoRA adapter, or None. `ranks` maps each layer to its LoRA rank."""
 
     def submit(self, request: EngineRequest) -> None:
         """The request never uses the prefix cache of an earlier version."""
@@ -104,7 +104,7 @@ class Engine(Protocol):
     async def load(self, snapshot: "Snapshot") -> None:
         """Replaces every parameter of the paused engine, or raises, after which only `close` may be called.
 
-        An adapter is applied beside `base_weights`.
+        If the snapshot is a LoRA adapter, it is applied on top of the base weights.
         """
 
     async def resume(self) -> None: ...
@@ -116,14 +116,14 @@ class Engine(Protocol):
         """Frees the weights and the KV cache. No request may be running."""
 
     async def wake(self, snapshot: "Snapshot | None") -> None:
-        """Serves the snapshot, or the base weights if it is None."""
+        """Leaves sleep and loads the published weights `snapshot`, or the base weights if it is None."""
 
     async def close(self) -> None:
         """Works on a dead or frozen engine too."""
 
 
 def require_all_loaded(served: "ServedModel", unloaded: Collection[str]) -> None:
-    """A partial load would label tokens with the wrong version. It is refused, since a retry would not help."""
+    """Raises if any parameter was not loaded, since the engine would then serve a mix of two weight versions."""
     if unloaded:
         others = f" and {count - 1} more" if (count := len(set(unloaded))) > 1 else ""
         raise BatonError(cannot_update(served, f"it did not load {min(unloaded)}{others}"), Code.REFUSED)

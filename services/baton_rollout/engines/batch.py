@@ -1,4 +1,4 @@
-"""The embedded engine's running batch: one KV cache, padded on the left, that rows join and leave."""
+"""The transformers engine's running batch: one KV cache, padded on the left, that rows join and leave."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ class KvBatch:
         self._model = model
         self._cache = self._empty_cache()
         self._mask = torch.zeros(0, 0, dtype=torch.long, device=model.device)
-        # An image may take fewer positions than tokens, which shifts all later positions.
+        # Each row's offset from token index to position id, since an image may use fewer position ids than tokens.
         self._shifts = self._mask.new_zeros(0, 1)
 
     def add(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:

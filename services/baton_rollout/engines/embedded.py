@@ -1,4 +1,4 @@
-"""The embedded engine: continuous batching over a transformers model.
+"""The in-process ("embedded") engine: continuous batching over a transformers model.
 
 One thread owns the model. It runs commands between steps, so a pause or a load never interrupts a step.
 """
@@ -179,7 +179,7 @@ class EmbeddedEngine:
             for request_id, token_ids, values, likeliest in outputs:
                 self._listener.on_tokens(request_id, token_ids, values, version, likeliest)
 
-        with contextlib.suppress(RuntimeError):  # The loop closed while this step ran.
+        with contextlib.suppress(RuntimeError):  # The event loop may have closed during this step.
             self._loop.call_soon_threadsafe(deliver)
 
     def _load_model(self) -> None:
@@ -240,7 +240,7 @@ class EmbeddedEngine:
         """Returns the names of the parameters that were not replaced."""
         own = self._model.state_dict(keep_vars=True)
         if not all(name in own and own[name].shape == tensor.shape for name, tensor in tensors.items()):
-            # Saved names differ from those in memory, as with fused experts: let transformers convert.
+            # Checkpoint and in-memory tensor names can differ, as with fused experts, so transformers converts them.
             converted, report = type(self._model).from_pretrained(
                 None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype, output_loading_info=True
             )

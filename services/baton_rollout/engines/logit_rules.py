@@ -18,7 +18,7 @@ class LogitRules:
     presence_penalty: float
     frequency_penalty: float
     grammar: str | None
-    earlier: int  # This many tokens at the end of the engine's prompt belong to the response.
+    earlier: int  # When a response is resumed, this many of its tokens are at the end of the engine's prompt.
 
     @property
     def penalizes(self) -> bool:

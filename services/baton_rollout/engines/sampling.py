@@ -1,4 +1,4 @@
-"""Sampling for the embedded engine, with vLLM's meaning for every setting."""
+"""Sampling for the transformers engine, with vLLM's meaning for every setting."""
 
 import math
 import random

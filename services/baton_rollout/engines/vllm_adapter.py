@@ -15,7 +15,7 @@ from vllm.lora.utils import parse_fine_tuned_lora_name
 from baton.weights.capturing import lora
 from baton.weights.snapshot.layout import Layout
 
-REQUEST = LoRARequest("baton", 1, "snapshot")  # The path is never read.
+REQUEST = LoRARequest("baton", 1, "snapshot")  # vLLM requires an adapter path, but "snapshot" is never read.
 
 
 class Adapter:

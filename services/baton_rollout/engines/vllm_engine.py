@@ -106,7 +106,7 @@ class VllmEngine:
             task.cancel()
 
     async def pause(self) -> None:
-        # `pause_generation` sleeps 20 ms for late outputs. That is needless here: each output names its weight version.
+        # vLLM's `pause_generation` would wait 20 ms for late outputs, needlessly: each one names its weight version.
         await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
         self._outputs.sweep()
 
@@ -114,7 +114,8 @@ class VllmEngine:
         adapter = snapshot.layout.to_manifest().SerializeToString() if snapshot.layout.base_checksum else b""
         by_worker = await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path, adapter))
         require_all_loaded(self._served, [name for unloaded in by_worker for name in unloaded])
-        if self._served.prompts.processor:  # The worker dropped its encoder cache; the scheduler must too.
+        # Loading weights cleared the worker's cache of image embeddings, so vLLM's scheduler must forget them too.
+        if self._served.prompts.processor:
             await self._llm.reset_encoder_cache()
         await self._llm.update_weight_version(str(snapshot.info.version))
         self._version = snapshot.info.version
@@ -160,7 +161,7 @@ class VllmEngine:
         self._outputs = Outputs(self._llm.output_processor, self._listener)
         self._sweeping = [asyncio.create_task(self._outputs.run())]
         served, options = self._served, self._config.vllm
-        # With these options, vLLM's weights differ from the files.
+        # With quantization or dummy weights, vLLM's parameters differ from those in the model's files.
         is_plain = not options.get("quantization") and options.get("load_format") != "dummy"
         self.base_weights = (
             await asyncio.to_thread(served.open_base_weights) if is_plain else BaseWeights(served.layout, {})
@@ -176,7 +177,7 @@ class VllmEngine:
 
             self._lora_request = REQUEST
             await self._probe("lora")  # Some of vLLM's LoRA kernels fail only when they are first used.
-        gc.freeze()  # As in `vllm serve`, the collector then skips the objects that vLLM's imports made.
+        gc.freeze()  # This keeps the garbage collector from rescanning the objects that vLLM's imports made.
 
     async def _probe(self, name: str) -> torch.Tensor:
         """Returns the top log-probs after a short prompt, computed with no prefix cache."""
@@ -222,7 +223,7 @@ class VllmEngine:
             "logprobs_mode": "processed_logprobs",
             "worker_extension_cls": "baton_rollout.engines.vllm_worker.SnapshotLoader",
         }
-        # Only in this usage context does vLLM size its batches by the GPU, as `vllm serve` does.
+        # Only with OPENAI_API_SERVER does vLLM choose its batch limits by GPU size, as `vllm serve` does.
         usage, arguments = UsageContext.OPENAI_API_SERVER, AsyncEngineArgs(**options)
         config = arguments.create_engine_config(usage)
         if not config.speculative_config:  # Baton's logits processor does not support speculative decoding.
@@ -236,7 +237,7 @@ class VllmEngine:
 
         llm, name, finished = self._llm, self._outputs.expect(request), False
         prompt: dict[str, Any] = {"prompt_token_ids": request.token_ids, "cache_salt": f"v{version}"}
-        if request.with_images:  # vLLM expands the placeholders itself.
+        if request.with_images:
             prompt["multi_modal_data"] = {"image": request.with_images.images}
         else:
             prompt["type"] = "token"  # This skips vLLM's preprocessing.

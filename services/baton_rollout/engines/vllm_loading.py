@@ -19,7 +19,7 @@ Tensors = Iterable[tuple[str, torch.Tensor]]
 
 @contextlib.contextmanager
 def without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
-    """Some loaders look parameters up by their full names, which the wrappers change."""
+    """Removes vLLM's LoRA wrappers for a while, since they change the parameter names that loaders look up."""
     wrapped = [
         (parent, name, child)
         for parent in model.modules()
@@ -67,7 +67,7 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
 def _incomplete_parameters(model: torch.nn.Module) -> Iterator[str]:
     for path, layer in model.named_modules():
         info = layerwise.get_layerwise_info(layer)
-        # Fully loaded layers are skipped, and so are attention layers, whose scales no snapshot holds.
+        # Skip fully loaded layers, and attention layers: published weights never include their KV cache scales.
         if not info.can_load() or layerwise.is_deferred_attention_layer(layer):
             continue
         given = {name for name, _ in info.loaded_weights}

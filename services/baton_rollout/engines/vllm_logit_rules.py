@@ -17,7 +17,10 @@ _KEY = "baton_rules"
 
 
 def options_for(rules: LogitRules, end_ids: Collection[int]) -> dict[str, Any]:
-    """Returns `SamplingParams` arguments. vLLM applies the penalties, unless a grammar or resuming needs Baton's."""
+    """Returns `SamplingParams` arguments.
+
+    vLLM's own penalties are used, unless the request has a grammar or is resumed with a presence or frequency penalty.
+    """
     if rules.grammar or (rules.earlier and (rules.presence_penalty or rules.frequency_penalty)):
         return {"extra_args": {_KEY: dataclasses.asdict(rules), "baton_end_ids": sorted(end_ids)}}
     return {name: getattr(rules, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")}

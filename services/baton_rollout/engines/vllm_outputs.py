@@ -55,7 +55,10 @@ class Outputs:
             await asyncio.sleep(min(_PAUSE_FACTOR * (time.thread_time() - began), _MAX_PAUSE))
 
     def sweep(self) -> None:
-        """Delivers all buffered tokens. Finished responses get no shortcut, which would favour them at an interrupt."""
+        """Delivers all buffered tokens.
+
+        Finished responses are not delivered sooner, or they alone would escape being interrupted by a weight update.
+        """
         gained, self._new_tokens, version = self._new_tokens, {}, int(self._version)
         for request_id, each in gained.items():
             try:
@@ -86,7 +89,6 @@ class Outputs:
         return request
 
     def _buffer(self, request: EngineRequest, token_ids: list[int], scores: Any) -> None:
-        """`scores` has a row for each token: the token's log-prob, then the top log-probs in order."""
         gained = self._new_tokens.get(request.id) or self._new_tokens.setdefault(request.id, _NewTokens())
         gained.token_ids += token_ids
         rows = scores.logprobs.tolist()
@@ -98,7 +100,6 @@ class Outputs:
 
 
 def _prompt_scores(tensors: Any) -> list[PromptScore]:
-    """In each row, the prompt's own token comes before the likeliest ones."""
     columns = (tensors.logprob_token_ids.tolist(), tensors.logprobs.tolist(), tensors.selected_token_ranks.tolist())
     return [
         PromptScore(log_probs[0], rank, list(zip(token_ids[1:], log_probs[1:], strict=True)))

@@ -25,9 +25,9 @@ def _forget_expert_kernels(model: torch.nn.Module) -> None:
 
 
 def _skip_seeds_in_prefill(runner: Any) -> None:
-    """vLLM samples for a row that is still reading its prompt, drops the token, and rewinds the row's generator.
+    """vLLM samples for a request that is still in prefill, drops the token, and rewinds the request's seeded RNG.
 
-    A CPU generator cannot be rewound, so such a row is sampled without its generator.
+    A CPU RNG cannot be rewound, so such a request is sampled without its RNG.
     """
     sample_tokens = runner.sample_tokens
 
@@ -70,7 +70,10 @@ class SnapshotLoader:
         return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))
 
     def baton_load(self, slot: str, adapter: bytes) -> list[str]:
-        """Loads the weights at the path `slot`, and returns the parameters missed. `adapter` is a LoRA manifest."""
+        """Loads weights from the file `slot`, and returns the names of the parameters not replaced.
+
+        If the file holds a LoRA adapter, `adapter` is its serialized tensor layout.
+        """
         snapshot, tensors = self._baton_slots.of(slot), {}
         if adapter:
             tensors = dict(Layout.from_manifest(weights_pb2.Manifest.FromString(adapter)).tensors(snapshot))

@@ -92,7 +92,7 @@ def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
         path, message = list(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             message = "unknown key"
-        else:  # Pydantic names each member of a union in the path, as `list[int]`.
+        else:  # Drop the union member names, such as `list[int]`, that pydantic adds to a field's path.
             path = [part for part in path if "[" not in part]
         field = ".".join(path)[:200]
         lines.append(f"{field}: {message}" if field else message)

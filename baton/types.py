@@ -54,7 +54,7 @@ class ModelSource:
 
 @dataclass(frozen=True)
 class Span:
-    """The tokens `start` to `end` (exclusive), all from one version on one replica."""
+    """The tokens `start` to `end` (exclusive), all sampled by one weight version on one replica."""
 
     start: int
     end: int
@@ -82,7 +82,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Sample:
-    """One training sequence. `log_probs` and later fields but `images` are empty or have a value per response token."""
+    """One training sequence. Each optional field except `images` is empty or has one value per response token."""
 
     prompt_ids: Sequence[int]
     response_ids: Sequence[int]

@@ -1,4 +1,4 @@
-"""Reading the fleet from the coordinator, once or for as long as a service runs."""
+"""Reads the replicas' status from the coordinator, once or for as long as a service runs."""
 
 import asyncio
 import contextlib
@@ -36,8 +36,9 @@ async def watch_fleet(
     floor: Callable[[], int] = lambda: 0,
     worker: int = 0,
 ) -> AsyncIterator[common_pb2.FleetStatus]:
-    """Registers the caller and yields the fleet at each change and heartbeat, across coordinator restarts.
+    """Registers the caller and yields all replicas' status at each change and heartbeat.
 
+    It survives coordinator restarts.
     Each poll reports `floor()`, the lowest weight version that the caller still lets replicas serve.
     """
     revision, reachable = 0, True

@@ -1,4 +1,4 @@
-"""Putting a fleet's replicas to sleep and waking them, so that a trainer can take turns with them on their GPUs."""
+"""Puts all replicas to sleep and wakes them, so that a trainer can take turns with them on their GPUs."""
 
 import contextlib
 import threading
@@ -25,12 +25,12 @@ class FleetClient:
         self._call("Sleep", coordinator_pb2.SleepRequest(seconds=seconds))
 
     def wake(self) -> None:
-        """Returns when every replica has loaded its latest version."""
+        """Returns when every replica has loaded the latest weights."""
         self._call("Wake", common_pb2.Empty())
 
     @contextlib.contextmanager
     def asleep(self) -> Iterator[None]:
-        """The fleet sleeps while the block runs. If this process dies, the fleet wakes after the `sleep` timeout."""
+        """Replicas sleep inside the `with` block. If this process dies, they wake after the `sleep` timeout."""
         lease = SleepLease(self)
         try:
             lease.take()
@@ -50,7 +50,7 @@ class FleetClient:
 
 
 class SleepLease:
-    """Keeps the fleet asleep by renewing a short sleep from a thread."""
+    """Keeps all replicas asleep by renewing a short sleep from a thread."""
 
     def __init__(self, fleet: FleetClient) -> None:
         self._fleet, self._has_ended = fleet, threading.Event()
@@ -69,7 +69,7 @@ class SleepLease:
 
     def end(self) -> None:
         self.stop_renewing()
-        self._renewing.join()  # A renewal after the wake would put the fleet back to sleep.
+        self._renewing.join()  # A renewal after the wake would put the replicas back to sleep.
         self._fleet.wake()
 
     def _renew(self) -> None:

@@ -22,7 +22,7 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
 _RETRY_PAUSE_SECONDS = 0.1
-# An attempt that lasted this long had reached a balancer, so its failure starts a new outage.
+# An RPC that fails after this long had reached a balancer, so the client's deadline for reconnecting starts again.
 _ACCEPTED_SECONDS = 2
 _MAX_OUTAGES = 20
 _BATCH_CONCURRENCY = 1024
@@ -105,7 +105,7 @@ class RolloutClient:
         return any(answers)
 
     async def status(self) -> dict[str, Any]:
-        """Returns the same fields as `GET /status`, from the first address."""
+        """Returns the same fields as `GET /status`, from the first of the client's server addresses."""
         with rpc.calling(f"balancer {self._addresses[0]}"):
             stub = self._stub(self._addresses[0])
             return wire.to_dict(await stub.Status(common_pb2.Empty(), timeout=timeouts().control))

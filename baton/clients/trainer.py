@@ -61,7 +61,7 @@ class TrainerClient:
         return await self._trainer.forward_backward(_fields_of(samples), loss, role=role, **settings)
 
     async def optim_step(self, learning_rate: float | None = None, *, role: str = "policy") -> dict[str, float]:
-        """Applies the accumulated gradient and clears it. Returns `grad_norm` and `skipped`."""
+        """Applies and clears the gradient. Returns `grad_norm`, and `skipped`: 1 if no step was taken, else 0."""
         request = _message(trainer_pb2.OptimStepRequest, role=role, learning_rate=learning_rate)
         return dict((await self._trainer.call(self._trainer.stub.OptimStep, request)).metrics)
 
@@ -75,7 +75,7 @@ class TrainerClient:
         kl_coefficient: float = 0.0,
         kl_estimator: str = "k3",
     ) -> dict[str, float]:
-        """Runs `forward_backward`, then `optim_step`. `loss` overrides keys of the trainer's `loss`."""
+        """Runs `forward_backward`, then `optim_step`. `loss` overrides the trainer's configured loss settings."""
         settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
         step = _message(trainer_pb2.OptimStepRequest, learning_rate=learning_rate)
         return await self._trainer.forward_backward(_fields_of(samples), loss, then_step=step, **settings)
@@ -90,7 +90,7 @@ class TrainerClient:
     async def train_critic(
         self, samples: Sequence[Sample], *, learning_rate: float | None = None, loss: Mapping[str, Any] | None = None
     ) -> dict[str, float]:
-        """Takes one optimizer step toward the samples' `returns`."""
+        """Takes one optimizer step that fits the critic's values to the samples' `returns`."""
         step = _message(trainer_pb2.OptimStepRequest, learning_rate=learning_rate)
         return await self._trainer.forward_backward(_fields_of(samples), loss, role="critic", then_step=step)
 

@@ -29,7 +29,7 @@ class Batch:
         return f"Batch({len(self)} rows of {', '.join(self.columns)})"
 
     def split(self, count: int) -> list[Self]:
-        """Returns `count` consecutive shares. The first shares take any extra rows, and the last may be empty."""
+        """Returns `count` consecutive batches. The first ones take any extra rows, and the last may be empty."""
         size, extra = divmod(len(self), count)
         edges = [index * size + min(index, extra) for index in range(count + 1)]
         return [
@@ -39,7 +39,7 @@ class Batch:
 
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> Self:
-        """An empty share is left out, whatever columns and types a worker gave it."""
+        """Concatenates the rows. Empty batches are ignored, so their columns and types need not match."""
         filled = [each for each in batches if len(each)] or list(batches[:1])
         if len({frozenset(each.columns) for each in filled}) > 1:
             raise ValueError(f"the batches have different columns: {filled}")

@@ -29,7 +29,7 @@ _BACKGROUND = "background"
 class WorkerFailure(BatonError):
     def __init__(self, message: str, died: bool) -> None:
         super().__init__(message)
-        self.died = died  # False if a worker raised or the call timed out.
+        self.died = died  # True if a worker's process died; False if it raised or the call timed out.
 
 
 class WorkerGroup:
@@ -43,10 +43,10 @@ class WorkerGroup:
         env: Mapping[str, str] | None = None,
         background: bool = False,
     ) -> None:
-        """Builds `worker(*args)`, a class or `module:Class`, on every rank. The future `ready` waits for them.
+        """Builds `worker(*args)` on every rank; `worker` may be `module:Class`. `self.ready` resolves when all exist.
 
         With `distributed`, the workers form their own default `torch.distributed` group.
-        With `background`, each worker has a second thread for `in_background`.
+        With `background`, each worker has a second thread for calls made with `in_background`.
         """
         import ray
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from baton.runtime.limits import timeouts
 
-# Replica, policy, reference and critic may all be put on one GPU.
+# Four worker groups may share one GPU: replica, policy, reference and critic.
 GROUPS_PER_PLACE = 4
 # Ray does not enforce CPU shares, and a laptop has fewer CPUs than a run has processes.
 _CPUS_PER_PLACE = 0.04
@@ -33,12 +33,12 @@ class Bundle:
 
 
 class ResourcePool:
-    """A list of places: Ray bundles with one GPU or none, each for one rank of up to four worker groups."""
+    """A list of Ray bundles with one GPU or none. Up to four worker groups can each run one rank in every bundle."""
 
     def __init__(
         self, processes_per_node: Sequence[int], *, gpus: bool | None = None, seconds: float | None = None
     ) -> None:
-        """Reserves `processes_per_node[i]` bundles on one node, by default with GPUs if the cluster has any.
+        """For each count in the list, reserves that many bundles on one node, by default with GPUs if any exist.
 
         Raises ValueError, saying what is missing, if there is no room within `seconds`.
         """

@@ -12,7 +12,7 @@ Tools = Sequence[Mapping[str, Any]]
 
 
 class Render(Protocol):
-    """Applies a chat template, or raises ValueError. `opens_reply` is `add_generation_prompt`."""
+    """Applies a chat template, or raises ValueError. `opens_reply` is transformers' `add_generation_prompt`."""
 
     def __call__(self, chat: Chat, *, tools: Tools = (), opens_reply: bool = True) -> str: ...
 
@@ -27,7 +27,7 @@ class Markers:
 
 
 THINK = Markers("<think>", "</think>")
-# Many templates drop reasoning or render it only beside a call, so their source is also searched for these markers.
+# Many templates drop reasoning or render it only with a tool call, so their source is also searched for these tags.
 _KNOWN_MARKERS = (
     Markers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
     Markers("<|channel>thought", "<channel|>"),
@@ -49,7 +49,7 @@ _TOOLS = [{"type": "function", "function": {"name": _TOOL_NAME, "description": "
 
 
 def calling(names: Sequence[str]) -> dict[str, Any]:
-    """Returns a dummy reply that calls these tools with the argument `ANSWER`. Mistral needs nine-character ids."""
+    """Returns a dummy assistant message that calls these tools. Mistral's templates need nine-character call ids."""
     calls = [
         {"id": f"{number:09}", "type": "function", "function": {"name": name, "arguments": {"word": ANSWER}}}
         for number, name in enumerate(names)
@@ -117,7 +117,10 @@ class ChatFormat:
 
 
 def _find_parser(offered: str, called: str, turn_end: str) -> str | None:
-    """Names the parser that can read a dummy call as the template renders it, or else guesses from the prompt."""
+    """Names the parser that reads the dummy tool call in the rendered chat `called`.
+
+    If the template rendered no call, the parser is guessed from `offered`, a prompt that lists the tools.
+    """
     reply = called.removeprefix(offered) if called.startswith(offered) else called.rpartition(QUESTION["content"])[2]
     reply = re.sub(r"<\|call\|>$", "", reply.removesuffix(turn_end))  # gpt-oss ends a call with this token.
     for name, parser in PARSERS.items():

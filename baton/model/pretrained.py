@@ -19,20 +19,20 @@ from baton.types import ModelSource
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-# A config does not record whether its code was trusted, or at which revision. So `load_config` imports the model's
-# own class and leaves it here, under the config's type and name, which copies of the config keep.
+# Model classes that `load_config` imported under `trust_remote_code`, keyed by the config's type and model name.
+# They cannot be imported later, since a config records neither that permission nor the revision.
 _remote_classes: dict[tuple[type, str], Any] = {}
 
 
 @contextlib.contextmanager
 def reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
-    """Yields the options for `from_pretrained`. Without `trust_remote_code`, transformers would ask on stdin."""
+    """Yields the options for `from_pretrained`. If `trust_remote_code` were omitted, it would prompt on stdin."""
     if source.name.startswith(("/", ".", "~")) and not Path(source.name).is_dir():
         raise ValueError(f"model {source.name!r}: no such folder")
     transformers.logging.disable_progress_bar()
     try:
         yield {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-    except Exception as error:  # The hub, the file system and three parsers raise different types.
+    except Exception as error:  # Download, file and parsing errors share no narrower type.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         if not source.trust_remote_code and "trust_remote_code" in str(error):
             cause = "it needs the model's own code; to run that, set trust_remote_code (--trust-remote-code)"
@@ -144,7 +144,6 @@ def model_class(config: Any) -> Any:
 
 
 def eos_token_ids(model: str | ModelSource, config: Any, tokenizer: Any) -> frozenset[int]:
-    """Returns the EOS ids of both the tokenizer and the generation config."""
     source = ModelSource.of(model)
     try:
         listed = transformers.GenerationConfig.from_pretrained(source.name, revision=source.revision).eos_token_id

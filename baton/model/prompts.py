@@ -1,7 +1,7 @@
 """Text, chats and images as token ids, the same in a replica and in a trainer.
 
-A prompt holds one placeholder token for each image. Only next to the model is it expanded to the
-image's real length, so the ids that callers keep and send back are always the short ones.
+A prompt holds one placeholder token for each image. It is expanded to the image's real token count only just
+before the model runs, so callers always keep and send unexpanded ids.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ class PromptEncoder:
         self._is_gemma3 = self.config.model_type == "gemma3"
         # This token stands for an image until the prompt is expanded.
         self.mark_id = self._find_mark() if self.processor else None
-        # Placeholders are never sampled, since a response with one could be neither resumed nor trained on.
+        # Image and video placeholders are never sampled, since such a response could not be resumed or trained on.
         self.placeholder_ids = frozenset(
             token
             for token in (self.image_id, self.mark_id, getattr(self.config, "video_token_id", None))
@@ -137,7 +137,7 @@ class PromptEncoder:
         if not images:
             return Expanded(list(prompt_ids))
         pictures = [_open_image(index, data) for index, data in enumerate(images)]
-        # Only the placeholders go through the processor, so the caller's ids are never tokenized again.
+        # The processor gets only the image placeholders, separated by EOS, so the prompt is never tokenized again.
         end, end_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
         text = (self._image_token + end) * len(images)
         inputs = self.processor(
@@ -175,7 +175,7 @@ class PromptEncoder:
         return text
 
     def _find_mark(self) -> int | None:
-        """Returns the token of the template's image markup that the processor expands into patches."""
+        """Returns the id of the placeholder token that the processor expands into an image's patch tokens."""
         assert self.processor is not None
         written: list[int] = []
         with contextlib.suppress(ValueError):

@@ -42,11 +42,11 @@ class Parser:
 
     @property
     def constrained(self) -> "Parser":
-        """Returns the parser for structured output, where a call is a JSON object between the same tags."""
+        """Returns a variant of this parser for constrained decoding, which always writes a call as a JSON object."""
         return replace(self, read=_read_constrained, beginnings=("{",) if self.beginnings else ())
 
     def split(self, text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[ToolCall]]:
-        """Returns the remaining text and the calls. `tools` are in OpenAI's form."""
+        """Returns the text without its tool calls, and those calls. `tools` are in OpenAI's form."""
         schemas = {each["function"]["name"]: each["function"].get("parameters") or {} for each in tools}
         if self.beginnings:
             calls = self._checked(text.strip(), schemas) if text.lstrip().startswith(self.beginnings) else []

@@ -1,6 +1,6 @@
 """The tokens between a reply and the next one: the end of its turn, the new messages, and a new turn's start.
 
-The history is never rendered again, since neither templates nor tokenizers give back what was sampled. Instead the
+The history is never rendered again, since that would not reproduce the sampled token ids. Instead the new
 messages are rendered after a dummy reply, and only what follows that reply is kept.
 """
 
@@ -19,7 +19,7 @@ class Turns:
         self._added = frozenset(tokenizer.added_tokens_decoder)
 
     def bridge(self, last_id: int, messages: Chat) -> list[int]:
-        """Returns the ids to append after a reply whose last token is `last_id`, never ending its turn twice."""
+        """Returns the ids that add `messages` after a reply ending in `last_id`, repeating no end-of-turn token."""
         text, starts_with_eos = self._after_calls(messages) or self._after_a_reply(messages)
         token_ids = self._encode(text)
         if last_id not in self._added:
@@ -27,11 +27,11 @@ class Turns:
         before_messages = self._encode(text.partition(messages[0]["content"].strip() or text)[0] if messages else text)
         if last_id in before_messages and (last_id in self._end_ids or last_id == token_ids[0]):
             return token_ids[token_ids.index(last_id) + 1 :]
-        # If the reply ended with an EOS, drop the template's, even if the two differ as in gpt-oss.
+        # If the reply ended with an EOS, drop the template's EOS, even if it is another token as in gpt-oss.
         return token_ids[1:] if last_id in self._end_ids and starts_with_eos else token_ids
 
     def _after_a_reply(self, messages: Chat) -> tuple[str, bool]:
-        """Returns the text that follows a reply, and whether its first token ends a turn."""
+        """Returns the rendered text after a dummy reply, and whether it starts with an end-of-turn token."""
         _, found, text = self._render([QUESTION, _REPLY, *messages]).partition(ANSWER)
         if not found:
             raise ValueError("the chat template leaves out earlier replies, so a conversation cannot go on")
@@ -41,7 +41,7 @@ class Turns:
         return text, all(self._added.intersection(self._encode(each)[:1]) for each in (ending, text))
 
     def _after_calls(self, messages: Chat) -> tuple[str, bool] | None:
-        """Returns the text that follows a tool call, since some templates render results only after one."""
+        """Returns the rendered text after a dummy tool call, since some templates show tool results only after one."""
         names = [each.get("name") or "tool" for each in messages if each["role"] == "tool"]
         if not names or messages[0]["role"] != "tool":
             return None
@@ -55,7 +55,7 @@ class Turns:
         return None
 
     def _past_the_call(self, text: str) -> tuple[str, bool] | None:
-        """Drops the rest of the dummy call from `text`, and says whether the next token ends the turn."""
+        """Returns `text` without the dummy tool call's tail, and whether it then starts with an end-of-turn token."""
         ends = [self._tokenizer.convert_ids_to_tokens(each) for each in self._end_ids]
         turn_end = min((at for each in ends if each and (at := text.find(each)) >= 0), default=-1)
         call, closing, rest = text.partition(self._format.parser.closing or text)

@@ -63,7 +63,7 @@ class Keys:
         return next(iter(self._accepted(scope)), None)
 
     def check(self, scope: Scope, authorization: bytes) -> None:
-        """Raises unless the header holds a key for this scope. A scope whose key is not set is open."""
+        """Raises unless the Authorization header holds a key for this kind of call. If none is set, all may call."""
         if not (accepted := self._accepted(scope)):
             return
         kind, _, given = authorization.partition(b" ")
@@ -77,7 +77,7 @@ class Keys:
         raise BatonError(f"{problem}; send {wanted} as `Authorization: Bearer KEY`", Code.UNAUTHENTICATED)
 
     def require_for(self, address: str, scopes: Collection[Scope], insecure: bool) -> None:
-        """Raises ValueError if `address` is not loopback and a scope served there has no key, unless `insecure`."""
+        """Refuses to serve generation or control calls beyond loopback without their key, unless `insecure`."""
         missing = [name for scope, name in VARIABLES.items() if scope in scopes and not self.for_scope(scope)]
         if missing and not insecure and not addresses.is_loopback(address):
             raise ValueError(

@@ -23,7 +23,6 @@ def join(host: str, port: int) -> str:
 
 
 def advertised(listening: str, advertise: str | None) -> str:
-    """Returns the address at which peers reach a listener."""
     host, port = split(listening)
     return join(advertise or (socket.gethostname() if host in _WILDCARDS else host), port)
 

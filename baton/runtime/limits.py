@@ -36,9 +36,9 @@ IMAGES = 64
 IMAGE_PIXELS = 50_000_000
 JSON_DEPTH = 64
 JSON_PARTS = 1 << 20  # The most lists, objects and strings in one request.
-# This caps both a request's JSON objects and the nested values in one field, such as a tool.
+# The most JSON objects in a request, and the most nested values in one free-form field such as a tool's schema.
 JSON_VALUES = 1 << 18
-LOGIT_BIASES = 1000  # vLLM's CUDA sampler takes 1,024, and Baton needs a few of them itself.
+LOGIT_BIASES = 1000  # vLLM's CUDA sampler allows 1,024 per request, and Baton adds a few of its own.
 MESSAGES = 16_384
 NAME_CHARACTERS = 1024  # The longest id or stop string.
 STOP_STRINGS = 64
@@ -77,7 +77,7 @@ def check_json_size(body: bytes, is_chat: bool) -> None:
     counts = {
         "objects": (objects, JSON_VALUES),
         "lists, objects and strings": (objects + body.count(b"[") + body.count(b'"') // 2, JSON_PARTS),
-        # Only token ids, which a chat does not have, come in millions.
+        # Only a list of token ids needs millions of values, and a chat request has no such list.
         "values": (body.count(b","), JSON_PARTS if is_chat else JSON_PARTS + TOKENS),
     }
     for kind, (count, limit) in counts.items():
@@ -96,7 +96,7 @@ LEAVE_SECONDS = 1  # The longest wait to tell the coordinator that this service 
 @dataclass(frozen=True)
 class Timeouts:
     heartbeat: float = 10  # A peer that is silent this long counts as lost.
-    settle: float = 2  # A new coordinator collects heartbeats this long before it answers.
+    settle: float = 2  # After starting, the coordinator collects heartbeats this long before it answers RPCs.
     control: float = 15  # The deadline of an RPC that does no heavy work.
     replica_wait: float = 30  # The longest that a request or a weight update waits for a usable replica.
     queue: float = 3600  # The longest that a request waits while every replica is full.

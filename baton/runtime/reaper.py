@@ -40,7 +40,7 @@ def _marked(mark: str) -> list[psutil.Process]:
 
 
 def _is_tracker(process: psutil.Process) -> bool:
-    """The resource tracker is killed last, since it removes the other processes' shared-memory files."""
+    """Python's resource tracker is killed last, since it removes the other processes' shared-memory files."""
     return "multiprocessing.resource_tracker" in " ".join(process.info["cmdline"] or ())
 
 

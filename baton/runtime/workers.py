@@ -77,7 +77,7 @@ class Worker(Protocol):
 class WorkerPool:
     """Up to `size` workers that each take one call at a time. Any thread's event loop may call.
 
-    A worker starts on first use, with `load(*settings)`. A lost worker is replaced at the next call.
+    A worker starts on first use and runs its `load(*settings)` method. A dead worker is replaced at the next call.
     """
 
     def __init__(self, create: Callable[[], Worker], size: int, *settings: Any) -> None:

@@ -1,1 +1,1 @@
-"""What a balancer and a replica have in common: calls that resume, and the listeners in front of them."""
+"""What balancers and replicas share: resumable generate requests, and the HTTP and gRPC servers that take them."""

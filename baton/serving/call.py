@@ -1,4 +1,4 @@
-"""One caller's request, across all its attempts.
+"""A call is one generate request across all its attempts. An attempt is one run of it on one replica.
 
 A call holds every token so far, so any replica can continue it, but never with older weights.
 """
@@ -20,7 +20,7 @@ _PLAIN = ChatFormat()
 
 
 class Extras(NamedTuple):
-    """Extra outputs that an API format asks of the replica. They are copied into each `Attempt` message."""
+    """Optional outputs that an HTTP API format asks a replica for, beyond those of a plain generate request."""
 
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -29,19 +29,19 @@ class Extras(NamedTuple):
 
 class Call:
     def __init__(self, request: rollout_pb2.GenerateRequest, extras: Extras | None = None, part_of: str = "") -> None:
-        """`part_of` is the id of the HTTP request that this call is one choice of. Aborting that id aborts it too."""
+        """If an HTTP request asks for several completions, `part_of` is its id. Aborting that id aborts them all."""
         self.part_of = part_of
         self.id = request.request_id = request.request_id or os.urandom(16).hex()
         self.request = request
         self.arrived_at = time.monotonic()
         self.first_token_at: float | None = None
-        # This callback runs when tokens arrive before the end, and must not raise.
+        # This callback runs when tokens arrive for an unfinished request. It must not raise.
         self.on_progress: Callable[[], None] | None = None
         self.details: list[rollout_pb2.TokenDetail] = []
         self.prompt_details: list[rollout_pb2.TokenDetail] = []
         self.stop_string = ""
         self.min_version = request.min_version
-        self.failed_attempts = 0  # This counts attempts lost since the last token.
+        self.failed_attempts = 0  # How often a replica has failed this request since its last token.
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
         self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs
         self.spans: list[dict[str, Any]] = []
@@ -72,7 +72,6 @@ class Call:
         return bool(self.token_ids)
 
     def next_attempt(self, attempt_id: int) -> rollout_pb2.Attempt:
-        """Returns the attempt that resumes the call from its tokens so far."""
         attempt = rollout_pb2.Attempt(id=attempt_id, top_logprobs=self._top_logprobs, keeps_markup=self._keeps_markup)
         if self._prompt_logprobs is not None and not self.has_tokens:
             attempt.prompt_logprobs = self._prompt_logprobs
@@ -172,7 +171,7 @@ class Delta(msgspec.Struct):
 
     @property
     def spans(self) -> list[dict[str, Any]]:
-        """Returns which weight version made each run of these tokens, with offsets from the response's start."""
+        """Returns the weight version of each range of this delta's tokens. Offsets count from the response's start."""
         spans = self.call.spans
         if spans and spans[-1]["start"] <= self.start < self.end:
             return [{**spans[-1], "start": self.start, "end": self.end}]
@@ -209,7 +208,7 @@ class DeltaReader:
 
 
 def overhang(text: str, markers: Sequence[str]) -> int:
-    """Returns how many characters at the end of `text` could begin a marker."""
+    """Returns how many characters at the end of `text` could be the start of one of the strings `markers`."""
     longest = 0
     for marker in markers:
         at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))

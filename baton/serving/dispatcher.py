@@ -1,7 +1,6 @@
-"""Routes each call to a replica, and resumes it elsewhere until it ends.
+"""Routes each call (generate request) to a replica, and resumes it if that replica updates weights, stops or dies.
 
-Each call gets one result or one error. It has at most one live attempt; progress of any other is dropped.
-`_place` reroutes a call whose replica updated its weights, shut down or died.
+Each call gets one result or one error. Tokens that arrive late from an earlier attempt are dropped.
 """
 
 import asyncio
@@ -39,7 +38,7 @@ class Backend(Protocol):
 
 class Router(Protocol):
     def choose(self, call: Call) -> Backend | None:
-        """Returns a replica at `call.min_version` or later, or None to wait. Raises BatonError to refuse."""
+        """Returns a replica whose weights are new enough for the call, or None to queue it. Raises to refuse it."""
 
     def has_replica(self, call: Call) -> bool:
         """Returns whether some replica, even a full one, could serve the call."""
@@ -49,7 +48,7 @@ class Router(Protocol):
 
 
 class IdClaims(Protocol):
-    """The request ids that are in flight in any of several processes."""
+    """Reserves request ids across a balancer's processes, so that no two running requests share one."""
 
     def claim(self, request_id: str) -> bool: ...
 
@@ -118,7 +117,7 @@ class Dispatcher:
         return True
 
     def withdraw(self, call: Call) -> None:
-        """Aborts the call if it still runs. Its id may belong to a later call by now."""
+        """Aborts this call if it still runs, but never a later call that has reused its id."""
         if (active := self._active.get(call.id)) and active.call is call:
             self.abort(call.id)
 
@@ -146,7 +145,6 @@ class Dispatcher:
             active.call.on_progress()
 
     def on_room(self) -> None:
-        """Starts waiting calls, in their order, until the replicas are full again."""
         while call := self._waiting.head:
             if not self._try(self._active[call.id]):
                 if self._router.has_replica(call):

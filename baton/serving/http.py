@@ -38,7 +38,7 @@ class Route:
     handler: Callable[[web.BaseRequest, Any], Awaitable[web.StreamResponse]]
     scope: Scope
     body: type[Closed] | None = None
-    # The fields below only describe the answer in `/openapi.json`.
+    # The fields below only describe the response in `/openapi.json`.
     media_types: tuple[str, ...] = ("application/json",)
     answer: Any = Any
 
@@ -111,7 +111,7 @@ class App:
 
 
 async def _read_json(request: web.BaseRequest) -> Any:
-    # `curl -d` labels its body as a form. A browser must say JSON, or any web page could post a form here.
+    # Browsers must send the JSON content type, or any web page could post a form here. Others, such as curl, need not.
     if "Origin" in request.headers and request.content_type != "application/json":
         raise BatonError("the body must have the content type application/json", Code.INVALID_REQUEST)
     body = await _read_body(request)

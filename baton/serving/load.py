@@ -2,7 +2,7 @@
 
 from baton.v1 import rollout_pb2
 
-# A replica accepts this many requests beyond its engine's batch, so that one prompt's samples can stay together.
+# A replica accepts this many requests beyond its maximum batch size, so that a prompt's samples fit on one replica.
 SPARE_REQUESTS = 8
 
 _CHARACTERS_PER_TOKEN = 4

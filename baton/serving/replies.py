@@ -1,4 +1,4 @@
-"""Answering an HTTP request from its calls, whole or as server-sent events."""
+"""Runs the generate calls of an HTTP request, and responds with one JSON document or with server-sent events."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,6 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X
 async def reply(
     request: web.BaseRequest, dispatcher: Dispatcher, calls: list[Call], answer: Answer, stream: bool
 ) -> web.StreamResponse:
-    """If a call fails or the caller leaves, the calls that still run are aborted."""
     results: list[Result] = []
     try:
         results.extend(map(dispatcher.submit, calls))
@@ -28,14 +27,15 @@ async def reply(
         await (results[0] if len(results) == 1 else asyncio.gather(*results))
         return json_response(answer.whole([Delta.all_of(call) for call in calls]))
     finally:
-        for call in reversed(calls):  # Last first, or each abort would make room for a queued sibling to start.
+        # Abort in reverse, or aborting a running call would start one of this request's queued calls.
+        for call in reversed(calls):
             dispatcher.withdraw(call)
 
 
 class _EventStream:
-    """Streams an answer. The dispatcher's callback writes tokens straight to the socket, to avoid waking a task.
+    """Streams server-sent events. New tokens go straight to the socket from `_on_progress`, to avoid waking a task.
 
-    The handler's task writes only the first and last events, and takes over while the caller reads slowly.
+    `run` writes the first and last events, and also the tokens while the client reads too slowly.
     """
 
     def __init__(self, request: web.BaseRequest, calls: list[Call], results: list[Result], answer: Answer) -> None:
@@ -85,7 +85,6 @@ class _EventStream:
         self._has_work.set()
 
     def _on_progress(self, index: int) -> None:
-        """This callback must not raise, since the dispatcher serves other requests too."""
         transport = self._idle_transport
         if transport is None or transport.is_closing() or transport.get_write_buffer_size():
             self._has_work.set()
@@ -103,7 +102,7 @@ class _EventStream:
         return len([result.result() for result in self._results if result.done()]) == len(self._calls)
 
     def _take_events(self, events: list[Json]) -> bool:
-        """Adds the events that are due. Returns whether the answer ends with them."""
+        """Appends the events for all unsent tokens to `events`. Returns True if they end the stream."""
         for index, reader in list(self._readers.items()):
             if delta := reader.take():
                 events += self._answer.events(index, delta)

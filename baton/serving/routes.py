@@ -25,7 +25,7 @@ class AbortRequest(Closed):
 
 
 def service_routes(gauges: metrics.Gauges, obstacle: Callable[[], str | None] = lambda: None) -> dict[str, Route]:
-    """`obstacle` returns why the service cannot serve, or None."""
+    """/health fails if `obstacle()` returns a reason why the service cannot take requests."""
 
     async def health(*_: object) -> web.Response:
         if cause := obstacle():

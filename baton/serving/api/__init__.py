@@ -1,4 +1,4 @@
-"""The wire formats of the `/v1` routes, one module each. A balancer serves them, and so does an agent's recorder."""
+"""The request and response formats of the HTTP generation routes, one module each."""
 
 from baton.serving.api.base import ApiRequest
 from baton.serving.api.chat import ChatRequest

@@ -1,4 +1,4 @@
-"""What every wire format provides: a request that becomes generate requests, and an answer that formats their tokens.
+"""Base classes of the HTTP API formats: `ApiRequest` builds generate requests, and `Answer` formats their tokens.
 
 A setting that Baton would not honour is refused. Only hints that change no token are accepted and ignored.
 """
@@ -39,8 +39,6 @@ Hint = Any  # The type of a field that is accepted and ignored, since it cannot 
 
 
 class Part(Closed):
-    """An object in a request. Clients write null for a field that they leave unset."""
-
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, fields: Any) -> Any:
@@ -58,7 +56,7 @@ class Echoed(Part):
 class Reply:
     id: str
     calls: list[Call]
-    model: Callable[[], str]  # A request can arrive before any replica has named the model.
+    model: Callable[[], str]  # The name is read late, since a request may arrive before any replica reports it.
     tool_parser: str = "auto"
 
 
@@ -69,11 +67,11 @@ class Answer(ABC):
 
     @abstractmethod
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        """Returns the non-streaming response. Each delta covers one whole call."""
+        """Returns the non-streaming response. Each delta holds all tokens of one choice."""
 
     @abstractmethod
     def events(self, index: int, delta: Delta) -> Iterable[Json]:
-        """Returns the events for new tokens of the call at `index`."""
+        """Returns the server-sent events for new tokens of the choice at `index`."""
 
     def opening_events(self) -> Iterable[Json]:
         return ()
@@ -119,7 +117,7 @@ class ApiRequest(Part, ABC):
 
 
 def token_fields(delta: Delta) -> Json:
-    """Returns the fields that training needs, which every format adds to its own."""
+    """Returns the extra response fields that training needs, which every API format includes."""
     fields: Json = {"token_ids": delta.token_ids, "log_probs": delta.log_probs, "spans": delta.spans}
     if delta.is_last:
         fields["prompt_token_ids"] = delta.call.so_far.prompt_ids[:]

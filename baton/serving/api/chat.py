@@ -38,7 +38,7 @@ class FunctionCall(Echoed):
     arguments: Text | JsonObject = "{}"
 
     def for_template(self) -> dict[str, Any]:
-        """Templates expect the arguments as an object. Invalid JSON is passed on as text."""
+        """Templates expect a tool call's arguments as an object. Invalid JSON is passed on as text."""
         try:
             arguments = json.loads(self.arguments) if isinstance(self.arguments, str) else self.arguments
         except (ValueError, RecursionError):
@@ -165,7 +165,7 @@ class ChatRequest(ChoicesRequest):
         return ChatAnswer(self, reply)
 
     def message_stream(self, call: Call, tool_parser: str) -> MessageStream:
-        """Only a replica knows the model's format, so call this after the first text arrives."""
+        """Call this only after a replica has answered, since it reports the model's reasoning and tool-call tags."""
         own = call.chat_format
         parser = own.parser.constrained if self._is_structured else own.with_parser(tool_parser).parser
         max_calls = None if self.parallel_tool_calls else 1
@@ -188,7 +188,7 @@ class ChatAnswer(ChoicesAnswer):
         return answer
 
     def opening_events(self) -> Iterable[Json]:
-        """The client's stream helper needs each choice announced, in order, before any of them has text."""
+        """The `openai` client needs an empty first chunk for each choice, in order, before any has text."""
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._envelope(self.CHUNK, [{"index": index, **opening}]) for index in range(len(self._reply.calls))]
 

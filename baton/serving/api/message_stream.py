@@ -18,14 +18,14 @@ class MessageStream:
         self._calls, self._max_calls = ToolStream(parser, tools), max_calls
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str, list[ToolCall]]:
-        """Returns the reasoning and content that are now certain. Tool calls come only with the last text."""
+        """Returns new reasoning and content that later text cannot change, and, if `is_last`, the tool calls."""
         reasoning, said = self._reasoning.feed(text, is_last)
         content, calls = self._calls.feed(said, is_last)
         return reasoning, content, calls[: self._max_calls]
 
 
 class ReasoningStream:
-    """What was sent cannot be taken back, so only a block at the start of a reply counts as reasoning."""
+    """Recognises reasoning only at the start of a reply, since text already streamed as content cannot be recalled."""
 
     def __init__(self, chat_format: ChatFormat, is_continuation: bool) -> None:
         self._markers, self._is_continuation = chat_format.markers, is_continuation

@@ -1,4 +1,4 @@
-"""What the formats that are translated to a chat completion share: one reply, made of blocks that open and close."""
+"""Base classes of the Messages and Responses formats, which Baton serves by translating them to chat requests."""
 
 import functools
 from abc import abstractmethod
@@ -37,7 +37,7 @@ class TranslatedRequest(ApiRequest):
 
 
 class BlockAnswer(Answer):
-    """Reasoning comes first, then text, then calls. The whole answer is what the events add up to."""
+    """Streams one reply as content blocks: reasoning, text, then tool calls. Non-streaming returns the same blocks."""
 
     NAMES_EVENTS = True
 
@@ -57,14 +57,14 @@ class BlockAnswer(Answer):
 
     @abstractmethod
     def _end(self, kind: BlockKind, text: str) -> Iterable[Json]:
-        """Closes the open block and appends it to `_blocks`."""
+        """Records the current content block as finished, and returns the events that close it."""
 
     @abstractmethod
     def _add_call(self, call: ToolCall) -> Iterable[Json]: ...
 
     @abstractmethod
     def _document(self) -> Json:
-        """Returns the answer so far."""
+        """Returns the JSON response with the content blocks finished so far."""
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
         self.events(0, deltas[0])

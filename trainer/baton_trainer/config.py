@@ -44,7 +44,7 @@ class Section(BaseModel):
 
 
 class Arguments(Section):
-    """The base for a built-in component's `arguments`, which are validated when the component is built."""
+    """The base class that validates the `arguments` setting of a built-in component, such as an environment."""
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> Self:
@@ -73,7 +73,7 @@ class DataConfig(Section):
     answer_key: str | None = None
     # `method: sft` trains on this column, unless the prompt's messages end with the assistant's.
     response_key: str = "response"
-    # These default to the columns `images` (or `image`) and `tools`, if present. An empty string turns one off.
+    # The columns of images and of tools. Default: `images` (or `image`) and `tools`, if present. "" means none.
     image_key: str | None = None
     tools_key: str | None = None
     # A Jinja template, or its file. It gets the row's columns, and the prompt as `content`.
@@ -101,7 +101,7 @@ class RewardConfig(Section):
     batch: bool = False
     workers: PositiveInt = 2
     timeout: PositiveFloat = 60
-    # DAPO: over the last `overlong_tokens` of the budget, the score falls by up to `overlong_penalty`.
+    # DAPO: over the last `overlong_tokens` of `sampling.max_tokens`, the reward falls by up to `overlong_penalty`.
     overlong_tokens: NonNegativeInt = 0
     overlong_penalty: NonNegativeFloat = 1.0
 
@@ -123,13 +123,13 @@ class EnvironmentConfig(Section):
 
 
 class HelperModelConfig(Section):
-    # A class that is built once on each replica, and then called with lists of items.
+    # The model's class. Each replica builds it once, and then calls it with batches of inputs.
     function: Annotated[str, builtin_or_file(*HELPER_MODELS)] = "classifier"
     arguments: dict[str, Any] = Field(default_factory=dict)
     replicas: PositiveInt = 1
     gpu: bool = False  # Whether each replica has a GPU of its own.
     batch_size: PositiveInt = 16
-    # At most this many items wait or run. Further callers block.
+    # At most this many inputs are queued or running. Further callers block.
     queue: PositiveInt = 256
     timeout: PositiveFloat = 300  # Seconds allowed for one batch.
 
@@ -202,7 +202,7 @@ class LoraConfig(Section):
 
 
 class RoleConfig(Section):
-    # With None the role shares the policy's GPUs. With a number it gets that many ranks of its own.
+    # With None this model shares the policy's GPUs. With a number it gets that many ranks of its own.
     ranks: PositiveInt | None = None
     cpu_offload: bool = False
 
@@ -214,13 +214,13 @@ class CriticOptimizerConfig(OptimizerConfig):
 class CriticConfig(RoleConfig):
     model: str | None = None  # Default: the policy's.
     optimizer: CriticOptimizerConfig = Field(default_factory=CriticOptimizerConfig)
-    # The policy waits this many steps while the critic learns.
+    # For this many first steps, only the critic is trained.
     warmup_steps: NonNegativeInt = 0
 
 
 class TrainerConfig(Section):
     ranks: NonNegativeInt = 1
-    # Ranks in one sharded copy of the model. The copies replicate (HSDP). Default: all ranks.
+    # How many ranks shard one copy of the model. Further ranks hold more copies (HSDP). Default: all ranks.
     shard_size: PositiveInt | None = None
     # How many ranks split each micro-batch's tokens (Ulysses).
     context_parallel: PositiveInt = 1
@@ -241,7 +241,7 @@ class TrainerConfig(Section):
 
     @model_validator(mode="after")
     def _divisible(self) -> Self:
-        if not self.ranks:  # With `ranks: 0` the run uses an already running trainer, which checks these sizes.
+        if not self.ranks:  # With `ranks: 0` the run uses an already running trainer, which does the checks below.
             return self
         for name in ("shard_size", "context_parallel"):
             if self.ranks % (getattr(self, name) or 1):
@@ -254,7 +254,7 @@ class TrainerConfig(Section):
         return self
 
     def mesh_sizes(self, ranks: int) -> tuple[int, int, int]:
-        """Returns the shard, context and expert sizes for a role, reduced until they divide its number of ranks."""
+        """Returns the FSDP, context-parallel and expert-parallel sizes, each reduced until it divides `ranks`."""
         shard = math.gcd(self.shard_size or ranks, ranks)
         return shard, math.gcd(self.context_parallel, ranks), math.gcd(self.expert_parallel, shard)
 
@@ -340,7 +340,7 @@ class LoggingConfig(Section):
 
 
 class DatasetConfig(Section):
-    """A dataset's settings. Keys that are not set come from the top level."""
+    """One dataset's settings. Keys that are not set come from the top level of the run's config."""
 
     ratio: PositiveInt = 1
     data: DataConfig = Field(default_factory=DataConfig)
@@ -352,7 +352,7 @@ class DatasetConfig(Section):
         for name in ("data", "reward", "environment"):
             own = getattr(self, name).model_dump(exclude_unset=True)
             unbound: dict[str, Any] = {}
-            if "function" in own:  # A dataset with its own function inherits no `arguments` or `weights`.
+            if "function" in own:  # A dataset that sets its own `function` inherits no `arguments` or `weights`.
                 unbound = {"arguments": {}} | ({"weights": None} if name == "reward" else {})
             sections[name] = getattr(defaults, name).model_copy(update=unbound | own)
         return self.model_copy(update=sections)
@@ -456,7 +456,7 @@ class TrainingConfig(Section):
 
     @property
     def sources(self) -> dict[str, DatasetConfig]:
-        """Returns every dataset's full settings. Without `datasets` there is one, whose name is empty."""
+        """Returns each dataset's full settings by name. Without `datasets` there is one, with an empty name."""
         plain = DatasetConfig(data=self.data, reward=self.reward, environment=self.environment)
         return {name: dataset.over(plain) for name, dataset in self.datasets.items()} or {"": plain}
 

@@ -1,6 +1,6 @@
-"""The training loop, and the one place where its parts are put together.
+"""The training loop, and the function that builds its parts.
 
-Groups are generated without pause. Each step takes a batch of them, learns from it, and publishes the weights.
+Rollouts are generated continuously. Each step trains on a batch of them, and sends the new weights to the replicas.
 """
 
 import contextlib
@@ -31,12 +31,12 @@ from baton_trainer.types import Backend, StepGroups
 METHODS: dict[str, type[Method]] = {"rl": PolicyGradient, "sft": Supervised, "distill": Distillation}
 MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
 
-Watch = Callable[[], Awaitable[None]]  # A watch raises when its service has failed permanently.
+Watch = Callable[[], Awaitable[None]]  # Waits, and raises when the service that it watches has failed permanently.
 
 
 @dataclass(frozen=True)
 class Fleet:
-    """The services that a launcher has started or joined for a job."""
+    """The services that a training run uses: rollout replicas, the training backend and helper models."""
 
     client: RolloutClient | None  # A supervised run has no replicas.
     backend: Backend | None
@@ -74,7 +74,7 @@ async def train(
     launch: contextlib.AbstractAsyncContextManager[Fleet],
     clock: Clock = time.monotonic,
 ) -> None:
-    """Starts the fleet and runs the training loop, which resumes from the last checkpoint if a rank dies."""
+    """Starts the run's services and the training loop, which resumes from the last checkpoint if a rank dies."""
     with tracking(config) as track:
         async with launch as fleet:
             backend = fleet.backend
@@ -98,7 +98,7 @@ async def train(
 
 
 def check(config: TrainingConfig, spec: BackendSpec) -> None:
-    """Raises ValueError for a mistake that would otherwise show only after the fleet has started."""
+    """Raises ValueError for a config mistake that would otherwise show only after the models have loaded."""
     require_installed(config.logging)
     check_functions(config)
     for role in spec.roles:

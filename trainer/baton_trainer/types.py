@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Metrics = dict[str, float]
 Role = Literal["policy", "reference", "teacher", "critic"]
-Prompts = dict[str, list[dict[str, Any]]]  # Dataset rows, under the keys `trained` and `dropped`.
-PromptIndex = tuple[str, int]  # A dataset's name, and a prompt's position in the order that it is drawn.
+Prompts = dict[str, list[dict[str, Any]]]  # A step's dataset row numbers, under `trained` and `dropped`.
+PromptIndex = tuple[str, int]  # A dataset's name, and a prompt's position in that dataset's drawing order.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Score:
-    """`overall` is None for a sample that gives no gradient. `failure` is the reward function's error."""
+    """A sample's rewards. If `overall` is None it is not trained on. `failure` is the reward function's error."""
 
     overall: float | None
     others: dict[str, float] = field(default_factory=dict)
@@ -98,7 +98,7 @@ class Trajectory:
     segments: list[Segment]
     last_reply: Generation | None
     score: Score | None  # None until the reward function has seen it.
-    text: str = ""  # What the reward function gets as the response.
+    text: str = ""  # The response text that the reward function gets.
     role: str = ""
     replies: int = 1
     tool_calls: int | None = None  # None if the policy was offered no tools.
@@ -157,7 +157,7 @@ class Group:
 
 @dataclass
 class StepGroups:
-    """The groups of one step, and those that were dropped since the step before."""
+    """The prompt groups that one step trains on, and those that were dropped since the step before."""
 
     trained: dict[PromptIndex, Group] = field(default_factory=dict)
     ages: list[int] = field(default_factory=list)  # How many steps old each trained group's oldest token is.
@@ -190,10 +190,10 @@ class SegmentTokens:
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """Segments, and named columns that have one value for each response token, segment after segment.
+    """Training sequences, and named columns: flat arrays with one value for each response token of the batch.
 
-    To be trained on, a batch needs the columns `loss_mask` and `loss_weights`. Its loss is the sum of each token's
-    loss times its weight, so cutting the batch never changes the gradient.
+    To be trained on, a batch needs the columns `loss_mask` and `loss_weights`. Its loss is the sum of each token's loss
+    times its weight, so splitting the batch never changes the gradient.
     """
 
     segments: list[SegmentTokens]
@@ -223,14 +223,14 @@ class TokenBatch:
 
     @cached_property
     def offsets(self) -> Array:
-        """Where each segment begins in a column, and where the last one ends."""
+        """Where each sequence begins in the flat per-token arrays, and where the last one ends."""
         return np.cumsum([0, *(len(segment.response_ids) for segment in self.segments)])
 
     def with_columns(self, **columns: Array) -> "TokenBatch":
         return TokenBatch(self.segments, self.columns | columns)
 
     def token_indices(self, segments: Sequence[int]) -> Array:
-        """Returns the column indices of the given segments' response tokens."""
+        """Returns the indices of the given sequences' response tokens in the flat per-token arrays."""
         return np.concatenate([np.arange(0), *(np.arange(*self.offsets[index : index + 2]) for index in segments)])
 
     def select(self, segments: Sequence[int]) -> "TokenBatch":
@@ -272,7 +272,7 @@ class Backend(Protocol):
         """Accumulates the gradient of the loss."""
 
     async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
-        """Applies and clears the accumulated gradient. A gradient that is not finite is `skipped`."""
+        """Applies and clears the accumulated gradient. If it is not finite, no step is taken and `skipped` is 1."""
 
     async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
         """Returns once the weights are snapshotted. Await the result to wait until the replicas serve them.
@@ -281,7 +281,7 @@ class Backend(Protocol):
         """
 
     async def save(self, folder: os.PathLike[str], notes: Mapping[str, Any]) -> Awaitable[None]:
-        """Returns once the state is copied, so that training can go on. The result waits until it is on disk."""
+        """Starts a checkpoint and returns once the state is in host memory. Await the result for the disk write."""
 
     async def load(self, folder: os.PathLike[str]) -> None:
         """Restores weights and optimizer state from a checkpoint."""

@@ -1,1 +1,1 @@
-"""The mathematics of a step: advantages, losses and KL as pure functions, and the method that is made of them."""
+"""Advantages, losses and KL estimates as pure functions, and the RL, SFT and distillation methods that use them."""

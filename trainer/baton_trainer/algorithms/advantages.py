@@ -1,4 +1,4 @@
-"""Advantage estimators. Positions outside the mask are skipped, whatever they hold."""
+"""Advantage estimators. They ignore the values at positions where `mask` is false."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ def estimator(name: str) -> Estimator:
 
 
 def _per_group(batch: AdvantageInputs, advantage: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """A group of one, or of equal scores, has nothing to compare and gets exactly 0."""
+    """A group with one sample, or with equal scores, gets an advantage of exactly 0."""
     scores = batch.rewards.where(batch.mask, 0).sum(-1)
     result = torch.zeros_like(scores)
     for members in _members(batch.groups):

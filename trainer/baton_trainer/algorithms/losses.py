@@ -1,7 +1,4 @@
-"""Losses. Each gives a value for every token; the column `loss_weights` alone decides how tokens are weighed.
-
-Inputs are 0 outside the mask by the time a loss sees them.
-"""
+"""Per-token loss functions. Their inputs are 0 at masked tokens, and the caller weights and sums their results."""
 
 import functools
 from collections.abc import Callable
@@ -24,8 +21,8 @@ class LossInputs:
     advantages: torch.Tensor
     mask: torch.Tensor
     config: LossConfig
-    # The mean log-ratio over each token's whole trajectory. It is given only to `gspo`, and only if some trajectory in
-    # the mini-batch has several segments.
+    # The mean log importance ratio over each token's whole trajectory. It is given only to `gspo`, and only if some
+    # trajectory in the mini-batch consists of several sequences.
     trajectory_log_ratio: torch.Tensor | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""What the training loop asks of a method: it turns a step's groups into mini-batches, and reports on them."""
+"""The base class of RL, SFT and distillation: it turns a step's samples into mini-batches, and collects metrics."""
 
 import random
 from abc import ABC, abstractmethod
@@ -63,10 +63,10 @@ class PreparedStep:
     # The step's tokens, with the per-token values computed so far, such as advantages.
     batch: TokenBatch
     groups: Array  # For each trajectory, the number of its group within the step.
-    mean_age: float  # The staleness in steps of each group's oldest token, averaged over the groups.
+    mean_age: float  # How many steps ago each group's oldest token was sampled, averaged over the groups.
     metrics: Metrics = field(default_factory=dict)
     advantages: list[float] = field(default_factory=list)  # Each trajectory's mean advantage, for the sample log.
-    # The backend's metrics by role and name, with one value for each mini-batch.
+    # The backend's metrics by model (policy or critic) and name, with one value for each mini-batch.
     reported: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
 
     @classmethod
@@ -85,7 +85,6 @@ class Method(ABC):
         self._config, self._backend, self._total_steps = config, backend, total_steps
 
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
-        """Computes the per-token inputs, such as advantages, that all of the step's mini-batches share."""
         return PreparedStep.of(step, groups)
 
     @abstractmethod
@@ -108,7 +107,6 @@ class Method(ABC):
         return metrics
 
     async def held_out_loss(self, groups: Sequence[Group]) -> float:
-        """The loop calls this only if `config.has_held_out_loss`."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Any]:
@@ -121,7 +119,7 @@ class Method(ABC):
         return self._config.optimizer.rate_at(step.number, self._total_steps)
 
     def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
-        """Yields mini-batches of whole groups with their loss weights, and each segment's trajectory index."""
+        """Yields each mini-batch (whole prompt groups, with loss weights) and its sequences' trajectory indices."""
         config, order, rows = self._config, np.unique(step.groups).tolist(), step.table.rows
         size, shuffler = config.batch.mini_batch_prompts or len(order), random.Random(f"{config.seed}/{step.number}")
         for _ in range(config.batch.ppo_epochs):

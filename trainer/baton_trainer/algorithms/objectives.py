@@ -1,4 +1,4 @@
-"""What a `Loss` means: the columns that it reads, how its tokens are weighed, and its value for each token."""
+"""Computes a `Loss`: which per-token inputs it needs, each token's weight, and each token's loss."""
 
 from collections.abc import Mapping
 
@@ -22,7 +22,10 @@ def required_columns(loss: Loss) -> list[str]:
 
 
 def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
-    """Returns token weights that average the loss over tokens or trajectories. Segment i is in `trajectories[i]`."""
+    """Returns token weights that average the loss over tokens or over trajectories.
+
+    `trajectories[i]` is the index of the trajectory that sequence i belongs to.
+    """
     mask = batch.columns["loss_mask"]
     if average == "token":
         return np.asarray(mask / max(mask.sum(), 1), np.float32)
@@ -32,14 +35,14 @@ def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
 
 
 def trajectory_means(batch: TokenBatch, trajectories: Array, column: Array) -> Array:
-    """Returns, for each token, the column's mean over the unmasked tokens of its trajectory."""
+    """Returns, for each token, the mean of `column` over the unmasked tokens of that token's trajectory."""
     mask, owners = batch.columns["loss_mask"], np.repeat(trajectories, np.diff(batch.offsets))
     means = np.bincount(owners, np.where(mask, column, 0)) / np.maximum(np.bincount(owners, mask), 1)
     return np.asarray(means[owners], np.float32)
 
 
 def per_token(loss: Loss, outputs: torch.Tensor, entropy: torch.Tensor, columns: Tensors) -> Tensors:
-    """Returns each token's `loss` and metrics. Inputs are [segments, response tokens], and 0 outside the mask."""
+    """Returns each token's loss and metrics. Inputs are [sequences, response tokens], and 0 at masked tokens."""
     if loss.role == "critic":
         errors = losses.value_loss(outputs, columns["values"], columns["returns"], loss.config.value_clip)
         return {"loss": errors, "value/mean": outputs}

@@ -1,4 +1,4 @@
-"""The reinforcement-learning method: from scored groups to columns, mini-batches and their losses.
+"""The reinforcement-learning method: it turns scored samples into advantages, mini-batches and losses.
 
 GRPO, PPO, RLOO and the rest differ only in the advantage estimator and the loss that the config names.
 """
@@ -49,7 +49,7 @@ class PolicyGradient(Method):
         columns: dict[str, Array] = {}
 
         anchor = batch.columns["log_probs"]
-        # Critic warm-up runs no policy loss, so the gap between trainer and rollout log-probs is checked here.
+        # The policy loss normally compares trainer and rollout log-probs. Critic warm-up skips it, so compare here.
         if config.batch.anchor == "trainer" or not self._trains_policy(step):
             own = await self._backend.forward(batch, "policy", temperature)
             self._check_gap(prepared, float(np.abs(own - anchor)[batch.columns["loss_mask"]].mean()))
@@ -130,7 +130,7 @@ class PolicyGradient(Method):
         )
 
     def _reward(self, group: Group, trajectory: Trajectory) -> float:
-        """Returns the reward, less the penalty for a response near its token budget."""
+        """Returns the reward, less DAPO's penalty for a response whose length nears `sampling.max_tokens`."""
         reward, score = self._rewards[group.dataset], trajectory.reward
         assert score is not None and trajectory.last_reply is not None
         excess = len(trajectory.last_reply.token_ids) - (self._config.sampling.max_tokens - reward.overlong_tokens)

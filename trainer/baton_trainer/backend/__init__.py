@@ -1,1 +1,1 @@
-"""The models that are trained, on FSDP2 ranks. Start reading at `ranks`, then `worker`."""
+"""The models that are trained, on FSDP2 ranks. Start reading at ranks.py, then worker.py."""

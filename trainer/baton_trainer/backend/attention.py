@@ -1,7 +1,7 @@
-"""Attention over a packed micro-batch: one flat run of tokens, with no padding and no mask of its size.
+"""Attention over a packed micro-batch, in which sequences are concatenated and a shared prefix is stored once.
 
-Each sequence owns the tokens that it does not share with an earlier one. Their queries attend to a gathered copy of
-the keys of the whole sequence, with the causal mask aligned to the last key.
+Each sequence computes queries only for the tokens after its shared prefix. These queries attend causally to a copy of
+the keys of that whole sequence, prefix included.
 """
 
 import inspect
@@ -30,7 +30,7 @@ _GROUPED_HEADS: dict[str, Any] = (
 
 
 class PackedLayout:
-    """The keys that each query attends to. The model's `forward` passes the layout to every attention layer."""
+    """Says which keys each query attends to. The model's `forward` passes this object to every attention layer."""
 
     def __init__(
         self,
@@ -39,7 +39,10 @@ class PackedLayout:
         device: torch.device,
         context_group: dist.ProcessGroup | None = None,
     ) -> None:
-        """`paths[i]` has sequence i's positions in the packed tokens. Its last `query_counts[i]` are not shared."""
+        """`paths[i]` has the indices of sequence i's tokens in the packed input.
+
+        Only its last `query_counts[i]` tokens need queries; the others are a prefix shared with an earlier sequence.
+        """
         self.query_counts = [count for count in query_counts if count]
         paths = [path for path, count in zip(paths, query_counts, strict=True) if count]
         self.key_counts = [len(path) for path in paths]
@@ -49,7 +52,8 @@ class PackedLayout:
             for counts in (self.query_counts, self.key_counts)
         )
         self.context_group = context_group
-        self.windows: list[int | None] = []  # Each layer's sliding window, recorded for `Probe.check_packing`.
+        # Each layer appends its sliding window size, so that a start-up check can compare them with the model's config.
+        self.windows: list[int | None] = []
         self._masks: dict[tuple[int, int, int | None, bool], torch.Tensor] = {}
 
     def mask(self, queries: int, keys: int, window: int | None, sink: bool, like: torch.Tensor) -> torch.Tensor:
@@ -85,8 +89,8 @@ def packed_attention(
     query_size = query.shape[2] if s_aux is None else query.shape[2] + 1
     size = math.ceil(max(query_size, value_size) / _HEAD_ALIGNMENT) * _HEAD_ALIGNMENT
     if s_aux is not None:
-        # An attention sink is a learned score for each head. It is stored in an extra element of each query, and
-        # an extra key that is 1 there and 0 elsewhere turns it into an attention score.
+        # An attention sink is a learned extra softmax logit for each head. It is appended to each query vector, and an
+        # extra key that is 1 in that element and 0 elsewhere reproduces it as a dot product.
         scores = (s_aux / scale).to(query.dtype)[None, :, None].expand(len(query), -1, 1)
         query = torch.cat([_pad_heads(query, size - 1), scores], 2)
     query, key, value = (_pad_heads(each, size) for each in (query, key, value))
@@ -118,7 +122,6 @@ def has_flash_attention(query: torch.Tensor) -> bool:
 def _flash_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout, scale: float, window: int | None
 ) -> torch.Tensor:
-    """The kernel aligns both the causal mask and the window to each sequence's last key."""
     output = varlen_attn(
         query.contiguous(),
         key.contiguous(),
@@ -200,7 +203,7 @@ def _tokens_to_heads(
         key, value = pad(key, (0, 0, 0, missing)), pad(value, (0, 0, 0, missing))
     parts = [each.unflatten(1, (ranks, -1)).transpose(0, 1) for each in (query, key, value)]
     received = all_to_all(torch.cat(parts, 2).flatten(0, 1), group)
-    # The parts are copied, so that no view keeps the whole buffer alive until the backward pass.
+    # Query, key and value are copied, so that no view keeps all of `received` alive until the backward pass.
     return [each.contiguous() for each in received.split([part.shape[2] for part in parts], 1)]
 
 

@@ -1,6 +1,6 @@
 """A checkpoint's folder. It is renamed into place last, so a folder with its final name is complete.
 
-    checkpoint.json     format_version, each role's base model, lora, freeze_vision, and the caller's notes;
+    checkpoint.json     format_version, the base models' names, lora, freeze_vision, and the caller's metadata;
                         since format 2 also the dtype that was served, and each other file's size and digest
     policy/, critic/    torch.distributed.checkpoint: "weights.NAME" and "optimizer.NAME.*", for trained tensors
 
@@ -51,12 +51,11 @@ class Checkpoint:
     lora: LoraConfig
     freeze_vision: bool
     notes: dict[str, Any]
-    dtype: str | None  # Format 1 has no `dtype` and no `files`.
+    dtype: str | None  # `dtype` and `files` are None in a checkpoint of format version 1.
     files: Files | None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Reads only checkpoint.json. `verify` checks the other files."""
         try:
             index = json.loads((folder / _INDEX).read_text())
             if (found := index["format_version"]) <= FORMAT_VERSION:
@@ -70,7 +69,7 @@ class Checkpoint:
     @staticmethod
     @contextlib.contextmanager
     def writing(folder: Path, spec: BackendSpec, notes: dict[str, Any]) -> Iterator[CheckpointFiles]:
-        """Yields a temporary folder for the roles' state, which becomes `folder` if the block succeeds."""
+        """Yields a temporary folder for the weights and optimizer state. It becomes `folder` if the block succeeds."""
         with replacing(folder) as partial:
             yield (contents := CheckpointFiles(partial))
             index = {
@@ -88,7 +87,7 @@ class Checkpoint:
                 os.fsync(file.fileno())
 
     def verify(self) -> None:
-        """Raises `Damaged`. Format 1 has no digests, so only its missing or truncated files are found."""
+        """Checks each file's size and digest. Format version 1 has no digests, so only sizes are checked."""
 
         def check(name: str, size: int, digest: str | None) -> None:
             try:
@@ -142,7 +141,7 @@ class Checkpoint:
 
 
 def digest_of(path: Path) -> str:
-    """Digests are cached, because a run verifies a checkpoint both before its fleet starts and at load."""
+    """Digests are cached, because a run verifies a checkpoint twice: before it starts its services, and at load."""
     status = path.stat()
     return _digest_of(path, (status.st_ino, status.st_size, status.st_ctime_ns))
 

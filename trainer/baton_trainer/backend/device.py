@@ -1,4 +1,4 @@
-"""How a rank handles its device's memory: copies to it, and moving its state off it while the replicas use it."""
+"""A rank's GPU memory: copies to the GPU, and offloading to the host while colocated vLLM replicas use the GPU."""
 
 import ctypes
 import functools
@@ -44,7 +44,7 @@ def side_group(purpose: str) -> dist.ProcessGroup:
 
 
 class Offload:
-    """Storages are freed and refilled in place, so the views that FSDP and the optimizer hold stay valid."""
+    """Moves tensors to the host and back. Storages are resized in place, so FSDP's views of them stay valid."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -57,7 +57,7 @@ class Offload:
             if tensor.device.type == self._device.type and storage.nbytes():
                 copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=tensor.is_cuda)
                 self._moved.append((storage, copy.copy_(_bytes_of(storage), non_blocking=True)))
-                storage.resize_(0)  # Stream order prevents reuse of this memory until the copy ends.
+                storage.resize_(0)  # Freeing is safe: later GPU work is queued behind the asynchronous copy.
         if self._device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Where a role's ranks run: in a Ray resource pool, or as one rank inside the caller's process."""
+"""Starts the ranks of a model (policy, critic, ...) in a Ray resource pool, or as one rank in the caller's process."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ from baton_trainer.backend.worker import RankWorker
 
 
 class RankGroup(Protocol):
-    """The part of `WorkerGroup` that the backend uses. A call that fails raises `WorkerFailure`."""
+    """One model's ranks, on Ray or in this process. A call to them that fails raises `WorkerFailure`."""
 
     @property
     def ready(self) -> Awaitable[None]: ...
@@ -38,7 +38,7 @@ Launcher = Callable[[str, BackendSpec], RankGroup]
 
 def on_ray(pools: Mapping[str, ResourcePool], coordinator: str, env: Mapping[str, str]) -> Launcher:
     def launch(role: str, spec: BackendSpec) -> RankGroup:
-        pool = pools.get(role, pools["policy"])  # A role with no pool of its own shares the policy's GPUs.
+        pool = pools.get(role, pools["policy"])
         worker = f"{__name__}:worker_with_own_process"
         return WorkerGroup(pool, worker, role, spec, coordinator, name=role, env=env, background=True)
 
@@ -52,7 +52,8 @@ def in_process(coordinator: str) -> Launcher:
 
 def worker_with_own_process(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
     worker = RankWorker(role, spec, coordinator)
-    if not has_gpu():  # This comes after loading, so that the memory freed by loading still goes back to the OS.
+    # This comes after the model has loaded, so that memory freed during loading still goes back to the OS.
+    if not has_gpu():
         keep_freed_memory()
     return worker
 

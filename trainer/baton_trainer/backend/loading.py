@@ -1,4 +1,4 @@
-"""Building a role's model on the meta device, sharding it, and reading only this rank's slices of its weights."""
+"""Builds a model on the meta device, shards it, and reads only this rank's slices of its weights."""
 
 import contextlib
 import copy
@@ -37,7 +37,7 @@ def load_sharded(
             .eval()
         )
         saved = _SavedWeights(prompts.source, plain)
-        # LoRA renames weights and FSDP replaces them, so each is remembered by the module that holds it.
+        # LoRA renames weights and FSDP replaces them, so each original name is mapped to the module that has it.
         holders = {name: plain.get_submodule(name.rpartition(".")[0]) for name in plain.state_dict()}
         if role == "policy" and config.lora.rank:
             add_lora(plain, config.lora)
@@ -60,7 +60,7 @@ def load_sharded(
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this keeps buffers real, because rotary tables are not in the saved weights."""
-    thread = threading.get_ident()  # The hook is for the whole process, and another thread may be building a model.
+    thread = threading.get_ident()  # The hook below is process-wide, and must ignore models built by other threads.
 
     def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         if parameter.is_meta or threading.get_ident() != thread:
@@ -84,7 +84,7 @@ def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if ".lora_A." in name:
-            # peft also draws lora_A uniformly within this bound.
+            # The bound, 1 / sqrt(in_features), matches peft's initialization of lora_A.
             bound, rows = weight.shape[1] ** -0.5, own_rows(weight)
             _local(weight).copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)[rows])
         elif ".lora_B." in name or name.startswith("value_head."):
@@ -93,15 +93,15 @@ def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
 
 @dataclass
 class _Conversion:
-    """How saved tensors become the model's tensors. Without a converter, a tensor is only renamed."""
+    """How tensors in the weight files become a model tensor. If `converter` is None, one is only renamed."""
 
     converter: Any
-    # Tensor names in the weight files, by the conversion rule's pattern that matched them.
+    # Tensor names in the weight files, grouped by the name pattern of `converter` that they match.
     sources: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def only_stacks(self) -> bool:
-        """Whether row i of the result is made of the i-th saved tensor of each pattern, as with experts."""
+        """Whether the conversion only stacks saved tensors, as for experts, so a rank can read just its own rows."""
         first, *rest = self.converter.operations
         joins_rows = all(isinstance(each, conversion.Concatenate) and each.dim > 0 for each in rest)
         return isinstance(first, conversion.MergeModulelist) and first.dim == 0 and joins_rows
@@ -130,7 +130,7 @@ class _SavedWeights:
 
     @torch.no_grad()
     def read_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Tied tensors may be saved under any of their names."""
+        """Fills `tensors` from the weight files. A tied tensor may be saved under any one of its names."""
         missing = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
         for name, part in self._parts(tensors):
             target = _local(tensors[name])

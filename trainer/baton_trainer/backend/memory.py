@@ -25,17 +25,17 @@ _TRAINED_BYTES, SAVED_BYTES = 4 * _FLOAT32, 3 * _FLOAT32
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Sizes in elements. The sizes of a block are those of the largest block."""
+    """A model's sizes, in tensor elements. Per-block sizes are those of its largest transformer block."""
 
     weights: int
     layers: int
     hidden: int
     vocabulary: int
-    outside_blocks: int  # The embeddings, the head and a vision tower.
+    outside_blocks: int  # The weights of the embeddings, the LM head and any vision tower.
     vision: int
     is_tied: bool
     block: int
-    block_experts: int  # The expert weights within `block`.
+    block_experts: int  # How many of one block's weights belong to MoE experts.
     experts: int
     linear_layers: dict[str, int]  # in_features + out_features by layer name, summed over blocks, to size LoRA.
     # Activation elements per token in one block: queries, keys, norm inputs, the MLP's intermediate layer, and the
@@ -101,7 +101,7 @@ class Samples:
         """Returns the largest micro-batch's token count, and its key count with shared prefixes repeated."""
         longest, shared = self.prompt + self.response, self.prompt + self.group_size * self.response
         if longest > budget:
-            # A sample over the budget stays whole, and may be packed with shorter ones that share its prompt.
+            # A sample over the token budget is not split, and may be packed with others that share its prompt.
             grown = longest * (1 + GROWTH) if self.group_size > 1 else longest
             return grown, grown
         tokens = min(budget, self.groups * shared)
@@ -115,8 +115,8 @@ class RankMemory:
 
     trained_weights: int  # A parameter count for the whole model, not bytes.
     weights: float
-    optimizer: float  # Gradients and moments.
-    gathered: float  # FSDP's unsharded weights and gradients of the running layers, and its buffers.
+    optimizer: float  # Gradients and Adam's moments.
+    gathered: float  # FSDP's unsharded weights and gradients of the layers being computed, and its buffers.
     activations: float
     logits: float
 
@@ -165,7 +165,7 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
     reducing = _FLOAT32 if ranks > 1 else itemsize
 
     def reduction(count: float) -> float:
-        """Returns the bytes of a reduce-scatter: full gradients, their buffer, and this rank's shard of the sum."""
+        """Returns the bytes needed to reduce-scatter `count` gradients: the originals, a buffer and the result."""
         return count * (itemsize + reducing + _FLOAT32 / shard) if trains_all else 0
 
     peaks = [

@@ -24,7 +24,7 @@ from baton_trainer.types import Array, SegmentTokens, TokenBatch
 class Layout:
     inputs: dict[str, Any]
     paths: list[Array]  # For each sequence, its tokens' indices in the flattened input.
-    positions: range  # The positions that this rank computes under context parallelism.
+    positions: range  # The indices in the flattened input that this context-parallel rank computes.
 
 
 class LayoutBuilder:
@@ -73,7 +73,7 @@ class LayoutBuilder:
         return Layout(inputs, paths[1:], own)
 
     def _in_rows(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> Layout:
-        """The model is causal, so padding on the right needs no mask."""
+        """Puts each sequence in its own row. The model is causal, so padding on the right needs no mask."""
         width = max(map(len, sequences))
         token_ids = np.stack([np.pad(each.tokens, (0, width - len(each))) for each in sequences])
         paths = [row * width + np.arange(len(each)) for row, each in enumerate(sequences)]
@@ -132,7 +132,7 @@ class MicroBatch:
         return table.view(self._is_token.shape)
 
     def padded_columns(self) -> dict[str, torch.Tensor]:
-        """Returns the columns as [segments, response tokens]. Masked values, even NaN, become 0."""
+        """Returns the batch's per-token arrays as [sequences, response tokens]. Masked values, even NaN, become 0."""
         tables = {}
         for name, column in self._batch.columns.items():
             table = np.zeros(self._is_token.shape, column.dtype)

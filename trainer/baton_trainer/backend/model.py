@@ -1,4 +1,4 @@
-"""A transformers model as the trainer runs it: it gives numbers for response tokens only, and never all logits."""
+"""Wraps a transformers model to compute response tokens' log-probs or values, with logits made in chunks."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -46,11 +46,12 @@ class TrainedModel(nn.Module):
         self.value_head = nn.Linear(self.text_config.hidden_size, 1) if critic else None
         self.register_buffer("banned_ids", torch.tensor(sorted(banned_ids), dtype=torch.long), persistent=False)
         self.chunk_size = max(LOGITS_PER_CHUNK // self.text_config.vocab_size, 1)
-        self.uses_own_logits = False  # True if `head` cannot reproduce the model's logits (see `Probe.check_head`).
+        # True if a start-up check found that `head()` gives other logits than the model's `forward`.
+        self.uses_own_logits = False
         self._own_attention = self.text_config._attn_implementation
 
     def use_packed_attention(self, packed: bool) -> None:
-        """The setting persists, because recomputation in the backward pass must use the same attention."""
+        """Turns packed attention on or off. It stays set, so that gradient checkpointing recomputes the same way."""
         self.text_config._attn_implementation = attention.IMPLEMENTATION if packed else self._own_attention
 
     def forward(
@@ -72,7 +73,7 @@ class TrainedModel(nn.Module):
         return torch.cat(log_probs) + unused, torch.cat(entropies)
 
     def with_weights(self, function: Callable[[], T]) -> T:
-        """Calls `function` while FSDP has the root's weights gathered, as it does for `forward`."""
+        """Calls `function`. FSDP hooks this method like `forward`, so the embeddings and LM head are unsharded."""
         return function()
 
     def hidden_states(self, inputs: dict[str, Any]) -> torch.Tensor:
@@ -84,7 +85,6 @@ class TrainedModel(nn.Module):
         return logits.flatten(0, 1)
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Returns logits, scaled and soft-capped as the model's config says."""
         config = self.text_config
         logits: torch.Tensor = self.model.get_output_embeddings()(hidden).float()
         if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:

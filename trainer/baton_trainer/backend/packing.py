@@ -1,10 +1,10 @@
-"""Cutting a batch into micro-batches for the ranks.
+"""Splits a batch into micro-batches for the ranks.
 
 In a packed micro-batch the sequences are sorted, and each adds only the tokens that it does not share with the one
-before it. So a group's prompt, or the earlier turns of a conversation, are computed once however long they are.
+before it. So a shared prompt, or the earlier turns of a conversation, are computed once.
 
-FSDP's ranks go through their micro-batches in step. Each therefore gets the same number, some perhaps empty, and
-micro-batches of about equal work are run side by side.
+FSDP's ranks run in lockstep. Each therefore gets the same number of micro-batches, some perhaps empty, and those that
+run at the same time have about equal work.
 """
 
 import itertools
@@ -16,10 +16,11 @@ import numpy as np
 
 from baton_trainer.types import Array
 
-# Attention copies a shared prefix's keys once per sequence. A micro-batch may hold this many keys per token of its
-# budget, which keeps the copies below half of a typical model's other activations.
+# Attention copies a shared prefix's keys once per sequence. A micro-batch's keys are limited to this multiple of its
+# token budget, which keeps the copies below half of a typical model's other activations.
 KEYS_PER_TOKEN = 16
-# A sequence over the token budget may share its micro-batch with others of its prompt that add this fraction to it.
+# If one sequence alone exceeds the token budget, others with the same prompt may still join its micro-batch, as long as
+# they add at most this fraction of its length.
 GROWTH = 1 / 8
 
 Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of sequences.
@@ -27,7 +28,7 @@ Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of 
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """A segment's model input: the prompt with its images expanded, and the response without its last token."""
+    """One sample's model input: the prompt with its image tokens, and the response without its last token."""
 
     tokens: Array
     prompt_length: int
@@ -44,7 +45,7 @@ class TokenSequence:
         return len(self.tokens)
 
     def shared_with(self, other: "TokenSequence") -> int:
-        """Returns the length of the common prefix, which includes either all the images or none."""
+        """Returns the length of the common prefix. It stops before the first image unless all images are shared."""
         size = min(len(self), len(other))
         differences = np.flatnonzero(self.tokens[:size] != other.tokens[:size])
         shared = int(differences[0]) if len(differences) else size
@@ -54,7 +55,7 @@ class TokenSequence:
 
 
 def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hidden_size: int) -> Plan:
-    """Plans micro-batches of at most `budget` distinct tokens, and splits only groups that are too large."""
+    """Plans micro-batches of at most `budget` distinct tokens. Samples of one prompt stay together if they fit."""
     order = _sorted(sequences)
     ordered = [sequences[index] for index in order]
     lengths = np.array([len(each) for each in ordered])
@@ -108,7 +109,7 @@ def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
 
 
 def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
-    """Returns runs of sorted sequences that all begin with the whole prompt of one of them."""
+    """Groups the sorted sequences by prompt: all in a returned range begin with the whole prompt of one of them."""
     count = len(prompt_lengths)
     joined = np.zeros(count, bool)
     for sweep in (range(count), range(count - 1, -1, -1)):
@@ -123,7 +124,7 @@ def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
 
 
 def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: int) -> list[range]:
-    """Splits a group into pieces that fit a micro-batch and one rank's share of the batch."""
+    """Splits one prompt's sequences into ranges that fit a micro-batch and an even share of the tokens per rank."""
     starts, tokens, keys, longest = [], math.inf, 0, 0
     for at in group:
         tokens, keys, longest = tokens + lengths[at] - shared[at], keys + lengths[at], max(longest, lengths[at])
@@ -136,7 +137,7 @@ def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: i
 
 
 def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> Array:
-    """Returns the length of the prefix that `pieces[number]`, a range of sorted sequences, shares with each other."""
+    """Returns, for each range of sequences in `pieces`, the length of the prefix it shares with `pieces[number]`."""
     piece, result = pieces[number], np.zeros(len(pieces), int)
     if before := [piece.start - each.stop for each in pieces[:number]]:
         result[:number] = np.minimum.accumulate(shared[piece.start : 0 : -1])[before]
@@ -146,22 +147,22 @@ def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> 
 
 
 class _Bins:
-    """Micro-batches being filled. Each piece (sequences kept together) goes where the total work ends up lowest."""
+    """Micro-batches being filled. Each piece (sequences kept together) goes to the one that ends up least loaded."""
 
     def __init__(self, pieces: int, count: int, ranks: int, budget: int) -> None:
         self._ranks, self._budget = ranks, budget
         self._bin_of = np.full(pieces, -1)
         self._tokens, self._keys, self.work = np.zeros((3, count + ranks))
-        self._open = count  # The bins after these are used only when a piece fits in no other.
+        self._open = count  # Only this many micro-batches are in use; more are added when a piece fits in none.
 
     def longest_prefixes(self, shared_with_pieces: Array) -> Array:
-        """Returns, for each micro-batch, the longest prefix of the new sequences that it already holds."""
+        """Returns, for each micro-batch, the longest prefix that it shares with the sequences about to be added."""
         saved, placed = np.zeros(len(self.work), int), self._bin_of >= 0
         np.maximum.at(saved, self._bin_of[placed], shared_with_pieces[placed])
         return saved
 
     def place(self, piece: int, tokens: Array, work: Array, keys: int) -> None:
-        """`tokens` and `work` are what the piece would add to each bin."""
+        """Adds sequences to a micro-batch. `tokens[i]` and `work[i]` are what they would add to micro-batch i."""
         has_room = (self._tokens + tokens <= self._budget) & (self._keys + keys <= KEYS_PER_TOKEN * self._budget)
         costs = np.where(has_room | (self._tokens == 0), self.work + work, np.inf)[: self._open]
         chosen = int(costs.argmin()) if np.isfinite(costs).any() else self._open
@@ -180,7 +181,7 @@ class _Bins:
 
 
 def _deal(members: Sequence[list[int]], works: Sequence[float], ranks: int) -> Plan:
-    """Assigns micro-batches heaviest first. In each pass, the least loaded rank gets the heaviest one."""
+    """Deals micro-batches in rounds of one per rank, giving the heaviest to the rank with the least work so far."""
     heaviest_first = sorted((number for number, held in enumerate(members) if held), key=lambda number: -works[number])
     plan: Plan = [[] for _ in range(ranks)]
     loads = [0.0] * ranks

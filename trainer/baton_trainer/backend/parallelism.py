@@ -1,10 +1,10 @@
-"""The mesh of a role's ranks, and the functions that spread a plain model over it.
+"""The device mesh of one model's ranks, and the functions that shard the model over it. Its axes are:
 
-    replicate x shard   Every weight is cut over the ranks of one copy (FSDP2), and the copies replicate (HSDP).
-    context             Neighbouring ranks share the tokens of a micro-batch. They are also shard ranks.
+    replicate x shard   `shard` ranks split every weight (FSDP2), and there are `replicate` such copies (HSDP).
+    context             Neighbouring ranks split the tokens of a micro-batch. They still shard the weights too.
     expert              Neighbouring shard ranks each own some of a layer's experts, and tokens travel to them.
 
-Gradients are summed over the ranks, never averaged: the loss weights already make the mean.
+Gradients are summed over the ranks, never averaged: the per-token loss weights already average the loss.
 """
 
 import functools

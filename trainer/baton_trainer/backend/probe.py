@@ -1,4 +1,4 @@
-"""The start-up probe: the fast paths against the model's own `forward`, on a few tokens.
+"""Start-up checks that sequence packing and Baton's own logit computation agree with the model's `forward`.
 
 Each check returns why the model failed it, or None. Every rank must call it, and all get the same verdict.
 """
@@ -23,15 +23,14 @@ _LOGIT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.02}
 
 class Probe:
     def __init__(self, builder: LayoutBuilder, dtype: torch.dtype) -> None:
-        # The probe does not use context parallelism: each rank checks all the tokens.
         self._builder = LayoutBuilder(builder.model, builder.prompts, builder.device, context_group=None)
         self._model, self._dtype = builder.model, dtype
-        # The tokens must be distinct, or the samples would share longer prefixes than intended.
+        # The tokens must be distinct, or the test sequences would share longer prefixes than intended.
         token_ids = [*builder.prompts.tokenizer.encode(_TEXT, add_special_tokens=False), *range(10, 30)]
         self._ids = np.array(list(dict.fromkeys(token_ids))[:20])
 
     def check_head(self) -> str | None:
-        """Checks that `head` reproduces the model's logits from its hidden states."""
+        """Checks that Baton's logits, computed from the hidden states, equal those of the model's `forward`."""
 
         def compare() -> str | None:
             self._model.use_packed_attention(False)
@@ -46,14 +45,14 @@ class Probe:
         """Checks that packed sequences get the hidden states that each gets alone."""
         config = self._model.text_config
         layer_types = getattr(config, "layer_types", None) or ()
-        # Other layer types are never packed, since a short test cannot show their behaviour on long sequences.
+        # Models with other layer types are never packed: a short test cannot show how those treat long sequences.
         if others := sorted(set(layer_types) - {"full_attention", "sliding_attention"}):
             return f"it has layers of the type {others[0]}"
 
         def compare() -> str | None:
             segments = self._segments(images)
             layout = self._builder.build(segments, packed=True)
-            # Bidirectional attention is ruled out here, because its error could pass for rounding in the comparison.
+            # Bidirectional attention is refused outright, because packing it may give errors within the tolerance.
             if "token_type_ids" in layout.inputs or (images and getattr(config, "use_bidirectional_attention", None)):
                 return "the tokens of an image attend to each other in both directions"
             self._model.use_packed_attention(True)
@@ -76,7 +75,6 @@ class Probe:
         return self._run_check(compare)
 
     def _segments(self, images: bool) -> Sequence[SegmentTokens]:
-        """Returns two samples with a shared prefix, and a third that shares nothing."""
         ids, pictures = self._ids, (_image(),) if images else ()
         prompt = np.insert(ids[:5], 1, self._builder.prompts.mark_id or 0) if images else ids[:5]
         return [

@@ -1,4 +1,4 @@
-"""The backend itself: it cuts each batch for the ranks of a role, calls them, and starts them again if one fails.
+"""The training backend: it starts each model's ranks, passes calls to them, and restarts them if one fails.
 
 Calls run one at a time, and to their end even if the caller is cancelled.
 """
@@ -30,7 +30,7 @@ from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_SUMS = ("loss", "tokens/total", "tokens/computed")  # These metrics are summed. The rest are averaged over tokens.
+_SUMS = ("loss", "tokens/total", "tokens/computed")  # Summed over ranks; other metrics are averaged over tokens.
 _POLL_SECONDS = 0.1
 
 
@@ -45,17 +45,16 @@ class RankBackend:
         self._is_offloaded = False
         self._failed_while_offloaded: WorkerFailure | None = None
         self._one_at_a_time = asyncio.Lock()
-        self._tokens: Counter[str] = Counter()  # Tokens in each role's accumulated gradient.
+        self._tokens: Counter[str] = Counter()  # How many tokens each model's accumulated gradient covers.
         self._last_checkpoint: Path | None = None
         self._last_version: int | None = None
         self._captured_steps: int | None = None  # The training step of the latest weight snapshot.
         self._one_update_at_a_time = asyncio.Lock()
         self._one_save_at_a_time = asyncio.Lock()
-        # If background work restarted the ranks, the next call raises this error to say so.
+        # If a rank failed in a background save or weight update, the next call raises this error to report the restart.
         self._unreported: BatonError | None = None
 
     async def start(self) -> None:
-        """Kills any earlier ranks, and starts new ranks from the base model's weights."""
         self.close()
         spec, self._is_offloaded, self._failed_while_offloaded = self.spec, False, None
         sources = {spec.model_of(role): spec.source_of(role) for role in spec.roles}
@@ -271,12 +270,12 @@ class RankBackend:
         return await tasks.uninterrupted(in_turn())
 
     async def _run_background(self, work: Callable[[], Awaitable[T]]) -> T:
-        """If a rank fails during `work`, the next foreground call raises too, so training learns of the rollback."""
+        """Runs background `work`. If a rank fails, the next foreground call also raises, to report the restart."""
         async with self._one_at_a_time:
             try:
                 return await work()
             except WorkerFailure as failure:
-                if self._is_offloaded:  # Colocated replicas are using the GPUs, so the next call does the restart.
+                if self._is_offloaded:  # Colocated replicas are using the GPUs, so the next call restarts the ranks.
                     self._failed_while_offloaded = failure
                     raise BatonError(f"{failure}; the trainer will start again", Code.TRAINER_RESTARTED) from failure
                 self._unreported = await self._restart(failure)

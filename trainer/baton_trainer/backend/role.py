@@ -1,4 +1,4 @@
-"""The ranks of one role, as the backend sees them: how a batch is cut for them, and how the parts get there."""
+"""Splits a batch among the ranks of one model (policy, critic, reference or teacher), and sends each its part."""
 
 import asyncio
 import io

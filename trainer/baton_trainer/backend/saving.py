@@ -34,7 +34,7 @@ HOW_TO_KEEP_AN_ADAPTER = "`baton export` keeps all of it with --adapter or --dty
 def save_model(
     tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, base_model: ModelSource, dtype: torch.dtype
 ) -> None:
-    """Writes a Hugging Face model, holding one weight file in memory at a time. Other files come from the base."""
+    """Writes a Hugging Face model, one weight file at a time. Its config and tokenizer come from `base_model`."""
     prompts = PromptEncoder(base_model)
     layout = SavedNames(prompts.config).layout(dtype)
     folder.mkdir(parents=True, exist_ok=True)
@@ -117,7 +117,7 @@ def start_saving_state(
 
 
 def load_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder: Path) -> int:
-    """Returns how many steps the optimizer had taken."""
+    """Loads weights and optimizer state, and returns how many steps the optimizer had taken."""
     state = _state(parameters, optimizer)
     _load(state, folder)
     return max(int(each["step"]) for each in state["optimizer"].values())

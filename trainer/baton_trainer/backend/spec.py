@@ -1,4 +1,4 @@
-"""What a backend is started with. It is also the message with which a run claims a fleet's trainer."""
+"""The settings that a training backend starts with. A run also sends them to reserve an already running trainer."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self, get_args
@@ -49,7 +49,7 @@ class BackendSpec:
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
-        """Returns the roles with their own ranks. Under LoRA, the reference is the policy with its adapter off."""
+        """Returns the models that need ranks. Under LoRA, the reference is the policy with its adapter off."""
         roles = {"policy": RoleConfig(ranks=self.trainer.ranks or None, cpu_offload=self.trainer.cpu_offload)}
         if self.needs_reference and not self.trainer.lora.rank:
             roles["reference"] = self.trainer.reference

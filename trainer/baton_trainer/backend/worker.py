@@ -1,4 +1,4 @@
-"""One rank of one role. All ranks of the role call each method together, unless it says otherwise."""
+"""One FSDP rank of one model. All of the model's ranks call each method together, unless it says otherwise."""
 
 import contextlib
 import math
@@ -109,7 +109,8 @@ class RankWorker:
         sums: list[torch.Tensor] = []
         counts = {"tokens/total": 0, "tokens/computed": 0}
         for number, part in enumerate(share, 1):
-            self.model.set_requires_all_reduce(number == len(share))  # HSDP all-reduces only once, at the end.
+            # HSDP all-reduces only after the last micro-batch.
+            self.model.set_requires_all_reduce(number == len(share))
             batch = MicroBatch(part, self._builder, packed)
             columns = batch.padded_columns()
             outputs = self.model(batch.layout.inputs, batch.targets, loss.temperature, bool(loss.config.entropy_bonus))
@@ -154,7 +155,7 @@ class RankWorker:
         return self._pipeline.knows_fleet
 
     def send(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
-        """`send` may run on another thread, during any call except `update_weights` and `capture`."""
+        """Sends the weight snapshot to the replicas. It may overlap any call except `update_weights` and `capture`."""
         return _or_error(lambda: self._pipeline.send(self._sending_group, global_steps, interrupt))
 
     def save_model(self, folder: Path) -> OSError | None:

@@ -1,1 +1,1 @@
-"""The backend behind gRPC, and the client with which a run uses the trainer of a running fleet."""
+"""The training backend as a gRPC service, and the client with which a run uses an already running trainer."""

@@ -1,4 +1,4 @@
-"""The trainer of a running fleet as a run's backend."""
+"""A gRPC client that lets a training run use an already running trainer as its backend."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ class RemoteBackend:
 
     @contextlib.asynccontextmanager
     async def claimed(self, spec: BackendSpec, shared_file: Path) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """Reserves the trainer. Yields a function that raises if it goes away, since a restart loses its weights."""
+        """Reserves the trainer for this run. Yields a function that waits, and raises if the trainer goes away."""
         settings = TypeAdapter(BackendSpec).dump_json(spec).decode()
 
         async def until_it_ends() -> None:
@@ -40,7 +40,8 @@ class RemoteBackend:
                 await call.read()
 
         async def watch() -> None:
-            await asyncio.shield(held)  # Cancelling the read would release the trainer while the run is still saving.
+            # Cancelling `held` would end the Claim RPC and release the trainer while the run is still saving.
+            await asyncio.shield(held)
             raise BatonError("the fleet's trainer went away; with the same run_dir, the run resumes")
 
         try:

@@ -37,9 +37,9 @@ class TrainerService:
         """`claimed` means that one run has sole use of the trainer. A run in this process has it from the start."""
         self._backend = backend
         self._claimed = claimed
-        # `backend.spec` changes with each run, so new runs are checked against this copy.
+        # Each run replaces `backend.spec`, so a new run's settings are checked against these original ones.
         self._own_spec = backend.spec
-        # A new run resets the weights, so it is refused while a direct client's optimizer steps are unsaved.
+        # A new run resets the weights, so it is refused while optimizer steps made outside any run are unsaved.
         self._has_unsaved_steps = False
         self._one_at_a_time = asyncio.Lock()
 
@@ -167,7 +167,7 @@ class TrainerService:
         return [gauge("baton_trainer_optimizer_steps", "The policy's.", self._backend.optimizer_steps)]
 
     async def republish_when_needed(self, coordinator: str, own_address: str) -> None:
-        """Registers with the coordinator, and publishes again when no replica holds our weights any more."""
+        """Registers with the coordinator, and resends the weights whenever no replica has them any more."""
         task: asyncio.Task[None] | None = None
         async for fleet in watch_fleet(coordinator, coordinator_pb2.WatchRequest.TRAINER, own_address):
             waiting = any(replica.state == "catching_up" for replica in fleet.replicas)
@@ -229,7 +229,7 @@ class TrainerService:
         return await self._backend.save(checks.new_folder(request.path), checks.checked_notes(request.notes))
 
     async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Runs `work` under the lock, and to its end even if the caller disconnects."""
+        """Runs `work` after earlier calls have finished, and to its end even if the caller disconnects."""
 
         async def locked() -> T:
             async with self._one_at_a_time:

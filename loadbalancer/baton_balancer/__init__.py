@@ -1,1 +1,1 @@
-"""Routing, resume and failover. Balancers share nothing, so several can serve one fleet."""
+"""Routes requests to replicas and resumes interrupted ones. Balancers share nothing, so a fleet can have several."""

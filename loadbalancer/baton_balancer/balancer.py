@@ -25,7 +25,7 @@ class Balancer:
         self._floor = 0
         self._fleet = common_pb2.FleetStatus()
         self._links: dict[Link, asyncio.Task[None]] = {}
-        self._newest = -1  # The highest version that is served, or that a sleeping replica will serve.
+        self._newest = -1  # The highest weight version on any serving or sleeping replica.
         self._routing = Routing[Link]()
 
     async def follow(self, coordinator: str, own_address: str) -> None:

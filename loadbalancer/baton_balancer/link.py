@@ -63,7 +63,7 @@ class Link:
 
     @property
     def room(self) -> int:
-        """How many more requests fit. Other callers' load is ignored while we have none there, so we cannot starve."""
+        """How many more requests the replica takes. A balancer may always send one, so others cannot starve it."""
         own = len(self._own)
         return self.max_requests - (own + self._other_requests if own else 0)
 
@@ -77,7 +77,7 @@ class Link:
 
     def on_frame(self, frame: rollout_pb2.ReplicaFrame) -> None:
         room, before = self.room, (self.serving, self.version, self.paused)
-        # Apply the status first, so that a request which the replica hands back is not routed to it again.
+        # Update the replica's state first, so that a request which it returns unfinished is not routed to it again.
         matters = self._take_status(frame.status)
         self._other_requests, self._other_tokens = frame.other_requests, frame.other_tokens
         for progress in frame.progress:

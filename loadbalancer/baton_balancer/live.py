@@ -73,7 +73,7 @@ class LivePage:
 
 
 def _policy(page: str) -> str:
-    """Allows only the page's own script and style, and connections only to its server."""
+    """A Content-Security-Policy that allows only the page's own script and style, and requests to its server."""
     rules = [
         "default-src 'none'",
         "connect-src 'self'",

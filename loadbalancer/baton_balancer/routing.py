@@ -1,7 +1,7 @@
-"""Which replica gets a request: one that has its session or its prefix cached, unless it is loaded past a bound.
+"""Which replica gets a request: one that has its session or its prefix cached, unless it is much busier than others.
 
-Load is counted in tokens. The bound grows with what the cache would save, so samples of one prompt stay together, while
-a short system prompt has little effect. A large fleet is compared a few replicas at a time, in constant time.
+Load is counted in tokens. The more of the prompt is cached, the more extra load is tolerated, so samples of one prompt
+stay together, while a short system prompt has little effect. In a large fleet, a request compares only a few replicas.
 """
 
 import bisect
@@ -44,7 +44,7 @@ C = TypeVar("C", bound=Candidate)
 _load = attrgetter("tokens")
 
 
-# The prefix lengths to hash, in bytes. Each is 25% longer than the last, so a long prompt has few.
+# The prefix lengths to hash, in bytes. Each is 25% longer than the last, so even a long prompt needs few hashes.
 # The first is 16 token ids: engines cache nothing shorter.
 _CUTS = [4 * round(16 * 1.25**step) for step in range(64)]
 
@@ -116,7 +116,7 @@ class Routing(Generic[C]):
         self._by_id = {each.id: each for each in self._ring}
 
     def pick(self, request: rollout_pb2.GenerateRequest, min_version: int) -> C | None:
-        """Returns None if every replica is full, or has only the capacity that it reserves for cached prompts."""
+        """Returns None if every replica is full, or has room only for prompts that it has cached."""
         if not (running := self._candidates(min_version)):
             return None
         if self._last is None or self._last[0] is not request:
@@ -127,13 +127,13 @@ class Routing(Generic[C]):
         if choice is not None:
             self._sessions.note([session], choice.id)
             if prefixes.whole is not None and self._prefixes.of(prefixes.whole)[:1] == (choice.id,):
-                self._prefixes.note([prefixes.whole], choice.id)  # An earlier request recorded the shorter prefixes.
+                self._prefixes.note([prefixes.whole], choice.id)  # This prompt's shorter prefixes are already recorded.
             else:
                 self._prefixes.note([key for key, _ in prefixes], choice.id)
         return choice
 
     def _candidates(self, min_version: int) -> list[C]:
-        """Returns the next few replicas in turn if one has room for an uncached prompt, else all that have any room.
+        """Returns a few replicas, taken round-robin, if one has room for an uncached prompt; else all with any room.
 
         Paused replicas are returned only if no other has room.
         """

@@ -1,7 +1,7 @@
 """What the workers of one balancer share, so that callers see a single server behind its ports.
 
-Each worker is a process with its own links and its own queue. They meet in a private folder: file locks there say which
-request ids are in flight, and each worker has a Unix socket on which the others reach its `/abort` and `/metrics`.
+Each worker is a process with its own replica streams and request queue. In a folder that they share, file locks say
+which request ids are in flight, and each worker has a Unix socket where the others reach its `/abort` and `/metrics`.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class Worker:
 
 
 class SharedIds:
-    """A worker claims a request id by locking the byte at the id's hash. A worker that dies loses its locks."""
+    """A worker claims a request id by locking one byte of a file, chosen by the id's hash. Locks die with it."""
 
     def __init__(self, folder: Path) -> None:
         self._files = [os.open(folder / f"{number}.lock", os.O_RDWR | os.O_CREAT) for number in range(_LOCK_FILES)]

@@ -75,7 +75,7 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self.watchers: dict[str, Watcher] = {}
         self.changed = tasks.Signal()
-        self.revision = random.getrandbits(48)  # Random, so that a restarted coordinator repeats no revision number.
+        self.revision = random.getrandbits(48)  # Counts fleet changes. A random start avoids reuse after a restart.
         self.unheard = UnheardReplicas()
         self._ledger = ledger
         self._labels: dict[int, int | None] = {}
@@ -139,7 +139,7 @@ class Fleet:
         ]
 
     def balancers_below(self, version: int) -> dict[str, Watcher]:
-        """Returns, by balancer address, a worker process that has not acknowledged `version`, preferring a live one."""
+        """For each balancer that may still serve weights older than `version`, one such worker, preferably alive."""
         return {
             watcher.address: watcher
             for watcher in sorted(self.watchers.values(), key=lambda each: each.alive)

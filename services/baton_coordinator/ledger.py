@@ -46,7 +46,7 @@ class Ledger:
 
     @property
     def settled(self) -> int:
-        """Every update up to this version has ended."""
+        """The highest version such that no update at or below it is still running."""
         return self._update.version - 1 if self.update and self._update else self._highest
 
     def learn(self, committed: int, heard_of: int = 0) -> None:
@@ -91,7 +91,8 @@ class UnheardReplicas:
 
     def __init__(self) -> None:
         self._knows_floor = False
-        self._seen: set[str] = set()  # Only a member's first call tells of the fleet before the restart.
+        # Only the first report of each replica or balancer describes the fleet as it was before the restart.
+        self._seen: set[str] = set()
         self._expected = self._returned = 0
         self._deadline = time.monotonic() + timeouts().reconnect
 

@@ -27,7 +27,7 @@ class CoordinatorService:
         self._fleet = Fleet(self._ledger)
         self._updates = Updates(self._ledger, self._fleet)
         self._sleep = FleetSleep(self._fleet)
-        # Set once every member has had time to report. Before that, we may not know the latest committed version.
+        # Set once the fleet has had time to report after startup. Until then, the latest version may be unknown.
         self._settled = asyncio.Event()
 
     async def run(self) -> None:

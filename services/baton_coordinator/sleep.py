@@ -32,7 +32,7 @@ class FleetSleep:
         fleet, to_sleep = self._fleet, order.seconds > 0
 
         async def tell(replica: Replica) -> None:
-            """Sends the order now. The next heartbeat's reply carries it too, but the GPU would idle until then."""
+            """Tells the replica at once. Its next heartbeat's reply would too, but the GPU would idle meanwhile."""
             with contextlib.suppress(BatonError):
                 await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
 

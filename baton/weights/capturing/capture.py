@@ -37,12 +37,12 @@ class Capture:
 
     layout: Layout
     array: Bytes
-    slot: SharedBuffer | None  # None unless this rank owns the slot.
+    slot: SharedBuffer | None  # This node's buffer, on the rank that owns it.
     piece_bytes: int
     locations: list[RankLocation]
     owners: list[int]
     written: list[list[Extent]]
-    digest: str = ""  # The digest is empty until the commit.
+    digest: str = ""  # A hash of the whole snapshot, set when its update is committed.
 
     @functools.cached_property
     def extents(self) -> list[list[Extent]]:
@@ -110,7 +110,7 @@ class Capturer:
             nonlocal slot
             if writes and owner == ranks.own():
                 slot = self._slots.take(size, keep_latest)
-                # The node's ranks share the buffer's write lock, so it stays locked if its owner dies while they write.
+                # Share the write lock, so that the buffer stays locked if this rank dies while the others write.
                 if owners.count(owner) > 1:
                     return offers.enter_context(shared.offering(slot, with_lock=True))
             return ""

@@ -23,7 +23,7 @@ class SnapshotContents:
         self._why_merged = self._warned_of = ""
 
     def agree(self, model: Weights, sending: UpdateSender) -> None:
-        """Sets `layout` to the adapter's if every replica can apply it, else to the whole model's."""
+        """Chooses the tensors to send: only the LoRA adapter if every replica can apply it, else the whole model."""
         served = sending.served
         if not self._base_is_frozen or self.served.digest != served.digest:
             self._base_checksum = ""

@@ -1,6 +1,6 @@
 """peft's LoRA adapters: as a snapshot of their own, or folded into the weights that they adapt.
 
-For each adapted layer X, an adapter's snapshot has `X.lora_A.weight` and `X.lora_B.weight`, and the scale is in B.
+For each adapted layer X, an adapter's snapshot has `X.lora_A.weight`, and `X.lora_B.weight` times the LoRA scale.
 """
 
 import math
@@ -26,8 +26,6 @@ class MustMerge(Exception):
 
 
 class MergeLoss:
-    """How much of an adapter's change is lost when the merged weights are rounded to `dtype`."""
-
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._change = self._error = 0.0

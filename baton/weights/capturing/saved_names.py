@@ -1,7 +1,7 @@
 """A transformers model's tensors under the names that `save_pretrained` writes.
 
-In memory, experts are fused and towers are renamed. Publisher and replica both convert through an
-empty model built from the config, so they agree whichever checkpoint each one loaded.
+On loading, transformers fuses MoE experts and renames submodules. Trainer and replica both undo that with an
+empty model built from the config, so their names agree whichever checkpoint each one loaded.
 """
 
 import copy
@@ -48,7 +48,7 @@ class SavedNames:
         )
 
     def renamings(self, tensors: Tensors) -> dict[str, str]:
-        """Maps in-memory names to checkpoint names, for the tensors that saving at most renames."""
+        """Maps in-memory names to checkpoint names, omitting the tensors that saving splits or fuses."""
         key = tuple(tensors)
         if key not in self._renamings:
             dummies = {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
@@ -70,7 +70,7 @@ class SavedNames:
         return self._splits[name]
 
     def convert_experts(self, name: str, experts: torch.Tensor, first: int) -> Iterator[tuple[str, torch.Tensor]]:
-        # transformers omits the number from a lone expert's name, so a lone expert is duplicated.
+        # Given only one expert, transformers omits its index from the saved name, so pass it twice.
         converted = self.convert({name: experts.expand(2, -1, -1) if len(experts) == 1 else experts})
         for saved, tensor in converted.items():
             if len(experts) > 1 or ".experts.0." in saved:

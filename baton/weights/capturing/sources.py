@@ -1,4 +1,4 @@
-"""Tensors from whatever a trainer has, one layer at a time: whole ones, or only this rank's shards.
+"""Reads a module or (name, tensor) pairs one layer at a time, as whole tensors or as this rank's shards.
 
 Reading a sharded model is collective: every rank must iterate to the end.
 """
@@ -73,7 +73,6 @@ class TensorReader:
             yield from _shards(lora.base_of(layer, adapters), names, {}, dtype, range(ranks.count()), None)
 
     def read_adapter(self, weights: Weights) -> dict[str, torch.Tensor]:
-        """Returns the active LoRA adapter's tensors, still sharded, or an empty dict."""
         found: dict[str, torch.Tensor] = {}
         if isinstance(weights, nn.Module) and any(lora.scales(_unwrap(weights).named_modules(), _plain_name).values()):
             for layer, names, adapters in self._layers_of(weights):
@@ -168,7 +167,7 @@ def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[i
 def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
     if not isinstance(tensor, DTensor):
         return False
-    # If rank 0 holds none of these shards, they duplicate those of rank 0's mesh, and must not be written twice.
+    # A device mesh without rank 0 holds a second copy of the tensor, which must not be written as well.
     return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and holders.issubset(writers)
 
 
@@ -212,7 +211,7 @@ def _layers(module: nn.Module) -> Iterator[Iterable[NamedTensor]]:
 
 
 def _fsdp1_layers(root: nn.Module) -> Iterator[Iterable[NamedTensor]]:
-    """Yields copies of each FSDP unit's tensors, because the unit is resharded before they are read."""
+    """Yields copies of each FSDP unit's tensors, because the unit is resharded before the caller reads them."""
     seen: set[int] = set()
 
     def own_tensors(module: nn.Module, prefix: str) -> Iterator[NamedTensor]:

@@ -1,4 +1,4 @@
-"""Each rank checks its shards, casts them, and copies them into the snapshot's shared-memory buffer (its slot)."""
+"""Each rank checks its shards, casts them, and copies them into the snapshot's shared-memory buffer."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from baton.weights.capturing.sources import Shard
 from baton.weights.snapshot.buffers import Bytes
 from baton.weights.snapshot.layout import Extent, Layout
 
-# Tensors are copied in pieces: on a CPU to check for NaN while in cache, on a GPU to bound the cast's memory.
+# Tensors are copied in pieces, so that a NaN check reads from the CPU's cache and a dtype cast takes little GPU memory.
 _CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 2 << 20, 256 << 20
 
 
@@ -42,7 +42,7 @@ class ShardWriter:
                 if piece.device not in self._gpus:
                     self._gpus[piece.device] = _GpuCopies(piece.device)
                 self._gpus[piece.device].start(shard.name, piece, space)
-            elif not _is_finite(space.copy_(piece)):  # The cast can overflow, so it comes before the check.
+            elif not _is_finite(space.copy_(piece)):  # Check after the dtype cast, which can overflow.
                 raise not_finite(shard.name, dtype)
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ def _is_finite(values: torch.Tensor) -> bool:
 
 
 class _GpuCopies:
-    """Each piece is cast and checked on the caller's stream while the one before it is copied on a side stream."""
+    """Copies pieces of tensors to the host on a side CUDA stream, while the main one casts and checks the next."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)
@@ -74,7 +74,7 @@ class _GpuCopies:
         self._extremes: list[tuple[str, torch.Tensor]] = []
 
     def start(self, name: str, piece: torch.Tensor, space: torch.Tensor) -> None:
-        # Always copy, since the caller may reuse its tensor once the next is requested.
+        # Always copy, since the caller may reuse its tensor as soon as we ask for the next tensor.
         values = piece.to(space.dtype, copy=True, memory_format=torch.contiguous_format)
         if values.is_floating_point():  # A NaN shows in the min and max.
             self._extremes.append((name, torch.stack(values.aminmax())))

@@ -8,14 +8,14 @@ from baton.weights.capturing.capture import Capture
 from baton.weights.snapshot import delta
 from baton.weights.snapshot.layout import THREADS, Extent
 
-# A bucket is sent once it covers this many bytes, so that decoding overlaps encoding.
+# A bucket holds the changes to about this many bytes of weights, so replicas decode one while the next is encoded.
 _COVERED_BYTES = 32 << 20
-# Of deltas and full sends, the slower is tried again once the faster has run for this many times its duration.
+# The slower method (delta or full send) is timed again once the faster has used, in total, this many times as long.
 _RETRY_AFTER = 20
 
 
 def delta_buckets(capture: Capture, base: Capture, whole: list[Extent]) -> Iterator[weights_pb2.Bucket]:
-    """Yields this rank's changes since `base`, and appends to `whole` the byte ranges that must be sent in full."""
+    """Yields this rank's changes since the snapshot `base`. Adds to `whole` the byte ranges to send in full."""
     layout, digests, base_digests = capture.layout, capture.own_digests, base.own_digests
 
     def changes_in(extent: Extent) -> bytes | None:
@@ -52,7 +52,7 @@ def delta_buckets(capture: Capture, base: Capture, whole: list[Extent]) -> Itera
 
 
 class DeltaChoice:
-    """Whether deltas beat whole snapshots depends on the link, the cores and the training, so both are timed."""
+    """Whether deltas beat whole snapshots depends on the network, the CPUs and the training, so both are timed."""
 
     def __init__(self) -> None:
         self._seconds = {False: 0.0, True: 0.0}  # The latest duration of a full send and of a delta.

@@ -68,7 +68,7 @@ class UpdatePipeline:
 
     @property
     def knows_fleet(self) -> bool:
-        """`capture` and `send` work only after an `update` has learned the replicas' layout."""
+        """`capture` and `send` work only after an `update` has learned which tensors the replicas serve."""
         return self._latest is not None
 
     @property
@@ -112,7 +112,7 @@ class UpdatePipeline:
                 return report
             except BatonError as error:
                 if error.code is Code.NO_REPLICA and failure is not None:
-                    raise failure from None  # The earlier error says why the replicas were lost.
+                    raise failure from None  # The previous attempt's error says why no replica is left.
                 if error.code not in (Code.TRANSFER_FAILED, Code.SUPERSEDED):
                     raise
                 failure = error

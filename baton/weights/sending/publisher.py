@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 class WeightPublisher:
     """Sends weights to every replica of a fleet. Under `torch.distributed`, every rank makes the same calls.
 
-    With `delta`, it keeps the last weights that it sent and sends only the elements that changed. Under `auto` it
-    does so only between nodes, and only while that is the faster way.
-    `key` is the control key; by default, `BATON_CONTROL_KEY`.
+    With `delta`, it keeps the last weights that it sent and sends only the elements that changed. If `transport` is
+    `auto`, it does so only between nodes, and only while that is faster than sending everything.
+    `key` is the secret that authorizes weight updates; by default, `BATON_CONTROL_KEY`.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class WeightPublisher:
             self._pipeline = None
 
     def update_weights(self, model: Weights, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
-        """Stages, verifies and commits. Once it returns, no new request sees older weights.
+        """Has the replicas receive, verify and load the weights. Once it returns, no new request sees older ones.
 
         `model` is a module, or (name, tensor) pairs named as `save_pretrained` names them. Of a peft module only
         the LoRA adapter is sent, if every replica can apply it.

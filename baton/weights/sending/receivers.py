@@ -43,7 +43,7 @@ class Receivers:
         self.start(0, [], False)
 
     def require(self, ids: Iterable[str]) -> None:
-        """Raises if one of `ids` was dropped: each receives the weights for the other replicas on its node."""
+        """Raises if a replica in `ids` was dropped, since the others on its node get their weights through it."""
         for lost in self.dropped.keys() & ids:
             raise BatonError(f"replica {lost}, which receives for its node: {self.dropped[lost]}", Code.TRANSFER_FAILED)
 
@@ -59,7 +59,7 @@ class Receivers:
             if (error := call.exception()) is None:
                 answers[receiver.id] = call.result()
             elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
-                # The process that shares the buffer may be at fault, so retry the update and keep this replica.
+                # The process that supplies the weights may be at fault, so retry without dropping this replica.
                 retry_cause = f"stage: replica {receiver.id}: {cause}"
             else:
                 self._drop(receiver, error)
@@ -73,7 +73,7 @@ class Receivers:
     ) -> None:
         """Calls the replicas while `own_part` runs the publisher's side of the same collective.
 
-        The first failure ends it for all: `interrupt` is then called, and must make `own_part` return.
+        The first failure cancels every call and runs `interrupt`, which must make `own_part` return.
         """
         ended: queue.SimpleQueue[tuple[weights_pb2.Receiver | None, Any]] = queue.SimpleQueue()
 
@@ -94,7 +94,7 @@ class Receivers:
         thread.start()
         try:
             for _ in range(len(calls) + 1):
-                self._check_member(*ended.get())  # This cannot hang: every member has its own timeout.
+                self._check_member(*ended.get())  # This cannot hang: every participant has a timeout.
         except BaseException:
             for _, call in calls:
                 call.cancel()
@@ -109,7 +109,7 @@ class Receivers:
         if receiver is None:
             raise BatonError(f"stage: the publisher's helper failed: {one_line(error)}", Code.TRANSFER_FAILED)
         cause = rpc.to_baton_error(error, "it")
-        # One member's failure fails all the others, so only an unreachable replica is dropped.
+        # One failure in a collective fails every participant, so only an unreachable replica is blamed and dropped.
         if cause.code is Code.UNREACHABLE and error.code() is grpc.StatusCode.UNAVAILABLE:
             self._drop(receiver, error)
         raise BatonError(f"stage: replica {receiver.id}: {cause}", Code.TRANSFER_FAILED)

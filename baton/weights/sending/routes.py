@@ -15,8 +15,9 @@ TRANSPORTS = ("shared", "grpc", "gloo", "nccl")
 class Route:
     transport: str
     local: list[Receiver]  # These replicas map the publisher's shared memory.
-    heads: list[Receiver]  # One replica on each node receives the bytes by the transport.
-    neighbours: dict[str, list[Receiver]]  # By receiving replica's id, the others on its node, which map its memory.
+    heads: list[Receiver]  # On each node, the one replica that receives the snapshot over the network.
+    # For each receiving replica's id, the other replicas on its node, which read its shared memory.
+    neighbours: dict[str, list[Receiver]]
 
 
 def choose_route(
@@ -38,7 +39,8 @@ def choose_route(
     def head_order(receiver: Receiver) -> tuple[bool, ...]:
         """Ranks a node's replicas to choose the one that receives the weights.
 
-        NCCL needs a GPU that no sender uses. Next, prefer an open broadcast group, then a snapshot to apply deltas to.
+        Prefers one on a GPU that no sending rank uses (NCCL needs that), then one that is already in a broadcast
+        group, then one that holds an earlier snapshot to apply deltas to.
         """
         on_a_senders_gpu = any(sender.gpu in receiver.gpus[:1] for sender in senders)
         return on_a_senders_gpu, not receiver.groups, not receiver.snapshot_digest

@@ -1,7 +1,7 @@
 """One attempt at an update: begin, send a snapshot, commit. Every rank makes the same calls and gets the same result.
 
-Rank 0 talks to the coordinator. Each rank sends its own deltas and `grpc` buckets. For NCCL and gloo, one rank on each
-trainer node broadcasts that node's part of the snapshot.
+Rank 0 talks to the coordinator. Over gRPC, which all deltas use, each rank sends its own shards. For NCCL and gloo,
+one rank on each trainer node broadcasts that node's part of the snapshot.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class UpdateSender:
         self._receivers = Receivers(keys)
         self._collective = CollectiveSender(bucket_bytes)
         self._delta_choice = DeltaChoice()
-        self._given_up: dict[str, set[str]] = {}  # For each failed transport, the replica addresses at the time.
+        self._given_up: dict[str, set[str]] = {}  # For each failed transport, the replica addresses that it failed on.
         # The attributes below are reset at each attempt.
         self.note_progress: Callable[[], None] = lambda: None
         self._group: ranks.Group = None
@@ -97,7 +97,7 @@ class UpdateSender:
             raise BatonError(f"no replica can take the update: {causes.popitem()[1]}", Code.REFUSED)
 
     def stage(self, capture: Capture, base: Capture | None) -> None:
-        """Sends the snapshot to the replicas, which do not load it yet, as a delta from `base` if that pays."""
+        """Sends the snapshot, or only its changes since the snapshot `base`. The replicas do not load it yet."""
         route = self._route(capture)
         self.transport, self._bytes_sent = route.transport, 0
         if route.heads:
@@ -125,7 +125,7 @@ class UpdateSender:
         return self._from_leader(common_pb2.UpdateReport, commit)
 
     def give_up(self, transport: str) -> None:
-        """Makes `auto` skip a transport until the fleet changes, unless a lost replica explains its failures."""
+        """Stops choosing a failing transport until the fleet changes, unless a dropped replica may be the cause."""
         if not self._receivers.dropped:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}
@@ -167,7 +167,7 @@ class UpdateSender:
         return [[Extent(*extent) for extent in each] for _, each in results]
 
     def _put(self, route: Route, buckets: Iterable[weights_pb2.Bucket]) -> int:
-        """Sends buckets inside gRPC calls. Raises if a replica fails that also receives for others on its node."""
+        """Sends buckets over gRPC. Raises if a replica fails through which others on its node get their weights."""
 
         def put(bucket: weights_pb2.Bucket) -> None:
             self._receivers.call_each("Put", [(head, bucket) for head in route.heads], timeouts().transfer)

@@ -15,7 +15,7 @@ from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 
 
 class Renewals:
-    """Lets any rank report an update's progress, so that the coordinator does not expire it."""
+    """Lets any rank report an update's progress, so that the coordinator does not cancel it as idle."""
 
     def __init__(self, channel: grpc.Channel, version: int) -> None:
         self._stub = coordinator_pb2_grpc.CoordinatorStub(channel)

@@ -18,7 +18,7 @@ Bytes = npt.NDArray[np.uint8]
 
 
 class SharedBuffer:
-    """A mapped file. Its lock and its memory are freed when the last process closes it."""
+    """A memory-mapped file. Its file lock and its memory are freed when the last process closes it."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -55,13 +55,13 @@ class SharedBuffer:
         fcntl.flock(self.fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        """The memory is freed only when its last view is dropped."""
+        """The memory stays mapped until no array or tensor refers to it."""
         self._file.close()
         self.array = np.empty(0, np.uint8)
 
 
 class Mappings:
-    """Keeps the two latest snapshot buffers mapped, since mapping and page-locking one takes seconds."""
+    """Keeps the two latest snapshot buffers mapped, since mapping and pinning one takes seconds."""
 
     def __init__(self, lock_pages: bool, read_only: bool = False) -> None:
         """A write through a `read_only` mapping ends the process."""
@@ -69,7 +69,7 @@ class Mappings:
         self._arrays: dict[tuple[int, int], Bytes] = {}
 
     def of(self, path_or_fd: str | int) -> Bytes:
-        """Closes the file descriptor, if given one."""
+        """Maps the file. A file descriptor that is passed in is closed."""
         with open(path_or_fd, "r+b") as file:  # noqa: PTH123
             status = os.fstat(file.fileno())
             if (array := self._arrays.pop(key := (status.st_dev, status.st_ino), None)) is None:
@@ -77,13 +77,13 @@ class Mappings:
                 array = map_bytes(file.fileno())
                 if self._lock_pages:
                     page_lock(array)
-                if self._read_only:  # This comes last, since CUDA can lock only writable pages.
+                if self._read_only:  # This comes last, since CUDA can pin only writable pages.
                     _forbid_writes(array)
         self._arrays[key] = array
         return array
 
     def __del__(self) -> None:
-        """CUDA must forget the pages before they are unmapped, or it would refuse the next mapping at their address."""
+        """Unpins the memory before it is unmapped, or CUDA would refuse to pin a later mapping at that address."""
         with contextlib.suppress(Exception):  # CUDA may be gone already when the program exits.
             self.keep(0)
 

@@ -1,7 +1,7 @@
-"""Bit-exact changes between two runs of bytes.
+"""Encodes the difference between an old and a new byte array, without loss.
 
-The encoding is the gaps between changed elements, then each one's XOR with its old value, both split
-into byte planes and compressed with zstd. A training step moves mostly low bits, so most planes are zero.
+The encoding is the gaps between changed elements, then each one's XOR with its old value, both split into byte planes
+(all first bytes, all second bytes...) and compressed with zstd. Training changes mostly low bits, so most planes are 0.
 """
 
 import math

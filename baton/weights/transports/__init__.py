@@ -1,1 +1,1 @@
-"""How a snapshot's bytes reach a node: in shared memory, or by broadcast. `grpc` needs only the `Put` call."""
+"""How a snapshot's bytes reach a node: in shared memory, or by broadcast. Plain gRPC needs no module here."""

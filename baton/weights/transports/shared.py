@@ -1,7 +1,7 @@
 """The `shared` transport: ranks write a snapshot into memory that every replica of their node then maps.
 
 A slot (one snapshot's buffer) is a memfd, which lives as long as anyone has it open, and a replica holds a
-lock on those that it still needs. So a process that dies leaks nothing, and one that hangs holds up nobody.
+lock on those that it still needs. So a process that dies leaks nothing, and a hung one blocks no writer.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _FOLDER_VARIABLE = "BATON_SOCKET_DIR"
 
 
 def own_node() -> str:
-    """Returns an id that processes share if they can reach each other's sockets, or "" without memfd."""
+    """Returns an id that processes share if they can reach each other's sockets, or "" if the OS lacks memfd."""
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         return ""
     try:  # Without BATON_SOCKET_DIR, Unix sockets are abstract, so they reach only one network namespace.
@@ -50,7 +50,7 @@ class Slots:
         self._slots: list[SharedBuffer] = []
 
     def take(self, size: int, keep_latest: bool = False) -> SharedBuffer:
-        """Returns a buffer locked for writing. If both are in use, a new one replaces the older."""
+        """Returns a buffer locked for writing. If the two kept buffers are in use, a new one replaces the older."""
         free = self._slots[:-1] if keep_latest else self._slots
         for each in free:
             each.unlock()
@@ -64,9 +64,10 @@ class Slots:
 
 @contextlib.contextmanager
 def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
-    """Offers the buffer on a Unix socket and yields its ticket, which has a secret since any local user can connect.
+    """Serves the buffer's file descriptor on a Unix socket, and yields the ticket that `fetch_slot` needs to get it.
 
-    With `with_lock`, the process that calls `fetch_slot` shares this process's file lock.
+    The ticket is the socket's name plus a secret, since any local user can connect.
+    With `with_lock`, the fetching process shares this process's lock on the buffer.
     """
     _remove_dead_sockets()
     name, secret = secrets.token_hex(8), secrets.token_hex(16)

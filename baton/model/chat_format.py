@@ -27,7 +27,7 @@ class Markers:
 
 
 THINK = Markers("<think>", "</think>")
-# Many templates drop reasoning or render it only with a tool call, so their source is also searched for these tags.
+# Reasoning tags to look for in a chat template's text when rendering a dummy chat does not reveal them.
 _KNOWN_MARKERS = (
     Markers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
     Markers("<|channel>thought", "<channel|>"),

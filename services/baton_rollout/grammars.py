@@ -52,7 +52,8 @@ class Grammars:
         preamble = ""
         if structure.reasoning and (markers := chat_format.reasoning):
             closing = self._marker(markers.closing)
-            # Without `lazy`, the any-text pattern would run past a closing marker that is not a special token.
+            # `<[id]>` is a special token, which ends the reasoning by itself. A plain-text `</think>` needs `lazy` to
+            # do so.
             rule = "thought" if "<[" in closing else "thought[lazy]"
             rules.append(f"{rule}: {_ANY_TEXT} {closing}")
             reasoning = f"thought {_GAP}" if is_reasoning_open else f"({self._marker(markers.opening)} thought {_GAP})?"

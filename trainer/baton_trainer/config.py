@@ -131,7 +131,8 @@ class HelperModelConfig(Section):
     batch_size: PositiveInt = 16
     # At most this many inputs are queued or running. Further callers block.
     queue: PositiveInt = 256
-    timeout: PositiveFloat = 300  # Seconds allowed for one batch.
+    # Seconds allowed for the helper model to process one batch.
+    timeout: PositiveFloat = 300
 
 
 class AdvantageConfig(Section):

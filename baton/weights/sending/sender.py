@@ -125,7 +125,7 @@ class UpdateSender:
         return self._from_leader(common_pb2.UpdateReport, commit)
 
     def give_up(self, transport: str) -> None:
-        """Stops choosing a failing transport until the fleet changes, unless a dropped replica may be the cause."""
+        """Avoids `transport` for this set of replicas, unless one of them failed and may be the real cause."""
         if not self._receivers.dropped:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}
@@ -213,7 +213,7 @@ class UpdateSender:
             receivers.call_each("Attach", calls, seconds)
 
     def _on_each(self, work: Callable[[], Any]) -> list[Any]:
-        """Runs `work` on every rank. A replica that one rank drops is dropped by all."""
+        """Runs `work` on every rank. If one rank's call to a replica fails, all ranks stop sending to that replica."""
         try:
             return ranks.on_each(work, self._group)
         finally:

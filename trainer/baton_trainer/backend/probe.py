@@ -16,7 +16,8 @@ from baton_trainer.backend.micro_batch import LayoutBuilder
 from baton_trainer.types import SegmentTokens
 
 _TEXT = "A runner hands the baton to the next, who carries it once around the track and then passes it on again."
-# These relative errors are well above rounding, and far below the error of attending to another sample.
+# The allowed relative errors between Baton's fast path and the model's own `forward`. They are larger than rounding
+# errors, and smaller than the error that attention across samples would cause.
 _STATE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _LOGIT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.02}
 

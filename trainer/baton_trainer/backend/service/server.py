@@ -39,7 +39,7 @@ class TrainerService:
         self._claimed = claimed
         # Each run replaces `backend.spec`, so a new run's settings are checked against these original ones.
         self._own_spec = backend.spec
-        # A new run resets the weights, so it is refused while optimizer steps made outside any run are unsaved.
+        # A new run resets the weights, so it is refused until steps made by direct API calls are saved.
         self._has_unsaved_steps = False
         self._one_at_a_time = asyncio.Lock()
 

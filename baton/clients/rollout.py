@@ -132,26 +132,24 @@ class RolloutClient:
 
     async def _send(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
         self._turn += 1
-        turn, failures, outages, give_up_at = self._turn, 0, 0, 0.0
-        while True:
-            address = self._addresses[(turn + failures) % len(self._addresses)]
-            sent_at = time.monotonic()
-            try:
-                with rpc.calling(f"balancer {address}"):
-                    return await self._stub(address).Generate(request)
-            except BatonError as error:
-                # A retry may be refused as a duplicate while the balancer still runs the earlier attempt.
-                own_duplicate = failures > 0 and error.code is Code.DUPLICATE_REQUEST
-                if error.code is not Code.UNREACHABLE and not own_duplicate:
-                    raise
-                now = time.monotonic()
-                if failures == 0 or now - sent_at > _ACCEPTED_SECONDS:
-                    outages, give_up_at = outages + 1, now + timeouts().reconnect
-                if now > give_up_at or outages > _MAX_OUTAGES:
-                    raise
-            failures += 1
-            if failures % len(self._addresses) == 0:
-                await asyncio.sleep(_RETRY_PAUSE_SECONDS)
+        turn, failures, outages, sent_at, give_up_at = self._turn, 0, 0, 0.0, 0.0
+
+        async def attempt() -> rollout_pb2.GenerateResponse:
+            nonlocal sent_at
+            address, sent_at = self._addresses[(turn + failures) % len(self._addresses)], time.monotonic()
+            with rpc.calling(f"balancer {address}"):
+                return await self._stub(address).Generate(request)
+
+        def should_retry(error: BatonError) -> bool:
+            nonlocal failures, outages, give_up_at
+            failures, now = failures + 1, time.monotonic()
+            if failures == 1 or now - sent_at > _ACCEPTED_SECONDS:
+                outages, give_up_at = outages + 1, now + timeouts().reconnect
+            # A retry may be refused as a duplicate while the balancer still runs the earlier attempt.
+            own_duplicate = failures > 1 and error.code is Code.DUPLICATE_REQUEST
+            return (error.code is Code.UNREACHABLE or own_duplicate) and now <= give_up_at and outages <= _MAX_OUTAGES
+
+        return await tasks.retried(attempt, when=should_retry, pause=_RETRY_PAUSE_SECONDS / len(self._addresses))
 
     def _stub(self, address: str) -> "rollout_pb2_grpc.RolloutAsyncStub":
         if address not in self._stubs:

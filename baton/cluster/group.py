@@ -83,7 +83,7 @@ class WorkerGroup:
         self, method: str, shares: Sequence[Any], *args: Any, seconds: float | None = None
     ) -> Pending[list[Any]]:
         """Calls `method(shares[r], *args)` on each rank r."""
-        return self._gather(self._deal(method, shares, args), seconds, list)
+        return self._gather(self._distribute(method, shares, args), seconds, list)
 
     def on_batch(self, method: str, batch: "Batch", *args: Any, seconds: float | None = None) -> "Pending[Batch]":
         """Each rank gets a share of the rows, possibly empty, and returns a Batch. The results are joined in order."""
@@ -94,7 +94,7 @@ class WorkerGroup:
                 raise ValueError(f"{method} must return a Batch on every rank")
             return Batch.join(results)
 
-        return self._gather(self._deal(method, batch.split(len(self)), args), seconds, join)
+        return self._gather(self._distribute(method, batch.split(len(self)), args), seconds, join)
 
     def kill(self) -> None:
         import ray
@@ -102,7 +102,7 @@ class WorkerGroup:
         for actor in self._actors:
             ray.kill(actor)
 
-    def _deal(self, method: str, shares: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    def _distribute(self, method: str, shares: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         if len(shares) != len(self):
             raise ValueError(f"{method}: got {len(shares)} shares for {len(self)} ranks")
         return [actor.call.remote(method, share, *args) for actor, share in zip(self._actors, shares, strict=True)]

@@ -48,11 +48,11 @@ class PromptEncoder:
         self.image_id: int | None = self.config.image_token_id if self.processor else None
         self._is_gemma3 = self.config.model_type == "gemma3"
         # This token stands for an image until the prompt is expanded.
-        self.mark_id = self._find_mark() if self.processor else None
+        self.placeholder_id = self._find_placeholder() if self.processor else None
         # Image and video placeholders are never sampled, since such a response could not be resumed or trained on.
         self.placeholder_ids = frozenset(
             token
-            for token in (self.image_id, self.mark_id, getattr(self.config, "video_token_id", None))
+            for token in (self.image_id, self.placeholder_id, getattr(self.config, "video_token_id", None))
             if self.processor and token is not None
         )
 
@@ -132,7 +132,7 @@ class PromptEncoder:
                 raise ValueError("images: the model takes no images")
             return Expanded(list(prompt_ids))
         placeholders = sum(token in self.placeholder_ids for token in prompt_ids)
-        if placeholders != len(images) or placeholders != sum(token == self.mark_id for token in prompt_ids):
+        if placeholders != len(images) or placeholders != sum(token == self.placeholder_id for token in prompt_ids):
             raise ValueError(f"images: got {len(images)}, but the prompt has {placeholders} placeholders")
         if not images:
             return Expanded(list(prompt_ids))
@@ -146,7 +146,7 @@ class PromptEncoder:
         expansions = iter(inputs["input_ids"][0].tolist())
         token_ids: list[int] = []
         for token in prompt_ids:
-            token_ids += iter(expansions.__next__, end_id) if token == self.mark_id else [token]
+            token_ids += iter(expansions.__next__, end_id) if token == self.placeholder_id else [token]
         if self._is_gemma3:
             token_ids = self._with_newlines_joined(token_ids)
         pixels = {name: value for name, value in inputs.items() if name not in _PER_TOKEN_INPUTS}
@@ -174,7 +174,7 @@ class PromptEncoder:
             raise ValueError(f"the chat template refused the messages: {error}") from error
         return text
 
-    def _find_mark(self) -> int | None:
+    def _find_placeholder(self) -> int | None:
         """Returns the id of the placeholder token that the processor expands into an image's patch tokens."""
         assert self.processor is not None
         written: list[int] = []
@@ -206,7 +206,7 @@ class PromptEncoder:
 
     @property
     def _image_token(self) -> str:
-        return str(self.tokenizer.convert_ids_to_tokens(self.mark_id))
+        return str(self.tokenizer.convert_ids_to_tokens(self.placeholder_id))
 
 
 def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:

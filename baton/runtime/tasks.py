@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+import inspect
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable
@@ -41,22 +43,27 @@ class Signal:
 
 def retried(
     call: Callable[[], T],
-    seconds: float,
+    seconds: float = math.inf,
     when: Callable[[Any], bool] = lambda error: error.retryable,
     pause: float | None = None,
     clock: Callable[[], float] = time.monotonic,
 ) -> T:
     """Calls a plain or an async function again after each BatonError that `when` accepts.
 
-    The last error is raised once `seconds` have passed since the first.
+    The last error is raised once `seconds` have passed since the first. Without that limit, `when` must count errors.
     """
     deadline = functools.cache(lambda: clock() + seconds)
     return tenacity.retry(
         retry=tenacity.retry_if_exception(lambda error: isinstance(error, BatonError) and when(error)),
         stop=lambda _: deadline() < clock(),
-        wait=tenacity.wait_fixed(pause or timeouts().heartbeat_interval),
+        wait=tenacity.wait_fixed(timeouts().heartbeat_interval if pause is None else pause),
         reraise=True,
     )(call)()
+
+
+async def resolved(result: Any) -> Any:
+    """Returns the result of a user's function, which may be plain or async."""
+    return await result if inspect.isawaitable(result) else result
 
 
 async def cancel(*tasks: "asyncio.Future[Any]") -> None:

@@ -201,13 +201,13 @@ class DeltaReader:
         text, self._texts = "".join(call.texts[self._texts :]), len(call.texts)
         if self._stop:
             text = self._held + text
-            certain = len(text) - overhang(text, self._stop)
+            certain = len(text) - partial_match(text, self._stop)
             text, self._held = text[:certain], text[certain:]
         self._characters += len(text)
         return Delta(call, start, end, text, is_last=False)
 
 
-def overhang(text: str, markers: Sequence[str]) -> int:
+def partial_match(text: str, markers: Sequence[str]) -> int:
     """Returns how many characters at the end of `text` could be the start of one of the strings `markers`."""
     longest = 0
     for marker in markers:

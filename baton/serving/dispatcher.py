@@ -13,7 +13,7 @@ from baton.runtime import limits
 from baton.runtime.limits import timeouts
 from baton.serving.call import Call
 from baton.serving.metrics import CallLog
-from baton.serving.queue import Lane, Waiting
+from baton.serving.queue import CallQueue, Lane
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
@@ -72,7 +72,7 @@ class Dispatcher:
         self._loop = loop or asyncio.get_running_loop()
         self._active: dict[str, _ActiveCall] = {}
         self._attempts: dict[int, _ActiveCall] = {}
-        self._waiting = Waiting(self._loop, self._give_up)
+        self._waiting = CallQueue(self._loop, self._give_up)
         self._log = CallLog(self._loop)
         self._attempt_ids = itertools.count(1)
 

@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 
+from aiohttp import web
 from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
     CollectorRegistry,
     Counter,
     Metric,
@@ -52,9 +54,9 @@ class Durations(Collector):
         return [HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)]
 
 
-def exposition(gauges: Gauges, with_counters: bool = True) -> bytes:
-    families = [*(REGISTRY.collect() if with_counters else ()), *gauges()]
-    return generate_latest(SimpleNamespace(collect=lambda: families))
+def exposition(families: Iterable[Metric]) -> web.Response:
+    body = generate_latest(SimpleNamespace(collect=lambda: families))
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
 def gauge(name: str, meaning: str, value: float) -> Metric:

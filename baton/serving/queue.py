@@ -24,7 +24,7 @@ class _Entry:
     size: int
 
 
-class Waiting:
+class CallQueue:
     def __init__(self, loop: asyncio.AbstractEventLoop, give_up: Callable[[Call, Lane], None]) -> None:
         self._loop = loop
         self._give_up = give_up

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
+from prometheus_client import Metric
 
 from baton import wire
 from baton.errors import BatonError, Code
@@ -33,7 +33,7 @@ def service_routes(gauges: metrics.Gauges, obstacle: Callable[[], str | None] = 
         return json_response({"status": "serving"})
 
     async def scrape(*_: object) -> web.Response:
-        return web.Response(body=metrics.exposition(gauges), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return metrics.exposition([*metrics.REGISTRY.collect(), *gauges()])
 
     return {"/health": Route(health, Scope.OPEN), "/metrics": Route(scrape, Scope.WATCH, media_types=("text/plain",))}
 

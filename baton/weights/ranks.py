@@ -19,20 +19,20 @@ T = TypeVar("T")
 Group = dist.ProcessGroup | None  # A group must contain every rank. None is the default group.
 
 
-def count() -> int:
+def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def own() -> int:
-    return dist.get_rank() if count() > 1 else 0
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
 
 
 def is_leader() -> bool:
-    return own() == 0
+    return rank() == 0
 
 
-def from_all(value: Any, group: Group = None) -> list[Any]:
-    if count() == 1:
+def all_gather(value: Any, group: Group = None) -> list[Any]:
+    if world_size() == 1:
         return [value]
     text = json.dumps(value).encode()
     longest = max(int(size) for size in _gather(torch.tensor([len(text)]), group))
@@ -48,8 +48,8 @@ def on_each(work: Callable[[], Any], group: Group = None) -> list[Any]:
     except BatonError as error:
         failure, outcome = error, {"error": str(error), "code": error.code}
     except Exception as error:
-        failure, outcome = error, {"error": f"rank {own()} failed: {one_line(error)}", "code": Code.REFUSED}
-    outcomes = from_all(outcome, group)
+        failure, outcome = error, {"error": f"rank {rank()} failed: {one_line(error)}", "code": Code.REFUSED}
+    outcomes = all_gather(outcome, group)
     if failure and is_leader():
         raise failure
     for each in outcomes:
@@ -74,13 +74,13 @@ def reading(items: Iterator[T], note_progress: Callable[[], None]) -> Iterator[I
     try:
         yield noted()
     finally:
-        if count() > 1:
+        if world_size() > 1:
             deque(items, maxlen=0)
 
 
 def _gather(tensor: torch.Tensor, group: Group) -> list[torch.Tensor]:
     tensor = tensor if "cpu:" in dist.get_backend_config(group) else tensor.cuda()
-    parts = [torch.empty_like(tensor) for _ in range(count())]
+    parts = [torch.empty_like(tensor) for _ in range(world_size())]
     _latest.append(work := dist.all_gather(parts, tensor, group, async_op=True))
     work.wait()
     return parts

@@ -18,7 +18,7 @@ import aiohttp
 import msgspec
 import xxhash
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
+from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.runtime.access import Keys, Scope
@@ -84,7 +84,6 @@ class Siblings:
         return "true" in answers.values()
 
     def with_all_metrics(self, scrape: Route) -> Route:
-
         async def scrape_all(*_: object) -> web.Response:
             families: dict[str, Metric] = {}
             for index, text in (await self._ask_all("GET", "/metrics")).items():
@@ -92,8 +91,7 @@ class Siblings:
                     own, family.samples = family.samples, []
                     labelled = [each._replace(labels=each.labels | {"worker": str(index)}) for each in own]
                     families.setdefault(family.name, family).samples += labelled
-            body = metrics.exposition(families.values, with_counters=False)
-            return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+            return metrics.exposition(families.values())
 
         return replace(scrape, handler=scrape_all)
 

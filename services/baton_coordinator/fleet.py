@@ -111,7 +111,7 @@ class Fleet:
             self._retired.append(replica.channel)
             self.note_change()
 
-    def hear_watcher(self, request: coordinator_pb2.WatchRequest) -> Watcher:
+    def on_watcher_heartbeat(self, request: coordinator_pb2.WatchRequest) -> Watcher:
         if request.role == coordinator_pb2.WatchRequest.BALANCER:
             self.unheard.on_balancer(request)
         known = self.watchers.get(name := watcher_name(request))

@@ -64,7 +64,7 @@ class CoordinatorService:
     @rpc.unary
     async def Watch(self, request: coordinator_pb2.WatchRequest) -> common_pb2.FleetStatus:
         fleet = self._fleet
-        watcher = fleet.hear_watcher(request)
+        watcher = fleet.on_watcher_heartbeat(request)
         if request.leaving:
             del fleet.watchers[watcher_name(request)]
             fleet.note_change()

@@ -70,7 +70,7 @@ class Job:
             self._text.feed(token)
 
     @property
-    def spent(self) -> bool:
+    def is_at_limit(self) -> bool:
         return self._count >= self._max_tokens
 
     def engine_request(self, engine_id: int) -> EngineRequest:

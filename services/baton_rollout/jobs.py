@@ -194,7 +194,7 @@ class Jobs:
         if self.version < job.min_version:
             self._hand_back(job, f"it holds version {self.version}, below min_version {job.min_version}")
             return
-        taken = self._progress(job, self.version, end=Progress.LENGTH if job.spent else Progress.RUNNING)
+        taken = self._progress(job, self.version, end=Progress.LENGTH if job.is_at_limit else Progress.RUNNING)
         taken.constrained = job.constrained
         if job.tokenized_here:
             taken.prompt_ids.extend(job.prompt_ids)

@@ -60,6 +60,10 @@ class ReplicaMemory:
     def cache_for(self, tokens: int) -> float:
         return self.per_token * sum(min(tokens, window or tokens) for window in self.windows)
 
+    def minimum(self, context: int) -> float:
+        """vLLM refuses to start unless the weights and the KV cache of one full context fit."""
+        return self.weights + self.cache_for(context)
+
     def batch_size(self, card: float) -> int:
         return self.batch_limit or (1024 if card >= _LARGE_CARD else 256)
 

@@ -74,7 +74,7 @@ class SnapshotStore:
         """Uses another process's buffer as the incoming weights, without a copy. Takes ownership of `fd`."""
         with os.fdopen(fd, "r+b") as file:
             self._require_idle(version)
-            if os.fstat(fd).st_size != max(self.staged_layout.nbytes, 1):
+            if os.fstat(fd).st_size != self._slot_bytes:
                 raise _other_model()
             self._spare.unlock()
             is_known = os.path.sameopenfile(fd, self._spare.fd)
@@ -119,7 +119,7 @@ class SnapshotStore:
     def seal(self, info: weights_pb2.SnapshotInfo) -> Snapshot:
         slot, layout = self.stop_writing(info.version), self.staged_layout
         expected = layout.digests_in(info)
-        fits = info.layout_digest == layout.digest and len(slot.array) == max(layout.nbytes, 1)
+        fits = info.layout_digest == layout.digest and len(slot.array) == self._slot_bytes
         if not fits or not all(map(layout.holds, expected)) or layout.gaps(expected):
             raise _other_model()
         found = {extent: digest for each in self._digests.values() for extent, digest in each.items()}
@@ -152,6 +152,10 @@ class SnapshotStore:
     def _spare(self) -> SharedBuffer:
         return self.slots[1] if self.served and self.served.slot is self.slots[0] else self.slots[0]
 
+    @property
+    def _slot_bytes(self) -> int:
+        return max(self.staged_layout.nbytes, 1)  # An empty file cannot be memory-mapped.
+
     def _new_slot(self) -> SharedBuffer:
         try:
             return SharedBuffer.create(self.staged_layout.nbytes, self._folder)
@@ -176,7 +180,7 @@ class SnapshotStore:
             if not self.staged_layout.holds(extent):
                 raise BatonError(f"the model has no such bytes in tensor number {extent.tensor}", Code.REFUSED)
         if not self._is_writable:
-            if len(self._spare.array) != max(self.staged_layout.nbytes, 1) or not self._spare.try_lock(writing=True):
+            if len(self._spare.array) != self._slot_bytes or not self._spare.try_lock(writing=True):
                 self._set_spare(self._new_slot())
                 self._spare.try_lock(writing=True)
             self._is_writable = True

@@ -51,7 +51,9 @@ async def test_a_silent_balancer_is_listed_until_its_address_refuses(monkeypatch
     monkeypatch.setattr("baton_coordinator.fleet.timeouts", lambda: Timeouts(heartbeat=0.05))
     fleet = Fleet(Ledger())
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        watcher = fleet.hear_watcher(WatchRequest(address=(address := f"127.0.0.1:{listener.getsockname()[1]}")))
+        watcher = fleet.on_watcher_heartbeat(
+            WatchRequest(address=(address := f"127.0.0.1:{listener.getsockname()[1]}"))
+        )
         async with tasks.background(fleet.count_silence()):
             await until(lambda: watcher.check and watcher.silent_intervals > 200)
             assert list(fleet.balancers_below(1)) == [address]

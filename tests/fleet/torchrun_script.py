@@ -44,7 +44,7 @@ def check_that_the_last_collective_stays_ours():
 
     with mock.patch.object(dist, "all_gather", watched):
         for number in range(20):
-            assert ranks.from_all([number] * dist.get_rank()) == [[], [number]]
+            assert ranks.all_gather([number] * dist.get_rank()) == [[], [number]]
             assert tensors[-1]() is not None
             assert tensors[-2]() is not None
 

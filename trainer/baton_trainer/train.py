@@ -6,6 +6,7 @@ Rollouts are generated continuously. Each step trains on a batch of them, and se
 import contextlib
 import functools
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -54,7 +55,7 @@ async def loop(rollouts: Source, method: Method, backend: Backend, run: Run) -> 
         async for part in method.mini_batches(step):
             method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
             method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))
-        committed = await run.publish_step(method.finish(step), rollouts.settle(groups, step.advantages))
+        committed = await run.publish_step(method.finish(step), rollouts.consume(groups, step.advantages))
         rollouts.advance(committed, run.step)  # The weight update finishes in the background during the next step.
 
     validation = Validator(rollouts.validate, method.held_out_loss)
@@ -75,26 +76,28 @@ async def train(
     clock: Clock = time.monotonic,
 ) -> None:
     """Starts the run's services and the training loop, which resumes from the last checkpoint if a rank dies."""
+    restarts = Counter[int | None]()  # The key is the step of the checkpoint that training restarted from.
+    run: Run
+
+    async def from_last_checkpoint() -> None:
+        nonlocal run
+        assert fleet.backend is not None
+        rollouts = Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
+        run = Run(config, fleet.backend, track, clock, fleet.colocation)
+        method = METHODS[config.method](config, fleet.backend, rollouts.total_steps)
+        await fleet.watching(loop(rollouts, method, fleet.backend, run))
+
+    def should_restart(error: BatonError) -> bool:
+        if error.code is not Code.TRAINER_RESTARTED or restarts[run.saved_step] == MAX_RESTARTS:
+            return False
+        restarts[run.saved_step] += 1
+        run.display.say(str(error))
+        return True
+
     with tracking(config) as track:
         async with launch as fleet:
-            backend = fleet.backend
-            assert backend is not None
             environments = fleet.client and inputs.environments(config, fleet.client, fleet.helper_models)
-            restarts, saved_step = 0, None
-            while True:
-                rollouts = (
-                    Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
-                )
-                run = Run(config, backend, track, clock, fleet.colocation)
-                method = METHODS[config.method](config, backend, rollouts.total_steps)
-                try:
-                    return await fleet.watching(loop(rollouts, method, backend, run))
-                except BatonError as error:
-                    restarts = restarts + 1 if run.saved_step == saved_step else 1
-                    saved_step = run.saved_step
-                    if error.code is not Code.TRAINER_RESTARTED or restarts > MAX_RESTARTS:
-                        raise
-                    run.display.say(str(error))
+            await tasks.retried(from_last_checkpoint, when=should_restart, pause=0)
 
 
 def check(config: TrainingConfig, spec: BackendSpec) -> None:

@@ -2,7 +2,7 @@
 
 from baton.model.chat_format import ChatFormat, Tools
 from baton.model.tool_calls import Parser, ToolCall
-from baton.serving.call import overhang
+from baton.serving.call import partial_match
 
 
 class MessageStream:
@@ -56,7 +56,7 @@ class ReasoningStream:
         held = self._held if self._has_reasoned else self._held.lstrip()
         thought, closing, said = held.partition(self._markers.closing)
         if not (closing or is_last):
-            thought = thought[: len(thought) - overhang(thought, [self._markers.closing])]
+            thought = thought[: len(thought) - partial_match(thought, [self._markers.closing])]
         thought = thought.rstrip()
         self._phase, self._held = ("between", said) if closing else ("reasoning", held[len(thought) :])
         self._has_reasoned |= bool(thought)
@@ -88,4 +88,4 @@ class ToolStream:
             return unsent if self._sent or not may_be_calls else ""
         before, tag, _ = unsent.partition(opening := self._parser.opening)
         # Trailing white space is not sent yet, since it is dropped if only tool calls follow.
-        return (before if tag else before[: len(before) - overhang(before, [opening])]).rstrip()
+        return (before if tag else before[: len(before) - partial_match(before, [opening])]).rstrip()

@@ -50,7 +50,7 @@ class Capture:
 
     @functools.cached_property
     def own_digests(self) -> Digests:
-        return self.layout.digests_of(self.array, self.extents[ranks.own()])
+        return self.layout.digests_of(self.array, self.extents[ranks.rank()])
 
     @property
     def senders(self) -> list[int]:
@@ -78,7 +78,7 @@ class Capturer:
         owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
         # The `shared` transport needs the snapshot in one buffer, so other nodes' shards are gathered to rank 0.
         writers = [rank for rank, owner in enumerate(owners) if owner == 0 or self._transport != "shared"]
-        slot, array = self._open_slot(layout.nbytes, owners, ranks.own() in writers, keep_latest)
+        slot, array = self._open_slot(layout.nbytes, owners, ranks.rank() in writers, keep_latest)
         writer = ShardWriter(layout, array)
 
         def write() -> list[Extent]:
@@ -104,11 +104,11 @@ class Capturer:
         self, size: int, owners: list[int], writes: bool, keep_latest: bool
     ) -> tuple[SharedBuffer | None, Bytes]:
         mappings = self._mappings = self._mappings or Mappings(lock_pages=torch.cuda.is_initialized())
-        owner, slot, array = owners[ranks.own()], None, np.empty(0, np.uint8)
+        owner, slot, array = owners[ranks.rank()], None, np.empty(0, np.uint8)
 
         def take() -> str:
             nonlocal slot
-            if writes and owner == ranks.own():
+            if writes and owner == ranks.rank():
                 slot = self._slots.take(size, keep_latest)
                 # Share the write lock, so that the buffer stays locked if this rank dies while the others write.
                 if owners.count(owner) > 1:

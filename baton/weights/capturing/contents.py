@@ -22,7 +22,7 @@ class SnapshotContents:
         self._base_checksum = ""
         self._why_merged = self._warned_of = ""
 
-    def agree(self, model: Weights, sending: UpdateSender) -> None:
+    def negotiate(self, model: Weights, sending: UpdateSender) -> None:
         """Chooses the tensors to send: only the LoRA adapter if every replica can apply it, else the whole model."""
         served = sending.served
         if not self._base_is_frozen or self.served.digest != served.digest:

@@ -70,7 +70,7 @@ class TensorReader:
 
     def read_base_shards(self, weights: Weights, dtype: torch.dtype | None) -> Iterator[Shard]:
         for layer, names, adapters in self._layers_of(weights):
-            yield from _shards(lora.base_of(layer, adapters), names, {}, dtype, range(ranks.count()), None)
+            yield from _shards(lora.base_of(layer, adapters), names, {}, dtype, range(ranks.world_size()), None)
 
     def read_adapter(self, weights: Weights) -> dict[str, torch.Tensor]:
         found: dict[str, torch.Tensor] = {}
@@ -137,7 +137,7 @@ def _shards(
     for name, tensor in sharded.items():
         if name in renamed or (names and names.splits_experts(name, tensor.shape)):
             del layer[name]
-            if ranks.own() in _holders(tensor.device_mesh, tensor.placements):
+            if ranks.rank() in _holders(tensor.device_mesh, tensor.placements):
                 yield from _own_shards(name, tensor, renamed.get(name), names)
     wholes = _gathered(layer, names, adapters, dtype, loss)
     yield from (Shard.whole(*each) for each in wholes.items() if ranks.is_leader())

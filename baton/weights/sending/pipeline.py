@@ -10,6 +10,7 @@ import torch
 
 from baton import wire
 from baton.errors import BatonError, Code
+from baton.runtime import tasks
 from baton.runtime.access import Keys
 from baton.types import UpdateReport
 from baton.weights import ranks
@@ -59,7 +60,7 @@ class UpdatePipeline:
             if was_read and is_one_shot(model):
                 message = "stage: the update ended while the weights were read; call again with a fresh iterator"
                 raise BatonError(message, Code.SUPERSEDED)
-            self._contents.agree(model, self._sender)
+            self._contents.negotiate(model, self._sender)
             was_read = True
             self._capture(model, self._sender.note_progress)
             is_captured = True
@@ -99,26 +100,29 @@ class UpdatePipeline:
     def _with_retries(
         self, group: ranks.Group, prepare: Callable[[], None], global_steps: int | None, interrupt: str
     ) -> UpdateReport:
-        sending, failure, failed_on = self._sender, None, list[str]()
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                with sending.begun(group, is_first=failure is None, is_last=not tries_left):
-                    prepare()
-                    assert self._latest is not None
-                    sending.stage(self._latest, None if failure else self._base)
-                    report = wire.decode_report(sending.commit(self._latest, global_steps, interrupt))
-                if len(failed_on) > 1 and len(set(failed_on)) == 1 and failed_on[0] != report.transport:
-                    sending.give_up(failed_on[0])
-                return report
-            except BatonError as error:
-                if error.code is Code.NO_REPLICA and failure is not None:
-                    raise failure from None  # The previous attempt's error says why no replica is left.
-                if error.code not in (Code.TRANSFER_FAILED, Code.SUPERSEDED):
-                    raise
-                failure = error
-                if error.code is Code.TRANSFER_FAILED:
-                    failed_on.append(sending.transport)
-                if ranks.is_leader():
-                    log.warning("the update failed, %d more tries: %s", tries_left, error)
-        assert failure is not None
-        raise failure
+        sender, failures, failed_transports = self._sender, list[BatonError](), list[str]()
+
+        def attempt() -> UpdateReport:
+            with sender.begun(group, is_first=not failures, is_last=len(failures) == _TRIES - 1):
+                prepare()
+                assert self._latest is not None
+                sender.stage(self._latest, None if failures else self._base)
+                return wire.decode_report(sender.commit(self._latest, global_steps, interrupt))
+
+        def should_retry(error: BatonError) -> bool:
+            if error.code is Code.NO_REPLICA and failures:
+                raise failures[-1] from None  # The previous attempt's error says why no replica is left.
+            if error.code not in (Code.TRANSFER_FAILED, Code.SUPERSEDED):
+                return False
+            failures.append(error)
+            if error.code is Code.TRANSFER_FAILED:
+                failed_transports.append(sender.transport)
+            if ranks.is_leader():
+                log.warning("the update failed, %d more tries: %s", _TRIES - len(failures), error)
+            return len(failures) < _TRIES
+
+        report = tasks.retried(attempt, when=should_retry, pause=0)
+        for transport in set(failed_transports) - {report.transport}:
+            if failed_transports.count(transport) > 1:
+                sender.give_up(transport)
+        return report

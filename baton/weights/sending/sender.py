@@ -147,11 +147,11 @@ class UpdateSender:
         start = time.monotonic()
         whole = self._send_deltas(capture, base, route) if base else capture.extents
         if route.transport == "grpc":
-            buckets = packing.inline_buckets(capture.layout, capture.array, whole[ranks.own()], self._bucket_bytes)
+            buckets = packing.inline_buckets(capture.layout, capture.array, whole[ranks.rank()], self._bucket_bytes)
             self._bytes_sent += sum(self._on_each(lambda: self._put(route, buckets)))
         elif any(whole):
             own = sorted(
-                extent for rank, each in enumerate(whole) if capture.owners[rank] == ranks.own() for extent in each
+                extent for rank, each in enumerate(whole) if capture.owners[rank] == ranks.rank() for extent in each
             )
             joining = time.monotonic()
             self._on_each(lambda: self._connect(capture, route) if own else None)
@@ -186,7 +186,7 @@ class UpdateSender:
         return sent
 
     def _connect(self, capture: Capture, route: Route) -> None:
-        device = capture.locations[ranks.own()].device
+        device = capture.locations[ranks.rank()].device
         self._collective.connect(self._receivers, self._receivers.still_live(route.heads), route.transport, device)
 
     def _broadcast(self, capture: Capture, route: Route, extents: list[Extent]) -> int:
@@ -217,7 +217,7 @@ class UpdateSender:
         try:
             return ranks.on_each(work, self._group)
         finally:
-            for dropped in ranks.from_all(self._receivers.dropped, self._group):
+            for dropped in ranks.all_gather(self._receivers.dropped, self._group):
                 self._receivers.dropped.update(dropped)
 
     def _from_leader(self, kind: type[M], ask: Callable[[], M]) -> M:

@@ -76,7 +76,7 @@ class CollectiveSender:
                 rank=rank,
                 world_size=self._size,
                 bucket_bytes=self._bucket_bytes,
-                sender=ranks.own(),
+                sender=ranks.rank(),
             )
 
         receivers.call_together(

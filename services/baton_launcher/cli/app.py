@@ -40,9 +40,9 @@ def main() -> None:
             print(printable(note), file=sys.stderr)
         print(f"baton: error: {printable(one_line(error))}", file=sys.stderr)
         events.report("error", message=one_line(error))
-        lifetime.leave(1)
+        lifetime.exit_now(1)
     except SystemExit as end:
-        lifetime.leave(end.code if isinstance(end.code, int) else 0)
+        lifetime.exit_now(end.code if isinstance(end.code, int) else 0)
     except Exception:
         traceback.print_exc()
-        lifetime.leave(70)
+        lifetime.exit_now(70)

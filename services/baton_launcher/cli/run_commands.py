@@ -35,11 +35,11 @@ def train(
         if not (0 < gpus <= 4096 and 0 < gpu_memory <= 4096):
             raise ValueError("--gpus and --gpu-memory, which is in GB, must be above 0 and at most 4096")
     settings = load_config(config, overrides)
-    from baton_launcher.deploy.remote_driver import run_off_the_head
+    from baton_launcher.deploy.remote_driver import run_on_worker_node
 
     async def work() -> None:
-        if not dry_run and (status := await run_off_the_head(settings)) is not None:
-            lifetime.leave(status)
+        if not dry_run and (status := await run_on_worker_node(settings)) is not None:
+            lifetime.exit_now(status)
         from baton_launcher.cli import jobs
         from baton_launcher.planning.fit import Hardware
 

@@ -51,7 +51,7 @@ def run(
 
     def stop(number: int, _: object) -> None:
         if received:
-            leave(128 + number)
+            exit_now(128 + number)
         received.append(number)
         loop.call_soon_threadsafe(task.cancel)
 
@@ -64,7 +64,7 @@ def run(
     except asyncio.CancelledError:
         if not received:
             raise
-        leave(0 if service else 128 + received[0])
+        exit_now(0 if service else 128 + received[0])
 
 
 def own_environment() -> dict[str, str]:
@@ -94,7 +94,7 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
 
 
-def leave(status: int) -> NoReturn:
+def exit_now(status: int) -> NoReturn:
     """Exits without waiting for threads, since one may be stuck in a load or a dead collective."""
     sys.stdout.flush()
     sys.stderr.flush()

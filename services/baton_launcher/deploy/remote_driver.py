@@ -31,7 +31,7 @@ class Driver:
             command, cwd=folder, stdin=subprocess.DEVNULL, stdout=self._output, stderr=self._output
         )
 
-    def news(self) -> tuple[bytes, int | None]:
+    def poll(self) -> tuple[bytes, int | None]:
         """Returns new output, and the exit status once all output is read."""
         status, output = self._process.poll(), os.pread(self._output.fileno(), 1 << 20, self._read)
         self._read += len(output)
@@ -41,7 +41,7 @@ class Driver:
         self._process.send_signal(signal.SIGTERM)
 
 
-async def run_off_the_head(config: RunConfig) -> int | None:
+async def run_on_worker_node(config: RunConfig) -> int | None:
     """Returns the remote command's exit status, or None if the command should run here."""
     if config.ray.address is None or os.environ.get(_IS_PLACED):
         return None
@@ -76,7 +76,7 @@ async def run_off_the_head(config: RunConfig) -> int | None:
 
 async def _relay(driver: WorkerGroup) -> int:
     while True:
-        output, status = await driver.on_first("news", seconds=timeouts().reconnect)
+        output, status = await driver.on_first("poll", seconds=timeouts().reconnect)
         sys.stdout.buffer.write(output)
         sys.stdout.flush()
         if status is not None:

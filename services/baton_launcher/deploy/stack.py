@@ -23,9 +23,8 @@ from baton_launcher.deploy.run_files import Addresses, require_keys
 from baton_launcher.deploy.supervisor import Supervisor, as_flags
 from baton_launcher.doctor import preflight
 from baton_launcher.doctor.machine import FORWARDED, Machine
-from baton_launcher.planning.fit import Hardware, Workload
 from baton_launcher.planning.placement import Placement, place
-from baton_launcher.planning.plan import check_fit
+from baton_launcher.planning.plan import check_machines
 from baton_rollout.config import LORA_RANKS
 from baton_trainer.config import HelperModelConfig
 from baton_trainer.rollouts.helper_models.pool import ModelPool
@@ -60,7 +59,7 @@ class Stack:
         self._exits.push_async_callback(self._stop)
         placement = place(config, gpus_per_node(), replicas=config.starts_replicas, trainer=trainer)
         self._pool = await tasks.in_daemon_thread(lambda: ResourcePool(placement.nodes, gpus=placement.gpus))
-        machines = await survey(config, placement, self._pool)
+        machines = await read_machines(config, placement, self._pool)
         await tasks.in_daemon_thread(lambda: self._check(placement, machines))
         self._env = worker_environment(config, placement, machines)
         bound = {"grpc": config.coordinator} if config.coordinator else await self._start_coordinator()
@@ -124,12 +123,10 @@ class Stack:
             log.warning("%s", restart.message)
 
     def _check(self, placement: Placement, machines: Sequence[Machine]) -> None:
-        config = self._config
-        preflight.check_placement(config, placement, machines)
-        if caution := next((each.caution for each in machines if each.caution), None):
-            log.warning("%s", caution)
-        if hardware := Hardware.of(machines, [count for count in gpus_per_node() if count]):
-            check_fit(config, Workload.of(config, self._longest_prompt, bool(placement.roles)), hardware)
+        gpus = [count for count in gpus_per_node() if count]
+        check_machines(self._config, placement, machines, gpus, self._longest_prompt)
+        if warning := next((each.warning for each in machines if each.warning), None):
+            log.warning("%s", warning)
 
     def _join_ray(self) -> None:
         """Ray is joined lazily, because a run that uses only existing services needs no Ray workers."""
@@ -222,7 +219,7 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), *replica.as_flags()]
 
 
-async def survey(config: RunConfig, placement: Placement, pool: ResourcePool) -> list[Machine]:
+async def read_machines(config: RunConfig, placement: Placement, pool: ResourcePool) -> list[Machine]:
     """Reads the hardware of each placement group's node, so a node may appear more than once."""
     if config.ray.address is None:
         return [Machine.read()]

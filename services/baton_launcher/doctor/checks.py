@@ -13,9 +13,8 @@ from baton_launcher.config.run_config import ListenConfig, RunConfig
 from baton_launcher.doctor import preflight
 from baton_launcher.doctor.machine import Machine
 from baton_launcher.doctor.trial_run import trial_run
-from baton_launcher.planning.fit import Hardware, Workload
 from baton_launcher.planning.placement import place
-from baton_launcher.planning.plan import check_fit
+from baton_launcher.planning.plan import check_machines
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import choose_engine, vllm_obstacle
 
@@ -46,8 +45,8 @@ def examine(config: RunConfig | None) -> bool:
         try:
             if finding := check():
                 say(name, finding)
-        except Notice as caution:
-            say(name, str(caution), "note")
+        except Notice as warning:
+            say(name, str(warning), "note")
         except Exception as error:
             say(name, one_line(error), "FAIL")
             healthy = False
@@ -58,12 +57,8 @@ def _gpus(config: RunConfig | None, machine: Machine) -> str:
     machine.check(wants_vllm=config is None or config.rollout.engine != "transformers")
     count = preflight.count_gpus()
     if config is not None and config.ray.address is None:
-        has_trainer = config.trainer.ranks > 0
-        preflight.check_placement(
-            config, place(config, [count], replicas=config.method != "sft", trainer=has_trainer), [machine]
-        )
-        if hardware := Hardware.of([machine], [count]):
-            check_fit(config, Workload.of(config, 0, has_trainer), hardware)
+        placement = place(config, [count], replicas=config.method != "sft", trainer=config.trainer.ranks > 0)
+        check_machines(config, placement, [machine], [count])
     if not count:
         raise Notice("torch sees none, so everything runs on the CPU")
     return ", ".join(f"{card.name} ({card.total_memory / GB:.0f} GB)" for card in visible_gpus())
@@ -85,8 +80,8 @@ def _shared_memory(machine: Machine) -> str:
         if len(visible_gpus()) > 1:
             raise
         raise Notice(f"{shortage} (one GPU, or none, can do without)") from None
-    if machine.caution:
-        raise Notice(machine.caution)
+    if machine.warning:
+        raise Notice(machine.warning)
     free = machine.free_shared_memory
     return "this system has no /dev/shm, and needs none" if free == math.inf else f"{free / GB:.1f} GB free"
 

@@ -93,7 +93,7 @@ class Machine:
             )
 
     @property
-    def caution(self) -> str | None:
+    def warning(self) -> str | None:
         """A low memlock limit is only a warning, because most drivers page-lock memory beyond it."""
         if self.torch_has_gpus and self.memlock < _MEMLOCK_WANTED:
             return (

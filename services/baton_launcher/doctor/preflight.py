@@ -66,14 +66,14 @@ def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machin
     machine.check(wants_vllm := replica.engine != "transformers")
     if replica.gpus > 1:
         machine.check_shared_memory()
-    if machine.caution:
-        log.warning("%s", machine.caution)
+    if machine.warning:
+        log.warning("%s", machine.warning)
     if not (machine.gpu_memory and machine.has_vllm and wants_vllm):
         return
     config = pretrained.load_config(replica.model_source(source))
     memory, context = ReplicaMemory.of(config, replica), served_length(source.name, config, replica)
     share = replica.vllm.get("gpu_memory_utilization") or DEFAULT_SHARE
-    if memory.weights + memory.cache_for(context) > share * machine.gpu_memory and not memory.is_manual:
+    if memory.minimum(context) > share * machine.gpu_memory and not memory.is_manual:
         raise ValueError(
             f"vLLM gets {share * machine.gpu_memory / GB:.1f} GB of a GPU, but the weights take "
             f"{memory.weights / GB:.1f} and the KV cache for one context of {context} tokens "

@@ -110,7 +110,7 @@ class Fit:
             found.append(Shortage(finding, peak - self._capacity, least > self._capacity))
         if self._replica_gpus and self._takes_share and not self._replica.is_manual:
             context, given = self._work.context(self._config), self._share * self._capacity
-            bare = self._replica.weights + self._replica.cache_for(context)
+            bare = self._replica.minimum(context)
             needed = bare + self._replica.working(self._capacity)
             finding = (
                 f"a replica needs {_gb(needed)} of each of its GPUs to hold a context of {context} tokens, "

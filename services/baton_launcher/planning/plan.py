@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.doctor import preflight
@@ -72,6 +72,15 @@ def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware
         raise ValueError(explain_shortage(config, work, hardware))
     else:
         yield f"it fits {hardware}"
+
+
+def check_machines(
+    config: RunConfig, placement: Placement, machines: Sequence[Machine], gpus: Sequence[int], longest_prompt: int = 0
+) -> None:
+    """Raises ValueError if the run cannot start on these machines. `gpus` has each node's number of GPUs."""
+    preflight.check_placement(config, placement, machines)
+    if hardware := Hardware.of(machines, gpus):
+        check_fit(config, Workload.of(config, longest_prompt, bool(placement.roles)), hardware)
 
 
 def check_fit(config: RunConfig, work: Workload, hardware: Hardware) -> None:

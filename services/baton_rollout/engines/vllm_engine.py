@@ -59,7 +59,7 @@ class VllmEngine:
         self._version = 0
         self._max_lora_rank, self._adaptable, self._without_lora = 0, set[str](), ""
         self._requests: dict[int, asyncio.Task[None]] = {}
-        self._sweeping: list[asyncio.Task[None]] = []
+        self._flushing: list[asyncio.Task[None]] = []
 
     @property
     def failure(self) -> str | None:
@@ -108,7 +108,7 @@ class VllmEngine:
     async def pause(self) -> None:
         # vLLM's `pause_generation` would wait 20 ms for late outputs, needlessly: each one names its weight version.
         await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
-        self._outputs.sweep()
+        self._outputs.flush()
 
     async def load(self, snapshot: Snapshot) -> None:
         adapter = snapshot.layout.to_manifest().SerializeToString() if snapshot.layout.base_checksum else b""
@@ -147,7 +147,7 @@ class VllmEngine:
         llm, self._llm = self._llm, None
         processes = _engine_processes()
         gc.unfreeze()
-        await tasks.cancel(*self._requests.values(), *self._sweeping)
+        await tasks.cancel(*self._requests.values(), *self._flushing)
         if llm is not None:
             await tasks.in_daemon_thread(lambda: llm.shutdown(_SHUTDOWN_SECONDS))
         for process in processes:  # A frozen worker ignores the shutdown and would keep its GPU.
@@ -159,7 +159,7 @@ class VllmEngine:
         self._llm = await tasks.in_daemon_thread(lambda: self._build(lora_options))
         await self._llm.update_weight_version("0")
         self._outputs = Outputs(self._llm.output_processor, self._listener)
-        self._sweeping = [asyncio.create_task(self._outputs.run())]
+        self._flushing = [asyncio.create_task(self._outputs.run())]
         served, options = self._served, self._config.vllm
         # With quantization or dummy weights, vLLM's parameters differ from those in the model's files.
         is_plain = not options.get("quantization") and options.get("load_format") != "dummy"

@@ -1,7 +1,7 @@
 """Taking tokens from the steps of vLLM's engine core, and passing them on in batches.
 
 vLLM's own path makes several objects and wakes a task for each token, which is too slow to keep up with a GPU. So
-that path sees only a request's first and last step. Tokens are buffered here, and `sweep` delivers them for all
+that path sees only a request's first and last step. Tokens are buffered here, and `flush` delivers them for all
 requests: after every step under light load, and less often under heavy load.
 
 vLLM stamps each step with its weight version, so late delivery never gives a token the wrong version.
@@ -51,10 +51,10 @@ class Outputs:
             await self._has_output.wait()
             self._has_output.clear()
             began = time.thread_time()
-            self.sweep()
+            self.flush()
             await asyncio.sleep(min(_PAUSE_FACTOR * (time.thread_time() - began), _MAX_PAUSE))
 
-    def sweep(self) -> None:
+    def flush(self) -> None:
         """Delivers all buffered tokens.
 
         Finished responses are not delivered sooner, or they alone would escape being interrupted by a weight update.
@@ -68,7 +68,7 @@ class Outputs:
 
     def _on_step(self, outputs: Sequence[Any], timestamp: float, statistics: Any, weight_version: str | None) -> Any:
         if weight_version is not None and weight_version != self._version:
-            self.sweep()
+            self.flush()
             self._version = weight_version
         for_vllm = []
         for output in outputs:

@@ -43,9 +43,9 @@ def test_a_machine_that_can_run_as_asked_passes(machine, wants_vllm):
     assert machine.check(wants_vllm) is None
 
 
-def test_a_low_memlock_limit_is_a_caution_where_there_are_gpus():
-    assert "only 8 MB may be page-locked" in dataclasses.replace(H100S, memlock=8 << 20).caution
-    assert H100S.caution is Machine(memlock=8 << 20).caution is None
+def test_a_low_memlock_limit_is_a_warning_where_there_are_gpus():
+    assert "only 8 MB may be page-locked" in dataclasses.replace(H100S, memlock=8 << 20).warning
+    assert H100S.warning is Machine(memlock=8 << 20).warning is None
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def outputs_for(count):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_wherever_the_sweeps_fall_each_token_keeps_its_version_and_its_scores(seed):
+def test_wherever_the_flushes_fall_each_token_keeps_its_version_and_its_scores(seed):
     chance, (outputs, step, listener, _) = random.Random(seed), outputs_for(4)
     made, version = {name: [] for name in range(4)}, 0
     for _ in range(200):
@@ -43,8 +43,8 @@ def test_wherever_the_sweeps_fall_each_token_keeps_its_version_and_its_scores(se
         for name, token_ids in tokens.items():
             made[name] += [(token, -token, version) for token in token_ids]
         if chance.random() < 0.2:
-            outputs.sweep()
-    outputs.sweep()
+            outputs.flush()
+    outputs.flush()
     passed_on = {name: [] for name in made}
     for name, token_ids, log_probs, version, likeliest in (call.args for call in listener.on_tokens.mock_calls):
         passed_on[name] += [(*each, version) for each in zip(token_ids, log_probs, strict=True)]
@@ -61,5 +61,5 @@ def test_vllm_sees_a_requests_first_and_last_step_and_a_cancelled_one_gains_noth
     seen = [[each.new_token_ids[0] for each in call.args[0]] for call in seen_by_vllm.mock_calls]
     assert seen == [[11, 20], [20], [13, 20]]
     listener.on_tokens.assert_not_called()
-    outputs.sweep()
+    outputs.flush()
     listener.on_tokens.assert_called_once_with(0, [11, 12, 13], [-11, -12, -13], 0, [])

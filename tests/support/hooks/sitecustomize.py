@@ -56,7 +56,7 @@ def _hook_capture(module):
 
     def is_halfway(writer, _):
         ranks = sys.modules["baton.weights.ranks"]
-        return ranks.own() == ranks.count() - 1 and len(writer.written) == len(writer._layout.specs) // 2
+        return ranks.rank() == ranks.world_size() - 1 and len(writer.written) == len(writer._layout.specs) // 2
 
     _before(module.ShardWriter, "write", "capture", is_halfway)
 

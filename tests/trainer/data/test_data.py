@@ -262,7 +262,7 @@ def test_a_vision_model_gets_the_usual_column_or_the_images_in_its_messages(tmp_
         {"prompt": [{"role": "user", "content": parts}]},
     ):
         task = task_of(row)
-        assert (task.images, task.prompt_ids.count(encoder.mark_id)) == ([picture.read_bytes()], 1)
+        assert (task.images, task.prompt_ids.count(encoder.placeholder_id)) == ([picture.read_bytes()], 1)
     with pytest.raises(ValueError, match=r"1 x <image>, but the row has no column.*data\.image_key"):
         task_of({"prompt": "<image>?", "photo": "a.png"})
     assert task_of({"prompt": "Is <image> SVG?"}, image_key="").images == []
@@ -273,7 +273,7 @@ def test_the_processor_decides_which_token_stands_for_an_image(tmp_path):
     families.FAMILIES["gemma3_vision"](tmp_path)
     encoder = PromptEncoder(str(tmp_path))
     expected, encoder.config.boi_token_id = encoder.config.boi_token_id, 5
-    assert encoder._find_mark() == expected != encoder.image_id
+    assert encoder._find_placeholder() == expected != encoder.image_id
 
 
 def test_overlong_prompts_can_be_dropped(read):
@@ -288,7 +288,7 @@ def test_each_prompt_is_settled_once_an_epoch_across_restarts():
         assert state is None or cursor.restore(json.loads(state))
         taken = [position for _ in range(5) if (position := cursor.take()) is not None]
         for position in taken[::-2]:
-            cursor.settle(position)
+            cursor.consume(position)
             settled.append(cursor.locate(position))
         state = json.dumps(cursor.state())
     assert Counter(settled) == {(epoch, index): 1 for epoch in range(2) for index in range(7)}
@@ -299,6 +299,6 @@ def test_each_prompt_is_settled_once_an_epoch_across_restarts():
 def test_changed_data_starts_the_epoch_again(taken, first):
     old, new = Cursor(7, 2, 0, True), Cursor(5, 2, 0, True)
     for _ in range(taken):
-        old.settle(old.take())
+        old.consume(old.take())
     assert not new.restore(old.state())
     assert new.take() == first

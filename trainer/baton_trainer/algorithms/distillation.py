@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from baton_trainer.algorithms.method import PreparedStep, table_of
+from baton_trainer.algorithms.objectives import anchor_of
 from baton_trainer.algorithms.policy_gradient import PolicyGradient
 from baton_trainer.types import Array, Group, StepGroups, TokenBatch
 
@@ -16,7 +17,7 @@ class Distillation(PolicyGradient):
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
         prepared = await super().prepare(step, groups)
         batch, mask = prepared.batch, prepared.batch.columns["loss_mask"]
-        divergence = await self._reverse_kl(batch, batch.columns.get("anchor_log_probs", batch.columns["log_probs"]))
+        divergence = await self._reverse_kl(batch, anchor_of(batch.columns))
         advantages = batch.columns["advantages"] - self._config.distill.coefficient * np.where(mask, divergence, 0)
         prepared.batch = batch.with_columns(advantages=advantages.astype(np.float32))
         prepared.advantages = prepared.table.means(prepared.table.tensor(prepared.batch.columns["advantages"])).tolist()

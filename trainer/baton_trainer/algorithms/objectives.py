@@ -1,6 +1,7 @@
 """Computes a `Loss`: which per-token inputs it needs, each token's weight, and each token's loss."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from baton_trainer.config import CROSS_ENTROPY
 from baton_trainer.types import Array, Loss, TokenBatch
 
 Tensors = Mapping[str, torch.Tensor]
+Column = TypeVar("Column", Array, torch.Tensor)
 
 
 def required_columns(loss: Loss) -> list[str]:
@@ -51,9 +53,14 @@ def per_token(loss: Loss, outputs: torch.Tensor, entropy: torch.Tensor, columns:
     return _policy_terms(loss, outputs, entropy, columns)
 
 
+def anchor_of(columns: Mapping[str, Column]) -> Column:
+    """Returns the old log-probs of PPO's ratio: the trainer's if it computed them, or else the replicas'."""
+    return columns.get("anchor_log_probs", columns["log_probs"])
+
+
 def _policy_terms(loss: Loss, log_probs: torch.Tensor, entropy: torch.Tensor, columns: Tensors) -> Tensors:
     config, sampled = loss.config, columns["log_probs"]
-    anchor = columns.get("anchor_log_probs", sampled)
+    anchor = anchor_of(columns)
     inputs = losses.LossInputs(
         log_probs, anchor, columns["advantages"], columns["loss_mask"], config, columns.get("trajectory_log_ratio")
     )

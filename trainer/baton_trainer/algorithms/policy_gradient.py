@@ -124,7 +124,7 @@ class PolicyGradient(Method):
     async def _with_trajectory_ratios(self, batch: TokenBatch, trajectories: Array) -> TokenBatch:
         """Computes GSPO's ratios in an extra forward pass, because a trajectory may span several micro-batches."""
         current = await self._backend.forward(batch, "policy", self._config.sampling.temperature)
-        anchor = batch.columns.get("anchor_log_probs", batch.columns["log_probs"])
+        anchor = objectives.anchor_of(batch.columns)
         return batch.with_columns(
             trajectory_log_ratio=objectives.trajectory_means(batch, trajectories, current - anchor)
         )

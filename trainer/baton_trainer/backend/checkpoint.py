@@ -33,7 +33,7 @@ _READERS = 8
 Files = dict[str, tuple[int, str]]  # Each file's size and xxh3 digest, by relative path.
 
 
-class Damaged(ValueError):
+class CorruptCheckpoint(ValueError):
     """A checkpoint's file is missing or corrupt."""
 
 
@@ -63,7 +63,9 @@ class Checkpoint:
                 files = {name: (size, digest) for name, (size, digest) in index["files"].items()} if found > 1 else None
                 return cls(folder.absolute(), *trained, index.get("dtype"), files)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Damaged(f"{folder} is not a checkpoint that can be read: {_INDEX}: {one_line(error)}") from None
+            raise CorruptCheckpoint(
+                f"{folder} is not a checkpoint that can be read: {_INDEX}: {one_line(error)}"
+            ) from None
         raise ValueError(f"{folder} has format {found}, and this Baton reads up to {FORMAT_VERSION}")
 
     @staticmethod
@@ -93,11 +95,11 @@ class Checkpoint:
             try:
                 found = (path := self.folder / name).stat().st_size
                 if found < size or (digest and found != size):
-                    raise Damaged(f"{path} is damaged: it has {found} bytes, and was written with {size}")
+                    raise CorruptCheckpoint(f"{path} is damaged: it has {found} bytes, and was written with {size}")
                 if digest and digest_of(path) != digest:
-                    raise Damaged(f"{path} is damaged: its bytes are not those that were written")
+                    raise CorruptCheckpoint(f"{path} is damaged: its bytes are not those that were written")
             except OSError as error:
-                raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+                raise CorruptCheckpoint(f"{path} cannot be read: {error.strerror}") from None
 
         expected = self._sizes_in_format_1() if self.files is None else self.files
         with ThreadPoolExecutor(_READERS) as readers:
@@ -111,7 +113,7 @@ class Checkpoint:
             try:
                 pieces = FileSystemReader(self.folder / role).read_metadata().storage_data.values()
             except Exception as error:  # A truncated pickle can raise any exception.
-                raise Damaged(f"{self.folder / role / '.metadata'} is damaged: {one_line(error)}") from None
+                raise CorruptCheckpoint(f"{self.folder / role / '.metadata'} is damaged: {one_line(error)}") from None
             for piece in sorted(pieces, key=lambda piece: piece.offset):
                 sizes[f"{role}/{piece.relative_path}"] = piece.offset + piece.length, None
         return sizes

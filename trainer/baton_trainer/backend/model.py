@@ -66,10 +66,10 @@ class TrainedModel(nn.Module):
             values = self.value_head(states)[:, 0].float()[targets.rows] + unused
             return values, torch.zeros_like(values)
         score = functools.partial(self._score, temperature=temperature, entropy_grad=entropy_grad)
-        if len(targets.token_ids) > 1 and torch.is_grad_enabled():
-            score = functools.partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
-        chunks = zip(states.split(targets.chunk_size), targets.rows_in_chunk, targets.token_ids, strict=True)
-        log_probs, entropies = zip(*(score(*chunk) for chunk in chunks), strict=True)
+        first, *others = zip(states.split(targets.chunk_size), targets.rows_in_chunk, targets.token_ids, strict=True)
+        recomputed = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in others]
+        # The backward pass begins with the chunk that was scored last, so keeping its logits adds no peak memory.
+        log_probs, entropies = zip(score(*first), *recomputed, strict=True)
         return torch.cat(log_probs) + unused, torch.cat(entropies)
 
     def with_weights(self, function: Callable[[], T]) -> T:
@@ -109,9 +109,10 @@ class TrainedModel(nn.Module):
         if len(self.banned_ids):
             logits = logits.index_fill(1, self.banned_ids, -1e9)
         log_probs = logits.log_softmax(-1)
+        chosen = log_probs[rows, token_ids]
+        # The entropy comes last, because recomputation stops after the last operation that needs a gradient.
         with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
-            entropy = -torch.linalg.vecdot(log_probs.exp(), log_probs)
-        return log_probs[rows, token_ids], entropy[rows]
+            return chosen, -torch.linalg.vecdot(logits.softmax(-1), log_probs)[rows]
 
 
 def blocks_of(model: Any) -> list[nn.Module]:

@@ -80,7 +80,7 @@ def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hid
         saved = bins.longest_prefixes(_shared_with_pieces(pieces, number, shared))
         bins.place(number, tokens - saved, works[number] - work_of(saved), int(lengths[piece].sum()))
     members = [[order[at] for number in held for at in pieces[number]] for held in bins.pieces()]
-    return _deal(members, bins.work.tolist(), ranks)
+    return _distribute(members, bins.work.tolist(), ranks)
 
 
 def plan_rows(lengths: Sequence[int], ranks: int, budget: int) -> Plan:
@@ -92,7 +92,7 @@ def plan_rows(lengths: Sequence[int], ranks: int, budget: int) -> Plan:
             members[-1].append(index)
         else:
             members.append([index])
-    return _deal(members, [len(each) * lengths[each[0]] for each in members], ranks)
+    return _distribute(members, [len(each) * lengths[each[0]] for each in members], ranks)
 
 
 def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
@@ -112,9 +112,9 @@ def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
     """Groups the sorted sequences by prompt: all in a returned range begin with the whole prompt of one of them."""
     count = len(prompt_lengths)
     joined = np.zeros(count, bool)
-    for sweep in (range(count), range(count - 1, -1, -1)):
+    for order in (range(count), range(count - 1, -1, -1)):
         shortest = math.inf
-        for here, onward in itertools.pairwise(sweep):
+        for here, onward in itertools.pairwise(order):
             shortest, border = min(shortest, prompt_lengths[here]), max(here, onward)
             if shared[border] >= shortest:
                 joined[border] = True
@@ -180,7 +180,7 @@ class _Bins:
         return [np.flatnonzero(self._bin_of == number).tolist() for number in range(len(self.work))]
 
 
-def _deal(members: Sequence[list[int]], works: Sequence[float], ranks: int) -> Plan:
+def _distribute(members: Sequence[list[int]], works: Sequence[float], ranks: int) -> Plan:
     """Deals micro-batches in rounds of one per rank, giving the heaviest to the rank with the least work so far."""
     heaviest_first = sorted((number for number, held in enumerate(members) if held), key=lambda number: -works[number])
     plan: Plan = [[] for _ in range(ranks)]

@@ -77,7 +77,7 @@ class Probe:
 
     def _segments(self, images: bool) -> Sequence[SegmentTokens]:
         ids, pictures = self._ids, (_image(),) if images else ()
-        prompt = np.insert(ids[:5], 1, self._builder.prompts.mark_id or 0) if images else ids[:5]
+        prompt = np.insert(ids[:5], 1, self._builder.prompts.placeholder_id or 0) if images else ids[:5]
         return [
             SegmentTokens(prompt, ids[5:10], pictures),
             SegmentTokens(prompt, np.array([ids[5], *ids[10:14]]), pictures),

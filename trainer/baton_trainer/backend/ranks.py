@@ -71,7 +71,7 @@ class RankBackend:
         self.optimizer_steps, self._last_version = 0, None
         self._tokens.clear()
 
-    async def start_afresh(self, spec: BackendSpec) -> None:
+    async def start_from_scratch(self, spec: BackendSpec) -> None:
         """Restarts with `spec`. If that fails, restarts with the previous spec and raises."""
         async with self._one_at_a_time:
             if self.is_fresh and spec == self.spec:

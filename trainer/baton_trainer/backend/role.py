@@ -76,17 +76,19 @@ class RoleRanks:
 
     def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:
         """Repeats each image placeholder to the image's token count, so that planning sees the true length."""
-        prompt, mark_id = segment.prompt_ids, self._prompts.mark_id
+        prompt, placeholder_id = segment.prompt_ids, self._prompts.placeholder_id
         if segment.images:
             lengths, repeats = [self._image_length(image) for image in segment.images], np.ones(len(prompt), int)
-            repeats[prompt == mark_id] = lengths
+            repeats[prompt == placeholder_id] = lengths
             prompt = prompt.repeat(repeats)
-        return packing.TokenSequence.of(prompt, segment.response_ids, segment.images, mark_id)
+        return packing.TokenSequence.of(prompt, segment.response_ids, segment.images, placeholder_id)
 
     def _image_length(self, image: bytes) -> int:
         size = PIL.Image.open(io.BytesIO(image)).size
         if size not in self._image_lengths:
-            self._image_lengths[size] = len(self._prompts.expand([self._prompts.mark_id or 0], [image]).token_ids)
+            self._image_lengths[size] = len(
+                self._prompts.expand([self._prompts.placeholder_id or 0], [image]).token_ids
+            )
         return self._image_lengths[size]
 
 

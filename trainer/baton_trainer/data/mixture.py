@@ -17,7 +17,7 @@ class Cursor:
         self._seed = seed
         self._shuffle = shuffle
         self._next = 0
-        self._unsettled: set[int] = set()
+        self._pending: set[int] = set()
         self._replay: deque[int] = deque()
         self._orders: dict[int, Any] = {}
 
@@ -27,12 +27,12 @@ class Cursor:
             return self._replay.popleft()
         if self._end is not None and self._next >= self._end:
             return None
-        self._unsettled.add(self._next)
+        self._pending.add(self._next)
         self._next += 1
         return self._next - 1
 
-    def settle(self, position: int) -> None:
-        self._unsettled.remove(position)
+    def consume(self, position: int) -> None:
+        self._pending.remove(position)
 
     def locate(self, position: int) -> tuple[int, int]:
         """`position` counts rows across epochs. Returns its epoch and the dataset row, after any shuffling."""
@@ -47,14 +47,14 @@ class Cursor:
 
     def state(self) -> dict[str, Any]:
         order = {"size": self._size, "seed": self._seed, "shuffle": self._shuffle}
-        return {**order, "next": self._next, "unsettled": sorted(self._unsettled)}
+        return {**order, "next": self._next, "unsettled": sorted(self._pending)}
 
     def restore(self, state: dict[str, Any]) -> bool:
         """Resumes from `state`. If the data's size or order has changed, restarts the epoch and returns False."""
         if any(state[key] != self.state()[key] for key in ("size", "seed", "shuffle")):
             self._next = min([state["next"], *state["unsettled"]]) // state["size"] * self._size
             return False
-        self._next, self._unsettled, self._replay = (state["next"], set(state["unsettled"]), deque(state["unsettled"]))
+        self._next, self._pending, self._replay = (state["next"], set(state["unsettled"]), deque(state["unsettled"]))
         return True
 
 

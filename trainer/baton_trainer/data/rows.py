@@ -1,6 +1,5 @@
 """Reading a row's prompt, images, tools and answer. An invalid cell raises ValueError."""
 
-import math
 from typing import Any
 
 import jinja2
@@ -10,7 +9,7 @@ from baton.request import IMAGE_MARK, image_bytes
 from baton_trainer.config import DataConfig
 from baton_trainer.data.chats import read_chat, read_tools
 from baton_trainer.data.tables import Table, column
-from baton_trainer.data.templates import prompt_template, variables_of
+from baton_trainer.data.templates import is_missing, prompt_template, variables_of
 from baton_trainer.data.text_files import Decimal, Row, normal_name
 
 _USUAL_IMAGE_KEYS = ("images", "image")
@@ -137,8 +136,7 @@ class RowReader:
 
 
 def _is_empty(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
-    return value is None or value in ("", b"") or (isinstance(value, float) and math.isnan(value))
+    return is_missing(value) or value in ("", b"")
 
 
 def _has(row: Row, key: str) -> bool:

@@ -38,9 +38,14 @@ def variables_of(setting: str | None) -> set[str]:
     return jinja2.meta.find_undeclared_variables(SandboxedEnvironment().parse(template_text(setting) or ""))
 
 
+def is_missing(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _not_missing(value: Any) -> Any:
     """Rejects an empty cell, which would be rendered as the word None or nan."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_missing(value):
         raise jinja2.TemplateError("it shows a cell that is empty; write {{ name or '' }} if that is meant")
     return value
 

@@ -1,7 +1,6 @@
 """Sample answers, for the console and the report."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +42,7 @@ def samples(
 
     return [
         _describe(group, each, formatters[group.dataset])
-        | {"group": number, "advantage": _finite(advantage_of.get(id(each)))}
+        | {"group": number, "advantage": advantage_of.get(id(each))}
         | {"pieces": _pieces(each.segments[-1], formatters[group.dataset], step_of) if each.segments else []}
         for number, group in enumerate(sorted(groups, key=interest, reverse=True)[:count])
         for each in group.trajectories
@@ -79,7 +78,3 @@ def _pieces(segment: Segment, formatter: PromptFormatter, step_of: Callable[[int
         sources.get(edge, {}) | {"text": texts[-1][start:end]}
         for edge, (start, end) in zip(edges, itertools.pairwise(cuts), strict=False)
     ]
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None

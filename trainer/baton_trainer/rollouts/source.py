@@ -37,7 +37,7 @@ class Source(ABC):
         """Yields each step's groups. `before_waiting` is awaited when a batch is not ready yet."""
 
     @abstractmethod
-    def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+    def consume(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
         """Marks the groups' prompts as done for this epoch, so that a resumed run does not take them again.
 
         `advantages` has a value for each scored trajectory of the trained groups.
@@ -70,9 +70,9 @@ class Source(ABC):
             )
         return remarks
 
-    def _settle_prompts(self, groups: StepGroups) -> Prompts:
+    def _consume_prompts(self, groups: StepGroups) -> Prompts:
         for name, position in (*groups.trained, *groups.dropped):
-            self._mixture.cursors[name].settle(position)
+            self._mixture.cursors[name].consume(position)
         return self._prompts_of(groups)
 
     def _prompts_of(self, groups: StepGroups) -> Prompts:
@@ -129,12 +129,12 @@ class Rollouts(Source):
                 return
             yield groups
 
-    def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+    def consume(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
         metrics = summaries.step_metrics(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
         metrics = metrics if self._config.has_reward else summaries.without_rewards(metrics)
         trained, count = list(groups.trained.values()), self._config.logging.samples
         samples = excerpts.samples(trained, advantages, count, self._inputs.formatters, self._buffer.versions.step_of)
-        return StepRecord(metrics, self._settle_prompts(groups), samples)
+        return StepRecord(metrics, self._consume_prompts(groups), samples)
 
     async def validate(self, version: int) -> Validation:
         return await validate(self._config, self._inputs.held_out, self._environments, version)
@@ -161,9 +161,9 @@ class DemonstrationSource(Source):
         while self._step < self._mixture.last_step and (groups := await asyncio.to_thread(self._take)).trained:
             yield groups
 
-    def settle(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+    def consume(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
         length = statistics.fmean(group.trajectories[0].length for group in groups.trained.values())
-        return StepRecord({"response/length": length}, self._settle_prompts(groups), samples=[])
+        return StepRecord({"response/length": length}, self._consume_prompts(groups), samples=[])
 
     async def validate(self, version: int) -> Validation:
         def read() -> list[Group]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, Damaged
+from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, CorruptCheckpoint
 from baton_trainer.config import flattened
 from baton_trainer.run.records import Records
 
@@ -29,7 +29,7 @@ class RunCheckpoints:
     def all(self) -> list[Checkpoint]:
         readable = []
         for folder in self.folders().values():
-            with contextlib.suppress(Damaged):
+            with contextlib.suppress(CorruptCheckpoint):
                 readable.append(Checkpoint.read(folder))
         return readable
 
@@ -43,7 +43,7 @@ class RunCheckpoints:
             try:
                 (checkpoint := Checkpoint.read(folder)).verify()
                 return checkpoint, damaged
-            except Damaged as error:
+            except CorruptCheckpoint as error:
                 damaged[folder] = str(error)
         if damaged:
             raise ValueError(

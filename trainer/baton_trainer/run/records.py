@@ -86,9 +86,13 @@ class Records:
         return self._run_dir / f"{name}.jsonl"
 
 
-def finite(row: Row) -> Row:
+def finite(value: Any) -> Any:
     """Replaces NaN and infinities, which JSON lacks, with None."""
-    return {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in row.items()}
+    if isinstance(value, dict):
+        return {key: finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _parsed(line: bytes) -> Row | None:

@@ -145,11 +145,11 @@ class TrainerService:
         )
 
     async def Claim(self, request: trainer_pb2.ClaimRequest, context: rpc.Context) -> None:
-        async def start_afresh() -> None:
+        async def start_from_scratch() -> None:
             if self._has_unsaved_steps:
                 message = "the fleet's trainer has steps that are not saved; save them, or restart it"
                 raise BatonError(message, Code.REFUSED)
-            await self._backend.start_afresh(spec)
+            await self._backend.start_from_scratch(spec)
 
         async with rpc.answering(context):
             spec = checks.checked_claim(request, self._own_spec)
@@ -157,7 +157,7 @@ class TrainerService:
                 raise BatonError("busy: another run is using the fleet's trainer", Code.BUSY)
             self._claimed = True
             try:
-                await self._in_turn(start_afresh)
+                await self._in_turn(start_from_scratch)
                 await context.write(await self.Describe(common_pb2.Empty(), context))
                 await asyncio.Event().wait()  # The run keeps the trainer until it disconnects or its keep-alives fail.
             finally:

@@ -3,13 +3,13 @@
 In validation it plays one role, drawn by chance, against the game's `opponent`, if the game has one.
 """
 
-import inspect
 from collections import defaultdict
 from typing import Any
 
 from pydantic import Field, PositiveInt
 
 from baton import Generation
+from baton.runtime.tasks import resolved
 from baton.runtime.user_code import load_function
 from baton_trainer.config import Arguments
 from baton_trainer.rollouts.environments.policy import Policy
@@ -34,25 +34,21 @@ class SelfPlay:
 
     async def __call__(self, task: Task, policy: Policy) -> list[Trajectory]:
         game, moves = self._game(**self._settings.game_arguments), defaultdict[str, list[Generation]](list)
-        await _settled(game.reset(task))
+        await resolved(game.reset(task))
         own = game.roles if policy.training or not hasattr(game, "opponent") else [policy.random.choice(game.roles)]
         for turn in range(self._settings.max_turns):
-            if await _settled(game.should_stop()):
+            if await resolved(game.should_stop()):
                 break
             role = getattr(game, "next_role", None) or game.roles[turn % len(game.roles)]
             if role in own:
-                moves[role].append(await policy.generate(await _settled(game.observe(role))))
+                moves[role].append(await policy.generate(await resolved(game.observe(role))))
                 move = moves[role][-1].text
             else:
-                move = await _settled(game.opponent(role, policy.random))
-            await _settled(game.act(role, move))
-        rewards = await _settled(game.rewards())
+                move = await resolved(game.opponent(role, policy.random))
+            await resolved(game.act(role, move))
+        rewards = await resolved(game.rewards())
         return [
             policy.trajectory(moves[role], rewards[role], role=role)
             for role in own
             if moves[role] or not policy.training
         ]
-
-
-async def _settled(result: Any) -> Any:
-    return await result if inspect.isawaitable(result) else result

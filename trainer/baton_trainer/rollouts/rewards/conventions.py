@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from baton.runtime.tasks import resolved
 from baton.runtime.user_code import load_function
 from baton_trainer.config import DatasetConfig
 from baton_trainer.data.tables import column
@@ -64,8 +65,7 @@ class RewardFunction:
         return {name: value for name, value in keywords.items() if takes_any or name in parameters}
 
     async def _results(self, *positional: Any, **keywords: Any) -> list[Any]:
-        result = self._function(*positional, **self._accepted(keywords) | self.arguments)
-        result = await result if inspect.isawaitable(result) else result
+        result = await resolved(self._function(*positional, **self._accepted(keywords) | self.arguments))
         return list(result) if self.is_batched else [result]
 
     async def _call_baton(self, cases: list[Case]) -> list[Any]:

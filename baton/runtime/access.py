@@ -11,6 +11,7 @@ import ssl
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -60,14 +61,14 @@ class Keys:
         return cls(_checked(key, "key"), key) if key else cls.from_environment()
 
     def for_scope(self, scope: Scope) -> str | None:
-        return next(iter(self._accepted(scope)), None)
+        return next(iter(self._accepted[scope]), None)
 
     def check(self, scope: Scope, authorization: bytes) -> None:
         """Raises unless the Authorization header holds a key for this kind of call. If none is set, all may call."""
-        if not (accepted := self._accepted(scope)):
+        if not (accepted := self._accepted[scope]):
             return
         kind, _, given = authorization.partition(b" ")
-        matches = [key for key in self._accepted(Scope.WATCH) if hmac.compare_digest(key.encode(), given.strip())]
+        matches = [key for key in self._accepted[Scope.WATCH] if hmac.compare_digest(key.encode(), given.strip())]
         if kind.lower() == b"bearer" and set(matches) & set(accepted):
             return
         wanted = VARIABLES.get(scope, " or ".join(VARIABLES.values()))
@@ -85,9 +86,10 @@ class Keys:
                 "or pass --insecure (in a config, listen.insecure: true)"
             )
 
-    def _accepted(self, scope: Scope) -> list[str]:
+    @cached_property
+    def _accepted(self) -> dict[Scope, list[str]]:
         keys = {Scope.GENERATION: self.generation, Scope.CONTROL: self.control}
-        return [key for own, key in keys.items() if key and scope in (own, Scope.WATCH)]
+        return {scope: [key for own, key in keys.items() if key and scope in (own, Scope.WATCH)] for scope in Scope}
 
 
 def _read(variable: str) -> str | None:

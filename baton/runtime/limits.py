@@ -66,13 +66,14 @@ class Limits:
             raise BatonError(message, Code.TOO_LARGE)
 
 
-def check_json_size(body: bytes, is_chat: bool) -> None:
+def check_json_size(body: bytes, is_chat: bool = False) -> None:
     """Counts JSON punctuation before parsing, since parsing millions of tiny values would block other requests.
 
     Punctuation inside strings counts too, but a text with that much of it exceeds any real context.
     """
     if len(body) <= JSON_VALUES:
         return
+    is_chat = is_chat or b'"messages"' in body or b'"input"' in body
     objects = body.count(b"{")
     counts = {
         "objects": (objects, JSON_VALUES),

@@ -115,7 +115,7 @@ async def _read_json(request: web.BaseRequest) -> Any:
     if "Origin" in request.headers and request.content_type != "application/json":
         raise BatonError("the body must have the content type application/json", Code.INVALID_REQUEST)
     body = await _read_body(request)
-    check_json_size(body, is_chat=b'"messages"' in body or b'"input"' in body)
+    check_json_size(body)
     try:
         with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
             return msgspec.json.decode(body)

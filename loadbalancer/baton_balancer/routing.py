@@ -6,7 +6,6 @@ stay together, while a short system prompt has little effect. In a large fleet, 
 
 import bisect
 import itertools
-from array import array
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
@@ -45,8 +44,8 @@ _load = attrgetter("tokens")
 
 
 # The prefix lengths to hash, in bytes. Each is 25% longer than the last, so even a long prompt needs few hashes.
-# The first is 16 token ids: engines cache nothing shorter.
-_CUTS = [4 * round(16 * 1.25**step) for step in range(64)]
+# The first holds about 16 token ids, and engines cache nothing shorter.
+_CUTS = [round(32 * 1.25**step) for step in range(64)]
 
 
 class Prefixes:
@@ -75,7 +74,10 @@ class Prefixes:
 
 def _as_bytes(request: rollout_pb2.GenerateRequest) -> bytes:
     if prompt_ids := request.prompt_ids:
-        return array("I", prompt_ids[:]).tobytes()
+        # Serializing the ids is faster than reading them into Python. The field's tag and length are cut off, so that
+        # prompts of different lengths can share a prefix. The length ends with its first byte below 128.
+        field = rollout_pb2.GenerateRequest(prompt_ids=prompt_ids).SerializeToString()
+        return field[2 + next(at for at, byte in enumerate(field[1:6]) if byte < 128) :]
     turns = (f"{each.role}\0{each.content}{each.tool_calls_json}\0" for each in request.messages)
     return (request.prompt or request.tools_json + "".join(turns)).encode()
 

@@ -35,6 +35,7 @@ async def serve(
     live = LivePage(balancer, coordinator)
     routes = generation_routes(balancer) | _api_routes(balancer, tool_parser) | live.routes()
     gc.freeze()  # A full garbage collection stalls every stream, so it should skip long-lived objects.
+    gc.set_threshold(50_000)  # At the default of 700, the collector scans the open requests' token lists too often.
     async with contextlib.AsyncExitStack() as exits:
         if siblings := balancer.siblings:
             await exits.enter_async_context(siblings.answering(balancer.dispatcher, routes["/metrics"]))

@@ -102,7 +102,7 @@ class Closed(BaseModel):
 
 
 def _is_function(tool: dict[str, Any]) -> dict[str, Any]:
-    """The tool is returned unchanged, since the order of its keys affects the prompt."""
+    """Checks a tool's definition without rebuilding it, since the order of its keys affects the prompt."""
     function = tool.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool is {"type": "function", "function": {"name": ..., "parameters": ...}}')
@@ -119,7 +119,7 @@ LogitBias = Annotated[
 
 
 class StructuredOutputs(Closed):
-    """The response is JSON that fits the schema, or one call of one of the tools."""
+    """Constrains a response to JSON that fits `json_schema`, or to one call of one of `tools`."""
 
     json_schema: JsonObject | None = None
     tools: Functions = Field(default_factory=list)

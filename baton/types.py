@@ -1,4 +1,4 @@
-"""The vocabulary that users and services share."""
+"""The data types that users and services share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

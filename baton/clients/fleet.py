@@ -39,8 +39,6 @@ class FleetClient:
             lease.end()
 
     def _call(self, method: str, request: Any) -> None:
-        """Sleep and Wake are idempotent, so they are retried across a restart of the coordinator."""
-
         def call() -> None:
             with rpc.blocking_channel(self._address) as channel, rpc.calling(f"coordinator {self._address}"):
                 stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel, self._keys))
@@ -69,12 +67,14 @@ class SleepLease:
 
     def end(self) -> None:
         self.stop_renewing()
-        self._renewing.join()  # A renewal after the wake would put the replicas back to sleep.
+        # The renewing thread must end first, or a late renewal would put the woken replicas back to sleep.
+        self._renewing.join()
         self._fleet.wake()
 
     def _renew(self) -> None:
         while not self._has_ended.wait(self.seconds / 4):
-            with contextlib.suppress(BatonError):  # The lease is long enough to survive a missed renewal.
+            # A failed renewal is ignored, since the sleep lasts until several more have been tried.
+            with contextlib.suppress(BatonError):
                 self._fleet._call("Sleep", coordinator_pb2.SleepRequest(seconds=self.seconds, renewal=True))
 
 

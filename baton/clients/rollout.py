@@ -22,7 +22,7 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
 _RETRY_PAUSE_SECONDS = 0.1
-# An RPC that fails after this long had reached a balancer, so the client's deadline for reconnecting starts again.
+# A call that fails after this many seconds had reached a balancer, so the time allowed for reconnecting starts again.
 _ACCEPTED_SECONDS = 2
 _MAX_OUTAGES = 20
 _BATCH_CONCURRENCY = 1024

@@ -20,7 +20,7 @@ from baton.v1 import common_pb2, trainer_pb2, trainer_pb2_grpc
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
-Fields = Mapping[str, Any]  # The fields of a `Sample` message.
+Fields = Mapping[str, Any]
 
 _PART_BYTES = 4 << 20
 

@@ -22,7 +22,8 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any OS, this binds Ray to loopback.
-        os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's default of 15, busy processes starve ranks.
+        # Ray lowers its workers' CPU priority by default, so other processes would starve the ranks.
+        os.environ.setdefault("RAY_worker_niceness", "0")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
     import ray
 
@@ -48,7 +49,7 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
                 ray.init(address=address, **quiet)
             except ConnectionError as error:
                 raise ValueError(f"ray.address: no cluster answered at {address}: {error}") from None
-        signal.signal(signal.SIGTERM, handler)  # Ray's own handler exits without saving.
+        signal.signal(signal.SIGTERM, handler)  # Ray installs a SIGTERM handler that exits without saving a checkpoint.
         yield LOOPBACK if address is None else ray.util.get_node_ip_address()
     finally:
         ray.shutdown()

@@ -18,7 +18,7 @@ _CPUS_PER_PLACE = 0.04
 
 @dataclass(frozen=True)
 class Bundle:
-    group: Any  # Ray's placement group.
+    group: Any
     bundle: int
     has_gpu: bool
 

@@ -60,7 +60,7 @@ def calling(names: Sequence[str]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class ChatFormat:
     shows_tools: bool = False
-    tool_parser: str | None = None  # None if no parser reads the template's format.
+    tool_parser: str | None = None
     reasoning: Markers | None = None
 
     @classmethod
@@ -91,7 +91,7 @@ class ChatFormat:
 
     @property
     def markers(self) -> Markers:
-        """A model without markers of its own is commonly prompted to use `<think>`."""
+        """Returns the tags around the model's reasoning, or `<think>` tags if its template has none."""
         return self.reasoning or THINK
 
     def is_markup(self, token: str) -> bool:
@@ -100,7 +100,7 @@ class ChatFormat:
         return any(token in each for each in (*vars(markers).values(), *self.parser.markup))
 
     def opened_by(self, prompt_end: str) -> str:
-        """Returns the opening reasoning marker if the prompt ends with it, or else ""."""
+        """Returns the tag that opens reasoning, such as `<think>`, if the prompt ends with it. Otherwise returns ""."""
         return self.markers.opening if prompt_end.rstrip().endswith(self.markers.opening) else ""
 
     def split(self, text: str) -> tuple[str, str]:
@@ -112,7 +112,7 @@ class ChatFormat:
         return reasoning.strip(), said.strip().removeprefix(markers.before_answer).strip()
 
     def calls_in(self, text: str, tools: Tools) -> list[ToolCall]:
-        """Calls inside the reasoning are ignored."""
+        """Returns the tool calls in a reply, ignoring any inside its reasoning."""
         return self.parser.split(self.split(text)[1], tools)[1]
 
 

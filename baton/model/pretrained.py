@@ -26,13 +26,13 @@ _remote_classes: dict[tuple[type, str], Any] = {}
 
 @contextlib.contextmanager
 def reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
-    """Yields the options for `from_pretrained`. If `trust_remote_code` were omitted, it would prompt on stdin."""
+    """Yields the options for `from_pretrained`. Without `trust_remote_code`, transformers would ask on stdin."""
     if source.name.startswith(("/", ".", "~")) and not Path(source.name).is_dir():
         raise ValueError(f"model {source.name!r}: no such folder")
     transformers.logging.disable_progress_bar()
     try:
         yield {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-    except Exception as error:  # Download, file and parsing errors share no narrower type.
+    except Exception as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         if not source.trust_remote_code and "trust_remote_code" in str(error):
             cause = "it needs the model's own code; to run that, set trust_remote_code (--trust-remote-code)"

@@ -34,7 +34,7 @@ class Expanded:
     token_ids: list[int]
     images: list[PIL.Image.Image] = field(default_factory=list)
     pixels: dict[str, torch.Tensor] = field(default_factory=dict)
-    # `marks` names the model inputs that flag image tokens, such as `token_type_ids`.
+    # These are the names of the model inputs that flag image tokens, such as `token_type_ids`.
     marks: tuple[str, ...] = ()
 
 
@@ -94,7 +94,7 @@ class PromptEncoder:
     def encode(
         self, prompt: str | Chat, images: int = 0, max_length: int | None = None, **template_arguments: Any
     ) -> list[int]:
-        """Text gets the tokenizer's special tokens, but never a second BOS. A chat gets only its template's.
+        """Tokenizes a prompt. Text gets at most one BOS, and a chat gets only its template's special tokens.
 
         Text of more than `max_length` characters is refused before it is tokenized.
         """
@@ -105,7 +105,7 @@ class PromptEncoder:
         return list(self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str) and not has_bos))
 
     def check_template_arguments(self, names: Iterable[str]) -> None:
-        """A caller may set template variables, but not the template or how it is applied."""
+        """Refuses `chat_template_kwargs` that would replace the template or change how it is applied."""
         taken = {"messages", "conversations", "self", "prompt", "images"}
         taken |= inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - _ALLOWED_KWARGS
         if reserved := sorted(taken.intersection(names)):
@@ -137,7 +137,7 @@ class PromptEncoder:
         if not images:
             return Expanded(list(prompt_ids))
         pictures = [_open_image(index, data) for index, data in enumerate(images)]
-        # The processor gets only the image placeholders, separated by EOS, so the prompt is never tokenized again.
+        # The image processor sees only the placeholders, since tokenizing the prompt again could change its ids.
         end, end_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
         text = (self._image_token + end) * len(images)
         inputs = self.processor(
@@ -170,7 +170,7 @@ class PromptEncoder:
                 tokenize=False,
                 **arguments,
             )
-        except Exception as error:  # A template can raise any exception.
+        except Exception as error:
             raise ValueError(f"the chat template refused the messages: {error}") from error
         return text
 
@@ -186,7 +186,7 @@ class PromptEncoder:
             return self.image_id
         named = self.tokenizer.convert_tokens_to_ids(str(getattr(self.processor, "image_token", "")))
         for token in dict.fromkeys([*written, getattr(self.config, "boi_token_id", named), named]):
-            with contextlib.suppress(Exception):  # A processor can raise anything if its placeholder is missing.
+            with contextlib.suppress(Exception):
                 text, picture = self.tokenizer.convert_ids_to_tokens(token), PIL.Image.new("RGB", (224, 224))
                 if self.image_id in self.processor(text=[text], images=[[picture]])["input_ids"][0]:
                     return int(token)
@@ -210,7 +210,10 @@ class PromptEncoder:
 
 
 def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:
-    """Vision templates want lists of parts. Images go where `<image>` stands, else before the first user text."""
+    """Turns message contents into the lists of text and image parts that vision templates take.
+
+    Each image goes where `<image>` stands, or else before the first user text.
+    """
     messages = [dict(message) for message in chat]
     if images and not any(IMAGE_MARK in each["content"] for each in messages):
         first = next((each for each in messages if each["role"] == "user"), messages[0])

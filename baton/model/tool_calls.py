@@ -13,7 +13,7 @@ from typing import Any, Literal
 from baton.request import plain_json
 
 ParserName = Literal["auto", "hermes", "qwen_xml", "glm", "gemma", "mistral", "lfm", "harmony", "json", "pythonic"]
-Schemas = Mapping[str, Mapping[str, Any]]  # Each tool's parameters, by its name.
+Schemas = Mapping[str, Mapping[str, Any]]
 
 _GEMMA_QUOTE = '<|"|>'
 _PARSE_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
@@ -37,7 +37,7 @@ class Parser:
 
     @property
     def markup(self) -> tuple[str, ...]:
-        """Returns the format's tags, any of which may be a special token."""
+        """Returns the tags that surround a tool call, which a tokenizer may treat as special tokens."""
         return (self.opening, self.closing, *self.inner_tags)
 
     @property
@@ -111,7 +111,7 @@ def _read_glm(text: str, schemas: Schemas) -> list[ToolCall]:
 
 
 def _read_gemma(text: str, _: Schemas) -> list[ToolCall]:
-    """Reads `call:f{a:1}`. Keys are bare, and strings stand unescaped between two special tokens."""
+    """Parses Gemma's `call:f{a:1}`, in which keys have no quotes and special tokens enclose strings."""
     name, brace, rest = text.removeprefix("call:").partition("{")
     pieces = [
         json.dumps(piece) if number % 2 else re.sub(r"(?<=[{,])\s*([\w.-]+)\s*:", r'"\1":', piece)
@@ -127,7 +127,7 @@ def _read_mistral(text: str, schemas: Schemas) -> list[ToolCall]:
 
 
 def _read_harmony(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads one gpt-oss message, whose header names the tool before or after the channel."""
+    """Parses a gpt-oss message, whose header names the tool either before or after the channel name."""
     header, _, arguments = text.rpartition("<|start|>")[2].partition("<|message|>")
     recipient = re.search(r"to=functions\.([\w.-]+)", header)
     return [ToolCall(recipient[1], json.loads(arguments))] if recipient else []

@@ -19,7 +19,7 @@ class Turns:
         self._added = frozenset(tokenizer.added_tokens_decoder)
 
     def bridge(self, last_id: int, messages: Chat) -> list[int]:
-        """Returns the ids that add `messages` after a reply ending in `last_id`, repeating no end-of-turn token."""
+        """Returns the token ids that append `messages` to a chat whose last reply ended with the token `last_id`."""
         text, starts_with_eos = self._after_calls(messages) or self._after_a_reply(messages)
         token_ids = self._encode(text)
         if last_id not in self._added:
@@ -27,7 +27,7 @@ class Turns:
         before_messages = self._encode(text.partition(messages[0]["content"].strip() or text)[0] if messages else text)
         if last_id in before_messages and (last_id in self._end_ids or last_id == token_ids[0]):
             return token_ids[token_ids.index(last_id) + 1 :]
-        # If the reply ended with an EOS, drop the template's EOS, even if it is another token as in gpt-oss.
+        # A reply that ended with an EOS token needs no second one from the template, even a different one.
         return token_ids[1:] if last_id in self._end_ids and starts_with_eos else token_ids
 
     def _after_a_reply(self, messages: Chat) -> tuple[str, bool]:
@@ -55,7 +55,7 @@ class Turns:
         return None
 
     def _past_the_call(self, text: str) -> tuple[str, bool] | None:
-        """Returns `text` without the dummy tool call's tail, and whether it then starts with an end-of-turn token."""
+        """Cuts the end of the dummy tool call off `text`. Also returns whether an end-of-turn token comes next."""
         ends = [self._tokenizer.convert_ids_to_tokens(each) for each in self._end_ids]
         turn_end = min((at for each in ends if each and (at := text.find(each)) >= 0), default=-1)
         call, closing, rest = text.partition(self._format.parser.closing or text)

@@ -57,7 +57,7 @@ class Keys:
 
     @classmethod
     def of_caller(cls, key: str | None) -> Self:
-        """A key that the caller passes is sent for both generation and control calls."""
+        """Uses the caller's `key` for both generation and control calls, or else the environment's keys."""
         return cls(_checked(key, "key"), key) if key else cls.from_environment()
 
     def for_scope(self, scope: Scope) -> str | None:

@@ -28,7 +28,7 @@ def advertised(listening: str, advertise: str | None) -> str:
 
 
 def is_loopback(address: str) -> bool:
-    """The only host name accepted is `localhost`, since others may later resolve elsewhere."""
+    """Of host names, only `localhost` counts as loopback, since others may later resolve elsewhere."""
     host, _ = split(address)
     try:
         return ipaddress.ip_address(host).is_loopback

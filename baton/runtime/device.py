@@ -47,7 +47,6 @@ def connect_store(address: str, seconds: float) -> dist.TCPStore:
 
 
 def join_default_group(store: dist.Store, rank: int, size: int) -> None:
-    """The process must see at most one GPU."""
     backend = "cpu:gloo,cuda:nccl" if has_gpu() else "gloo"
     timeout = timedelta(seconds=timeouts().trainer)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

@@ -12,10 +12,11 @@ PIPE_VARIABLE = "BATON_SUPERVISOR_FD"
 
 
 def report(kind: str, **fields: Any) -> None:
-    # The service's children inherit the variable but must not report, so it also holds the supervisor's pid.
+    # Child processes inherit this variable, so it includes the supervisor's pid, which only the service has as its
+    # parent.
     descriptor, _, supervisor = os.environ.get(PIPE_VARIABLE, "").partition(":")
     if descriptor and int(supervisor) == os.getppid():
-        with contextlib.suppress(OSError):  # The supervisor may be gone.
+        with contextlib.suppress(OSError):
             os.write(int(descriptor), json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
 

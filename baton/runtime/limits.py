@@ -29,7 +29,8 @@ def with_environment(defaults: Table, pattern: str, meaning: str) -> Table:
 
 
 CHOICES = 128
-CHARACTERS_PER_TOKEN = 32  # A prompt with more characters than this per token of context is refused untokenized.
+# A prompt of more characters than this times the context length is refused before it is tokenized.
+CHARACTERS_PER_TOKEN = 32
 HEAD_BYTES = 64 << 10  # The longest HTTP request line or header.
 HEADERS = 100
 IMAGES = 64
@@ -119,7 +120,7 @@ class Timeouts:
 
     @property
     def missed_heartbeats(self) -> int:
-        """Missed beats are counted instead of seconds, so a process that was paused does not think its peers died."""
+        """Heartbeats are counted, not seconds, so that a process which was paused does not think its peers died."""
         return math.ceil(self.heartbeat / self.heartbeat_interval)
 
 

@@ -31,7 +31,8 @@ def reap_descendants_on_exit() -> "subprocess.Popen[bytes]":
         start_new_session=True,
     )
     os.environ[mark] = "1"
-    os.environ["SPT_NOENV"] = "1"  # Otherwise setproctitle overwrites the environment that we read.
+    # Without this, setproctitle overwrites the environment by which descendants are recognised.
+    os.environ["SPT_NOENV"] = "1"
     return reaper
 
 

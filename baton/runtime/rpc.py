@@ -20,7 +20,7 @@ Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 _CODE_KEY = "baton-code"
-_MAX_DETAILS = 1500  # Details travel in a header, and an oversized header hides the error.
+_MAX_DETAILS = 1500  # gRPC sends an error's message in a header, and an oversized header would hide the error.
 _STATUS = {
     Code.INVALID_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     Code.DUPLICATE_REQUEST: grpc.StatusCode.ALREADY_EXISTS,
@@ -123,7 +123,7 @@ def calling(peer: str) -> Iterator[None]:
 
 @contextlib.asynccontextmanager
 async def answering(context: Context) -> AsyncIterator[None]:
-    """Sends a BatonError to the caller, with its code."""
+    """Turns a BatonError raised in an RPC handler into a gRPC error with the same code."""
     try:
         yield
     except BatonError as error:

@@ -50,7 +50,7 @@ def retried(
 ) -> T:
     """Calls a plain or an async function again after each BatonError that `when` accepts.
 
-    The last error is raised once `seconds` have passed since the first. Without that limit, `when` must count errors.
+    The last error is raised once `seconds` have passed since the first. By default only `when` ends the retries.
     """
     deadline = functools.cache(lambda: clock() + seconds)
     return tenacity.retry(
@@ -105,7 +105,7 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
 
 
 def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """Starts a task that needs no reference kept, and whose failure need not be read."""
+    """Starts a background task that is safe from garbage collection, and whose failure is not logged."""
     task = asyncio.create_task(work)
     _detached.add(task)
     task.add_done_callback(_forget)
@@ -113,13 +113,14 @@ def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
 
 
 async def detached_after(milestone: asyncio.Event, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """Starts `work`, and returns its task once it has set `milestone` or ended. An earlier failure is raised here."""
+    """Starts `work`, and returns its task once `milestone` is set. If `work` fails before that, this raises."""
     task = detached(work)
     await race(milestone.wait(), asyncio.shield(task))
     return task
 
 
-_detached: set["asyncio.Task[Any]"] = set()  # The event loop holds tasks only weakly.
+# These references keep running tasks alive, since the event loop holds tasks only weakly.
+_detached: set["asyncio.Task[Any]"] = set()
 
 
 def _forget(task: "asyncio.Task[Any]") -> None:

@@ -29,7 +29,7 @@ class Extras(NamedTuple):
 
 class Call:
     def __init__(self, request: rollout_pb2.GenerateRequest, extras: Extras | None = None, part_of: str = "") -> None:
-        """If an HTTP request asks for several completions, `part_of` is its id. Aborting that id aborts them all."""
+        """If an HTTP request asks for several completions, `part_of` is its id, so `/abort` can end them all."""
         self.part_of = part_of
         self.id = request.request_id = request.request_id or os.urandom(16).hex()
         self.request = request
@@ -41,7 +41,7 @@ class Call:
         self.prompt_details: list[rollout_pb2.TokenDetail] = []
         self.stop_string = ""
         self.min_version = request.min_version
-        self.failed_attempts = 0  # How often a replica has failed this request since its last token.
+        self.failed_attempts = 0  # This counts the failed attempts since the request's last token.
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
         self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs
         self.spans: list[dict[str, Any]] = []
@@ -145,7 +145,7 @@ class Call:
 
 
 class Delta(msgspec.Struct):
-    """The tokens `start` to `end` of a call, and the new text that can no longer turn into a stop string."""
+    """A streamed piece of a response: its tokens `start` to `end`, and the text that is ready to send."""
 
     call: Call
     start: int

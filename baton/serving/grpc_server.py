@@ -27,7 +27,8 @@ async def grpc_listener(
     address: str, servicers: Mapping[str, object], healthy: Callable[[], bool] = lambda: True, shared: bool = False
 ) -> AsyncIterator[str]:
     """Serves `baton.v1` services, given by name, with health and reflection. Yields the bound address."""
-    addresses.listen(address, shared).close()  # gRPC does not say why a bind failed.
+    # The port is bound once as a test, because gRPC does not say why a bind failed.
+    addresses.listen(address, shared).close()
     keys, credentials = Keys.from_environment(), access.server_credentials()
     server = grpc.aio.server(options=rpc.options(shared), interceptors=[_KeyCheck(keys)] if keys != Keys() else [])
     for name, servicer in servicers.items():
@@ -97,7 +98,8 @@ class RolloutService:
     @rpc.unary
     async def Generate(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
         limits().check_body(request.ByteSize())
-        wire.decode_request(request)  # This refuses a malformed request without waiting for a replica.
+        # Decoding validates the request, so a malformed one is refused without waiting for a replica.
+        wire.decode_request(request)
         return await self._front.dispatcher.generate(request)
 
     @rpc.unary

@@ -111,7 +111,7 @@ class App:
 
 
 async def _read_json(request: web.BaseRequest) -> Any:
-    # Browsers must send the JSON content type, or any web page could post a form here. Others, such as curl, need not.
+    # A browser must send the JSON content type, or any web page could post a form here. curl need not.
     if "Origin" in request.headers and request.content_type != "application/json":
         raise BatonError("the body must have the content type application/json", Code.INVALID_REQUEST)
     body = await _read_body(request)
@@ -149,7 +149,8 @@ async def http_listener(address: str, app: App, tls_if_set: bool = True, shared:
     if tls_if_set and (files := server_files()):
         (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*files)
     with addresses.listen(address, shared) as listener:
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # The kernel then drops a caller that has stopped reading.
+        # With this option, the kernel closes a connection whose client has stopped reading.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeouts().stall * 1000))
         async with serving_on(listener, app, tls):
             yield addresses.join(addresses.split(address)[0], listener.getsockname()[1])

@@ -27,7 +27,7 @@ async def reply(
         await (results[0] if len(results) == 1 else asyncio.gather(*results))
         return json_response(answer.whole([Delta.all_of(call) for call in calls]))
     finally:
-        # Abort in reverse, or aborting a running call would start one of this request's queued calls.
+        # Queued calls are aborted first, or the abort of a running call would start one of them.
         for call in reversed(calls):
             dispatcher.withdraw(call)
 
@@ -42,9 +42,9 @@ class _EventStream:
         self._request, self._calls, self._results, self._answer = request, calls, results, answer
         self._readers = dict(enumerate(map(DeltaReader, calls)))
         self._has_work = asyncio.Event()
-        # `_on_progress` may write to this connection. It is None while `run` writes, so the two never interleave.
+        # While this holds the connection, `_on_progress` may write tokens to it. It is None while `run` writes.
         self._idle_transport: asyncio.Transport | None = None
-        self._error: Exception | None = None  # `_on_progress` stores its error here for `_wait` to raise.
+        self._error: Exception | None = None
 
     async def run(self) -> web.StreamResponse:
         for index, (call, result) in enumerate(zip(self._calls, self._results, strict=True)):
@@ -65,7 +65,7 @@ class _EventStream:
                     await response.write(b": waiting\n\n")
             await response.write_eof(self._answer.encode(events, is_last=True))
         except ConnectionError:
-            pass  # The caller has left.
+            pass
         finally:
             self._idle_transport = None
         return response
@@ -92,13 +92,14 @@ class _EventStream:
         try:
             delta = self._readers[index].take()
             if delta and (data := self._answer.encode(self._answer.events(index, delta))):
-                transport.write(b"%x\r\n%s\r\n" % (len(data), data))  # This is one chunk of HTTP/1.1.
+                # The data is framed by hand as an HTTP/1.1 chunk, since this write bypasses aiohttp.
+                transport.write(b"%x\r\n%s\r\n" % (len(data), data))
         except Exception as error:
             self._error = error
             self._has_work.set()
 
     def _all_ended(self) -> bool:
-        """Raises if a call has failed."""
+        """Returns whether all of the request's generations have ended. Raises if one has failed."""
         return len([result.result() for result in self._results if result.done()]) == len(self._calls)
 
     def _take_events(self, events: list[Json]) -> bool:

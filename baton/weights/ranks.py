@@ -16,7 +16,8 @@ from baton.errors import BatonError, Code, one_line
 _latest: deque[Any] = deque(maxlen=8)
 
 T = TypeVar("T")
-Group = dist.ProcessGroup | None  # A group must contain every rank. None is the default group.
+# A process group that is passed in must contain every rank. None means the default group.
+Group = dist.ProcessGroup | None
 
 
 def world_size() -> int:

@@ -37,10 +37,11 @@ class Link:
     def __init__(
         self, member: common_pb2.ReplicaStatus, listener: LinkListener, refresh_routing: Callable[[], bool]
     ) -> None:
-        """`refresh_routing` runs when the replica's state changes, and returns whether queued calls are affected."""
+        """`refresh_routing` is called when the replica's state changes. If it returns True, the queue is rechecked."""
         self.id = member.id
         self.address = member.address
-        self.listed = True  # If the coordinator stops listing the replica, the stream stays but is not reopened.
+        # Once the coordinator no longer lists the replica, an open stream is kept but a broken one is not reopened.
+        self.listed = True
         self.status = common_pb2.ReplicaStatus(id=self.id, address=self.address, state=ReplicaState.STARTING)
         self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0
         self.sleeping = False
@@ -63,7 +64,7 @@ class Link:
 
     @property
     def room(self) -> int:
-        """How many more requests the replica takes. A balancer may always send one, so others cannot starve it."""
+        """How many more requests the replica takes. An idle balancer may send one even if others have filled it."""
         own = len(self._own)
         return self.max_requests - (own + self._other_requests if own else 0)
 

@@ -118,7 +118,7 @@ class Routing(Generic[C]):
         self._by_id = {each.id: each for each in self._ring}
 
     def pick(self, request: rollout_pb2.GenerateRequest, min_version: int) -> C | None:
-        """Returns None if every replica is full, or has room only for prompts that it has cached."""
+        """Returns None if no replica has room. A replica's last few places are kept for prompts that it has cached."""
         if not (running := self._candidates(min_version)):
             return None
         if self._last is None or self._last[0] is not request:
@@ -129,15 +129,15 @@ class Routing(Generic[C]):
         if choice is not None:
             self._sessions.note([session], choice.id)
             if prefixes.whole is not None and self._prefixes.of(prefixes.whole)[:1] == (choice.id,):
-                self._prefixes.note([prefixes.whole], choice.id)  # This prompt's shorter prefixes are already recorded.
+                self._prefixes.note([prefixes.whole], choice.id)
             else:
                 self._prefixes.note([key for key, _ in prefixes], choice.id)
         return choice
 
     def _candidates(self, min_version: int) -> list[C]:
-        """Returns a few replicas, taken round-robin, if one has room for an uncached prompt; else all with any room.
+        """Returns the replicas to compare: the next few in round-robin order or, if those are nearly full, all.
 
-        Paused replicas are returned only if no other has room.
+        Replicas that are paused for a weight update are returned only if no other has room.
         """
         few = [each for each in itertools.islice(self._ring, COMPARED) if _is_open(each, min_version)]
         if any(map(_takes_uncached, few)):
@@ -179,5 +179,5 @@ def _is_open(replica: Candidate, min_version: int, even_if_paused: bool = False)
 
 
 def _takes_uncached(replica: Candidate) -> bool:
-    """Some capacity is reserved for cached prompts, or under load one prompt's samples would scatter over replicas."""
+    """A nearly full replica takes only prompts that it has cached, so that a prompt's samples stay together."""
     return replica.room > min(SPARE_REQUESTS, replica.max_requests // SPARE_REQUESTS)

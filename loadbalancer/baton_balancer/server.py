@@ -35,7 +35,6 @@ async def serve(
     live = LivePage(balancer, coordinator)
     routes = generation_routes(balancer) | _api_routes(balancer, tool_parser) | live.routes()
     gc.freeze()  # A full garbage collection stalls every stream, so it should skip long-lived objects.
-    gc.set_threshold(50_000)  # At the default of 700, the collector scans the open requests' token lists too often.
     async with contextlib.AsyncExitStack() as exits:
         if siblings := balancer.siblings:
             await exits.enter_async_context(siblings.answering(balancer.dispatcher, routes["/metrics"]))
@@ -69,7 +68,7 @@ def _api_routes(balancer: Balancer, tool_parser: str) -> dict[str, Route]:
 
 
 def _calls(name: str, body: ApiRequest) -> list[Call]:
-    """Each of the `n` completions copies the prompt, so a body within the size limit can still be too large."""
+    """Builds one generate call for each completion, and refuses if their copies of the prompt are too large."""
     calls, size, extras = [], 0, body.extras
     for choices in body.choices(name):
         shared = wire.encode_request(choices[0])

@@ -42,7 +42,7 @@ class Worker:
 
 
 class SharedIds:
-    """A worker claims a request id by locking one byte of a file, chosen by the id's hash. Locks die with it."""
+    """Claims a request id by locking a byte of a file, chosen by the id's hash. A dead worker's locks vanish."""
 
     def __init__(self, folder: Path) -> None:
         self._files = [os.open(folder / f"{number}.lock", os.O_RDWR | os.O_CREAT) for number in range(_LOCK_FILES)]

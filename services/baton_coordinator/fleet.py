@@ -21,8 +21,8 @@ from baton_coordinator.ledger import Ledger, UnheardReplicas
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# A lost member stays listed for this many heartbeat timeouts, so that reports can name it. A balancer may still be
-# serving its callers, so it stays until it is known to be gone.
+# A silent service stays listed for this many heartbeat timeouts, so that reports can name it. A silent balancer may
+# still be serving requests, so it stays until its port refuses connections.
 _REMEMBERED_FOR = 6
 
 
@@ -63,7 +63,7 @@ class Watcher(Member):
     address: str
     role: int
     floor: int
-    check: "asyncio.Task[None] | None" = None  # Tests whether a silent balancer's port is still open.
+    check: "asyncio.Task[None] | None" = None  # This task tests whether a silent balancer's port is still open.
 
 
 def watcher_name(request: coordinator_pb2.WatchRequest) -> str:
@@ -75,7 +75,8 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self.watchers: dict[str, Watcher] = {}
         self.changed = tasks.Signal()
-        self.revision = random.getrandbits(48)  # Counts fleet changes. A random start avoids reuse after a restart.
+        # This rises at each change of the fleet. It starts at random, so a restarted coordinator repeats no value.
+        self.revision = random.getrandbits(48)
         self.unheard = UnheardReplicas()
         self._ledger = ledger
         self._labels: dict[int, int | None] = {}
@@ -139,7 +140,7 @@ class Fleet:
         ]
 
     def balancers_below(self, version: int) -> dict[str, Watcher]:
-        """For each balancer that may still serve weights older than `version`, one such worker, preferably alive."""
+        """Returns, by address, the balancers that may still serve weights older than `version`."""
         return {
             watcher.address: watcher
             for watcher in sorted(self.watchers.values(), key=lambda each: each.alive)

@@ -91,7 +91,7 @@ class UnheardReplicas:
 
     def __init__(self) -> None:
         self._knows_floor = False
-        # Only the first report of each replica or balancer describes the fleet as it was before the restart.
+        # These services have reported since the restart. Only a first report shows how the fleet was before it.
         self._seen: set[str] = set()
         self._expected = self._returned = 0
         self._deadline = time.monotonic() + timeouts().reconnect

@@ -18,7 +18,7 @@ class FleetSleep:
         self._fleet = fleet
 
     async def sleep(self, seconds: float, is_renewal: bool) -> None:
-        """Lost replicas are not waited for, although a frozen replica still holds its memory."""
+        """Waits for the live replicas to sleep. A frozen replica is not waited for, though it holds its memory."""
         if not (math.isfinite(seconds) and seconds > 0):
             raise BatonError(f"a sleep must last a positive number of seconds, not {seconds:g}", Code.INVALID_REQUEST)
         order = self.orders.give(seconds)
@@ -32,7 +32,7 @@ class FleetSleep:
         fleet, to_sleep = self._fleet, order.seconds > 0
 
         async def tell(replica: Replica) -> None:
-            """Tells the replica at once. Its next heartbeat's reply would too, but the GPU would idle meanwhile."""
+            """Sends the order now, since waiting for the replica's next heartbeat would leave its GPU idle."""
             with contextlib.suppress(BatonError):
                 await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
 

@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field, PositiveInt, field_validator
 
 from baton.types import ModelSource
 
-# Baton's guarantees depend on these vLLM options, or Baton has its own setting for them.
+# Users may not set these vLLM options: Baton either depends on their values or has its own keys for them.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these ranks.
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these LoRA ranks.
 
 
 class ReplicaConfig(BaseModel, extra="forbid"):

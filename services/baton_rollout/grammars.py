@@ -41,7 +41,7 @@ class Grammars:
         """Returns a Lark grammar. `is_reasoning_open` means that the prompt ends with a marker such as `<think>`."""
         parser, calls = chat_format.parser, [_call_schema(tool["function"]) for tool in structure.tools]
         schemas = {"answer": [] if structure.json_schema is None else [structure.json_schema], "call": calls}
-        # Untagged tool calls begin with a brace, as answers do, so llguidance needs both in one rule.
+        # Without tags, a tool call and a JSON answer both begin with a brace, so llguidance needs them in one rule.
         if not parser.opening:
             schemas = {"answer": schemas["answer"] + calls}
         rules = [_json_rule(name, choices) for name, choices in schemas.items() if choices]
@@ -52,8 +52,8 @@ class Grammars:
         preamble = ""
         if structure.reasoning and (markers := chat_format.reasoning):
             closing = self._marker(markers.closing)
-            # `<[id]>` is a special token, which ends the reasoning by itself. A plain-text `</think>` needs `lazy` to
-            # do so.
+            # llguidance writes a special token as `<[id]>`. If the closing tag is plain text instead, the rule must be
+            # `lazy` to stop at it.
             rule = "thought" if "<[" in closing else "thought[lazy]"
             rules.append(f"{rule}: {_ANY_TEXT} {closing}")
             reasoning = f"thought {_GAP}" if is_reasoning_open else f"({self._marker(markers.opening)} thought {_GAP})?"

@@ -38,7 +38,7 @@ class Job:
         self._top_logprobs = min(attempt.top_logprobs, limits.TOP_LOGPROBS)
         self._token_bytes, self._has_details = model.token_bytes, attempt.HasField("top_logprobs")
         self._prompt_logprobs = attempt.prompt_logprobs if attempt.HasField("prompt_logprobs") else None
-        # The prompt's scores go out with the first tokens, so both have the same weight version.
+        # The prompt's log-probs wait here for the first tokens, so that both come from the same weight version.
         self.prompt_scores: Sequence[PromptScore] = ()
         if self._prompt_logprobs is not None and request.images:
             raise ValueError("prompt_logprobs: a prompt with images cannot be scored")

@@ -24,7 +24,7 @@ from baton_rollout.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
-# Replies name their weight version's training step. Tokens can arrive late, so this many versions are remembered.
+# Each reply names the training step of its weights. Tokens can arrive late, so this many versions' steps are kept.
 _VERSIONS_KEPT = 8
 # A larger request, or one with images or a grammar, is parsed in a thread, so that it does not block the event loop.
 _INLINE_BYTES = 32_768
@@ -68,7 +68,8 @@ class Jobs:
 
     def start(self, attempt: rollout_pb2.Attempt, sink: Sink) -> None:
         self.cancel(attempt.id, sink)
-        if cause := self._refusal():  # Parsing the prompt first would only delay the retry on another replica.
+        # A replica that takes no requests says so before parsing, so that the retry on another one is not delayed.
+        if cause := self._refusal():
             self._send_end(sink, attempt.request.request_id, _handed_back(attempt.id, cause))
             return
         self.loads.setdefault(sink, Load()).start(attempt)
@@ -127,10 +128,7 @@ class Jobs:
                 self._withdraw(job)
 
     def suspect_tokenless(self) -> None:
-        """A request with no token yet may have crashed the engine, so on retry such requests start one at a time.
-
-        Then only the faulty request keeps failing, until it runs out of retries.
-        """
+        """After an engine crash, requests that had no token yet are retried one at a time, to find the one at fault."""
         self._suspects = {job.request_id for job in self._jobs.values() if not job.has_tokens}
 
     def hand_back_all(self, cause: str) -> None:

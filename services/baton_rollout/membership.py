@@ -19,7 +19,7 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
     fleet_size, was_cut_off, heard_at, reachable = 0, False, time.monotonic(), True
 
     def is_overdue() -> bool:
-        """A dead coordinator fails calls at once, so long silence suggests a network split and missed updates."""
+        """Whether the coordinator is silent, as in a network split. A dead one would refuse connections instead."""
         return reachable and time.monotonic() - heard_at > timeouts().heartbeat
 
     def heartbeat(leaving: bool = False) -> coordinator_pb2.HeartbeatRequest:

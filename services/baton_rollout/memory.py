@@ -26,7 +26,8 @@ class ReplicaMemory:
     per_token: float  # KV cache bytes per token and layer.
     vocabulary: int
     batch_limit: int | None
-    is_manual: bool  # Whether vLLM's options size the cache or move weights off the GPU, which is not estimated.
+    # True if vLLM's options set the KV cache's size or offload weights, so that this estimate does not apply.
+    is_manual: bool
 
     @classmethod
     def of(cls, model: Any, settings: ReplicaConfig, weights: int | None = None) -> Self:
@@ -48,7 +49,7 @@ class ReplicaMemory:
         cache_itemsize = 1 if str(options.get("kv_cache_dtype")).startswith("fp8") else itemsize
         is_quantized = options.get("quantization") or getattr(model, "quantization_config", None)
         return cls(
-            # Half a byte is the least that a quantized weight takes, so no such model is refused wrongly.
+            # A quantized weight is counted as half a byte, the least possible, so a model that fits is never refused.
             weights=weights * (0.5 if is_quantized else itemsize) / (tensor * pipeline),
             windows=tuple(known[kind] for kind in kinds if kind in known),
             per_token=width * cache_itemsize / pipeline,

@@ -48,7 +48,8 @@ class Replica:
         self.sleep_orders = SleepOrders()
         self.is_asleep = False
         self.changed = tasks.Signal()
-        self.engine_lock = asyncio.Lock()  # Keeps a weight buffer from being reused while the engine loads it.
+        # This lock keeps a weight buffer from being overwritten while the engine loads from it.
+        self.engine_lock = asyncio.Lock()
         self._model, self._make_engine, self._must_check_reload = model, make_engine, check_reload
         self._engine: Engine | None = None
         self._has_started = False
@@ -125,7 +126,7 @@ class Replica:
             return None
         ranks, engine = lora.ranks_in(adapter, self.store.layout), self._engine
         if engine is None and self._phase is ReplicaState.SLEEPING:
-            return None  # An adapter is checked later, when waking starts a new engine.
+            return None  # No engine runs during this sleep, so the adapter is checked when waking starts one.
         if engine is None or not self._has_started:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
         if obstacle := engine.adapter_obstacle(ranks) or engine.base_weights.obstacle:
@@ -157,7 +158,8 @@ class Replica:
                 cause = "it timed out" if isinstance(error, TimeoutError) else one_line(error)
                 self._stop_serving(ReplicaState.RECOVERING, f"loading version {version} failed: {cause}")
                 message = f"{cause}; it restarts its engine on version {self.store.version}"
-                if self.store.version == version:  # The restarted engine will load this version after all.
+                # The new version is already stored as current, so the restarted engine may still serve it.
+                if self.store.version == version:
                     raise BatonError(message, Code.OUTCOME_UNKNOWN) from error
                 refused = isinstance(error, BatonError) and error.code is Code.REFUSED
                 raise BatonError(message, Code.REFUSED if refused else Code.TRANSFER_FAILED) from error
@@ -247,12 +249,12 @@ class Replica:
                 self._stop_serving(ReplicaState.RECOVERING, f"its engine made no token for {timeouts().stall:g} s")
 
     def _must_stop(self) -> bool:
-        """A request to sleep is put off during a weight load, so that `_watch_engine` keeps checking for a crash."""
+        """Whether the engine must sleep or be replaced. A sleep waits until a running weight load has ended."""
         must_sleep = self.sleep_orders.is_asleep and self.jobs.admitting
         return must_sleep or self._phase is not ReplicaState.SERVING
 
     async def _sleep_and_wake(self, engine: Engine) -> None:
-        """If the engine cannot sleep or fails to, `run` closes it, which also frees its memory."""
+        """Sleeps until told to wake. An engine that cannot sleep is closed instead, which also frees its memory."""
         try:
             async with self.engine_lock, asyncio.timeout(timeouts().load):
                 if self._phase is not ReplicaState.SERVING:

@@ -33,7 +33,7 @@ class WeightsService:
         self._gpus = gpus
         self._node = node
         self._collective = CollectiveReceiver()
-        # While open, this lets the node's other replicas map the newly received weights instead of receiving a copy.
+        # This holds the socket through which the node's other replicas map the weights that this one received.
         self._offers = contextlib.ExitStack()
         self._last_write: asyncio.Future[None] | None = None
         self._catch_up: asyncio.Task[None] | None = None

@@ -37,7 +37,8 @@ class SnapshotStore:
         self.layout = self.staged_layout = layout
         self._folder = folder
         self.slots = [self._new_slot() for _ in range(2)]
-        self.served: Snapshot | None = None  # None at version 0, which the engine read from the model.
+        # This is None until the first update, while the engine serves the weights in the model's files.
+        self.served: Snapshot | None = None
         self.sealed: Snapshot | None = None
         self._open_for = 0
         # The fields below describe the buffer that receives the next version.
@@ -195,9 +196,10 @@ class SnapshotStore:
         return digest
 
     def _patch(self, extent: Extent, encoded: Bytes, base_digest: str, digest: int) -> None:
-        """Applies a delta (the changes from the served weights) to the spare buffer.
+        """Writes new weights into the spare buffer, given only their changes from the served weights.
 
-        That buffer is usually two versions old, so applying the previous delta first avoids a full copy.
+        The spare buffer usually holds the version before the served one, so the previous changes are applied to it
+        first.
         """
         layout, served = self.staged_layout, self.served
         if served is None or served.digest != base_digest or served.layout.digest != layout.digest:

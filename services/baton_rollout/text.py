@@ -65,7 +65,8 @@ class TokenBytes:
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
 
     def __call__(self, token: int) -> bytes:
-        name: str = self._tokenizer.id_to_token(token) or ""  # A vocabulary's padding ids have no token.
+        # A model's vocabulary may be padded with ids that have no token.
+        name: str = self._tokenizer.id_to_token(token) or ""
         if token in self._added:
             return name.encode()
         if self._byte_level and set(name) <= _BYTE_OF.keys():

@@ -93,7 +93,7 @@ RewardName = Annotated[str, builtin_or_file(*REWARDS)]
 
 
 class RewardConfig(Section):
-    # The reward is the weighted sum of a list's functions. An empty list gives every sample 0.
+    # With a list of functions, the reward is their weighted sum. An empty list gives every sample 0.
     function: RewardName | list[RewardName] = "math"
     weights: Annotated[list[float], ONE_OR_MANY] | None = None  # Default: 1 for each function.
     arguments: dict[str, Any] = Field(default_factory=dict)
@@ -113,7 +113,7 @@ class RewardConfig(Section):
 class EnvironmentConfig(Section):
     function: Annotated[str, builtin_or_file(*ENVIRONMENTS)] = "single_turn"
     arguments: dict[str, Any] = Field(default_factory=dict)
-    # Seconds allowed per sample, and how many samples run at once. `single_turn` ignores both.
+    # `timeout` is in seconds for each sample. The `single_turn` environment ignores it and `concurrency`.
     timeout: PositiveFloat = 1800
     concurrency: PositiveInt = 256
 
@@ -123,7 +123,7 @@ class EnvironmentConfig(Section):
 
 
 class HelperModelConfig(Section):
-    # The model's class. Each replica builds it once, and then calls it with batches of inputs.
+    # This names the helper model's class, which is built once in each process and called with batches of inputs.
     function: Annotated[str, builtin_or_file(*HELPER_MODELS)] = "classifier"
     arguments: dict[str, Any] = Field(default_factory=dict)
     replicas: PositiveInt = 1
@@ -213,7 +213,7 @@ class CriticOptimizerConfig(OptimizerConfig):
 
 
 class CriticConfig(RoleConfig):
-    model: str | None = None  # Default: the policy's.
+    model: str | None = None  # By default the critic starts from the same model as the policy.
     optimizer: CriticOptimizerConfig = Field(default_factory=CriticOptimizerConfig)
     # For this many first steps, only the critic is trained.
     warmup_steps: NonNegativeInt = 0
@@ -255,7 +255,7 @@ class TrainerConfig(Section):
         return self
 
     def mesh_sizes(self, ranks: int) -> tuple[int, int, int]:
-        """Returns the FSDP, context-parallel and expert-parallel sizes, each reduced until it divides `ranks`."""
+        """Returns the FSDP, context-parallel and expert-parallel sizes, reduced where needed to divide `ranks`."""
         shard = math.gcd(self.shard_size or ranks, ranks)
         return shard, math.gcd(self.context_parallel, ranks), math.gcd(self.expert_parallel, shard)
 
@@ -275,9 +275,10 @@ class BatchConfig(Section):
     ppo_epochs: PositiveInt = 1
     # The importance ratio's old log-probs: the rollout's, or the trainer's before the step.
     anchor: Literal["rollout", "trainer"] = "rollout"
-    # The run stops if the mean |trainer - rollout| log-prob exceeds this times (1 + mean staleness in steps).
+    # The run stops if trainer and rollout log-probs differ on average by more than this. A stale batch is allowed as
+    # much again for each step of its age.
     max_logprob_gap: PositiveFloat | None = 0.3
-    # Generates for a step's longest prompts first, so that they do not hold up the step.
+    # If true, a step's longest prompts are generated first, so that they do not hold up the step.
     longest_first: bool = False
 
 
@@ -413,7 +414,7 @@ class TrainingConfig(Section):
         if self.method != "rl" and "function" not in self.reward.model_fields_set:
             self.reward = self.reward.model_copy(update={"function": []})
         if self.method == "distill" and "temperature" not in self.validation.model_fields_set:
-            # The held-out KL is an expectation over the student's samples, which greedy responses would not estimate.
+            # Validation samples, because greedy responses would give a biased estimate of the held-out KL.
             self.validation = self.validation.model_copy(update={"temperature": self.sampling.temperature})
         for reward in (each.reward for each in self.sources.values()):
             if reward.weights is not None and len(reward.weights) != len(reward.functions):

@@ -32,7 +32,8 @@ from baton_trainer.types import Backend, StepGroups
 METHODS: dict[str, type[Method]] = {"rl": PolicyGradient, "sft": Supervised, "distill": Distillation}
 MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
 
-Watch = Callable[[], Awaitable[None]]  # Waits, and raises when the service that it watches has failed permanently.
+# A coroutine function that runs until some service has failed for good, and then raises.
+Watch = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ async def train(
     clock: Clock = time.monotonic,
 ) -> None:
     """Starts the run's services and the training loop, which resumes from the last checkpoint if a rank dies."""
-    restarts = Counter[int | None]()  # The key is the step of the checkpoint that training restarted from.
+    restarts = Counter[int | None]()  # Restarts are counted for each checkpoint, by its step.
     run: Run
 
     async def from_last_checkpoint() -> None:
@@ -110,5 +111,6 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
         pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
     if checkpoint := RunCheckpoints(config.run_dir).latest_intact()[0]:
         checkpoint.require_compatible(spec)
-    elif (config.run_dir / "model").exists():  # That folder may hold the model that this run starts from.
+    # A model with no checkpoint may be the very model that this run starts from, so it must not be replaced.
+    elif (config.run_dir / "model").exists():
         raise ValueError(f"run_dir: {config.run_dir} has a model and no checkpoint; a new run would replace it")

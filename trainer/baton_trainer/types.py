@@ -22,7 +22,7 @@ Array = NDArray[Any]
 Metrics = dict[str, float]
 Role = Literal["policy", "reference", "teacher", "critic"]
 Prompts = dict[str, list[dict[str, Any]]]  # A step's dataset row numbers, under `trained` and `dropped`.
-PromptIndex = tuple[str, int]  # A dataset's name, and a prompt's position in that dataset's drawing order.
+PromptIndex = tuple[str, int]  # A dataset's name, and how many prompts the run had drawn from it before this one.
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Trajectory:
 
     segments: list[Segment]
     last_reply: Generation | None
-    score: Score | None  # None until the reward function has seen it.
+    score: Score | None  # The score is None until the reward function has run.
     text: str = ""  # The response text that the reward function gets.
     role: str = ""
     replies: int = 1

@@ -47,7 +47,7 @@ class Part(Closed):
 
 
 class Echoed(Part):
-    """An earlier output that a client sends back, with whatever ids and annotations it has added."""
+    """A message that a client sends back from an earlier reply. Fields that the client has added are ignored."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -56,7 +56,7 @@ class Echoed(Part):
 class Reply:
     id: str
     calls: list[Call]
-    model: Callable[[], str]  # The name is read late, since a request may arrive before any replica reports it.
+    model: Callable[[], str]  # This returns the model's name, which is not known until a replica has reported it.
     tool_parser: str = "auto"
 
 
@@ -67,7 +67,7 @@ class Answer(ABC):
 
     @abstractmethod
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        """Returns the non-streaming response. Each delta holds all tokens of one choice."""
+        """Returns the non-streaming response, given one `Delta` with all the tokens of each completion."""
 
     @abstractmethod
     def events(self, index: int, delta: Delta) -> Iterable[Json]:
@@ -97,7 +97,7 @@ class Answer(ABC):
 class ApiRequest(Part, ABC):
     ID_PREFIX: ClassVar[str]
 
-    model: str = ""  # Any name is accepted, so that an agent's own setting need not change.
+    model: str = ""  # Any model name is accepted, so that an existing agent works without a change.
     stream: bool = False
     # The fields below are Baton's own, for a client's `extra_body`.
     request_id: Name = ""

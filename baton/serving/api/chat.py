@@ -63,7 +63,7 @@ class Message(Part):
     tool_call_id: Text | None = None
     refusal: Empty = ""
     annotations: Empty = ""
-    parsed: Hint = None  # The `openai` client adds this field, and LiteLLM adds the next.
+    parsed: Hint = None  # The `openai` client and LiteLLM add these two fields to the messages that they send back.
     provider_specific_fields: Hint = None
 
     def for_template(self) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class ChatRequest(ChoicesRequest):
         return ChatAnswer(self, reply)
 
     def message_stream(self, call: Call, tool_parser: str) -> MessageStream:
-        """Call this only after a replica has answered, since it reports the model's reasoning and tool-call tags."""
+        """Returns a parser for one reply. It needs the model's tags, which a replica sends with its first answer."""
         own = call.chat_format
         parser = own.parser.constrained if self._is_structured else own.with_parser(tool_parser).parser
         max_calls = None if self.parallel_tool_calls else 1

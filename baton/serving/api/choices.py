@@ -26,7 +26,7 @@ class NamedSchema(Part):
     json_schema: JsonObject = Field(alias="schema", default_factory=dict)
     name: Hint = None
     description: Hint = None
-    strict: Hint = None  # A schema is always enforced.
+    strict: Hint = None
 
 
 class ResponseFormat(Part):

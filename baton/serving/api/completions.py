@@ -67,7 +67,7 @@ class CompletionAnswer(ChoicesAnswer):
 
 
 def _ranked(detail: TokenDetail) -> list[TokenDetail]:
-    """Returns the top tokens and the sampled token. Of tokens with the same bytes, only the likeliest stays."""
+    """Returns the likeliest tokens and the sampled token. Where two have the same bytes, the likelier stays."""
     first: dict[bytes, TokenDetail] = {}
     for each in (*detail.likeliest, detail):
         first.setdefault(each.piece, each)

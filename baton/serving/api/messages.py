@@ -106,7 +106,7 @@ class ToolChoice(Part):
 
 class Thinking(Part):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Hint = None  # Only `max_tokens` bounds the reasoning.
+    budget_tokens: Hint = None  # A reasoning budget is ignored: only `max_tokens` limits a reply.
     display: Hint = None
 
 

@@ -230,7 +230,7 @@ class ResponsesAnswer(BlockAnswer):
             "input_tokens": prompt,
             "output_tokens": output,
             "total_tokens": prompt + output,
-            # The format requires these counts. Baton does not keep them.
+            # OpenAI's format requires these counts, but Baton does not track them, so they are 0.
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": 0},
         }

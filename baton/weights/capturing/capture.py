@@ -21,13 +21,12 @@ from baton.weights.snapshot.buffers import Bytes, Mappings, SharedBuffer
 from baton.weights.snapshot.layout import Digests, Extent, Layout, cut
 from baton.weights.transports import shared
 
-# Given the ranks that write the snapshot, yields this rank's shards.
 ShardsFor = Callable[[Collection[int]], Iterator[Shard]]
 
 
 class RankLocation(NamedTuple):
     node: str
-    gpu: str | None  # The GPU's UUID.
+    gpu: str | None
     device: int
 
 
@@ -37,7 +36,8 @@ class Capture:
 
     layout: Layout
     array: Bytes
-    slot: SharedBuffer | None  # This node's buffer, on the rank that owns it.
+    # Only the lowest rank on each node holds this shared-memory buffer; the others have None.
+    slot: SharedBuffer | None
     piece_bytes: int
     locations: list[RankLocation]
     owners: list[int]
@@ -72,7 +72,10 @@ class Capturer:
     def capture(
         self, layout: Layout, shards_for: ShardsFor, keep_latest: bool, note_progress: Callable[[], None]
     ) -> Capture:
-        """Raises on all ranks or on none. May overwrite the previous snapshot, unless `keep_latest`."""
+        """Copies the model into shared memory. If one rank fails, all raise.
+
+        Unless `keep_latest` is set, the copy may overwrite the previous snapshot.
+        """
         locations = [RankLocation(*each) for each in ranks.on_each(self._own_location)]
         nodes = [location.node for location in locations]
         owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
@@ -110,7 +113,7 @@ class Capturer:
             nonlocal slot
             if writes and owner == ranks.rank():
                 slot = self._slots.take(size, keep_latest)
-                # Share the write lock, so that the buffer stays locked if this rank dies while the others write.
+                # The node's other ranks get the buffer with its write lock, so it stays locked if this rank dies.
                 if owners.count(owner) > 1:
                     return offers.enter_context(shared.offering(slot, with_lock=True))
             return ""

@@ -37,7 +37,7 @@ class MergeLoss:
 
     @property
     def share(self) -> float | None:
-        """The norm of the rounding error over the norm of the adapter's weight change, or None if nothing changed."""
+        """Returns the error of rounding the merged weights, as a share of the change that LoRA made to them."""
         return math.sqrt(self._error / self._change) if self._change else None
 
     @property
@@ -92,7 +92,7 @@ def merged(tensors: Tensors, layers: Scales, loss: MergeLoss | None) -> Tensors:
 
 
 def adapter_of(tensors: Tensors, layers: Scales, saved_names: Mapping[str, str]) -> Tensors:
-    """`saved_names` maps base weights to their checkpoint names, and omits those that saving splits or fuses."""
+    """Returns the adapter's tensors under the checkpoint's layer names, which `saved_names` gives."""
     result = {}
     for owner in dict.fromkeys(owner for owner in map(owner_of, tensors) if layers.get(owner)):
         if len(layers[owner]) > 1:

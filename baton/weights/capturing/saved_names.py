@@ -42,7 +42,7 @@ class SavedNames:
         self._splits: dict[str, bool] = {}
 
     def convert(self, tensors: Tensors) -> Tensors:
-        """Pass whole layers, since a conversion may join several of a layer's tensors."""
+        """Renames tensors as `save_pretrained` would. Pass whole layers, since it may join a layer's tensors."""
         return dict(
             revert_weight_conversion(self._skeleton, tensors) if self._skeleton._weight_conversions else tensors
         )

@@ -82,7 +82,6 @@ class TensorReader:
         return found
 
     def _layers_of(self, weights: Weights) -> Iterator[tuple[dict[str, Any], Any, Any]]:
-        """Yields each layer's tensors, the converter to checkpoint names (or None), and the LoRA scales (or None)."""
         if not isinstance(weights, nn.Module):
             for item in weights.items() if isinstance(weights, Mapping) else weights:
                 if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
@@ -118,7 +117,7 @@ def _unwrap(module: nn.Module) -> nn.Module:
             module = module.module
         elif "_orig_mod" in module._modules:
             module = module.get_submodule("_orig_mod")
-        elif hasattr(type(module), "get_base_model"):  # A peft wrapper.
+        elif hasattr(type(module), "get_base_model"):
             module = module.get_submodule("base_model.model")
         else:
             return module
@@ -154,9 +153,9 @@ def _gathered(
 
 @functools.lru_cache(maxsize=16)
 def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[int]:
-    """Returns the ranks whose shards make up one copy of a tensor. Cached, since listing a mesh's ranks is slow.
+    """Returns the ranks whose shards together make one copy of a tensor, or none unless it is sharded by rows.
 
-    The set is empty for a tensor that is sharded other than by rows, since only rows are contiguous.
+    The result is cached, since listing a device mesh's ranks is slow.
     """
     if any(placement.is_partial() or getattr(placement, "dim", 0) for placement in placements):
         return frozenset()
@@ -167,7 +166,7 @@ def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[i
 def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
     if not isinstance(tensor, DTensor):
         return False
-    # A device mesh without rank 0 holds a second copy of the tensor, which must not be written as well.
+    # Under HSDP several device meshes hold a copy of the tensor. Only the mesh with rank 0 writes it.
     return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and holders.issubset(writers)
 
 
@@ -177,7 +176,7 @@ def _first_row(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch
 
 
 def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
-    """`saved_name`, the checkpoint name, is None for a stack of MoE experts that is saved as one tensor per expert."""
+    """Yields this rank's rows of a tensor. Without a `saved_name`, each row is an expert that is saved alone."""
     with torch.no_grad():
         first, local = _first_row(tensor.device_mesh, tensor.placements, tensor.shape), tensor.to_local().detach()
     if saved_name is not None:
@@ -191,7 +190,7 @@ def _whole(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-    shard: Any = tensor.to(tensor.device_mesh.device_type, wanted)  # A shard may be offloaded to the CPU.
+    shard: Any = tensor.to(tensor.device_mesh.device_type, wanted)
     whole: torch.Tensor = shard.full_tensor()
     return whole
 

@@ -74,9 +74,10 @@ class _GpuCopies:
         self._extremes: list[tuple[str, torch.Tensor]] = []
 
     def start(self, name: str, piece: torch.Tensor, space: torch.Tensor) -> None:
-        # Always copy, since the caller may reuse its tensor as soon as we ask for the next tensor.
+        # The piece is always copied, since the caller may reuse its memory once the next tensor is read.
         values = piece.to(space.dtype, copy=True, memory_format=torch.contiguous_format)
-        if values.is_floating_point():  # A NaN shows in the min and max.
+        # A minimum and a maximum reveal any NaN or infinity, without a host synchronization here.
+        if values.is_floating_point():
             self._extremes.append((name, torch.stack(values.aminmax())))
         self._main.wait_stream(self.stream)  # The previous piece must be copied before its memory is reused.
         self._in_flight = values

@@ -10,7 +10,8 @@ from baton.weights.snapshot.layout import THREADS, Extent
 
 # A bucket holds the changes to about this many bytes of weights, so replicas decode one while the next is encoded.
 _COVERED_BYTES = 32 << 20
-# The slower method (delta or full send) is timed again once the faster has used, in total, this many times as long.
+# Deltas and full sends are both timed, and the faster is used. The slower is tried again once the updates since have
+# taken this many times its duration.
 _RETRY_AFTER = 20
 
 
@@ -55,7 +56,8 @@ class DeltaChoice:
     """Whether deltas beat whole snapshots depends on the network, the CPUs and the training, so both are timed."""
 
     def __init__(self) -> None:
-        self._seconds = {False: 0.0, True: 0.0}  # The latest duration of a full send and of a delta.
+        # These are the seconds that the last full send (False) and the last delta (True) took.
+        self._seconds = {False: 0.0, True: 0.0}
         self._streak = 0.0
         self._last = False
 

@@ -41,7 +41,7 @@ class UpdatePipeline:
         self._contents = contents
         self._delta = delta
         self._latest: Capture | None = None
-        self._base: Capture | None = None  # The previous snapshot, which deltas are computed against.
+        self._base: Capture | None = None
 
     def close(self) -> None:
         self._latest = self._base = None

@@ -43,7 +43,7 @@ class Receivers:
         self.start(0, [], False)
 
     def require(self, ids: Iterable[str]) -> None:
-        """Raises if a replica in `ids` was dropped, since the others on its node get their weights through it."""
+        """Raises if one of the replicas `ids` has failed, since others on its node get their weights through it."""
         for lost in self.dropped.keys() & ids:
             raise BatonError(f"replica {lost}, which receives for its node: {self.dropped[lost]}", Code.TRANSFER_FAILED)
 
@@ -59,7 +59,7 @@ class Receivers:
             if (error := call.exception()) is None:
                 answers[receiver.id] = call.result()
             elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
-                # The process that supplies the weights may be at fault, so retry without dropping this replica.
+                # The fault may be the sender's, so the update is retried and this replica is not dropped.
                 retry_cause = f"stage: replica {receiver.id}: {cause}"
             else:
                 self._drop(receiver, error)
@@ -71,9 +71,9 @@ class Receivers:
     def call_together(
         self, method: str, requests: Calls, timeout: float, own_part: Callable[[], None], interrupt: Callable[[], None]
     ) -> None:
-        """Calls the replicas while `own_part` runs the publisher's side of the same collective.
+        """Sends RPCs that make replicas join a collective, while the function `own_part` joins it from this side.
 
-        The first failure cancels every call and runs `interrupt`, which must make `own_part` return.
+        The first failure cancels every RPC and runs `interrupt`, which must make `own_part` return.
         """
         ended: queue.SimpleQueue[tuple[weights_pb2.Receiver | None, Any]] = queue.SimpleQueue()
 
@@ -94,7 +94,7 @@ class Receivers:
         thread.start()
         try:
             for _ in range(len(calls) + 1):
-                self._check_member(*ended.get())  # This cannot hang: every participant has a timeout.
+                self._check_member(*ended.get())
         except BaseException:
             for _, call in calls:
                 call.cancel()

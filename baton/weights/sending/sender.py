@@ -34,7 +34,8 @@ from baton.weights.transports.collective import CollectiveSender
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
 
-_PUTS_IN_FLIGHT = 3  # The network stays busy while one message is packed and another unpacked.
+# Several gRPC messages are in flight, so the network stays busy while others are packed and unpacked.
+_PUTS_IN_FLIGHT = 3
 
 
 class UpdateSender:
@@ -125,7 +126,7 @@ class UpdateSender:
         return self._from_leader(common_pb2.UpdateReport, commit)
 
     def give_up(self, transport: str) -> None:
-        """Avoids `transport` for this set of replicas, unless one of them failed and may be the real cause."""
+        """Stops using `transport` for these replicas, unless a failed replica may be the real cause of its errors."""
         if not self._receivers.dropped:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}

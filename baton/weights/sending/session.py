@@ -51,7 +51,7 @@ class UpdateSession:
         self._renewals = Renewals(channel, self.plan.version)
 
     def _wait_for_coordinator(self, address: str) -> None:
-        """Retries, since gRPC's keep-alive fails a call to a frozen coordinator before the call's deadline."""
+        """Waits until the coordinator answers. One call is not enough, since keep-alives can fail it early."""
         seconds = timeouts().reconnect
         deadline = time.monotonic() + seconds
 

@@ -33,7 +33,8 @@ class SharedBuffer:
             file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         file.truncate(max(size, 1))
         if folder is not None and hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, max(size, 1))  # A full disk is an error now, not a SIGBUS later.
+            # Reserving the space makes a full disk an error now, rather than a SIGBUS at a later write.
+            os.posix_fallocate(file.fileno(), 0, max(size, 1))
         return cls(file)
 
     @property
@@ -77,7 +78,7 @@ class Mappings:
                 array = map_bytes(file.fileno())
                 if self._lock_pages:
                     page_lock(array)
-                if self._read_only:  # This comes last, since CUDA can pin only writable pages.
+                if self._read_only:  # The mapping becomes read-only last, since CUDA can pin only writable pages.
                     _forbid_writes(array)
         self._arrays[key] = array
         return array

@@ -42,7 +42,7 @@ class TensorSpec:
 
 
 class Extent(NamedTuple):
-    """A byte range of one tensor: the unit of digests, deltas and buckets."""
+    """A byte range of one tensor. Weights are hashed, compared and sent in such ranges."""
 
     tensor: int
     start: int

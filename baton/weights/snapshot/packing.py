@@ -12,7 +12,7 @@ MAX_MESSAGE_BYTES = 8 << 20
 
 
 class Run(NamedTuple):
-    """A byte range that is contiguous both in the snapshot's buffer and in a bucket."""
+    """A stretch of bytes that can be copied between a snapshot's buffer and a broadcast in one operation."""
 
     slot_offset: int
     bucket_offset: int
@@ -20,7 +20,7 @@ class Run(NamedTuple):
 
 
 def buckets(layout: Layout, extents: Iterable[Extent], bucket_bytes: int) -> Iterator[weights_pb2.Bucket]:
-    """Adjacent byte ranges keep the padding between them, so they can be sent from the snapshot without a copy."""
+    """Groups byte ranges into buckets. Padding between neighbours is sent too, which avoids a copy."""
     bucket, last = weights_pb2.Bucket(), None
     for extent in extents:
         padding = layout.padding_between(last, extent) if last else None

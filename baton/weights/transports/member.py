@@ -17,7 +17,7 @@ class Member:
         self._store: dist.TCPStore | None = None
         self._slots = Mappings(lock_pages=False)
         self._buffer = torch.empty(0, dtype=torch.uint8)
-        # Keep the user's GLOO_SOCKET_IFNAME, but not a loopback value, which an engine or a local Ray cluster sets.
+        # GLOO_SOCKET_IFNAME is respected, unless it names the loopback interface, which vLLM or Ray may have set.
         self._interface_is_chosen = os.environ.get("GLOO_SOCKET_IFNAME", "lo") not in ("lo", "lo0")
         self._timeout = timedelta(seconds=max(timeouts().rendezvous, timeouts().transfer))
 

@@ -29,7 +29,7 @@ def own_node() -> str:
     """Returns an id that processes share if they can reach each other's sockets, or "" if the OS lacks memfd."""
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         return ""
-    try:  # Without BATON_SOCKET_DIR, Unix sockets are abstract, so they reach only one network namespace.
+    try:  # Processes reach each other's sockets if they share BATON_SOCKET_DIR or, without it, a network namespace.
         stat = Path(os.environ.get(_FOLDER_VARIABLE) or "/proc/self/ns/net").stat()
     except OSError as error:
         raise ValueError(f"{_FOLDER_VARIABLE}: {error}") from None

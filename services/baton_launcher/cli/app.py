@@ -25,8 +25,8 @@ for _group in (run_commands, fleet_commands, service_commands):
 
 
 def main() -> None:
-    # At the default threshold of 700, the garbage collector keeps rescanning modules and open requests.
-    gc.set_threshold(10_000)
+    # At the default threshold of 700, the garbage collector keeps rescanning open requests and their token lists.
+    gc.set_threshold(50_000)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("DO_NOT_TRACK", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may be unable to encode a model's output.

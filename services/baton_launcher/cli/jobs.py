@@ -48,7 +48,8 @@ async def evaluate(config: RunConfig) -> None:
             "`baton eval` scores with a reward, and this config has none; `baton train` gives a held-out loss"
         )
     spec = config.backend_spec()
-    config = config.model_copy(update={"run_dir": config.run_dir / "eval"})  # Training may be using run_dir.
+    # Evaluation gets a folder of its own, since a training run may be using `run_dir`.
+    config = config.model_copy(update={"run_dir": config.run_dir / "eval"})
 
     async def score() -> None:
         assert fleet.client is not None
@@ -110,5 +111,5 @@ def _locked(run_dir: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"run_dir: another run is using {run_dir}") from None
-        (run_dir / run_files.FILE_NAME).unlink(missing_ok=True)  # A killed run leaves this file behind.
+        (run_dir / run_files.FILE_NAME).unlink(missing_ok=True)  # A killed run leaves its file of addresses behind.
         yield

@@ -15,7 +15,7 @@ Model = TypeVar("Model", bound=BaseModel)
 log = logging.getLogger(__name__)
 
 _YES_OR_NO = r"(?i:yes|no|on|off)"
-# Values under these keys have no declared type, so an unquoted `no` could mean either text or false.
+# Settings under these keys have no declared type, so an unquoted `no` could mean either text or false.
 _FOR_LIBRARIES, _FOR_USERS_CODE = {"chat_template_arguments", "image_options", "vllm"}, {"arguments"}
 _MAX_DEPTH, _MAX_VALUES = 64, 200_000
 

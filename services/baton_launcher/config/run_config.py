@@ -97,7 +97,8 @@ def _find(name: str) -> Path:
     return known[name]
 
 
-# Each rule is two regexes: one matches config keys, and one splits their values into a path and a suffix like `:name`.
+# These rules say which settings are paths. The first regex matches a key, and the second splits its value into a path
+# and a suffix such as `:function`.
 _PATH_RULES = [
     (
         r"model|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",

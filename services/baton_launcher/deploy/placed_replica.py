@@ -28,7 +28,7 @@ class PlacedReplica:
         self._failure: str | None = None
 
     async def start(self) -> None:
-        """One Ray worker holds each GPU. The first worker runs the replica on all the GPUs."""
+        """Starts a Ray worker on each of the replica's GPUs to reserve them. The first one launches the replica."""
         self._group, seconds = None, 2 * timeouts().control
         group = WorkerGroup(self._places, Supervisor, name=f"replica {self._name}", distributed=False, env=self._env)
         try:
@@ -71,7 +71,7 @@ class PlacedReplica:
             return []
         try:
             return await self._call("restarts") or []
-        except WorkerFailure:  # `failure()` reports this error.
+        except WorkerFailure:
             return []
 
     async def stop(self) -> None:

@@ -1,6 +1,6 @@
-"""Keeping the training loop off a head node that offers no CPUs, which is how a Ray cluster says "no work here".
+"""Runs the training command on another node if Ray's head node has no CPUs, as is usual on a cluster.
 
-The same command is run on another node. Its output and its exit status come back, and an interrupt goes to it.
+The command's output and exit status come back, and Ctrl-C is passed on to it.
 """
 
 import asyncio

@@ -49,7 +49,7 @@ class Stack:
         self._host = ""
 
     async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
-        """Starts the services, or only a trainer if `coordinator` is set. `baton train` and `eval` pass `for_run`."""
+        """Starts the services, or only a trainer if `coordinator` is set. `for_run` is false under `baton up`."""
         config, self._for_run = self._config, for_run
         preflight.check_configured_listeners(config.listen)
         if config.colocate and trainer and not for_run:
@@ -73,7 +73,8 @@ class Stack:
             self._exits.callback(self.colocation.close)
             await self.colocation.to_trainer()
             own = await start_trainer()
-        elif placement.shared:  # vLLM measures free memory as it starts, so the trainer must wait.
+        # The trainer starts after the replicas on shared GPUs, since vLLM measures free memory as it starts.
+        elif placement.shared:
             balancer, own = await self._start_fleet(coordinator, placement), await start_trainer()
         else:
             balancer, own = await tasks.all_of([self._start_fleet(coordinator, placement), start_trainer()])
@@ -82,7 +83,7 @@ class Stack:
         )
 
     async def start_models(self) -> dict[str, ModelPool]:
-        """Starts helper models, such as reward models. Call it after `start`, since replicas need GPUs on one node."""
+        """Starts helper models, such as reward models. Call it after `start`, so that replicas get their GPUs first."""
 
         async def start_one(name: str, model: HelperModelConfig) -> ModelPool:
             self._join_ray()

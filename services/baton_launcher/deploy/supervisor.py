@@ -99,7 +99,8 @@ class Supervisor:
         command = [sys.executable, "-P", "-m", "baton_launcher", *self._arguments]
         if self._arguments[0] == "rollout":
             command.append(f"--id={self._name}.{restarts}" if restarts else f"--id={self._name}")
-        elif self._listeners.done():  # Other services restart on the addresses that their peers know.
+        # A restarted coordinator or balancer must listen on the addresses that it had before.
+        elif self._listeners.done():
             command += [f"--{kind}={address}" for kind, address in self._listeners.result().items()]
         ours, theirs = os.pipe()
         env = {**os.environ, **self._env, PIPE_VARIABLE: f"{theirs}:{os.getpid()}"}

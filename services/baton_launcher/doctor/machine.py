@@ -51,7 +51,6 @@ class Machine:
         from baton_rollout.engines import vllm_obstacle
 
         rows = [line.rpartition(", ") for line in _query_driver("name,driver_version")]
-        # Triton looks for a C compiler in this order.
         compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
         gpus = visible_gpus()
         memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)

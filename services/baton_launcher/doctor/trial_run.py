@@ -24,7 +24,7 @@ from baton_trainer.config import LossConfig
 from baton_trainer.train import Fleet
 from baton_trainer.types import Array, Loss, TokenBatch
 
-Report = Callable[[str, str], None]  # The arguments are a check's name and its result.
+Report = Callable[[str, str], None]
 
 _VOCABULARY, _PROMPT, _GROUP_SIZE = 256, list(range(5, 45)), 4
 # The trainer's and the replica's log-probs may differ by this much on average. GPUs round to bfloat16.
@@ -34,7 +34,7 @@ _LEARNING_RATE = 0.02  # One step at this rate moves the log-probs far beyond ei
 
 def trial_run(like: RunConfig | None, report: Report) -> None:
     for name in [name for name in os.environ if name.startswith("BATON_TLS_")]:
-        del os.environ[name]  # The user's TLS certificate may not be valid for localhost.
+        del os.environ[name]  # The trial runs without TLS, since the user's certificate may not be valid for localhost.
     folder = Path(tempfile.mkdtemp(prefix="baton-doctor-"))
     _save_tiny_model(folder / "model")
     config = RunConfig(model=str(folder / "model"), run_dir=folder)
@@ -43,7 +43,7 @@ def trial_run(like: RunConfig | None, report: Report) -> None:
         config.colocate = like.colocate
     gpus = preflight.count_gpus()
     trainer_gpus = gpus if config.colocate else gpus - 1
-    config.trainer.ranks = 2 if trainer_gpus > 1 else 1  # A second rank exercises NCCL.
+    config.trainer.ranks = 2 if trainer_gpus > 1 else 1  # With two ranks the trial also tests NCCL.
     config.rollout.vllm = {"gpu_memory_utilization": 0.2, "max_num_seqs": 16} if gpus else {}
 
     async def run() -> None:

@@ -8,14 +8,15 @@ import yaml
 from baton_launcher.config.overrides import merged, nested, validated
 from baton_launcher.config.run_config import RunConfig
 
-Renamings = Mapping[str, tuple[str, Any]]  # Maps a verl or EasyR1 key to Baton's key and that framework's default.
+# Maps a verl or EasyR1 key to a pair: Baton's key, and the default that verl or EasyR1 gives it.
+Renamings = Mapping[str, tuple[str, Any]]
 KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
 _KEEP_ALL = 1_000_000
 
 
 class Conversion:
     def __init__(self, source: Mapping[str, Any]) -> None:
-        """verl and EasyR1 are synchronous, and compute PPO ratios against the trainer's own log-probs."""
+        """The config begins with verl's and EasyR1's behaviour: no staleness, and old log-probs from the trainer."""
         self.unread = dict(source)
         self.result: dict[str, Any] = {"max_staleness": 0, "batch.anchor": "trainer"}
         self.remarks: list[str] = []

@@ -54,7 +54,8 @@ class Script:
             elif whole := self._skip(r"\"?\$(?:\{(\w+)\[[@*]\]\}|\{?[@*]\}?)\"?"):
                 words += self._value(whole[1] or "@")
             elif self._skip(r"\d?[<>]+&?[ \t]*"):
-                self._word(" \t\n;|&)")  # A redirection's target is no argument.
+                # The file name after a redirection such as `>` is read and dropped, since it is not an argument.
+                self._word(" \t\n;|&)")
             else:
                 words += self._word(" \t\n" + until)
         return words
@@ -69,7 +70,7 @@ class Script:
             self._variables[name] = old + items if plus else items
 
     def _word(self, until: str) -> list[str]:
-        """Returns one word, or several if an unquoted variable splits."""
+        """Reads one shell word. An unquoted variable that holds spaces turns it into several."""
         words, is_quoted = [""], False
         while (character := self._peek()) and (is_quoted or character not in until):
             if character in "$`":

@@ -10,7 +10,7 @@ from baton_launcher.importers.conversion import KL_ESTIMATORS, Conversion, Renam
 from baton_launcher.importers.shell import UNKNOWN, Script
 from baton_trainer.config import ADVANTAGES, flattened
 
-_ROLE = "actor_rollout_ref."  # The tables below leave this prefix out.
+_ROLE = "actor_rollout_ref."  # The keys in the tables below omit this prefix.
 _RENAMED: Renamings = {
     "model.path": ("model", None),
     "model.trust_remote_code": ("trust_remote_code", None),

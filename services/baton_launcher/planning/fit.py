@@ -15,8 +15,8 @@ from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
 from baton_rollout.served_model import served_length
 from baton_trainer.backend.memory import SAVED_BYTES, ModelSize, Samples, rank_memory
 
-# Memory besides tensors, in order: a CUDA context with NCCL's buffers, a sleeping vLLM's CUDA graphs, and the host RAM
-# of one process.
+# These allowances are for a CUDA context with NCCL's buffers, a sleeping vLLM's CUDA graphs, and one process's host
+# RAM.
 _PROCESS, _SLEEPING_REPLICA, _HOST_PROCESS = 1 * GB, 2 * GB, 2 * GB
 
 
@@ -49,9 +49,9 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Workload:
-    model: Any  # The policy's transformers config.
+    model: Any
     sizes: dict[str, ModelSize]
-    longest_prompt: int  # In tokens. It is 0 if no dataset was read, as under `baton up`.
+    longest_prompt: int  # This token count is 0 if no dataset was read, as under `baton up`.
     replicas: bool
     trainer: bool
 
@@ -77,8 +77,8 @@ class Workload:
 @dataclass(frozen=True)
 class Shortage:
     finding: str
-    missing: float  # In bytes.
-    is_certain: bool  # Memory is short even without the estimated activations and overheads.
+    missing: float
+    is_certain: bool  # True if memory is short even without the estimated activations and overheads.
 
 
 class Fit:
@@ -180,7 +180,7 @@ class Fit:
         """Returns the fullest node's host memory while a checkpoint is being written."""
         config, placement, by_gpu = self._config, self._placement, Counter[int]()
         for role, memory in self._ranks.items():
-            # `memory.optimizer` is two Adam moments and the gradients. A colocated trainer offloads only the moments.
+            # Two thirds of `memory.optimizer` are Adam's moments, which are offloaded. The gradients are freed.
             offloaded = memory.weights + memory.optimizer * 2 / 3 if placement.colocated else 0
             saving = SAVED_BYTES * memory.trained_weights / len(placement.roles[role])
             own = _HOST_PROCESS + saving + (memory.state if self._is_offloaded(role) else offloaded)
@@ -192,7 +192,7 @@ class Fit:
         by_node = Counter[int]()
         for gpu, size in by_gpu.items():
             by_node[gpu // per_node] += size
-        # A node's replicas share two host buffers of weights. The trainer adds its own, unless it writes into those.
+        # A node has two host buffers of weights for its replicas. The trainer needs more, unless it shares those.
         in_memory = not config.rollout.store_dir
         is_shared = in_memory and config.update.transport in ("auto", "shared") and len(by_node) == 1
         slots = 2 if in_memory else 0

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from baton_launcher.config.run_config import RunConfig
 
 _BUDGET_SHARED = 0.35
-_BUDGET_COLOCATED = 0.8  # vLLM's share of a GPU leaves room for the offloaded trainer's CUDA contexts and NCCL buffers.
+# A colocated vLLM leaves the rest of the GPU to the idle trainer's CUDA context and NCCL buffers.
+_BUDGET_COLOCATED = 0.8
 
 
 @dataclass(frozen=True)

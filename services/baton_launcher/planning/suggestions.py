@@ -13,7 +13,7 @@ from baton_launcher.config.overrides import merged, nested, validated
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.planning.fit import Fit, Hardware, Workload
 
-Change = dict[str, Any]  # A change maps dotted keys to new values.
+Change = dict[str, Any]
 
 _BEAM_WIDTH, _MAX_CHANGES = 6, 6
 _POWERS = (2, 4, 8, 16)
@@ -50,7 +50,8 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
                     tried[key] = missing(change), change
                     if not tried[key][0]:
                         return _completed(config, change)
-            # Of changes that leave the same memory shortage, keep one: the others mostly add useless settings.
+            # Where several changes leave the same memory shortage, only the first is kept: the others add settings that
+            # do not help.
             by_missing = {left: change for left, change in reversed(tried.values()) if left < math.inf}
             beam = [by_missing[left] for left in sorted(by_missing)[:_BEAM_WIDTH]]
     return None
@@ -89,7 +90,7 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
             yield {"trainer.ranks": ranks, "rollout.replicas": min(rollout.replicas, room)}
         yield from ({"trainer.context_parallel": size} for size in _POWERS if size > trainer.context_parallel)
     if work.replicas:
-        # Only `baton train` can colocate. Under `baton up`, `longest_prompt` is 0.
+        # `colocate` is suggested only for `baton train`, which is the command that has read a dataset.
         if work.trainer and work.longest_prompt and not config.colocate:
             yield {"colocate": True, "trainer.ranks": gpus, "rollout.replicas": gpus // width}
         shares = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)

@@ -33,7 +33,7 @@ TopLogprobs = Sequence[Sequence[tuple[int, float]]]
 class EngineRequest:
     id: int
     token_ids: list[int]
-    # `token_ids` with image placeholders expanded, if there are images.
+    # If the prompt has images, this holds it with each placeholder expanded to the image's tokens.
     with_images: "Expanded | None"
     max_tokens: int
     # Before this many tokens, neither `stop_ids` nor EOS can be sampled.
@@ -70,7 +70,7 @@ class EngineListener(Protocol):
         """Called before the request's first tokens, with a score for each prompt token but the first."""
 
     def on_request_failed(self, request_id: int, cause: str, invalid: bool) -> None:
-        """`invalid` means that the request would fail on any replica."""
+        """Reports a request that the engine could not run. If it is `invalid`, it would fail on any replica."""
 
 
 class Engine(Protocol):
@@ -94,12 +94,12 @@ class Engine(Protocol):
         """Returns why the engine cannot apply a LoRA adapter, or None. `ranks` maps each layer to its LoRA rank."""
 
     def submit(self, request: EngineRequest) -> None:
-        """The request never uses the prefix cache of an earlier version."""
+        """Starts a request, which must not reuse a prefix that was cached under older weights."""
 
     def cancel(self, request_id: int) -> None: ...
 
     async def pause(self) -> None:
-        """Returns when no step runs. Requests keep their KV cache."""
+        """Returns once no forward pass is running. Paused requests keep their KV cache."""
 
     async def load(self, snapshot: "Snapshot") -> None:
         """Replaces every parameter of the paused engine, or raises, after which only `close` may be called.

@@ -250,5 +250,5 @@ class EmbeddedEngine:
             }
         for name, tensor in tensors.items():
             own[name].copy_(tensor)
-        replaced = {id(own[name]) for name in tensors}  # A tied parameter has several names.
+        replaced = {id(own[name]) for name in tensors}
         return [name for name, each in own.items() if id(each) not in replaced]

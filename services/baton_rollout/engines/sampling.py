@@ -19,7 +19,7 @@ class Row:
     likeliest: TopLogprobs = ()
 
     def __post_init__(self) -> None:
-        # Each row has its own generator, so a seeded result does not depend on the batch.
+        # Each request has its own random generator, so a seeded result does not depend on the rest of the batch.
         self.random = random.Random(self.request.seed)
 
     @property

@@ -106,7 +106,8 @@ class VllmEngine:
             task.cancel()
 
     async def pause(self) -> None:
-        # vLLM's `pause_generation` would wait 20 ms for late outputs, needlessly: each one names its weight version.
+        # vLLM's public `pause_generation` waits 20 ms for late outputs. Baton need not, since outputs name their weight
+        # version.
         await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
         self._outputs.flush()
 
@@ -129,7 +130,7 @@ class VllmEngine:
 
     @property
     def _sleep_keeps_weights(self) -> bool:
-        """Version 0 and LoRA need the base weights, which no published update can restore after a sleep."""
+        """Whether a sleep must keep the weights: the initial model, and the base under LoRA, are never sent again."""
         return not self._version or bool(self._max_lora_rank)
 
     async def sleep(self) -> None:
@@ -137,7 +138,7 @@ class VllmEngine:
         await self._llm.sleep(level=1 if self._sleep_keeps_weights else 2)
 
     async def wake(self, snapshot: Snapshot | None) -> None:
-        """The KV cache is allocated last, since a load needs memory of its own."""
+        """The KV cache is allocated after the weights are loaded, since loading needs spare GPU memory."""
         await self._llm.wake_up(["weights"])
         if snapshot is not None and (snapshot.info.version != self._version or not self._sleep_keeps_weights):
             await self.load(snapshot)
@@ -240,7 +241,7 @@ class VllmEngine:
         if request.with_images:
             prompt["multi_modal_data"] = {"image": request.with_images.images}
         else:
-            prompt["type"] = "token"  # This skips vLLM's preprocessing.
+            prompt["type"] = "token"
         try:
             sampling = _sampling_params(request, self._served)
             if sampling.extra_args and llm.vllm_config.speculative_config:
@@ -252,7 +253,8 @@ class VllmEngine:
             if completion.finish_reason not in ("stop", "length"):
                 self._listener.on_request_failed(request.id, f"vLLM ended it with {completion.finish_reason!r}", False)
         except Exception as error:
-            if not llm.errored:  # If the engine died, all requests are retried elsewhere instead.
+            # If the whole engine died, no request is blamed: all of them are retried on other replicas.
+            if not llm.errored:
                 self._listener.on_request_failed(request.id, one_line(error), isinstance(error, VLLMClientError))
         finally:
             if not finished and not llm.errored:
@@ -286,7 +288,8 @@ def _sampling_params(request: EngineRequest, served: ServedModel) -> Any:
         max_tokens=request.max_tokens,
         min_tokens=request.min_tokens,
         stop_token_ids=sorted(request.stop_ids),
-        ignore_eos=True,  # `stop_ids` holds the EOS ids unless the request ignores them.
+        # vLLM's own EOS handling is off, since `stop_ids` already includes EOS unless the request ignores it.
+        ignore_eos=True,
         temperature=request.temperature,
         top_p=request.top_p,
         top_k=request.top_k,
@@ -297,7 +300,7 @@ def _sampling_params(request: EngineRequest, served: ServedModel) -> Any:
         **options_for(request.rules, served.eos_ids) if request.rules else {},
         logprobs=request.top_logprobs,
         detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,  # Baton's `Outputs` class streams the tokens instead.
+        output_kind=RequestOutputKind.FINAL_ONLY,
     )
 
 

@@ -51,7 +51,7 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
 
     def load_and_count(weights: Tensors) -> Any:
         loaded = load_weights(weights)
-        # Check now, because vLLM clears its counts of loaded elements right after this call.
+        # Incomplete parameters are collected now, because vLLM then clears its counts of the elements that it loaded.
         unloaded.extend(name for name in _incomplete_parameters(model) if name not in tied)
         return loaded
 

@@ -17,9 +17,9 @@ _KEY = "baton_rules"
 
 
 def options_for(rules: LogitRules, end_ids: Collection[int]) -> dict[str, Any]:
-    """Returns `SamplingParams` arguments.
+    """Returns the `SamplingParams` arguments that apply a request's penalties and grammar.
 
-    vLLM's own penalties are used, unless the request has a grammar or is resumed with a presence or frequency penalty.
+    vLLM's own penalties are used where they suffice. They would miss the tokens of a response before it was resumed.
     """
     if rules.grammar or (rules.earlier and (rules.presence_penalty or rules.frequency_penalty)):
         return {"extra_args": {_KEY: dataclasses.asdict(rules), "baton_end_ids": sorted(end_ids)}}
@@ -44,7 +44,7 @@ def _has_rules(sampling_params: Any) -> bool:
 
 
 class RequestProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
-    """For vLLM's V1 model runner, which CPUs use and which keeps each request's tokens on the host."""
+    """Applies penalties and grammars in vLLM's V1 model runner, which CPUs use."""
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         super().__init__(vllm_config, device, is_pin_memory)
@@ -66,7 +66,7 @@ class RequestProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
 
 
 class SlotProcessor(LogitsProcessor):  # type: ignore[misc]
-    """For vLLM's V2 model runner, the CUDA default, which keeps each request's tokens on the GPU."""
+    """Applies penalties and grammars in vLLM's V2 model runner, which keeps each request's tokens on the GPU."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._make_state, self._requests = _StateMaker(vllm_config), req_states
@@ -81,7 +81,6 @@ class SlotProcessor(LogitsProcessor):  # type: ignore[misc]
         return req_idx in self._params
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
-        """Without speculative decoding, each request has one row of logits."""
         rows = zip(ctx.idx_mapping_np.tolist(), ctx.seq_lens_upper_bound_np.tolist(), strict=False)
         for row, (slot, length) in enumerate(rows if self._params else ()):
             if slot in self._params and length >= (prompt_length := int(self._requests.prompt_len.np[slot])):

@@ -31,8 +31,8 @@ class Outputs:
     def __init__(self, processor: Any, listener: EngineListener) -> None:
         self._processor, self._listener = processor, listener
         self._vllm_process, processor.process_outputs = processor.process_outputs, self._on_step
-        self._unstarted: dict[str, EngineRequest] = {}  # Keyed by the request name given to vLLM.
-        self._started: dict[str, EngineRequest] = {}  # Keyed by vLLM's internal request id.
+        self._unstarted: dict[str, EngineRequest] = {}
+        self._started: dict[str, EngineRequest] = {}
         self._vllm_ids: dict[int, str] = {}
         self._new_tokens: dict[int, _NewTokens] = {}
         self._version = "0"  # The version of every token in `_new_tokens`.
@@ -57,7 +57,8 @@ class Outputs:
     def flush(self) -> None:
         """Delivers all buffered tokens.
 
-        Finished responses are not delivered sooner, or they alone would escape being interrupted by a weight update.
+        A finished response waits for this too. If it left sooner, a weight update would cut off only the long
+        responses.
         """
         gained, self._new_tokens, version = self._new_tokens, {}, int(self._version)
         for request_id, each in gained.items():

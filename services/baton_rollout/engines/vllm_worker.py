@@ -43,7 +43,7 @@ def _skip_seeds_in_prefill(runner: Any) -> None:
 
 
 class SnapshotLoader:
-    """vLLM mixes this class into its Worker, hence the prefixed names."""
+    """vLLM mixes this class into its Worker, so the method names have a prefix that avoids clashes."""
 
     reload_weights: Any
     get_model: Any

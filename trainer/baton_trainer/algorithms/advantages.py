@@ -17,10 +17,11 @@ class AdvantageInputs:
 
     rewards: torch.Tensor  # A sample's score is on its last token, and a KL penalty is on every token.
     mask: torch.Tensor
-    groups: torch.Tensor  # [samples]: an id shared by the samples of one prompt.
+    groups: torch.Tensor  # Its shape is [samples]. The samples of one prompt share an id.
     config: AdvantageConfig
     values: torch.Tensor | None = None
-    baselines: torch.Tensor | None = None  # [samples]: the score of the prompt's greedy response.
+    # Its shape is [samples]. It holds the reward of each prompt's greedy response.
+    baselines: torch.Tensor | None = None
 
 
 Estimator = Callable[[AdvantageInputs], torch.Tensor]

@@ -50,7 +50,7 @@ def gspo(batch: LossInputs) -> torch.Tensor:
 
 
 def cispo(batch: LossInputs) -> torch.Tensor:
-    """Clips a token's importance weight, and keeps its gradient."""
+    """CISPO clips a token's importance weight, but unlike PPO keeps the gradient of a clipped token."""
     return -_clip(batch.ratio, batch.config).detach() * batch.advantages * batch.log_probs
 
 

@@ -21,7 +21,7 @@ class TokenTable:
         self._sampled = np.concatenate([_sampled_mask(segment) for segment in segments])
         log_probs = np.concatenate([np.asarray(segment.log_probs, np.float32) for segment in segments])
         self.batch = TokenBatch.of(segments, log_probs=log_probs, loss_mask=self._sampled)
-        # `rows[i]` is the index of the trajectory that segment i belongs to.
+        # `rows[i]` is the index of the trajectory that training sequence i belongs to.
         self.rows = np.repeat(np.arange(len(trajectories)), [len(each.segments) for each in trajectories])
         self.lengths = torch.tensor([each.trained_length for each in trajectories])
         self.mask = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
@@ -33,7 +33,7 @@ class TokenTable:
         return tensor.where(self.mask, 0).sum(-1) / self.lengths
 
     def column(self, tensor: torch.Tensor) -> Array:
-        """Flattens [trajectories, sampled tokens] to one value per response token, with 0 for unsampled ones."""
+        """Flattens [trajectories, sampled tokens] to one value per response token. Tool output gets 0."""
         column = np.zeros(len(self._sampled), np.float32)
         column[self._sampled] = tensor[self.mask].float().numpy(force=True)
         return column
@@ -119,7 +119,7 @@ class Method(ABC):
         return self._config.optimizer.rate_at(step.number, self._total_steps)
 
     def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
-        """Yields each mini-batch (whole prompt groups, with loss weights) and its sequences' trajectory indices."""
+        """Yields the mini-batches, which hold whole prompt groups, each with the trajectory index of its sequences."""
         config, order, rows = self._config, np.unique(step.groups).tolist(), step.table.rows
         size, shuffler = config.batch.mini_batch_prompts or len(order), random.Random(f"{config.seed}/{step.number}")
         for _ in range(config.batch.ppo_epochs):

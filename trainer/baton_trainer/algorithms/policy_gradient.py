@@ -49,7 +49,7 @@ class PolicyGradient(Method):
         columns: dict[str, Array] = {}
 
         anchor = batch.columns["log_probs"]
-        # The policy loss normally compares trainer and rollout log-probs. Critic warm-up skips it, so compare here.
+        # Trainer and rollout log-probs are normally compared in the policy loss, which a critic's warm-up steps skip.
         if config.batch.anchor == "trainer" or not self._trains_policy(step):
             own = await self._backend.forward(batch, "policy", temperature)
             self._check_gap(prepared, float(np.abs(own - anchor)[batch.columns["loss_mask"]].mean()))
@@ -86,7 +86,7 @@ class PolicyGradient(Method):
         return prepared
 
     async def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]:
-        """The policy precedes the critic, so that a mismatch with rollout log-probs stops the run before any update."""
+        """The policy trains before the critic, so that mismatched log-probs stop the run before any weight changes."""
         config = self._config
         if self._trains_policy(step.number):
             coefficient = self._kl_coefficient if config.kl.into == "loss" else 0.0

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from baton.runtime.limits import timeouts
 from baton_trainer.types import Array
 
-# From glibc's malloc.h.
+# These are the numbers of two `mallopt` options in glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 

@@ -37,7 +37,8 @@ def load_sharded(
             .eval()
         )
         saved = _SavedWeights(prompts.source, plain)
-        # LoRA renames weights and FSDP replaces them, so each original name is mapped to the module that has it.
+        # LoRA renames weights and FSDP replaces them, so the module that owns each weight is noted first, by its
+        # original name.
         holders = {name: plain.get_submodule(name.rpartition(".")[0]) for name in plain.state_dict()}
         if role == "policy" and config.lora.rank:
             add_lora(plain, config.lora)
@@ -181,7 +182,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rows_of(whole: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Returns `target`'s shard of `whole`, or all of `whole` on a shape mismatch, which the caller reports."""
+    """Returns the rows of a saved tensor that this rank owns. With a wrong shape it returns all, to cause an error."""
     if not isinstance(target, DTensor) or whole.shape != target.shape:
         return whole
     rows = own_rows(target)

@@ -25,7 +25,7 @@ _TRAINED_BYTES, SAVED_BYTES = 4 * _FLOAT32, 3 * _FLOAT32
 
 @dataclass(frozen=True)
 class ModelSize:
-    """A model's sizes, in tensor elements. Per-block sizes are those of its largest transformer block."""
+    """A model's sizes, counted in tensor elements. A "block" is its largest transformer layer."""
 
     weights: int
     layers: int
@@ -37,7 +37,8 @@ class ModelSize:
     block: int
     block_experts: int  # How many of one block's weights belong to MoE experts.
     experts: int
-    linear_layers: dict[str, int]  # in_features + out_features by layer name, summed over blocks, to size LoRA.
+    # For each linear layer's name, in_features + out_features summed over all blocks, which sizes a LoRA adapter.
+    linear_layers: dict[str, int]
     # Activation elements per token in one block: queries, keys, norm inputs, the MLP's intermediate layer, and the
     # copies of the hidden state that go to experts.
     queries: int
@@ -62,7 +63,7 @@ class ModelSize:
         stacks = experts_of(block)
         in_experts = sum(map(_count, stacks))
         chosen = (getattr(text, "num_experts_per_tok", None) or 1) if stacks else 0
-        # All weights outside attention are counted as gated MLPs, which have three matrices.
+        # A token uses only its chosen experts, so the other experts' weights add no activations.
         in_use = _count(block) - in_experts + sum(chosen * _count(each) // each.num_experts for each in stacks)
         norms = [name for name, module in block.named_modules() if "Norm" in type(module).__name__]
         return cls(
@@ -98,10 +99,11 @@ class Samples:
     groups: int
 
     def micro_batch(self, budget: int) -> tuple[float, float]:
-        """Returns the largest micro-batch's token count, and its key count with shared prefixes repeated."""
+        """Returns the largest micro-batch's tokens, and its attention keys, which repeat each shared prefix."""
         longest, shared = self.prompt + self.response, self.prompt + self.group_size * self.response
         if longest > budget:
-            # A sample over the token budget is not split, and may be packed with others that share its prompt.
+            # A sample that exceeds the token budget gets a larger micro-batch, which samples of the same prompt may
+            # join.
             grown = longest * (1 + GROWTH) if self.group_size > 1 else longest
             return grown, grown
         tokens = min(budget, self.groups * shared)
@@ -113,9 +115,9 @@ class Samples:
 class RankMemory:
     """Sizes in bytes. With `cpu_offload`, weights and optimizer are in host memory; the rest is on the device."""
 
-    trained_weights: int  # A parameter count for the whole model, not bytes.
+    trained_weights: int  # This is a count of parameters for the whole model, not a size in bytes.
     weights: float
-    optimizer: float  # Gradients and Adam's moments.
+    optimizer: float
     gathered: float  # FSDP's unsharded weights and gradients of the layers being computed, and its buffers.
     activations: float
     logits: float
@@ -153,7 +155,7 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
     chunk = 0 if role == "critic" else min(LOGITS_PER_CHUNK, tokens * size.vocabulary) * _FLOAT32
     # FSDP keeps the weights outside the blocks gathered, plus the running block and a prefetched one.
     resident = itemsize * (root + 2 * block)
-    fetching = itemsize * max(root, block) if shard > 1 else 0  # FSDP's all-gather buffer.
+    fetching = itemsize * max(root, block) if shard > 1 else 0
     if role in FROZEN_ROLES:
         forward = [(resident + fetching, 0, 0), (resident, per_layer / 2, 0), (resident, 0, 3 * chunk)]
         return RankMemory(0, weights, 0, *max(forward, key=sum))

@@ -24,7 +24,7 @@ from baton_trainer.types import Array, SegmentTokens, TokenBatch
 class Layout:
     inputs: dict[str, Any]
     paths: list[Array]  # For each sequence, its tokens' indices in the flattened input.
-    positions: range  # The indices in the flattened input that this context-parallel rank computes.
+    positions: range  # With context parallelism, this rank computes only this range of the flattened input.
 
 
 class LayoutBuilder:
@@ -120,7 +120,7 @@ class MicroBatch:
         self._cells = to_device(np.flatnonzero(self._is_token), self._device)
 
     def column(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Returns one output per response token, gathered from all context-parallel ranks; local ones keep grads."""
+        """Returns one output per response token. Those from other context-parallel ranks carry no gradient."""
         column = outputs.new_zeros(len(self._mask)).index_copy(0, self._scored, outputs)
         if self._context_group is None:
             return column

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Targets:
-    """The tokens whose log-probs are needed. Where responses branch from a prefix, one position predicts several."""
+    """The tokens whose log-probs are needed. After a shared prompt, one position predicts several first tokens."""
 
     def __init__(self, positions: Array, token_ids: Array, chunk_size: int, device: torch.device) -> None:
         """`positions` is sorted, and `positions[i]` is the position that predicts `token_ids[i]`."""
@@ -73,7 +73,7 @@ class TrainedModel(nn.Module):
         return torch.cat(log_probs) + unused, torch.cat(entropies)
 
     def with_weights(self, function: Callable[[], T]) -> T:
-        """Calls `function`. FSDP hooks this method like `forward`, so the embeddings and LM head are unsharded."""
+        """Calls `function` while FSDP has gathered the embeddings and the LM head, as it does for `forward`."""
         return function()
 
     def hidden_states(self, inputs: dict[str, Any]) -> torch.Tensor:
@@ -110,7 +110,7 @@ class TrainedModel(nn.Module):
             logits = logits.index_fill(1, self.banned_ids, -1e9)
         log_probs = logits.log_softmax(-1)
         chosen = log_probs[rows, token_ids]
-        # The entropy comes last, because recomputation stops after the last operation that needs a gradient.
+        # The entropy is computed last, so that activation checkpointing, which stops early, does not recompute it.
         with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
             return chosen, -torch.linalg.vecdot(logits.softmax(-1), log_probs)[rows]
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from baton_trainer.types import Array
 
-# Attention copies a shared prefix's keys once per sequence. A micro-batch's keys are limited to this multiple of its
-# token budget, which keeps the copies below half of a typical model's other activations.
+# Attention copies a shared prefix's keys for each sequence. To bound that memory, a micro-batch may have this many keys
+# for each token of its budget.
 KEYS_PER_TOKEN = 16
 # If one sequence alone exceeds the token budget, others with the same prompt may still join its micro-batch, as long as
 # they add at most this fraction of its length.
@@ -109,7 +109,7 @@ def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
 
 
 def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
-    """Groups the sorted sequences by prompt: all in a returned range begin with the whole prompt of one of them."""
+    """Splits the sorted sequences into ranges that each share a prompt."""
     count = len(prompt_lengths)
     joined = np.zeros(count, bool)
     for order in (range(count), range(count - 1, -1, -1)):
@@ -124,7 +124,7 @@ def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
 
 
 def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: int) -> list[range]:
-    """Splits one prompt's sequences into ranges that fit a micro-batch and an even share of the tokens per rank."""
+    """Splits one prompt's sequences into ranges that fit a micro-batch, and that leave every rank some work."""
     starts, tokens, keys, longest = [], math.inf, 0, 0
     for at in group:
         tokens, keys, longest = tokens + lengths[at] - shared[at], keys + lengths[at], max(longest, lengths[at])
@@ -137,7 +137,7 @@ def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: i
 
 
 def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> Array:
-    """Returns, for each range of sequences in `pieces`, the length of the prefix it shares with `pieces[number]`."""
+    """Returns the length of the prefix that each range of sequences shares with the range `pieces[number]`."""
     piece, result = pieces[number], np.zeros(len(pieces), int)
     if before := [piece.start - each.stop for each in pieces[:number]]:
         result[:number] = np.minimum.accumulate(shared[piece.start : 0 : -1])[before]
@@ -147,7 +147,7 @@ def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> 
 
 
 class _Bins:
-    """Micro-batches being filled. Each piece (sequences kept together) goes to the one that ends up least loaded."""
+    """Micro-batches being filled. Sequences that must stay together go to the one that ends up with least work."""
 
     def __init__(self, pieces: int, count: int, ranks: int, budget: int) -> None:
         self._ranks, self._budget = ranks, budget

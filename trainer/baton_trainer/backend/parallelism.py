@@ -54,7 +54,8 @@ def parallelize(
     """Shards a model on the meta device. Trained weights become float32, and frozen ones stay in the compute dtype."""
     for parameter in root.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-    reduce_dtype = torch.float32 if mesh.ranks > 1 else dtype  # A single rank reduces no gradients.
+    # A single rank sums no gradients with others, so it needs no float32 copy of them.
+    reduce_dtype = torch.float32 if mesh.ranks > 1 else dtype
     options: dict[str, Any] = {
         # Inputs are not cast: rounded rotary tables would make log-probs differ from the rollout engine's.
         "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False),

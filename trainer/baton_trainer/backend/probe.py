@@ -53,7 +53,8 @@ class Probe:
         def compare() -> str | None:
             segments = self._segments(images)
             layout = self._builder.build(segments, packed=True)
-            # Bidirectional attention is refused outright, because packing it may give errors within the tolerance.
+            # Bidirectional attention is never packed, since the error from that could be too small for this test to
+            # see.
             if "token_type_ids" in layout.inputs or (images and getattr(config, "use_bidirectional_attention", None)):
                 return "the tokens of an image attend to each other in both directions"
             self._model.use_packed_attention(True)

@@ -30,7 +30,8 @@ from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_SUMS = ("loss", "tokens/total", "tokens/computed")  # Summed over ranks; other metrics are averaged over tokens.
+# These metrics are summed over the ranks. All others are averaged over tokens.
+_SUMS = ("loss", "tokens/total", "tokens/computed")
 _POLL_SECONDS = 0.1
 
 
@@ -275,7 +276,8 @@ class RankBackend:
             try:
                 return await work()
             except WorkerFailure as failure:
-                if self._is_offloaded:  # Colocated replicas are using the GPUs, so the next call restarts the ranks.
+                # The ranks cannot restart while colocated replicas use the GPUs, so the next call restarts them.
+                if self._is_offloaded:
                     self._failed_while_offloaded = failure
                     raise BatonError(f"{failure}; the trainer will start again", Code.TRAINER_RESTARTED) from failure
                 self._unreported = await self._restart(failure)

@@ -28,7 +28,8 @@ class RoleRanks:
     def __init__(self, role: str, group: RankGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
         self.group = group
         self._role, self._prompts, self._budget = role, prompts, micro_batch_tokens
-        self._capabilities: dict[bool, Capabilities] = {}  # The key is whether a batch has images.
+        # What the model supports, such as packing, is stored once for batches with images (True) and once without.
+        self._capabilities: dict[bool, Capabilities] = {}
         self._image_lengths: dict[tuple[int, int], int] = {}  # An image's token count, by its width and height.
 
     async def start(self) -> None:

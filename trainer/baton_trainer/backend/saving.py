@@ -77,7 +77,7 @@ def save_model(
 
 
 def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    """safetensors would leave the file readable by its owner alone, so it gets the mode of any new file."""
+    """Saves the tensors with a new file's usual permissions, where safetensors would allow only the owner."""
     with writing(path):
         path.touch()
         mode = stat.S_IMODE(path.stat().st_mode)
@@ -129,13 +129,15 @@ def load_weights(parameters: Parameters, folder: Path) -> None:
     trained = {name: each.detach() for name, each in parameters.items() if f"weights.{name}" in saved}
     if len(trained) != sum(key.startswith("weights.") for key in saved):
         raise ValueError(f"{folder} holds weights that the model does not have")
-    with warnings.catch_warnings(action="ignore"):  # torch warns that there is no process group.
+    # Loading in one process makes torch warn that there is no process group.
+    with warnings.catch_warnings(action="ignore"):
         _load({"weights": trained}, folder)
 
 
 def _state(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     for parameter in parameters.values():
-        if not optimizer.state[parameter]:  # AdamW creates its state only at its first step.
+        # AdamW creates its state only at its first step, so empty state is made here for the checkpoint to fill.
+        if not optimizer.state[parameter]:
             step = torch.zeros((), device=parameter.device)
             zeros = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             optimizer.state[parameter].update(step=step, **zeros)

@@ -81,7 +81,7 @@ class RankWorker:
         self._saving: Future[Files | OSError] | None = None
 
     def capabilities(self, images: bool) -> Capabilities:
-        """Some vision models can be packed only in batches without images."""
+        """Returns whether the model can be packed, which for some vision models depends on `images`."""
         context, hidden_size = self._mesh.context, self.model.text_config.hidden_size
         if self._spec.trainer.packing is False:
             return Capabilities(context, hidden_size, packs=False)
@@ -145,7 +145,7 @@ class RankWorker:
         return _or_error(lambda: self._pipeline.update(self.model.model, global_steps, interrupt))
 
     def capture(self, again: bool) -> bool | BatonError:
-        """Snapshots the weights for `send`, or with `again` keeps the last snapshot.
+        """Copies the weights to host memory for `send`. With `again`, the previous copy is kept instead.
 
         Returns False until a first `update_weights` has learned the replicas' tensor layout.
         """
@@ -210,7 +210,7 @@ class RankWorker:
 
     @contextlib.contextmanager
     def _without_adapter(self) -> Iterator[None]:
-        # The scale is set to 0 because peft's own switch changes `requires_grad`, which FSDP has recorded.
+        # The LoRA scale is set to 0, because peft's own switch changes `requires_grad`, which FSDP has recorded.
         layers = [each for each in self.model.modules() if hasattr(each, "lora_A")]
         for layer in layers:
             layer.set_scale("default", 0.0)

@@ -12,7 +12,7 @@ _IMAGE_PARTS = ("image", "image_url", "input_image")
 def read_chat(value: list[Any], has_filler_nulls: bool) -> tuple[list[dict[str, Any]], list[Any]]:
     """Returns the messages with their content as text, and the images that the content held.
 
-    `has_filler_nulls` marks Arrow data, where each object has null for every key that only other rows have.
+    With `has_filler_nulls`, null values are dropped: Arrow adds one for each key that only other rows have.
     """
     messages, images = [], list[Any]()
     for stored in value:

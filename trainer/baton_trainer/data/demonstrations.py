@@ -12,7 +12,7 @@ from baton_trainer.types import Segment, Task, stitch_segments
 
 
 class Demonstrations(Tasks):
-    """Tasks whose `prompt` is the whole conversation, and whose `prompt_ids` are its longest training sequence."""
+    """A dataset for supervised fine-tuning. Each task's `prompt` is a whole conversation, replies included."""
 
     KIND = "conversation"
 

@@ -17,7 +17,8 @@ from baton_trainer.data.templates import template_text
 class ReplyText:
     raw: str  # The text keeps every special token.
     marked: str  # The text keeps only the special tokens that mark reasoning and tool calls.
-    # As `marked`, but a line break replaces the dropped tokens, and a `<think>` left open by the prompt is prepended.
+    # Tool calls are parsed from this text. It has a line break for each dropped special token, and begins with
+    # `<think>` if the prompt ended with that.
     to_parse: str
 
 

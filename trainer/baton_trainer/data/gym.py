@@ -10,7 +10,7 @@ from baton.errors import one_line
 from baton_trainer.data.text_files import Row
 
 PREFIX = "reasoning-gym:"
-# The library draws row i from seed + i, so the two splits have seeds that lie far apart.
+# reasoning-gym generates row i from seed + i, so training and validation get seeds that lie far apart.
 _DEFAULTS = {"train": {"size": 10_000, "seed": 0}, "validation": {"size": 200, "seed": 1 << 30}}
 _MAX_ROWS = 1_000_000
 
@@ -29,7 +29,7 @@ def generate_rows(source: str, split: str) -> list[tuple[str, Row]]:
         if not 0 < settings["size"] <= _MAX_ROWS:
             raise ValueError(f"size must be from 1 to {_MAX_ROWS}")
         entries = list(reasoning_gym.create_dataset(name, **settings))
-    except Exception as error:  # Each generator raises its own exception types, mostly AssertionError.
+    except Exception as error:
         raise ValueError(f"{source}: {one_line(error)}") from error
     task = {"gym_task": name, "gym_settings": json.dumps(settings)}
     # Some generators accept many answers and state none, so the rows have no `answer` column.

@@ -70,7 +70,7 @@ class Mixture:
             for name, dataset in config.sources.items()
         }
         by_data = config.passes and max(self._steps_to_use(name, size * config.passes) for name, size in sizes.items())
-        # A run with one dataset may end in fewer steps, since dropped groups use up prompts too.
+        # This is an upper bound, since prompts whose groups are dropped use up the data too.
         self.total_steps: int = min(limit for limit in (config.steps, by_data) if limit)
         self.last_step: float = (config.steps or math.inf) if self._is_single else self.total_steps
 

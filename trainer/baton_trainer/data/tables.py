@@ -114,7 +114,7 @@ class _Arrow:
         try:
             dataset = operator.attrgetter(loader)(datasets)(*arguments, **options)
             dataset = dataset[pick] if isinstance(dataset, dict) else dataset
-        except Exception as error:  # The hub, Arrow and each format raise their own exception types.
+        except Exception as error:
             cause = one_line(error.__cause__ or error)
             raise ValueError(f"{name} is not a file, folder or hub dataset that can be read: {cause}") from error
         self._dataset = dataset.with_format("arrow")
@@ -138,7 +138,7 @@ _WORDS = {
 
 
 def files_of(folder: Path, files: Sequence[Path], split: str | None, default_split: str) -> list[Path]:
-    """Picks a split's files by name, or all files if no split is named anywhere. Validation defaults to test files."""
+    """Returns the files whose names contain the split's name, or all files if no file is named after a split."""
     words = {file: _words_in(str(file.relative_to(folder))) for file in files}
     splits = {file: _splits_in(each) for file, each in words.items()}
     if split is None and not any(splits.values()):

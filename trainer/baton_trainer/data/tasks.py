@@ -23,7 +23,8 @@ class Tasks:
         self.source = source if isinstance(source, str) else ", ".join(source)
         self.table = Table(source, split, config.prompt_key)
         self.overlong = self.with_images = self.with_tools = 0
-        # This token count is an estimate: of the prompts well under the limit, only the largest in bytes is tokenized.
+        # This length in tokens is an estimate, since only prompts near the limit and the largest in bytes are
+        # tokenized.
         self.longest_prompt = 0
         self.prompt_digests = array("Q")
         self._config, self._formatter = config, formatter

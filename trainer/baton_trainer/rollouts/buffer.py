@@ -32,7 +32,7 @@ class VersionSteps:
         self._steps.append(step)
 
     def step_of(self, version: int) -> int:
-        """A version that the run did not record, such as a republished one, gets the previous version's step."""
+        """Returns the training step of a weight version. A version sent again gets the step of the one before it."""
         index = bisect.bisect_right(self._versions, version) - 1
         assert index >= 0, "every request carries min_version"
         return self._steps[index]
@@ -92,7 +92,7 @@ class Buffer:
             )
 
         def is_exhausted() -> bool:
-            # While a weight update is pending, the data is not exhausted: the update will start more groups.
+            # The data has not run out while a weight update is pending, since more groups start when that ends.
             return not self._playing and self._published == self._taken
 
         if before_waiting is not None and not is_full():
@@ -129,7 +129,7 @@ class Buffer:
         return self._taken - self.versions.step_of(min(group.versions))
 
     def _rest_fits(self, name: str, taken: int) -> bool:
-        """Returns whether later steps can use all but this dataset's `taken` oldest groups before they go stale."""
+        """Returns whether this step may take only `taken` groups of a dataset, without the others going stale later."""
         if self._config.slow_groups == "drop":
             return True
         versions = [min(group.versions) for _, group in self._ready[name][taken:]]
@@ -207,5 +207,6 @@ class Buffer:
         mean = sum(values) / len(values)
         outside = (rule.low is not None and mean <= rule.low) or (rule.high is not None and mean >= rule.high)
         outcomes = {(each.role, each.rewards[rule.key]) for each in group.scored if rule.key in each.rewards}
-        all_equal = len(outcomes) == len({role for role, _ in outcomes})  # Rewards are compared within a role.
+        # In self-play, rewards are compared only among samples of the same role.
+        all_equal = len(outcomes) == len({role for role, _ in outcomes})
         return "filtered" if outside or (rule.equal_rewards and all_equal) else None

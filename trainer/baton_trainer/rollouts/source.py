@@ -140,7 +140,7 @@ class Rollouts(Source):
         return await validate(self._config, self._inputs.held_out, self._environments, version)
 
     def _check_data_end(self, leftovers: StepGroups) -> None:
-        """Raises if the data ran out with nothing to learn from, before enough groups were dropped to end the run."""
+        """Raises if the data ran out before any step was trained, or if the last groups all had no reward."""
         if self._step == 0:
             reasons = ", ".join(sorted({reason for _, reason in leftovers.dropped.values()}))
             raise BatonError(f"every group was dropped ({reasons}): there is nothing to learn from")

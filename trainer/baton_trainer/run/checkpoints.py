@@ -87,5 +87,5 @@ class RunCheckpoints:
 
 def config_changes(saved: dict[str, Any], config: BaseModel) -> list[str]:
     before, now = dict(flattened(saved)), dict(flattened(config.model_dump(mode="json")))
-    # A key that the checkpoint lacks is from a later release, and is not a change by the user.
+    # A setting that the checkpoint lacks was added in a later release, so it is not reported as changed.
     return [f"{key}: {before[key]} -> {value}" for key, value in now.items() if before.get(key, value) != value]

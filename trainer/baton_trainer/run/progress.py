@@ -24,7 +24,7 @@ from baton_trainer.types import Backend, Group, Metrics, Prompts, Stateful, Step
 
 
 class Validator(NamedTuple):
-    groups: Callable[[int], Awaitable[Validation]]  # This validates the given weight version on held-out tasks.
+    groups: Callable[[int], Awaitable[Validation]]  # This function runs the held-out tasks on the given weight version.
     loss: Callable[[Sequence[Group]], Awaitable[float]]
 
 
@@ -214,7 +214,7 @@ class Run:
         await asyncio.gather(*filter(None, [self._uninterrupted]), return_exceptions=True)
         await self._updates.stop()
         await asyncio.gather(self._finish_saving(), return_exceptions=True)
-        # In mid-step or after a trainer restart, the weights and the data position may be from different steps.
+        # Nothing is saved in mid-step or after a trainer restart, when weights and data position may disagree.
         if self._in_step or (isinstance(cause, BatonError) and cause.code is Code.TRAINER_RESTARTED):
             return
         try:

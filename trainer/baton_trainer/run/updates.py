@@ -24,7 +24,8 @@ class FleetUpdates:
     ) -> "asyncio.Future[int]":
         """Starts a weight update after the previous one, and returns once the trainer may change its weights again.
 
-        The future gives the new version. `on_end` gets the update's report, or None if it failed or sent nothing.
+        The returned future gives the new weight version. `on_end` is called with a report, or None if nothing was
+        updated.
         """
         earlier, captured = self._latest, asyncio.Event()
 

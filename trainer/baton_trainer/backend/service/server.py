@@ -34,12 +34,12 @@ _ROWS_PER_MESSAGE = 64
 
 class TrainerService:
     def __init__(self, backend: RankBackend, claimed: bool) -> None:
-        """`claimed` means that one run has sole use of the trainer. A run in this process has it from the start."""
+        """If `claimed`, the trainer belongs to a run in this process, and other runs may not take it over."""
         self._backend = backend
         self._claimed = claimed
-        # Each run replaces `backend.spec`, so a new run's settings are checked against these original ones.
+        # A run that takes over the trainer replaces `backend.spec`, so the settings from start-up are kept here.
         self._own_spec = backend.spec
-        # A new run resets the weights, so it is refused until steps made by direct API calls are saved.
+        # A run that takes over the trainer resets its weights, so that is refused while optimizer steps are unsaved.
         self._has_unsaved_steps = False
         self._one_at_a_time = asyncio.Lock()
 
@@ -212,7 +212,7 @@ class TrainerService:
         return rows_of(batch, await self._forward(batch, role, temperature), range(len(batch)))
 
     async def _train(self, reader: BatchReader, loss: Loss, learning_rate: float | None) -> trainer_pb2.Metrics:
-        """Without a learning rate, the gradient is kept for a later `OptimStep`."""
+        """Computes the gradient, and takes an optimizer step only if a learning rate is given."""
         batch, by_user = await asyncio.to_thread(reader.to_train, loss), not self._claimed
 
         async def train() -> Metrics:

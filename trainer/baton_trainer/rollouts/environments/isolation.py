@@ -49,7 +49,8 @@ async def isolated(work: Callable[[], Awaitable[T]], seconds: float) -> T:
     def run() -> None:
         try:
             asyncio.run(main())
-        except BaseException:  # A subtask called `sys.exit`, or no loop could be created.
+        # This catches a `sys.exit` in a task that the user's code started, or a failure to create the event loop.
+        except BaseException:
             if not outcome.done():
                 outcome.set_exception(Failure(traceback.format_exc()))
 

@@ -69,7 +69,7 @@ class Policy:
     ) -> None:
         self.training = training
         self.random = random.Random(sampling.get("seed"))
-        self.replies: list[Generation] = []  # Replies are listed in the order that they ended.
+        self.replies: list[Generation] = []  # These are the sample's replies, in the order in which they finished.
         self._services = services
         self._bridge = bridge
         self._task = task
@@ -117,7 +117,7 @@ class Policy:
             settings |= {"structured_outputs": structure, "stop": []}
         if settings.get("seed") is not None:
             settings["seed"] = self._seeds.getrandbits(62)
-        # A sample's first request has no session id, so the balancer routes it by prompt and a group shares KV cache.
+        # The first turn has no session id, so it is routed by its prompt and reuses the KV cache of its group.
         request = {"prompt_ids": prompt_ids, "images": images, "session_id": self._session if self.replies else None}
         reply = await self._bridge.call(
             self._services.generate(**request, sampling_params=settings, min_version=self._min_version)
@@ -172,7 +172,8 @@ class Policy:
 
         Trajectories are compared only with those of the same role.
         """
-        if not replies and reward is not None and not self.training:  # A game may end before the policy's turn.
+        # A game may end before the policy has moved, so a validation trajectory may have no replies.
+        if not replies and reward is not None and not self.training:
             return Trajectory([], None, as_score(reward), role=role, replies=0)
         if not replies:
             raise ValueError("a trajectory needs at least one reply of the policy")

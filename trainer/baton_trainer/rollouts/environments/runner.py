@@ -23,7 +23,7 @@ from baton_trainer.types import Group, Task, Trajectory
 
 
 async def single_turn(task: Task, policy: Policy) -> None:
-    """Generates one reply. Returning None leaves its score to the reward function."""
+    """The default environment: it generates one reply, which the reward function then scores."""
     await policy.generate()
 
 

@@ -21,7 +21,7 @@ from baton_trainer.types import Task, Trajectory
 
 class _Settings(Arguments):
     iterations: PositiveInt = 16
-    # A step ends at a token that contains `separator`, or after `step_tokens` tokens.
+    # The search cuts a response into steps, at each token that contains `separator` or after `step_tokens` tokens.
     separator: str = "\n"
     step_tokens: PositiveInt = 64
     exploration: NonNegativeFloat = 0.25

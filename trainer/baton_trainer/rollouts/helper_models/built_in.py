@@ -42,7 +42,8 @@ class Classifier(_HFModel):
             raise ValueError(f"label: {model} has {', '.join(config.label2id)}, not {label!r}")
         self._label = -1 if label is None else config.label2id[label]
         self._limit = min(self._tokenizer.model_max_length, pretrained.context_length(config) or 2**31)
-        self._tokenizer.truncation_side = "left"  # Truncation drops the prompt before the response.
+        # A text that is too long loses the start of its prompt, not the response.
+        self._tokenizer.truncation_side = "left"
         # A decoder scores its last non-padding token, so the tokenizer must use the model's padding id.
         self._tokenizer.pad_token_id = config.pad_token_id
 

@@ -98,7 +98,7 @@ class ModelPool:
                         self._resolve(request, None, failure)
 
     async def _run(self, index: int, batch: list[_Request]) -> str | None:
-        """Answers the requests, or returns the error message if the replica died or hung."""
+        """Runs a batch on one replica of the model. Returns an error message if that replica died or hung."""
         if not (wanted := [request for request in batch if not request.answer.done()]):
             return None
         try:

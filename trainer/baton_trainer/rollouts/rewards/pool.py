@@ -37,7 +37,7 @@ class RewardPool:
     async def running(cls, dataset: DatasetConfig, columns: Collection[str] = ()) -> AsyncIterator["RewardPool"]:
         """Raises ValueError if a function cannot be loaded, or needs a column that the data does not have."""
         pool, config = cls(dataset, columns), dataset.reward
-        # The default `math` reward is not loaded up front for an environment that may score its own samples.
+        # An environment may score its own samples, so for one the default `math` reward is loaded only when used.
         needed = config.functions and (dataset.environment.always_uses_reward or config.function != "math")
         with contextlib.closing(pool._workers):
             try:

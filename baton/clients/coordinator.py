@@ -36,10 +36,9 @@ async def watch_fleet(
     floor: Callable[[], int] = lambda: 0,
     worker: int = 0,
 ) -> AsyncIterator[common_pb2.FleetStatus]:
-    """Registers the caller and yields all replicas' status at each change and heartbeat.
+    """Joins the fleet, and yields the replicas' status at each change and heartbeat, across coordinator restarts.
 
-    It survives coordinator restarts.
-    Each poll reports `floor()`, the lowest weight version that the caller still lets replicas serve.
+    Each heartbeat tells the coordinator `floor()`: the oldest weight version that the caller still serves.
     """
     revision, reachable = 0, True
     watch = functools.partial(coordinator_pb2.WatchRequest, role=role, address=address, worker=worker)

@@ -30,7 +30,7 @@ class FleetClient:
 
     @contextlib.contextmanager
     def asleep(self) -> Iterator[None]:
-        """Replicas sleep inside the `with` block. If this process dies, they wake after the `sleep` timeout."""
+        """Replicas sleep inside the `with` block. If this process dies, they wake after BATON_SLEEP_SECONDS."""
         lease = SleepLease(self)
         try:
             lease.take()

@@ -12,7 +12,7 @@ from baton.runtime.limits import timeouts
 
 # Four worker groups may share one GPU: replica, policy, reference and critic.
 GROUPS_PER_PLACE = 4
-# Ray does not enforce CPU shares, and a laptop has fewer CPUs than a run has processes.
+# Each process reserves only this much of a CPU, since a laptop has fewer CPUs than a run has processes.
 _CPUS_PER_PLACE = 0.04
 
 

@@ -26,7 +26,7 @@ _remote_classes: dict[tuple[type, str], Any] = {}
 
 @contextlib.contextmanager
 def reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
-    """Yields the options for `from_pretrained`. Without `trust_remote_code`, transformers would ask on stdin."""
+    """Yields `from_pretrained` options. They always set `trust_remote_code`, or transformers would prompt for it."""
     if source.name.startswith(("/", ".", "~")) and not Path(source.name).is_dir():
         raise ValueError(f"model {source.name!r}: no such folder")
     transformers.logging.disable_progress_bar()

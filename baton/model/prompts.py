@@ -137,7 +137,7 @@ class PromptEncoder:
         if not images:
             return Expanded(list(prompt_ids))
         pictures = [_open_image(index, data) for index, data in enumerate(images)]
-        # The image processor sees only the placeholders, since tokenizing the prompt again could change its ids.
+        # Tokenizing the prompt again could change its ids, so the processor gets only placeholders, separated by EOS.
         end, end_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
         text = (self._image_token + end) * len(images)
         inputs = self.processor(

@@ -64,7 +64,7 @@ class Keys:
         return next(iter(self._accepted[scope]), None)
 
     def check(self, scope: Scope, authorization: bytes) -> None:
-        """Raises unless the Authorization header holds a key for this kind of call. If none is set, all may call."""
+        """Raises unless the Authorization header holds the key for this kind of call, if the service has that key."""
         if not (accepted := self._accepted[scope]):
             return
         kind, _, given = authorization.partition(b" ")

@@ -12,8 +12,7 @@ PIPE_VARIABLE = "BATON_SUPERVISOR_FD"
 
 
 def report(kind: str, **fields: Any) -> None:
-    # Child processes inherit this variable, so it includes the supervisor's pid, which only the service has as its
-    # parent.
+    # The service's own children inherit this variable. Checking the parent's pid keeps them from reporting.
     descriptor, _, supervisor = os.environ.get(PIPE_VARIABLE, "").partition(":")
     if descriptor and int(supervisor) == os.getppid():
         with contextlib.suppress(OSError):

@@ -37,7 +37,7 @@ IMAGES = 64
 IMAGE_PIXELS = 50_000_000
 JSON_DEPTH = 64
 JSON_PARTS = 1 << 20  # The most lists, objects and strings in one request.
-# The most JSON objects in a request, and the most nested values in one free-form field such as a tool's schema.
+# This limits a request's JSON objects, and also the size of one free-form field such as a tool's schema.
 JSON_VALUES = 1 << 18
 LOGIT_BIASES = 1000  # vLLM's CUDA sampler allows 1,024 per request, and Baton adds a few of its own.
 MESSAGES = 16_384
@@ -112,7 +112,7 @@ class Timeouts:
     stall: float = 120  # The longest that a busy engine may make no token, or a caller may leave a stream unread.
     placement: float = 120  # The longest wait for Ray to reserve a resource pool.
     startup: float = 1800  # The longest wait for a model to download and load.
-    trainer: float = 3600  # The deadline of one call to the trainer.
+    trainer: float = 3600
 
     @property
     def heartbeat_interval(self) -> float:

@@ -1,7 +1,7 @@
 """Kills a process's descendants after it exits, for whatever reason.
 
-vLLM and Ray start processes that survive their parent's SIGKILL. Descendants are recognised by a
-random variable that they inherit, since their parent links are gone by then. This file also runs
+vLLM and Ray start processes that survive their parent's SIGKILL. Descendants are recognised by an
+environment variable that they inherit, since their parent links are gone by then. This file also runs
 as a script, and imports nothing of Baton's so that it stays small.
 """
 

@@ -62,7 +62,6 @@ def retried(
 
 
 async def resolved(result: Any) -> Any:
-    """Returns the result of a user's function, which may be plain or async."""
     return await result if inspect.isawaitable(result) else result
 
 

@@ -47,7 +47,7 @@ def _module(path: Path, _modified: int) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"baton_user_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # The file may import its siblings.
+    sys.path.append(str(path.parent))
     try:
         spec.loader.exec_module(module)
     except Exception as error:

@@ -44,7 +44,7 @@ class WorkerProcess:
         return self._process.poll() is None
 
     def call(self, method: str, *args: Any, timeout: float, fd: int | None = None) -> Any:
-        """Calls a method in the child process. A file descriptor `fd` becomes its first argument, for it to close."""
+        """Calls a method in the child process. If `fd` is given, the method gets a copy of it, and must close that."""
         try:
             self._connection.send((method, args, fd is not None))
             if fd is not None:
@@ -138,7 +138,7 @@ def _exit_with_parent(pipe: int) -> None:
 def _serve(target: str, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and then ends its workers.
     threading.Thread(target=_exit_with_parent, args=(os.dup(0),), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # User code that reads stdin must find it empty.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     instance = pkgutil.resolve_name(target)()
     while True:
         try:

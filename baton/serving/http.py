@@ -26,7 +26,7 @@ _GRACE_SECONDS = 2
 _IDLE_SECONDS = 75  # This exceeds clients' idle timeouts, so they never reuse a connection as it closes.
 _ANY_NAME = "{name}"
 
-# A caller's malformed HTTP gets a 400. A traceback for each would let any caller flood the log.
+# The filter below drops tracebacks of malformed HTTP requests, with which any caller could flood the log.
 log = logging.getLogger(__name__)
 log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
@@ -56,7 +56,7 @@ def json_response(document: Any, **headers: str) -> web.Response:
 
 class App:
     def __init__(self, title: str, routes: Routes, keys: Keys | None = None, is_described: bool = True) -> None:
-        """By default the keys are those of the environment, and `/openapi.json` describes the routes."""
+        """The API keys default to those in the environment. With `is_described`, `/openapi.json` is served too."""
         self._title, self._keys = title, keys or Keys.from_environment()
         self._routes = {**routes, "/openapi.json": Route(self._describe, Scope.OPEN)} if is_described else routes
 
@@ -119,7 +119,7 @@ async def _read_json(request: web.BaseRequest) -> Any:
     try:
         with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
             return msgspec.json.decode(body)
-        return json.loads(body)  # `json` is slower, but says where the error is.
+        return json.loads(body)  # msgspec has failed, so `json` parses the body again to say where the error is.
     except RecursionError:
         raise BatonError(f"the body is nested more than {JSON_DEPTH} deep", Code.INVALID_REQUEST) from None
     except ValueError as error:

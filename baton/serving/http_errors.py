@@ -1,4 +1,4 @@
-"""Errors over HTTP: a status, a stable code and one line. Under /v1 they also have the fields of that API."""
+"""Errors over HTTP: a status, a stable code and one line. Under /v1 they have OpenAI's or Anthropic's form."""
 
 import re
 from typing import Any

@@ -64,7 +64,7 @@ class Link:
 
     @property
     def room(self) -> int:
-        """How many more requests the replica takes. An idle balancer may send one even if others have filled it."""
+        """How many more requests the replica takes. A balancer with none there may always send one."""
         own = len(self._own)
         return self.max_requests - (own + self._other_requests if own else 0)
 

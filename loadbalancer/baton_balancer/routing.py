@@ -74,8 +74,8 @@ class Prefixes:
 
 def _as_bytes(request: rollout_pb2.GenerateRequest) -> bytes:
     if prompt_ids := request.prompt_ids:
-        # Serializing the ids is faster than reading them into Python. The field's tag and length are cut off, so that
-        # prompts of different lengths can share a prefix. The length ends with its first byte below 128.
+        # Serializing the ids is faster than reading them into Python. Protobuf's header (a tag byte and a varint
+        # length) is cut off, so that prompts of different lengths can share a prefix.
         field = rollout_pb2.GenerateRequest(prompt_ids=prompt_ids).SerializeToString()
         return field[2 + next(at for at, byte in enumerate(field[1:6]) if byte < 128) :]
     turns = (f"{each.role}\0{each.content}{each.tool_calls_json}\0" for each in request.messages)
@@ -118,7 +118,7 @@ class Routing(Generic[C]):
         self._by_id = {each.id: each for each in self._ring}
 
     def pick(self, request: rollout_pb2.GenerateRequest, min_version: int) -> C | None:
-        """Returns None if no replica has room. A replica's last few places are kept for prompts that it has cached."""
+        """Returns None if no replica has room. A nearly full replica takes only prompts that it has cached."""
         if not (running := self._candidates(min_version)):
             return None
         if self._last is None or self._last[0] is not request:

@@ -39,7 +39,7 @@ class Ledger:
 
     @property
     def floor(self) -> int:
-        """The highest committed version. An update counts only once every replica has loaded it or failed."""
+        """The oldest weight version that may be served: that of the last update which all replicas have finished."""
         if not (self._update and self._update.committing and self._committed == self._update.version):
             self._floor = self._committed
         return self._floor
@@ -91,7 +91,7 @@ class UnheardReplicas:
 
     def __init__(self) -> None:
         self._knows_floor = False
-        # These services have reported since the restart. Only a first report shows how the fleet was before it.
+        # These replicas and balancers have already reported since the restart, and are not counted again.
         self._seen: set[str] = set()
         self._expected = self._returned = 0
         self._deadline = time.monotonic() + timeouts().reconnect

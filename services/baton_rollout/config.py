@@ -22,7 +22,6 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     max_requests: int | None = Field(default=None, gt=0, lt=2**31)
     tensor_parallel_size: PositiveInt = 1
     vllm: dict[str, Any] = Field(default_factory=dict)
-    # Passed to a vision model's processor.
     image_options: dict[str, Any] = Field(default_factory=dict)
     # If set, the served and the incoming weights are kept in files in this folder, not in memory.
     store_dir: Path | None = None

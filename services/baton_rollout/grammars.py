@@ -41,7 +41,8 @@ class Grammars:
         """Returns a Lark grammar. `is_reasoning_open` means that the prompt ends with a marker such as `<think>`."""
         parser, calls = chat_format.parser, [_call_schema(tool["function"]) for tool in structure.tools]
         schemas = {"answer": [] if structure.json_schema is None else [structure.json_schema], "call": calls}
-        # Without tags, a tool call and a JSON answer both begin with a brace, so llguidance needs them in one rule.
+        # If a format has no tag like `<tool_call>`, calls and JSON answers both begin with a brace, so llguidance needs
+        # them in one rule.
         if not parser.opening:
             schemas = {"answer": schemas["answer"] + calls}
         rules = [_json_rule(name, choices) for name, choices in schemas.items() if choices]

@@ -1,4 +1,4 @@
-"""Passes generation attempts to the engine, and their tokens back to the callers.
+"""Passes attempts (one run of a request on this replica) to the engine, and their tokens back to the callers.
 
 Every attempt gets exactly one final message. During a weight load, admission is closed and new attempts wait.
 """
@@ -168,7 +168,7 @@ class Jobs:
     def _take(self, attempt_id: int, sink: Sink, read: Callable[[], Job]) -> None:
         try:
             job = read()
-        except Exception as error:  # An image processor may raise anything, which must not end the stream.
+        except Exception as error:
             self.cancel(attempt_id, sink)
             sink(Progress(attempt=attempt_id, end=Progress.INVALID, error=one_line(error)))
             return

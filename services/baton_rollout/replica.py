@@ -126,7 +126,7 @@ class Replica:
             return None
         ranks, engine = lora.ranks_in(adapter, self.store.layout), self._engine
         if engine is None and self._phase is ReplicaState.SLEEPING:
-            return None  # No engine runs during this sleep, so the adapter is checked when waking starts one.
+            return None  # With no engine to ask, the LoRA adapter is accepted now, and checked when the replica wakes.
         if engine is None or not self._has_started:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
         if obstacle := engine.adapter_obstacle(ranks) or engine.base_weights.obstacle:
@@ -158,7 +158,7 @@ class Replica:
                 cause = "it timed out" if isinstance(error, TimeoutError) else one_line(error)
                 self._stop_serving(ReplicaState.RECOVERING, f"loading version {version} failed: {cause}")
                 message = f"{cause}; it restarts its engine on version {self.store.version}"
-                # The new version is already stored as current, so the restarted engine may still serve it.
+                # The store has switched to the new version, so the update may yet succeed when the engine restarts.
                 if self.store.version == version:
                     raise BatonError(message, Code.OUTCOME_UNKNOWN) from error
                 refused = isinstance(error, BatonError) and error.code is Code.REFUSED
@@ -210,7 +210,7 @@ class Replica:
         events.report("engine_ready")
 
     async def _check_reload(self, engine: Engine) -> None:
-        self._must_check_reload = False  # Reloading is tested only once, not after each engine restart.
+        self._must_check_reload = False
         if obstacle := engine.base_weights.obstacle:
             log.info("a reload cannot be tried before the first update: %s", obstacle)
             return
@@ -233,7 +233,6 @@ class Replica:
         self.jobs.open_admission(engine)
 
     async def _watch_engine(self) -> None:
-        """Returns when the engine must be replaced."""
         assert self._engine is not None
         interval, stalled_for, seen = timeouts().heartbeat_interval / 2, 0.0, 0.0
         while self._phase is ReplicaState.SERVING:

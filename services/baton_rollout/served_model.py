@@ -44,7 +44,7 @@ class BaseWeights:
 
     @functools.cached_property
     def checksum(self) -> tasks.Pending[str]:
-        """Returns a checksum of the model's files. It reads them all, so it is computed only for a LoRA adapter."""
+        """A checksum of the model's files, to check that a LoRA adapter was trained on these base weights."""
         shards = (Shard.whole(*each) for each in self.tensors(aliases=False))
         return tasks.in_daemon_thread(lambda: checksum(self._layout, [bit_sums(self._layout, shards)]))
 

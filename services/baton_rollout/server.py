@@ -70,6 +70,6 @@ async def serve(
         stack.callback(front.dispatcher.abort_all)
         announce("rollout", grpc=grpc, http=http)
         if coordinator is not None and config.sleep_mode:
-            # If the fleet is asleep, a trainer is using this GPU. So no engine starts before the coordinator answers.
+            # A trainer may be using this GPU, so no engine starts until the coordinator has said whether to sleep.
             await replica.changed.until(lambda: replica.floor is not None, timeouts().control)
         await replica.run()

@@ -144,7 +144,8 @@ class SnapshotStore:
     def buckets(self, snapshot: Snapshot) -> Iterator[weights_pb2.Bucket]:
         extents = cut(snapshot.layout.digests_in(snapshot.info))
         for bucket in packing.inline_buckets(snapshot.layout, snapshot.slot.array, extents):
-            if snapshot is not self.served:  # The next update may overwrite a snapshot that is no longer served.
+            # Sending stops once the snapshot is no longer served, since the next update could overwrite it.
+            if snapshot is not self.served:
                 raise BatonError(f"version {snapshot.info.version} was replaced", Code.SUPERSEDED)
             bucket.version = snapshot.info.version
             yield bucket

@@ -123,11 +123,11 @@ class EnvironmentConfig(Section):
 
 
 class HelperModelConfig(Section):
-    # This names the helper model's class, which is built once in each process and called with batches of inputs.
+    # This names the class of a model that environments call, such as a reward model. It gets batches of inputs.
     function: Annotated[str, builtin_or_file(*HELPER_MODELS)] = "classifier"
     arguments: dict[str, Any] = Field(default_factory=dict)
     replicas: PositiveInt = 1
-    gpu: bool = False  # Whether each replica has a GPU of its own.
+    gpu: bool = False  # If true, each copy of the helper model has a GPU of its own.
     batch_size: PositiveInt = 16
     # At most this many inputs are queued or running. Further callers block.
     queue: PositiveInt = 256
@@ -286,7 +286,7 @@ class FilterConfig(Section):
     """DAPO's dynamic sampling: a group that is filtered out is replaced by one for a new prompt."""
 
     equal_rewards: bool = False
-    # A group is dropped unless its mean reward under `key` is strictly between `low` and `high`.
+    # A group is dropped unless the mean of the reward named `key` is strictly between `low` and `high`.
     low: float | None = None
     high: float | None = None
     key: str = "overall"
@@ -414,7 +414,8 @@ class TrainingConfig(Section):
         if self.method != "rl" and "function" not in self.reward.model_fields_set:
             self.reward = self.reward.model_copy(update={"function": []})
         if self.method == "distill" and "temperature" not in self.validation.model_fields_set:
-            # Validation samples, because greedy responses would give a biased estimate of the held-out KL.
+            # Distillation validates on sampled responses, since greedy ones would bias its estimate of the KL to the
+            # teacher.
             self.validation = self.validation.model_copy(update={"temperature": self.sampling.temperature})
         for reward in (each.reward for each in self.sources.values()):
             if reward.weights is not None and len(reward.weights) != len(reward.functions):

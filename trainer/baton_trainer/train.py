@@ -44,7 +44,7 @@ class Fleet:
     backend: Backend | None
     helper_models: Mapping[str, ModelPool]
     watches: Sequence[Watch] = ()
-    colocation: Colocation | None = None  # Set if the replicas and the backend share GPUs.
+    colocation: Colocation | None = None
 
     async def watching(self, work: Awaitable[None]) -> None:
         await tasks.race(work, *(watch() for watch in self.watches))

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Metrics = dict[str, float]
 Role = Literal["policy", "reference", "teacher", "critic"]
-Prompts = dict[str, list[dict[str, Any]]]  # A step's dataset row numbers, under `trained` and `dropped`.
+# The lists `trained` and `dropped` give the epoch and the dataset row of each of a step's prompts.
+Prompts = dict[str, list[dict[str, Any]]]
 PromptIndex = tuple[str, int]  # A dataset's name, and how many prompts the run had drawn from it before this one.
 
 
@@ -161,7 +162,7 @@ class StepGroups:
 
     trained: dict[PromptIndex, Group] = field(default_factory=dict)
     ages: list[int] = field(default_factory=list)  # How many steps old each trained group's oldest token is.
-    dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)  # Each dropped group, and why.
+    dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,6 @@ class TokenBatch:
         return TokenBatch(self.segments, self.columns | columns)
 
     def token_indices(self, segments: Sequence[int]) -> Array:
-        """Returns the indices of the given sequences' response tokens in the flat per-token arrays."""
         return np.concatenate([np.arange(0), *(np.arange(*self.offsets[index : index + 2]) for index in segments)])
 
     def select(self, segments: Sequence[int]) -> "TokenBatch":
@@ -290,7 +290,7 @@ class Backend(Protocol):
         """Writes the policy for `from_pretrained`."""
 
     async def offload(self) -> None:
-        """Moves every role's weights and optimizer state to host memory. The next call brings them back."""
+        """Moves weights and optimizer state to host memory, until any other method needs them again."""
 
     async def count_optimizer_steps(self) -> int:
         """Returns the policy's optimizer steps, including those of a loaded checkpoint."""

@@ -17,7 +17,7 @@ _CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26
 
 
 def bit_sums(layout: Layout, shards: Iterable[Shard]) -> list[int]:
-    """Casts each tensor to the served dtype, reinterprets its bytes as integers, and returns their sum."""
+    """Returns a sum for each tensor: that of its bits, read as integers after a cast to the replicas' dtype."""
     names, sums = TensorNames(layout), dict[int, torch.Tensor]()
     for shard in shards:
         index = names.admit(shard.name, shard.values, shard.shape)

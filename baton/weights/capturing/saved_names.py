@@ -20,9 +20,9 @@ Tensors = dict[str, torch.Tensor]
 
 
 def _applies_to_checkpoints(rule: Any) -> bool:
-    """Rules that change a name's prefix are for loading into another model class, so saving skips them.
+    """Returns whether one of transformers' weight-renaming rules is undone when the model is saved.
 
-    The exception is the `vision_model` prefix, which checkpoints and vLLM both use.
+    Rules that change a prefix are not, except for `vision_model`, which checkpoints and vLLM both use.
     """
     return not isinstance(rule, PrefixChange) or rule.prefix_to_remove == "vision_model"
 
@@ -58,7 +58,6 @@ class SavedNames:
         return self._renamings[key]
 
     def splits_experts(self, name: str, shape: torch.Size) -> bool:
-        """Returns whether each expert of this stacked tensor is saved separately."""
         if name not in self._splits:
 
             def saved(experts: int) -> set[str]:

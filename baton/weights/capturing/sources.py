@@ -176,7 +176,7 @@ def _first_row(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch
 
 
 def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
-    """Yields this rank's rows of a tensor. Without a `saved_name`, each row is an expert that is saved alone."""
+    """Yields this rank's rows of a tensor. `saved_name` is None for stacked experts, which are saved one by one."""
     with torch.no_grad():
         first, local = _first_row(tensor.device_mesh, tensor.placements, tensor.shape), tensor.to_local().detach()
     if saved_name is not None:

@@ -10,8 +10,8 @@ from baton.weights.snapshot.layout import THREADS, Extent
 
 # A bucket holds the changes to about this many bytes of weights, so replicas decode one while the next is encoded.
 _COVERED_BYTES = 32 << 20
-# Deltas and full sends are both timed, and the faster is used. The slower is tried again once the updates since have
-# taken this many times its duration.
+# Of deltas and full sends, the faster is used. The slower is timed again after the faster has run for this many times
+# the slower's duration.
 _RETRY_AFTER = 20
 
 

@@ -49,7 +49,7 @@ class Receivers:
 
     def ask_any(self, method: str, request: Any, timeout: float) -> Any:
         while not (answers := self.call_each(method, [(self.live[0], request)], timeout)):
-            pass  # A replica that fails is dropped, so the next is asked. `call_each` raises when none is left.
+            pass  # A replica that fails is dropped, so the loop tries the next. `call_each` raises when none is left.
         return answers.popitem()[1]
 
     def call_each(self, method: str, calls: Calls, timeout: float) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Receivers:
             if (error := call.exception()) is None:
                 answers[receiver.id] = call.result()
             elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
-                # The fault may be the sender's, so the update is retried and this replica is not dropped.
+                # A failed transfer may be the sender's fault, so the update is retried and this replica is not dropped.
                 retry_cause = f"stage: replica {receiver.id}: {cause}"
             else:
                 self._drop(receiver, error)

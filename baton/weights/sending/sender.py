@@ -126,7 +126,7 @@ class UpdateSender:
         return self._from_leader(common_pb2.UpdateReport, commit)
 
     def give_up(self, transport: str) -> None:
-        """Stops using `transport` for these replicas, unless a failed replica may be the real cause of its errors."""
+        """Stops using a transport that keeps failing, unless a replica also failed and may be the real cause."""
         if not self._receivers.dropped:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}

@@ -108,7 +108,7 @@ class Layout:
         return following - end if self.offset_of(second) == following else None
 
     def gaps(self, extents: Iterable[Extent]) -> list[int]:
-        """Returns the indices of the tensors that these sorted byte ranges do not cover exactly once."""
+        """Returns the indices of the tensors in which these sorted byte ranges leave a gap or overlap."""
         covered = [0] * len(self.specs)
         for tensor, start, length in extents:
             covered[tensor] = start + length if start == covered[tensor] else -1

@@ -50,7 +50,7 @@ class Slots:
         self._slots: list[SharedBuffer] = []
 
     def take(self, size: int, keep_latest: bool = False) -> SharedBuffer:
-        """Returns a buffer locked for writing. If the two kept buffers are in use, a new one replaces the older."""
+        """Returns a buffer locked for writing: an earlier one that no replica still uses, or else a new one."""
         free = self._slots[:-1] if keep_latest else self._slots
         for each in free:
             each.unlock()

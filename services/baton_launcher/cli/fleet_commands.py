@@ -53,7 +53,7 @@ def sleep(
     coordinator: LatestCoordinator = None,
     seconds: Annotated[float, typer.Option(help="They wake by themselves after this long.")] = 3600,
 ) -> None:
-    """Make every replica free its GPU memory. Requests wait until they wake."""
+    """Make every replica free its GPU memory. Requests wait until the replicas wake."""
     FleetClient(coordinator or latest_coordinator()).sleep(seconds)
     print(f"the replicas sleep, for at most {seconds:g} s")
 

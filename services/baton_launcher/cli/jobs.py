@@ -69,7 +69,7 @@ async def evaluate(config: RunConfig) -> None:
 
 async def serve(config: RunConfig, advertise: str | None = None) -> None:
     """Runs all services until cancelled, or only a trainer if `config.coordinator` is set."""
-    if config.method == "sft":  # An SFT config starts no replicas, but the user's own loop may need them.
+    if config.method == "sft":  # SFT starts no replicas, but `baton up` should, so the config is treated as one for RL.
         config = config.model_copy(update={"method": "rl"})
     await tasks.in_daemon_thread(
         lambda: pretrained.model_class(pretrained.load_config(config.backend_spec().source_of("policy")))

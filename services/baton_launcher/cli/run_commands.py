@@ -121,7 +121,7 @@ def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="A run's folder, or several to compare.")],
     output: Annotated[Path | None, typer.Option(help="Default: report.html, or comparison.html, in the first.")] = None,
 ) -> None:
-    """Write one HTML file: reward, validation, staleness, time and sample groups, or several runs side by side."""
+    """Write an HTML report of a run, with charts and sample responses. Given several runs, compare them."""
     from baton_trainer.run.report.page import render, render_comparison
 
     page, name = (render(runs[0]), "report") if len(runs) == 1 else (render_comparison(runs), "comparison")

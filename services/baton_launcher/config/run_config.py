@@ -22,7 +22,8 @@ class RolloutConfig(ReplicaConfig):
 
 
 class RayConfig(Section):
-    address: str | None = None  # By default, a private Ray starts on this machine.
+    # This is a Ray cluster's address. By default the run starts a Ray of its own on this machine.
+    address: str | None = None
 
 
 class ListenConfig(Section):

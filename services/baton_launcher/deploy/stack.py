@@ -221,7 +221,7 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
 
 
 async def read_machines(config: RunConfig, placement: Placement, pool: ResourcePool) -> list[Machine]:
-    """Reads the hardware of each placement group's node, so a node may appear more than once."""
+    """Returns one node's hardware for each Ray placement group. Several groups may be on the same node."""
     if config.ray.address is None:
         return [Machine.read()]
     firsts = [0, *itertools.accumulate(placement.nodes)][:-1]

@@ -80,7 +80,7 @@ class Supervisor:
         return self._failure
 
     def restarts(self) -> list[Restart]:
-        """Returns the service's and its engine's restarts since the last call."""
+        """Returns a record of each restart of the service or its engine since the last call."""
         with self._lock:
             found, self._restarts = self._restarts, []
         return found

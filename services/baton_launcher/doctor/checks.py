@@ -26,7 +26,6 @@ class Notice(Exception):
 
 
 def examine(config: RunConfig | None) -> bool:
-    """Prints each check's result, and returns False if any check failed."""
     machine = Machine.read()
 
     def say(name: str, finding: str, verdict: str = "ok") -> None:

@@ -16,7 +16,6 @@ import psutil
 
 from baton.runtime.limits import timeouts
 
-# The oldest Linux driver for each major version of CUDA.
 OLDEST_DRIVERS = {12: 525, 13: 580}
 # Environment variables with these prefixes are forwarded to workers on other nodes.
 FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "VLLM_")
@@ -72,7 +71,6 @@ class Machine:
         )
 
     def check(self, wants_vllm: bool) -> None:
-        """Raises ValueError if torch or vLLM cannot use the GPUs."""
         if self.cards and not self.torch_has_gpus and self.visible not in ("", "-1"):
             raise ValueError(
                 f"this machine has {len(self.cards)} x {self.cards[0]}, but torch cannot use it: "

@@ -78,7 +78,7 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
     ones = np.ones_like(sampled)
     columns = {"log_probs": sampled, "advantages": ones, "loss_mask": ones > 0, "loss_weights": ones / len(ones)}
     metrics = await backend.forward_backward(batch.with_columns(**columns), Loss(LossConfig(), "policy", 1.0))
-    # The trainer computes a group's common prompt only once, unless its packed attention failed a self-check.
+    # If the shared prompt was computed twice, the trainer found its packed attention wrong and turned it off.
     if metrics["tokens/computed"] > metrics["tokens/total"] - len(_PROMPT):
         raise BatonError("the trainer's packed attention disagrees with the model's own")
     if not (gap := metrics["logprob_gap/mean"]) < tolerance:

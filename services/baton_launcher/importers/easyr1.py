@@ -1,6 +1,6 @@
 """An EasyR1 config as Baton's, with the same meaning.
 
-EasyR1's defaults differ from Baton's, so they are written out. Its batch sizes count prompts.
+EasyR1's defaults differ from Baton's, so they are written out. Both count batch sizes in prompts.
 """
 
 from collections.abc import Sequence

@@ -125,7 +125,7 @@ class Script:
         def value_of(node: Any) -> int:
             if isinstance(node, ast.BinOp):
                 result: int = _OPERATORS[type(node.op)](value_of(node.left), value_of(node.right))
-                return (result + 2**63) % 2**64 - 2**63  # The shell calculates in 64 bits.
+                return (result + 2**63) % 2**64 - 2**63
             return int(self._value(node.id)[0] if isinstance(node, ast.Name) else node.value)
 
         try:

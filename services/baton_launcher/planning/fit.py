@@ -192,7 +192,8 @@ class Fit:
         by_node = Counter[int]()
         for gpu, size in by_gpu.items():
             by_node[gpu // per_node] += size
-        # A node has two host buffers of weights for its replicas. The trainer needs more, unless it shares those.
+        # A node's replicas have two host buffers of weights. Over shared memory the trainer writes into those;
+        # otherwise it needs its own.
         in_memory = not config.rollout.store_dir
         is_shared = in_memory and config.update.transport in ("auto", "shared") and len(by_node) == 1
         slots = 2 if in_memory else 0

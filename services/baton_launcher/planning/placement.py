@@ -12,7 +12,7 @@ _BUDGET_COLOCATED = 0.8
 
 @dataclass(frozen=True)
 class Placement:
-    """`replicas` and `roles` hold GPU indices in the run's Ray pool. `nodes` holds each placement group's size."""
+    """The GPU indices of each replica and of each trainer model (`roles`). `nodes` has the placement groups' sizes."""
 
     nodes: list[int]
     gpus: bool
@@ -93,7 +93,7 @@ def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int
 
 
 def _pieces(free: list[int], replicas: int, width: int, role_sizes: list[int]) -> list[int]:
-    """Returns placement group sizes: one group per replica, then the trainer's GPUs on the emptiest nodes."""
+    """Returns placement group sizes: one group for each replica, and one for each node that a trainer model uses."""
     largest, pieces = max(free), [width] * replicas
     for _ in range(replicas):
         if not (fitting := [count for count in free if count >= width]):

@@ -1,7 +1,4 @@
-"""The vLLM engine, through `AsyncLLM`.
-
-Each version has its own cache salt, so versions never share a prefix cache.
-"""
+"""The vLLM engine, through `AsyncLLM`. A cache salt keeps weight versions from sharing a prefix cache."""
 
 import asyncio
 import contextlib
@@ -83,7 +80,7 @@ class VllmEngine:
             self._without_lora = "vLLM cannot run this model with LoRA here; the replica's log says why"
 
     async def check_reload(self) -> list[str]:
-        """On a CPU, vLLM computes with repacked copies of the weights, so the model's output is compared too."""
+        """Tests reloading the weights. On a CPU vLLM repacks them, so outputs before and after must also agree."""
         before = None if has_gpu() else await self._probe("before")
         unrestored = [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]
         if unrestored or before is None or torch.allclose(before, await self._probe("after"), atol=_PROBE_TOLERANCE):

@@ -35,7 +35,7 @@ class Outputs:
         self._started: dict[str, EngineRequest] = {}
         self._vllm_ids: dict[int, str] = {}
         self._new_tokens: dict[int, _NewTokens] = {}
-        self._version = "0"  # The version of every token in `_new_tokens`.
+        self._version = "0"  # This weight version sampled all the tokens in `_new_tokens`.
         self._has_output = asyncio.Event()
 
     def expect(self, request: EngineRequest) -> str:
@@ -55,11 +55,7 @@ class Outputs:
             await asyncio.sleep(min(_PAUSE_FACTOR * (time.thread_time() - began), _MAX_PAUSE))
 
     def flush(self) -> None:
-        """Delivers all buffered tokens.
-
-        A finished response waits for this too. If it left sooner, a weight update would cut off only the long
-        responses.
-        """
+        """Delivers the buffered tokens of all requests together, whether they have finished or not."""
         gained, self._new_tokens, version = self._new_tokens, {}, int(self._version)
         for request_id, each in gained.items():
             try:

@@ -113,7 +113,7 @@ def _new_floor(balancer):
 
 _HOOKS = {
     "baton.weights.sending.sender": _hook_sending,
-    "baton.weights.capturing.contents": lambda module: _before(module.SnapshotContents, "agree", "begin"),
+    "baton.weights.capturing.contents": lambda module: _before(module.SnapshotContents, "negotiate", "begin"),
     "baton.weights.capturing.writer": _hook_capture,
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
     "baton_rollout.replica": _hook_floor,

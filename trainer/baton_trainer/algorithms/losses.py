@@ -14,7 +14,7 @@ _MAX_LOG_RATIO = 20.0
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Tensors are [segments, response tokens]. Only `log_probs` carries a gradient."""
+    """Tensors are [sequences, response tokens]. Only `log_probs` carries a gradient."""
 
     log_probs: torch.Tensor
     anchor_log_probs: torch.Tensor
@@ -55,7 +55,6 @@ def cispo(batch: LossInputs) -> torch.Tensor:
 
 
 def sapo(batch: LossInputs) -> torch.Tensor:
-    """Replaces PPO's clip with a sigmoid gate."""
     tau = torch.where(batch.advantages > 0, batch.config.tau_positive, batch.config.tau_negative)
     return -batch.advantages * 4 / tau * torch.sigmoid(tau * (batch.ratio - 1))
 

@@ -33,7 +33,7 @@ class TokenTable:
         return tensor.where(self.mask, 0).sum(-1) / self.lengths
 
     def column(self, tensor: torch.Tensor) -> Array:
-        """Flattens [trajectories, sampled tokens] to one value per response token. Tool output gets 0."""
+        """Turns a [trajectories, sampled tokens] tensor into a flat array, with zeros for unsampled tool output."""
         column = np.zeros(len(self._sampled), np.float32)
         column[self._sampled] = tensor[self.mask].float().numpy(force=True)
         return column

@@ -23,7 +23,7 @@ from baton_trainer.types import Array
 IMPLEMENTATION = "baton_packed"
 _QUERY_BLOCK = 1024  # Without flash attention, a mask is built for this many queries at a time.
 _HEAD_ALIGNMENT, _MAX_FLASH_HEAD_SIZE = 8, 256
-# torch 2.11 has no `enable_gqa` argument, and supports grouped-query attention without it.
+# In torch 2.11, `varlen_attn` supports grouped-query attention without an `enable_gqa` argument.
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
@@ -149,7 +149,7 @@ def _sdpa_by_sequence(
     sink: bool,
 ) -> torch.Tensor:
     dtype = query.dtype
-    if query.is_cpu:  # The CPU's bfloat16 kernel has a high overhead per call, and gains little on long sequences.
+    if query.is_cpu:  # On a CPU, attention runs in float32, since the bfloat16 kernel has a high overhead per call.
         query, key, value = (each.float() for each in (query, key, value))
     else:  # CUDA's memory-efficient kernel cannot combine a mask with grouped-query attention.
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
@@ -193,7 +193,7 @@ def _tokens_to_heads(
 ) -> Sequence[torch.Tensor]:
     """The Ulysses all-to-all: turns a shard of tokens with all heads into all tokens with a shard of heads.
 
-    Where the key heads do not divide among the ranks they are repeated, and if that is not enough, padded.
+    Key heads are repeated, or padded with zero heads, until they divide evenly among the ranks.
     """
     ranks, per_key = group.size(), query.shape[1] // key.shape[1]
     if (repeats := math.gcd(per_key, ranks // math.gcd(ranks, key.shape[1]))) > 1:

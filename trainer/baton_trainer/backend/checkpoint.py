@@ -1,7 +1,7 @@
 """A checkpoint's folder. It is renamed into place last, so a folder with its final name is complete.
 
     checkpoint.json     format_version, the base models' names, lora, freeze_vision, and the caller's metadata;
-                        since format 2 also the dtype that was served, and each other file's size and digest
+                        since format 2 also the rollout replicas' dtype, and each other file's size and digest
     policy/, critic/    torch.distributed.checkpoint: "weights.NAME" and "optimizer.NAME.*", for trained tensors
 
 A change to any of this needs a new FORMAT_VERSION, and `read` must still open the old ones.

@@ -52,7 +52,7 @@ def load_sharded(
     parallelize(model, blocks_of(plain), mesh, dtype, offload, config.gradient_checkpointing)
     register_fsdp_forward_method(model, "with_weights")
     _allocate(model, torch.device("cpu") if offload else device, device)
-    kept = set(model.modules())  # A critic has dropped the language model's head.
+    kept = set(model.modules())  # A critic has no LM head, so only the weights of the modules that remain are read.
     saved.read_into({name: getattr(at, name.rpartition(".")[2]) for name, at in holders.items() if at in kept})
     _initialize_new_weights(model, spec.seed)
     return model, mesh
@@ -94,7 +94,7 @@ def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
 
 @dataclass
 class _Conversion:
-    """How tensors in the weight files become a model tensor. If `converter` is None, one is only renamed."""
+    """How saved tensors become one tensor of the model. Without a `converter`, a saved tensor is just renamed."""
 
     converter: Any
     # Tensor names in the weight files, grouped by the name pattern of `converter` that they match.
@@ -182,7 +182,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rows_of(whole: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Returns the rows of a saved tensor that this rank owns. With a wrong shape it returns all, to cause an error."""
+    """Returns this rank's rows of a saved tensor. If its shape is not `target`'s, the caller gets it whole."""
     if not isinstance(target, DTensor) or whole.shape != target.shape:
         return whole
     rows = own_rows(target)

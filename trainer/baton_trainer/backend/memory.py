@@ -35,12 +35,12 @@ class ModelSize:
     vision: int
     is_tied: bool
     block: int
-    block_experts: int  # How many of one block's weights belong to MoE experts.
+    block_experts: int
     experts: int
     # For each linear layer's name, in_features + out_features summed over all blocks, which sizes a LoRA adapter.
     linear_layers: dict[str, int]
-    # Activation elements per token in one block: queries, keys, norm inputs, the MLP's intermediate layer, and the
-    # copies of the hidden state that go to experts.
+    # The fields below count one block's activations per token: queries, keys, norm inputs, the MLP's intermediate
+    # layer, and the copies of the hidden state that go to experts.
     queries: int
     keys: int
     normalized: int
@@ -132,7 +132,6 @@ class RankMemory:
 
 
 def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples, itemsize: int) -> RankMemory:
-    """`itemsize` is the compute dtype's size in bytes."""
     config, ranks = spec.trainer, spec.roles[role].ranks or spec.trainer.ranks
     shard, context, expert = config.mesh_sizes(ranks)
     head = size.vocabulary * size.hidden

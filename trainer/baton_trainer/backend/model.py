@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Targets:
-    """The tokens whose log-probs are needed. After a shared prompt, one position predicts several first tokens."""
+    """The tokens whose log-probs are needed. A shared prompt's last position predicts one for each response."""
 
     def __init__(self, positions: Array, token_ids: Array, chunk_size: int, device: torch.device) -> None:
         """`positions` is sorted, and `positions[i]` is the position that predicts `token_ids[i]`."""

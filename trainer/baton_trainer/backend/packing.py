@@ -153,7 +153,8 @@ class _Bins:
         self._ranks, self._budget = ranks, budget
         self._bin_of = np.full(pieces, -1)
         self._tokens, self._keys, self.work = np.zeros((3, count + ranks))
-        self._open = count  # Only this many micro-batches are in use; more are added when a piece fits in none.
+        # Only this many micro-batches are in use. Another is opened when some sequences fit in none.
+        self._open = count
 
     def longest_prefixes(self, shared_with_pieces: Array) -> Array:
         """Returns, for each micro-batch, the longest prefix that it shares with the sequences about to be added."""

@@ -16,8 +16,8 @@ from baton_trainer.backend.micro_batch import LayoutBuilder
 from baton_trainer.types import SegmentTokens
 
 _TEXT = "A runner hands the baton to the next, who carries it once around the track and then passes it on again."
-# The allowed relative errors between Baton's fast path and the model's own `forward`. They are larger than rounding
-# errors, and smaller than the error that attention across samples would cause.
+# Packed hidden states, and Baton's logits, may differ from those of the model's own `forward` by these relative errors.
+# They exceed rounding errors, but not the error of attending across samples.
 _STATE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _LOGIT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.02}
 

@@ -49,7 +49,7 @@ class RankBackend:
         self._tokens: Counter[str] = Counter()  # How many tokens each model's accumulated gradient covers.
         self._last_checkpoint: Path | None = None
         self._last_version: int | None = None
-        self._captured_steps: int | None = None  # The training step of the latest weight snapshot.
+        self._captured_steps: int | None = None
         self._one_update_at_a_time = asyncio.Lock()
         self._one_save_at_a_time = asyncio.Lock()
         # If a rank failed in a background save or weight update, the next call raises this error to report the restart.

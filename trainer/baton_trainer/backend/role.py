@@ -41,7 +41,7 @@ class RoleRanks:
             return await self.group.on_all(method, *args)
 
     async def on_shares(self, method: str, batch: TokenBatch, *args: Any) -> list[tuple[list[int], Any]]:
-        """Splits the batch over the ranks. Returns pairs of indices into `batch.segments` and the result for them."""
+        """Calls `method` on each rank with its part of the batch. Returns each part's sequence indices and result."""
         images = any(segment.images for segment in batch.segments)
         if images and self._capabilities[False].context_ranks > 1:
             raise BatonError("trainer.context_parallel: it cannot be used with images", Code.INVALID_REQUEST)
@@ -94,7 +94,7 @@ class RoleRanks:
 
 
 def _in_calls(plan: packing.Plan, batch: TokenBatch, copies: int) -> Iterator[packing.Plan]:
-    """Splits the micro-batches into RPCs of about `_BYTES_PER_CALL`, with equally many for each rank."""
+    """Splits the work into RPCs of about `_BYTES_PER_CALL`. In each, all ranks get equally many micro-batches."""
     token_bytes = 4 + sum(column.itemsize for column in batch.columns.values())
     start = size = 0
     for end, together in enumerate(zip(*plan, strict=True), 1):

@@ -129,7 +129,6 @@ def load_weights(parameters: Parameters, folder: Path) -> None:
     trained = {name: each.detach() for name, each in parameters.items() if f"weights.{name}" in saved}
     if len(trained) != sum(key.startswith("weights.") for key in saved):
         raise ValueError(f"{folder} holds weights that the model does not have")
-    # Loading in one process makes torch warn that there is no process group.
     with warnings.catch_warnings(action="ignore"):
         _load({"weights": trained}, folder)
 

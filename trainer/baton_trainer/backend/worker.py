@@ -65,7 +65,8 @@ class RankWorker:
         }
         if self._trained:
             settings, by_mesh = spec.optimizer_of(role), dict[Any, list[Any]]()
-            for each in self._trained.values():  # A fused AdamW call cannot mix device meshes.
+            # Parameters are grouped by device mesh, since one fused AdamW call cannot mix meshes.
+            for each in self._trained.values():
                 by_mesh.setdefault(each.device_mesh, []).append(each)
             groups = [{"params": each} for each in by_mesh.values()]
             self._optimizer = torch.optim.AdamW(

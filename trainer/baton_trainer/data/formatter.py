@@ -15,9 +15,9 @@ from baton_trainer.data.templates import template_text
 
 @dataclass(frozen=True)
 class ReplyText:
-    raw: str  # The text keeps every special token.
+    raw: str  # This is the decoded reply, with every special token.
     marked: str  # The text keeps only the special tokens that mark reasoning and tool calls.
-    # Tool calls are parsed from this text. It has a line break for each dropped special token, and begins with
+    # Tool calls are parsed from this form of `marked`, in which other special tokens become line breaks. It begins with
     # `<think>` if the prompt ended with that.
     to_parse: str
 

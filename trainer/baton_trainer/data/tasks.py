@@ -57,7 +57,6 @@ class Tasks:
 
     @property
     def digest(self) -> str:
-        """A hash of the prompts, images, tools and answers, in order."""
         return self._contents.hexdigest()
 
     @property

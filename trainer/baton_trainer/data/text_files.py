@@ -155,7 +155,8 @@ def _quotes_are_text(lines: list[str]) -> bool:
     if list(map(len, quoted)) != list(map(len, plain)):  # A pair of quotation marks encloses a tab or line break.
         return len(plain[0]) > 1 and all(len(row) == len(plain[0]) for row in plain)
     cells = [cell for row in plain for cell in row if '"' in cell]
-    # A spreadsheet quotes every cell that has a quotation mark, and no plain cell. Other quotes are the user's text.
+    # A spreadsheet puts quotes around a cell that contains a quote or a separator. Any other use of quotes is literal
+    # text.
     has_bare_mark = any(not cell.lstrip().startswith('"') for cell in cells)
     return has_bare_mark or not any(re.search(r'[",;]', cell.strip()[1:-1]) for cell in cells)
 

@@ -1,7 +1,7 @@
 """Rollout groups that wait for the trainer. No trained token is older than `max_staleness` steps.
 
-A group starts only if a step within that limit has room for it. By default a step waits for a running group that would
-be too old for any later step, since dropping slow groups biases training against long responses. With
+Only as many groups start as the steps within that limit will train on. By default a step waits for a running group
+that would be too old for any later step, since dropping slow groups biases training against long responses. With
 `slow_groups: drop` it does not wait, and a group is dropped once its oldest token is too old.
 """
 
@@ -32,7 +32,7 @@ class VersionSteps:
         self._steps.append(step)
 
     def step_of(self, version: int) -> int:
-        """Returns the training step of a weight version. A version sent again gets the step of the one before it."""
+        """Returns the training step that made a weight version, or the nearest earlier version that was recorded."""
         index = bisect.bisect_right(self._versions, version) - 1
         assert index >= 0, "every request carries min_version"
         return self._steps[index]
@@ -129,7 +129,7 @@ class Buffer:
         return self._taken - self.versions.step_of(min(group.versions))
 
     def _rest_fits(self, name: str, taken: int) -> bool:
-        """Returns whether this step may take only `taken` groups of a dataset, without the others going stale later."""
+        """Returns whether a dataset's remaining groups stay fresh enough if this step takes only `taken` of them."""
         if self._config.slow_groups == "drop":
             return True
         versions = [min(group.versions) for _, group in self._ready[name][taken:]]

@@ -106,7 +106,7 @@ class Inputs:
 
 
 def _require_disjoint(train: Tasks, held_out: Tasks) -> None:
-    """Refuses a file that is in both training and validation because a folder was named for one of them."""
+    """Refuses a file that is both trained on and held out, unless both settings name it explicitly."""
     shared = sorted({each.resolve() for each in train.table.files} & {each.resolve() for each in held_out.table.files})
     if shared and (train.table.folder_files or held_out.table.folder_files):
         raise ValueError(

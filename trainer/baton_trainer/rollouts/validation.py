@@ -18,7 +18,7 @@ _REQUESTS_AT_ONCE = 1024
 async def validate(
     config: TrainingConfig, held_out: Mapping[str, Tasks], environments: Mapping[str, Environment], min_version: int
 ) -> Validation:
-    """The caller must not update the weights meanwhile. Validation restarts if another process does."""
+    """The caller must not update the weights meanwhile. If another process updates them, validation starts over."""
     rules = config.validation
     base = rules.model_dump(include={"temperature", "top_p", "top_k"})
     base |= {"max_tokens": rules.max_tokens or config.sampling.max_tokens, "stop": config.sampling.stop}
@@ -30,7 +30,7 @@ async def validate(
             settings = [base | {"seed": config.seed * 2**31 + seed} for seed in seeds]
             return await environments[name].validation_group(held_out[name][index], settings, min_version)
 
-    # The datasets are interleaved, so that each appears in the examples.
+    # The datasets are interleaved, since the first few responses are printed as examples.
     order = sorted((index, name) for name, rows in held_out.items() for index in range(len(rows))[: rules.limit])
     for _ in range(_TRIES):
         groups = await tasks.all_of(play(name, index) for index, name in order)

@@ -43,7 +43,7 @@ class Records:
                     with path.open("a", encoding="utf-8") as file:
                         file.write(json.dumps(row) + "\n")
                 except OSError:
-                    with contextlib.suppress(OSError):  # A failed cleanup must not hide the write error.
+                    with contextlib.suppress(OSError):
                         os.truncate(path, size)
                     raise
             del self.unwritten[0]

@@ -24,8 +24,7 @@ class FleetUpdates:
     ) -> "asyncio.Future[int]":
         """Starts a weight update after the previous one, and returns once the trainer may change its weights again.
 
-        The returned future gives the new weight version. `on_end` is called with a report, or None if nothing was
-        updated.
+        The future gives the weight version. `on_end` gets the `UpdateReport`, or None if it failed or was not needed.
         """
         earlier, captured = self._latest, asyncio.Event()
 
@@ -46,7 +45,6 @@ class FleetUpdates:
         return latest
 
     async def committed(self) -> None:
-        """Waits for the latest weight update, and raises if it failed."""
         if self._latest is not None:
             await asyncio.shield(self._latest)
 

@@ -51,7 +51,7 @@ class BatchReader:
         return TokenBatch.of(self._segments)
 
     def to_train(self, loss: Loss) -> TokenBatch:
-        """Every sample must carry the same per-token arrays, except that `loss_mask` defaults to all ones."""
+        """Returns a batch to train on. All samples must have the same per-token fields, except for `loss_mask`."""
         batch, names = self.to_score(), dict.fromkeys(objectives.required_columns(loss))
         for segment, own in zip(self._segments, self._columns, strict=True):
             own["loss_mask"] = own["loss_mask"] != 0 if "loss_mask" in own else np.ones(len(segment.response_ids), bool)

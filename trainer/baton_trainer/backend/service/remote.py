@@ -32,7 +32,7 @@ class RemoteBackend:
 
     @contextlib.asynccontextmanager
     async def claimed(self, spec: BackendSpec, shared_file: Path) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """Reserves the trainer for this run. Yields a function that waits, and raises if the trainer goes away."""
+        """Reserves the trainer for this run. Yields a function that runs until the trainer is lost, and then raises."""
         settings = TypeAdapter(BackendSpec).dump_json(spec).decode()
 
         async def until_it_ends() -> None:

@@ -249,7 +249,6 @@ async def _next_part(requests: AsyncIterator[T]) -> T:
 async def trainer_service(
     backend: RankBackend, coordinator: str, grpc: str, http: str, advertise: str | None = None, claimed: bool = False
 ) -> AsyncIterator[dict[str, str]]:
-    """Loads the models, starts the gRPC and HTTP servers, and yields their addresses."""
     with contextlib.closing(backend):
         await backend.start()
         service = TrainerService(backend, claimed)

@@ -46,7 +46,8 @@ class Agent:
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         if settings.function is not None:
-            # The reference is only checked, since importing the agent here could create its API client too early.
+            # The agent's file must exist. It is not imported here, since it would create an API client with no base
+            # URL.
             split_reference(settings.function)
         script = str(Path(__file__).with_name("agent_process.py"))
         self._command = settings.command or [sys.executable, "-P", script, settings.function or ""]

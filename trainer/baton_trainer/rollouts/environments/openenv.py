@@ -13,7 +13,7 @@ from baton_trainer.types import Task
 
 class _Settings(Arguments):
     url: str
-    # Each action sent to the server is `action`, with the policy's reply under the key `action_field`.
+    # The server gets the `action` dict below, with the policy's reply added under the key `action_field`.
     action_field: str = "message"
     action: dict[str, Any] = Field(default_factory=dict)
     # The policy sees this field of the observation, or by default all of it as JSON.

@@ -200,8 +200,6 @@ class Policy:
 
 
 class BuiltInPolicy(Policy):
-    """Adds methods that only built-in environments may use."""
-
     @property
     def formatter(self) -> PromptFormatter:
         return self._services.formatter

@@ -83,8 +83,7 @@ class RewardFunction:
         data, logged = self._data, dict[str, Any]()
         names = dict.fromkeys([*self._columns, *cases[0]["row"]]).keys() - {"prompt", "completion"}
         prompts, completions = [case["prompt"] for case in cases], [case["plain_response"] for case in cases]
-        # TRL passes strings for a plain-text dataset, so Baton does too, even where it applied a chat template by
-        # default.
+        # As in TRL, a dataset of plain text gives the function strings, even if Baton wrapped its prompts as chats.
         is_chat = data.chat or data.system_prompt or isinstance(column(cases[0]["row"], data.prompt_key), list)
         if is_chat and not isinstance(prompts[0], str):
             completions = [[{"role": "assistant", "content": text}] for text in completions]

@@ -37,7 +37,7 @@ class RewardPool:
     async def running(cls, dataset: DatasetConfig, columns: Collection[str] = ()) -> AsyncIterator["RewardPool"]:
         """Raises ValueError if a function cannot be loaded, or needs a column that the data does not have."""
         pool, config = cls(dataset, columns), dataset.reward
-        # An environment may score its own samples, so for one the default `math` reward is loaded only when used.
+        # A custom environment may never call the default `math` reward, so that is not loaded in advance.
         needed = config.functions and (dataset.environment.always_uses_reward or config.function != "math")
         with contextlib.closing(pool._workers):
             try:

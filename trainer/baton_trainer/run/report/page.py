@@ -132,7 +132,7 @@ def _groups(run_dir: Path) -> list[tuple[int, Rows]]:
 
 
 def _keys(rows: Rows, start: str, end: str) -> list[str]:
-    """Returns the matching keys, shortest first, so that the overall reward comes before its parts."""
+    """Returns the metric names with this prefix and suffix, shortest first, so a total precedes its parts."""
     found = {key for row in rows for key in row if key.startswith(start) and key.endswith(end)}
     return sorted(found, key=lambda key: (len(key), key))[:_LINES]
 

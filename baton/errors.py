@@ -1,10 +1,11 @@
-"""The one exception that Baton's calls raise, and its stable codes."""
+"""Errors: the one exception that Baton's calls raise, its stable codes, and writes whose failures name the file."""
 
 import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
 
@@ -51,6 +52,10 @@ class BatonError(Exception):
         return self.code not in _PERMANENT
 
 
+def invalid(message: str) -> BatonError:
+    return BatonError(message, Code.INVALID_REQUEST)
+
+
 def one_line(error: BaseException) -> str:
     """Returns the message on one line, with the exception's type if the message may be unclear alone."""
     message = " ".join(str(error).split())
@@ -80,6 +85,14 @@ def writing(path: os.PathLike[str]) -> Iterator[None]:
         raise WriteError(
             f"cannot write {os.fspath(path)}: {getattr(cause, 'strerror', None) or cause or error}"
         ) from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_bytes(data)
+        partial.replace(path)
 
 
 class WriteError(OSError):

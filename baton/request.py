@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from baton.errors import BatonError, Code, describe_invalid
+from baton.errors import describe_invalid, invalid
 from baton.runtime import limits
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Closed(BaseModel):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise BatonError(describe_invalid(error.errors()), Code.INVALID_REQUEST) from None
+            raise invalid(describe_invalid(error.errors())) from None
 
 
 def _is_function(tool: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
-from baton.errors import BatonError, Code
+from baton.errors import invalid
 
 StopReason = Literal["stop", "length", "aborted"]
 GB = 1 << 30
@@ -24,7 +24,7 @@ class Interrupt(StrEnum):
             return cls(text or cls.ABORT)
         except ValueError:
             message = f"interrupt must be abort, keep or drain, not {text!r}"
-            raise BatonError(message, Code.INVALID_REQUEST) from None
+            raise invalid(message) from None
 
 
 class ReplicaState(StrEnum):

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from baton.errors import BatonError, Code
+from baton.errors import invalid
 from baton.model.chat_format import ChatFormat, Markers
 from baton.request import Closed, GenerateRequest
 from baton.runtime import limits
@@ -53,7 +53,7 @@ def global_steps_of(message: Message) -> int | None:
 def check_global_steps(global_steps: object) -> None:
     if global_steps is not None and not (type(global_steps) is int and abs(global_steps) < 2**63):
         message = f"global_steps must be a 64-bit integer or None, not {global_steps!r}"
-        raise BatonError(message, Code.INVALID_REQUEST)
+        raise invalid(message)
 
 
 def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
@@ -115,7 +115,7 @@ def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
     for fields, limit in ((lists, limits.TOKENS), (short, limits.MESSAGES)):
         for name, items in fields.items():
             if len(items) > limit:
-                raise BatonError(f"{name}: {len(items)} items are too many", Code.INVALID_REQUEST)
+                raise invalid(f"{name}: {len(items)} items are too many")
     if message.messages or message.tools_json or message.chat_template_kwargs_json or sampling.structured_outputs_json:
         texts = [
             sampling.structured_outputs_json,
@@ -138,5 +138,5 @@ def _as_given(fields: Mapping[str, Any]) -> dict[str, Any]:
             if text := given.pop(name):
                 given[name.removesuffix("_json")] = json.loads(text)
         except (ValueError, RecursionError):
-            raise BatonError(f"{name}: it is not JSON, or is nested too deeply", Code.INVALID_REQUEST) from None
+            raise invalid(f"{name}: it is not JSON, or is nested too deeply") from None
     return given

@@ -16,17 +16,20 @@ log = logging.getLogger(__name__)
 
 
 async def fleet_status(coordinator: str) -> common_pb2.FleetStatus:
-    async with rpc.channel(coordinator) as channel:
-        with rpc.calling(f"coordinator {coordinator}"):
-            stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
-            return await stub.Status(common_pb2.Empty(), timeout=timeouts().control)
+    async with _connected(coordinator) as stub:
+        return await stub.Status(common_pb2.Empty(), timeout=timeouts().control)
 
 
 async def update_history(coordinator: str, seconds: float) -> coordinator_pb2.UpdateHistory:
+    async with _connected(coordinator) as stub:
+        return await stub.History(common_pb2.Empty(), timeout=seconds)
+
+
+@contextlib.asynccontextmanager
+async def _connected(coordinator: str) -> AsyncIterator["coordinator_pb2_grpc.CoordinatorAsyncStub"]:
     async with rpc.channel(coordinator) as channel:
         with rpc.calling(f"coordinator {coordinator}"):
-            stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
-            return await stub.History(common_pb2.Empty(), timeout=seconds)
+            yield coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
 
 
 async def watch_fleet(

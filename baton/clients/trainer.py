@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from baton import wire
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, invalid
 from baton.runtime import addresses, rpc, tasks
 from baton.runtime.access import Keys
 from baton.runtime.limits import timeouts
@@ -194,7 +194,7 @@ def _parts(samples: Iterable[Fields]) -> Iterator[trainer_pb2.BatchPart]:
                     sent_images[image], size = len(sent_images), size + len(image)
                 message.image_indices.append(sent_images[image])
         except (TypeError, ValueError) as error:
-            raise BatonError(f"sample {index}: {error}", Code.INVALID_REQUEST) from None
+            raise invalid(f"sample {index}: {error}") from None
         if (size := size + message.ByteSize()) >= _PART_BYTES:
             yield part
             part, size = trainer_pb2.BatchPart(), 0
@@ -204,10 +204,10 @@ def _parts(samples: Iterable[Fields]) -> Iterator[trainer_pb2.BatchPart]:
 
 def _fields_of(samples: Iterable[Sample]) -> list[Fields]:
     if not isinstance(samples, Iterable):
-        raise _invalid(f"samples must be a list of Sample, not {type(samples).__name__}")
+        raise invalid(f"samples must be a list of Sample, not {type(samples).__name__}")
     for index, sample in enumerate(samples := list(samples)):
         if not hasattr(sample, "images"):
-            raise _invalid(f"sample {index}: it must be a Sample, not {type(sample).__name__}")
+            raise invalid(f"sample {index}: it must be a Sample, not {type(sample).__name__}")
     return [vars(sample) for sample in samples]
 
 
@@ -217,18 +217,18 @@ def _message(kind: Callable[..., Request], within: str = "", /, **arguments: Any
         try:
             kind(**{name: value})
         except (TypeError, ValueError, OverflowError):
-            raise _invalid(f"{within}{name} cannot be {value!r:.100}") from None
+            raise invalid(f"{within}{name} cannot be {value!r:.100}") from None
     return kind(**arguments)
 
 
 def _encode_loss(settings: Mapping[str, Any] | None) -> trainer_pb2.LossSettings:
     if not isinstance(settings, Mapping | None):
-        raise _invalid(
+        raise invalid(
             f"loss must be a dict of the config's loss keys, as in {{'function': 'gspo'}}, not {settings!r:.100}"
         )
     known = trainer_pb2.LossSettings.DESCRIPTOR.fields_by_name
     if unknown := [name for name in settings or () if name not in known]:
-        raise _invalid(f"loss: there is no key {unknown[0]!r}; there are {', '.join(known)}")
+        raise invalid(f"loss: there is no key {unknown[0]!r}; there are {', '.join(known)}")
     return _message(trainer_pb2.LossSettings, "loss.", **settings or {})
 
 
@@ -236,14 +236,10 @@ def _encode_notes(notes: Mapping[str, Any] | None) -> str:
     try:
         return json.dumps(notes or {})
     except (TypeError, ValueError) as error:
-        raise _invalid(f"notes must be JSON: {error}") from None
+        raise invalid(f"notes must be JSON: {error}") from None
 
 
 def _path(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
-        raise _invalid(f"path must be text or a Path, not {path!r:.100}")
+        raise invalid(f"path must be text or a Path, not {path!r:.100}")
     return os.fspath(path)
-
-
-def _invalid(message: str) -> BatonError:
-    return BatonError(message, Code.INVALID_REQUEST)

@@ -49,7 +49,7 @@ class ResourcePool:
             raise ValueError(f"processes_per_node must be whole numbers above 0, not {sizes}")
         if not ray.is_initialized():
             raise ValueError("there is no Ray to reserve on; make the pool inside `with baton.cluster.connect():`")
-        gpus = any(gpus_per_node()) if gpus is None else gpus
+        gpus = any(per_node("GPU")) if gpus is None else gpus
         self._groups = _reserve(sizes, gpus, seconds or timeouts().placement)
         self.places = [Bundle(group, index, gpus) for group in self._groups for index in range(group.bundle_count)]
 
@@ -81,10 +81,11 @@ class ResourcePool:
         self._groups = []
 
 
-def gpus_per_node() -> list[int]:
+def per_node(resource: str) -> list[int]:
+    """Returns how many of a Ray resource, "GPU" or "CPU", each live node has."""
     import ray
 
-    return [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+    return [round(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
 
 
 def _reserve(sizes: list[int], gpus: bool, seconds: float) -> list[Any]:
@@ -99,7 +100,7 @@ def _reserve(sizes: list[int], gpus: bool, seconds: float) -> list[Any]:
         if concurrent.futures.wait([groups[entry].ready().future()], deadline - time.monotonic()).not_done:
             kind = "GPU" if gpus else "CPU"
             free = ray.available_resources().get(kind, 0)
-            nodes = [round(node["Resources"].get(kind, 0)) for node in ray.nodes() if node["Alive"]]
+            nodes = per_node(kind)
             _remove(list(groups.values()))
             raise ValueError(
                 f"Ray could not place the pool {sizes} within {seconds:g} s: no node had {size * bundle[kind]:g} "

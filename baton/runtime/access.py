@@ -63,6 +63,9 @@ class Keys:
     def for_scope(self, scope: Scope) -> str | None:
         return next(iter(self._accepted[scope]), None)
 
+    def unset(self, scopes: Collection[Scope] = VARIABLES) -> list[str]:
+        return [name for scope, name in VARIABLES.items() if scope in scopes and not self.for_scope(scope)]
+
     def check(self, scope: Scope, authorization: bytes) -> None:
         """Raises unless the Authorization header holds the key for this kind of call, if the service has that key."""
         if not (accepted := self._accepted[scope]):
@@ -79,7 +82,7 @@ class Keys:
 
     def require_for(self, address: str, scopes: Collection[Scope], insecure: bool) -> None:
         """Refuses to serve generation or control calls beyond loopback without their key, unless `insecure`."""
-        missing = [name for scope, name in VARIABLES.items() if scope in scopes and not self.for_scope(scope)]
+        missing = self.unset(scopes)
         if missing and not insecure and not addresses.is_loopback(address):
             raise ValueError(
                 f"{address} is beyond loopback, and anybody could call it; set {' and '.join(missing)}, "

@@ -103,6 +103,16 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     return await asyncio.shield(detached(work))
 
 
+async def in_turn(lock: asyncio.Lock, work: Callable[[], Awaitable[T]]) -> T:
+    """Runs `work` under the lock, and to its end even if the caller is cancelled."""
+
+    async def locked() -> T:
+        async with lock:
+            return await work()
+
+    return await uninterrupted(locked())
+
+
 def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     """Starts a background task that is safe from garbage collection, and whose failure is not logged."""
     task = asyncio.create_task(work)
@@ -141,6 +151,11 @@ class Pending(Future[T]):
 
 def in_daemon_thread(function: Callable[[], T]) -> Pending[T]:
     """Runs a call that may hang in a thread that does not keep the process from exiting."""
+    return submitted(function, lambda run: threading.Thread(target=run, daemon=True).start())
+
+
+def submitted(function: Callable[[], T], start: Callable[[Callable[[], None]], object]) -> Pending[T]:
+    """Returns the future result of `function`. `start` must have another thread call its argument."""
     future = Pending[T]()
 
     def run() -> None:
@@ -149,5 +164,5 @@ def in_daemon_thread(function: Callable[[], T]) -> Pending[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    start(run)
     return future

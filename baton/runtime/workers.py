@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
@@ -28,14 +28,13 @@ class WorkerRaised(Exception):
 class WorkerProcess:
     """Runs an instance of `module:Class`. One thread calls at a time; any thread may `kill`."""
 
-    def __init__(self, target: str, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, target: str) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, target, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **(env or {})},
             )
         self._connection = Connection(ours.detach())
 

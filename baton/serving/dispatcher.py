@@ -8,7 +8,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, invalid
 from baton.runtime import limits
 from baton.runtime.limits import timeouts
 from baton.serving.call import Call
@@ -167,7 +167,7 @@ class Dispatcher:
             return
         match progress.end:
             case Progress.INVALID:
-                self._finish(active, BatonError(progress.error, Code.INVALID_REQUEST))
+                self._finish(active, invalid(progress.error))
             case Progress.INTERRUPTED if active.call.resumes:
                 self._log.resumed(active.call, "update", progress.error or f"an update interrupted it on {backend.id}")
                 self._place(active)

@@ -11,7 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton import wire
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, invalid
 from baton.runtime import access, addresses, rpc, tasks
 from baton.runtime.access import Keys, scope_of_rpc
 from baton.runtime.limits import limits
@@ -112,4 +112,4 @@ class RolloutService:
 
     async def Stream(self, frames: AsyncIterator[rollout_pb2.BalancerFrame], context: rpc.Context) -> None:
         async with rpc.answering(context):
-            raise BatonError("only a replica offers Stream; call Generate", Code.INVALID_REQUEST)
+            raise invalid("only a replica offers Stream; call Generate")

@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic import TypeAdapter
 
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, invalid
 from baton.request import Closed
 from baton.runtime import addresses
 from baton.runtime.access import Keys, Scope, server_files
@@ -69,12 +69,12 @@ class App:
             self._keys.check(route.scope if route else Scope.GENERATION, authorization.encode(errors="replace"))
             if route is None or request.method != route.method:
                 status, problem = (405, "Method Not Allowed") if route else (404, "Not Found")
-                error = BatonError(f"{request.method} {path!r}: {problem}", Code.INVALID_REQUEST)
+                error = invalid(f"{request.method} {path!r}: {problem}")
                 return error_response(path, error, status, {"Allow": route.method} if route else None)
             if route.body is None:
                 return await route.handler(request, None)
             if not isinstance(fields := await _read_json(request), dict):
-                raise BatonError("the body must be a JSON object", Code.INVALID_REQUEST)
+                raise invalid("the body must be a JSON object")
             # Dropping the raw JSON frees its memory during a long generation.
             body, fields = route.body.parse(fields), None
             return await route.handler(request, body)
@@ -113,7 +113,7 @@ class App:
 async def _read_json(request: web.BaseRequest) -> Any:
     # A browser must send the JSON content type, or any web page could post a form here. curl need not.
     if "Origin" in request.headers and request.content_type != "application/json":
-        raise BatonError("the body must have the content type application/json", Code.INVALID_REQUEST)
+        raise invalid("the body must have the content type application/json")
     body = await _read_body(request)
     check_json_size(body)
     try:
@@ -121,9 +121,9 @@ async def _read_json(request: web.BaseRequest) -> Any:
             return msgspec.json.decode(body)
         return json.loads(body)  # msgspec has failed, so `json` parses the body again to say where the error is.
     except RecursionError:
-        raise BatonError(f"the body is nested more than {JSON_DEPTH} deep", Code.INVALID_REQUEST) from None
+        raise invalid(f"the body is nested more than {JSON_DEPTH} deep") from None
     except ValueError as error:
-        raise BatonError(f"the body is not JSON: {error}", Code.INVALID_REQUEST) from None
+        raise invalid(f"the body is not JSON: {error}") from None
 
 
 async def _read_body(request: web.BaseRequest) -> bytes:
@@ -136,9 +136,9 @@ async def _read_body(request: web.BaseRequest) -> bytes:
             body += await asyncio.wait_for(request.content.readany(), timeouts().transfer)
             limits().check_body(len(body))
     except TimeoutError:
-        raise BatonError(f"the body stalled for {timeouts().transfer:g} s", Code.INVALID_REQUEST) from None
+        raise invalid(f"the body stalled for {timeouts().transfer:g} s") from None
     except (HttpProcessingError, web.RequestPayloadError):
-        raise BatonError("the body was cut off", Code.INVALID_REQUEST) from None
+        raise invalid("the body was cut off") from None
     return bytes(body)
 
 

@@ -8,18 +8,8 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
 
-from aiohttp import web
-from prometheus_client import (
-    CONTENT_TYPE_PLAIN_0_0_4,
-    CollectorRegistry,
-    Counter,
-    Metric,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
@@ -52,11 +42,6 @@ class Durations(Collector):
         bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
         buckets = list(zip(bounds, itertools.accumulate(self._counts), strict=True))
         return [HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)]
-
-
-def exposition(families: Iterable[Metric]) -> web.Response:
-    body = generate_latest(SimpleNamespace(collect=lambda: families))
-    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
 def gauge(name: str, meaning: str, value: float) -> Metric:

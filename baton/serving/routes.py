@@ -1,9 +1,10 @@
 """The routes that every service has, and those that a balancer and a replica share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 
 from aiohttp import web
-from prometheus_client import Metric
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
 from baton import wire
 from baton.errors import BatonError, Code
@@ -24,6 +25,11 @@ class AbortRequest(Closed):
     request_id: Name
 
 
+def metrics_response(families: Iterable[Metric]) -> web.Response:
+    body = generate_latest(SimpleNamespace(collect=lambda: families))
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
 def service_routes(gauges: metrics.Gauges, obstacle: Callable[[], str | None] = lambda: None) -> dict[str, Route]:
     """/health fails if `obstacle()` returns a reason why the service cannot take requests."""
 
@@ -33,7 +39,7 @@ def service_routes(gauges: metrics.Gauges, obstacle: Callable[[], str | None] = 
         return json_response({"status": "serving"})
 
     async def scrape(*_: object) -> web.Response:
-        return metrics.exposition([*metrics.REGISTRY.collect(), *gauges()])
+        return metrics_response([*metrics.REGISTRY.collect(), *gauges()])
 
     return {"/health": Route(health, Scope.OPEN), "/metrics": Route(scrape, Scope.WATCH, media_types=("text/plain",))}
 

@@ -37,7 +37,7 @@ class Link:
     def __init__(
         self, member: common_pb2.ReplicaStatus, listener: LinkListener, refresh_routing: Callable[[], bool]
     ) -> None:
-        """`refresh_routing` is called when the replica's state changes. If it returns True, the queue is rechecked."""
+        """`refresh_routing` runs when the replica's state changes. It returns True to reroute waiting requests."""
         self.id = member.id
         self.address = member.address
         # Once the coordinator no longer lists the replica, an open stream is kept but a broken one is not reopened.

@@ -23,10 +23,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from baton.runtime.access import Keys, Scope
 from baton.runtime.limits import timeouts
-from baton.serving import metrics
 from baton.serving.dispatcher import Dispatcher
 from baton.serving.http import App, Route, json_response, serving_on
-from baton.serving.routes import AbortRequest
+from baton.serving.routes import AbortRequest, metrics_response
 
 _LOCK_FILES = 256  # The kernel searches a file's locks one by one, so the ids are spread over many files.
 
@@ -91,7 +90,7 @@ class Siblings:
                     own, family.samples = family.samples, []
                     labelled = [each._replace(labels=each.labels | {"worker": str(index)}) for each in own]
                     families.setdefault(family.name, family).samples += labelled
-            return metrics.exposition(families.values())
+            return metrics_response(families.values())
 
         return replace(scrape, handler=scrape_all)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from prometheus_client import Metric
 
-from baton.errors import BatonError, Code
+from baton.errors import invalid
 from baton.runtime import addresses, rpc, tasks
 from baton.runtime.events import announce
 from baton.runtime.limits import timeouts
@@ -42,7 +42,7 @@ class CoordinatorService:
         try:
             addresses.split(request.status.address)
         except ValueError as error:
-            raise BatonError(str(error), Code.INVALID_REQUEST) from None
+            raise invalid(str(error)) from None
         self._ledger.learn(request.floor, request.highest_version)
         self._sleep.orders.adopt(request.sleep)
         if request.leaving:

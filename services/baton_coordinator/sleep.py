@@ -5,7 +5,7 @@ import contextlib
 import math
 
 from baton.clients.fleet import SleepOrders
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, invalid
 from baton.runtime.limits import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2
@@ -20,7 +20,7 @@ class FleetSleep:
     async def sleep(self, seconds: float, is_renewal: bool) -> None:
         """Waits for the live replicas to sleep. A frozen replica is not waited for, though it holds its memory."""
         if not (math.isfinite(seconds) and seconds > 0):
-            raise BatonError(f"a sleep must last a positive number of seconds, not {seconds:g}", Code.INVALID_REQUEST)
+            raise invalid(f"a sleep must last a positive number of seconds, not {seconds:g}")
         order = self.orders.give(seconds)
         if not is_renewal:
             await self._execute(order)

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, one_line
 from baton.runtime import rpc, tasks
 from baton.runtime.limits import timeouts
 from baton.types import Interrupt, ReplicaState
@@ -159,7 +159,7 @@ class WeightsService:
             await tasks.uninterrupted(self._replica.commit(version, Interrupt.ABORT))
             log.info("caught up to version %d", version)
         except (BatonError, TimeoutError) as error:
-            log.warning("could not catch up from %s, and will try again: %s", holder, error or "it timed out")
+            log.warning("could not catch up from %s, and will try again: %s", holder, one_line(error))
 
     async def _fetch(self, holder: str) -> int:
         async with rpc.channel(holder) as channel, asyncio.timeout(timeouts().transfer) as deadline:

@@ -68,6 +68,7 @@ class Chaos:
         self.responses, self.returns = [], []  # With the time of sending, and of returning.
         self.min_version = 0  # Callers pass it once a report has listed a balancer that did not acknowledge.
         self.lost_ahead = None  # The id and version of the replica that was killed during a slow commit.
+        self.island = []
         self.labels, self.threads, self.updating = itertools.count(1), [], True
 
     @property
@@ -144,7 +145,12 @@ class Chaos:
         print(f"update {self.counts['updates']}: {fault or 'no fault'}", flush=True)
         if fault == MISSED_UPDATE:
             await self.go_on_beside_an_older_replica()
+        if self.island:
+            await self.more_answers()
         await asyncio.to_thread(self.mend)
+        await self.more_answers()
+
+    async def more_answers(self):
         answered = len(self.responses) + len(self.failures)
         await until(lambda: len(self.responses) + len(self.failures) >= answered + CLIENTS)
 
@@ -232,7 +238,8 @@ class Chaos:
         self.counts.update(["faults", f"fault: {verb} {target}", f"phase: {phase}"])
         if target == "an island":
             time.sleep(seconds)
-            seconds = self.options.heartbeat
+            self.island = relays  # They stay cut until the update has returned, however long it takes.
+            return
         self.threads.append(threading.Timer(seconds, lambda: [relay.mend() for relay in relays]))
         self.threads[-1].start()
 
@@ -265,6 +272,8 @@ class Chaos:
 
     def mend(self):
         wait_until(lambda: not self.phases.armed, 30)
+        while self.island:
+            self.island.pop().mend()
         while self.threads:
             self.threads.pop().join(200)
         while len(self.replicas) < self.options.replicas:

@@ -146,10 +146,10 @@ class Group:
     def scored(self) -> list[Trajectory]:
         return [each for each in self.trajectories if each.reward is not None]
 
-    @property
-    def has_equal_rewards(self) -> bool:
+    def has_equal_rewards(self, key: str = "overall") -> bool:
         """Whether all samples of each agent role (as in self-play) got the same reward."""
-        return len({(each.role, each.reward) for each in self.scored}) == len({each.role for each in self.scored})
+        outcomes = {(each.role, each.rewards[key]) for each in self.scored if key in each.rewards}
+        return len(outcomes) == len({role for role, _ in outcomes})
 
     @property
     def versions(self) -> set[int]:

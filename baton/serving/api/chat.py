@@ -165,7 +165,7 @@ class ChatRequest(ChoicesRequest):
         return ChatAnswer(self, reply)
 
     def message_stream(self, call: Call, tool_parser: str) -> MessageStream:
-        """Returns a parser for one reply. It needs the model's tags, which a replica sends with its first answer."""
+        """Returns a parser for one reply. Call it after its first tokens, which bring the model's chat format."""
         own = call.chat_format
         parser = own.parser.constrained if self._is_structured else own.with_parser(tool_parser).parser
         max_calls = None if self.parallel_tool_calls else 1

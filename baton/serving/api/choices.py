@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from baton.errors import BatonError, Code
+from baton.errors import invalid
 from baton.request import Count, GenerateRequest, Int64, JsonObject, LogitBias, Many, Name, SamplingParams, Text
 from baton.runtime import limits
 from baton.serving.api.base import Answer, ApiRequest, Hint, Json, Off, Part, Reply, token_fields
@@ -77,7 +77,7 @@ class ChoicesRequest(ApiRequest):
     def _choices(self, prompts: list[Json], response_id: str, **settings: Any) -> list[list[GenerateRequest]]:
         count = len(prompts) * self.n
         if count > limits.CHOICES:
-            raise BatonError(f"n: {count} choices in all are more than {limits.CHOICES}", Code.INVALID_REQUEST)
+            raise invalid(f"n: {count} choices in all are more than {limits.CHOICES}")
         own = self.model_dump(include=SamplingParams.model_fields.keys() - {"logprobs"})
         sampling = SamplingParams.parse(own | settings)
         shared = {"session_id": self.session_id or self.prompt_cache_key, "min_version": self.min_version}

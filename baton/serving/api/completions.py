@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, Any
 
-from baton.errors import BatonError, Code
+from baton.errors import invalid
 from baton.request import Count, GenerateRequest, Many, Text, TokenIds
 from baton.runtime import limits
 from baton.serving.api.base import Empty, Json, Off, Reply, only
@@ -26,7 +26,7 @@ class CompletionRequest(ChoicesRequest):
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         batch: Any = self.prompt if is_batch else [self.prompt]
         if len(batch) > limits.CHOICES:
-            raise BatonError(f"prompt: {len(batch)} prompts are more than {limits.CHOICES}", Code.INVALID_REQUEST)
+            raise invalid(f"prompt: {len(batch)} prompts are more than {limits.CHOICES}")
         prompts = [{"prompt" if isinstance(each, str) else "prompt_ids": each} for each in batch]
         schema = self.response_format.enforced
         return self._choices(

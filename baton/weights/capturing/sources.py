@@ -170,15 +170,23 @@ def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
     return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and holders.issubset(writers)
 
 
+def own_rows(tensor: torch.Tensor) -> range:
+    """Returns the range of dimension 0 that this rank holds."""
+    if not isinstance(tensor, DTensor):
+        return range(len(tensor))
+    return _rows(tensor.device_mesh, tensor.placements, tensor.shape)
+
+
 @functools.lru_cache(maxsize=256)
-def _first_row(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size) -> int:
-    return compute_local_shape_and_global_offset(shape, mesh, placements)[1][0] if shape else 0
+def _rows(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size) -> range:
+    sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements) if shape else ([0], [0])
+    return range(offsets[0], offsets[0] + sizes[0])
 
 
 def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
     """Yields this rank's rows of a tensor. `saved_name` is None for stacked experts, which are saved one by one."""
     with torch.no_grad():
-        first, local = _first_row(tensor.device_mesh, tensor.placements, tensor.shape), tensor.to_local().detach()
+        first, local = own_rows(tensor).start, tensor.to_local().detach()
     if saved_name is not None:
         yield Shard(saved_name, local, tuple(tensor.shape), first)
     elif len(local):

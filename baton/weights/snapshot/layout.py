@@ -5,6 +5,7 @@ same on every machine.
 """
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -69,9 +70,7 @@ class Layout:
         """With a `base_checksum`, the tensors are a LoRA adapter for the weights that have that checksum."""
         self.specs, self.base_checksum = list(specs), base_checksum
         self.index = {name: i for i, spec in enumerate(self.specs) for name in (spec.name, *spec.aliases)}
-        self._offsets = [0]
-        for spec in self.specs:
-            self._offsets.append(self._offsets[-1] + align(spec.nbytes))
+        self._offsets = [0, *itertools.accumulate(align(spec.nbytes) for spec in self.specs)]
         self.nbytes = self._offsets[-1]
         self.digest = xxhash.xxh3_128_hexdigest(self.to_manifest().SerializeToString(deterministic=True))
 

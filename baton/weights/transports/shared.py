@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, invalid
 from baton.runtime.limits import timeouts
 from baton.v1 import weights_pb2
 from baton.weights.snapshot.buffers import SharedBuffer
@@ -103,7 +103,7 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
 def fetch_slot(ticket: str) -> int:
     """The caller must close the returned file descriptor."""
     if not (parts := re.fullmatch(r"([0-9a-f]+)/([0-9a-f]+)", ticket)):
-        raise BatonError("the ticket is not one that a publisher gave", Code.INVALID_REQUEST)
+        raise invalid("the ticket is not one that a publisher gave")
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(timeouts().control)

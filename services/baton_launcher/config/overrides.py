@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import yaml
@@ -82,13 +82,17 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         path, equals, text = argument.partition("=")
         if not equals or not all(path.split(".")):
             raise ValueError(f"{argument!r} is not of the form key.path=value")
-        settings = merged(settings, nested(path, _parse_value(text)))
+        settings = with_dotted(settings, {path: _parse_value(text)})
     return settings
 
 
-def nested(path: str, value: Any) -> dict[str, Any]:
-    key, dot, rest = path.partition(".")
-    return {key: nested(rest, value) if dot else value}
+def with_dotted(settings: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings with changes such as {"batch.prompts": 8} applied."""
+    for path, value in changes.items():
+        for key in reversed(path.split(".")):
+            value = {key: value}
+        settings = merged(settings, value)
+    return settings
 
 
 def _parse_value(text: str) -> Any:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from baton.errors import writing
+from baton.errors import write_atomically
 from baton.runtime import addresses
-from baton.runtime.access import VARIABLES, Keys, Scope
+from baton.runtime.access import Keys, Scope
 from baton_launcher.config.run_config import RunConfig
 
 FILE_NAME = "addresses.json"
@@ -30,10 +30,7 @@ class Addresses:
 @contextlib.contextmanager
 def published(addresses: Addresses, run_dir: Path) -> Iterator[None]:
     path = run_dir / FILE_NAME
-    partial = path.with_suffix(".partial")
-    with writing(path):
-        partial.write_text(json.dumps(asdict(addresses), indent=2) + "\n")
-    partial.replace(path)
+    write_atomically(path, json.dumps(asdict(addresses), indent=2).encode() + b"\n")
     try:
         yield
     finally:
@@ -55,7 +52,7 @@ def require_keys(config: RunConfig, host: str) -> None:
     keys = Keys.from_environment()
     if config.coordinator is not None:  # A running fleet would not accept newly generated keys.
         keys.require_for(listener, {Scope.CONTROL}, insecure=False)
-    elif made := {name: secrets.token_urlsafe(24) for scope, name in VARIABLES.items() if not keys.for_scope(scope)}:
+    elif made := {name: secrets.token_urlsafe(24) for name in keys.unset()}:
         os.environ.update(made)
         path = config.run_dir / "keys.env"
         path.parent.mkdir(parents=True, exist_ok=True)

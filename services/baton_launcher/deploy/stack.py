@@ -12,7 +12,7 @@ import os
 from collections.abc import AsyncIterator, Sequence
 
 from baton.cluster import ResourcePool, WorkerGroup, connect
-from baton.cluster.pool import gpus_per_node
+from baton.cluster.pool import per_node
 from baton.errors import BatonError
 from baton.runtime import addresses, tasks
 from baton_launcher.config.run_config import RunConfig
@@ -49,7 +49,7 @@ class Stack:
         self._host = ""
 
     async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
-        """Starts the services, or only a trainer if `coordinator` is set. `for_run` is false under `baton up`."""
+        """Starts the services, or only a trainer if `coordinator` is set. `for_run` reserves them for one run."""
         config, self._for_run = self._config, for_run
         preflight.check_configured_listeners(config.listen)
         if config.colocate and trainer and not for_run:
@@ -57,7 +57,7 @@ class Stack:
         self._join_ray()
         require_keys(config, self._host)
         self._exits.push_async_callback(self._stop)
-        placement = place(config, gpus_per_node(), replicas=config.starts_replicas, trainer=trainer)
+        placement = place(config, per_node("GPU"), replicas=config.starts_replicas, trainer=trainer)
         self._pool = await tasks.in_daemon_thread(lambda: ResourcePool(placement.nodes, gpus=placement.gpus))
         machines = await read_machines(config, placement, self._pool)
         await tasks.in_daemon_thread(lambda: self._check(placement, machines))
@@ -124,7 +124,7 @@ class Stack:
             log.warning("%s", restart.message)
 
     def _check(self, placement: Placement, machines: Sequence[Machine]) -> None:
-        gpus = [count for count in gpus_per_node() if count]
+        gpus = [count for count in per_node("GPU") if count]
         check_machines(self._config, placement, machines, gpus, self._longest_prompt)
         if warning := next((each.warning for each in machines if each.warning), None):
             log.warning("%s", warning)
@@ -242,10 +242,7 @@ def _threads(config: RunConfig, placement: Placement) -> str:
     if config.ray.address is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return os.environ.get("OMP_NUM_THREADS", str(max(cores // placement.processes, 1)))
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    per_gpu = [each.get("CPU", 0) / each["GPU"] for each in nodes if each.get("GPU")]
-    cpus = [each.get("CPU", 0) for each in nodes]
+    cpus = per_node("CPU")
+    per_gpu = [cores / gpus for cores, gpus in zip(cpus, per_node("GPU"), strict=False) if gpus]
     threads = min(per_gpu) if per_gpu else min(sum(cpus) / placement.processes, max(cpus))
     return str(max(int(threads), 1))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from baton.errors import one_line
 from baton.runtime import access, addresses
-from baton.runtime.access import VARIABLES, Keys
+from baton.runtime.access import Keys
 from baton.runtime.device import visible_gpus
 from baton.types import GB
 from baton_launcher.config.run_config import ListenConfig, RunConfig
@@ -56,7 +56,7 @@ def _gpus(config: RunConfig | None, machine: Machine) -> str:
     machine.check(wants_vllm=config is None or config.rollout.engine != "transformers")
     count = preflight.count_gpus()
     if config is not None and config.ray.address is None:
-        placement = place(config, [count], replicas=config.method != "sft", trainer=config.trainer.ranks > 0)
+        placement = place(config, [count], config.starts_replicas, trainer=config.trainer.ranks > 0)
         check_machines(config, placement, [machine], [count])
     if not count:
         raise Notice("torch sees none, so everything runs on the CPU")
@@ -99,6 +99,6 @@ def _ports(listen: ListenConfig | None) -> str:
 
 def _access() -> str:
     keys, secured = Keys.from_environment(), access.server_files()
-    if unset := [name for scope, name in VARIABLES.items() if not keys.for_scope(scope)]:
+    if unset := keys.unset():
         raise Notice(f"without {' and '.join(unset)}, services stay on loopback")
     return f"both keys are set, and TLS is {'on' if secured else 'off'}"

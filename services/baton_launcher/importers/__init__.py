@@ -11,7 +11,11 @@ def convert(arguments: Sequence[str]) -> Conversion:
     """The first argument may be a file: EasyR1's YAML, or a shell script that starts verl. The rest are overrides."""
     path = Path(arguments[0])
     if "=" in arguments[0] and not path.is_file():
-        return verl.convert(None, arguments)
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return easyr1.convert(path, arguments[1:])
-    return verl.convert(path, arguments[1:])
+        conversion = verl.read(None, arguments)
+    else:
+        conversion = (easyr1 if path.suffix.lower() in (".yaml", ".yml") else verl).read(path, arguments[1:])
+    try:
+        conversion.run()
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        conversion.refusals = conversion.refusals or [f"a value has the wrong type: {error}"]
+    return conversion

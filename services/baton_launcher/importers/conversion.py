@@ -1,11 +1,12 @@
 """The base of the importers: each source key is read once, and unread keys are reported."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
-from baton_launcher.config.overrides import merged, nested, validated
+from baton_launcher.config.overrides import validated, with_dotted
 from baton_launcher.config.run_config import RunConfig
 
 # Maps a verl or EasyR1 key to a pair: Baton's key, and the default that verl or EasyR1 gives it.
@@ -14,13 +15,17 @@ KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3", "k1"
 _KEEP_ALL = 1_000_000
 
 
-class Conversion:
+class Conversion(ABC):
     def __init__(self, source: Mapping[str, Any]) -> None:
         """The config begins with verl's and EasyR1's behaviour: no staleness, and old log-probs from the trainer."""
         self.unread = dict(source)
         self.result: dict[str, Any] = {"max_staleness": 0, "batch.anchor": "trainer"}
         self.remarks: list[str] = []
         self.refusals: list[str] = []
+
+    @abstractmethod
+    def run(self) -> None:
+        """Moves the settings from `unread` into `result`, which has Baton's dotted keys."""
 
     def take(self, key: str, default: Any = None) -> Any:
         value = self.unread.pop(key, None)
@@ -52,10 +57,7 @@ class Conversion:
     def as_yaml(self) -> str:
         if self.refusals:
             raise ValueError(f"refused: {'. '.join(self.refusals)}")
-        settings: dict[str, Any] = {}
-        for key, value in self.result.items():
-            if value not in (None, {}):
-                settings = merged(settings, nested(key, value))
+        settings = with_dotted({}, {key: value for key, value in self.result.items() if value not in (None, {})})
         validated(RunConfig, {"run_dir": "runs"} | settings)
         ordered = {key: settings[key] for key in RunConfig.model_fields if key in settings}
         return yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True)

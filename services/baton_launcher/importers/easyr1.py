@@ -3,6 +3,7 @@
 EasyR1's defaults differ from Baton's, so they are written out. Both count batch sizes in prompts.
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -109,9 +110,8 @@ class _EasyR1Conversion(Conversion):
             result["reward.function"] = function if ":" in function else f"{function}:main"
             result["reward.batch"] = self.take("worker.reward.reward_type", "batch") == "batch"
         targets = self.take("worker.actor.model.lora.target_modules", "all-linear")
-        result["trainer.lora.targets"] = (
-            None if targets == "all-linear" else [each.strip() for each in targets.split(",")]
-        )
+        if targets != "all-linear":
+            result["trainer.lora.targets"] = re.findall(r"[^,\s]+", targets) if isinstance(targets, str) else targets
 
     def _sampling(self) -> None:
         """Validation inherits the sampling settings that it does not override."""
@@ -150,11 +150,9 @@ class _EasyR1Conversion(Conversion):
         self.take_loggers(project)
 
 
-def convert(path: Path, overrides: Sequence[str]) -> Conversion:
+def read(path: Path, overrides: Sequence[str]) -> Conversion:
     source = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(source, dict) or "worker" not in source:
         raise ValueError(f"{path} is not an EasyR1 config: it has no `worker` section")
     settings = plain(merged(source, parse_overrides(overrides)))
-    conversion = _EasyR1Conversion(dict(flattened(settings, whole=("worker.reward.reward_function_kwargs",))))
-    conversion.run()
-    return conversion
+    return _EasyR1Conversion(dict(flattened(settings, whole=("worker.reward.reward_function_kwargs",))))

@@ -109,7 +109,7 @@ _NO_EFFECT = {
 }
 
 
-def convert(script: Path | None, overrides: Sequence[str]) -> Conversion:
+def read(script: Path | None, overrides: Sequence[str]) -> Conversion:
     words, left_out = _read_script(script) if script else ([], [])
     settings: dict[str, Any] = {}
     for word in [*words, *overrides]:
@@ -119,10 +119,6 @@ def convert(script: Path | None, overrides: Sequence[str]) -> Conversion:
         settings |= flattened(plain(parse_overrides([key + equals + text])), whole=_MAPPINGS)
     conversion = _VerlConversion(settings)
     conversion.remarks += [f"left out, since a condition in the script decides it: {word}" for word in left_out]
-    try:
-        conversion.run()
-    except (TypeError, ZeroDivisionError) as error:
-        conversion.refusals = conversion.refusals or [f"a value has the wrong type: {error}"]
     return conversion
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from baton_launcher.config.overrides import merged, nested, validated
+from baton_launcher.config.overrides import validated, with_dotted
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.planning.fit import Fit, Hardware, Workload
 
@@ -31,9 +31,7 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
     settings = config.model_dump(exclude_unset=True)
 
     def missing(change: Change) -> float:
-        changed = settings
-        for key, value in _completed(config, change).items():
-            changed = merged(changed, nested(key, value))
+        changed = with_dotted(settings, _completed(config, change))
         try:
             return sum(each.missing for each in Fit(validated(RunConfig, changed), work, hardware).shortages)
         except ValueError:

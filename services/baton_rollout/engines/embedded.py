@@ -12,7 +12,6 @@ import platform
 import queue
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from baton.errors import one_line
 from baton.model import pretrained
+from baton.runtime import tasks
 from baton.runtime.device import has_gpu, own_device
 from baton.weights.capturing import lora
 from baton.weights.snapshot.buffers import Mappings
@@ -109,17 +109,7 @@ class EmbeddedEngine:
             await asyncio.to_thread(self._thread.join, 2)  # A stalled thread cannot be killed, so it is abandoned.
 
     async def _call(self, command: Callable[[], T]) -> T:
-        done: Future[T] = Future()
-        done.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                done.set_result(command())
-            except Exception as error:
-                done.set_exception(error)
-
-        self._commands.put(run)
-        return await asyncio.wrap_future(done)
+        return await tasks.submitted(command, self._commands.put)
 
     @torch.no_grad()
     def _run(self) -> None:

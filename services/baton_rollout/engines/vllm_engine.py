@@ -103,9 +103,7 @@ class VllmEngine:
             task.cancel()
 
     async def pause(self) -> None:
-        # vLLM's public `pause_generation` waits 20 ms for late outputs. Baton need not, since outputs name their weight
-        # version.
-        await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
         self._outputs.flush()
 
     async def load(self, snapshot: Snapshot) -> None:

@@ -152,6 +152,16 @@ def test_too_few_gpus_are_named_with_the_fix(load):
         place(load("model: m", "trainer.ranks=4"), [2], replicas=True, trainer=True)
 
 
+def test_an_easyr1_value_of_the_wrong_type_is_refused_and_lora_targets_may_be_a_list(tmp_path):
+    (path := tmp_path / "e.yaml").write_text("worker: {actor: {model: {model_path: org/model}}}")
+    for mistake in ("trainer.nnodes=two", "trainer.n_gpus_per_node=0", "worker.reward.reward_function=5"):
+        with pytest.raises(ValueError, match="refused: a value has the wrong type"):
+            convert([str(path), mistake]).as_yaml()
+    for targets in ("[q_proj, v_proj]", "q_proj, v_proj"):
+        conversion = convert([str(path), f"worker.actor.model.lora.target_modules={targets}"])
+        assert conversion.result["trainer.lora.targets"] == ["q_proj", "v_proj"]
+
+
 def test_an_easyr1_config_keeps_its_meaning(tmp_path):
     source = {
         "data": {"train_files": "org/maths@train", "prompt_key": "problem", "rollout_batch_size": 64, "video_fps": 2},

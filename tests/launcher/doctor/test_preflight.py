@@ -13,7 +13,7 @@ import pytest
 from baton.types import ModelSource
 from baton_launcher.config.run_config import load_config
 from baton_launcher.deploy import service_set
-from baton_launcher.doctor import preflight
+from baton_launcher.doctor import checks, preflight
 from baton_launcher.doctor.machine import Machine
 from baton_launcher.planning.placement import place
 from baton_rollout.config import ReplicaConfig
@@ -28,6 +28,13 @@ VERDICTS = ("ok   ", "note ", "FAIL ")
 def check(gpus, *overrides, machine=Machine()):  # noqa: B008
     config = load_config("serve", overrides)
     preflight.check_placement(config, place(config, [gpus], replicas=True, trainer=True), [Machine(), machine])
+
+
+def test_the_doctor_counts_no_gpus_for_the_replicas_of_a_fleet_that_a_run_only_joins(monkeypatch):
+    monkeypatch.setattr(preflight, "count_gpus", lambda: 1)
+    with pytest.raises(ValueError, match="the replicas need 4 GPUs"):
+        checks._gpus(load_config("serve", ["rollout.replicas=4"]), Machine())
+    assert checks._gpus(load_config("serve", ["rollout.replicas=4", "coordinator=127.0.0.1:1"]), Machine()) == ""
 
 
 def test_too_little_shared_memory_is_named_only_where_it_is_needed():

@@ -169,6 +169,10 @@ async def test_a_claim_is_for_one_run_and_discards_nothing_of_a_users(address, l
         await trainer.train_step([GOOD])
         assert "steps that are not saved" in await refusal(spec)
         await trainer.save_checkpoint(tmp_path / "saved")
+        await trainer.train_step([GOOD])
+        assert "steps that are not saved" in await refusal(spec)
+        async with contextlib.aclosing(RemoteBackend(address)) as remote:
+            await (await remote.save(tmp_path / "saved in the background", {}))
         async with claim(spec, shared) as watch:
             assert (await trainer.describe())["optimizer_steps"] == 0
             await tasks.race(watch(), trainer.train_step([GOOD]))  # A run stops watching before it saves.

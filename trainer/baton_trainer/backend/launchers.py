@@ -91,15 +91,10 @@ class _InProcess:
             self._thread.submit(worker.close)
 
     def _submit(self, work: Callable[[], Any], start: Callable[[Any], object] = _thread.submit) -> Awaitable[Any]:
-        result = tasks.Pending[Any]()
-
-        def run() -> None:
+        def as_on_ray() -> Any:
             try:
-                result.set_result(work())
+                return work()
             except Exception as error:
-                failure = WorkerFailure(f"{self._role} rank 0: {one_line(error)}", died=self._worker is None)
-                failure.__cause__ = error
-                result.set_exception(failure)
+                raise WorkerFailure(f"{self._role} rank 0: {one_line(error)}", died=self._worker is None) from error
 
-        start(run)
-        return result
+        return tasks.submitted(as_on_ray, start)

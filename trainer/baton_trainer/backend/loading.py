@@ -19,8 +19,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from baton.model import pretrained
 from baton.model.prompts import PromptEncoder
 from baton.types import ModelSource
+from baton.weights.capturing.sources import own_rows
 from baton_trainer.backend.model import TrainedModel, add_lora, blocks_of
-from baton_trainer.backend.parallelism import Mesh, experts_of, own_rows, parallelize
+from baton_trainer.backend.parallelism import Mesh, experts_of, parallelize
 from baton_trainer.backend.spec import FROZEN_ROLES, BackendSpec
 
 

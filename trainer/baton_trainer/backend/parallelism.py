@@ -8,17 +8,16 @@ Gradients are summed over the ranks, never averaged: the per-token loss weights 
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._composable import checkpoint as checkpoint_in_place
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import ExpertsInterface
 
 from baton_trainer.config import TrainerConfig
@@ -62,8 +61,8 @@ def parallelize(
         "offload_policy": CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if cpu_offload else OffloadPolicy(),
     }
     for block in blocks:
-        if recompute:
-            checkpoint_in_place(block)
+        if recompute:  # Wrapping `forward`, and not the module, keeps the weights' names.
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         if mesh.experts is not None:
             for experts in experts_of(block):
                 _spread_experts(experts, mesh.experts["expert"], mesh.shard)
@@ -74,17 +73,6 @@ def parallelize(
         if isinstance(module, FSDPModule) and mesh.ranks > 1:
             module.set_gradient_divide_factor(1)
             module.set_force_sum_reduction_for_comms(True)
-
-
-def own_rows(tensor: torch.Tensor) -> range:
-    """Returns this rank's range of dimension 0. Expert parallelism splits the tensor first, and FSDP second."""
-    rows = range(len(tensor))
-    if isinstance(tensor, DTensor):
-        for axis, placement in reversed(list(enumerate(tensor.placements))):
-            if not placement.is_replicate():
-                size = math.ceil(len(rows) / tensor.device_mesh.size(axis))
-                rows = rows[size * tensor.device_mesh.get_local_rank(axis) :][:size]
-    return rows
 
 
 def all_to_all(

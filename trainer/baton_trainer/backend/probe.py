@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import PIL.Image
 import torch
-import torch.distributed as dist
 
 from baton.errors import one_line
+from baton.weights import ranks
 from baton_trainer.backend.micro_batch import LayoutBuilder
 from baton_trainer.types import SegmentTokens
 
@@ -93,9 +93,7 @@ class Probe:
             failure = f"it raised {one_line(error)}"
             self._model.reset_iter_state()  # type: ignore[operator]
         self._model.reshard()  # type: ignore[operator]
-        failures: list[str | None] = [None] * dist.get_world_size()
-        dist.all_gather_object(failures, failure)
-        return next(filter(None, failures), None)
+        return next(filter(None, ranks.all_gather(failure)), None)
 
 
 def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:

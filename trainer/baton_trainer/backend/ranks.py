@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from baton.cluster.group import WorkerFailure
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, invalid
 from baton.model.prompts import PromptEncoder
 from baton.runtime import tasks
 from baton.runtime.limits import timeouts
@@ -243,7 +243,7 @@ class RankBackend:
                     _check_written(folder, found)
                     contents.files = {name: file for of_rank in found for name, file in of_rank.items()}
             except OSError as error:
-                raise BatonError(_cannot_write(folder, error), Code.INVALID_REQUEST) from None
+                raise invalid(_cannot_write(folder, error)) from None
             self._last_checkpoint = folder
 
     async def _load(self, folder: Path) -> None:
@@ -253,22 +253,21 @@ class RankBackend:
         self.optimizer_steps, self._last_checkpoint = steps["policy"][0], folder
 
     async def _run(self, work: Callable[[], Awaitable[T]]) -> T:
-        async def in_turn() -> T:
-            async with self._one_at_a_time:
-                unreported, self._unreported = self._unreported, None
-                if unreported:
-                    raise unreported
-                try:
-                    if failed := self._failed_while_offloaded:
-                        raise failed
-                    if self._is_offloaded:
-                        await tasks.all_of(each.on_all("onload") for each in self._roles.values())
-                        self._is_offloaded = False
-                    return await work()
-                except WorkerFailure as failure:
-                    raise await self._restart(failure) from failure
+        async def on_loaded_ranks() -> T:
+            unreported, self._unreported = self._unreported, None
+            if unreported:
+                raise unreported
+            try:
+                if failed := self._failed_while_offloaded:
+                    raise failed
+                if self._is_offloaded:
+                    await tasks.all_of(each.on_all("onload") for each in self._roles.values())
+                    self._is_offloaded = False
+                return await work()
+            except WorkerFailure as failure:
+                raise await self._restart(failure) from failure
 
-        return await tasks.uninterrupted(in_turn())
+        return await tasks.in_turn(self._one_at_a_time, on_loaded_ranks)
 
     async def _run_background(self, work: Callable[[], Awaitable[T]]) -> T:
         """Runs background `work`. If a rank fails, the next foreground call also raises, to report the restart."""

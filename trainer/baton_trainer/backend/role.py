@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 from prometheus_client import Counter, Gauge, Histogram
 
-from baton.errors import BatonError, Code
+from baton.errors import invalid
 from baton.model.prompts import PromptEncoder
 from baton.serving.metrics import REGISTRY, SECONDS
 from baton_trainer.backend import packing
@@ -44,7 +44,7 @@ class RoleRanks:
         """Calls `method` on each rank with its part of the batch. Returns each part's sequence indices and result."""
         images = any(segment.images for segment in batch.segments)
         if images and self._capabilities[False].context_ranks > 1:
-            raise BatonError("trainer.context_parallel: it cannot be used with images", Code.INVALID_REQUEST)
+            raise invalid("trainer.context_parallel: it cannot be used with images")
         caps = await self._capabilities_for(images)
         plan = await asyncio.to_thread(self._plan, batch, caps)
         results: list[tuple[list[int], Any]] = []

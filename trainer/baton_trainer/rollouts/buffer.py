@@ -206,7 +206,4 @@ class Buffer:
             return f"without the key {rule.key!r}"
         mean = sum(values) / len(values)
         outside = (rule.low is not None and mean <= rule.low) or (rule.high is not None and mean >= rule.high)
-        outcomes = {(each.role, each.rewards[rule.key]) for each in group.scored if rule.key in each.rewards}
-        # In self-play, rewards are compared only among samples of the same role.
-        all_equal = len(outcomes) == len({role for role, _ in outcomes})
-        return "filtered" if outside or (rule.equal_rewards and all_equal) else None
+        return "filtered" if outside or (rule.equal_rewards and group.has_equal_rewards(rule.key)) else None

@@ -38,7 +38,7 @@ def samples(
     advantage_of = dict(zip((id(each) for group in groups for each in group.scored), advantages, strict=True))
 
     def interest(group: Group) -> tuple[bool, int]:
-        return not group.has_equal_rewards, max(len({span.version for span in each.spans}) for each in group.scored)
+        return not group.has_equal_rewards(), max(len({span.version for span in each.spans}) for each in group.scored)
 
     return [
         _describe(group, each, formatters[group.dataset])

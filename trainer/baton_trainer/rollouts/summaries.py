@@ -50,7 +50,7 @@ def step_metrics(step: StepGroups) -> Metrics:
         "staleness/mean": statistics.fmean(step.ages),
         "groups/trained": len(step.trained),
         "groups/dropped": len(dropped),
-        "groups/equal_rewards": statistics.fmean(group.has_equal_rewards for group in counted if group.scored),
+        "groups/equal_rewards": statistics.fmean(group.has_equal_rewards() for group in counted if group.scored),
     }
     if lengths := [each.length for group in dropped for each in group.trajectories if not each.has_failed]:
         metrics["dropped/response/length"] = statistics.fmean(lengths)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from baton.errors import writing
+from baton.errors import write_atomically, writing
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +67,9 @@ class Records:
             for line, row in self._lines(name):
                 (later if step is None or (row and row["step"] > step) else kept).append(line)
             if later:
-                _write(folder / path.name, later)
+                write_atomically(folder / path.name, b"".join(later))
             if path.exists() and sum(map(len, kept)) != path.stat().st_size:
-                _write(path, kept)
+                write_atomically(path, b"".join(kept))
         return folder if folder.exists() else None
 
     def _lines(self, name: str) -> Iterator[tuple[bytes, Row | None]]:
@@ -106,11 +106,3 @@ def _parsed(line: bytes) -> Row | None:
 @functools.cache
 def _warn_once(message: str) -> None:
     log.warning("%s", message)
-
-
-def _write(path: Path, lines: list[bytes]) -> None:
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_bytes(b"".join(lines))
-        partial.replace(path)

@@ -81,22 +81,20 @@ class Colocation:
         """Puts the replicas to sleep. The balancer keeps their unfinished requests, and resumes them on waking."""
 
         async def change() -> None:
-            async with self._lock:
-                if self._lease is None:
-                    self._lease = SleepLease(self._fleet)
-                    await tasks.in_daemon_thread(self._lease.take)
+            if self._lease is None:
+                self._lease = SleepLease(self._fleet)
+                await tasks.in_daemon_thread(self._lease.take)
 
-        await tasks.uninterrupted(change())
+        await tasks.in_turn(self._lock, change)
 
     async def to_replicas(self, offload: Callable[[], Awaitable[None]]) -> None:
         async def change() -> None:
-            async with self._lock:
-                if (lease := self._lease) is not None:
-                    await offload()
-                    self._lease = None
-                    await tasks.in_daemon_thread(lease.end)
+            if (lease := self._lease) is not None:
+                await offload()
+                self._lease = None
+                await tasks.in_daemon_thread(lease.end)
 
-        await tasks.uninterrupted(change())
+        await tasks.in_turn(self._lock, change)
 
     def close(self) -> None:
         """The replicas are not woken, since they end with the run."""

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from baton import BatonError
+from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.rollouts import summaries
 from baton_trainer.rollouts.environments import runner
 from tests.support import models, parity
@@ -248,6 +249,18 @@ async def test_tree_search_beats_plain_sampling_at_the_same_number_of_calls(up, 
         assert TOKENIZER.decode(segment.response_ids, skip_special_tokens=True) == path.text
         assert path.length == len(segment.response_ids)
         assert_parity(segment, up.models)
+
+
+async def test_a_path_is_read_after_the_tasks_prompt_which_may_open_the_reasoning(up, environment, monkeypatch):
+    up.publish(models.tossing_coins(up.base, [prompt := ids("<s>user: hello</s>\nassistant: ")], "xy", 8))
+    prompts, read = set(), PromptFormatter.read
+    monkeypatch.setattr(
+        PromptFormatter, "read", lambda own, reply: prompts.add(tuple(reply.prompt_ids)) or read(own, reply)
+    )
+    search = {"function": "tree_search", "arguments": {"iterations": 2, "step_tokens": 1}}
+    async with environment(search, sampling={"max_tokens": 8}) as play:
+        await play()
+    assert prompts == {prompt}
 
 
 async def test_should_stop_ends_a_search_early(up, environment):

@@ -38,6 +38,10 @@ def typed(prompt, first=False):
         responses.create(model="m", input=prompt, max_output_tokens=5)
     return responses.parse(model="m", input="Which?", text_format=Verdict).output_parsed.side
 
+def with_logprobs(prompt):
+    import openai
+    return openai.OpenAI().completions.create(model="m", prompt=prompt, logprobs=0).choices[0].text
+
 def free_then_typed(prompt):
     return typed(prompt, first=True)
 """
@@ -60,6 +64,12 @@ async def test_an_agent_is_recorded_through_any_api(up, environment, name):
         [trajectory] = (await play(temperature=0)).trajectories
     assert trajectory.text == "Hi!", trajectory.score.failure
     assert_parity(trajectory.segments[0], up.models)
+
+
+async def test_an_agent_that_asks_for_logprobs_is_told_where_they_are(environment):
+    async with environment(agent("with_logprobs"), AGENTS) as play:
+        [trajectory] = (await play()).trajectories
+    assert "each choice's `log_probs`" in trajectory.score.failure
 
 
 async def test_constrained_tokens_are_left_out_of_training(environment):

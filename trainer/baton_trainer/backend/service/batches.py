@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, invalid
 from baton.model import pretrained
 from baton.model.prompts import PromptEncoder
 from baton.runtime.limits import limits
 from baton.v1 import trainer_pb2
 from baton_trainer.algorithms import objectives
-from baton_trainer.backend.service.checks import invalid, refusing
+from baton_trainer.backend.service.checks import refusing
 from baton_trainer.types import Array, Loss, SegmentTokens, TokenBatch
 
 _FIELDS = (

@@ -11,15 +11,11 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from baton import wire
-from baton.errors import BatonError, Code, describe_invalid
+from baton.errors import describe_invalid, invalid
 from baton.v1 import trainer_pb2
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import LOSSES, KlEstimator, LossConfig, TrainerConfig
 from baton_trainer.types import Role
-
-
-def invalid(message: str) -> BatonError:
-    return BatonError(message, Code.INVALID_REQUEST)
 
 
 def checked_role(name: Any, spec: BackendSpec, trained: bool) -> Role:

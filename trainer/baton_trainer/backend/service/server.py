@@ -11,7 +11,7 @@ from prometheus_client import Metric
 
 from baton import wire
 from baton.clients.coordinator import watch_fleet
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, invalid
 from baton.runtime import addresses, rpc, tasks
 from baton.runtime.limits import timeouts
 from baton.serving.grpc_server import grpc_listener
@@ -40,7 +40,7 @@ class TrainerService:
         # A run that takes over the trainer replaces `backend.spec`, so the settings from start-up are kept here.
         self._own_spec = backend.spec
         # A run that takes over the trainer resets its weights, so that is refused while optimizer steps are unsaved.
-        self._has_unsaved_steps = False
+        self._user_steps = self._saved_user_steps = 0
         self._one_at_a_time = asyncio.Lock()
 
     @property
@@ -107,14 +107,13 @@ class TrainerService:
     @rpc.unary
     async def SaveModel(self, request: trainer_pb2.Folder) -> common_pb2.Empty:
         await self._in_turn(lambda: self._backend.save_model(checks.new_folder(request.path)))
-        self._has_unsaved_steps = False
+        self._saved_user_steps = self._user_steps
         return common_pb2.Empty()
 
     @rpc.unary
     async def SaveCheckpoint(self, request: trainer_pb2.SaveCheckpointRequest) -> common_pb2.Empty:
         async def save() -> None:
             await (await self._start_saving(request))
-            self._has_unsaved_steps = False
 
         await self._in_turn(save)
         return common_pb2.Empty()
@@ -146,7 +145,7 @@ class TrainerService:
 
     async def Claim(self, request: trainer_pb2.ClaimRequest, context: rpc.Context) -> None:
         async def start_from_scratch() -> None:
-            if self._has_unsaved_steps:
+            if self._user_steps > self._saved_user_steps:
                 message = "the fleet's trainer has steps that are not saved; save them, or restart it"
                 raise BatonError(message, Code.REFUSED)
             await self._backend.start_from_scratch(spec)
@@ -222,27 +221,28 @@ class TrainerService:
         return trainer_pb2.Metrics(metrics=await self._in_turn(train))
 
     async def _step(self, learning_rate: float, role: Role, by_user: bool) -> Metrics:
-        self._has_unsaved_steps |= by_user
+        if by_user:
+            self._user_steps += 1
         return await self._backend.optim_step(learning_rate, role)
 
     async def _start_saving(self, request: trainer_pb2.SaveCheckpointRequest) -> Awaitable[None]:
-        return await self._backend.save(checks.new_folder(request.path), checks.checked_notes(request.notes))
+        written = await self._backend.save(checks.new_folder(request.path), checks.checked_notes(request.notes))
+
+        async def count_as_saved(steps: int) -> None:
+            await written
+            self._saved_user_steps = max(self._saved_user_steps, steps)
+
+        return tasks.detached(count_as_saved(self._user_steps))
 
     async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Runs `work` after earlier calls have finished, and to its end even if the caller disconnects."""
-
-        async def locked() -> T:
-            async with self._one_at_a_time:
-                return await work()
-
-        return await tasks.uninterrupted(locked())
+        return await tasks.in_turn(self._one_at_a_time, work)
 
 
 async def _next_part(requests: AsyncIterator[T]) -> T:
     try:
         return await asyncio.wait_for(anext(requests), timeouts().update_idle)
     except (StopAsyncIteration, TimeoutError):
-        raise checks.invalid("the batch ended or stalled before its last part") from None
+        raise invalid("the batch ended or stalled before its last part") from None
 
 
 @contextlib.asynccontextmanager

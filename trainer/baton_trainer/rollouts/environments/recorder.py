@@ -13,8 +13,7 @@ from typing import Any
 
 from aiohttp import web
 
-from baton import BatonError
-from baton.errors import Code, one_line
+from baton.errors import invalid, one_line
 from baton.request import GenerateRequest
 from baton.runtime import addresses, tasks
 from baton.runtime.access import Keys, Scope
@@ -53,13 +52,12 @@ class _Recorder:
         try:
             return await self._answer(body)
         except ValueError as error:
-            raise BatonError(one_line(error), Code.INVALID_REQUEST) from None
+            raise invalid(one_line(error)) from None
 
     async def _answer(self, body: ApiRequest) -> web.Response:
         name = body.ID_PREFIX + uuid.uuid4().hex
         choices = [choice for of_prompt in body.choices(name) for choice in of_prompt]
-        wants_details = body.extras.top_logprobs or getattr(body, "logprobs", None)
-        if wants_details or body.extras.prompt_logprobs is not None:
+        if body.extras.top_logprobs is not None or body.extras.prompt_logprobs is not None:
             raise ValueError("logprobs: an agent in training finds them in each choice's `log_probs`")
         self._calls_left -= len(choices)
         if self._calls_left < 0:

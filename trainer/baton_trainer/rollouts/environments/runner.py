@@ -5,7 +5,6 @@ import copy
 import functools
 import inspect
 import logging
-import pkgutil
 import statistics
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -42,7 +41,7 @@ _BUILT_IN = {
 def load_environment(config: EnvironmentConfig) -> EnvironmentFunction:
     """An environment class is built once with `config.arguments`. A function gets them at each call."""
     name, arguments = config.function, config.arguments
-    found: Any = pkgutil.resolve_name(f"{__package__}.{_BUILT_IN[name]}") if name in _BUILT_IN else load_function(name)
+    found: Any = load_function(f"{__package__}.{_BUILT_IN[name]}" if name in _BUILT_IN else name)
     try:
         play: Any = found(**arguments) if inspect.isclass(found) else functools.partial(found, **arguments)
         inspect.signature(play).bind("task", "policy")

@@ -134,6 +134,6 @@ async def _scored(leaf: Node, policy: BuiltInPolicy) -> Path | None:
     steps = [each.step for each in leaf.lineage() if each.step]
     token_ids = [token for step in steps for token in step.token_ids]
     text = policy.formatter.decode(token_ids)
-    whole = replace(steps[-1], token_ids=token_ids, text=text)
+    whole = replace(steps[-1], prompt_ids=steps[0].prompt_ids, token_ids=token_ids, text=text)
     rewards = await policy.score(whole)
     return None if rewards is None else Path(text, rewards["overall"], rewards, steps, whole)

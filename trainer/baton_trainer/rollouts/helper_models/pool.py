@@ -12,7 +12,6 @@ import itertools
 import logging
 import math
 import pickle
-import pkgutil
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -126,7 +125,7 @@ _BUILT_IN = {"classifier": "Classifier", "judge": "Judge", "reference": "Referen
 def find_model(name: str, config: HelperModelConfig) -> Callable[..., Any]:
     """Returns the model's class, checked against its arguments. No weights are loaded."""
     built_in = _BUILT_IN.get(config.function)
-    found = pkgutil.resolve_name(f"{__package__}.built_in:{built_in}") if built_in else load_function(config.function)
+    found = load_function(f"{__package__}.built_in:{built_in}" if built_in else config.function)
     try:
         inspect.signature(found).bind(**config.arguments)
     except TypeError as error:

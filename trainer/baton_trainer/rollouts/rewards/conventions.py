@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import pkgutil
 import sys
 from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
@@ -28,7 +27,7 @@ class RewardFunction:
     def __init__(self, reference: str, dataset: DatasetConfig, columns: Collection[str]) -> None:
         """Raises ValueError if the function needs an argument that neither Baton, the config nor the data gives."""
         built_in = _BUILT_IN.get(reference)
-        function = pkgutil.resolve_name(f"{__package__}.{built_in}:score") if built_in else load_function(reference)
+        function = load_function(f"{__package__}.{built_in}:score" if built_in else reference)
         self.name = reference.rpartition(":")[2]
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self._function, self._signature, self._data = function, inspect.signature(function), dataset.data

@@ -123,7 +123,7 @@ def _groups(run_dir: Path) -> list[tuple[int, Rows]]:
     """Returns (step, samples) for each shown group. Older run folders have ungrouped samples with fewer fields."""
     missing: dict[str, Any] = dict.fromkeys(("ground_truth", "stop_reason", "advantage", "failure"))
     missing["reward_parts"] = {}
-    numbers = {row["step"] for row in _spread([{"step": row["step"]} for row in Records(run_dir).rows("samples")])}
+    numbers = set(_spread([row["step"] for row in Records(run_dir).rows("samples")]))
     groups: dict[tuple[int, int], list[Mapping[str, Any]]] = {}
     for row in (each for each in Records(run_dir).rows("samples") if each["step"] in numbers):
         for at, sample in enumerate(row["samples"]):
@@ -141,7 +141,7 @@ def _total(rows: Rows, key: str) -> float:
     return float(sum(row[key] for row in rows if charts.is_number(row.get(key))))
 
 
-def _spread(rows: Rows) -> Rows:
+def _spread(rows: Sequence[Any]) -> Sequence[Any]:
     if len(rows) <= _SAMPLED_STEPS:
         return rows
     return [rows[index * (len(rows) - 1) // (_SAMPLED_STEPS - 1)] for index in range(_SAMPLED_STEPS)]

@@ -123,7 +123,7 @@ class StructuredOutputs(Closed):
 
     json_schema: JsonObject | None = None
     tools: Functions = Field(default_factory=list)
-    # If true, a model that has reasoning markers may reason before the JSON.
+    # If true, a reasoning model may think freely before its constrained output begins.
     reasoning: bool = False
 
     @model_validator(mode="after")

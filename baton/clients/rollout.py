@@ -136,6 +136,8 @@ class RolloutClient:
 
         async def attempt() -> rollout_pb2.GenerateResponse:
             nonlocal sent_at
+            if failures and failures % len(self._addresses) == 0:
+                await asyncio.sleep(_RETRY_PAUSE_SECONDS)
             address, sent_at = self._addresses[(turn + failures) % len(self._addresses)], time.monotonic()
             with rpc.calling(f"balancer {address}"):
                 return await self._stub(address).Generate(request)
@@ -149,7 +151,7 @@ class RolloutClient:
             own_duplicate = failures > 1 and error.code is Code.DUPLICATE_REQUEST
             return (error.code is Code.UNREACHABLE or own_duplicate) and now <= give_up_at and outages <= _MAX_OUTAGES
 
-        return await tasks.retried(attempt, when=should_retry, pause=_RETRY_PAUSE_SECONDS / len(self._addresses))
+        return await tasks.retried(attempt, when=should_retry, pause=0)
 
     def _stub(self, address: str) -> "rollout_pb2_grpc.RolloutAsyncStub":
         if address not in self._stubs:

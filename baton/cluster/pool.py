@@ -12,7 +12,7 @@ from baton.runtime.limits import timeouts
 
 # Four worker groups may share one GPU: replica, policy, reference and critic.
 GROUPS_PER_PLACE = 4
-# Each process reserves only this much of a CPU, since a laptop has fewer CPUs than a run has processes.
+# Each Ray bundle reserves only this much of a CPU, since a laptop has fewer CPUs than a run has processes.
 _CPUS_PER_PLACE = 0.04
 
 
@@ -63,7 +63,7 @@ class ResourcePool:
         self.release()
 
     def split(self, sizes: int | Sequence[int]) -> list[Self]:
-        """Returns consecutive sub-pools of one size or of these sizes. They may cross nodes, and reserve nothing."""
+        """Splits the pool into parts of one size, or of a list of sizes. The parts share this pool's reservation."""
         listed = [sizes] * (len(self) // max(sizes, 1)) if isinstance(sizes, int) else list(sizes)
         if sum(listed) != len(self) or not all(type(size) is int and size > 0 for size in listed):
             raise ValueError(f"a pool of {len(self)} places cannot be split by {sizes}: the pieces must add up to it")

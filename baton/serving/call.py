@@ -171,7 +171,7 @@ class Delta(msgspec.Struct):
 
     @property
     def spans(self) -> list[dict[str, Any]]:
-        """Returns the weight version of each range of this delta's tokens. Offsets count from the response's start."""
+        """Returns the weight version of each range of these tokens. Offsets count from the response's start."""
         spans = self.call.spans
         if spans and spans[-1]["start"] <= self.start < self.end:
             return [{**spans[-1], "start": self.start, "end": self.end}]

@@ -189,7 +189,7 @@ class Dispatcher:
             self._place(active)
 
     def _place(self, active: _ActiveCall) -> None:
-        """Sends an interrupted request to another replica. It may wait in the queue even if that is full."""
+        """Routes an interrupted request again. It may wait in the queue even if that is full."""
         self._end_attempt(active)
         if not self._try(active):
             self._wait(active)

@@ -44,8 +44,8 @@ _load = attrgetter("tokens")
 
 
 # The prefix lengths to hash, in bytes. Each is 25% longer than the last, so even a long prompt needs few hashes.
-# The first holds about 16 token ids, and engines cache nothing shorter.
-_CUTS = [round(32 * 1.25**step) for step in range(64)]
+# The first holds 16 ids of three bytes each, since engines cache nothing shorter.
+_CUTS = [round(48 * 1.25**step) for step in range(64)]
 
 
 class Prefixes:

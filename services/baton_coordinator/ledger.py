@@ -91,7 +91,7 @@ class UnheardReplicas:
 
     def __init__(self) -> None:
         self._knows_floor = False
-        # These replicas and balancers have already reported since the restart, and are not counted again.
+        # These services have reported since the restart, so their further heartbeats are ignored here.
         self._seen: set[str] = set()
         self._expected = self._returned = 0
         self._deadline = time.monotonic() + timeouts().reconnect

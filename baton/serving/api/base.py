@@ -95,7 +95,7 @@ class Answer(ABC):
 
 
 class ApiRequest(Part, ABC):
-    ID_PREFIX: ClassVar[str]
+    ID_PREFIX: ClassVar[str] = ""
 
     model: str = ""  # Any model name is accepted, so that an existing agent works without a change.
     stream: bool = False

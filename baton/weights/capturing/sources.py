@@ -153,7 +153,7 @@ def _gathered(
 
 @functools.lru_cache(maxsize=16)
 def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[int]:
-    """Returns the ranks whose shards together make one copy of a tensor, or none unless it is sharded by rows.
+    """Returns the ranks whose shards make one copy of a tensor, or none if it is split other than by rows.
 
     The result is cached, since listing a device mesh's ranks is slow.
     """
@@ -166,7 +166,7 @@ def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[i
 def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
     if not isinstance(tensor, DTensor):
         return False
-    # Under HSDP several device meshes hold a copy of the tensor. Only the mesh with rank 0 writes it.
+    # If ranks hold copies of a tensor on separate device meshes, only the mesh with rank 0 writes its copy.
     return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and holders.issubset(writers)
 
 

@@ -10,8 +10,8 @@ from baton.weights.snapshot.layout import THREADS, Extent
 
 # A bucket holds the changes to about this many bytes of weights, so replicas decode one while the next is encoded.
 _COVERED_BYTES = 32 << 20
-# Of deltas and full sends, the faster is used. The slower is timed again after the faster has run for this many times
-# the slower's duration.
+# Of deltas and full sends, the faster is used. The slower is tried again once the faster's updates add up to this many
+# times the slower's last duration.
 _RETRY_AFTER = 20
 
 

@@ -70,5 +70,5 @@ class Member:
             return
         if self._buffer.is_cpu:
             dist.destroy_process_group()
-        else:  # An orderly NCCL shutdown waits for peers that may be dead.
+        else:  # NCCL is aborted, since an orderly shutdown would wait for peers that may be dead.
             dist.distributed_c10d._abort_process_group()

@@ -1,7 +1,7 @@
 """The `shared` transport: ranks write a snapshot into memory that every replica of their node then maps.
 
-A slot (one snapshot's buffer) is a memfd, which lives as long as anyone has it open, and a replica holds a
-lock on those that it still needs. So a process that dies leaks nothing, and a hung one blocks no writer.
+A slot (one snapshot's buffer) is a memfd, so a process that dies leaks nothing. A replica locks the slots that it still
+needs. If a hung replica keeps them locked, the trainer makes a new one.
 """
 
 import contextlib

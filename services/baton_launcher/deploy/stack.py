@@ -124,10 +124,10 @@ class Stack:
             log.warning("%s", restart.message)
 
     def _check(self, placement: Placement, machines: Sequence[Machine]) -> None:
-        gpus = [count for count in per_node("GPU") if count]
-        check_machines(self._config, placement, machines, gpus, self._longest_prompt)
         if warning := next((each.warning for each in machines if each.warning), None):
             log.warning("%s", warning)
+        gpus = [count for count in per_node("GPU") if count]
+        check_machines(self._config, placement, machines, gpus, self._longest_prompt)
 
     def _join_ray(self) -> None:
         """Ray is joined lazily, because a run that uses only existing services needs no Ray workers."""

@@ -88,7 +88,7 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
             yield {"trainer.ranks": ranks, "rollout.replicas": min(rollout.replicas, room)}
         yield from ({"trainer.context_parallel": size} for size in _POWERS if size > trainer.context_parallel)
     if work.replicas:
-        # `colocate` is suggested only for `baton train`, which is the command that has read a dataset.
+        # Only `baton train` can colocate, and only it has a `longest_prompt`.
         if work.trainer and work.longest_prompt and not config.colocate:
             yield {"colocate": True, "trainer.ranks": gpus, "rollout.replicas": gpus // width}
         shares = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)

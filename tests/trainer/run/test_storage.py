@@ -1,4 +1,4 @@
-"""CorruptCheckpoint checkpoints and records, a disk that is full, and where an export may go."""
+"""Damaged checkpoints and records, a disk that is full, and where an export may go."""
 
 import contextlib
 import json

@@ -52,7 +52,7 @@ class RankBackend:
         self._captured_steps: int | None = None
         self._one_update_at_a_time = asyncio.Lock()
         self._one_save_at_a_time = asyncio.Lock()
-        # If a rank failed in a background save or weight update, the next call raises this error to report the restart.
+        # When a rank fails in the background, all ranks restart. The next call raises this error to say so.
         self._unreported: BatonError | None = None
 
     async def start(self) -> None:
@@ -73,7 +73,7 @@ class RankBackend:
         self._tokens.clear()
 
     async def start_from_scratch(self, spec: BackendSpec) -> None:
-        """Restarts with `spec`. If that fails, restarts with the previous spec and raises."""
+        """Restarts the ranks with new settings and the untrained model. If that fails, the old settings return."""
         async with self._one_at_a_time:
             if self.is_fresh and spec == self.spec:
                 return

@@ -135,7 +135,7 @@ def load_weights(parameters: Parameters, folder: Path) -> None:
 
 def _state(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     for parameter in parameters.values():
-        # AdamW creates its state only at its first step, so empty state is made here for the checkpoint to fill.
+        # AdamW creates its state only at its first step, so zeroed state is made here to be saved or loaded into.
         if not optimizer.state[parameter]:
             step = torch.zeros((), device=parameter.device)
             zeros = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}

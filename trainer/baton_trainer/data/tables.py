@@ -138,7 +138,10 @@ _WORDS = {
 
 
 def files_of(folder: Path, files: Sequence[Path], split: str | None, default_split: str) -> list[Path]:
-    """Returns the files whose names contain the split's name, or all files if no file is named after a split."""
+    """Returns the files named after a split. Without a validation split, the test files serve as one.
+
+    If no split is asked for and no file names one, all files are returned.
+    """
     words = {file: _words_in(str(file.relative_to(folder))) for file in files}
     splits = {file: _splits_in(each) for file, each in words.items()}
     if split is None and not any(splits.values()):

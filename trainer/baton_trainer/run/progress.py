@@ -50,7 +50,7 @@ class Run:
 
     @contextlib.asynccontextmanager
     async def resumed(self, parts: Sequence[Stateful], total_steps: int) -> AsyncIterator[None]:
-        """Restores the last checkpoint, if there is one. If the block fails or is interrupted, saves what it can."""
+        """A context manager that restores the last checkpoint, and saves one if the run fails or is interrupted."""
         self._parts = parts
         try:
             with self.display.bar(total_steps):

@@ -78,7 +78,8 @@ def writing(path: os.PathLike[str]) -> Iterator[None]:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OSError):
             cause = cause.__context__
-        if cause is None and "os error" not in str(error):  # Rust libraries name an OS error only in the text.
+        # Rust libraries raise no OSError, but put "os error" in the message.
+        if cause is None and "os error" not in str(error):
             raise
         if isinstance(cause, WriteError):
             raise cause from None

@@ -44,7 +44,7 @@ class ModelSource:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
-    # Overrides change config.json, as vLLM's `hf_overrides` do.
+    # These values replace entries of the model's config.json, as vLLM's `hf_overrides` do.
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod

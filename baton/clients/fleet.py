@@ -48,7 +48,7 @@ class FleetClient:
 
 
 class SleepLease:
-    """Keeps all replicas asleep by renewing a short sleep from a thread."""
+    """Keeps all replicas asleep: a thread renews the sleep request each time before it expires."""
 
     def __init__(self, fleet: FleetClient) -> None:
         self._fleet, self._has_ended = fleet, threading.Event()
@@ -73,7 +73,7 @@ class SleepLease:
 
     def _renew(self) -> None:
         while not self._has_ended.wait(self.seconds / 4):
-            # A failed renewal is ignored, since the sleep lasts until several more have been tried.
+            # One failed renewal is harmless, since the replicas' sleep lease lasts four renewal intervals.
             with contextlib.suppress(BatonError):
                 self._fleet._call("Sleep", coordinator_pb2.SleepRequest(seconds=self.seconds, renewal=True))
 

@@ -22,7 +22,7 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
 _RETRY_PAUSE_SECONDS = 0.1
-# A call that fails after this many seconds had reached a balancer, so the time allowed for reconnecting starts again.
+# A call that lasted this long before failing is assumed to have reached a balancer, so the reconnect timeout restarts.
 _ACCEPTED_SECONDS = 2
 _MAX_OUTAGES = 20
 _BATCH_CONCURRENCY = 1024
@@ -127,7 +127,7 @@ class RolloutClient:
             async with RolloutClient(self._addresses, key=self._keys.generation) as client:
                 return await tasks.all_of(map(generate_one, prompts))
 
-        with ThreadPoolExecutor(1) as thread:  # The caller's thread may already run an event loop.
+        with ThreadPoolExecutor(1) as thread:  # `asyncio.run` fails in a thread that already runs an event loop.
             return thread.submit(asyncio.run, generate_all()).result()
 
     async def _send(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:

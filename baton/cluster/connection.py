@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
-_OBJECT_STORE_BYTES = 1 << 30  # Ray carries batches of token ids, never weights.
+_OBJECT_STORE_BYTES = 1 << 30  # Ray's object store can be small: it holds token batches, never weights.
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
                 ray.init(address=address, **quiet)
             except ConnectionError as error:
                 raise ValueError(f"ray.address: no cluster answered at {address}: {error}") from None
-        signal.signal(signal.SIGTERM, handler)  # Ray installs a SIGTERM handler that exits without saving a checkpoint.
+        signal.signal(signal.SIGTERM, handler)  # This restores our handler, since Ray's exits without a checkpoint.
         yield LOOPBACK if address is None else ray.util.get_node_ip_address()
     finally:
         ray.shutdown()

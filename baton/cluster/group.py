@@ -72,7 +72,7 @@ class WorkerGroup:
         return self._gather([actor.call.remote(method, *args) for actor in self._actors], seconds, list)
 
     def in_background(self, method: str, *args: Any) -> Pending[list[Any]]:
-        """Runs `method` on every rank's second thread. Its collectives need their own process group."""
+        """Runs `method` on each rank's background thread. Collectives in it need a separate process group."""
         calls = [actor.call.options(concurrency_group=_BACKGROUND).remote(method, *args) for actor in self._actors]
         return self._gather(calls, None, list)
 
@@ -117,7 +117,7 @@ class WorkerGroup:
         def wait() -> T:
             done, pending = concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_EXCEPTION)
             if pending and any(future.exception() for future in done):
-                # One rank's death makes the others raise, and Ray may report their errors first.
+                # When a rank dies, Ray may report the other ranks' errors first, so wait briefly to learn of the death.
                 done, pending = concurrent.futures.wait(futures, _DEATH_NOTICE_SECONDS)
             errors = [
                 (rank, error) for rank, each in enumerate(futures) if each in done and (error := each.exception())

@@ -33,14 +33,18 @@ class Bundle:
 
 
 class ResourcePool:
-    """A list of Ray bundles with one GPU or none. Up to four worker groups can each run one rank in every bundle."""
+    """A list of reserved Ray bundles, each with at most one GPU.
+
+    Up to four worker groups can share the pool, each with one rank per bundle.
+    """
 
     def __init__(
         self, processes_per_node: Sequence[int], *, gpus: bool | None = None, seconds: float | None = None
     ) -> None:
-        """For each count in the list, reserves that many bundles on one node, by default with GPUs if any exist.
+        """Reserves one node's bundles for each count in `processes_per_node`.
 
-        Raises ValueError, saying what is missing, if there is no room within `seconds`.
+        By default each bundle has a GPU if the cluster has any. Raises ValueError, saying what is missing, if Ray
+        cannot reserve them within `seconds`.
         """
         import ray
 
@@ -70,7 +74,7 @@ class ResourcePool:
         return [self.part(range(*edges)) for edges in itertools.pairwise([0, *itertools.accumulate(listed)])]
 
     def part(self, places: Sequence[int]) -> Self:
-        """Returns the sub-pool at these indices. Unlike those of `split`, such sub-pools may overlap."""
+        """Returns a sub-pool of the GPU or CPU slots at these indices. Two such sub-pools may overlap."""
         piece = copy.copy(self)
         piece.places, piece._groups = [self.places[index] for index in places], []
         return piece

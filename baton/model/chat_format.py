@@ -37,7 +37,7 @@ _KNOWN_MARKERS = (
     Markers("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 
-# The dummy chats use words that no template contains.
+# These messages are rendered to probe a chat template, so they use words that no template contains.
 QUESTION = {"role": "user", "content": "BatonQuestion"}
 ANSWER, _THOUGHT, _TOOL_NAME = "BatonAnswer", "BatonThought", "baton_tool"
 _PARAMETERS = {
@@ -91,7 +91,6 @@ class ChatFormat:
 
     @property
     def markers(self) -> Markers:
-        """Returns the tags around the model's reasoning, or `<think>` tags if its template has none."""
         return self.reasoning or THINK
 
     def is_markup(self, token: str) -> bool:
@@ -122,7 +121,7 @@ def _find_parser(offered: str, called: str, turn_end: str) -> str | None:
     If the template rendered no call, the parser is guessed from `offered`, a prompt that lists the tools.
     """
     reply = called.removeprefix(offered) if called.startswith(offered) else called.rpartition(QUESTION["content"])[2]
-    reply = re.sub(r"<\|call\|>$", "", reply.removesuffix(turn_end))  # gpt-oss ends a call with this token.
+    reply = re.sub(r"<\|call\|>$", "", reply.removesuffix(turn_end))  # gpt-oss ends a tool call with `<|call|>`.
     for name, parser in PARSERS.items():
         if parser.split(reply, _TOOLS)[1] == [ToolCall(_TOOL_NAME, {"word": ANSWER})]:
             return name

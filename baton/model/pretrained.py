@@ -109,7 +109,7 @@ def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind
         loaded, report = model_type.from_pretrained(
             source.name, config=config, dtype=dtype, output_loading_info=True, **options
         )
-    if missing := sorted(report["missing_keys"]):  # transformers would leave these weights random.
+    if missing := sorted(report["missing_keys"]):  # transformers would initialize missing weights randomly.
         raise ValueError(f"model {source.name!r}: its weights lack {missing[0]}")
     return loaded
 
@@ -131,7 +131,7 @@ def sees_images(config: Any) -> bool:
 
 
 def model_class(config: Any) -> Any:
-    """Also finds custom model classes that the user's own code has registered with transformers' Auto classes."""
+    """Returns the transformers class for `config`, even one that the user registered with an Auto class."""
     if own := _remote_class(config):
         return own
     if sees_images(config):
@@ -158,7 +158,11 @@ def context_length(config: Any) -> int | None:
 
 
 def compute_dtype(setting: str, config: Any) -> torch.dtype:
-    """`auto` picks bfloat16 if the device runs it fast and, on a CPU, the model is saved in it; else float32."""
+    """Returns the dtype for `setting`.
+
+    `auto` is bfloat16 if the device runs that fast, and otherwise float32. On a CPU, the model must also be saved in
+    bfloat16.
+    """
     if setting != "auto":
         return DTYPES[setting]
     wanted = has_gpu() or config.dtype == torch.bfloat16

@@ -47,7 +47,7 @@ class PromptEncoder:
         self.image_options = dict(image_options or {})
         self.image_id: int | None = self.config.image_token_id if self.processor else None
         self._is_gemma3 = self.config.model_type == "gemma3"
-        # This token stands for an image until the prompt is expanded.
+        # A prompt has one such token per image, which `expand` replaces with all of that image's tokens.
         self.placeholder_id = self._find_placeholder() if self.processor else None
         # Image and video placeholders are never sampled, since such a response could not be resumed or trained on.
         self.placeholder_ids = frozenset(
@@ -137,7 +137,8 @@ class PromptEncoder:
         if not images:
             return Expanded(list(prompt_ids))
         pictures = [_open_image(index, data) for index, data in enumerate(images)]
-        # Tokenizing the prompt again could change its ids, so the processor gets only placeholders, separated by EOS.
+        # The processor gets only the image placeholders, separated by EOS, since tokenizing the whole prompt again
+        # could change its ids.
         end, end_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
         text = (self._image_token + end) * len(images)
         inputs = self.processor(

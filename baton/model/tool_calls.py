@@ -51,7 +51,7 @@ class Parser:
         if self.beginnings:
             calls = self._checked(text.strip(), schemas) if text.lstrip().startswith(self.beginnings) else []
             return "" if calls else text, calls
-        # A model without reasoning markers may still have been prompted to use <think> tags.
+        # Tool calls inside <think> tags are ignored. Any model may be prompted to write these tags.
         thought, mark, said = text.rpartition("</think>")
         left, *blocks = [said] if said.lstrip().startswith("<think>") else said.split(self.opening)
         left, calls = thought + mark + left, []
@@ -72,7 +72,7 @@ class Parser:
 
 
 def _read_json(text: str, _: Schemas) -> list[ToolCall]:
-    """Reads objects with `name` and `arguments` or `parameters`: one, several in a row, or a list."""
+    """Parses JSON tool calls, given as one object, several consecutive objects, or a list of objects."""
     calls = []
     while text:
         value, end = json.JSONDecoder().raw_decode(text)
@@ -121,7 +121,7 @@ def _read_gemma(text: str, _: Schemas) -> list[ToolCall]:
 
 
 def _read_mistral(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads `f[ARGS]{...}`, or the list of objects that older models write."""
+    """Parses Mistral's tool calls: `name[ARGS]{...}`, or the JSON list that older models write."""
     name, tag, arguments = text.partition("[ARGS]")
     return [ToolCall(name.partition("[CALL_ID]")[0], json.loads(arguments))] if tag else _read_json(text, schemas)
 

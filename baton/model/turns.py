@@ -31,7 +31,10 @@ class Turns:
         return token_ids[1:] if last_id in self._end_ids and starts_with_eos else token_ids
 
     def _after_a_reply(self, messages: Chat) -> tuple[str, bool]:
-        """Returns the rendered text after a dummy reply, and whether it starts with an end-of-turn token."""
+        """Renders `messages` after a dummy assistant reply, and returns the text that follows the reply.
+
+        Also returns whether that text starts with an end-of-turn token.
+        """
         _, found, text = self._render([QUESTION, _REPLY, *messages]).partition(ANSWER)
         if not found:
             raise ValueError("the chat template leaves out earlier replies, so a conversation cannot go on")
@@ -41,11 +44,11 @@ class Turns:
         return text, all(self._added.intersection(self._encode(each)[:1]) for each in (ending, text))
 
     def _after_calls(self, messages: Chat) -> tuple[str, bool] | None:
-        """Returns the rendered text after a dummy tool call, since some templates show tool results only after one."""
+        """Renders tool results after a dummy tool call, which some templates need, and cuts the call off."""
         names = [each.get("name") or "tool" for each in messages if each["role"] == "tool"]
         if not names or messages[0]["role"] != "tool":
             return None
-        for reply in (calling(names), calling(names[:1])):  # Llama's template takes only one call.
+        for reply in (calling(names), calling(names[:1])):  # Llama's template allows one tool call per turn.
             ids = iter([call["id"] for call in reply["tool_calls"]] * len(names))
             results = [{**each, "tool_call_id": next(ids)} if each["role"] == "tool" else each for each in messages]
             with contextlib.suppress(ValueError):
@@ -55,7 +58,10 @@ class Turns:
         return None
 
     def _past_the_call(self, text: str) -> tuple[str, bool] | None:
-        """Cuts the end of the dummy tool call off `text`. Also returns whether an end-of-turn token comes next."""
+        """Removes the rest of the dummy tool call from the start of `text`, or returns None if it has no end.
+
+        Returns the remaining text, and whether it starts with an end-of-turn token.
+        """
         ends = [self._tokenizer.convert_ids_to_tokens(each) for each in self._end_ids]
         turn_end = min((at for each in ends if each and (at := text.find(each)) >= 0), default=-1)
         call, closing, rest = text.partition(self._format.parser.closing or text)

@@ -23,7 +23,7 @@ from baton.runtime import addresses
 
 class Scope(Enum):
     OPEN = auto()  # Health checks and pages without data need no key.
-    WATCH = auto()  # Status and metrics accept either key.
+    WATCH = auto()  # Status and metrics accept the API key or the control key.
     GENERATION = auto()
     CONTROL = auto()
 
@@ -57,7 +57,6 @@ class Keys:
 
     @classmethod
     def of_caller(cls, key: str | None) -> Self:
-        """Uses the caller's `key` for both generation and control calls, or else the environment's keys."""
         return cls(_checked(key, "key"), key) if key else cls.from_environment()
 
     def for_scope(self, scope: Scope) -> str | None:
@@ -67,7 +66,7 @@ class Keys:
         return [name for scope, name in VARIABLES.items() if scope in scopes and not self.for_scope(scope)]
 
     def check(self, scope: Scope, authorization: bytes) -> None:
-        """Raises unless the Authorization header holds the key for this kind of call, if the service has that key."""
+        """Raises if `scope` requires an API key and the Authorization header does not hold that key."""
         if not (accepted := self._accepted[scope]):
             return
         kind, _, given = authorization.partition(b" ")

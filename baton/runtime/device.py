@@ -15,7 +15,6 @@ def has_gpu() -> bool:
 
 
 def own_device() -> torch.device:
-    """Ray and the launcher show each process only its own GPUs."""
     return torch.device("cuda" if has_gpu() else "cpu")
 
 

@@ -12,7 +12,7 @@ PIPE_VARIABLE = "BATON_SUPERVISOR_FD"
 
 
 def report(kind: str, **fields: Any) -> None:
-    # The service's own children inherit this variable. Checking the parent's pid keeps them from reporting.
+    # A service's child processes inherit this variable, so only the supervisor's direct child may send events.
     descriptor, _, supervisor = os.environ.get(PIPE_VARIABLE, "").partition(":")
     if descriptor and int(supervisor) == os.getppid():
         with contextlib.suppress(OSError):

@@ -37,9 +37,9 @@ IMAGES = 64
 IMAGE_PIXELS = 50_000_000
 JSON_DEPTH = 64
 JSON_PARTS = 1 << 20  # The most lists, objects and strings in one request.
-# This limits a request's JSON objects, and also the size of one free-form field such as a tool's schema.
+# The most JSON objects in a request, and the most values in one free-form field such as a tool's schema.
 JSON_VALUES = 1 << 18
-LOGIT_BIASES = 1000  # vLLM's CUDA sampler allows 1,024 per request, and Baton adds a few of its own.
+LOGIT_BIASES = 1000  # vLLM's CUDA sampler allows 1,024 logit biases per request, and Baton adds a few itself.
 MESSAGES = 16_384
 NAME_CHARACTERS = 1024  # The longest id or stop string.
 STOP_STRINGS = 64

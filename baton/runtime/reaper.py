@@ -21,7 +21,7 @@ _GRACE_SECONDS = 5
 
 @functools.cache
 def reap_descendants_on_exit() -> "subprocess.Popen[bytes]":
-    """Only processes started after this call are killed."""
+    """Starts a watcher that, when this process exits, kills the descendants started after this call."""
     mark = f"BATON_OWNER_{uuid.uuid4().hex}"
     reaper = subprocess.Popen(
         [sys.executable, "-P", __file__, mark],
@@ -31,7 +31,7 @@ def reap_descendants_on_exit() -> "subprocess.Popen[bytes]":
         start_new_session=True,
     )
     os.environ[mark] = "1"
-    # Without this, setproctitle overwrites the environment by which descendants are recognised.
+    # Without this, setproctitle erases the environment variable that the reaper uses to find child processes.
     os.environ["SPT_NOENV"] = "1"
     return reaper
 

@@ -1,4 +1,4 @@
-"""gRPC as every Baton process uses it: keep-alives find frozen peers, and errors keep their code."""
+"""Shared gRPC set-up: keep-alives detect frozen peers, and a BatonError keeps its code across a call."""
 
 import contextlib
 import functools

@@ -48,9 +48,9 @@ def retried(
     pause: float | None = None,
     clock: Callable[[], float] = time.monotonic,
 ) -> T:
-    """Calls a plain or an async function again after each BatonError that `when` accepts.
+    """Calls a sync or async function, and retries it after each BatonError for which `when` is true.
 
-    The last error is raised once `seconds` have passed since the first. By default only `when` ends the retries.
+    Retries stop `seconds` after the first error, and the last error is raised. By default there is no time limit.
     """
     deadline = functools.cache(lambda: clock() + seconds)
     return tenacity.retry(
@@ -139,7 +139,7 @@ def _forget(task: "asyncio.Task[Any]") -> None:
 
 
 class Pending(Future[T]):
-    """A thread's future result, which supports both `result()` and `await`."""
+    """A future for work done in another thread. Callers can block on `result()` or `await` it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -155,7 +155,6 @@ def in_daemon_thread(function: Callable[[], T]) -> Pending[T]:
 
 
 def submitted(function: Callable[[], T], start: Callable[[Callable[[], None]], object]) -> Pending[T]:
-    """Returns the future result of `function`. `start` must have another thread call its argument."""
     future = Pending[T]()
 
     def run() -> None:

@@ -43,7 +43,7 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 @functools.cache
 def _module(path: Path, _modified: int) -> ModuleType:
-    """A file is loaded once until it changes, so that its functions share state."""
+    """Imports a file, and caches the module until the file changes, so that its functions share state."""
     spec = importlib.util.spec_from_file_location(f"baton_user_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -18,15 +18,18 @@ from baton.runtime.limits import timeouts
 
 
 class WorkerLost(Exception):
-    """The process died or missed its deadline. It has been killed and reaped."""
+    """The worker process died or timed out. It has already been killed and reaped."""
 
 
 class WorkerRaised(Exception):
-    """The method raised. The process lives on."""
+    """A method called in the worker process raised an exception. The process is still running."""
 
 
 class WorkerProcess:
-    """Runs an instance of `module:Class`. One thread calls at a time; any thread may `kill`."""
+    """A child process that runs an instance of `module:Class`.
+
+    Only one thread at a time may use `call`, but any thread may use `kill`.
+    """
 
     def __init__(self, target: str) -> None:
         ours, theirs = socket.socketpair()

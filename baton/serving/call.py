@@ -1,6 +1,6 @@
 """A call is one generate request across all its attempts. An attempt is one run of it on one replica.
 
-A call holds every token so far, so any replica can continue it, but never with older weights.
+A call keeps the tokens generated so far, so any replica whose weights are at least as new can continue it.
 """
 
 import copy
@@ -56,7 +56,7 @@ class Call:
 
     @classmethod
     def ended_with(cls, response: rollout_pb2.GenerateResponse, chat_format: ChatFormat) -> "Call":
-        """Wraps a finished response as a call, so that the API formats can write it."""
+        """Builds an ended Call from a finished response, so that it can be formatted as an HTTP API response."""
         call = cls(rollout_pb2.GenerateRequest())
         call.so_far.MergeFrom(response)
         call.spans, call.ended = [wire.to_dict(span) for span in response.spans], True
@@ -76,7 +76,7 @@ class Call:
         if self._prompt_logprobs is not None and not self.has_tokens:
             attempt.prompt_logprobs = self._prompt_logprobs
         request = attempt.request
-        request.CopyFrom(self.request)  # A constructor would serialize and parse the request again.
+        request.CopyFrom(self.request)  # Passing it to `Attempt(...)` would serialize and parse it again.
         request.min_version = self.min_version
         if not self.taken:
             return attempt

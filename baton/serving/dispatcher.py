@@ -85,7 +85,7 @@ class Dispatcher:
         return len(self._waiting)
 
     async def generate(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
-        """Cancelling this stops the generation."""
+        """Returns the request's response. Cancelling this coroutine stops the generation on the replica."""
         call = Call(request)
         try:
             return await self.submit(call)
@@ -189,7 +189,7 @@ class Dispatcher:
             self._place(active)
 
     def _place(self, active: _ActiveCall) -> None:
-        """Routes an interrupted request again. It may wait in the queue even if that is full."""
+        """Sends an interrupted request to a replica again, or else queues it, even if the queue is full."""
         self._end_attempt(active)
         if not self._try(active):
             self._wait(active)

@@ -77,7 +77,7 @@ async def _report_health(checks: Any, names: list[str], healthy: Callable[[], bo
 
 
 class Frontend(Protocol):
-    """The balancer or replica behind the listeners."""
+    """What the HTTP and gRPC servers need from the balancer or replica whose requests they accept."""
 
     @property
     def dispatcher(self) -> Dispatcher: ...

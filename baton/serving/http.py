@@ -23,7 +23,7 @@ from baton.runtime.limits import HEAD_BYTES, HEADERS, JSON_DEPTH, check_json_siz
 from baton.serving.http_errors import ErrorBody, error_response
 
 _GRACE_SECONDS = 2
-_IDLE_SECONDS = 75  # This exceeds clients' idle timeouts, so they never reuse a connection as it closes.
+_IDLE_SECONDS = 75  # The server keeps idle connections longer than clients do, so no client reuses one as it closes.
 _ANY_NAME = "{name}"
 
 # The filter below drops tracebacks of malformed HTTP requests, with which any caller could flood the log.
@@ -47,7 +47,7 @@ class Route:
         return "POST" if self.body else "GET"
 
 
-Routes = Mapping[str, Route]  # The keys are paths. A final `{name}` matches any text.
+Routes = Mapping[str, Route]  # The keys are URL paths. A trailing `{name}` in a path is a wildcard.
 
 
 def json_response(document: Any, **headers: str) -> web.Response:
@@ -111,7 +111,7 @@ class App:
 
 
 async def _read_json(request: web.BaseRequest) -> Any:
-    # A browser must send the JSON content type, or any web page could post a form here. curl need not.
+    # Browsers (which send Origin) must declare JSON, or any web page could forge a request with an HTML form.
     if "Origin" in request.headers and request.content_type != "application/json":
         raise invalid("the body must have the content type application/json")
     body = await _read_body(request)
@@ -144,7 +144,7 @@ async def _read_body(request: web.BaseRequest) -> bytes:
 
 @contextlib.asynccontextmanager
 async def http_listener(address: str, app: App, tls_if_set: bool = True, shared: bool = False) -> AsyncIterator[str]:
-    """Yields the bound address. Other processes may listen on a `shared` port too."""
+    """Serves `app` and yields the bound address. If `shared`, other processes may bind the same port."""
     tls = None
     if tls_if_set and (files := server_files()):
         (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*files)

@@ -1,4 +1,7 @@
-"""Errors over HTTP: a status, a stable code and one line. Under /v1 they have OpenAI's or Anthropic's form."""
+"""HTTP error responses: a status, a stable error code and a one-line message.
+
+Routes under /v1 use OpenAI's or Anthropic's error format.
+"""
 
 import re
 from typing import Any

@@ -7,7 +7,7 @@ SPARE_REQUESTS = 8
 
 _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 256
-# A response is assumed to be this long at most, since `max_tokens` is often just the whole context.
+# Load estimates count at most this many response tokens, since `max_tokens` is often the whole context.
 _EXPECTED_TOKENS = 256
 
 
@@ -23,7 +23,7 @@ def _characters(request: rollout_pb2.GenerateRequest) -> int:
 
 
 class Load:
-    """The estimated tokens of the requests that one balancer has running on one replica."""
+    """Sums the estimated token counts of the requests that one balancer is running on one replica."""
 
     def __init__(self) -> None:
         self.tokens = 0

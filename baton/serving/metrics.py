@@ -80,12 +80,15 @@ _ended_as = functools.cache(_ENDED.labels)
 
 
 def tag(request_id: str) -> str:
-    """The id is quoted, so that it cannot forge a log line."""
+    """Formats a request id for the log, quoted so that a crafted id cannot forge a log line."""
     return f"request_id={json.dumps(request_id)}"
 
 
 class CallLog:
-    """Joins the lines of one event-loop iteration into one log record, since each record is slow to emit."""
+    """Logs and counts generate calls.
+
+    The lines of one event-loop iteration are joined into one log record, since each record is slow to emit.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop

@@ -12,7 +12,7 @@ from baton.serving.call import Call, Delta, DeltaReader
 from baton.serving.dispatcher import Dispatcher, Result
 from baton.serving.http import json_response
 
-_KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent.
+_KEEP_ALIVE_SECONDS = 15  # An idle stream is pinged this often, or proxies would close it.
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
@@ -27,7 +27,7 @@ async def reply(
         await (results[0] if len(results) == 1 else asyncio.gather(*results))
         return json_response(answer.whole([Delta.all_of(call) for call in calls]))
     finally:
-        # Queued calls are aborted first, or the abort of a running call would start one of them.
+        # Abort the last calls first: they may be queued, and aborting a running call would start one of them.
         for call in reversed(calls):
             dispatcher.withdraw(call)
 
@@ -42,7 +42,7 @@ class _EventStream:
         self._request, self._calls, self._results, self._answer = request, calls, results, answer
         self._readers = dict(enumerate(map(DeltaReader, calls)))
         self._has_work = asyncio.Event()
-        # While this holds the connection, `_on_progress` may write tokens to it. It is None while `run` writes.
+        # This is the client's connection while `run` waits, so `_on_progress` can write to it. Otherwise it is None.
         self._idle_transport: asyncio.Transport | None = None
         self._error: Exception | None = None
 
@@ -81,7 +81,7 @@ class _EventStream:
         return was_woken
 
     def _on_end(self, result: Result) -> None:
-        result.exception()  # Otherwise asyncio would log a failure that comes after the answer has ended.
+        result.exception()  # Reading the exception stops asyncio from logging it as never retrieved.
         self._has_work.set()
 
     def _on_progress(self, index: int) -> None:
@@ -103,7 +103,7 @@ class _EventStream:
         return len([result.result() for result in self._results if result.done()]) == len(self._calls)
 
     def _take_events(self, events: list[Json]) -> bool:
-        """Appends the events for all unsent tokens to `events`. Returns True if they end the stream."""
+        """Appends the events for all unsent tokens to `events`. Returns True if the stream is then complete."""
         for index, reader in list(self._readers.items()):
             if delta := reader.take():
                 events += self._answer.events(index, delta)

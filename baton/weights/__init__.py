@@ -1,1 +1,1 @@
-"""The checkpoint engine: how a snapshot gets from a trainer to the replicas, bit for bit."""
+"""Transfers model weights from a trainer to the rollout replicas, bit for bit."""

@@ -49,7 +49,10 @@ class Balancer:
         return self._routing.pick(call.request, call.min_version) if self.has_replica(call) else None
 
     def has_replica(self, call: Call) -> bool:
-        """Returns whether a replica has new enough weights. Also raises `min_version` to the last update's."""
+        """Returns whether a replica has new enough weights for the call.
+
+        It first increases `call.min_version` to the lowest weight version that may still be served.
+        """
         call.min_version = max(call.min_version, self._floor)
         return call.min_version <= self._newest and not self._fleet.awaits_unheard
 

@@ -37,10 +37,13 @@ class Link:
     def __init__(
         self, member: common_pb2.ReplicaStatus, listener: LinkListener, refresh_routing: Callable[[], bool]
     ) -> None:
-        """`refresh_routing` runs when the replica's state changes. It returns True to reroute waiting requests."""
+        """`refresh_routing` is called when the replica's state changes.
+
+        It returns whether waiting requests should be routed again.
+        """
         self.id = member.id
         self.address = member.address
-        # Once the coordinator no longer lists the replica, an open stream is kept but a broken one is not reopened.
+        # This is False once the coordinator drops the replica. Its stream then stays open, but is never reopened.
         self.listed = True
         self.status = common_pb2.ReplicaStatus(id=self.id, address=self.address, state=ReplicaState.STARTING)
         self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0
@@ -64,7 +67,10 @@ class Link:
 
     @property
     def room(self) -> int:
-        """How many more requests the replica takes. A balancer with none there may always send one."""
+        """Returns how many more requests the replica can take.
+
+        Other callers' requests are not counted while this balancer has none on the replica.
+        """
         own = len(self._own)
         return self.max_requests - (own + self._other_requests if own else 0)
 

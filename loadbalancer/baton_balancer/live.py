@@ -43,7 +43,7 @@ class LivePage:
         return {"/": Route(live_page, Scope.OPEN, media_types=("text/html",)), "/live": Route(live_data, Scope.WATCH)}
 
     async def sample_throughput(self) -> None:
-        """Uses the replicas' token counts, which include other balancers' requests."""
+        """Keeps measuring each replica's tokens per second, including those of other balancers' requests."""
         counts: dict[tuple[str, int], int] = {}
         while True:
             began = time.monotonic()

@@ -16,8 +16,8 @@ from xxhash import xxh3_64_intdigest
 from baton.serving.load import SPARE_REQUESTS, load_of
 from baton.v1 import rollout_pb2
 
-# A replica that has a request's whole prompt cached is preferred until its load exceeds the least loaded replica's
-# by STICKY_REQUESTS times the request's load, plus STICKY_SHARE times that least load.
+# A replica that has a request's whole prompt cached is preferred while its load is at most (1 + STICKY_SHARE) * the
+# lowest replica load + STICKY_REQUESTS * the request's load.
 STICKY_REQUESTS = 8
 STICKY_SHARE = 0.25
 COMPARED = 16
@@ -36,15 +36,15 @@ class Candidate(Protocol):
 
     @property
     def room(self) -> int:
-        """How many more requests the replica takes."""
+        """Returns how many more concurrent requests the replica can accept."""
 
 
 C = TypeVar("C", bound=Candidate)
 _load = attrgetter("tokens")
 
 
-# The prefix lengths to hash, in bytes. Each is 25% longer than the last, so even a long prompt needs few hashes.
-# The first holds 16 ids of three bytes each, since engines cache nothing shorter.
+# Prompt prefixes of these byte lengths are hashed. Each is 25% longer than the last, so few hashes are needed. The
+# shortest is 16 token ids of three bytes each, since engines cache nothing shorter.
 _CUTS = [round(48 * 1.25**step) for step in range(64)]
 
 
@@ -56,7 +56,7 @@ class Prefixes:
 
     def __init__(self, request: rollout_pb2.GenerateRequest) -> None:
         self._data, self._seed = memoryview(_as_bytes(request)), 0
-        for image in request.images[:]:  # The same text with other images shares no cache.
+        for image in request.images[:]:  # Images seed the hash, since other images mean another KV cache.
             self._seed = xxh3_64_intdigest(image, self._seed)
         self.whole = xxh3_64_intdigest(self._data, self._seed) if len(self._data) >= _CUTS[0] else None
         self._shorter: list[tuple[int, float]] | None = None
@@ -162,7 +162,7 @@ class Routing(Generic[C]):
         return None
 
     def _cached(self, session: int, prefixes: Prefixes) -> Iterator[tuple[tuple[str, ...], float]]:
-        """Yields (replica ids, cached share of the prompt), largest share first."""
+        """Yields (ids of replicas that likely cache a prefix, its fraction of the prompt), longest first."""
         if ids := self._sessions.of(session):
             yield ids, 1.0
         for key, share in prefixes:

@@ -68,7 +68,7 @@ def _api_routes(balancer: Balancer, tool_parser: str) -> dict[str, Route]:
 
 
 def _calls(name: str, body: ApiRequest) -> list[Call]:
-    """Builds one generate call for each completion, and refuses if their copies of the prompt are too large."""
+    """Builds one generate call per completion. Raises if the prompt's copies exceed the size limit."""
     calls, size, extras = [], 0, body.extras
     for choices in body.choices(name):
         shared = wire.encode_request(choices[0])

@@ -27,7 +27,7 @@ from baton.serving.dispatcher import Dispatcher
 from baton.serving.http import App, Route, json_response, serving_on
 from baton.serving.routes import AbortRequest, metrics_response
 
-_LOCK_FILES = 256  # The kernel searches a file's locks one by one, so the ids are spread over many files.
+_LOCK_FILES = 256  # The kernel scans a file's locks linearly, so request-id locks are spread over many files.
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Siblings:
 
     @contextlib.asynccontextmanager
     async def answering(self, dispatcher: Dispatcher, scrape: Route) -> AsyncIterator[None]:
-        """Lets the other workers abort this worker's requests and read its metrics."""
+        """Serves `/abort` and `/metrics` on a Unix socket, for the balancer's other worker processes."""
 
         async def abort(_: object, body: AbortRequest) -> web.Response:
             return json_response(dispatcher.abort(body.request_id))

@@ -164,8 +164,6 @@ class Fleet:
         return status
 
     async def ask(self, replica: Replica, call: Awaitable[T]) -> T:
-        """Awaits `call`, but raises as soon as the replica is lost."""
-
         async def loss() -> T:
             await replica.lost.until(lambda: not replica.alive, None)
             raise BatonError("it stopped sending heartbeats", Code.UNREACHABLE)

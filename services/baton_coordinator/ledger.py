@@ -1,7 +1,7 @@
-"""Version numbers, the floor (the lowest weight version that may still be served), and the one running update.
+"""Tracks weight versions, the floor (the lowest version that may be served), and the running update.
 
-Nothing is persisted: a restarted coordinator learns from what replicas and balancers report. Versions come from the
-clock, so even one that nobody reports is never reused.
+Nothing is persisted: a restarted coordinator learns from what replicas and balancers report. Version numbers come from
+the clock, so a restart never reuses one.
 """
 
 import time
@@ -91,7 +91,7 @@ class UnheardReplicas:
 
     def __init__(self) -> None:
         self._knows_floor = False
-        # These services have reported since the restart, so their further heartbeats are ignored here.
+        # These replicas and balancers have reported since the coordinator restarted. Only a first report counts.
         self._seen: set[str] = set()
         self._expected = self._returned = 0
         self._deadline = time.monotonic() + timeouts().reconnect
@@ -111,7 +111,7 @@ class UnheardReplicas:
             self._knows_floor = not request.was_cut_off
 
     def on_balancer(self, request: coordinator_pb2.WatchRequest) -> None:
-        """A balancer that was connected before the coordinator restarted knows the latest committed version."""
+        """Ends the wait for replicas if the balancer predates the restart, and so knows the latest version."""
         if self._is_first(request.address) and request.revision:
             self._knows_floor = True
 

@@ -27,7 +27,7 @@ class CoordinatorService:
         self._fleet = Fleet(self._ledger)
         self._updates = Updates(self._ledger, self._fleet)
         self._sleep = FleetSleep(self._fleet)
-        # Set once the fleet has had time to report after startup. Until then, the latest version may be unknown.
+        # This event is set once replicas have had time to report their weight versions to a new coordinator.
         self._settled = asyncio.Event()
 
     async def run(self) -> None:
@@ -72,7 +72,8 @@ class CoordinatorService:
         try:
             await self._settled.wait()
             await fleet.changed.until(lambda: fleet.revision != request.revision, timeouts().heartbeat_interval)
-        except asyncio.CancelledError:  # The balancer or trainer disconnected, so no update should wait for it.
+        # The calling balancer or trainer is gone, so weight updates must not wait for it.
+        except asyncio.CancelledError:
             watcher.lose()
             fleet.note_change()
             raise

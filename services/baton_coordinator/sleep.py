@@ -18,7 +18,10 @@ class FleetSleep:
         self._fleet = fleet
 
     async def sleep(self, seconds: float, is_renewal: bool) -> None:
-        """Waits for the live replicas to sleep. A frozen replica is not waited for, though it holds its memory."""
+        """Orders the replicas to sleep, and waits for them unless the order is a renewal.
+
+        A replica that has stopped sending heartbeats is not waited for, though it may still hold its memory.
+        """
         if not (math.isfinite(seconds) and seconds > 0):
             raise invalid(f"a sleep must last a positive number of seconds, not {seconds:g}")
         order = self.orders.give(seconds)
@@ -32,7 +35,7 @@ class FleetSleep:
         fleet, to_sleep = self._fleet, order.seconds > 0
 
         async def tell(replica: Replica) -> None:
-            """Sends the order now, since waiting for the replica's next heartbeat would leave its GPU idle."""
+            """Sends the sleep or wake order now, since waiting for the next heartbeat would leave the GPU idle."""
             with contextlib.suppress(BatonError):
                 await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
 

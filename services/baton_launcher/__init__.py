@@ -1,1 +1,1 @@
-"""The `baton` command. It places the other services, and is the only part that imports them."""
+"""Implements the `baton` command, which deploys the other services and is their only importer."""

@@ -1,1 +1,1 @@
-"""One replica: an engine, a store of weights, and the HTTP and gRPC listeners."""
+"""The rollout service, which runs one replica: an engine, its weights, and HTTP and gRPC servers."""

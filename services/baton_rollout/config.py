@@ -25,11 +25,12 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     image_options: dict[str, Any] = Field(default_factory=dict)
     # If set, the served and the incoming weights are kept in files in this folder, not in memory.
     store_dir: Path | None = None
-    # The largest LoRA rank that vLLM makes room for. The transformers engine takes any.
+    # vLLM reserves memory for LoRA adapters up to this rank. The transformers engine accepts any rank.
     lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
     # At startup, test that a weight update would replace every parameter, and refuse the model if not.
     check_reload: bool = True
-    # Lets vLLM sleep without a restart. Otherwise a sleep ends the engine and a wake starts it again.
+    # If true, vLLM frees its GPU memory with its own sleep mode. Otherwise the engine is shut down to sleep, and
+    # restarted to wake.
     sleep_mode: bool = False
 
     @field_validator("vllm")

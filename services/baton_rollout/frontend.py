@@ -15,7 +15,7 @@ from baton_rollout.replica import Replica
 
 
 class DirectFrontend:
-    """Acts as a balancer over this one replica, so that direct requests also resume after a weight update."""
+    """Serves requests that bypass the balancer and, as a balancer does, resumes them after an update."""
 
     def __init__(self, replica: Replica) -> None:
         self.dispatcher = Dispatcher(self)

@@ -38,7 +38,7 @@ class Job:
         self._top_logprobs = min(attempt.top_logprobs, limits.TOP_LOGPROBS)
         self._token_bytes, self._has_details = model.token_bytes, attempt.HasField("top_logprobs")
         self._prompt_logprobs = attempt.prompt_logprobs if attempt.HasField("prompt_logprobs") else None
-        # The prompt's log-probs wait here for the first tokens, so that both come from the same weight version.
+        # Prompt log-probs are held until the first response tokens are sent, so both share one weight version.
         self.prompt_scores: Sequence[PromptScore] = ()
         if self._prompt_logprobs is not None and request.images:
             raise ValueError("prompt_logprobs: a prompt with images cannot be scored")
@@ -55,7 +55,8 @@ class Job:
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
         self.chat_format = model.prompts.chat_format if attempt.keeps_markup else None
         self._text = TextStream(model.tokenizer, params.stop, model.unmarked_ids if self.chat_format else None)
-        self._opening = ""  # If the prompt ends with a marker such as `<think>`, the response text repeats it.
+        # If the prompt ends with a reasoning tag such as `<think>`, the response text starts with that tag too.
+        self._opening = ""
         if self.chat_format and self.chat_format.reasoning and not self._resumed:
             self._opening = model.prompts.opened_by(self.prompt_ids, self.chat_format)
         self._grammar = self._matcher = None
@@ -102,7 +103,7 @@ class Job:
         )
 
     def advance(self, token_ids: list[int], log_probs: list[float], likeliest: TopLogprobs, progress: Progress) -> None:
-        """Appends tokens to the outgoing message `progress`, and stops after one that ends the response."""
+        """Appends tokens to the outgoing message `progress`, up to the first token that ends the response."""
         self.has_tokens, earlier = True, self._count
         texts = [] if earlier else [self._opening]
         for token, log_prob in zip(token_ids, log_probs, strict=True):
@@ -134,11 +135,14 @@ class Job:
             for index in range(taken):
                 detail = progress.details.add(piece=self._token_bytes(token_ids[index]), log_prob=log_probs[index])
                 for other, value in likeliest[index] if likeliest else ():
-                    if math.isfinite(value):  # A token that top_p or top_k ruled out has -inf.
+                    if math.isfinite(value):  # Tokens that top_p or top_k excluded have a log-prob of -inf.
                         detail.likeliest.add(piece=self._token_bytes(other), log_prob=value)
 
     def _fits_grammar(self, token: int) -> bool:
-        """Rechecks each token, since an engine whose grammar matcher fails just stops, as if the answer were whole."""
+        """Whether the grammar allows the token.
+
+        An engine whose own grammar matcher fails stops without an error, so each token is checked again here.
+        """
         assert self._matcher is not None
         return self._matcher.is_accepting() if token in self._stop_ids else self._matcher.consume_token(token)
 

@@ -24,7 +24,8 @@ from baton_rollout.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
-# Each reply names the training step of its weights. Tokens can arrive late, so this many versions' steps are kept.
+# The training step is remembered for this many recent weight versions, since a reply from older weights still reports
+# its step.
 _VERSIONS_KEPT = 8
 # A larger request, or one with images or a grammar, is parsed in a thread, so that it does not block the event loop.
 _INLINE_BYTES = 32_768
@@ -32,7 +33,7 @@ _INLINE_BYTES = 32_768
 
 class Jobs:
     def __init__(self, model: ServedModel, refusal: Callable[[], str | None]) -> None:
-        """`refusal` returns why the replica takes no requests now, or None."""
+        """`refusal()` returns the reason why the replica is refusing requests, or None if it accepts them."""
         self.version = 0
         self.decoding = 0
         self.tokens_generated = 0
@@ -122,13 +123,16 @@ class Jobs:
             self._end(job, ending)
 
     def requeue_tokenless(self) -> None:
-        """Requests with no token yet restart after a weight load, so they keep no KV cache of the old weights."""
+        """Requeues requests that have no token yet, so that they keep no KV cache of the old weights."""
         for job, _ in list(self._running.values()):
             if not job.has_tokens:
                 self._withdraw(job)
 
     def suspect_tokenless(self) -> None:
-        """After an engine crash, requests that had no token yet are retried one at a time, to find the one at fault."""
+        """Marks the requests that had no token when the engine crashed.
+
+        They are retried one at a time, to find the one that caused the crash.
+        """
         self._suspects = {job.request_id for job in self._jobs.values() if not job.has_tokens}
 
     def hand_back_all(self, cause: str) -> None:
@@ -173,7 +177,7 @@ class Jobs:
             sink(Progress(attempt=attempt_id, end=Progress.INVALID, error=one_line(error)))
             return
         self._jobs[sink, attempt_id] = job
-        if cause := self._refusal():  # The replica's state may have changed while a thread read the prompt.
+        if cause := self._refusal():  # The replica may have stopped taking requests while the prompt was encoded.
             self._hand_back(job, cause)
         elif self._engine is not None:
             self._admit(job, self._engine)

@@ -1,4 +1,4 @@
-"""A replica's heartbeat to the coordinator. After the first answer, the replica can serve without the coordinator."""
+"""A replica's heartbeats to the coordinator. After one reply, it can serve with the coordinator down."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
     fleet_size, was_cut_off, heard_at, reachable = 0, False, time.monotonic(), True
 
     def is_overdue() -> bool:
-        """Whether the coordinator is silent, as in a network split. A dead one would refuse connections instead."""
+        """Whether the coordinator has stopped answering without refusing connections, as in a network split."""
         return reachable and time.monotonic() - heard_at > timeouts().heartbeat
 
     def heartbeat(leaving: bool = False) -> coordinator_pb2.HeartbeatRequest:

@@ -105,7 +105,8 @@ class Replica:
         """Keeps an engine running until cancelled. Raises if an engine cannot start."""
         try:
             while True:
-                if self.sleep_orders.is_asleep:  # A new engine would take memory that the trainer is using.
+                # No engine starts while the replica is told to sleep, since the trainer is using the GPU memory.
+                if self.sleep_orders.is_asleep:
                     async with self.engine_lock:
                         await self.close()
                         self._phase = ReplicaState.SLEEPING
@@ -158,7 +159,7 @@ class Replica:
                 cause = "it timed out" if isinstance(error, TimeoutError) else one_line(error)
                 self._stop_serving(ReplicaState.RECOVERING, f"loading version {version} failed: {cause}")
                 message = f"{cause}; it restarts its engine on version {self.store.version}"
-                # The store has switched to the new version, so the update may yet succeed when the engine restarts.
+                # The weight store already holds the new version, so the restarted engine may still load it.
                 if self.store.version == version:
                     raise BatonError(message, Code.OUTCOME_UNKNOWN) from error
                 refused = isinstance(error, BatonError) and error.code is Code.REFUSED
@@ -248,7 +249,7 @@ class Replica:
                 self._stop_serving(ReplicaState.RECOVERING, f"its engine made no token for {timeouts().stall:g} s")
 
     def _must_stop(self) -> bool:
-        """Whether the engine must sleep or be replaced. A sleep waits until a running weight load has ended."""
+        """Returns whether the engine must sleep or be replaced. Sleep is put off while weights are loading."""
         must_sleep = self.sleep_orders.is_asleep and self.jobs.admitting
         return must_sleep or self._phase is not ReplicaState.SERVING
 
@@ -271,7 +272,8 @@ class Replica:
                 await engine.wake(self.store.served)
                 self._phase = ReplicaState.SERVING
                 self._admit_to(engine)
-        except Exception as error:  # The state stays `sleeping` until a new engine is ready, so requests wait.
+        # The replica still reports `sleeping` until its engine has restarted, so requests wait.
+        except Exception as error:
             _report_restart(f"it failed to sleep or wake: {one_line(error)}", tokenless_engines=0)
 
     async def _stay_asleep(self) -> None:

@@ -1,4 +1,4 @@
-"""What a replica knows of its model without loading it, and the weights in the model's own files."""
+"""Describes a replica's model without loading it, and reads the base weights from the model's files."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -37,7 +37,7 @@ class BaseWeights:
         return None
 
     def tensors(self, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields each tensor in its saved dtype, since an engine may keep some in higher precision."""
+        """Yields each tensor in its file's dtype, since an engine may keep some above the serving precision."""
         for spec, name in zip(self._layout.specs, self._names, strict=True):
             tensor = self._opened[self.files[name]].get_tensor(name)
             yield from ((each, tensor) for each in (spec.name, *(spec.aliases if aliases else ())))
@@ -62,7 +62,7 @@ class ServedModel:
     linear_layers: dict[str, str]  # Maps a layer's saved name to its path in a transformers model.
     vocab_size: int
     eos_ids: frozenset[int]
-    # Special tokens omitted from the text even when tool-call and reasoning markers are kept.
+    # These special tokens are always dropped from decoded text. Tool-call and reasoning markers are not among them.
     unmarked_ids: frozenset[int]
     max_len: int
     default_max_tokens: int | None

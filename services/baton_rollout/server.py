@@ -1,4 +1,4 @@
-"""A replica as a service."""
+"""Runs a replica (one inference engine) as a service, with gRPC and HTTP listeners."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ async def serve(
         max_requests=config.max_requests or 0,
     )
     make_engine = functools.partial(create_engine, engine, served, config)
-    # Without a coordinator there are no weight updates, so version 0 is served and reloading is not tested.
+    # Without a coordinator no weight updates come, so serve the initial weights and skip the weight-reload check.
     floor, check_reload = (None, config.check_reload) if coordinator else (0, False)
     replica = Replica(identity, served, store, make_engine, floor, check_reload)
     front = DirectFrontend(replica)

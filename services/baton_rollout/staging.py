@@ -33,7 +33,7 @@ class WeightsService:
         self._gpus = gpus
         self._node = node
         self._collective = CollectiveReceiver()
-        # This holds the socket through which the node's other replicas map the weights that this one received.
+        # This stack holds the socket that shares the received weight buffer with the node's other replicas.
         self._offers = contextlib.ExitStack()
         self._last_write: asyncio.Future[None] | None = None
         self._catch_up: asyncio.Task[None] | None = None
@@ -109,7 +109,7 @@ class WeightsService:
             write = self._replica.in_store_thread(self._store.finish_write, bucket)
         else:
             write = self._replica.in_store_thread(self._store.write, bucket, _inline_bytes(bucket))
-        # Answering before this bucket is written and hashed lets the next one arrive meanwhile.
+        # This call awaits only the previous bucket's write, so the next bucket can arrive while this one is written.
         earlier, self._last_write = self._last_write, write
         if earlier is not None:
             await earlier
@@ -183,7 +183,7 @@ class WeightsService:
     async def _open(self, version: int) -> None:
         self._offers.close()
         if self._last_write is not None:
-            self._last_write.cancel()  # An earlier update's pending write must not fail this update.
+            self._last_write.cancel()  # The write is left from an earlier update, so its error must not fail this one.
             self._last_write = None
         async with self._replica.engine_lock:
             await self._replica.in_store_thread(self._store.open, version)

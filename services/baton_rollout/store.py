@@ -31,7 +31,7 @@ class Snapshot:
 
 
 class SnapshotStore:
-    """The store is not thread-safe, so every change is made from one thread."""
+    """Holds a replica's served and spare snapshots. Only one thread may change it."""
 
     def __init__(self, layout: Layout, folder: Path | None = None) -> None:
         self.layout = self.staged_layout = layout
@@ -167,7 +167,7 @@ class SnapshotStore:
 
     def _set_spare(self, slot: SharedBuffer) -> None:
         if slot is not self._spare and not self._unfinished:
-            self._spare.close()  # Free the buffer now, since an old traceback may still refer to it.
+            self._spare.close()  # A traceback's reference could otherwise keep the old buffer allocated.
         self.slots[self.slots.index(self._spare)] = slot
         self._is_writable, self._unfinished, self._digests, self._changes = False, 0, defaultdict(dict), {}
 
@@ -192,14 +192,17 @@ class SnapshotStore:
                 del known[overlapped]
 
     def _hash(self, extent: Extent) -> int:
-        """Hashing right after a write finds the bytes in the CPU cache, and overlaps with the transfer."""
+        """Hashes a byte range and records the digest.
+
+        It runs right after each write, while the bytes are in the CPU cache and the transfer continues.
+        """
         digest = self._digests[extent.tensor][extent] = self.staged_layout.digest_of(self._spare.array, extent)
         return digest
 
     def _patch(self, extent: Extent, encoded: Bytes, base_digest: str, digest: int) -> None:
-        """Writes new weights into the spare buffer, given only their changes from the served weights.
+        """Writes one range of new weights into the spare buffer, given its delta from the served weights.
 
-        The spare buffer usually holds the version before the served one, so the previous changes are applied to it
+        The spare buffer usually holds the version before the served one, so the previous update's delta is applied
         first.
         """
         layout, served = self.staged_layout, self.served

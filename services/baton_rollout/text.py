@@ -1,7 +1,7 @@
-"""Tokens to text, one at a time, and the stop strings in it.
+"""Decodes a response token by token, and finds stop strings in the text.
 
-Feeding the tokens of an earlier attempt restores the state exactly, so a response may be interrupted and resumed
-even inside a character or a stop string.
+Feeding an interrupted response's tokens again restores the state exactly, so it can resume even inside a character or a
+stop string.
 """
 
 import re
@@ -16,7 +16,7 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 class TextStream:
     def __init__(self, tokenizer: Any, stop: Sequence[str], left_out: Collection[int] | None = None) -> None:
-        """The text omits the tokens in `left_out`, or all special tokens if that is None."""
+        """The decoded text omits the token ids in `left_out`, or all special tokens if `left_out` is None."""
         self._tokenizer = tokenizer.backend_tokenizer
         self._left_out, self._skips_special = left_out or (), left_out is None
         self._stream = DecodeStream(skip_special_tokens=self._skips_special)
@@ -50,7 +50,7 @@ class TextStream:
         return text, len(window) - first
 
     def flush(self) -> str:
-        """Returns the pending text of a response that ends inside a character."""
+        """Returns the text that was held back because the response ended partway through a UTF-8 character."""
         text: str = self._tokenizer.decode(self._pending, skip_special_tokens=self._skips_special)
         self._pending.clear()
         return text

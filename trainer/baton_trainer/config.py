@@ -64,14 +64,15 @@ def builtin_or_file(*builtins: str) -> AfterValidator:
 
 
 class DataConfig(Section):
-    # A file, reasoning-gym task, folder or hub name (the last two may end in `@split`), or a list to concatenate.
+    # The training data is a file, reasoning-gym task, folder or hub dataset, or a list of these to concatenate. A
+    # folder or hub dataset may end in `@split`.
     train: Sources | None = None
     validation: Sources | None = None
     # A dotted name such as `a.b` selects a nested column.
     prompt_key: str = "prompt"
-    # Default: `answer`, if there is such a column.
+    # This column holds the ground-truth answer. Default: `answer`, if there is such a column.
     answer_key: str | None = None
-    # `method: sft` trains on this column, unless the prompt's messages end with the assistant's.
+    # `method: sft` trains on this column, unless the prompt already ends with an assistant message.
     response_key: str = "response"
     # The columns of images and of tools. Default: `images` (or `image`) and `tools`, if present. "" means none.
     image_key: str | None = None
@@ -95,7 +96,8 @@ RewardName = Annotated[str, builtin_or_file(*REWARDS)]
 class RewardConfig(Section):
     # With a list of functions, the reward is their weighted sum. An empty list gives every sample 0.
     function: RewardName | list[RewardName] = "math"
-    weights: Annotated[list[float], ONE_OR_MANY] | None = None  # Default: 1 for each function.
+    # These weight the reward functions, in order. Each defaults to 1.
+    weights: Annotated[list[float], ONE_OR_MANY] | None = None
     arguments: dict[str, Any] = Field(default_factory=dict)
     # Whether the reward function scores a list of samples per call. A `REWARD_TYPE` in its file overrides this.
     batch: bool = False
@@ -123,13 +125,13 @@ class EnvironmentConfig(Section):
 
 
 class HelperModelConfig(Section):
-    # This names the class of a model that environments call, such as a reward model. It gets batches of inputs.
+    # This names the helper model's class. Environments call a helper model, such as a reward model or a judge.
     function: Annotated[str, builtin_or_file(*HELPER_MODELS)] = "classifier"
     arguments: dict[str, Any] = Field(default_factory=dict)
     replicas: PositiveInt = 1
     gpu: bool = False  # If true, each copy of the helper model has a GPU of its own.
     batch_size: PositiveInt = 16
-    # At most this many inputs are queued or running. Further callers block.
+    # At most this many inputs to the helper model are queued or running. Further callers wait.
     queue: PositiveInt = 256
     # Seconds allowed for the helper model to process one batch.
     timeout: PositiveFloat = 300
@@ -165,7 +167,7 @@ class KlConfig(Section):
 
 
 class DistillConfig(Section):
-    teacher: str | None = None  # A model with the student's tokenizer.
+    teacher: str | None = None  # The teacher model must use the same tokenizer as the student.
     # A token's advantage falls by this much for each nat of its reverse KL.
     coefficient: PositiveFloat = 1.0
 
@@ -230,7 +232,7 @@ class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt = 4096
     gradient_checkpointing: bool = False
     cpu_offload: bool = False
-    # The transformers attention implementation for a vision tower, and for a model that is not packed.
+    # This names the transformers attention implementation for vision towers, and for models without sequence packing.
     attention: str | None = None
     # Unless this is false, sequences are packed if a start-up check shows that the model's outputs stay the same.
     packing: bool | None = None
@@ -242,7 +244,7 @@ class TrainerConfig(Section):
 
     @model_validator(mode="after")
     def _divisible(self) -> Self:
-        if not self.ranks:  # With `ranks: 0` the run uses an already running trainer, which does the checks below.
+        if not self.ranks:  # `ranks: 0` means an already running trainer, which checks these sizes itself.
             return self
         for name in ("shard_size", "context_parallel"):
             if self.ranks % (getattr(self, name) or 1):
@@ -273,10 +275,10 @@ class BatchConfig(Section):
     # Prompts in an optimizer step. Default: all of them.
     mini_batch_prompts: PositiveInt | None = None
     ppo_epochs: PositiveInt = 1
-    # The importance ratio's old log-probs: the rollout's, or the trainer's before the step.
+    # This chooses the importance ratio's old log-probs: those from generation, or the trainer's before the step.
     anchor: Literal["rollout", "trainer"] = "rollout"
-    # The run stops if trainer and rollout log-probs differ on average by more than this. A stale batch is allowed as
-    # much again for each step of its age.
+    # The run stops if the mean gap between trainer and rollout log-probs exceeds this value times (1 + the batch's mean
+    # age in steps).
     max_logprob_gap: PositiveFloat | None = 0.3
     # If true, a step's longest prompts are generated first, so that they do not hold up the step.
     longest_first: bool = False
@@ -290,7 +292,7 @@ class FilterConfig(Section):
     low: float | None = None
     high: float | None = None
     key: str = "overall"
-    # The run stops after this many batches' worth of groups in a row were dropped.
+    # The run stops once the filter has dropped `patience * batch.prompts` prompt groups in a row.
     patience: PositiveInt = 20
 
 
@@ -324,7 +326,7 @@ class ValidationConfig(Section):
 
 
 class CheckpointConfig(Section):
-    # A run saves after `every` steps or `minutes`, at its end, and on SIGINT or SIGTERM.
+    # A run saves every `every` steps, every `minutes` minutes, at its end, and on SIGINT or SIGTERM.
     every: PositiveInt | None = None
     minutes: PositiveFloat | None = 15
     keep: PositiveInt = 2
@@ -334,7 +336,7 @@ class LoggingConfig(Section):
     samples: NonNegativeInt = 2  # How many groups per step are logged in full for `baton report`.
     tensorboard: bool = False
     wandb: str | None = None  # The W&B project's name.
-    mlflow: str | None = None  # The MLflow experiment's name.
+    mlflow: str | None = None
 
     @property
     def trackers(self) -> list[str]:

@@ -40,7 +40,7 @@ Watch = Callable[[], Awaitable[None]]
 class Fleet:
     """The services that a training run uses: rollout replicas, the training backend and helper models."""
 
-    client: RolloutClient | None  # A supervised run has no replicas.
+    client: RolloutClient | None  # The client is None in supervised fine-tuning, which needs no replicas.
     backend: Backend | None
     helper_models: Mapping[str, ModelPool]
     watches: Sequence[Watch] = ()
@@ -77,7 +77,7 @@ async def train(
     clock: Clock = time.monotonic,
 ) -> None:
     """Starts the run's services and the training loop, which resumes from the last checkpoint if a rank dies."""
-    restarts = Counter[int | None]()  # Restarts are counted for each checkpoint, by its step.
+    restarts = Counter[int | None]()  # This counts the restarts from each checkpoint, keyed by the checkpoint's step.
     run: Run
 
     async def from_last_checkpoint() -> None:
@@ -111,6 +111,6 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
         pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
     if checkpoint := RunCheckpoints(config.run_dir).latest_intact()[0]:
         checkpoint.require_compatible(spec)
-    # A model with no checkpoint may be the very model that this run starts from, so it must not be replaced.
+    # A new run would overwrite `run_dir/model`, which may be the very model that it starts from.
     elif (config.run_dir / "model").exists():
         raise ValueError(f"run_dir: {config.run_dir} has a model and no checkpoint; a new run would replace it")

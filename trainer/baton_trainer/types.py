@@ -1,4 +1,4 @@
-"""The trainer's vocabulary: what rollouts produce, what the backend takes, and the backend's interface.
+"""Defines the trainer's shared types: rollout results, training batches and the backend's interface.
 
 Reward workers import this module, so it loads no torch.
 """
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Metrics = dict[str, float]
 Role = Literal["policy", "reference", "teacher", "critic"]
-# The lists `trained` and `dropped` give the epoch and the dataset row of each of a step's prompts.
+# Maps "trained" and "dropped" to lists that give the epoch and dataset row of each such prompt in a step.
 Prompts = dict[str, list[dict[str, Any]]]
 PromptIndex = tuple[str, int]  # A dataset's name, and how many prompts the run had drawn from it before this one.
 
@@ -39,7 +39,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Score:
-    """A sample's rewards. If `overall` is None it is not trained on. `failure` is the reward function's error."""
+    """A sample's rewards.
+
+    A sample whose `overall` is None is not trained on. `failure` is the reward function's error.
+    """
 
     overall: float | None
     others: dict[str, float] = field(default_factory=dict)
@@ -147,7 +150,7 @@ class Group:
         return [each for each in self.trajectories if each.reward is not None]
 
     def has_equal_rewards(self, key: str = "overall") -> bool:
-        """Whether all samples of each agent role (as in self-play) got the same reward."""
+        """Returns whether the scored samples all have the same reward, comparing only within an agent role."""
         outcomes = {(each.role, each.rewards[key]) for each in self.scored if key in each.rewards}
         return len(outcomes) == len({role for role, _ in outcomes})
 
@@ -161,7 +164,8 @@ class StepGroups:
     """The prompt groups that one step trains on, and those that were dropped since the step before."""
 
     trained: dict[PromptIndex, Group] = field(default_factory=dict)
-    ages: list[int] = field(default_factory=list)  # How many steps old each trained group's oldest token is.
+    # For each trained group, the age of its oldest token in training steps.
+    ages: list[int] = field(default_factory=list)
     dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)
 
 
@@ -182,7 +186,7 @@ class Validation:
 
 @dataclass(frozen=True)
 class SegmentTokens:
-    """A segment as the backend takes it. The prompt holds one placeholder for each image."""
+    """The tokens and images of one training sequence. The prompt holds one placeholder for each image."""
 
     prompt_ids: Array
     response_ids: Array
@@ -260,9 +264,10 @@ class Stateful(Protocol):
 
 
 class Backend(Protocol):
-    """The models that are trained, wherever their ranks are. Folders are absolute, and every rank must see them.
+    """The interface to the models being trained, local or remote.
 
-    If a rank dies, the backend goes back to its last checkpoint and the call raises `trainer_restarted`.
+    Folder paths must be absolute and visible to every rank. If a rank dies, the backend goes back to its last
+    checkpoint and the call raises `trainer_restarted`.
     """
 
     async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
@@ -287,10 +292,10 @@ class Backend(Protocol):
         """Restores weights and optimizer state from a checkpoint."""
 
     async def save_model(self, folder: os.PathLike[str]) -> None:
-        """Writes the policy for `from_pretrained`."""
+        """Saves the policy in `folder`, in the format that transformers' `from_pretrained` loads."""
 
     async def offload(self) -> None:
         """Moves weights and optimizer state to host memory, until any other method needs them again."""
 
     async def count_optimizer_steps(self) -> int:
-        """Returns the policy's optimizer steps, including those of a loaded checkpoint."""
+        """Returns how many optimizer steps the policy has taken, including those of a loaded checkpoint."""

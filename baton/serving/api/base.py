@@ -23,7 +23,7 @@ to_json = msgspec.json.Encoder().encode
 
 
 def only(*neutral: Any) -> AfterValidator:
-    """Accepts only values that change nothing, for a setting that clients send by default."""
+    """Returns a validator that accepts only the `neutral` values, with which a setting has no effect."""
 
     def check(value: Any) -> Any:
         if value not in neutral:
@@ -63,7 +63,7 @@ class Reply:
 class Answer(ABC):
     """Formats the generations of one HTTP request, as one JSON document or as server-sent events."""
 
-    NAMES_EVENTS = False  # If true, each event has an `event:` line. Otherwise `[DONE]` ends the stream.
+    NAMES_EVENTS = False  # If true, each server-sent event has an `event:` line, and no final `[DONE]` is sent.
 
     @abstractmethod
     def whole(self, deltas: Sequence[Delta]) -> Json:

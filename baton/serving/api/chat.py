@@ -1,4 +1,4 @@
-"""`POST /v1/chat/completions`: OpenAI's chat format. The other chat formats are translated to its request."""
+"""Serves OpenAI's `POST /v1/chat/completions`. Other chat APIs are translated to its `ChatRequest`."""
 
 import json
 import uuid
@@ -63,7 +63,8 @@ class Message(Part):
     tool_call_id: Text | None = None
     refusal: Empty = ""
     annotations: Empty = ""
-    parsed: Hint = None  # The `openai` client and LiteLLM add these two fields to the messages that they send back.
+    # The `openai` client and LiteLLM add `parsed` and `provider_specific_fields` to the messages that they send back.
+    parsed: Hint = None
     provider_specific_fields: Hint = None
 
     def for_template(self) -> dict[str, Any]:
@@ -150,7 +151,7 @@ class ChatRequest(ChoicesRequest):
 
     def _template_arguments(self) -> Json:
         arguments = self.model_dump(include={"reasoning_effort", "add_generation_prompt"}, exclude_none=True)
-        if self.reasoning_effort is not None:  # Many templates know only `enable_thinking`.
+        if self.reasoning_effort is not None:  # Many chat templates read only `enable_thinking`, not the effort.
             arguments["enable_thinking"] = self.reasoning_effort != "none"
         if self.continue_final_message:
             arguments["continue_final_message"] = True
@@ -165,7 +166,10 @@ class ChatRequest(ChoicesRequest):
         return ChatAnswer(self, reply)
 
     def message_stream(self, call: Call, tool_parser: str) -> MessageStream:
-        """Returns a parser for one reply. Call it after its first tokens, which bring the model's chat format."""
+        """Returns a parser for one reply.
+
+        `call` must already have its first tokens, since the model's chat format arrives with them.
+        """
         own = call.chat_format
         parser = own.parser.constrained if self._is_structured else own.with_parser(tool_parser).parser
         max_calls = None if self.parallel_tool_calls else 1
@@ -181,7 +185,7 @@ class ChatAnswer(ChoicesAnswer):
         self._messages: dict[int, MessageStream] = {}
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        """vLLM's clients look for a chat's `prompt_logprobs` beside its choices."""
+        """Returns the non-streaming response, with `prompt_logprobs` at the top level, as vLLM does."""
         answer = super().whole(deltas)
         if self._request.prompt_logprobs is not None:
             answer["prompt_logprobs"] = answer["choices"][0]["prompt_logprobs"]

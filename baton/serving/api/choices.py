@@ -64,7 +64,7 @@ class ChoicesRequest(ApiRequest):
     user: Hint = None
     safety_identifier: Hint = None
     service_tier: Hint = None
-    # The fields below have vLLM's names, for a client's `extra_body`.
+    # The fields below are vLLM's extensions, which an OpenAI client sends through `extra_body`.
     repetition_penalty: float = 1
     min_p: float = 0
     top_k: Annotated[Int64, AfterValidator(lambda count: 0 if count == -1 else count)] = 0
@@ -72,7 +72,7 @@ class ChoicesRequest(ApiRequest):
     ignore_eos: bool = False
     stop_token_ids: Many[Count] = Field(default_factory=list)
     prompt_logprobs: TopCount | None = None
-    return_token_ids: Hint = None  # Token ids are always returned.
+    return_token_ids: Hint = None  # This field is accepted and ignored, since token ids are always returned.
 
     def _choices(self, prompts: list[Json], response_id: str, **settings: Any) -> list[list[GenerateRequest]]:
         count = len(prompts) * self.n
@@ -145,7 +145,7 @@ def token_text(detail: TokenDetail) -> str:
 
 
 def _prompt_logprobs(call: Call) -> list[Json | None]:
-    """Returns vLLM's format, in which the first token has no log-prob."""
+    """Returns the prompt's log-probs in vLLM's format, in which the first token's entry is None."""
 
     def entry(detail: TokenDetail) -> Json:
         return {"logprob": detail.log_prob, "rank": detail.rank, "decoded_token": token_text(detail)}

@@ -67,7 +67,10 @@ class CompletionAnswer(ChoicesAnswer):
 
 
 def _ranked(detail: TokenDetail) -> list[TokenDetail]:
-    """Returns the likeliest tokens and the sampled token. Where two have the same bytes, the likelier stays."""
+    """Returns the likeliest tokens and the sampled one.
+
+    Of tokens with the same bytes, only the likeliest is kept.
+    """
     first: dict[bytes, TokenDetail] = {}
     for each in (*detail.likeliest, detail):
         first.setdefault(each.piece, each)

@@ -18,7 +18,7 @@ class MessageStream:
         self._calls, self._max_calls = ToolStream(parser, tools), max_calls
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str, list[ToolCall]]:
-        """Returns new reasoning and content that later text cannot change, and, if `is_last`, the tool calls."""
+        """Returns (reasoning, content, tool calls) that are now safe to stream. Calls come only if `is_last`."""
         reasoning, said = self._reasoning.feed(text, is_last)
         content, calls = self._calls.feed(said, is_last)
         return reasoning, content, calls[: self._max_calls]

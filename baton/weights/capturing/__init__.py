@@ -1,1 +1,1 @@
-"""From a trainer's tensors to a snapshot in host memory."""
+"""Copies a trainer's weights into a snapshot in host memory."""

@@ -54,7 +54,7 @@ class Capture:
 
     @property
     def senders(self) -> list[int]:
-        """The ranks that own a buffer with a part of the snapshot in it."""
+        """The ranks that send the snapshot: on each node that has part of it, the rank that owns the buffer."""
         return sorted({owner for owner, written in zip(self.owners, self.written, strict=True) if written})
 
 
@@ -113,7 +113,7 @@ class Capturer:
             nonlocal slot
             if writes and owner == ranks.rank():
                 slot = self._slots.take(size, keep_latest)
-                # The node's other ranks get the buffer with its write lock, so it stays locked if this rank dies.
+                # The node's other ranks share the buffer's write lock, so it stays locked if this rank dies.
                 if owners.count(owner) > 1:
                     return offers.enter_context(shared.offering(slot, with_lock=True))
             return ""

@@ -17,14 +17,15 @@ _CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26
 
 
 def bit_sums(layout: Layout, shards: Iterable[Shard]) -> list[int]:
-    """Returns a sum for each tensor: that of its bits, read as integers after a cast to the replicas' dtype."""
+    """Casts each tensor to the replicas' dtype, views its bytes as integers, and returns each one's sum."""
     names, sums = TensorNames(layout), dict[int, torch.Tensor]()
     for shard in shards:
         index = names.admit(shard.name, shard.values, shard.shape)
         dtype, pieces = layout.specs[index].dtype, _CPU_PIECE if shard.values.is_cpu else _GPU_PIECE
         word = torch.int16 if dtype.itemsize > 1 else torch.uint8
         parts = [piece.to(dtype).contiguous().view(word).sum() for piece in shard.values.reshape(-1).split(pieces)]
-        sums.setdefault(index, torch.stack(parts).sum())  # A tied tensor may come twice, but counts once.
+        # A tied tensor may appear under two names, but is summed once.
+        sums.setdefault(index, torch.stack(parts).sum())
     return [int(sums.get(index, 0)) for index in range(len(layout.specs))]
 
 

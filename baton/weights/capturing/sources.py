@@ -53,7 +53,7 @@ class TensorReader:
     ) -> Iterator[NamedTensor]:
         """Yields whole tensors on every rank. Shards are cast to `dtype`, if given, before they are gathered.
 
-        LoRA adapters are merged, and `loss` measures the rounding error of that.
+        LoRA adapters are merged into the base weights, and `loss` records the merge's rounding error.
         """
         for layer, names, adapters in self._layers_of(weights):
             yield from _gathered(layer, names, adapters, dtype, loss).items()
@@ -99,7 +99,7 @@ class TensorReader:
             yield {_plain_name(name): tensor for name, tensor in layer}, names, adapters
 
     def _saved_names(self, config: Any) -> Any:
-        from baton.weights.capturing.saved_names import SavedNames  # transformers is slow to import.
+        from baton.weights.capturing.saved_names import SavedNames  # This imports transformers, which is slow.
 
         if self._converter is None or self._converter[0] is not config:
             self._converter = config, SavedNames(config)
@@ -145,7 +145,7 @@ def _shards(
 def _gathered(
     layer: dict[str, Any], names: Any, adapters: Any, dtype: torch.dtype | None, loss: lora.MergeLoss | None
 ) -> dict[str, torch.Tensor]:
-    # An adapter is merged before any rounding, or a small change would vanish.
+    # With a LoRA adapter, tensors are not cast to `dtype` before the merge, since rounding could erase a small update.
     tensors = {name: _whole(tensor, None if adapters else dtype) for name, tensor in layer.items()}
     tensors = lora.merged(tensors, adapters, loss) if adapters else tensors
     return names.convert(tensors) if names and tensors else tensors
@@ -153,9 +153,10 @@ def _gathered(
 
 @functools.lru_cache(maxsize=16)
 def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> frozenset[int]:
-    """Returns the ranks whose shards make one copy of a tensor, or none if it is split other than by rows.
+    """Returns the ranks whose shards together form one full copy of a tensor.
 
-    The result is cached, since listing a device mesh's ranks is slow.
+    The set is empty unless the tensor is replicated or split by rows. It is cached, since listing a mesh's ranks is
+    slow.
     """
     if any(placement.is_partial() or getattr(placement, "dim", 0) for placement in placements):
         return frozenset()
@@ -184,7 +185,10 @@ def _rows(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size
 
 
 def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
-    """Yields this rank's rows of a tensor. `saved_name` is None for stacked experts, which are saved one by one."""
+    """Yields this rank's rows of a tensor.
+
+    `saved_name` is None for a stack of MoE experts: each expert is then yielded as its own tensor.
+    """
     with torch.no_grad():
         first, local = own_rows(tensor).start, tensor.to_local().detach()
     if saved_name is not None:

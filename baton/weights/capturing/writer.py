@@ -99,7 +99,7 @@ class TensorNames:
         self._given: dict[str, int] = {}
 
     def admit(self, name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> int:
-        """Checks a tensor of the unsharded `shape` against the served model, and returns its index in the layout."""
+        """Checks a tensor's name, dtype and unsharded `shape` against the served model. Returns its index."""
         if name not in self._layout.index:
             raise _refusal(name, f"is not in the served model, whose names are like {self._layout.specs[0].name!r}")
         if name in self._given:

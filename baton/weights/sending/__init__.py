@@ -1,1 +1,4 @@
-"""From a captured snapshot to a committed version. Start reading at `publisher`, then `pipeline`."""
+"""Sends a weight snapshot to the replicas and commits it.
+
+Start reading at `publisher`, then `pipeline`.
+"""

@@ -10,8 +10,8 @@ from baton.weights.snapshot.layout import THREADS, Extent
 
 # A bucket holds the changes to about this many bytes of weights, so replicas decode one while the next is encoded.
 _COVERED_BYTES = 32 << 20
-# Of deltas and full sends, the faster is used. The slower is tried again once the faster's updates add up to this many
-# times the slower's last duration.
+# An update uses whichever was faster, a delta or a full send. The slower method is tried again once the time spent on
+# the faster one exceeds this many times the slower one's last duration.
 _RETRY_AFTER = 20
 
 
@@ -53,7 +53,7 @@ def delta_buckets(capture: Capture, base: Capture, whole: list[Extent]) -> Itera
 
 
 class DeltaChoice:
-    """Whether deltas beat whole snapshots depends on the network, the CPUs and the training, so both are timed."""
+    """Chooses between deltas and full sends by timing both, since the faster one varies from run to run."""
 
     def __init__(self) -> None:
         # These are the seconds that the last full send (False) and the last delta (True) took.

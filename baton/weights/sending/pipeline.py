@@ -1,6 +1,7 @@
-"""An update from start to end, with its retries. Every rank makes the same calls.
+"""Runs a weight update, with retries. Every trainer rank must make the same calls.
 
-`update` does all of it. A trainer that wants to go on meanwhile calls `capture`, and then `send` on another thread.
+`update` copies the weights and sends them. To keep training during the send, call `capture`, and then `send` on another
+thread.
 """
 
 import logging
@@ -69,7 +70,7 @@ class UpdatePipeline:
 
     @property
     def knows_fleet(self) -> bool:
-        """`capture` and `send` work only after an `update` has learned which tensors the replicas serve."""
+        """Whether an `update` has learned which tensors the replicas serve, which `capture` and `send` need."""
         return self._latest is not None
 
     @property
@@ -80,7 +81,7 @@ class UpdatePipeline:
         self._capture(model, lambda: None)
 
     def send(self, group: ranks.Group, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Publishes the snapshot that `capture` took, using no GPU and no process group but `group`."""
+        """Sends the snapshot that `capture` took. It uses no GPU, and runs collectives only on `group`."""
         return self._with_retries(group, self._announce_latest, global_steps, interrupt)
 
     def _capture(self, model: Weights, note_progress: Callable[[], None]) -> None:
@@ -90,7 +91,7 @@ class UpdatePipeline:
         self._latest = self._capturer.capture(layout, shards_for, self._base is not None, note_progress)
 
     def _announce_latest(self) -> None:
-        """Checks that the replicas can still take the snapshot, since they may have changed after it was taken."""
+        """Checks that the current replicas can load the snapshot, since the fleet may have changed meanwhile."""
         if self._contents.served.digest != self._sender.served.digest:
             raise BatonError("the fleet has changed to another architecture or dtype", Code.REFUSED)
         if self._latest and self._latest.layout.base_checksum:

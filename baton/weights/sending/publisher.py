@@ -57,10 +57,10 @@ class WeightPublisher:
             self._pipeline = None
 
     def update_weights(self, model: Weights, global_steps: int | None = None, interrupt: str = "abort") -> UpdateReport:
-        """Has the replicas receive, verify and load the weights. Once it returns, no new request sees older ones.
+        """Sends new weights to the replicas. Once this returns, no new request uses older weights.
 
-        `model` is a module, or (name, tensor) pairs named as `save_pretrained` names them. Of a peft module only
-        the LoRA adapter is sent, if every replica can apply it.
+        `model` is a module, or (name, tensor) pairs with the names that `save_pretrained` writes. For a peft module,
+        only the LoRA adapter is sent if every replica can apply it.
         """
         wire.check_global_steps(global_steps)
         Interrupt.parse(interrupt)

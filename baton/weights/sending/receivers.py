@@ -53,7 +53,7 @@ class Receivers:
         return answers.popitem()[1]
 
     def call_each(self, method: str, calls: Calls, timeout: float) -> dict[str, Any]:
-        """Returns the answers by replica id. The update goes on as long as one replica is left."""
+        """Calls the replicas and returns their answers by id. Drops failed replicas; raises if none is left."""
         answers, retry_cause = {}, None
         for receiver, call in self._start_calls(method, calls, timeout):
             if (error := call.exception()) is None:

@@ -1,4 +1,4 @@
-"""How each replica gets a snapshot. The bytes go to a node once, and its replicas share them."""
+"""Chooses how weights reach each replica. A node receives them once, and its replicas share them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

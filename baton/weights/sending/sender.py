@@ -62,7 +62,10 @@ class UpdateSender:
 
     @contextlib.contextmanager
     def begun(self, group: ranks.Group, is_first: bool, is_last: bool) -> Iterator[None]:
-        """Begins an update without the replicas that earlier attempts dropped. Exiting before the commit cancels it."""
+        """Begins a weight update, skipping replicas that failed earlier attempts.
+
+        Leaving the block before the commit cancels the update.
+        """
         self._group, self.transport, receivers = group, "", self._receivers
         if is_first:
             receivers.dropped.clear()
@@ -126,7 +129,7 @@ class UpdateSender:
         return self._from_leader(common_pb2.UpdateReport, commit)
 
     def give_up(self, transport: str) -> None:
-        """Stops using a transport that keeps failing, unless a replica also failed and may be the real cause."""
+        """Stops using a failing transport, unless a replica was dropped and may have caused the failures."""
         if not self._receivers.dropped:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}
@@ -168,7 +171,7 @@ class UpdateSender:
         return [[Extent(*extent) for extent in each] for _, each in results]
 
     def _put(self, route: Route, buckets: Iterable[weights_pb2.Bucket]) -> int:
-        """Sends buckets over gRPC. Raises if a replica fails through which others on its node get their weights."""
+        """Sends buckets over gRPC. Raises on the failure of a replica that receives for others on its node."""
 
         def put(bucket: weights_pb2.Bucket) -> None:
             self._receivers.call_each("Put", [(head, bucket) for head in route.heads], timeouts().transfer)

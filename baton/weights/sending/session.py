@@ -1,4 +1,4 @@
-"""A publisher's lease on one update at the coordinator, from Begin to Commit."""
+"""Holds a publisher's lease on one weight update, from the coordinator's Begin call to its Commit."""
 
 import contextlib
 import threading
@@ -51,7 +51,7 @@ class UpdateSession:
         self._renewals = Renewals(channel, self.plan.version)
 
     def _wait_for_coordinator(self, address: str) -> None:
-        """Waits until the coordinator answers. One call is not enough, since keep-alives can fail it early."""
+        """Retries until the coordinator answers, since a missed gRPC keep-alive can fail a call early."""
         seconds = timeouts().reconnect
         deadline = time.monotonic() + seconds
 
@@ -66,7 +66,7 @@ class UpdateSession:
 
     def __exit__(self, *_: object) -> None:
         if not self._committed:
-            # Closing the Begin stream also cancels the update, but too late for a retry that begins at once.
+            # Closing the Begin stream would cancel the update too, but an immediate retry could arrive before that.
             with contextlib.suppress(grpc.RpcError):
                 self._stub.Cancel(self._id, timeout=timeouts().control)
         self._begin.cancel()

@@ -56,7 +56,7 @@ class SharedBuffer:
         fcntl.flock(self.fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        """The memory stays mapped until no array or tensor refers to it."""
+        """Closes the file. Its memory stays mapped for as long as an array or tensor refers to it."""
         self._file.close()
         self.array = np.empty(0, np.uint8)
 
@@ -65,7 +65,7 @@ class Mappings:
     """Keeps the two latest snapshot buffers mapped, since mapping and pinning one takes seconds."""
 
     def __init__(self, lock_pages: bool, read_only: bool = False) -> None:
-        """A write through a `read_only` mapping ends the process."""
+        """With `read_only`, writing to a mapped buffer crashes the process with a segmentation fault."""
         self._lock_pages, self._read_only = lock_pages, read_only
         self._arrays: dict[tuple[int, int], Bytes] = {}
 

@@ -100,7 +100,7 @@ class Layout:
         return extent.tensor < len(self.specs) and extent.start + extent.length <= self.specs[extent.tensor].nbytes
 
     def padding_between(self, first: Extent, second: Extent) -> int | None:
-        """Returns the bytes of padding between two ranges, or None unless `second` directly follows `first`."""
+        """Returns the padding bytes between two ranges, or None if `second` is not right after `first`."""
         end = self.offset_of(first) + first.length
         ends_tensor = first.start + first.length == self.specs[first.tensor].nbytes
         following = align(end) if ends_tensor else end
@@ -144,7 +144,7 @@ class Layout:
         return dtypes.pop() if len(dtypes) == 1 else None
 
     def tensors(self, snapshot: Bytes, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields views into a snapshot. A tied tensor comes under each name, since an engine may keep two copies."""
+        """Yields (name, tensor view) pairs. A tied tensor is yielded once per name: an engine may not tie it."""
         for index, spec in enumerate(self.specs):
             tensor = self.tensor_of(snapshot, index)
             for name in (spec.name, *spec.aliases) if aliases else (spec.name,):

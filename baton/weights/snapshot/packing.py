@@ -7,12 +7,12 @@ from baton.v1 import weights_pb2
 from baton.weights.snapshot.buffers import Bytes
 from baton.weights.snapshot.layout import Extent, Layout
 
-# A gRPC message is copied several times on its way, so larger ones only cost memory.
+# gRPC copies each message several times, so a higher limit would only use more memory.
 MAX_MESSAGE_BYTES = 8 << 20
 
 
 class Run(NamedTuple):
-    """A stretch of bytes that can be copied between a snapshot's buffer and a broadcast in one operation."""
+    """A contiguous byte range, with its offsets in a snapshot's buffer and in a broadcast bucket."""
 
     slot_offset: int
     bucket_offset: int
@@ -20,7 +20,7 @@ class Run(NamedTuple):
 
 
 def buckets(layout: Layout, extents: Iterable[Extent], bucket_bytes: int) -> Iterator[weights_pb2.Bucket]:
-    """Groups byte ranges into buckets. Padding between neighbours is sent too, which avoids a copy."""
+    """Groups byte ranges into buckets, keeping the padding between tensors so that no repacking is needed."""
     bucket, last = weights_pb2.Bucket(), None
     for extent in extents:
         padding = layout.padding_between(last, extent) if last else None

@@ -112,7 +112,10 @@ class CollectiveSender:
 
 
 class CollectiveReceiver:
-    """A replica's helper processes, one per sending rank. A failed or cancelled call kills the helper that ran it."""
+    """Receives broadcast weights for a replica, through one helper process per sending rank.
+
+    A failed or cancelled call kills the helper that ran it.
+    """
 
     def __init__(self) -> None:
         self._helpers: dict[int, _Helper] = {}
@@ -132,7 +135,10 @@ class CollectiveReceiver:
             await self._run(sender, lambda: helper.join(*args))
 
     async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[Run]) -> None:
-        """After a failure, the helper process may go on writing to the buffer until it has died."""
+        """Receives a broadcast bucket into `slot`.
+
+        After a failure, the receiving subprocess may keep writing to `slot` until it has died.
+        """
         async with self._one_at_a_time[self.groups.get(bucket.group, -1)]:
             if (sender := self.groups.get(bucket.group)) is None:
                 raise BatonError("it is not in the publisher's group", Code.TRANSFER_FAILED)

@@ -1,4 +1,4 @@
-"""What runs in a helper process: one rank of a broadcast group. NCCL and gloo differ only in the device."""
+"""One rank of an NCCL or gloo group that broadcasts weights. It runs in a helper process."""
 
 import os
 from datetime import timedelta

@@ -44,7 +44,10 @@ def obstacle(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None
 
 
 class Slots:
-    """A publisher's snapshot buffers. A second is made only if a replica or a delta still needs the first."""
+    """A publisher's shared-memory snapshot buffers.
+
+    A second buffer is allocated only while a replica reads the first, or a delta is computed against it.
+    """
 
     def __init__(self) -> None:
         self._slots: list[SharedBuffer] = []
@@ -101,7 +104,7 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
 
 
 def fetch_slot(ticket: str) -> int:
-    """The caller must close the returned file descriptor."""
+    """Returns a file descriptor for the shared buffer that `ticket` names. The caller must close it."""
     if not (parts := re.fullmatch(r"([0-9a-f]+)/([0-9a-f]+)", ticket)):
         raise invalid("the ticket is not one that a publisher gave")
     try:
@@ -117,7 +120,10 @@ def fetch_slot(ticket: str) -> int:
 
 
 def _remove_dead_sockets() -> None:
-    """A killed process leaves its socket file behind. A recent file is kept, as its owner may not listen yet."""
+    """Deletes the socket files of killed processes.
+
+    A recent file is kept, since its owner may not be listening yet.
+    """
     folder = os.environ.get(_FOLDER_VARIABLE)
     for path in Path(folder).glob("baton-*.sock") if folder else ():
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:

@@ -1,1 +1,1 @@
-"""The commands, and what they do once their arguments are read."""
+"""The `baton` command line: its commands' arguments and implementations."""

@@ -1,4 +1,4 @@
-"""The entry point. A user's mistake ends in one line; only Baton's bugs get a traceback."""
+"""The `baton` command's entry point. It prints a user's error as one line, and a bug as a traceback."""
 
 import gc
 import io

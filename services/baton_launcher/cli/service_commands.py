@@ -28,7 +28,7 @@ TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run 
 
 @commands.command()
 def coordinator(grpc: Grpc = ANY_LOOPBACK_PORT, http: Http = ANY_LOOPBACK_PORT, insecure: Insecure = False) -> None:
-    """Run the coordinator: membership and the update protocol."""
+    """Run the coordinator, which tracks the replicas and directs weight updates."""
     preflight.check_listeners([(grpc, {Scope.CONTROL}), (http, {Scope.CONTROL})], insecure)
     from baton_coordinator.server import serve
 

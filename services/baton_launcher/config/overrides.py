@@ -21,7 +21,7 @@ _MAX_DEPTH, _MAX_VALUES = 64, 200_000
 
 
 class _YesOrNo(str):
-    """An unquoted yes, no, on or off."""
+    """Marks a YAML string that was written as an unquoted yes, no, on or off."""
 
 
 class _Loader(yaml.SafeLoader):

@@ -41,7 +41,7 @@ class ListenConfig(Section):
 class RunConfig(TrainingConfig):
     # The run joins this coordinator's fleet. By default it starts its own fleet.
     coordinator: Address | None = None
-    # The replicas and the trainer take turns on the same GPUs.
+    # If true, the rollout replicas and the trainer take turns on the same GPUs.
     colocate: bool = False
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     listen: ListenConfig = Field(default_factory=ListenConfig)
@@ -130,5 +130,5 @@ def _resolved(value: Any, bases: Sequence[Path], key: tuple[str, ...] = ()) -> A
 def _existing(name: str, bases: Sequence[Path]) -> str | None:
     try:
         return next((str(path.resolve()) for base in bases if (path := base / Path(name).expanduser()).exists()), None)
-    except (OSError, RuntimeError, ValueError):  # The value may be the text of a template, not a file name.
+    except (OSError, RuntimeError, ValueError):  # `name` may be a template's text, which is not a valid path.
         return None

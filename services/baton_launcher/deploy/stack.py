@@ -49,7 +49,10 @@ class Stack:
         self._host = ""
 
     async def start(self, trainer: bool, advertise: str | None = None, for_run: bool = False) -> Addresses:
-        """Starts the services, or only a trainer if `coordinator` is set. `for_run` reserves them for one run."""
+        """Starts the services, or only a trainer if `coordinator` is set.
+
+        `for_run` means that they serve only the run in this process.
+        """
         config, self._for_run = self._config, for_run
         preflight.check_configured_listeners(config.listen)
         if config.colocate and trainer and not for_run:
@@ -116,7 +119,7 @@ class Stack:
             reported = len(failures)
 
     async def _log_restarts(self) -> None:
-        """Raises if a replica's engine keeps dying before its first token, except under `baton up`."""
+        """Logs service restarts. In a training run, raises if an engine keeps dying before its first token."""
         of_replicas = await asyncio.gather(*(replica.restarts() for replica in self._replicas))
         for restart in itertools.chain(*of_replicas, *(each.restarts() for each in self._services)):
             if self._for_run and restart.tokenless_engines >= _MAX_TOKENLESS_ENGINES:
@@ -221,7 +224,7 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
 
 
 async def read_machines(config: RunConfig, placement: Placement, pool: ResourcePool) -> list[Machine]:
-    """Returns one node's hardware for each Ray placement group. Several groups may be on the same node."""
+    """Returns the hardware of each Ray placement group's node. Several groups may share a node."""
     if config.ray.address is None:
         return [Machine.read()]
     firsts = [0, *itertools.accumulate(placement.nodes)][:-1]

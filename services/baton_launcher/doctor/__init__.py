@@ -1,1 +1,1 @@
-"""Checks of a machine: those before every start, and those of `baton doctor`."""
+"""Checks of the machine, both those that run before every launch and those that `baton doctor` runs."""

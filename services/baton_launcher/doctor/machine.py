@@ -1,4 +1,4 @@
-"""Facts about a machine, and whether its GPUs can be used. Unchecked, an old driver means a silent run on the CPU."""
+"""Reads a machine's hardware and checks its GPUs, since torch uses the CPU if the driver is too old."""
 
 import contextlib
 import math
@@ -40,7 +40,7 @@ class Machine:
     host_memory: float = math.inf
     memlock: float = math.inf
     free_shared_memory: float = math.inf
-    variables: frozenset[str] = frozenset()  # The environment variables set here that have a `FORWARDED` prefix.
+    variables: frozenset[str] = frozenset()  # The names of this machine's HF, NCCL and vLLM environment variables.
 
     @classmethod
     def read(cls) -> Self:

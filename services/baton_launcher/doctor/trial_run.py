@@ -1,6 +1,6 @@
-"""A run in miniature, for `baton doctor`: a tiny model on a real replica and real ranks, with a run's own defaults.
+"""Trains a tiny model for `baton doctor`, on a real replica and trainer ranks with default settings.
 
-On a GPU that means bfloat16, CUDA graphs and flash attention.
+On a GPU the defaults use bfloat16, CUDA graphs and flash attention.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ Report = Callable[[str, str], None]
 _VOCABULARY, _PROMPT, _GROUP_SIZE = 256, list(range(5, 45)), 4
 # The trainer's and the replica's log-probs may differ by this much on average. GPUs round to bfloat16.
 _GPU_TOLERANCE, _CPU_TOLERANCE = 0.05, 1e-3
-_LEARNING_RATE = 0.02  # One step at this rate moves the log-probs far beyond either tolerance.
+_LEARNING_RATE = 0.02  # One step at this rate changes the log-probs by far more than the tolerances above.
 
 
 def trial_run(like: RunConfig | None, report: Report) -> None:
@@ -78,7 +78,7 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
     ones = np.ones_like(sampled)
     columns = {"log_probs": sampled, "advantages": ones, "loss_mask": ones > 0, "loss_weights": ones / len(ones)}
     metrics = await backend.forward_backward(batch.with_columns(**columns), Loss(LossConfig(), "policy", 1.0))
-    # If the shared prompt was computed twice, the trainer found its packed attention wrong and turned it off.
+    # The trainer computes a shared prompt twice only if packed attention failed its start-up check.
     if metrics["tokens/computed"] > metrics["tokens/total"] - len(_PROMPT):
         raise BatonError("the trainer's packed attention disagrees with the model's own")
     if not (gap := metrics["logprob_gap/mean"]) < tolerance:

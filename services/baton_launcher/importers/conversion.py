@@ -17,7 +17,7 @@ _KEEP_ALL = 1_000_000
 
 class Conversion(ABC):
     def __init__(self, source: Mapping[str, Any]) -> None:
-        """The config begins with verl's and EasyR1's behaviour: no staleness, and old log-probs from the trainer."""
+        """`result` starts as verl and EasyR1 behave: on-policy, with old log-probs computed by the trainer."""
         self.unread = dict(source)
         self.result: dict[str, Any] = {"max_staleness": 0, "batch.anchor": "trainer"}
         self.remarks: list[str] = []
@@ -25,7 +25,7 @@ class Conversion(ABC):
 
     @abstractmethod
     def run(self) -> None:
-        """Moves the settings from `unread` into `result`, which has Baton's dotted keys."""
+        """Translates the other framework's settings in `unread` into Baton's dotted keys in `result`."""
 
     def take(self, key: str, default: Any = None) -> Any:
         value = self.unread.pop(key, None)

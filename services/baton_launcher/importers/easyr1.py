@@ -1,6 +1,6 @@
-"""An EasyR1 config as Baton's, with the same meaning.
+"""Converts an EasyR1 config to an equivalent Baton config.
 
-EasyR1's defaults differ from Baton's, so they are written out. Both count batch sizes in prompts.
+EasyR1's defaults differ from Baton's, so the result sets them explicitly. Both count batch sizes in prompts.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""verl's `key=value` overrides as Baton's config. verl's defaults differ from Baton's, so they are written out."""
+"""Converts verl's `key=value` overrides to a Baton config, with verl's defaults set explicitly."""
 
 import re
 from collections.abc import Sequence

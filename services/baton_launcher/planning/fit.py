@@ -159,7 +159,7 @@ class Fit:
         return " and ".join([*roles, "a replica"] if gpu in self._replica_gpus else roles)
 
     def _gpu_peaks(self, certain: bool) -> Counter[int]:
-        """Returns each GPU's peak bytes, summed over its processes. `certain` omits activations and overheads."""
+        """Returns each GPU's peak bytes. With `certain`, activations and process overheads are left out."""
         training, idle = Counter[int](), Counter[int]()
         for role, memory in self._ranks.items():
             state = 0 if self._is_offloaded(role) else memory.state
@@ -185,15 +185,15 @@ class Fit:
             saving = SAVED_BYTES * memory.trained_weights / len(placement.roles[role])
             own = _HOST_PROCESS + saving + (memory.state if self._is_offloaded(role) else offloaded)
             by_gpu.update(dict.fromkeys(placement.roles[role], int(own)))
-        # vLLM's first sleep, and every sleep under LoRA, copies its weights to the host.
+        # vLLM copies its weights to host memory on its first sleep (with LoRA, on every sleep), so they count here.
         of_replica = 2 * _HOST_PROCESS + (self._replica.weights if placement.colocated else 0)
         by_gpu.update(dict.fromkeys(self._replica_gpus, int(of_replica)))
         per_node = max(self._hardware.gpus_per_node) if self._hardware else len(by_gpu)
         by_node = Counter[int]()
         for gpu, size in by_gpu.items():
             by_node[gpu // per_node] += size
-        # A node's replicas have two host buffers of weights. Over shared memory the trainer writes into those;
-        # otherwise it needs its own.
+        # A node's replicas keep two copies of the weights in host memory. With the shared-memory transport the trainer
+        # writes into those; otherwise it needs its own copies.
         in_memory = not config.rollout.store_dir
         is_shared = in_memory and config.update.transport in ("auto", "shared") and len(by_node) == 1
         slots = 2 if in_memory else 0

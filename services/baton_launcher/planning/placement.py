@@ -33,7 +33,7 @@ class Placement:
 
     @property
     def processes(self) -> int:
-        """How many processes compute at once. The trainer's models, such as policy and critic, take turns."""
+        """Returns how many replica and trainer processes compute at once. The trainer's models take turns."""
         sides = sum(map(len, self.replicas)), max(map(len, self.roles.values()), default=0)
         return max(sides) if self.colocated else sum(sides)
 

@@ -1,4 +1,4 @@
-"""What a run is about to do, and what it will need."""
+"""Describes a run before it starts, and checks that the machines have the resources for it."""
 
 import logging
 import math
@@ -54,7 +54,7 @@ def describe_start(config: RunConfig) -> Iterator[str]:
 
 
 def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware | None) -> Iterator[str]:
-    """`elsewhere` is hardware that the user described, to be checked instead of this machine."""
+    """Yields the placement and memory estimates, for the hardware `elsewhere` or else for this machine."""
     hardware, work = elsewhere, Workload.of(config, longest_prompt, trainer=config.trainer.ranks > 0)
     if elsewhere is not None:
         yield _describe_placement(place(config, elsewhere.gpus_per_node, work.replicas, work.trainer))
@@ -84,7 +84,10 @@ def check_machines(
 
 
 def check_fit(config: RunConfig, work: Workload, hardware: Hardware) -> None:
-    """Raises if memory is short even without activations and overheads. Any other shortage is only a warning."""
+    """Raises if the run cannot fit in memory even without activations and overheads.
+
+    Logs a warning if it falls short only with them.
+    """
     if shortages := Fit(config, work, hardware).shortages:
         explanation = explain_shortage(config, work, hardware)
         if any(each.is_certain for each in shortages):

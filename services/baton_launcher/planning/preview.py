@@ -102,7 +102,7 @@ def _quoted(text: str) -> list[str]:
 
 
 async def _check_gold_answers(tasks: Tasks, inputs: Inputs, dataset: str) -> str:
-    """If the reward rejects a row's own reference answer, no response can solve that row."""
+    """Scores some rows' reference answers as if they were responses, and reports how many fail."""
     from baton_trainer.rollouts.rewards.maths import reply_with
 
     truths = [tasks.answer(index) for index in range(0, len(tasks), math.ceil(len(tasks) / _ANSWERS_TRIED))]

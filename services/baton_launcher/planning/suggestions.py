@@ -56,7 +56,7 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
 
 
 def _completed(config: RunConfig, change: Change) -> Change:
-    """Returns the change with `rollout.replicas` scaled so that more tensor parallelism uses the same GPUs."""
+    """Returns the change with `rollout.replicas` cut so that wider tensor parallelism needs no more GPUs."""
     rollout, change = config.rollout, dict(change)
     if width := change.get("rollout.tensor_parallel_size"):
         gpus = change.get("rollout.replicas", rollout.replicas) * rollout.tensor_parallel_size
@@ -69,7 +69,7 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
     trainer, rollout, samples = config.trainer, config.rollout, work.samples(config)
     gpus, width = sum(hardware.gpus_per_node), rollout.gpus
     longest = samples.prompt + max(samples.response, config.validation.max_tokens or 0)
-    # The longest prompt is known only roughly, so the context gets a margin.
+    # The longest prompt's length is an estimate, so `max_model_len` gets 1024 to 2048 spare tokens.
     if work.replicas and samples.prompt and (context := 1024 * (longest // 1024 + 2)) < work.context(config):
         yield {"rollout.max_model_len": context}
     if work.trainer:
@@ -88,7 +88,7 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
             yield {"trainer.ranks": ranks, "rollout.replicas": min(rollout.replicas, room)}
         yield from ({"trainer.context_parallel": size} for size in _POWERS if size > trainer.context_parallel)
     if work.replicas:
-        # Only `baton train` can colocate, and only it has a `longest_prompt`.
+        # Colocation is suggested only under `baton train`, the one command that sets `longest_prompt`.
         if work.trainer and work.longest_prompt and not config.colocate:
             yield {"colocate": True, "trainer.ranks": gpus, "rollout.replicas": gpus // width}
         shares = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)

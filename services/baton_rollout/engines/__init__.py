@@ -33,7 +33,7 @@ TopLogprobs = Sequence[Sequence[tuple[int, float]]]
 class EngineRequest:
     id: int
     token_ids: list[int]
-    # If the prompt has images, this holds it with each placeholder expanded to the image's tokens.
+    # For a prompt with images, this is the prompt with each image placeholder expanded to the image's tokens.
     with_images: "Expanded | None"
     max_tokens: int
     # Before this many tokens, neither `stop_ids` nor EOS can be sampled.
@@ -88,7 +88,7 @@ class Engine(Protocol):
         """Loads the model's own weights, as version 0."""
 
     async def check_reload(self) -> list[str]:
-        """Overwrites the parameters, reloads `base_weights`, and returns the names of any not restored."""
+        """Tests reloading: corrupts the parameters, loads `base_weights`, and names those not restored."""
 
     def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
         """Returns why the engine cannot apply a LoRA adapter, or None. `ranks` maps each layer to its LoRA rank."""
@@ -119,7 +119,7 @@ class Engine(Protocol):
         """Leaves sleep and loads the published weights `snapshot`, or the base weights if it is None."""
 
     async def close(self) -> None:
-        """Works on a dead or frozen engine too."""
+        """Shuts the engine down, even if it has died or hangs."""
 
 
 def require_all_loaded(served: "ServedModel", unloaded: Collection[str]) -> None:

@@ -80,7 +80,7 @@ class KvBatch:
                 layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
 
     def _empty_cache(self) -> Any:
-        """Sliding-window layers cache every position too, so all layers are equally long; the mask hides the rest."""
+        """Returns a cache in which sliding-window layers also keep every position, so all lengths match."""
         cache = DynamicCache(config=self._model.config)
         if not any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers):
             return DynamicCache()

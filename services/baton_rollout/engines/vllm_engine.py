@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",  # A replica never spans nodes.
+    "VLLM_HOST_IP": "127.0.0.1",  # Loopback is enough, since a replica runs on a single node.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking is unsafe once gRPC has started threads.
     "VLLM_LOGGING_LEVEL": "WARNING",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -41,7 +41,7 @@ _PROBE_TOLERANCE = 1e-2
 
 
 def prepare_environment() -> None:
-    """Must run before vLLM is imported. The user's own settings win."""
+    """Sets vLLM's environment variables, unless they are already set. Call this before importing vLLM."""
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
 
@@ -80,7 +80,10 @@ class VllmEngine:
             self._without_lora = "vLLM cannot run this model with LoRA here; the replica's log says why"
 
     async def check_reload(self) -> list[str]:
-        """Tests reloading the weights. On a CPU vLLM repacks them, so outputs before and after must also agree."""
+        """Returns the parameters that a test reload missed.
+
+        On a CPU, where vLLM repacks the weights, the model's output must also stay the same.
+        """
         before = None if has_gpu() else await self._probe("before")
         unrestored = [name for names in await self._llm.collective_rpc("baton_check_reload") for name in names]
         if unrestored or before is None or torch.allclose(before, await self._probe("after"), atol=_PROBE_TOLERANCE):
@@ -125,7 +128,10 @@ class VllmEngine:
 
     @property
     def _sleep_keeps_weights(self) -> bool:
-        """Whether a sleep must keep the weights: the initial model, and the base under LoRA, are never sent again."""
+        """Whether sleep must keep a copy of the weights.
+
+        The trainer never sends the initial weights or a LoRA adapter's base weights.
+        """
         return not self._version or bool(self._max_lora_rank)
 
     async def sleep(self) -> None:
@@ -191,7 +197,7 @@ class VllmEngine:
         return {
             "enable_lora": True,
             "max_lora_rank": next(each for each in LORA_RANKS if each >= self._config.lora_rank),
-            # vLLM would also wrap the experts, the embeddings and the head, which costs memory and time.
+            # By default vLLM also adds LoRA to the experts, embeddings and LM head, which costs memory and time.
             "lora_target_modules": sorted({name.rpartition(".")[2] for name in self._served.linear_layers}),
         }
 
@@ -209,7 +215,8 @@ class VllmEngine:
             "enable_sleep_mode": self._config.sleep_mode and has_gpu(),
             "disable_log_stats": True,
             "max_num_seqs": None if has_gpu() else _CPU_BATCH,
-            "seed": int.from_bytes(os.urandom(3)),  # With vLLM's fixed default, replicas would sample alike.
+            # vLLM's default seed is fixed, so all replicas would draw the same samples.
+            "seed": int.from_bytes(os.urandom(3)),
             **lora_options,
             **self._config.vllm_options,
             **_model_options(self._served, self._config),

@@ -39,7 +39,8 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
     """Returns the parameters that were not fully replaced. If there are any, the model is unusable."""
     if getattr(getattr(model, "config", None), "model_type", None) == "gpt_oss":
         tensors = _for_gpt_oss(tensors)
-    # vLLM does not track writes to its `SKIP_TENSORS`. They are filled with NaN, so any NaN left reveals a missed one.
+    # vLLM does not track writes to its `SKIP_TENSORS`, so they are filled with NaN here. Any that still holds NaN after
+    # the load was missed.
     in_place = {
         name: each.data.fill_(torch.nan)
         for name, each in model.named_parameters()

@@ -1,4 +1,4 @@
-"""Logit rules inside a vLLM worker, as a custom logits processor. vLLM's two model runners each need their own kind."""
+"""Applies penalties and grammars in vLLM, with one logits processor for each of its two model runners."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
@@ -19,7 +19,7 @@ _KEY = "baton_rules"
 def options_for(rules: LogitRules, end_ids: Collection[int]) -> dict[str, Any]:
     """Returns the `SamplingParams` arguments that apply a request's penalties and grammar.
 
-    vLLM's own penalties are used where they suffice. They would miss the tokens of a response before it was resumed.
+    vLLM's own penalties are used unless there is a grammar, or they would miss a resumed response's earlier tokens.
     """
     if rules.grammar or (rules.earlier and (rules.presence_penalty or rules.frequency_penalty)):
         return {"extra_args": {_KEY: dataclasses.asdict(rules), "baton_end_ids": sorted(end_ids)}}

@@ -16,7 +16,7 @@ from typing import Any
 from baton.errors import one_line
 from baton_rollout.engines import EngineListener, EngineRequest, PromptScore
 
-# After delivering tokens, wait this multiple of the time that it took, but at most this many seconds.
+# Each token delivery is followed by a pause of `_PAUSE_FACTOR` times its CPU time, at most `_MAX_PAUSE` seconds.
 _PAUSE_FACTOR, _MAX_PAUSE = 3, 0.1
 
 

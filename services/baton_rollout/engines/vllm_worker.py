@@ -51,7 +51,7 @@ class SnapshotLoader:
     use_v2_model_runner: bool
 
     def baton_attach(self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: list[str]) -> list[str]:
-        """Sets up the worker, and returns those of the linear layers that can take a LoRA adapter."""
+        """Prepares the worker for weight updates. Returns the layers in `linear` that can take a LoRA adapter."""
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
         # Unlink vLLM's /dev/shm files, so that a kill cannot leak them. Every worker has them open by now.
         for mapping in psutil.Process().memory_maps():

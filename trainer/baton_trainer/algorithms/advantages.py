@@ -20,7 +20,7 @@ class AdvantageInputs:
     groups: torch.Tensor  # Its shape is [samples]. The samples of one prompt share an id.
     config: AdvantageConfig
     values: torch.Tensor | None = None
-    # Its shape is [samples]. It holds the reward of each prompt's greedy response.
+    # For each sample, this holds the reward of the greedy response to its prompt, which ReMax subtracts.
     baselines: torch.Tensor | None = None
 
 

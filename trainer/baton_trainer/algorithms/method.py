@@ -33,7 +33,7 @@ class TokenTable:
         return tensor.where(self.mask, 0).sum(-1) / self.lengths
 
     def column(self, tensor: torch.Tensor) -> Array:
-        """Turns a [trajectories, sampled tokens] tensor into a flat array, with zeros for unsampled tool output."""
+        """Flattens a [trajectories, sampled tokens] tensor to one value per response token, 0 if not sampled."""
         column = np.zeros(len(self._sampled), np.float32)
         column[self._sampled] = tensor[self.mask].float().numpy(force=True)
         return column
@@ -119,7 +119,7 @@ class Method(ABC):
         return self._config.optimizer.rate_at(step.number, self._total_steps)
 
     def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
-        """Yields the mini-batches, which hold whole prompt groups, each with the trajectory index of its sequences."""
+        """Yields (mini-batch, each sequence's trajectory index). No prompt group is split between batches."""
         config, order, rows = self._config, np.unique(step.groups).tolist(), step.table.rows
         size, shuffler = config.batch.mini_batch_prompts or len(order), random.Random(f"{config.seed}/{step.number}")
         for _ in range(config.batch.ppo_epochs):

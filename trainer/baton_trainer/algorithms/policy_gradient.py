@@ -49,7 +49,7 @@ class PolicyGradient(Method):
         columns: dict[str, Array] = {}
 
         anchor = batch.columns["log_probs"]
-        # Under critic warm-up no policy loss compares trainer and rollout log-probs, so this forward pass does.
+        # The policy loss normally measures the trainer-rollout log-prob gap. Critic warm-up skips it, so measure here.
         if config.batch.anchor == "trainer" or not self._trains_policy(step):
             own = await self._backend.forward(batch, "policy", temperature)
             self._check_gap(prepared, float(np.abs(own - anchor)[batch.columns["loss_mask"]].mean()))

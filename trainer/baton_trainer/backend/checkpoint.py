@@ -47,7 +47,7 @@ class CheckpointFiles:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    models: dict[str, str]  # Each trained role's base model.
+    models: dict[str, str]  # This maps each trained role (policy, critic) to the model that it started from.
     lora: LoraConfig
     freeze_vision: bool
     notes: dict[str, Any]

@@ -52,7 +52,7 @@ def in_process(coordinator: str) -> Launcher:
 
 def worker_with_own_process(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
     worker = RankWorker(role, spec, coordinator)
-    # glibc is told to keep freed memory only now, so that memory freed during loading still goes back to the OS.
+    # This call comes after the model has loaded, so that memory freed during loading still goes back to the OS.
     if not has_gpu():
         keep_freed_memory()
     return worker

@@ -103,7 +103,7 @@ class _Conversion:
 
     @property
     def only_stacks(self) -> bool:
-        """Whether the conversion only stacks saved tensors, as for experts, so a rank can read just its own rows."""
+        """Whether this weight is only saved tensors stacked, as MoE experts are, so each rank reads its part."""
         first, *rest = self.converter.operations
         joins_rows = all(isinstance(each, conversion.Concatenate) and each.dim > 0 for each in rest)
         return isinstance(first, conversion.MergeModulelist) and first.dim == 0 and joins_rows
@@ -183,7 +183,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rows_of(whole: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Returns this rank's rows of a saved tensor. If its shape is not `target`'s, the caller gets it whole."""
+    """Returns this rank's rows of `whole`, or all of it if `target` is unsharded or has another shape."""
     if not isinstance(target, DTensor) or whole.shape != target.shape:
         return whole
     rows = own_rows(target)

@@ -31,7 +31,7 @@ class ModelSize:
     layers: int
     hidden: int
     vocabulary: int
-    outside_blocks: int  # The weights of the embeddings, the LM head and any vision tower.
+    outside_blocks: int  # This counts the parameters of the embeddings, the LM head and any vision tower.
     vision: int
     is_tied: bool
     block: int
@@ -91,7 +91,7 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class Samples:
-    """Upper bounds on the size of a step's samples."""
+    """The longest prompt and response of a training step, in tokens, and its group size and group count."""
 
     prompt: int
     response: int
@@ -99,11 +99,14 @@ class Samples:
     groups: int
 
     def micro_batch(self, budget: int) -> tuple[float, float]:
-        """Returns the largest micro-batch's tokens, and its attention keys, which repeat each shared prefix."""
+        """Estimates the largest micro-batch's token and key counts.
+
+        A shared prompt counts once as tokens, but once per sample as attention keys.
+        """
         longest, shared = self.prompt + self.response, self.prompt + self.group_size * self.response
         if longest > budget:
-            # A sample that exceeds the token budget gets a larger micro-batch, which samples of the same prompt may
-            # join.
+            # A sample over the token budget gets an oversized micro-batch, to which samples of the same prompt may add
+            # `GROWTH` times its length.
             grown = longest * (1 + GROWTH) if self.group_size > 1 else longest
             return grown, grown
         tokens = min(budget, self.groups * shared)
@@ -118,7 +121,8 @@ class RankMemory:
     trained_weights: int  # This is a count of parameters for the whole model, not a size in bytes.
     weights: float
     optimizer: float
-    gathered: float  # FSDP's unsharded weights and gradients of the layers being computed, and its buffers.
+    # FSDP needs these bytes for its buffers, and for the running layers' unsharded weights and gradients.
+    gathered: float
     activations: float
     logits: float
 
@@ -145,7 +149,7 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
     optimizer = (_TRAINED_BYTES - _FLOAT32) * trained / shard
 
     tokens, keys = (each / context for each in samples.micro_batch(config.micro_batch_tokens * context))
-    # For the backward pass, a norm saves its float32 input, attention its queries and output, an MLP four tensors.
+    # The backward pass needs each norm's float32 input, attention's queries and output, and four MLP activations.
     elements = 2 * size.hidden + (3 if context > 1 else 2) * size.queries + 4 * size.inner + size.routed
     if trains_all:
         elements += size.normalized + size.routed
@@ -171,7 +175,8 @@ def rank_memory(size: ModelSize, role: str, spec: BackendSpec, samples: Samples,
 
     peaks = [
         (resident + fetching, 0, 0),
-        # Memory peaks in the backward pass: at the LM head, in a block, and when gradients are reduced.
+        # The remaining entries are the backward pass's peaks: at the LM head, in a block, and while gradients are
+        # reduced.
         (resident - itemsize * block + 2 * lm_grad, kept + tokens * size.hidden * (_FLOAT32 + 4 * itemsize), 4 * chunk),
         (resident + lm_grad + (reducing * block if trains_all else 0), kept + recomputed + temporary, 0),
         (resident + lm_grad + reduction(block), kept, 0),

@@ -34,7 +34,7 @@ class LayoutBuilder:
         self.model, self.prompts, self.device, self.context_group = model, prompts, device, context_group
 
     def build(self, segments: Sequence[SegmentTokens], packed: bool) -> Layout:
-        expanded: dict[tuple[bytes, ...], Expanded] = {}  # Samples of one prompt process its images only once.
+        expanded: dict[tuple[bytes, ...], Expanded] = {}
         sequences, prompts = [], []
         for each in segments:
             key = (each.prompt_ids.tobytes(), *each.images)
@@ -54,7 +54,7 @@ class LayoutBuilder:
             if sequence.images and start <= sequence.image_tokens.start:
                 with_images.append(prompt)
         rank, ranks = (self.context_group.rank(), self.context_group.size()) if self.context_group else (0, 1)
-        extra = -size % ranks  # A dummy sequence pads the tokens to divide evenly among context-parallel ranks.
+        extra = -size % ranks  # A dummy sequence of this length lets context-parallel ranks split the tokens evenly.
         token_ids = np.concatenate([each.tokens[start:] for each, start in zip(sequences, shared, strict=True)])
         position_ids = [
             self._positions(sequence, prompt)[:, start:]
@@ -120,7 +120,7 @@ class MicroBatch:
         self._cells = to_device(np.flatnonzero(self._is_token), self._device)
 
     def column(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Returns one output per response token. Those from other context-parallel ranks carry no gradient."""
+        """Returns one value per response token. Values from other context-parallel ranks have no gradient."""
         column = outputs.new_zeros(len(self._mask)).index_copy(0, self._scored, outputs)
         if self._context_group is None:
             return column

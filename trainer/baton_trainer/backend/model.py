@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 class Targets:
-    """The tokens whose log-probs are needed. A shared prompt's last position predicts one for each response."""
+    """The tokens whose log-probs are needed.
+
+    A shared prompt's last position predicts the first token of each of its responses.
+    """
 
     def __init__(self, positions: Array, token_ids: Array, chunk_size: int, device: torch.device) -> None:
         """`positions` is sorted, and `positions[i]` is the position that predicts `token_ids[i]`."""
@@ -51,7 +54,10 @@ class TrainedModel(nn.Module):
         self._own_attention = self.text_config._attn_implementation
 
     def use_packed_attention(self, packed: bool) -> None:
-        """Turns packed attention on or off. It stays set, so that gradient checkpointing recomputes the same way."""
+        """Turns packed attention on or off until the next call.
+
+        The setting must outlast the forward pass, since gradient checkpointing reruns the layers during backward.
+        """
         self.text_config._attn_implementation = attention.IMPLEMENTATION if packed else self._own_attention
 
     def forward(
@@ -68,7 +74,7 @@ class TrainedModel(nn.Module):
         score = functools.partial(self._score, temperature=temperature, entropy_grad=entropy_grad)
         first, *others = zip(states.split(targets.chunk_size), targets.rows_in_chunk, targets.token_ids, strict=True)
         recomputed = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in others]
-        # The backward pass begins with the chunk that was scored last, so keeping its logits adds no peak memory.
+        # `first` is scored last and keeps its logits. The backward pass needs them first, so they add no peak memory.
         log_probs, entropies = zip(score(*first), *recomputed, strict=True)
         return torch.cat(log_probs) + unused, torch.cat(entropies)
 

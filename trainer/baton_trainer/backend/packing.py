@@ -45,7 +45,7 @@ class TokenSequence:
         return len(self.tokens)
 
     def shared_with(self, other: "TokenSequence") -> int:
-        """Returns the length of the common prefix. It stops before the first image unless all images are shared."""
+        """Returns the common prefix's length, cut at the first image unless the prefix covers all images."""
         size = min(len(self), len(other))
         differences = np.flatnonzero(self.tokens[:size] != other.tokens[:size])
         shared = int(differences[0]) if len(differences) else size
@@ -55,7 +55,10 @@ class TokenSequence:
 
 
 def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hidden_size: int) -> Plan:
-    """Plans micro-batches of at most `budget` distinct tokens. Samples of one prompt stay together if they fit."""
+    """Plans micro-batches of at most `budget` tokens, counting a shared prefix once.
+
+    Samples of one prompt stay together if they fit.
+    """
     order = _sorted(sequences)
     ordered = [sequences[index] for index in order]
     lengths = np.array([len(each) for each in ordered])
@@ -68,7 +71,7 @@ def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hid
     ]
 
     def work_of(tokens: Array) -> Array:
-        """Estimates a sequence's cost in tokens. Attention doubles a token's cost at a context of 6 * hidden_size."""
+        """Estimates a sequence's compute cost: its length, plus a quadratic term for attention."""
         return np.asarray(tokens + tokens**2 / (12 * hidden_size))
 
     bins = _Bins(len(pieces), ranks * math.ceil(total / budget / ranks), ranks, budget)
@@ -84,7 +87,7 @@ def plan_packed(sequences: Sequence[TokenSequence], ranks: int, budget: int, hid
 
 
 def plan_rows(lengths: Sequence[int], ranks: int, budget: int) -> Plan:
-    """Plans for a model that cannot be packed: each sequence is a row, padded to its micro-batch's longest."""
+    """Plans micro-batches without packing: each sequence is padded to the longest in its micro-batch."""
     limit = min(budget, math.ceil(sum(lengths) / ranks))
     members: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
@@ -147,23 +150,26 @@ def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> 
 
 
 class _Bins:
-    """Micro-batches being filled. Sequences that must stay together go to the one that ends up with least work."""
+    """Micro-batches being filled. Each set of sequences joins the one whose total work will be least."""
 
     def __init__(self, pieces: int, count: int, ranks: int, budget: int) -> None:
         self._ranks, self._budget = ranks, budget
         self._bin_of = np.full(pieces, -1)
         self._tokens, self._keys, self.work = np.zeros((3, count + ranks))
-        # Only this many micro-batches are in use. Another is opened when some sequences fit in none.
+        # `_open` counts the micro-batches in use. It grows when the sequences being added fit in none of them.
         self._open = count
 
     def longest_prefixes(self, shared_with_pieces: Array) -> Array:
-        """Returns, for each micro-batch, the longest prefix that it shares with the sequences about to be added."""
+        """Returns the length of the longest prefix that each micro-batch shares with the sequences to add."""
         saved, placed = np.zeros(len(self.work), int), self._bin_of >= 0
         np.maximum.at(saved, self._bin_of[placed], shared_with_pieces[placed])
         return saved
 
     def place(self, piece: int, tokens: Array, work: Array, keys: int) -> None:
-        """Adds sequences to a micro-batch. `tokens[i]` and `work[i]` are what they would add to micro-batch i."""
+        """Puts the sequences numbered `piece` in the micro-batch with room that ends up with the least work.
+
+        They would add `tokens[i]` and `work[i]` to micro-batch i.
+        """
         has_room = (self._tokens + tokens <= self._budget) & (self._keys + keys <= KEYS_PER_TOKEN * self._budget)
         costs = np.where(has_room | (self._tokens == 0), self.work + work, np.inf)[: self._open]
         chosen = int(costs.argmin()) if np.isfinite(costs).any() else self._open

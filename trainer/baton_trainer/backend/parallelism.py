@@ -109,7 +109,7 @@ def _spread_experts(experts: Any, owners: DeviceMesh, shard_size: int) -> None:
 
 
 class _LocalExperts:
-    """A view of an experts module that has only this rank's experts."""
+    """A proxy for a mixture-of-experts module that exposes only the experts on this rank."""
 
     def __init__(self, experts: Any, owners: int) -> None:
         self._experts = experts

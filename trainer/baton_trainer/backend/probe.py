@@ -16,8 +16,8 @@ from baton_trainer.backend.micro_batch import LayoutBuilder
 from baton_trainer.types import SegmentTokens
 
 _TEXT = "A runner hands the baton to the next, who carries it once around the track and then passes it on again."
-# Packed hidden states, and Baton's logits, may differ from those of the model's own `forward` by these relative errors.
-# They exceed rounding errors, but not the error of attending across samples.
+# Packed hidden states and Baton's logits may differ from the model's own `forward` by these relative errors. The limits
+# allow for rounding, but catch a sample that attends to another.
 _STATE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _LOGIT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.02}
 
@@ -53,8 +53,8 @@ class Probe:
         def compare() -> str | None:
             segments = self._segments(images)
             layout = self._builder.build(segments, packed=True)
-            # Bidirectional attention is never packed, since the error from that could be too small for this test to
-            # see.
+            # A model with bidirectional attention is never packed: packing would change its outputs, perhaps too little
+            # for this check to notice.
             if "token_type_ids" in layout.inputs or (images and getattr(config, "use_bidirectional_attention", None)):
                 return "the tokens of an image attend to each other in both directions"
             self._model.use_packed_attention(True)

@@ -73,7 +73,7 @@ class RankBackend:
         self._tokens.clear()
 
     async def start_from_scratch(self, spec: BackendSpec) -> None:
-        """Restarts the ranks with new settings and the untrained model. If that fails, the old settings return."""
+        """Restarts the ranks with `spec` and the untrained model, or with the old spec if that fails."""
         async with self._one_at_a_time:
             if self.is_fresh and spec == self.spec:
                 return
@@ -172,7 +172,6 @@ class RankBackend:
         return self.optimizer_steps
 
     async def _on_policy(self, method: str, *args: Any) -> list[Any]:
-        """Calls the policy's ranks, and logs their warnings about merging a LoRA adapter."""
         outcomes = await self._roles["policy"].on_all(method, *args)
         if self.spec.trainer.lora.rank:
             for warning in (await self._roles["policy"].group.on_all("take_warnings"))[0]:

@@ -28,7 +28,7 @@ class RoleRanks:
     def __init__(self, role: str, group: RankGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
         self.group = group
         self._role, self._prompts, self._budget = role, prompts, micro_batch_tokens
-        # What the model supports, such as packing, is stored once for batches with images (True) and once without.
+        # This caches what the model supports, such as packing. The key is whether the batch has images.
         self._capabilities: dict[bool, Capabilities] = {}
         self._image_lengths: dict[tuple[int, int], int] = {}  # An image's token count, by its width and height.
 

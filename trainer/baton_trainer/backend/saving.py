@@ -96,9 +96,9 @@ class _Writer(dcp.FileSystemWriter):
 def start_saving_state(
     parameters: Parameters, optimizer: torch.optim.Optimizer, folder: Path
 ) -> Future[Files | OSError]:
-    """Copies this rank's state to host memory, and returns while a thread writes the copy and digests its files.
+    """Copies this rank's state to host memory, then writes and hashes the files in the background.
 
-    A write error is returned, not raised, because the ranks are still in sync.
+    The future returns a write error instead of raising it, since the ranks stay in sync and need no restart.
     """
     state, rank = _state(parameters, optimizer), dist.get_rank()
     written = dcp.async_save(state, storage_writer=_Writer(folder), process_group=side_group("saving"))
@@ -124,7 +124,7 @@ def load_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder:
 
 
 def load_weights(parameters: Parameters, folder: Path) -> None:
-    """Loads into unsharded tensors in one process. Weights that were not trained are left unchanged."""
+    """Loads a checkpoint's weights into unsharded `parameters`. Those that it lacks are left unchanged."""
     saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     trained = {name: each.detach() for name, each in parameters.items() if f"weights.{name}" in saved}
     if len(trained) != sum(key.startswith("weights.") for key in saved):

@@ -82,7 +82,7 @@ class RankWorker:
         self._saving: Future[Files | OSError] | None = None
 
     def capabilities(self, images: bool) -> Capabilities:
-        """Returns whether the model can be packed, which for some vision models depends on `images`."""
+        """Reports whether sequence packing works for this model. `images` says if batches hold images."""
         context, hidden_size = self._mesh.context, self.model.text_config.hidden_size
         if self._spec.trainer.packing is False:
             return Capabilities(context, hidden_size, packs=False)
@@ -189,7 +189,7 @@ class RankWorker:
         self._saving = saving.start_saving_state(self._trained, self._optimizer, folder)
 
     def saving_outcome(self) -> Files | OSError | None:
-        """Returns this rank's checkpoint files, the write error, or None while writing. It is not a collective."""
+        """Returns this rank's saved files or write error, or None while it writes. It waits for no other rank."""
         assert self._saving is not None
         return self._saving.result() if self._saving.done() else None
 

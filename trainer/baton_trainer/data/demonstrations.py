@@ -50,7 +50,7 @@ class Demonstrations(Tasks):
             (at for at, pair in enumerate(zip(prompt, whole, strict=False)) if at and pair[0] != pair[1]), len(prompt)
         )
         response = whole[start:]
-        # Tokens after the end-of-turn token, such as a line break, are never sampled.
+        # The response is cut after its end-of-turn token, since a model never generates the line break that may follow.
         if ends := [at for at, token in enumerate(response) if token in encoder.end_ids]:
             response = response[: ends[-1] + 1]
         elif encoder.tokenizer.eos_token_id is not None:

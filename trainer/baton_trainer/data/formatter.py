@@ -16,9 +16,9 @@ from baton_trainer.data.templates import template_text
 @dataclass(frozen=True)
 class ReplyText:
     raw: str  # This is the decoded reply, with every special token.
-    marked: str  # The text keeps only the special tokens that mark reasoning and tool calls.
-    # Tool calls are parsed from this form of `marked`, in which other special tokens become line breaks. It begins with
-    # `<think>` if the prompt ended with that.
+    marked: str  # This is the decoded reply, with no special tokens except reasoning and tool-call markers.
+    # Tool calls are parsed from this text: `marked`, with a line break wherever a special token was dropped. It begins
+    # with `<think>` if the prompt ended with that tag.
     to_parse: str
 
 
@@ -69,7 +69,7 @@ class PromptFormatter:
         return self.encoder.render(prompt, images, **self._with(tools) | _continuation(prompt))
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """The text keeps the special tokens that mark reasoning and tool calls."""
+        """Decodes the tokens, dropping all special tokens except those that mark reasoning and tool calls."""
         return self._decode([token for token in token_ids if token not in self._unmarked])
 
     def read(self, reply: Generation) -> ReplyText:

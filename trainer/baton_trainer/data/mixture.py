@@ -22,7 +22,7 @@ class Cursor:
         self._orders: dict[int, Any] = {}
 
     def take(self) -> int | None:
-        """Returns the next position, which counts rows across epochs, or None after the last epoch."""
+        """Returns the next row's position, counted from the first epoch's start, or None after the last epoch."""
         if self._replay:
             return self._replay.popleft()
         if self._end is not None and self._next >= self._end:
@@ -70,7 +70,7 @@ class Mixture:
             for name, dataset in config.sources.items()
         }
         by_data = config.passes and max(self._steps_to_use(name, size * config.passes) for name, size in sizes.items())
-        # This is an upper bound, since prompts whose groups are dropped use up the data too.
+        # `total_steps` is an upper bound: the data runs out sooner if some prompt groups are dropped.
         self.total_steps: int = min(limit for limit in (config.steps, by_data) if limit)
         self.last_step: float = (config.steps or math.inf) if self._is_single else self.total_steps
 

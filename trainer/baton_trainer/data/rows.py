@@ -26,7 +26,7 @@ class RowReader:
         self._answer_key = config.answer_key or ("answer" if _has(first_row, "answer") else None)
 
     def unused_columns(self, row: Row, *also_used: str) -> list[str]:
-        """Returns the columns that only a user's own reward or environment could read."""
+        """Returns the row's columns that Baton itself does not use, though custom code may read them."""
         keys = [self._config.prompt_key, self._answer_key, self._image_key(row), self._tools_key(row), *also_used]
         used = {normal_name(part) for key in keys if key for part in (key, key.partition(".")[0])}
         in_template = variables_of(self._config.prompt_template)

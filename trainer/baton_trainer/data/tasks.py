@@ -1,4 +1,4 @@
-"""Rows as tasks. Every row is checked when the dataset is opened, so none can fail in mid-run."""
+"""Turns dataset rows into tasks. Every row is checked when the dataset is opened, not in mid-run."""
 
 from array import array
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class Tasks:
         self.source = source if isinstance(source, str) else ", ".join(source)
         self.table = Table(source, split, config.prompt_key)
         self.overlong = self.with_images = self.with_tools = 0
-        # This length in tokens is an estimate, since only prompts near the limit and the largest in bytes are
+        # This token count is an estimate: only prompts that may exceed the limit, and the largest other one, are
         # tokenized.
         self.longest_prompt = 0
         self.prompt_digests = array("Q")
@@ -32,7 +32,8 @@ class Tasks:
         self._drops_overlong = config.overlong == "drop"
         self._reader = RowReader(self.table, config, formatter.chats, sees_images=bool(formatter.encoder.processor))
         self._kept = array("q")
-        self._longest_text = (0, 0)  # This is (size in bytes, index) of the largest prompt not tokenized.
+        # This is the (size in bytes, index) of the largest prompt whose tokenization was skipped.
+        self._longest_text = (0, 0)
         self._contents = xxhash.xxh3_64()
         for number, (location, row) in enumerate(self.table):
             try:
@@ -87,7 +88,7 @@ class Tasks:
         self._contents.update(repr((self.prompt_digests[-1], task.ground_truth)).encode())
 
     def _measure(self, number: int, row: Row) -> tuple[Task, int]:
-        """Returns the task and its length in tokens. A prompt that surely fits is not tokenized, and counts as 0."""
+        """Returns the task and its token count, or 0 if the prompt is so short that it was not tokenized."""
         (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
         size = len(self._formatter.render_task(prompt, len(images), tools).encode())
         # A token is at least one byte, so a text with fewer bytes than the token limit fits.

@@ -1,4 +1,4 @@
-"""Settings that hold Jinja, or name a file that does."""
+"""Loads prompt and chat templates from settings that hold Jinja text or the name of a file."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,7 @@ _SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 
 
 def template_text(setting: str | None) -> str | None:
-    """Raises for a missing template file, whose name would otherwise be taken as the template itself."""
+    """Returns the template that `setting` holds or names. Raises if it names a missing template file."""
     if not setting or "{" in setting:
         return setting
     try:
@@ -39,7 +39,7 @@ def variables_of(setting: str | None) -> set[str]:
 
 
 def is_missing(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
+    """Returns whether a dataset cell is empty: None, or the NaN that pandas writes for a missing value."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 

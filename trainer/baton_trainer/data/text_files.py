@@ -90,7 +90,7 @@ def _whole_document(text: str, path: Path, prompt_key: str) -> list[Any] | None:
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
     try:
-        return _DECODER.decode(text.removeprefix("\ufeff"))  # Concatenated files have a BOM in the middle.
+        return _DECODER.decode(text.removeprefix("\ufeff"))  # Concatenating files can put a BOM on any line.
     except json.JSONDecodeError as error:
         location = f"{path}, line {first_line + error.lineno - 1}"
         hint = "give one object a line, or one list of objects"
@@ -105,7 +105,7 @@ def _object(location: str, row: Any) -> tuple[str, Row]:
     if not isinstance(row, dict):
         raise ValueError(f"{location}: a row must be a JSON object, not {type(row).__name__}")
     level: list[Any] = [row]
-    for _ in range(JSON_DEPTH):  # Copying and pickling a row recurse, so its depth is limited.
+    for _ in range(JSON_DEPTH):  # A row's depth is limited, since copying and pickling it are recursive.
         values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return location, row
@@ -152,11 +152,11 @@ def _quotes_are_text(lines: list[str]) -> bool:
         return True
     if not plain or any(cell.startswith('"') for cell in plain[0]):
         return False
-    if list(map(len, quoted)) != list(map(len, plain)):  # A pair of quotation marks encloses a tab or line break.
+    if list(map(len, quoted)) != list(map(len, plain)):  # The two parses differ if quotes enclose a tab or line break.
         return len(plain[0]) > 1 and all(len(row) == len(plain[0]) for row in plain)
     cells = [cell for row in plain for cell in row if '"' in cell]
-    # A spreadsheet puts quotes around a cell that contains a quote or a separator. Any other use of quotes is literal
-    # text.
+    # Spreadsheets quote only whole cells that contain a quote or a separator. Quotes used in any other way are part of
+    # the text.
     has_bare_mark = any(not cell.lstrip().startswith('"') for cell in cells)
     return has_bare_mark or not any(re.search(r'[",;]', cell.strip()[1:-1]) for cell in cells)
 

@@ -1,1 +1,1 @@
-"""From prompts to scored groups. Start reading at `source`."""
+"""Turns prompts into groups of scored responses. The entry point is `source.py`."""

@@ -32,7 +32,7 @@ class VersionSteps:
         self._steps.append(step)
 
     def step_of(self, version: int) -> int:
-        """Returns the training step that made a weight version, or the nearest earlier version that was recorded."""
+        """Returns the training step of the newest recorded weight version that is at most `version`."""
         index = bisect.bisect_right(self._versions, version) - 1
         assert index >= 0, "every request carries min_version"
         return self._steps[index]
@@ -53,7 +53,7 @@ class Buffer:
         self._mixture = mixture
         self._play = play
         self._prompt_length = prompt_length
-        # These are the step whose weights the replicas serve, and the last step whose batch the trainer has taken.
+        # `_published` is the step whose weights the replicas serve; `_taken`, the last step whose batch was taken.
         self._published = self._taken = 0
         # Each running group maps to its prompt and the weight version at which it started.
         self._playing: dict[asyncio.Task[Group], tuple[PromptIndex, int]] = {}
@@ -129,7 +129,10 @@ class Buffer:
         return self._taken - self.versions.step_of(min(group.versions))
 
     def _rest_fits(self, name: str, taken: int) -> bool:
-        """Returns whether a dataset's remaining groups stay fresh enough if this step takes only `taken` of them."""
+        """Returns whether this step can take only `taken` of the dataset's groups.
+
+        It can if later steps will use all the others before they exceed `max_staleness`.
+        """
         if self._config.slow_groups == "drop":
             return True
         versions = [min(group.versions) for _, group in self._ready[name][taken:]]

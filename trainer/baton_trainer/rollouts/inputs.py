@@ -23,7 +23,10 @@ from baton_trainer.rollouts.rewards.pool import RewardPool
 
 @dataclass(frozen=True)
 class Inputs:
-    """The mappings are keyed by dataset name. A run without `datasets` has one, named with the empty string."""
+    """A run's tasks, environments, formatters and rewards, each keyed by dataset name.
+
+    A run without the `datasets` setting has a single dataset, whose name is the empty string.
+    """
 
     encoder: PromptEncoder
     train: dict[str, Tasks]

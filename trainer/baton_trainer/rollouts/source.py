@@ -91,7 +91,7 @@ class Source(ABC):
 
 
 class Rollouts(Source):
-    """Groups that the fleet generates and the environments score. No token is older than `max_staleness`."""
+    """A source of generated and scored groups, whose tokens are at most `max_staleness` steps old."""
 
     def __init__(self, config: TrainingConfig, inputs: Inputs, environments: Mapping[str, Environment]) -> None:
         super().__init__(config, inputs)
@@ -102,7 +102,7 @@ class Rollouts(Source):
         await self._buffer.close()
 
     def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
-        """Starts more groups only once the replicas serve this step's weights, or the groups would be too stale."""
+        """Lets more prompt groups start once the replicas serve this step's weights, to limit staleness."""
 
         def on_commit(_: object) -> None:
             if committed.cancelled():

@@ -1,4 +1,4 @@
-"""Metrics of groups, for training steps and validations."""
+"""Computes the metrics of groups of sampled responses, for training steps and validations."""
 
 import math
 import statistics

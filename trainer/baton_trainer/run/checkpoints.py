@@ -37,7 +37,10 @@ class RunCheckpoints:
         return next(reversed(self.all()), None)
 
     def latest_intact(self) -> tuple[Checkpoint | None, dict[Path, str]]:
-        """Returns the newest intact checkpoint, and the cause for each later damaged one. Raises if all are damaged."""
+        """Returns the newest intact checkpoint, and an error message for each newer, corrupt one.
+
+        Raises if every checkpoint is corrupt.
+        """
         damaged: dict[Path, str] = {}
         for folder in reversed(self.folders().values()):
             try:
@@ -57,7 +60,10 @@ class RunCheckpoints:
         return folder.rename(next(each for each in names if not each.exists()))
 
     def best(self) -> Checkpoint | None:
-        """Returns the checkpoint with the best held-out reward, or else held-out loss. The later one wins a tie."""
+        """Returns the checkpoint with the highest validation reward or, without rewards, the lowest loss.
+
+        The later checkpoint wins a tie.
+        """
         rows = [row for row in self._records.rows("validation") if row.get("reward/mean") is not None]
         # Each validation scored its failed samples with its own lowest reward. To compare validations fairly, those
         # samples are rescored with the lowest reward of any validation.
@@ -77,7 +83,8 @@ class RunCheckpoints:
     def prune(self, keep: int) -> None:
         best = self.best()
         for checkpoint in self.all()[:-keep]:
-            if checkpoint != best:  # Renaming first means that a kill leaves no half-deleted checkpoint.
+            # A checkpoint is renamed before it is deleted, so that a half-deleted one never looks complete.
+            if checkpoint != best:
                 checkpoint.folder.rename(checkpoint.folder.with_name(checkpoint.folder.name + PARTIAL_SUFFIX))
         for each in self._root.glob("step-*"):
             # In version 1 of the checkpoint format, an unfinished folder ends in `.partial`.

@@ -1,4 +1,4 @@
-"""What a run shows on the console: a line a step, and on a terminal a bar below them."""
+"""Prints one line per training step and, on a terminal, a progress bar below those lines."""
 
 import contextlib
 from collections.abc import Iterator

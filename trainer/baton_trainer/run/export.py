@@ -1,4 +1,4 @@
-"""A checkpoint as a model that transformers and vLLM load. It runs on a CPU, in one process."""
+"""Exports a checkpoint as a model that transformers and vLLM can load, using one CPU process."""
 
 import dataclasses
 from pathlib import Path

@@ -64,7 +64,7 @@ class Run:
             raise
 
     async def take_step(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Ctrl-C lets the step finish, so that the weights, the data position and the logs are at the same step."""
+        """Runs one training step, which Ctrl-C lets finish so that weights, data position and logs agree."""
 
         async def in_turn() -> None:
             await self._give_turn_to_trainer()

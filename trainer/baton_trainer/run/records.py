@@ -26,7 +26,7 @@ class Records:
         self._run_dir = run_dir
 
     def append(self, name: str, row: Row) -> None:
-        """A row that cannot be written is queued, so that the step can finish. `flush` raises the error."""
+        """Writes a row, or queues it if the write fails, so that the step can finish. `flush` retries it."""
         self.unwritten.append((name, finite(row)))
         try:
             self.flush()
@@ -34,7 +34,7 @@ class Records:
             log.debug("a row waits: %s", error)
 
     def flush(self) -> None:
-        """Raises OSError if a row still cannot be written. No part of that row is left in its file."""
+        """Appends the queued rows to their files. If a write fails, removes the partial row and raises."""
         while self.unwritten:
             name, row = self.unwritten[0]
             with writing(path := self._path(name)):

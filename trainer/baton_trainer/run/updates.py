@@ -14,7 +14,7 @@ Clock = Callable[[], float]
 
 class FleetUpdates:
     def __init__(self, backend: Backend, interrupt: str, say: Callable[[str], None], clock: Clock) -> None:
-        self.version = 0  # This is the weight version that the fleet serves.
+        self.version = 0
         self.is_stopping = False
         self._backend, self._interrupt, self._say, self._clock = backend, interrupt, say, clock
         self._latest: asyncio.Task[int] | None = None
@@ -78,7 +78,7 @@ class Colocation:
         self._lock = asyncio.Lock()
 
     async def to_trainer(self) -> None:
-        """Puts the replicas to sleep. The balancer keeps their unfinished requests, and resumes them on waking."""
+        """Frees the GPUs for the trainer by putting the replicas to sleep. Their requests resume on waking."""
 
         async def change() -> None:
             if self._lease is None:
@@ -97,6 +97,6 @@ class Colocation:
         await tasks.in_turn(self._lock, change)
 
     def close(self) -> None:
-        """The replicas are not woken, since they end with the run."""
+        """Stops renewing the replicas' sleep order without waking them, since they end with the run."""
         if self._lease is not None:
             self._lease.stop_renewing()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from baton_trainer.config import GROUP_ADVANTAGES, TrainingConfig
 from baton_trainer.types import Metrics
 
-_STEPS = 3  # A metric is averaged over this many steps, or over all of a shorter run.
+_STEPS = 3  # Warnings test a metric's mean over this many steps, or over all steps of a shorter run.
 
 
 @dataclass(frozen=True)

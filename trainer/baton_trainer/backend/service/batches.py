@@ -1,4 +1,4 @@
-"""A caller's samples as a `TokenBatch`. Each is checked as it comes, and an error names the sample."""
+"""Validates a client's samples and collects them in a `TokenBatch`. An error names the bad sample."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""Refuses a bad call before it reaches the ranks, where a failure would cost them their state."""
+"""Validates calls before they reach the ranks, where an error would lose unsaved training state."""
 
 import contextlib
 import dataclasses
@@ -82,7 +82,7 @@ def refusing(prefix: str = "") -> Iterator[None]:
 
 
 def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> BackendSpec:
-    """Validates the settings of a run that asks to take over this trainer, and keeps the trainer's rank count."""
+    """Returns the validated settings of a run that reserves this trainer, with the rank count unchanged."""
     try:
         spec = TypeAdapter(BackendSpec).validate_json(request.settings_json)
     except ValidationError as error:

@@ -40,7 +40,7 @@ class RemoteBackend:
                 await call.read()
 
         async def watch() -> None:
-            # Cancelling `held` would end the Claim RPC and release the trainer while the run is still saving.
+            # Cancelling `held` would end the RPC that reserves the trainer, while the run may still be saving.
             await asyncio.shield(held)
             raise BatonError("the fleet's trainer went away; with the same run_dir, the run resumes")
 

@@ -39,7 +39,7 @@ class TrainerService:
         self._claimed = claimed
         # A run that takes over the trainer replaces `backend.spec`, so the settings from start-up are kept here.
         self._own_spec = backend.spec
-        # A run that takes over the trainer resets its weights, so that is refused while optimizer steps are unsaved.
+        # These count a client's optimizer steps. While some are unsaved, no run may take over and reset the weights.
         self._user_steps = self._saved_user_steps = 0
         self._one_at_a_time = asyncio.Lock()
 
@@ -158,7 +158,7 @@ class TrainerService:
             try:
                 await self._in_turn(start_from_scratch)
                 await context.write(await self.Describe(common_pb2.Empty(), context))
-                await asyncio.Event().wait()  # The run keeps the trainer until it disconnects or its keep-alives fail.
+                await asyncio.Event().wait()  # The trainer stays reserved until the run's connection ends.
             finally:
                 self._claimed = False
 

@@ -1,4 +1,4 @@
-"""Runs an existing agent unchanged. Each episode is a process with its own API base URL."""
+"""Runs a user's agent program unchanged, with one process and one API base URL for each episode."""
 
 import asyncio
 import contextlib
@@ -46,8 +46,8 @@ class Agent:
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         if settings.function is not None:
-            # The agent's file must exist. It is not imported here, since it would create an API client with no base
-            # URL.
+            # This only checks that the agent's file exists. Importing it could create an API client before its base URL
+            # is set.
             split_reference(settings.function)
         script = str(Path(__file__).with_name("agent_process.py"))
         self._command = settings.command or [sys.executable, "-P", script, settings.function or ""]
@@ -68,7 +68,10 @@ class Agent:
 
 
 async def _output_of(command: list[str], text: str, env: dict[str, str]) -> str:
-    """Output goes to files, since a pipe would stay open while any child of the agent runs."""
+    """Runs the agent's command with `text` as its input, and returns its output.
+
+    The output goes to files, since a pipe would stay open while any child of the agent runs.
+    """
     with TemporaryFile() as prompt, TemporaryFile() as output, TemporaryFile() as errors:
         os.pwrite(prompt.fileno(), text.encode(), 0)
         process = await asyncio.create_subprocess_exec(

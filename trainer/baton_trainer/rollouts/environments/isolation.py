@@ -43,7 +43,7 @@ async def isolated(work: Callable[[], Awaitable[T]], seconds: float) -> T:
         give_up.add_done_callback(cancel)
         try:
             outcome.set_result(await work())
-        except BaseException:  # User code may call `sys.exit`.
+        except BaseException:  # `sys.exit` in user code must fail only this sample.
             outcome.set_exception(Failure(traceback.format_exc()))
 
     def run() -> None:
@@ -77,7 +77,7 @@ class LoopBridge:
     """Lets a sample's thread run coroutines on the run's event loop. It must be created on that loop."""
 
     def __init__(self) -> None:
-        self.fatal: BatonError | None = None  # This error ends the run even if the environment catches it.
+        self.fatal: BatonError | None = None  # A service error stored here ends the run, even if user code catches it.
         self._loop = asyncio.get_running_loop()
         self._calls: set[Future[Any]] = set()
         self._closed = False

@@ -117,7 +117,7 @@ class Policy:
             settings |= {"structured_outputs": structure, "stop": []}
         if settings.get("seed") is not None:
             settings["seed"] = self._seeds.getrandbits(62)
-        # The first turn has no session id, so it is routed by its prompt and reuses the KV cache of its group.
+        # The first turn has no session id, so the balancer sends it to a replica that has its prompt cached.
         request = {"prompt_ids": prompt_ids, "images": images, "session_id": self._session if self.replies else None}
         reply = await self._bridge.call(
             self._services.generate(**request, sampling_params=settings, min_version=self._min_version)
@@ -154,7 +154,10 @@ class Policy:
         return None if score.overall is None else score.others | {"overall": score.overall}
 
     async def ask(self, model: str, item: Any, *, sticky: bool = False) -> Any:
-        """Returns a helper model's result for `item`. With `sticky`, a sample always reaches the same replica."""
+        """Returns a helper model's result for `item`.
+
+        With `sticky`, all of this sample's calls go to the same copy of that model.
+        """
         if (pool := self._services.models.get(model)) is None:
             raise ValueError(f"there is no model {model!r}; the config has {list(self._services.models)}")
 

@@ -39,7 +39,7 @@ _BUILT_IN = {
 
 
 def load_environment(config: EnvironmentConfig) -> EnvironmentFunction:
-    """An environment class is built once with `config.arguments`. A function gets them at each call."""
+    """Loads the environment. `config.arguments` go to a class's constructor or to each call of a function."""
     name, arguments = config.function, config.arguments
     found: Any = load_function(f"{__package__}.{_BUILT_IN[name]}" if name in _BUILT_IN else name)
     try:
@@ -115,7 +115,8 @@ class Environment:
         async def play(own: Task) -> list[Trajectory]:
             return _as_trajectories(await self._play(own, policy), policy)
 
-        if self._config.function == "single_turn":  # No user code runs, so no isolation is needed.
+        # The built-in `single_turn` runs no user code, so it needs no thread of its own.
+        if self._config.function == "single_turn":
             return await play(task)
         try:
             async with self._slots:

@@ -1,4 +1,4 @@
-"""The fleet, reward workers and helper models that a `Policy` calls. They live on the run's event loop."""
+"""Holds the clients that a `Policy` uses on the run's event loop: replicas, rewards and helper models."""
 
 import functools
 from collections.abc import Mapping

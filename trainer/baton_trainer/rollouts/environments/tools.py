@@ -1,4 +1,4 @@
-"""Several turns with tools. The policy's last reply is scored; what the tools said is masked from the loss."""
+"""The multi-turn tool environment. The last reply is scored, and tool output is masked from the loss."""
 
 import json
 import time
@@ -63,7 +63,7 @@ class Tools:
                 return
 
     async def _run(self, call: ToolCall) -> str:
-        """A tool's failure is its output, so that the policy can learn from it."""
+        """Runs a tool. If it fails, the error text is returned as its output, for the policy to learn from."""
         seconds = self._settings.tool_timeout
         try:
             output: str = await self._workers.call("run", call.name, call.arguments, seconds=seconds)

@@ -86,7 +86,10 @@ class TreeSearch:
         ]
 
     def _select(self, node: Node, reward_range: float) -> Node:
-        """Selects by UCT with progressive widening, since the policy can always sample a new child."""
+        """Returns the node to expand, descending by UCT (upper confidence bounds for trees).
+
+        The descent stops at a node that has few expansions for its number of visits (progressive widening).
+        """
         while node.expansions + 1 > self._settings.widening * math.sqrt(node.visits):
             if not (open_children := [child for child in node.children.values() if not child.ends_response]):
                 break

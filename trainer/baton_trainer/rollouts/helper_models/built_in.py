@@ -68,7 +68,7 @@ class Judge(_HFModel):
 
 
 class Reference(_HFModel):
-    """Returns the log-probs of each reply's tokens, under a model with the policy's tokenizer."""
+    """A helper model that returns the log-probs of each reply. It must share the policy's tokenizer."""
 
     def __init__(self, model: str) -> None:
         super().__init__(model, pretrained.load_model(model))

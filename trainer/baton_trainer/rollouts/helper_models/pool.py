@@ -64,7 +64,7 @@ class ModelPool:
         await tasks.all_of(replica.start_one() for replica in self._replicas)
 
     async def serve(self) -> None:
-        """Runs until cancelled, or until a replica cannot be started again."""
+        """Feeds queued inputs to the helper model's replicas, until cancelled or until one fails to restart."""
         with contextlib.ExitStack() as exits:
             for replica in self._replicas:
                 exits.callback(replica.close)
@@ -74,7 +74,10 @@ class ModelPool:
         return next(self._homes)
 
     async def ask(self, item: Any, home: int | None) -> Any:
-        """Items and results are pickled one by one, so that an unpicklable one fails alone."""
+        """Returns the helper model's result for `item`, from the replica `home` if one is given.
+
+        Items are pickled separately, so that an unpicklable one does not fail its batch.
+        """
         async with self._slots:
             request = _Request(pickle.dumps(item), asyncio.get_running_loop().create_future())
             (self._shared if home is None else self._own[home]).append(request)

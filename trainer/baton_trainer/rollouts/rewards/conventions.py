@@ -82,7 +82,7 @@ class RewardFunction:
         data, logged = self._data, dict[str, Any]()
         names = dict.fromkeys([*self._columns, *cases[0]["row"]]).keys() - {"prompt", "completion"}
         prompts, completions = [case["prompt"] for case in cases], [case["plain_response"] for case in cases]
-        # As in TRL, a dataset of plain text gives the function strings, even if Baton wrapped its prompts as chats.
+        # As in TRL, the reward function gets strings for a plain-text dataset, even if Baton made chats of its prompts.
         is_chat = data.chat or data.system_prompt or isinstance(column(cases[0]["row"], data.prompt_key), list)
         if is_chat and not isinstance(prompts[0], str):
             completions = [[{"role": "assistant", "content": text}] for text in completions]
@@ -112,7 +112,7 @@ def _for_verl(case: Case) -> tuple[Any, ...]:
 
 
 def _with_overall(result: Any) -> Any:
-    """verl's dicts have the reward under `score`, and the accuracy under `acc`."""
+    """Renames `score` to `overall` and `acc` to `accuracy` in the result of a verl reward function."""
     if not isinstance(result, Mapping):
         return result
     if "score" not in result:

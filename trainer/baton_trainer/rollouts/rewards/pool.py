@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 MAX_FAILED_GROUPS = 5
 # The run ends after this many failed `policy.score` calls in a row. One bad prompt may cause dozens.
 MAX_FAILED_CALLS = 500
-# An async function times out inside its worker, which needs a moment to report that.
+# The pool waits this long past the reward timeout, so that a worker can report an async function's timeout itself.
 _GRACE_SECONDS = 1
 
 
@@ -37,7 +37,7 @@ class RewardPool:
     async def running(cls, dataset: DatasetConfig, columns: Collection[str] = ()) -> AsyncIterator["RewardPool"]:
         """Raises ValueError if a function cannot be loaded, or needs a column that the data does not have."""
         pool, config = cls(dataset, columns), dataset.reward
-        # A custom environment may never call the default `math` reward, so that is not loaded in advance.
+        # With a custom environment, the default `math` reward is loaded only on first use, as it may never be called.
         needed = config.functions and (dataset.environment.always_uses_reward or config.function != "math")
         with contextlib.closing(pool._workers):
             try:

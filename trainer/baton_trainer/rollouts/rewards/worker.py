@@ -46,7 +46,7 @@ class RewardWorker:
             return [Score(None, failure=traceback.format_exc())] * len(cases)
 
     def _total(self, scores: Sequence[Score]) -> Score:
-        """Returns the weighted sum, without functions that returned None. If one fails, the sum fails."""
+        """Returns the weighted sum of the scores that are not None, or the first failed score if there is one."""
         if failed := next((each for each in scores if each.failure), None):
             return failed
         weights, parts = self._config.weights or [1.0] * len(scores), dict[str, float]()

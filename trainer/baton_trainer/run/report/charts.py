@@ -1,4 +1,4 @@
-"""Series of numbers as the coordinates of an SVG line chart."""
+"""Converts series of metrics into the coordinates of an SVG line chart."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -54,7 +54,7 @@ def _downsample(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 def _ticks(low: float, high: float, least: float) -> list[float]:
-    """Returns round numbers that enclose the range, at least `least` apart."""
+    """Returns round axis ticks that cover `low` to `high`, spaced no closer than `least`."""
     rough = max((high - low) / 5, least) or 0.2
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)

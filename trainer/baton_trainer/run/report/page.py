@@ -62,7 +62,6 @@ def render(run_dir: Path) -> str:
 
 
 def render_comparison(run_dirs: Sequence[Path]) -> str:
-    """Renders each chart with a line for each run, and the settings in which the runs differ."""
     if len(run_dirs) > _LINES:
         raise ValueError(f"at most {_LINES} runs can be compared, not {len(run_dirs)}")
     names = [each.resolve().name for each in run_dirs]

@@ -176,7 +176,6 @@ class PromptEncoder:
         return text
 
     def _find_placeholder(self) -> int | None:
-        """Returns the id of the placeholder token that the processor expands into an image's patch tokens."""
         assert self.processor is not None
         written: list[int] = []
         with contextlib.suppress(ValueError):

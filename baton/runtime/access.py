@@ -117,7 +117,6 @@ _CERTIFICATE, _KEY, _ROOTS = "BATON_TLS_CERT", "BATON_TLS_KEY", "BATON_TLS_CA"
 
 
 def server_files() -> tuple[str, str] | None:
-    """Returns the paths of the certificate chain and its private key, after checking that they match."""
     certificate, key = os.environ.get(_CERTIFICATE), os.environ.get(_KEY)
     if not certificate and not key:
         return None

@@ -100,7 +100,6 @@ class ServedModel:
 
 
 def served_length(name: str, config: Any, settings: ReplicaConfig) -> int:
-    """Returns the token limit for prompt plus response. Raises ValueError if the model cannot take that many."""
     limit = pretrained.context_length(config)
     max_len = settings.max_model_len or limit
     if max_len is None:

@@ -11,11 +11,11 @@ from baton import Sample
 from baton.model.prompts import PromptEncoder
 from baton.weights.capturing.sources import TensorReader
 from baton_trainer.algorithms.objectives import loss_weights
-from baton_trainer.backend.launchers import in_process
 from baton_trainer.backend.ranks import RankBackend
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import LossConfig, TrainerConfig
 from baton_trainer.types import Loss, TokenBatch
+from tests.support.local_rank import in_process
 
 TEMPERATURE = 0.7
 NO_COORDINATOR = "127.0.0.1:1"

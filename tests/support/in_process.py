@@ -7,10 +7,10 @@ import time
 from baton.runtime.addresses import ANY_LOOPBACK_PORT
 from baton_launcher.config.run_config import load_config
 from baton_trainer import train as training
-from baton_trainer.backend.launchers import in_process
 from baton_trainer.backend.ranks import RankBackend
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.run.records import Records
+from tests.support.local_rank import in_process
 
 
 @contextlib.asynccontextmanager

@@ -447,7 +447,6 @@ class TrainingConfig(Section):
 
     @property
     def has_reward(self) -> bool:
-        """Whether samples are scored, by a reward function or by their environment."""
         scores = (each.reward.functions or not each.environment.always_uses_reward for each in self.sources.values())
         return self.method != "sft" and any(scores)
 

@@ -117,7 +117,6 @@ class ApiRequest(Part, ABC):
 
 
 def token_fields(delta: Delta) -> Json:
-    """Returns the extra response fields that training needs, which every API format includes."""
     fields: Json = {"token_ids": delta.token_ids, "log_probs": delta.log_probs, "spans": delta.spans}
     if delta.is_last:
         fields["prompt_token_ids"] = delta.call.so_far.prompt_ids[:]

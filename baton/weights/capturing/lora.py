@@ -116,7 +116,6 @@ def pairs(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tens
 
 
 def ranks_in(adapter: Layout, served: Layout) -> dict[str, int]:
-    """Returns each layer's LoRA rank. Raises if the adapter does not fit the model."""
     shapes, found = {spec.name: spec.shape for spec in adapter.specs}, {}
     for layer in dict.fromkeys(map(owner_of, shapes)):
         down, up = shapes.get(layer + _DOWN, ()), shapes.get(layer + _UP, ())

@@ -56,7 +56,6 @@ def choose_route(
 
 
 def _nccl_obstacle(senders: Sequence[RankLocation], heads: Sequence[Receiver]) -> str | None:
-    """Returns why NCCL cannot be used, or None. A replica receives on its first GPU."""
     if not all(sender.gpu for sender in senders):
         return "the publisher uses no GPU"
     owners = {sender.gpu: "the publisher" for sender in senders}

@@ -87,7 +87,6 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def with_dotted(settings: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings with changes such as {"batch.prompts": 8} applied."""
     for path, value in changes.items():
         for key in reversed(path.split(".")):
             value = {key: value}

@@ -178,8 +178,8 @@ class Stack:
         self, coordinator: str, placement: Placement, advertise: str | None, claimed: bool
     ) -> dict[str, str]:
         # These imports load torch.distributed, which `baton up` without a trainer does not need.
-        from baton_trainer.backend.launchers import on_ray
         from baton_trainer.backend.ranks import RankBackend
+        from baton_trainer.backend.role import on_ray
         from baton_trainer.backend.service.server import trainer_service
 
         pools = {role: self._pool.part(places) for role, places in placement.roles.items()}

@@ -66,7 +66,6 @@ class Supervisor:
         threading.Thread(target=self._keep_running, args=self._spawn(restarts=0), daemon=True).start()
 
     def listeners(self) -> dict[str, str]:
-        """Waits for the service's addresses. Raises ValueError if the service exits first."""
         try:
             return self._listeners.result(timeouts().startup)
         except TimeoutError:

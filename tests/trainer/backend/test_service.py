@@ -13,7 +13,6 @@ from baton.clients.trainer import _parts
 from baton.runtime import rpc, tasks
 from baton.runtime.limits import Limits
 from baton.v1 import trainer_pb2, trainer_pb2_grpc
-from baton_trainer.backend.launchers import in_process
 from baton_trainer.backend.ranks import RankBackend
 from baton_trainer.backend.service.remote import RemoteBackend
 from baton_trainer.backend.service.server import trainer_service
@@ -22,6 +21,7 @@ from baton_trainer.config import LossConfig, TrainerConfig
 from baton_trainer.types import Loss, SegmentTokens, TokenBatch
 from tests.support import models
 from tests.support.backend import NO_COORDINATOR
+from tests.support.local_rank import in_process
 
 GOOD = Sample([0, 5], [6, 7], [-5.0, -5.0], [1.0, 1.0])
 OTHER = Sample([0, 5], [8, 9, 10], [-5.0] * 3, [-1.0] * 3)

@@ -43,7 +43,6 @@ class Mesh:
 
 
 def experts_of(model: nn.Module) -> list[Any]:
-    """Returns the modules that hold a layer's experts as stacked weights."""
     return [each for each in model.modules() if hasattr(each, "num_experts") and hasattr(each, "has_gate")]
 
 

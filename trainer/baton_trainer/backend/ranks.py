@@ -22,8 +22,7 @@ from baton.runtime import tasks
 from baton.runtime.limits import timeouts
 from baton.types import UpdateReport
 from baton_trainer.backend.checkpoint import Checkpoint, CheckpointFiles
-from baton_trainer.backend.launchers import Launcher
-from baton_trainer.backend.role import RESTARTS, RoleRanks, record_metrics
+from baton_trainer.backend.role import RESTARTS, Launcher, RoleRanks, record_metrics
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
 

@@ -1,31 +1,53 @@
-"""Splits a batch among the ranks of one model (policy, critic, reference or teacher), and sends each its part."""
+"""The ranks of one model (policy, critic, reference or teacher): starts them, and gives each its part of a batch."""
 
 import asyncio
 import io
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import PIL.Image
 from prometheus_client import Counter, Gauge, Histogram
 
+from baton.cluster.group import WorkerGroup
+from baton.cluster.pool import ResourcePool
 from baton.errors import invalid
 from baton.model.prompts import PromptEncoder
+from baton.runtime.device import has_gpu
 from baton.serving.metrics import REGISTRY, SECONDS
 from baton_trainer.backend import packing
-from baton_trainer.backend.launchers import RankGroup
-from baton_trainer.backend.worker import Capabilities
+from baton_trainer.backend.device import keep_freed_memory
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.backend.worker import Capabilities, RankWorker
 from baton_trainer.types import SegmentTokens, TokenBatch
 
 log = logging.getLogger(__name__)
 
 # A larger batch goes to the ranks in several calls, so that it is never in Ray's object store all at once.
 _BYTES_PER_CALL = 256 << 20
+Launcher = Callable[[str, BackendSpec], WorkerGroup]
+
+
+def on_ray(pools: Mapping[str, ResourcePool], coordinator: str, env: Mapping[str, str]) -> Launcher:
+    def launch(role: str, spec: BackendSpec) -> WorkerGroup:
+        pool = pools.get(role, pools["policy"])
+        worker = f"{__name__}:start_worker"
+        return WorkerGroup(pool, worker, role, spec, coordinator, name=role, env=env, background=True)
+
+    return launch
+
+
+def start_worker(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
+    worker = RankWorker(role, spec, coordinator)
+    # This call comes after the model has loaded, so that memory freed during loading still goes back to the OS.
+    if not has_gpu():
+        keep_freed_memory()
+    return worker
 
 
 class RoleRanks:
-    def __init__(self, role: str, group: RankGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
+    def __init__(self, role: str, group: WorkerGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
         self.group = group
         self._role, self._prompts, self._budget = role, prompts, micro_batch_tokens
         # This caches what the model supports, such as packing. The key is whether the batch has images.

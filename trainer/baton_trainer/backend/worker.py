@@ -177,7 +177,6 @@ class RankWorker:
         return None
 
     def served_dtype(self) -> str:
-        """Returns the replicas' dtype, or the compute dtype before the first update."""
         return str(self._pipeline.served_dtype or self._dtype).removeprefix("torch.")
 
     def take_warnings(self) -> list[str]:

@@ -110,7 +110,6 @@ class Buffer:
         return batch
 
     def take_idle_seconds(self) -> float:
-        """Returns how long nothing was being generated since the last call."""
         self._count_idleness()
         seconds, self._idle_seconds = self._idle_seconds, 0.0
         return seconds

@@ -75,7 +75,6 @@ class Run:
         await self._shielded(in_turn())
 
     async def publish_first(self) -> "asyncio.Future[int]":
-        """Gives the fleet the weights that the run starts from, and waits until it serves them."""
         committed = await self._updates.start(self.step, has_changed=self._has_fleet)
         await self._updates.committed()
         return committed

@@ -26,7 +26,7 @@ _PART_BYTES = 4 << 20
 
 
 class TrainerClient:
-    """`key` is the control key; by default, `BATON_CONTROL_KEY`."""
+    """`key` is the secret that authorizes training and weight updates; by default, `BATON_CONTROL_KEY`."""
 
     def __init__(self, address: str, *, key: str | None = None) -> None:
         self._trainer = TrainerConnection(address, key)

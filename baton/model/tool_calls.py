@@ -42,7 +42,7 @@ class Parser:
 
     @property
     def constrained(self) -> "Parser":
-        """Returns a variant of this parser for constrained decoding, which always writes a call as a JSON object."""
+        """Returns a parser that expects each call as a JSON object, which is what constrained decoding produces."""
         return replace(self, read=_read_constrained, beginnings=("{",) if self.beginnings else ())
 
     def split(self, text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[ToolCall]]:

@@ -91,7 +91,7 @@ class UnheardReplicas:
 
     def __init__(self) -> None:
         self._knows_floor = False
-        # These replicas and balancers have reported since the coordinator restarted. Only a first report counts.
+        # These replicas and balancers have reported since the restart, and must not be counted as returned twice.
         self._seen: set[str] = set()
         self._expected = self._returned = 0
         self._deadline = time.monotonic() + timeouts().reconnect

@@ -20,9 +20,9 @@ Tensors = dict[str, torch.Tensor]
 
 
 def _applies_to_checkpoints(rule: Any) -> bool:
-    """Returns whether one of transformers' weight-renaming rules is undone when the model is saved.
+    """Returns whether one of transformers' renaming rules applies to the names in checkpoint files.
 
-    Rules that change a prefix are not, except for `vision_model`, which checkpoints and vLLM both use.
+    Rules that change a prefix do not, except the one that removes `vision_model`, which checkpoints and vLLM keep.
     """
     return not isinstance(rule, PrefixChange) or rule.prefix_to_remove == "vision_model"
 

@@ -50,7 +50,7 @@ class UpdatePipeline:
         self._capturer.close()
 
     def update(self, model: Weights, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Begins an update, then copies the model to host memory and sends it. Retries reuse that copy."""
+        """Gets a version from the coordinator, copies the model to host memory and sends it. Retries reuse the copy."""
         was_read = is_captured = False
 
         def capture_once() -> None:

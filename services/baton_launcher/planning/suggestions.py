@@ -56,7 +56,7 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
 
 
 def _completed(config: RunConfig, change: Change) -> Change:
-    """Returns the change with `rollout.replicas` cut so that wider tensor parallelism needs no more GPUs."""
+    """Adds fewer `rollout.replicas` to a config change that widens tensor parallelism, to use as many GPUs."""
     rollout, change = config.rollout, dict(change)
     if width := change.get("rollout.tensor_parallel_size"):
         gpus = change.get("rollout.replicas", rollout.replicas) * rollout.tensor_parallel_size

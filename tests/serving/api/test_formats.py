@@ -81,7 +81,7 @@ TEXT = '<think> Hm, so. </think>Well.<tool_call>{"name": "f", "arguments": {"a":
 
 def test_a_conversation_means_the_same_in_every_format():
     chat, *others = (ROUTES[path].parse(body).choices("id")[0][0].model_dump() for path, body in BODIES.items())
-    assert others == [chat, chat]
+    assert others == [chat] * (len(BODIES) - 1)
     assert (chat["images"], chat["messages"][1]["content"]) == ([b"picture"], "<image>Q")
     assert chat["chat_template_kwargs"] == {"reasoning_effort": "low", "enable_thinking": True}
 

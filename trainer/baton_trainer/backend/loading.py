@@ -103,7 +103,7 @@ class _Conversion:
 
     @property
     def only_stacks(self) -> bool:
-        """Whether this weight is only saved tensors stacked, as MoE experts are, so each rank reads its part."""
+        """Whether the weight is built just by stacking checkpoint tensors, so a rank can read only its own."""
         first, *rest = self.converter.operations
         joins_rows = all(isinstance(each, conversion.Concatenate) and each.dim > 0 for each in rest)
         return isinstance(first, conversion.MergeModulelist) and first.dim == 0 and joins_rows

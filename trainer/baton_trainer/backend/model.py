@@ -116,7 +116,7 @@ class TrainedModel(nn.Module):
             logits = logits.index_fill(1, self.banned_ids, -1e9)
         log_probs = logits.log_softmax(-1)
         chosen = log_probs[rows, token_ids]
-        # The entropy comes last, so that activation checkpointing recomputes it only if it needs a gradient.
+        # Recomputation stops at the last operation that needs a gradient, so the entropy comes after that.
         with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
             return chosen, -torch.linalg.vecdot(logits.softmax(-1), log_probs)[rows]
 

@@ -97,6 +97,6 @@ class Colocation:
         await tasks.in_turn(self._lock, change)
 
     def close(self) -> None:
-        """Stops renewing the replicas' sleep order without waking them, since they end with the run."""
+        """Stops keeping the replicas asleep. They are not woken, since they end with the run."""
         if self._lease is not None:
             self._lease.stop_renewing()

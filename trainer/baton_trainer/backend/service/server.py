@@ -39,7 +39,8 @@ class TrainerService:
         self._claimed = claimed
         # A run that takes over the trainer replaces `backend.spec`, so the settings from start-up are kept here.
         self._own_spec = backend.spec
-        # These count a client's optimizer steps. While some are unsaved, no run may take over and reset the weights.
+        # These count the optimizer steps from `TrainerClient`. While some are unsaved, `baton train` may not use this
+        # trainer, since it would reset the weights.
         self._user_steps = self._saved_user_steps = 0
         self._one_at_a_time = asyncio.Lock()
 

@@ -1,4 +1,4 @@
-"""Holds the clients that a `Policy` uses on the run's event loop: replicas, rewards and helper models."""
+"""The clients that an environment's samples use: for generation, rewards, and other models such as a judge."""
 
 import functools
 from collections.abc import Mapping

@@ -133,12 +133,13 @@ async def test_each_group_stays_together_and_the_groups_spread(kind):
     assert sorted(homes.values()) == [4] * 4
 
 
-@pytest.mark.parametrize("length", [40, 500])  # Past 40 tokens, protobuf's header for the ids grows by a byte.
-async def test_the_next_turn_finds_its_prefix_without_a_session(length):
+# Between 40 and 70 tokens, protobuf's header for the ids grows by a byte.
+@pytest.mark.parametrize(("length", "added"), [(500, 100), (40, 30)])
+async def test_the_next_turn_finds_its_prefix_without_a_session(length, added):
     scene = Scene(4)
     chats = [scene.prompt(length) for _ in range(4)]
     homes = [scene.send(prompt_ids=chat) for chat in chats]
-    assert [scene.send(prompt_ids=chat + scene.prompt(30)) for chat in chats[::-1]] == homes[::-1]
+    assert [scene.send(prompt_ids=chat + scene.prompt(added)) for chat in chats[::-1]] == homes[::-1]
 
 
 async def test_groups_stay_whole_while_the_queue_is_long():

@@ -130,7 +130,7 @@ class VllmEngine:
     def _sleep_keeps_weights(self) -> bool:
         """Whether sleep must keep a copy of the weights.
 
-        The trainer never sends the initial weights or a LoRA adapter's base weights.
+        No stored update holds version 0, or the base weights under a LoRA adapter.
         """
         return not self._version or bool(self._max_lora_rank)
 

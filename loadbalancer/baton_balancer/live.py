@@ -10,37 +10,47 @@ from collections import deque
 from importlib import resources
 from typing import Any
 
-from aiohttp import web
+from fastapi import Request, Response
+from fastapi.responses import HTMLResponse
 
 from baton import wire
 from baton.clients.coordinator import update_history
 from baton.errors import BatonError
 from baton.runtime.access import Scope
-from baton.serving.http import Route, json_response
+from baton.serving.http.app import router_for
+from baton.serving.http.replies import json_response
 from baton_balancer.balancer import Balancer
 
 _SAMPLE_SECONDS = 1
 _SAMPLES_KEPT = 300
 
+_open = router_for(Scope.OPEN)
+_watched = router_for(Scope.WATCH)
+LIVE_ROUTERS = (_open, _watched)
 
-class LivePage:
+
+@_open.get("/", summary="Show the live page", response_class=HTMLResponse)
+async def live_page() -> Response:
+    page = resources.files(__package__).joinpath("live.html").read_text("utf-8")
+    return HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})
+
+
+@_watched.get("/live", summary="Give what the live page shows")
+async def live_data(request: Request) -> Response:
+    response = json_response(await request.app.state.live.current())
+    response.headers["Cache-Control"] = "no-store"
+    return response
+
+
+class LiveData:
+    """What the live page shows: the fleet's state, its recent throughput and its weight updates."""
+
     def __init__(self, balancer: Balancer, coordinator: str) -> None:
         self._balancer = balancer
         self._coordinator = coordinator
         self._throughput: deque[tuple[float, float]] = deque(maxlen=_SAMPLES_KEPT)
         self._rates: dict[str, float] = {}
         self._updates: list[Any] = []
-
-    def routes(self) -> dict[str, Route]:
-        page = resources.files(__package__).joinpath("live.html").read_text("utf-8")
-
-        async def live_page(*_: object) -> web.Response:
-            return web.Response(text=page, content_type="text/html", headers={"Content-Security-Policy": _policy(page)})
-
-        async def live_data(*_: object) -> web.Response:
-            return json_response(await self._data(), **{"Cache-Control": "no-store"})
-
-        return {"/": Route(live_page, Scope.OPEN, media_types=("text/html",)), "/live": Route(live_data, Scope.WATCH)}
 
     async def sample_throughput(self) -> None:
         """Keeps measuring each replica's tokens per second, including those of other balancers' requests."""
@@ -49,12 +59,13 @@ class LivePage:
             began = time.monotonic()
             await asyncio.sleep(_SAMPLE_SECONDS)
             replicas = self._balancer.fleet_status().replicas
-            before, counts = counts, {(each.id, each.incarnation): each.tokens_generated for each in replicas}
+            before = counts
+            counts = {(replica.id, replica.incarnation): replica.tokens_generated for replica in replicas}
             seconds = time.monotonic() - began
             self._rates = {key[0]: (count - before.get(key, count)) / seconds for key, count in counts.items()}
             self._throughput.append((time.time(), sum(self._rates.values())))
 
-    async def _data(self) -> dict[str, Any]:
+    async def current(self) -> dict[str, Any]:
         has_coordinator = False
         with contextlib.suppress(BatonError):
             self._updates = wire.to_dict(await update_history(self._coordinator, _SAMPLE_SECONDS))["updates"]

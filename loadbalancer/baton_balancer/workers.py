@@ -9,29 +9,41 @@ import contextlib
 import fcntl
 import os
 import socket
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+import ssl
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import aiohttp
-import msgspec
+import httpx
 import xxhash
-from aiohttp import web
+from fastapi import Request
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.runtime.access import Keys, Scope
 from baton.runtime.limits import timeouts
 from baton.serving.dispatcher import Dispatcher
-from baton.serving.http import App, Route, json_response, serving_on
-from baton.serving.routes import AbortRequest, metrics_response
+from baton.serving.http.app import create_app, router_for
+from baton.serving.http.generation_routes import AbortRequest
+from baton.serving.http.listener import serving_on
+from baton.serving.http.service_routes import SERVICE_ROUTERS, Monitor
 
 _LOCK_FILES = 256  # The kernel scans a file's locks linearly, so request-id locks are spread over many files.
+
+_router = router_for(Scope.OPEN)
+
+
+@_router.post("/abort")
+async def abort_here(body: AbortRequest, request: Request) -> bool:
+    """Unlike the balancer's public route, this asks no other worker."""
+    dispatcher: Dispatcher = request.app.state.dispatcher
+    return dispatcher.abort(body.request_id)
 
 
 @dataclass(frozen=True)
 class Worker:
+    """One of a balancer's processes."""
+
     index: int
     count: int
     folder: Path
@@ -62,49 +74,56 @@ class SharedIds:
 
 
 class Siblings:
+    """One worker's link to all the workers of its balancer, itself included."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
+        # No TLS is spoken here, but without a context of ours httpx would load the system's certificates for each call.
+        self._unused_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     @contextlib.asynccontextmanager
-    async def answering(self, dispatcher: Dispatcher, scrape: Route) -> AsyncIterator[None]:
-        """Serves `/abort` and `/metrics` on a Unix socket, for the balancer's other worker processes."""
-
-        async def abort(_: object, body: AbortRequest) -> web.Response:
-            return json_response(dispatcher.abort(body.request_id))
-
-        (path := self._worker.socket_of(self._worker.index)).unlink(missing_ok=True)
-        routes = {"/abort": Route(abort, Scope.OPEN, AbortRequest), "/metrics": scrape}
+    async def answering(self, dispatcher: Dispatcher, monitor: Monitor) -> AsyncIterator[None]:
+        """Serves `/abort` and `/metrics` on a Unix socket, for the other workers."""
+        app = create_app("worker", [_router, *SERVICE_ROUTERS], keys=Keys(), dispatcher=dispatcher, monitor=monitor)
+        path = self._worker.socket_of(self._worker.index)
+        path.unlink(missing_ok=True)
         with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
-            async with serving_on(listener, App("worker", routes, Keys())):
+            async with serving_on(listener, app):
                 yield
 
     async def abort(self, request_id: str) -> bool:
-        answers = await self._ask_all("POST", "/abort", data=msgspec.json.encode({"request_id": request_id}))
+        answers = await self._ask_all("POST", "/abort", {"request_id": request_id})
         return "true" in answers.values()
 
-    def with_all_metrics(self, scrape: Route) -> Route:
-        async def scrape_all(*_: object) -> web.Response:
-            families: dict[str, Metric] = {}
-            for index, text in (await self._ask_all("GET", "/metrics")).items():
-                for family in text_string_to_metric_families(text):
-                    own, family.samples = family.samples, []
-                    labelled = [each._replace(labels=each.labels | {"worker": str(index)}) for each in own]
-                    families.setdefault(family.name, family).samples += labelled
-            return metrics_response(families.values())
+    def monitor_of_all(self, own: Monitor) -> Monitor:
+        """Returns a monitor with this worker's health and the metrics of all."""
+        return Monitor(own.gauges, own.why_unhealthy, self._all_metrics)
 
-        return replace(scrape, handler=scrape_all)
+    async def _all_metrics(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        answers = await self._ask_all("GET", "/metrics")
+        for index, text in answers.items():
+            for family in text_string_to_metric_families(text):
+                for sample in family.samples:
+                    sample.labels["worker"] = str(index)
+                if family.name in families:
+                    families[family.name].samples += family.samples
+                else:
+                    families[family.name] = family
+        return families.values()
 
-    async def _ask_all(self, method: str, path: str, **options: Any) -> dict[int, str]:
+    async def _ask_all(self, method: str, path: str, body: dict[str, str] | None = None) -> dict[int, str]:
         """Returns the answers by worker index, without workers that are down or frozen."""
+        asked = [self._ask(index, method, path, body) for index in range(self._worker.count)]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        return {index: answer for index, answer in enumerate(answers) if isinstance(answer, str)}
 
-        async def ask(index: int) -> str:
-            connector = aiohttp.UnixConnector(str(self._worker.socket_of(index)))
-            async with (
-                asyncio.timeout(timeouts().control),
-                aiohttp.ClientSession(connector=connector) as session,
-                session.request(method, f"http://localhost{path}", **options) as response,
-            ):
-                return await response.text()
-
-        answers = await asyncio.gather(*map(ask, range(self._worker.count)), return_exceptions=True)
-        return {index: each for index, each in enumerate(answers) if isinstance(each, str)}
+    async def _ask(self, index: int, method: str, path: str, body: dict[str, str] | None) -> str:
+        """Each call has its own connection, since httpx's pool slows down with the square of its requests."""
+        transport = httpx.AsyncHTTPTransport(uds=str(self._worker.socket_of(index)), verify=self._unused_tls)
+        async with (
+            asyncio.timeout(timeouts().control),
+            httpx.AsyncClient(transport=transport, trust_env=False, timeout=None) as client,
+        ):
+            response = await client.request(method, f"http://localhost{path}", json=body)
+        return response.text

@@ -10,9 +10,10 @@ from baton.runtime import addresses, rpc, tasks
 from baton.runtime.events import announce
 from baton.runtime.limits import timeouts
 from baton.serving.grpc_server import grpc_listener
-from baton.serving.http import App, http_listener
+from baton.serving.http.app import create_app
+from baton.serving.http.listener import http_listener
+from baton.serving.http.service_routes import SERVICE_ROUTERS, Monitor
 from baton.serving.metrics import fleet_gauges
-from baton.serving.routes import service_routes
 from baton.types import Interrupt
 from baton.v1 import common_pb2, coordinator_pb2
 from baton_coordinator.fleet import Fleet, watcher_name
@@ -132,9 +133,7 @@ class CoordinatorService:
 
 async def serve(grpc: str, http: str, insecure: bool = False) -> None:
     service = CoordinatorService()
-    async with (
-        grpc_listener(grpc, {"Coordinator": service}) as grpc,
-        http_listener(http, App("Baton coordinator", service_routes(service.gauges), any_host=insecure)) as http,
-    ):
+    app = create_app("Baton coordinator", SERVICE_ROUTERS, any_host=insecure, monitor=Monitor(service.gauges))
+    async with grpc_listener(grpc, {"Coordinator": service}) as grpc, http_listener(http, app) as http:
         announce("coordinator", grpc=grpc, http=http)
         await service.run()

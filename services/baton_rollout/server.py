@@ -9,8 +9,10 @@ from baton.runtime.device import visible_gpus
 from baton.runtime.events import announce
 from baton.runtime.limits import timeouts
 from baton.serving.grpc_server import grpc_listener
-from baton.serving.http import App, http_listener
-from baton.serving.routes import generation_routes
+from baton.serving.http.app import create_app
+from baton.serving.http.generation_routes import GENERATION_ROUTERS, monitor_of
+from baton.serving.http.listener import http_listener
+from baton.serving.http.service_routes import SERVICE_ROUTERS
 from baton.types import ModelSource
 from baton.v1 import common_pb2
 from baton.weights.transports import shared
@@ -63,7 +65,8 @@ async def serve(
         stack.push_async_callback(replica.close)
         stack.push_async_callback(weights.close)
         grpc = await stack.enter_async_context(grpc_listener(grpc, services, front.can_serve))
-        app = App("Baton replica", generation_routes(front), any_host=insecure)
+        routers = [*GENERATION_ROUTERS, *SERVICE_ROUTERS]
+        app = create_app("Baton replica", routers, any_host=insecure, frontend=front, monitor=monitor_of(front))
         http = await stack.enter_async_context(http_listener(http, app))
         identity.address = addresses.advertised(grpc, advertise)
         await stack.enter_async_context(tasks.background(front.wake_on_changes()))

@@ -6,14 +6,15 @@ import socket
 import httpx
 import psutil
 import pytest
-from aiohttp import web
+from fastapi import Response
 
 from baton import BatonError, wire
 from baton.request import Closed
 from baton.runtime import addresses, limits
 from baton.runtime.access import Keys, Scope
 from baton.runtime.limits import Timeouts
-from baton.serving import http
+from baton.serving.http import bodies, connection, listener
+from baton.serving.http.app import create_app, router_for
 from baton.v1.rollout_pb2 import GenerateRequest
 from tests.support.waiting import until
 
@@ -22,12 +23,19 @@ class Text(Closed):
     text: str
 
 
-def listening(answer=lambda request, body: b"", scope=Scope.OPEN, body=None, keys=None, any_host=False):
-    async def handler(request, parsed):
-        return web.Response(body=answer(request, parsed))
+def listening(answer=b"", scope=Scope.OPEN, keys=None, any_host=False):
+    """GET gives `answer`, and POST its body's text."""
+    router = router_for(scope)
 
-    app = http.App("test", {"/": http.Route(handler, scope, body)}, keys, any_host=any_host)
-    return http.http_listener("127.0.0.1:0", app)
+    @router.get("/")
+    async def constant():
+        return Response(answer)
+
+    @router.post("/")
+    async def echo(body: Text):
+        return Response(body.text)
+
+    return listener.http_listener("127.0.0.1:0", create_app("test", [router], keys=keys, any_host=any_host))
 
 
 async def get(address, **headers):
@@ -46,23 +54,71 @@ async def answer_to(address, *parts):
     return b""
 
 
-def post(text, header_bytes=0):
+def post(text, header_bytes=0, more=b""):
     body = json.dumps({"text": text}).encode()
-    head = b"POST / HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: %d\r\nx: " % len(body)
+    head = b"POST / HTTP/1.1\r\nhost: localhost\r\n%sconnection: close\r\ncontent-length: %d\r\nx: " % (more, len(body))
     return head + b"a" * header_bytes + b"\r\n\r\n" + body
 
 
 async def test_connections_send_small_writes_at_once():
-    def answer(request, _):
-        return b"%d" % request.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+    async with listening() as address:
+        with socket.create_connection(addresses.split(address)) as caller:
 
-    async with listening(answer) as address:
-        assert (await get(address)).text == "1"
+            def servers_ends():
+                return [found for found in psutil.Process().net_connections() if found.raddr == caller.getsockname()]
+
+            await until(servers_ends)
+            with socket.fromfd(servers_ends()[0].fd, socket.AF_INET, socket.SOCK_STREAM) as accepted:
+                assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"content-type": "application/x-www-form-urlencoded"}, 200),
+        ({"origin": "null", "content-type": "Application/JSON; charset=utf-8"}, 200),
+        ({"origin": "null", "content-type": "text/plain"}, 400),
+        ({"origin": "null"}, 400),
+    ],
+)
+async def test_only_a_browser_must_name_the_content_type(headers, status):
+    async with listening() as address, httpx.AsyncClient(trust_env=False, timeout=60) as client:
+        response = await client.post(f"http://{address}/", content=b'{"text": "a"}', headers=headers)
+    assert response.status_code == status
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "the body is not JSON"),
+        (b"\xff", "the body is not JSON"),
+        (b"[]", "the body must be a JSON object"),
+        (b"{}", "text: Field required"),
+        (b'{"text": "", "other": 1}', "other: unknown key"),
+    ],
+)
+async def test_a_bad_body_gets_400_with_its_cause(body, message):
+    async with listening() as address, httpx.AsyncClient(trust_env=False, timeout=60) as client:
+        response = await client.post(f"http://{address}/", content=body)
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith(message)
+
+
+async def test_the_key_is_checked_before_the_body_is_read():
+    async with listening(scope=Scope.GENERATION, keys=Keys(generation="k")) as address:
+        assert b" 401 " in (await answer_to(address, post("hello")[:-3]))[:20]
+
+
+async def test_a_request_that_offers_http_2_keeps_its_body():
+    async with listening() as address:
+        answer = await answer_to(address, post("hello", more=b"Connection: Upgrade\r\nUpgrade: h2c\r\n"))
+    assert answer.endswith(b"\r\n\r\nhello")
 
 
 async def test_what_was_written_is_sent_before_a_connection_closes():
     body = bytes(range(256)) * 40_000
-    async with listening(lambda *_: body) as address:
+    async with listening(body) as address:
         assert (await get(address)).content == (await get(address, connection="close")).content == body
 
 
@@ -103,17 +159,20 @@ async def test_a_key_may_come_in_anthropics_header(monkeypatch):
 
 
 async def test_a_head_has_a_limit_on_its_size_and_a_body_does_not_count():
-    async with listening(lambda _, body: b"%d" % len(body.text), body=Text) as address:
-        assert (await answer_to(address, post("a" * 10**6, 60_000))).endswith(b"\r\n\r\n1000000")
+    async with listening() as address:
+        assert (await answer_to(address, post("a" * 10**6, 60_000))).endswith(b"\r\n\r\n" + b"a" * 10**6)
+        assert b" 200 " in (await answer_to(address, post("", more=b"y: z\r\n" * 96)))[:20]
+        assert b" 400 " in (await answer_to(address, post("", more=b"y: z\r\n" * 97)))[:20]
+        assert b" 400 " in (await answer_to(address, b"GET /" + b"a" * 70_000))[:20]
         assert b" 400 " in (await answer_to(address, post("", 70_000)))[:20]
         assert b" 200 " not in await answer_to(address, post("", 20 << 20))
 
 
 async def test_a_body_may_come_in_parts_but_not_stall(monkeypatch):
-    async with listening(lambda _, body: body.text.encode(), body=Text) as address:
+    async with listening() as address:
         request = post("hello")
         assert (await answer_to(address, request[:-6], request[-6:-3], request[-3:])).endswith(b"hello")
-        monkeypatch.setattr(http, "timeouts", lambda: Timeouts(transfer=0.01))
+        monkeypatch.setattr(bodies, "timeouts", lambda: Timeouts(transfer=0.01))
         reader, writer = await asyncio.open_connection(*addresses.split(address))
         with contextlib.closing(writer):
             writer.write(request[:-3])
@@ -122,7 +181,7 @@ async def test_a_body_may_come_in_parts_but_not_stall(monkeypatch):
 
 @pytest.mark.parametrize("data", [b"GET / HTTP/1.1\r\nx: ", b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\nGET /"])
 async def test_a_head_that_never_ends_is_hung_up_on(data, monkeypatch):
-    monkeypatch.setattr(http, "_IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(connection, "IDLE_SECONDS", 0.2)
     async with listening() as address:
         reader, writer = await asyncio.open_connection(*addresses.split(address))
         ended = asyncio.ensure_future(reader.read())
@@ -135,8 +194,8 @@ async def test_a_head_that_never_ends_is_hung_up_on(data, monkeypatch):
 
 
 async def test_a_caller_that_never_reads_loses_its_socket(monkeypatch):
-    monkeypatch.setattr(http, "timeouts", lambda: Timeouts(stall=0.2))
-    async with listening(lambda *_: bytes(32 << 20)) as address:
+    monkeypatch.setattr(listener, "timeouts", lambda: Timeouts(stall=0.2))
+    async with listening(bytes(32 << 20)) as address:
         with socket.create_connection(addresses.split(address)) as caller:
             callers_end = caller.getsockname()
 

@@ -9,10 +9,12 @@ import pytest
 from prometheus_client import CollectorRegistry, Histogram
 
 from baton.runtime.limits import Timeouts
-from baton.serving import http, metrics, replies
+from baton.serving import metrics
 from baton.serving.api.native import NativeAnswer
 from baton.serving.dispatcher import Dispatcher
-from baton.serving.routes import generation_routes
+from baton.serving.http import listener, replies
+from baton.serving.http.app import create_app
+from baton.serving.http.generation_routes import GENERATION_ROUTERS
 from baton.v1.rollout_pb2 import Progress
 from tests.support.waiting import until
 
@@ -47,10 +49,10 @@ class Frontend:
 
 @pytest.fixture
 async def front(request, monkeypatch):
-    monkeypatch.setattr(http, "timeouts", lambda: Timeouts(**getattr(request, "param", {})))
+    monkeypatch.setattr(listener, "timeouts", lambda: Timeouts(**getattr(request, "param", {})))
     front = Frontend()
-    listener = http.http_listener("127.0.0.1:0", http.App("test", generation_routes(front)))
-    async with listener as front.address, httpx.AsyncClient(trust_env=False, timeout=60) as front.client:
+    listening = listener.http_listener("127.0.0.1:0", create_app("test", GENERATION_ROUTERS, frontend=front))
+    async with listening as front.address, httpx.AsyncClient(trust_env=False, timeout=60) as front.client:
         yield front
 
 
@@ -81,6 +83,12 @@ async def test_a_caller_that_leaves_aborts_its_request(front):
     await (await front.open_stream()).aclose()
     await until(lambda: front.cancelled)
     assert (front.cancelled, front.dispatcher.open_calls) == ([front.attempts[0].id], 0)
+
+
+async def test_a_caller_that_leaves_aborts_a_request_that_does_not_stream(front):
+    (await front.begin()).cancel()
+    await until(lambda: front.cancelled)
+    assert front.dispatcher.open_calls == 0
 
 
 @pytest.mark.parametrize("front", [{"stall": 0.2}], indirect=True)
@@ -134,7 +142,7 @@ async def test_a_bug_in_one_answer_ends_that_request_and_not_the_reader_of_the_l
 
 
 async def test_a_stream_that_waits_says_so(front, monkeypatch):
-    monkeypatch.setattr(replies, "_KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.01)
     lines = (await (await front.begin(stream=True))).aiter_lines()
     assert [await anext(lines) for _ in range(4)] == [": waiting", ""] * 2
     front.say(1, end=Progress.STOP)

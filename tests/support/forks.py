@@ -19,8 +19,8 @@ FRESH, WITH_TORCH = {fork_server.CHOICE: "none"}, {fork_server.CHOICE: "torch"}
 # Each server has the modules of those before it too.
 _MODULES = {
     "light": """
-        aiohttp.web asyncio grpc.aio google.protobuf.json_format jinja2 msgspec prometheus_client psutil pydantic
-        rich.console tenacity typer uvloop xxhash yaml
+        asyncio fastapi grpc.aio google.protobuf.json_format httpx jinja2 msgspec prometheus_client psutil pydantic
+        rich.console tenacity typer uvicorn uvloop xxhash yaml
     """,
     "torch": """
         torch torch.distributed.checkpoint torch.distributed.fsdp torch.distributed.run pytest httpx

@@ -14,8 +14,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, model_validato
 
 from baton.errors import BatonError
 from baton.request import Closed, GenerateRequest, Int64, Name
+from baton.serving.api.errors import error_body
 from baton.serving.call import Call, Delta, Extras
-from baton.serving.http_errors import error_body
 
 Json = dict[str, Any]
 TEXT_IS_ONE_PART = BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text)

@@ -7,14 +7,17 @@ import openai
 import pydantic
 
 from baton.model.chat_format import THINK, ChatFormat
-from baton.serving.api import ROUTES
 from baton.serving.api.base import Reply
+from baton.serving.api.chat import ChatRequest
+from baton.serving.api.messages import MessagesRequest
+from baton.serving.api.responses import ResponsesRequest
 from baton.serving.call import Call, Delta
 from baton.v1.rollout_pb2 import GenerateResponse
 
 IMAGE = base64.b64encode(b"picture").decode()
 URL, SCHEMA = f"data:image/png;base64,{IMAGE}", {"type": "object"}
 FUNCTION = {"name": "f", "description": "Does.", "parameters": SCHEMA}
+ROUTES = {"/v1/chat/completions": ChatRequest, "/v1/responses": ResponsesRequest, "/v1/messages": MessagesRequest}
 BODIES = {
     "/v1/chat/completions": {
         "messages": [

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-import aiohttp
+import httpx
 import pytest
 
 from baton import BatonError, RolloutClient
@@ -23,13 +23,15 @@ ENDLESS = {"prompt": "hello", "sampling_params": {"max_tokens": 8000, "ignore_eo
 
 @pytest.fixture
 async def http(fleet):
-    async with aiohttp.ClientSession(fleet.balancer.url, connector=aiohttp.TCPConnector(limit=0)) as session:
+    tls = httpx.create_ssl_context()
 
-        async def post(path, body):
-            async with session.post(path, json=body) as reply:
-                return reply.status, await reply.text()
+    async def post(path, body):
+        # One client would share one pool, which is slow with hundreds of requests.
+        async with httpx.AsyncClient(base_url=fleet.balancer.url, verify=tls, trust_env=False, timeout=300) as client:
+            reply = await client.post(path, json=body)
+        return reply.status_code, reply.text
 
-        yield post
+    return post
 
 
 def loads(*services):

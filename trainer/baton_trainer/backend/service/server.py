@@ -15,9 +15,10 @@ from baton.errors import BatonError, Code, invalid
 from baton.runtime import addresses, rpc, tasks
 from baton.runtime.limits import timeouts
 from baton.serving.grpc_server import grpc_listener
-from baton.serving.http import App, http_listener
+from baton.serving.http.app import create_app
+from baton.serving.http.listener import http_listener
+from baton.serving.http.service_routes import SERVICE_ROUTERS, Monitor
 from baton.serving.metrics import gauge
-from baton.serving.routes import service_routes
 from baton.types import Interrupt
 from baton.v1 import common_pb2, coordinator_pb2, trainer_pb2
 from baton_trainer.backend.checkpoint import Checkpoint
@@ -265,7 +266,7 @@ async def trainer_service(
     with contextlib.closing(backend):
         await backend.start()
         service = TrainerService(backend, claimed)
-        app = App("Baton trainer", service_routes(service.gauges), any_host=insecure)
+        app = create_app("Baton trainer", SERVICE_ROUTERS, any_host=insecure, monitor=Monitor(service.gauges))
         async with grpc_listener(grpc, {"Trainer": service}) as grpc, http_listener(http, app) as http:
             address = addresses.advertised(grpc, advertise)
             async with tasks.background(service.republish_when_needed(coordinator, address)):

@@ -11,16 +11,18 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from aiohttp import web
+from fastapi import Response
 
 from baton.errors import invalid, one_line
 from baton.request import GenerateRequest
 from baton.runtime import addresses, tasks
-from baton.runtime.access import Keys, Scope
-from baton.serving.api import ROUTES
+from baton.runtime.access import Keys
 from baton.serving.api.base import ApiRequest, Reply
 from baton.serving.call import Call, Delta
-from baton.serving.http import App, Route, http_listener, json_response
+from baton.serving.http.app import create_app
+from baton.serving.http.listener import http_listener
+from baton.serving.http.replies import EVENT_STREAM, json_response
+from baton.serving.http.v1_routes import V1_ROUTER, ModelCard
 from baton.v1 import rollout_pb2
 from baton_trainer.rollouts.environments.policy import BuiltInPolicy
 
@@ -30,31 +32,30 @@ _MODEL = "policy"
 @contextlib.asynccontextmanager
 async def recording(policy: BuiltInPolicy, max_calls: int) -> AsyncIterator[str]:
     """Serves one episode's API and yields its base URL, whose random path keeps other local programs out."""
-
-    async def models(*_: object) -> web.Response:
-        return json_response(
-            {"object": "list", "data": [{"id": _MODEL, "object": "model", "created": 0, "owned_by": "baton"}]}
-        )
-
-    recorder, base = _Recorder(policy, max_calls), f"/{secrets.token_hex(16)}"
-    routes = {base + path: Route(recorder.answer, Scope.OPEN, kind) for path, kind in ROUTES.items()}
-    app = App("Baton recorder", routes | {f"{base}/v1/models": Route(models, Scope.OPEN)}, Keys(), is_described=False)
+    base = f"/{secrets.token_hex(16)}"
+    app = create_app("Baton recorder", [], keys=Keys(), responder=_Recorder(policy, max_calls))
+    app.mount(base, V1_ROUTER)  # Including the router would build its routes again for each episode.
     async with http_listener(addresses.ANY_LOOPBACK_PORT, app, tls_if_set=False) as address:
         yield f"http://{address}{base}"
 
 
 class _Recorder:
+    """Answers an agent's calls through the episode's policy, which keeps their tokens."""
+
     def __init__(self, policy: BuiltInPolicy, max_calls: int) -> None:
         self._policy = policy
         self._calls_left = max_calls
 
-    async def answer(self, _: web.BaseRequest, body: ApiRequest) -> web.Response:
+    def model_card(self) -> ModelCard:
+        return ModelCard(id=_MODEL)
+
+    async def respond(self, body: ApiRequest, path: str) -> Response:
         try:
             return await self._answer(body)
         except ValueError as error:
             raise invalid(one_line(error)) from None
 
-    async def _answer(self, body: ApiRequest) -> web.Response:
+    async def _answer(self, body: ApiRequest) -> Response:
         name = body.ID_PREFIX + uuid.uuid4().hex
         choices = [choice for of_prompt in body.choices(name) for choice in of_prompt]
         if body.extras.top_logprobs is not None or body.extras.prompt_logprobs is not None:
@@ -69,10 +70,11 @@ class _Recorder:
         events = list(answer.opening_events())
         events += [event for index, delta in enumerate(deltas) for event in answer.events(index, delta)]
         events += answer.closing_events()
-        return web.Response(body=answer.encode(events, is_last=True), content_type="text/event-stream")
+        return Response(answer.encode(events, is_last=True), media_type=EVENT_STREAM)
 
     async def _generate(self, request: GenerateRequest) -> Delta:
-        formatter, settings = self._policy.formatter, request.sampling_params
+        formatter = self._policy.formatter
+        settings = request.sampling_params
         prompt_ids: Any = request.prompt_ids
         if request.messages:
             formatter.encoder.check_template_arguments(request.chat_template_kwargs)

@@ -202,8 +202,8 @@ async def test_a_caller_that_never_reads_loses_its_socket(monkeypatch):
             def is_held():
                 return any(each.raddr == callers_end for each in psutil.Process().net_connections())
 
-            caller.sendall(b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n")
             await until(is_held)
+            caller.sendall(b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n")
             await until(lambda: not is_held())
 
 

@@ -69,11 +69,17 @@ async def test_a_stream_joins_to_the_whole_response(front, headers):
         if stream:
             await head
         front.say(5, global_steps=0, log_probs=[-0.5], end=Progress.INTERRUPTED)
+        await front.client.get(f"http://{front.address}/none")  # The stream sends that token meanwhile.
         front.say(6, 7, version=9, global_steps=1, log_probs=[-1, -2], end=Progress.STOP)
         responses.append(await head)
         await responses[-1].aread()
-    whole, (first, last) = responses[0].json(), await events_of(responses[1])
-    assert whole == last | {name: first[name] + last[name] for name in ("token_ids", "log_probs", "text", "spans")}
+    whole = responses[0].json()
+    events = await events_of(responses[1])
+    joined = events[-1]
+    for event in reversed(events[:-1]):
+        joined = joined | {name: event[name] + joined[name] for name in ("token_ids", "log_probs", "text", "spans")}
+    assert len(events) == 2
+    assert whole == joined
     assert [(span["start"], span["end"], span["version"]) for span in whole["spans"]] == [(0, 1, 0), (1, 3, 9)]
     assert (whole["prompt_ids"], whole["min_global_steps"], whole["max_global_steps"]) == ([1, 2], 0, 1)
     assert responses[1].content.endswith(b"data: [DONE]\n\n")

@@ -161,11 +161,14 @@ def import_config(
         list[str],
         typer.Argument(metavar="[FILE] [key=value ...]", help="A script that starts verl, or an EasyR1 YAML file."),
     ],
+    run: Annotated[
+        bool, typer.Option("--run", help="Let bash run the script, with stand-ins for its programs.")
+    ] = False,
 ) -> None:
     """Print verl's or EasyR1's settings as a Baton config. Keys that have no effect here are listed."""
     from baton_launcher.importers import convert
 
-    conversion = convert(arguments)
+    conversion = convert(arguments, run)
     for remark in conversion.remarks:
         print(printable(remark), file=sys.stderr)
     print(conversion.as_yaml(), end="")

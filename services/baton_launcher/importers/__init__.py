@@ -1,5 +1,6 @@
 """`baton import-config`: another framework's settings as a Baton config with the same meaning."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,13 +8,21 @@ from baton_launcher.importers import easyr1, verl
 from baton_launcher.importers.conversion import Conversion
 
 
-def convert(arguments: Sequence[str]) -> Conversion:
+def convert(arguments: Sequence[str], may_run: bool = False) -> Conversion:
     """The first argument may be a file: EasyR1's YAML, or a shell script that starts verl. The rest are overrides."""
     path = Path(arguments[0])
     if "=" in arguments[0] and not path.is_file():
-        conversion = verl.read(None, arguments)
+        conversion = verl.read_overrides(arguments)
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        conversion = easyr1.read(path, arguments[1:])
+    elif may_run:
+        conversion = verl.read_script(path, arguments[1:])
     else:
-        conversion = (easyr1 if path.suffix.lower() in (".yaml", ".yml") else verl).read(path, arguments[1:])
+        command = shlex.join(["baton", "import-config", *arguments, "--run"])
+        raise ValueError(
+            f"only running {path} tells its settings. If you trust it, use `{command}`: "
+            "bash then runs it in an empty folder, with stand-ins for its programs"
+        )
     try:
         conversion.run()
     except (TypeError, AttributeError, ZeroDivisionError) as error:

@@ -1,13 +1,14 @@
 """Converts verl's `key=value` overrides to a Baton config, with verl's defaults set explicitly."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from baton_launcher.config.overrides import parse_overrides, plain
 from baton_launcher.importers.conversion import KL_ESTIMATORS, Conversion, Renamings
-from baton_launcher.importers.shell import UNKNOWN, Script
+from baton_launcher.importers.script import UNKNOWN, Command, run_script
 from baton_trainer.config import ADVANTAGES, flattened
 
 _ROLE = "actor_rollout_ref."  # The keys in the tables below omit this prefix.
@@ -118,48 +119,63 @@ _NO_EFFECT = {
 }
 
 
-def read(script: Path | None, overrides: Sequence[str]) -> Conversion:
-    words, left_out = _read_script(script) if script else ([], [])
+def read_overrides(overrides: Sequence[str]) -> Conversion:
     settings: dict[str, Any] = {}
-    for word in [*words, *overrides]:
+    for word in overrides:
         key, equals, text = word.lstrip("+").removeprefix(_ROLE).partition("=")
         # verl has moved its reward function under `reward`, and still takes the old keys.
         key = key.replace("reward.custom_reward_function", "custom_reward_function")
         settings |= flattened(plain(parse_overrides([key + equals + text])), whole=_MAPPINGS)
-    conversion = _VerlConversion(settings)
-    conversion.remarks += [f"left out, since a condition in the script decides it: {word}" for word in left_out]
+    return _VerlConversion(settings)
+
+
+def read_script(path: Path, arguments: Sequence[str]) -> Conversion:
+    """An argument of the form key=value overrides the script's setting. The script is given the others."""
+    run = run_script(path, [word for word in arguments if "=" not in word])
+    launches = [command for command in run.commands if _entry_point_of(command) is not None]
+    if not launches and run.failure:
+        raise ValueError(f"{path} failed before it started verl: {run.failure}")
+    if len(launches) != 1:
+        raise ValueError(f"{path} must start verl.trainer.main_ppo once, but does so {len(launches)} times")
+
+    overrides = _overrides_of(launches[0], path)
+    conversion = read_overrides([*overrides, *(word for word in arguments if "=" in word)])
+    for command in run.commands:
+        if command.is_output_read and command is not launches[0]:
+            shown = shlex.join(command.words)[:200]
+            conversion.remarks.append(f"check what the script takes from the output of `{shown}`, which was not run")
     return conversion
 
 
-def _read_script(path: Path) -> tuple[list[str], list[str]]:
-    """Returns the overrides that the script passes to verl, and those skipped because they depend on a condition."""
-    try:
-        script = Script(path.read_text(encoding="utf-8-sig"))
-        found = [
-            words[at + 1 :]
-            for words in script.commands()
-            for at, word in enumerate(words)
-            if re.fullmatch(r"[\w./]*main_(ppo|dapo)(\.py)?", word)
-        ]
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} cannot be read as a shell script: {error}") from None
-    if len(found) != 1:
-        raise ValueError(f"{path} must start verl.trainer.main_ppo once, but does so {len(found)} times")
-    if other := re.search(r"--config-name[= ](?!ppo_(megatron_)?trainer|dapo_trainer)(\S+)", " ".join(found[0])):
+def _entry_point_of(command: Command) -> int | None:
+    """Returns the index of the word that names verl's main module, if the command has one."""
+    for index, word in enumerate(command.words):
+        if re.fullmatch(r"[\w./]*main_(ppo|dapo)(\.py)?", word):
+            return index
+    return None
+
+
+def _overrides_of(launch: Command, path: Path) -> list[str]:
+    words = launch.words[_entry_point_of(launch) :]
+    other = re.search(r"--config-name[= ](?!ppo_(megatron_)?trainer|dapo_trainer)(\S+)", " ".join(words))
+    if other:
         raise ValueError(f"{path} takes values from verl's config {other[2]}; write those as key=value overrides")
-    if unknown := next((word for word in found[0] if word.startswith(UNKNOWN)), None):
-        raise ValueError(f"{path} takes arguments from {unknown.removeprefix(UNKNOWN)}; write them out")
-    return [word for word in found[0] if "=" in word and not word.startswith("--")], script.left_out
+    for word in words:
+        if word.startswith(UNKNOWN):
+            raise ValueError(f"{path} takes arguments from the output of {word.removeprefix(UNKNOWN)}; write them out")
+    return [word for word in words if "=" in word and not word.startswith("--")]
 
 
 class _VerlConversion(Conversion):
+    """Accounts for each of verl's keys: it is converted, listed as having no effect, or refused."""
+
     def take(self, key: str, default: Any = None) -> Any:
         value = super().take(key, default)
         if key in _MAPPINGS:
             inner = [name for name in self.unread if name.startswith(f"{key}.")]
             return (value or {}) | {name.removeprefix(f"{key}."): self.take(name) for name in inner}
         if UNKNOWN in str(value):
-            cause = str(value).partition(UNKNOWN)[2]
+            cause = f"the output of {str(value).partition(UNKNOWN)[2]}"
             if key in ("trainer.experiment_name", "trainer.project_name", "trainer.default_local_dir"):
                 self.remarks.append(f"left at its default, since it depends on {cause}: {key}")
             else:
@@ -186,9 +202,10 @@ class _VerlConversion(Conversion):
             self.remarks.append(f"no effect: {name} = {value} ({reason})")
 
     def _algorithm(self) -> None:
-        result, clip = self.result, self.take("actor.clip_ratio")
+        result = self.result
+        clip = self.take("actor.clip_ratio")
         result["advantage.function"] = self.choose(
-            "algorithm.adv_estimator", "gae", {each: each for each in ADVANTAGES}
+            "algorithm.adv_estimator", "gae", {name: name for name in ADVANTAGES}
         )
         result["loss.function"] = self.choose("actor.policy_loss.loss_mode", "vanilla", _LOSSES)
         # verl's GSPO and SAPO are means over sequences, as in their papers.
@@ -212,7 +229,8 @@ class _VerlConversion(Conversion):
             self._optimizer("critic", "trainer.critic.optimizer")
             result["trainer.critic.model"] = self.take("critic.model.path")
             result["loss.value_clip"] = self.take("critic.cliprange_value")
-        alpha, targets = self.take("model.lora_alpha", 16), self.take("model.target_modules", "all-linear")
+        alpha = self.take("model.lora_alpha", 16)
+        targets = self.take("model.target_modules", "all-linear")
         if result["trainer.lora.rank"]:
             result |= {
                 "trainer.lora.alpha": alpha,
@@ -244,7 +262,8 @@ class _VerlConversion(Conversion):
             "kl.horizon": self.take("algorithm.kl_ctrl.horizon", 10_000),
         }
         in_reward |= adaptive if self.take("algorithm.kl_ctrl.type") == "adaptive" else {}
-        use_loss, use_reward = self.take("actor.use_kl_loss"), self.take("algorithm.use_kl_in_reward")
+        use_loss = self.take("actor.use_kl_loss")
+        use_reward = self.take("algorithm.use_kl_in_reward")
         if use_loss and use_reward:
             self.refusals.append("algorithm.use_kl_in_reward: Baton puts the KL into the loss or the reward, not both")
         if use_loss or use_reward:
@@ -263,12 +282,14 @@ class _VerlConversion(Conversion):
             self.take("data.truncation")  # No prompt is left that verl would cut.
         context = result["data.max_prompt_tokens"] + result["sampling.max_tokens"]
         result["rollout.max_model_len"] = self.take("rollout.max_model_len", context)
-        temperature, top_k = self.take("rollout.val_kwargs.temperature", 0), self.take("rollout.val_kwargs.top_k", -1)
+        temperature = self.take("rollout.val_kwargs.temperature", 0)
+        top_k = self.take("rollout.val_kwargs.top_k", -1)
         result["validation.temperature"] = temperature if self.take("rollout.val_kwargs.do_sample") else None
         result["validation.top_k"] = max(top_k, 0) or None
 
     def _reward(self) -> None:
-        result, path = self.result, self.take("custom_reward_function.path")
+        result = self.result
+        path = self.take("custom_reward_function.path")
         name = self.take("custom_reward_function.name", "compute_score")
         result["reward.arguments"] = self.take("custom_reward_function.reward_kwargs")
         if path:

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from baton_launcher.importers import convert
-from baton_launcher.importers.shell import UNKNOWN, Script
+from baton_launcher.importers.script import run_script
 
 SCRIPT = r"""#!/usr/bin/env bash
 # GRPO on one node; it's a comment with a quote.
@@ -12,10 +12,10 @@ set -xeuo pipefail
 export WANDB_MODE=offline
 MODEL=${MODEL:-Qwen/Qwen3-8B}
 max_response=$((1024 * 4))
-name="run_$(date +%m%d)"
+name="run_$(git rev-parse HEAD)"
 first=$HOME/gsm8k/train.parquet; second=$HOME/math/train.parquet
 files="['$first', '$second']"
-mkdir -p logs && touch "$(touch ran)" > ran
+mkdir -p logs && touch ran > logs/out
 
 DATA=(
     data.train_files="$files"   # both sets
@@ -24,7 +24,8 @@ DATA=(
     data.filter_overlong_prompts=True
     data.truncation='error'
 )
-if [ "$DEVICE" = npu ]; then
+DEVICE=$(python3 -c 'import torch_npu' 2>/dev/null && echo npu || echo gpu)
+if [ "$DEVICE" = gpu ]; then
     DATA+=(actor_rollout_ref.actor.use_torch_compile=False)
 fi
 
@@ -55,12 +56,12 @@ NEEDED = ["actor_rollout_ref.model.path=m", "data.train_files=t.parquet"]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_script_keeps_its_meaning_and_is_not_run(tmp_path, monkeypatch, newline):
+def test_a_script_keeps_its_meaning_and_leaves_no_file(tmp_path, monkeypatch, newline):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", "/data")
     monkeypatch.delenv("MODEL", raising=False)
     (tmp_path / "run.sh").write_text(SCRIPT, newline=newline)
-    conversion = convert(["run.sh", "trainer.n_gpus_per_node=4"])
+    conversion = convert(["run.sh", "trainer.n_gpus_per_node=4"], may_run=True)
     assert yaml.safe_load(conversion.as_yaml()) == {
         "model": "Qwen/Qwen3-8B",
         "run_dir": "checkpoints/verl_examples/gsm8k",
@@ -90,7 +91,7 @@ def test_a_script_keeps_its_meaning_and_is_not_run(tmp_path, monkeypatch, newlin
         "rollout": {"max_model_len": 4608, "replicas": 2, "tensor_parallel_size": 2},
     }
     remarks = "\n".join(conversion.remarks)
-    for listed in ("micro_batch_size_per_gpu", "ref.fsdp_config", "rollout.name", "use_torch_compile", "(date +%m%d)"):
+    for listed in ("micro_batch_size_per_gpu", "ref.fsdp_config", "rollout.name", "use_torch_compile", "git rev-parse"):
         assert listed in remarks
     assert [each.name for each in tmp_path.iterdir()] == ["run.sh"]
 
@@ -154,36 +155,75 @@ def test_a_key_that_would_change_the_meaning_is_refused(overrides, cause):
         convert([*NEEDED, *overrides.split()]).as_yaml()
 
 
+LAUNCH = "python3 -m verl.trainer.main_ppo " + " ".join(NEEDED)
+
+
+def converted(folder, text, *arguments, encoding="utf-8"):
+    (folder / "run.sh").write_text(text, encoding=encoding)
+    return yaml.safe_load(convert([str(folder / "run.sh"), *arguments], may_run=True).as_yaml())
+
+
+def test_a_script_is_not_run_unasked(tmp_path):
+    (tmp_path / "run.sh").write_text(f"echo > {tmp_path}/ran")
+    with pytest.raises(ValueError, match=r"`baton import-config \S+/run.sh steps=1 --run`"):
+        convert([str(tmp_path / "run.sh"), "steps=1"])
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'case "${SIZE:-small}" in small) N=4 ;; *) exit 1 ;; esac\nLAUNCH KEY=$N',
+        "N=0; for _ in $(seq 4); do N=$((N + 1)); done\nLAUNCH KEY=$N",
+        'set -u; declare -A N=([small]=4); EXTRA=(); EXTRA+=("KEY=${N[$1]}")\nLAUNCH "${EXTRA[@]}"',
+        'start() { local n=$1; exec LAUNCH KEY="$n"; }\nstart 4',
+        'source "$(dirname "${BASH_SOURCE[0]}")/common.sh"\nLAUNCH KEY=$COMMON',
+        "set -e; ulimit -n 99999999; conda activate x\nray job submit --no-wait -- LAUNCH KEY=4",
+        "mkdir -p logs/a\nnohup LAUNCH KEY=4 > logs/a/out 2>&1 &",
+        "set -eo pipefail; exec > >(tee -a out) 2>&1\ncommand -v python3\nLAUNCH KEY=4 | tee out",
+    ],
+)
+def test_what_bash_decides_needs_no_override(tmp_path, text):
+    (tmp_path / "common.sh").write_text("COMMON=4")
+    script = text.replace("LAUNCH", LAUNCH).replace("KEY", "actor_rollout_ref.rollout.n")
+    assert converted(tmp_path, script, "small")["batch"]["group_size"] == 4
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_script_may_have_a_byte_order_mark(tmp_path, encoding):
+    assert converted(tmp_path, LAUNCH, encoding=encoding)["model"] == "m"
+
+
+def test_the_scripts_working_folder_stands_for_the_users(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert converted(tmp_path, LAUNCH + " data.val_files=$PWD/v.json")["data"]["validation"] == f"{tmp_path}/v.json"
+
+
+def test_an_ordinary_script_changes_none_of_the_users_files(tmp_path):
+    (tmp_path / "old.log").write_text("kept")
+    lines = ["export PATH=/usr/bin:/bin:$PATH", f"cd {tmp_path}", "rm old.log", "mkdir -p new", "echo x > old.log"]
+    converted(tmp_path, "\n".join([*lines, LAUNCH + " | tee old.log"]))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["old.log", "run.sh"]
+    assert (tmp_path / "old.log").read_text() == "kept"
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (
-            "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=$NO_SUCH",
-            r"depends on \$NO_SUCH, which is not set",
-        ),
-        ("if true; then N=1; fi\npython -m verl.trainer.main_ppo trainer.nnodes=$N", "which a condition sets"),
-        ("python -m verl.trainer.main_ppo $(cat flags)", "takes arguments from the output of"),
-        ("python -m verl.trainer.main_ppo --config-name mine", "verl's config mine"),
+        (LAUNCH + " trainer.nnodes=$(scontrol show hostnames)", "nnodes: it depends on the output of scontrol"),
+        (LAUNCH + " $(make flags)", "takes arguments from the output of make"),
+        (LAUNCH + " --config-name mine", "verl's config mine"),
+        ("set -xu\n" + LAUNCH + " $NO_SUCH", "failed before it started verl: .*NO_SUCH"),
         ("python train.py", "0 times"),
-        ("a=xx\n" + "a=$a$a\n" * 64, "characters long"),
+        (f"for _ in 1 2; do {LAUNCH}; done", "2 times"),
     ],
 )
-def test_what_only_running_the_script_would_tell_is_not_guessed(tmp_path, text, cause):
-    (tmp_path / "run.sh").write_text(text)
+def test_what_the_run_does_not_tell_is_not_guessed(tmp_path, text, cause):
     with pytest.raises(ValueError, match=cause):
-        convert([str(tmp_path / "run.sh")]).as_yaml()
+        converted(tmp_path, text)
 
 
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("""A="x=1  y=2"; run $A "$A" '$A' \\$A""", ["x=1", "y=2", "x=1  y=2", "$A", "$A"]),
-        (': "${A:=3}"\nrun a=${A:-4} b=${B_UNSET:-"$A 5"} c=a#b', ["a=3", "b=3 5", "c=a#b"]),
-        (
-            "case $1 in a) B=(1) ;; *) exit ;; esac\nA=(x); A+=(y); run ${A[@]} `id`",
-            ["x", "y", f"{UNKNOWN}the output of `id`"],
-        ),
-    ],
-)
-def test_words_are_split_as_the_shell_splits_them(text, words):
-    assert list(Script(text).commands())[-1] == ["run", *words]
+def test_a_script_that_never_ends_is_stopped(tmp_path):
+    (tmp_path / "run.sh").write_text("while true; do sleep 1; done &")
+    with pytest.raises(ValueError, match=r"did not end within 0\.2 s"):
+        run_script(tmp_path / "run.sh", [], seconds=0.2)

@@ -4,7 +4,6 @@ These are not read through `datasets`: it guesses column types, so that `007` be
 timestamp, and its errors do not say which line is broken.
 """
 
-import codecs
 import io
 import json
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.runtime.limits import JSON_DEPTH
+from baton.runtime.text import read_text
 from baton_trainer.data import delimited
 
 Row = dict[str, Any]
@@ -33,7 +33,7 @@ class Decimal(float):
 
 
 def read_rows(path: Path, prompt_key: str) -> Iterator[tuple[str, Row]]:
-    text = _decode(path)
+    text = read_text(path).removesuffix("\x1a")
     if path.suffix.lower() in (".csv", ".tsv"):
         return delimited.read_rows(path, text, lambda name: normal_name(name) == normal_name(prompt_key))
     text = _without_fences(text)
@@ -46,16 +46,6 @@ def read_rows(path: Path, prompt_key: str) -> Iterator[tuple[str, Row]]:
 
 def normal_name(column: str) -> str:
     return "_".join(column.casefold().replace("-", " ").split())
-
-
-def _decode(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return data.decode(encoding).removesuffix("\x1a")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
 
 
 def _without_fences(text: str) -> str:

@@ -107,7 +107,7 @@ class PacedTrainer:
 
     # A run calls none of these here.
     UpdateWeights = Describe
-    Forward = TrainStep = TrainCritic = ComputeLogProbs = ComputeValues = SaveCheckpoint = LoadCheckpoint = Describe
+    Forward = SaveCheckpoint = LoadCheckpoint = Describe
 
     async def serve(self):
         async with grpc_listener("127.0.0.1:0", {"Trainer": self}) as address:

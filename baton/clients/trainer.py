@@ -5,7 +5,9 @@ import contextlib
 import functools
 import json
 import os
+import struct
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -20,9 +22,18 @@ from baton.v1 import common_pb2, trainer_pb2, trainer_pb2_grpc
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
-Fields = Mapping[str, Any]
 
 _PART_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class EncodedSample:
+    """A sample whose per-token values are little-endian float32, as they travel."""
+
+    prompt_ids: Sequence[int]
+    response_ids: Sequence[int]
+    images: Sequence[bytes]
+    columns: Mapping[str, bytes]
 
 
 class TrainerClient:
@@ -58,7 +69,7 @@ class TrainerClient:
     ) -> dict[str, float]:
         """Accumulates the gradient of these samples' loss, and returns the loss and its metrics."""
         settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
-        return await self._trainer.forward_backward(_fields_of(samples), loss, role=role, **settings)
+        return await self._trainer.forward_backward(_encoded(samples), loss, role=role, **settings)
 
     async def optim_step(self, learning_rate: float | None = None, *, role: str = "policy") -> dict[str, float]:
         """Applies and clears the gradient. Returns `grad_norm`, and `skipped`: 1 if no step was taken, else 0."""
@@ -78,13 +89,13 @@ class TrainerClient:
         """Runs `forward_backward`, then `optim_step`. `loss` overrides the trainer's configured loss settings."""
         settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
         step = _message(trainer_pb2.OptimStepRequest, learning_rate=learning_rate)
-        return await self._trainer.forward_backward(_fields_of(samples), loss, then_step=step, **settings)
+        return await self._trainer.forward_backward(_encoded(samples), loss, then_step=step, **settings)
 
     async def compute_log_probs(
         self, samples: Sequence[Sample], *, temperature: float = 1.0, reference: bool = False
     ) -> list[list[float]]:
         """Returns the log-probs of each sample's response tokens under the policy or the reference."""
-        rows = await self._trainer.forward(_fields_of(samples), "reference" if reference else "policy", temperature)
+        rows = await self._trainer.forward(_encoded(samples), "reference" if reference else "policy", temperature)
         return [list(row) for row in rows]
 
     async def train_critic(
@@ -92,11 +103,11 @@ class TrainerClient:
     ) -> dict[str, float]:
         """Takes one optimizer step that fits the critic's values to the samples' `returns`."""
         step = _message(trainer_pb2.OptimStepRequest, learning_rate=learning_rate)
-        return await self._trainer.forward_backward(_fields_of(samples), loss, role="critic", then_step=step)
+        return await self._trainer.forward_backward(_encoded(samples), loss, role="critic", then_step=step)
 
     async def compute_values(self, samples: Sequence[Sample]) -> list[list[float]]:
         """Returns, for each sample, the critic's value of the state before each response token."""
-        return [list(row) for row in await self._trainer.forward(_fields_of(samples), "critic", 1.0)]
+        return [list(row) for row in await self._trainer.forward(_encoded(samples), "critic", 1.0)]
 
     async def save_model(self, path: str | os.PathLike[str]) -> None:
         """Writes weights and tokenizer to a new folder on the trainer's machine."""
@@ -134,13 +145,13 @@ class TrainerConnection:
     def stub(self) -> "trainer_pb2_grpc.TrainerAsyncStub":
         return trainer_pb2_grpc.TrainerStub(rpc.keyed(self._channel, self._keys))
 
-    async def forward(self, samples: Iterable[Fields], role: str, temperature: float) -> list[Sequence[float]]:
+    async def forward(self, samples: Iterable[EncodedSample], role: str, temperature: float) -> list[Sequence[float]]:
         first = _message(trainer_pb2.ForwardRequest, role=role, temperature=temperature)
         messages = await self._send("Forward", first, samples, list)
         return [row.values for message in messages for row in message.rows]
 
     async def forward_backward(
-        self, samples: Iterable[Fields], loss: Mapping[str, Any] | None, **settings: Any
+        self, samples: Iterable[EncodedSample], loss: Mapping[str, Any] | None, **settings: Any
     ) -> dict[str, float]:
         first = _message(trainer_pb2.ForwardBackwardRequest, loss=_encode_loss(loss), **settings)
         return await self._send("ForwardBackward", first, samples, lambda reply: dict(reply.metrics))
@@ -150,7 +161,7 @@ class TrainerConnection:
             return await method(request, timeout=timeouts().trainer)
 
     async def _send(
-        self, name: str, first: Any, samples: Iterable[Fields], read: Callable[[Any], Response]
+        self, name: str, first: Any, samples: Iterable[EncodedSample], read: Callable[[Any], Response]
     ) -> Response:
         """Uses blocking gRPC, since grpc.aio loses the details of an error that arrives during a write."""
         errors: list[Exception] = []
@@ -183,32 +194,55 @@ class TrainerConnection:
             yield
 
 
-def _parts(samples: Iterable[Fields]) -> Iterator[trainer_pb2.BatchPart]:
-    part, size, sent_images = trainer_pb2.BatchPart(), 0, dict[bytes, int]()
-    for index, fields in enumerate(samples):
+def _parts(samples: Iterable[EncodedSample]) -> Iterator[trainer_pb2.BatchPart]:
+    part = trainer_pb2.BatchPart()
+    size = 0
+    sent_images: dict[bytes, int] = {}
+    for index, sample in enumerate(samples):
         try:
-            message = part.samples.add(**{name: value for name, value in fields.items() if name != "images"})
-            for image in fields["images"]:
+            message = part.samples.add(
+                prompt_ids=sample.prompt_ids, response_ids=sample.response_ids, columns=sample.columns
+            )
+            for image in sample.images:
                 if image not in sent_images:
                     part.images.append(image)
-                    sent_images[image], size = len(sent_images), size + len(image)
+                    sent_images[image] = len(sent_images)
+                    size += len(image)
                 message.image_indices.append(sent_images[image])
         except (TypeError, ValueError) as error:
             raise invalid(f"sample {index}: {error}") from None
-        if (size := size + message.ByteSize()) >= _PART_BYTES:
+        size += message.ByteSize()
+        if size >= _PART_BYTES:
             yield part
-            part, size = trainer_pb2.BatchPart(), 0
+            part = trainer_pb2.BatchPart()
+            size = 0
     part.last = True
     yield part
 
 
-def _fields_of(samples: Iterable[Sample]) -> list[Fields]:
+def _encoded(samples: Iterable[Sample]) -> Iterator[EncodedSample]:
+    """Checks the samples' type at once, and encodes each one when it is sent."""
     if not isinstance(samples, Iterable):
         raise invalid(f"samples must be a list of Sample, not {type(samples).__name__}")
-    for index, sample in enumerate(samples := list(samples)):
+    listed = list(samples)
+    for index, sample in enumerate(listed):
         if not hasattr(sample, "images"):
             raise invalid(f"sample {index}: it must be a Sample, not {type(sample).__name__}")
-    return [vars(sample) for sample in samples]
+    return (_encode_sample(sample, index) for index, sample in enumerate(listed))
+
+
+def _encode_sample(sample: Sample, index: int) -> EncodedSample:
+    columns = {}
+    for name, values in vars(sample).items():
+        if name in ("prompt_ids", "response_ids", "images") or values is None:
+            continue
+        try:
+            numbers = list(values)
+            if numbers:
+                columns[name] = struct.pack(f"<{len(numbers)}f", *numbers)
+        except (TypeError, OverflowError, struct.error) as error:
+            raise invalid(f"sample {index}: {name} must be numbers that float32 holds: {error}") from None
+    return EncodedSample(sample.prompt_ids, sample.response_ids, sample.images, columns)
 
 
 def _message(kind: Callable[..., Request], within: str = "", /, **arguments: Any) -> Request:
@@ -227,7 +261,8 @@ def _encode_loss(settings: Mapping[str, Any] | None) -> trainer_pb2.LossSettings
             f"loss must be a dict of the config's loss keys, as in {{'function': 'gspo'}}, not {settings!r:.100}"
         )
     known = trainer_pb2.LossSettings.DESCRIPTOR.fields_by_name
-    if unknown := [name for name in settings or () if name not in known]:
+    unknown = [name for name in settings or () if name not in known]
+    if unknown:
         raise invalid(f"loss: there is no key {unknown[0]!r}; there are {', '.join(known)}")
     return _message(trainer_pb2.LossSettings, "loss.", **settings or {})
 

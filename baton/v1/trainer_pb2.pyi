@@ -103,15 +103,6 @@ class Sample(_message.Message):
 
     PROMPT_IDS_FIELD_NUMBER: _builtins.int
     RESPONSE_IDS_FIELD_NUMBER: _builtins.int
-    IMAGES_FIELD_NUMBER: _builtins.int
-    LOG_PROBS_FIELD_NUMBER: _builtins.int
-    ADVANTAGES_FIELD_NUMBER: _builtins.int
-    LOSS_MASK_FIELD_NUMBER: _builtins.int
-    ANCHOR_LOG_PROBS_FIELD_NUMBER: _builtins.int
-    REFERENCE_LOG_PROBS_FIELD_NUMBER: _builtins.int
-    VALUES_FIELD_NUMBER: _builtins.int
-    RETURNS_FIELD_NUMBER: _builtins.int
-    LOSS_WEIGHTS_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
     IMAGE_INDICES_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -119,67 +110,32 @@ class Sample(_message.Message):
     @_builtins.property
     def response_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """One encoded image for each placeholder in the prompt."""
-
-    @_builtins.property
-    def log_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The rest is for training. Each has one value for each response token, or none.
-        The log-probabilities with which the tokens were sampled.
+    def columns(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """Numbers by name, as little-endian float32, with one for each response token. Training reads these:
+          log_probs            The log-probabilities with which the tokens were sampled.
+          advantages
+          loss_mask            0 where a token gives no gradient. Without it, every token does.
+          anchor_log_probs     The ratio is taken to these, and truncated importance weights correct for `log_probs`.
+          reference_log_probs  For a KL term in the loss.
+          values, returns      For the critic: its earlier prediction, and its target.
+          loss_weights         The loss is then a weighted sum, and not the mean that `average` names.
         """
 
     @_builtins.property
-    def advantages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
-    @_builtins.property
-    def loss_mask(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
-        """False where a token gives no gradient. Empty: every token does."""
-
-    @_builtins.property
-    def anchor_log_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """If given, the ratio is taken to these, and truncated importance weights correct for `log_probs`."""
-
-    @_builtins.property
-    def reference_log_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """For a KL term in the loss."""
-
-    @_builtins.property
-    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """For the critic: its earlier prediction, and its target."""
-
-    @_builtins.property
-    def returns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
-    @_builtins.property
-    def loss_weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Each token's weight in the loss, which is then a weighted sum and not the mean that `average` names."""
-
-    @_builtins.property
-    def columns(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
-        """Columns by name, as little-endian float32. Any of the fields above may also be given so."""
-
-    @_builtins.property
     def image_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In a BatchPart, in the place of `images`: indices into all images that the call has sent so far."""
+        """For each placeholder in the prompt, an index into all images that the call has sent so far."""
 
     def __init__(
         self,
         *,
         prompt_ids: _abc.Iterable[_builtins.int] | None = ...,
         response_ids: _abc.Iterable[_builtins.int] | None = ...,
-        images: _abc.Iterable[_builtins.bytes] | None = ...,
-        log_probs: _abc.Iterable[_builtins.float] | None = ...,
-        advantages: _abc.Iterable[_builtins.float] | None = ...,
-        loss_mask: _abc.Iterable[_builtins.bool] | None = ...,
-        anchor_log_probs: _abc.Iterable[_builtins.float] | None = ...,
-        reference_log_probs: _abc.Iterable[_builtins.float] | None = ...,
-        values: _abc.Iterable[_builtins.float] | None = ...,
-        returns: _abc.Iterable[_builtins.float] | None = ...,
-        loss_weights: _abc.Iterable[_builtins.float] | None = ...,
         columns: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         image_indices: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantages", b"advantages", "anchor_log_probs", b"anchor_log_probs", "columns", b"columns", "image_indices", b"image_indices", "images", b"images", "log_probs", b"log_probs", "loss_mask", b"loss_mask", "loss_weights", b"loss_weights", "prompt_ids", b"prompt_ids", "reference_log_probs", b"reference_log_probs", "response_ids", b"response_ids", "returns", b"returns", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "image_indices", b"image_indices", "prompt_ids", b"prompt_ids", "response_ids", b"response_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -249,7 +205,7 @@ Global___ForwardRequest: _TypeAlias = ForwardRequest  # noqa: Y015
 
 @_typing.final
 class ForwardBackwardRequest(_message.Message):
-    """Fields other than `part` are read from the first message, and mean what they do in TrainStepRequest."""
+    """Fields other than `part` are read from the first message."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -263,8 +219,10 @@ class ForwardBackwardRequest(_message.Message):
     role: _builtins.str
     """"policy" (default) or "critic"."""
     temperature: _builtins.float
+    """The temperature of sampling. Default 1."""
     kl_coefficient: _builtins.float
     kl_estimator: _builtins.str
+    """"k1", "abs", "k2" or "k3" (default)."""
     @_builtins.property
     def part(self) -> Global___BatchPart: ...
     @_builtins.property
@@ -410,81 +368,6 @@ class LossSettings(_message.Message):
 Global___LossSettings: _TypeAlias = LossSettings  # noqa: Y015
 
 @_typing.final
-class TrainStepRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SAMPLES_FIELD_NUMBER: _builtins.int
-    TEMPERATURE_FIELD_NUMBER: _builtins.int
-    LEARNING_RATE_FIELD_NUMBER: _builtins.int
-    LOSS_FIELD_NUMBER: _builtins.int
-    KL_COEFFICIENT_FIELD_NUMBER: _builtins.int
-    KL_ESTIMATOR_FIELD_NUMBER: _builtins.int
-    temperature: _builtins.float
-    """The temperature of sampling. Default 1."""
-    learning_rate: _builtins.float
-    """Default: the trainer's config."""
-    kl_coefficient: _builtins.float
-    kl_estimator: _builtins.str
-    """"k1", "abs", "k2" or "k3" (default)."""
-    @_builtins.property
-    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]: ...
-    @_builtins.property
-    def loss(self) -> Global___LossSettings: ...
-    def __init__(
-        self,
-        *,
-        samples: _abc.Iterable[Global___Sample] | None = ...,
-        temperature: _builtins.float | None = ...,
-        learning_rate: _builtins.float | None = ...,
-        loss: Global___LossSettings | None = ...,
-        kl_coefficient: _builtins.float = ...,
-        kl_estimator: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "_temperature", b"_temperature", "learning_rate", b"learning_rate", "loss", b"loss", "temperature", b"temperature"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "_temperature", b"_temperature", "kl_coefficient", b"kl_coefficient", "kl_estimator", b"kl_estimator", "learning_rate", b"learning_rate", "loss", b"loss", "samples", b"samples", "temperature", b"temperature"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__learning_rate: _TypeAlias = _typing.Literal["learning_rate"]  # noqa: Y015
-    _WhichOneofArgType__learning_rate: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate"]  # noqa: Y015
-    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
-    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__learning_rate) -> _WhichOneofReturnType__learning_rate | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
-
-Global___TrainStepRequest: _TypeAlias = TrainStepRequest  # noqa: Y015
-
-@_typing.final
-class TrainCriticRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SAMPLES_FIELD_NUMBER: _builtins.int
-    LEARNING_RATE_FIELD_NUMBER: _builtins.int
-    LOSS_FIELD_NUMBER: _builtins.int
-    learning_rate: _builtins.float
-    @_builtins.property
-    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]: ...
-    @_builtins.property
-    def loss(self) -> Global___LossSettings: ...
-    def __init__(
-        self,
-        *,
-        samples: _abc.Iterable[Global___Sample] | None = ...,
-        learning_rate: _builtins.float | None = ...,
-        loss: Global___LossSettings | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "learning_rate", b"learning_rate", "loss", b"loss"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "learning_rate", b"learning_rate", "loss", b"loss", "samples", b"samples"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__learning_rate: _TypeAlias = _typing.Literal["learning_rate"]  # noqa: Y015
-    _WhichOneofArgType__learning_rate: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__learning_rate) -> _WhichOneofReturnType__learning_rate | None: ...
-
-Global___TrainCriticRequest: _TypeAlias = TrainCriticRequest  # noqa: Y015
-
-@_typing.final
 class Metrics(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -523,56 +406,6 @@ class Metrics(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Metrics: _TypeAlias = Metrics  # noqa: Y015
-
-@_typing.final
-class ComputeLogProbsRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SAMPLES_FIELD_NUMBER: _builtins.int
-    TEMPERATURE_FIELD_NUMBER: _builtins.int
-    REFERENCE_FIELD_NUMBER: _builtins.int
-    temperature: _builtins.float
-    """Default 1."""
-    reference: _builtins.bool
-    """Under the reference model, not the policy."""
-    @_builtins.property
-    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]: ...
-    def __init__(
-        self,
-        *,
-        samples: _abc.Iterable[Global___Sample] | None = ...,
-        temperature: _builtins.float | None = ...,
-        reference: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "temperature", b"temperature"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "reference", b"reference", "samples", b"samples", "temperature", b"temperature"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
-    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
-
-Global___ComputeLogProbsRequest: _TypeAlias = ComputeLogProbsRequest  # noqa: Y015
-
-@_typing.final
-class ComputeValuesRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SAMPLES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]: ...
-    def __init__(
-        self,
-        *,
-        samples: _abc.Iterable[Global___Sample] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ComputeValuesRequest: _TypeAlias = ComputeValuesRequest  # noqa: Y015
 
 @_typing.final
 class PerToken(_message.Message):

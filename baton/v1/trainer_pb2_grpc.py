@@ -60,26 +60,6 @@ class TrainerStub:
                 request_serializer=baton_dot_v1_dot_trainer__pb2.OptimStepRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
                 _registered_method=True)
-        self.TrainStep = channel.unary_unary(
-                '/baton.v1.Trainer/TrainStep',
-                request_serializer=baton_dot_v1_dot_trainer__pb2.TrainStepRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
-                _registered_method=True)
-        self.ComputeLogProbs = channel.unary_unary(
-                '/baton.v1.Trainer/ComputeLogProbs',
-                request_serializer=baton_dot_v1_dot_trainer__pb2.ComputeLogProbsRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
-                _registered_method=True)
-        self.TrainCritic = channel.unary_unary(
-                '/baton.v1.Trainer/TrainCritic',
-                request_serializer=baton_dot_v1_dot_trainer__pb2.TrainCriticRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
-                _registered_method=True)
-        self.ComputeValues = channel.unary_unary(
-                '/baton.v1.Trainer/ComputeValues',
-                request_serializer=baton_dot_v1_dot_trainer__pb2.ComputeValuesRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
-                _registered_method=True)
         self.SaveModel = channel.unary_unary(
                 '/baton.v1.Trainer/SaveModel',
                 request_serializer=baton_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
@@ -147,33 +127,6 @@ class TrainerServicer:
     def OptimStep(self, request, context):
         """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped.
         """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def TrainStep(self, request, context):
-        """The next four take their whole batch in one message, of at most 1 GB.
-        ForwardBackward and OptimStep for the policy.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def ComputeLogProbs(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def TrainCritic(self, request, context):
-        """ForwardBackward and OptimStep for the critic.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def ComputeValues(self, request, context):
-        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -247,26 +200,6 @@ def add_TrainerServicer_to_server(servicer, server):
                     servicer.OptimStep,
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.OptimStepRequest.FromString,
                     response_serializer=baton_dot_v1_dot_trainer__pb2.Metrics.SerializeToString,
-            ),
-            'TrainStep': grpc.unary_unary_rpc_method_handler(
-                    servicer.TrainStep,
-                    request_deserializer=baton_dot_v1_dot_trainer__pb2.TrainStepRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_trainer__pb2.Metrics.SerializeToString,
-            ),
-            'ComputeLogProbs': grpc.unary_unary_rpc_method_handler(
-                    servicer.ComputeLogProbs,
-                    request_deserializer=baton_dot_v1_dot_trainer__pb2.ComputeLogProbsRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_trainer__pb2.PerToken.SerializeToString,
-            ),
-            'TrainCritic': grpc.unary_unary_rpc_method_handler(
-                    servicer.TrainCritic,
-                    request_deserializer=baton_dot_v1_dot_trainer__pb2.TrainCriticRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_trainer__pb2.Metrics.SerializeToString,
-            ),
-            'ComputeValues': grpc.unary_unary_rpc_method_handler(
-                    servicer.ComputeValues,
-                    request_deserializer=baton_dot_v1_dot_trainer__pb2.ComputeValuesRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_trainer__pb2.PerToken.SerializeToString,
             ),
             'SaveModel': grpc.unary_unary_rpc_method_handler(
                     servicer.SaveModel,
@@ -434,114 +367,6 @@ class Trainer:
             '/baton.v1.Trainer/OptimStep',
             baton_dot_v1_dot_trainer__pb2.OptimStepRequest.SerializeToString,
             baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def TrainStep(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/baton.v1.Trainer/TrainStep',
-            baton_dot_v1_dot_trainer__pb2.TrainStepRequest.SerializeToString,
-            baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def ComputeLogProbs(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/baton.v1.Trainer/ComputeLogProbs',
-            baton_dot_v1_dot_trainer__pb2.ComputeLogProbsRequest.SerializeToString,
-            baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def TrainCritic(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/baton.v1.Trainer/TrainCritic',
-            baton_dot_v1_dot_trainer__pb2.TrainCriticRequest.SerializeToString,
-            baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def ComputeValues(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/baton.v1.Trainer/ComputeValues',
-            baton_dot_v1_dot_trainer__pb2.ComputeValuesRequest.SerializeToString,
-            baton_dot_v1_dot_trainer__pb2.PerToken.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,14 +49,6 @@ class TrainerStub:
     """Adds the gradient of a loss on a batch of any size to the role's gradient so far."""
     OptimStep: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.Metrics]
     """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
-    TrainStep: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.TrainStepRequest, _trainer_pb2.Metrics]
-    """The next four take their whole batch in one message, of at most 1 GB.
-    ForwardBackward and OptimStep for the policy.
-    """
-    ComputeLogProbs: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.ComputeLogProbsRequest, _trainer_pb2.PerToken]
-    TrainCritic: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.TrainCriticRequest, _trainer_pb2.Metrics]
-    """ForwardBackward and OptimStep for the critic."""
-    ComputeValues: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.ComputeValuesRequest, _trainer_pb2.PerToken]
     SaveModel: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]
     """Writes the policy and its tokenizer, for `from_pretrained`."""
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]
@@ -87,14 +79,6 @@ class TrainerAsyncStub(TrainerStub):
     """Adds the gradient of a loss on a batch of any size to the role's gradient so far."""
     OptimStep: _aio.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
     """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
-    TrainStep: _aio.UnaryUnaryMultiCallable[_trainer_pb2.TrainStepRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
-    """The next four take their whole batch in one message, of at most 1 GB.
-    ForwardBackward and OptimStep for the policy.
-    """
-    ComputeLogProbs: _aio.UnaryUnaryMultiCallable[_trainer_pb2.ComputeLogProbsRequest, _trainer_pb2.PerToken]  # type: ignore[assignment]
-    TrainCritic: _aio.UnaryUnaryMultiCallable[_trainer_pb2.TrainCriticRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
-    """ForwardBackward and OptimStep for the critic."""
-    ComputeValues: _aio.UnaryUnaryMultiCallable[_trainer_pb2.ComputeValuesRequest, _trainer_pb2.PerToken]  # type: ignore[assignment]
     SaveModel: _aio.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]  # type: ignore[assignment]
     """Writes the policy and its tokenizer, for `from_pretrained`."""
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]  # type: ignore[assignment]
@@ -152,38 +136,6 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.Metrics, _abc.Awaitable[_trainer_pb2.Metrics]]:
         """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
-
-    @_abc_1.abstractmethod
-    def TrainStep(
-        self,
-        request: _trainer_pb2.TrainStepRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_trainer_pb2.Metrics, _abc.Awaitable[_trainer_pb2.Metrics]]:
-        """The next four take their whole batch in one message, of at most 1 GB.
-        ForwardBackward and OptimStep for the policy.
-        """
-
-    @_abc_1.abstractmethod
-    def ComputeLogProbs(
-        self,
-        request: _trainer_pb2.ComputeLogProbsRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_trainer_pb2.PerToken, _abc.Awaitable[_trainer_pb2.PerToken]]: ...
-
-    @_abc_1.abstractmethod
-    def TrainCritic(
-        self,
-        request: _trainer_pb2.TrainCriticRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_trainer_pb2.Metrics, _abc.Awaitable[_trainer_pb2.Metrics]]:
-        """ForwardBackward and OptimStep for the critic."""
-
-    @_abc_1.abstractmethod
-    def ComputeValues(
-        self,
-        request: _trainer_pb2.ComputeValuesRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_trainer_pb2.PerToken, _abc.Awaitable[_trainer_pb2.PerToken]]: ...
 
     @_abc_1.abstractmethod
     def SaveModel(

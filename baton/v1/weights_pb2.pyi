@@ -362,17 +362,12 @@ class SnapshotInfo(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     GLOBAL_STEPS_FIELD_NUMBER: _builtins.int
-    DIGESTS_FIELD_NUMBER: _builtins.int
     LAYOUT_DIGEST_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     global_steps: _builtins.int
     layout_digest: _builtins.str
     """Equal bytes mean equal weights only under the same names, shapes and dtypes."""
-    @_builtins.property
-    def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """XXH3-64 of each whole tensor, in manifest order, from a sender that gives no `pieces`."""
-
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
         """The pieces cover every tensor, in order, and each has its digest."""
@@ -382,13 +377,12 @@ class SnapshotInfo(_message.Message):
         *,
         version: _builtins.int = ...,
         global_steps: _builtins.int | None = ...,
-        digests: _abc.Iterable[_builtins.int] | None = ...,
         layout_digest: _builtins.str = ...,
         pieces: _abc.Iterable[Global___Piece] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "digests", b"digests", "global_steps", b"global_steps", "layout_digest", b"layout_digest", "pieces", b"pieces", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps", "layout_digest", b"layout_digest", "pieces", b"pieces", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -165,20 +164,6 @@ def test_a_slot_that_a_helper_did_not_give_back_is_never_sealed_or_used_again():
     for version in (2, 3):
         serve(store, tensors, version)
     assert lent not in store.slots
-
-
-def test_a_digest_for_each_whole_tensor_is_still_accepted():
-    tensors = {"a": torch.ones(1000), "empty": torch.ones(0), "b": torch.randn(3)}
-    store, sender = store_for(tensors), Sender(piece_bytes=512)
-    sender.capture(store.layout, tensors)
-    store.open(1)
-    [write(store, bucket) for bucket in sender.buckets(1)]
-    digests = [xxhash.xxh3_64_intdigest(each.numpy().tobytes()) for each in tensors.values()]
-    store.seal(weights_pb2.SnapshotInfo(version=1, digests=digests, layout_digest=store.layout.digest))
-    store.promote(1)
-    (peer := store_for(tensors)).open(1)
-    [write(peer, bucket) for bucket in store.buckets(store.served)]
-    assert peer.seal(store.served.info).digest == store.served.digest
 
 
 def test_digests_that_leave_out_some_bytes_are_refused():

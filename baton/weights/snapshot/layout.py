@@ -134,9 +134,8 @@ class Layout:
         return info
 
     def digests_in(self, info: weights_pb2.SnapshotInfo) -> Digests:
-        """Returns each byte range's hash. Older publishers send one hash per whole tensor, which is accepted too."""
-        wholes = (Extent(index, 0, spec.nbytes) for index, spec in enumerate(self.specs))
-        return {Extent.of(each): each.digest for each in info.pieces} or dict(zip(wholes, info.digests, strict=False))
+        """Returns each byte range's hash."""
+        return {Extent.of(piece): piece.digest for piece in info.pieces}
 
     @functools.cached_property
     def float_dtype(self) -> torch.dtype | None:

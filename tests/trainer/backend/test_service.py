@@ -110,26 +110,32 @@ async def test_a_run_on_the_fleets_trainer_keeps_the_anchor_that_it_chose(addres
     assert metrics["ratio/clipped_negative"] == 1
 
 
-async def test_train_step_is_two_verbs_and_the_released_rpcs_still_give_the_same(llama):
-    async def in_one_call(trainer, _):
+async def test_train_step_is_two_verbs(llama):
+    async def in_one_call(trainer):
         return await trainer.train_step([GOOD, OTHER], learning_rate=0.01)
 
-    async def in_parts(trainer, _):
-        for each in (GOOD, OTHER):
-            await trainer.forward_backward([dataclasses.replace(each, loss_weights=[1 / 5] * len(each.response_ids))])
+    async def in_parts(trainer):
+        for sample in (GOOD, OTHER):
+            weights = [1 / 5] * len(sample.response_ids)
+            await trainer.forward_backward([dataclasses.replace(sample, loss_weights=weights)])
         return await trainer.optim_step(0.01)
 
-    async def as_released(_, stub):
-        return (await stub.TrainStep(trainer_pb2.TrainStepRequest(samples=messages, learning_rate=0.01))).metrics
+    found = []
+    for step in (in_one_call, in_parts):
+        async with serving(llama) as address, TrainerClient(address) as trainer:
+            norm = (await step(trainer))["grad_norm"]
+            rows = await trainer.compute_log_probs([GOOD, OTHER])
+            found.append([norm, *rows[0], *rows[1]])
+    assert found[1] == pytest.approx(found[0], rel=1e-3)
 
-    messages, found = [trainer_pb2.Sample(**vars(each)) for each in (GOOD, OTHER)], []
-    for step in (in_one_call, in_parts, as_released):
-        async with serving(llama) as address, TrainerClient(address) as trainer, rpc.channel(address) as channel:
-            norm = (await step(trainer, stub := trainer_pb2_grpc.TrainerStub(channel)))["grad_norm"]
-            rows = (await stub.ComputeLogProbs(trainer_pb2.ComputeLogProbsRequest(samples=messages))).rows
-            assert [list(row.values) for row in rows] == await trainer.compute_log_probs([GOOD, OTHER])
-            found.append([norm, *rows[0].values, *rows[1].values])
-    assert found[1:] == [pytest.approx(found[0], rel=1e-3)] * 2
+
+async def test_a_sample_with_a_field_that_the_trainer_does_not_know_is_refused(llama):
+    sample = trainer_pb2.Sample(prompt_ids=[0], response_ids=[5])
+    sample.MergeFromString(b"\x32\x01\x00")  # Field 6, with one false.
+    request = trainer_pb2.ForwardBackwardRequest(part={"samples": [sample], "last": True})
+    async with serving(llama) as address, rpc.channel(address) as channel:
+        with pytest.raises(BatonError, match="sample 0: it has a field"), rpc.calling("trainer"):
+            await trainer_pb2_grpc.TrainerStub(channel).ForwardBackward(iter([request]))
 
 
 @pytest.mark.parametrize(

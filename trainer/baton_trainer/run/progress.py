@@ -101,7 +101,7 @@ class Run:
         def write_row(report: UpdateReport | None) -> None:
             now = self._clock()
             held = (released_at or now) - learned_at
-            times = {"time/step": learned_at + held - waiting_since, "time/update": held, "time/publish": held}
+            times = {"time/step": learned_at + held - waiting_since, "time/publish": held}
             row = metrics | _update_metrics(report) | times | {"time/commit": now - learned_at}
             for wait in ("time/trainer_wait", "time/replica_wait") if self._has_fleet else ():
                 row[f"{wait}_share"] = min(row[wait] / (row["time/step"] or 1), 1)

@@ -1,8 +1,9 @@
 """Validates a client's samples and collects them in a `TokenBatch`. An error names the bad sample."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from baton.errors import BatonError, Code, invalid
 from baton.model import pretrained
@@ -13,18 +14,16 @@ from baton_trainer.algorithms import objectives
 from baton_trainer.backend.service.checks import refusing
 from baton_trainer.types import Array, Loss, SegmentTokens, TokenBatch
 
-_FIELDS = (
-    *("log_probs", "advantages", "loss_mask", "anchor_log_probs", "reference_log_probs"),
-    *("values", "returns", "loss_weights"),
-)
-
 
 class BatchReader:
+    """Collects the parts of one call's batch."""
+
     def __init__(self, prompts: PromptEncoder, max_model_len: int | None) -> None:
         self._prompts = prompts
         self._vocab_size = prompts.config.get_text_config().vocab_size
         # vLLM's `max_model_len` may exceed the model's stated context, and such rollouts must still be accepted.
-        self._context = (stated := pretrained.context_length(prompts.config)) and max(stated, max_model_len or 0)
+        stated = pretrained.context_length(prompts.config)
+        self._context = max(stated, max_model_len or 0) if stated else None
         self._segments: list[SegmentTokens] = []
         self._columns: list[dict[str, Array]] = []
         self._images: list[bytes] = []
@@ -37,10 +36,7 @@ class BatchReader:
             message = f"the batch is over the limit of {limits().batch_megabytes:g} MB (BATON_MAX_BATCH_MEGABYTES)"
             raise BatonError(message, Code.TOO_LARGE)
         self._images += part.images
-        self.add(part.samples)
-
-    def add(self, samples: Iterable[trainer_pb2.Sample]) -> None:
-        for sample in samples:
+        for sample in part.samples:
             with refusing(f"sample {len(self._segments)}: "):
                 self._columns.append(_columns_of(sample))
                 self._segments.append(self._segment_of(sample))
@@ -52,12 +48,14 @@ class BatchReader:
 
     def to_train(self, loss: Loss) -> TokenBatch:
         """Returns a batch to train on. All samples must have the same per-token fields, except for `loss_mask`."""
-        batch, names = self.to_score(), dict.fromkeys(objectives.required_columns(loss))
+        batch = self.to_score()
+        names = dict.fromkeys(objectives.required_columns(loss))
         for segment, own in zip(self._segments, self._columns, strict=True):
             own["loss_mask"] = own["loss_mask"] != 0 if "loss_mask" in own else np.ones(len(segment.response_ids), bool)
             names |= dict.fromkeys(own)
         for index, (segment, own) in enumerate(zip(self._segments, self._columns, strict=True)):
-            if lacking := [name for name in names if name not in own]:
+            lacking = [name for name in names if name not in own]
+            if lacking:
                 raise invalid(
                     f"sample {index}: {lacking[0]} has 0 values for {len(segment.response_ids)} response tokens"
                 )
@@ -73,23 +71,29 @@ class BatchReader:
             raise ValueError("it needs both prompt_ids and response_ids")
         if any(index >= len(self._images) for index in sample.image_indices):
             raise ValueError(f"it names image {max(sample.image_indices)}, but {len(self._images)} have been sent")
-        prompt, response = np.array(sample.prompt_ids[:]), np.array(sample.response_ids[:])
-        if (largest := max(prompt.max(), response.max())) >= self._vocab_size:
+        prompt = np.array(sample.prompt_ids[:])
+        response = np.array(sample.response_ids[:])
+        largest = max(prompt.max(), response.max())
+        if largest >= self._vocab_size:
             raise ValueError(f"token id {largest} is outside the vocabulary of {self._vocab_size}")
         if np.isin(response, list(self._prompts.placeholder_ids)).any():
             raise ValueError("its response holds an image placeholder")
-        images = (*sample.images, *(self._images[index] for index in sample.image_indices))
+        images = tuple(self._images[index] for index in sample.image_indices)
         segment = SegmentTokens(prompt.astype(np.int32), response.astype(np.int32), images)
-        if (key := (segment.prompt_ids.tobytes(), *images)) not in self._prompt_lengths:
+        key = (segment.prompt_ids.tobytes(), *images)
+        if key not in self._prompt_lengths:
             self._prompt_lengths[key] = len(self._prompts.expand(prompt.tolist(), images).token_ids)
-        if self._context and (length := self._prompt_lengths[key] + len(response)) > self._context:
+        length = self._prompt_lengths[key] + len(response)
+        if self._context and length > self._context:
             raise ValueError(f"its {length} tokens exceed the context of {self._context}")
         return segment
 
 
 def _columns_of(sample: trainer_pb2.Sample) -> dict[str, Array]:
-    columns = {name: np.array(values[:], np.float32) for name in _FIELDS if (values := getattr(sample, name))}
-    columns |= {name: np.frombuffer(data, "<f4") for name, data in sample.columns.items()}
+    # protobuf would drop such a field in silence, and it might be a mask.
+    if len(UnknownFieldSet(sample)):
+        raise ValueError("it has a field that this trainer does not know; send per-token values in `columns`")
+    columns = {name: np.frombuffer(data, "<f4") for name, data in sample.columns.items()}
     for name, column in columns.items():
         if len(column) != len(sample.response_ids):
             raise ValueError(f"{name} has {len(column)} values for {len(sample.response_ids)} response tokens")

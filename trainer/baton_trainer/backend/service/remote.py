@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from baton import TrainerClient, UpdateReport, wire
-from baton.clients.trainer import Fields, TrainerConnection
+from baton.clients.trainer import EncodedSample, TrainerConnection
 from baton.errors import BatonError, Code
 from baton.runtime import tasks
 from baton.runtime.limits import timeouts
@@ -24,8 +24,11 @@ from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
 
 
 class RemoteBackend:
+    """A `Backend` whose every call is an RPC to a trainer service."""
+
     def __init__(self, address: str) -> None:
-        self._client, self._trainer = TrainerClient(address), TrainerConnection(address)
+        self._client = TrainerClient(address)
+        self._trainer = TrainerConnection(address)
 
     async def aclose(self) -> None:
         await self._client.close()
@@ -103,11 +106,7 @@ class RemoteBackend:
             return await call.read()
 
 
-def _samples(batch: TokenBatch) -> Iterator[Fields]:
+def _samples(batch: TokenBatch) -> Iterator[EncodedSample]:
     for segment, start, end in zip(batch.segments, batch.offsets, batch.offsets[1:], strict=False):
-        yield {
-            "prompt_ids": segment.prompt_ids.tolist(),
-            "response_ids": segment.response_ids.tolist(),
-            "images": segment.images,
-            "columns": {name: column[start:end].astype("<f4").tobytes() for name, column in batch.columns.items()},
-        }
+        columns = {name: column[start:end].astype("<f4").tobytes() for name, column in batch.columns.items()}
+        yield EncodedSample(segment.prompt_ids.tolist(), segment.response_ids.tolist(), segment.images, columns)

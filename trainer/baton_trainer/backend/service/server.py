@@ -26,7 +26,7 @@ from baton_trainer.backend.ranks import RankBackend
 from baton_trainer.backend.service import checks
 from baton_trainer.backend.service.batches import BatchReader, rows_of
 from baton_trainer.backend.spec import BackendSpec
-from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
+from baton_trainer.types import Loss, Metrics, Role, TokenBatch
 
 T = TypeVar("T")
 
@@ -34,6 +34,8 @@ _ROWS_PER_MESSAGE = 64
 
 
 class TrainerService:
+    """Answers the trainer's RPCs, one at a time and in the order in which they arrive."""
+
     def __init__(self, backend: RankBackend, claimed: bool) -> None:
         """If `claimed`, the trainer belongs to a run in this process, and other runs may not take it over."""
         self._backend = backend
@@ -54,7 +56,8 @@ class TrainerService:
             first = await _next_part(requests)
             role = checks.checked_role(first.role, self._spec, trained=False)
             batch = (await self._read_parts(role, first, requests)).to_score()
-            column = await self._forward(batch, role, checks.checked_number(first, "temperature", 1.0, positive=True))
+            temperature = checks.checked_number(first, "temperature", 1.0, positive=True)
+            column = await self._in_turn(lambda: self._backend.forward(batch, role, temperature))
             for start in range(0, len(batch), _ROWS_PER_MESSAGE):
                 await context.write(rows_of(batch, column, range(len(batch))[start : start + _ROWS_PER_MESSAGE]))
 
@@ -68,28 +71,9 @@ class TrainerService:
     @rpc.unary
     async def OptimStep(self, request: trainer_pb2.OptimStepRequest) -> trainer_pb2.Metrics:
         role = checks.checked_role(request.role, self._spec, trained=True)
-        rate, by_user = self._rate_of(request, role), not self._claimed
+        rate = self._rate_of(request, role)
+        by_user = not self._claimed
         return trainer_pb2.Metrics(metrics=await self._in_turn(lambda: self._step(rate, role, by_user)))
-
-    @rpc.unary
-    async def TrainStep(self, request: trainer_pb2.TrainStepRequest) -> trainer_pb2.Metrics:
-        loss, rate = self._loss_of(request, "policy"), self._rate_of(request, "policy")
-        return await self._train(await self._read("policy", request), loss, rate)
-
-    @rpc.unary
-    async def TrainCritic(self, request: trainer_pb2.TrainCriticRequest) -> trainer_pb2.Metrics:
-        role = checks.checked_role("critic", self._spec, trained=True)
-        loss = Loss(checks.checked_loss(request.loss, self._spec.loss), role)
-        return await self._train(await self._read(role, request), loss, self._rate_of(request, role))
-
-    @rpc.unary
-    async def ComputeLogProbs(self, request: trainer_pb2.ComputeLogProbsRequest) -> trainer_pb2.PerToken:
-        temperature = checks.checked_number(request, "temperature", 1.0, positive=True)
-        return await self._score("reference" if request.reference else "policy", request, temperature)
-
-    @rpc.unary
-    async def ComputeValues(self, request: trainer_pb2.ComputeValuesRequest) -> trainer_pb2.PerToken:
-        return await self._score("critic", request, 1.0)
 
     @rpc.unary
     async def UpdateWeights(self, request: trainer_pb2.UpdateWeightsRequest) -> common_pb2.UpdateReport:
@@ -175,7 +159,7 @@ class TrainerService:
             if fleet.needs_publish and waiting and (task is None or task.done()):
                 task = asyncio.create_task(self._backend.republish(fleet.version))
 
-    def _loss_of(self, request: trainer_pb2.TrainStepRequest | trainer_pb2.ForwardBackwardRequest, role: Role) -> Loss:
+    def _loss_of(self, request: trainer_pb2.ForwardBackwardRequest, role: Role) -> Loss:
         return Loss(
             checks.checked_loss(request.loss, self._spec.loss),
             role,
@@ -187,34 +171,19 @@ class TrainerService:
     def _rate_of(self, request: Any, role: Role) -> float:
         return checks.checked_number(request, "learning_rate", self._spec.optimizer_of(role).learning_rate)
 
-    def _reader(self, role: Role) -> BatchReader:
-        max_model_len = self._spec.max_model_len if self._spec.model_of(role) == self._spec.model else None
-        return BatchReader(self._backend.prompts_of(role), max_model_len)
-
-    async def _read(self, role: Role, request: Any) -> BatchReader:
-        reader = self._reader(role)
-        await asyncio.to_thread(reader.add, request.samples)
-        return reader
-
     async def _read_parts(self, role: Role, request: Any, requests: AsyncIterator[Any]) -> BatchReader:
-        reader = self._reader(role)
+        max_model_len = self._spec.max_model_len if self._spec.model_of(role) == self._spec.model else None
+        reader = BatchReader(self._backend.prompts_of(role), max_model_len)
         while True:
             await asyncio.to_thread(reader.add_part, request.part)
             if request.part.last:
                 return reader
             request = await _next_part(requests)
 
-    async def _forward(self, batch: TokenBatch, role: Role, temperature: float) -> Array:
-        return await self._in_turn(lambda: self._backend.forward(batch, role, temperature))
-
-    async def _score(self, name: str, request: Any, temperature: float) -> trainer_pb2.PerToken:
-        role = checks.checked_role(name, self._spec, trained=False)
-        batch = (await self._read(role, request)).to_score()
-        return rows_of(batch, await self._forward(batch, role, temperature), range(len(batch)))
-
     async def _train(self, reader: BatchReader, loss: Loss, learning_rate: float | None) -> trainer_pb2.Metrics:
         """Computes the gradient, and takes an optimizer step only if a learning rate is given."""
-        batch, by_user = await asyncio.to_thread(reader.to_train, loss), not self._claimed
+        by_user = not self._claimed
+        batch = await asyncio.to_thread(reader.to_train, loss)
 
         async def train() -> Metrics:
             metrics = await self._backend.forward_backward(await self._anchored(batch, loss), loss)

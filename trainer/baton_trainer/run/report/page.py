@@ -17,7 +17,7 @@ Rows = Sequence[Mapping[str, Any]]
 _SAMPLED_STEPS = 12
 _HEAD_BYTES = 1 << 16  # A page's title lies within so many bytes of its start.
 _LINES = 6
-_TIMES = {"time/trainer_wait": "waiting for rollouts", "time/train": "training", "time/update": "updating weights"}
+_TIMES = {"time/trainer_wait": "waiting for rollouts", "time/train": "training", "time/publish": "updating weights"}
 _COMPARED = {
     "reward/mean": "Reward",
     "response/length": "Response length, in tokens",
@@ -123,7 +123,12 @@ def _page(template: str, drawn: Sequence[charts.Chart | None], **content: Any) -
 
 
 def _read(run_dir: Path) -> tuple[Rows, Rows]:
-    steps, validations = (list(Records(run_dir).rows(name)) for name in ("metrics", "validation"))
+    records = Records(run_dir)
+    steps = list(records.rows("metrics"))
+    validations = list(records.rows("validation"))
+    for row in steps:
+        if "time/update" in row:  # Run folders of formats 1 and 2 have this name.
+            row["time/publish"] = row.pop("time/update")
     if not steps and not validations:
         raise ValueError(f"{run_dir} has no steps in a metrics.jsonl; name a run's folder")
     return steps, validations

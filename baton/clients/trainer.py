@@ -260,11 +260,18 @@ def _encode_loss(settings: Mapping[str, Any] | None) -> trainer_pb2.LossSettings
         raise invalid(
             f"loss must be a dict of the config's loss keys, as in {{'function': 'gspo'}}, not {settings!r:.100}"
         )
-    known = trainer_pb2.LossSettings.DESCRIPTOR.fields_by_name
-    unknown = [name for name in settings or () if name not in known]
-    if unknown:
-        raise invalid(f"loss: there is no key {unknown[0]!r}; there are {', '.join(known)}")
-    return _message(trainer_pb2.LossSettings, "loss.", **settings or {})
+    fields = {}
+    more = {}
+    for name, value in (settings or {}).items():
+        if name in trainer_pb2.LossSettings.DESCRIPTOR.fields_by_name:
+            fields[name] = value
+        else:
+            more[name] = value
+    try:
+        fields["more_json"] = json.dumps(more)
+    except (TypeError, ValueError) as error:
+        raise invalid(f"loss must be JSON: {error}") from None
+    return _message(trainer_pb2.LossSettings, "loss.", **fields)
 
 
 def _encode_notes(notes: Mapping[str, Any] | None) -> str:

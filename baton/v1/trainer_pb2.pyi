@@ -294,6 +294,7 @@ class LossSettings(_message.Message):
     ENTROPY_BONUS_FIELD_NUMBER: _builtins.int
     IMPORTANCE_CAP_FIELD_NUMBER: _builtins.int
     VALUE_CLIP_FIELD_NUMBER: _builtins.int
+    MORE_JSON_FIELD_NUMBER: _builtins.int
     function: _builtins.str
     """"ppo", "gspo", "cispo", "sapo", or the function that the trainer's own config names."""
     average: _builtins.str
@@ -306,6 +307,8 @@ class LossSettings(_message.Message):
     entropy_bonus: _builtins.float
     importance_cap: _builtins.float
     value_clip: _builtins.float
+    more_json: _builtins.str
+    """Any other keys of the config's `loss`, such as `arguments`, as a JSON object."""
     def __init__(
         self,
         *,
@@ -319,10 +322,11 @@ class LossSettings(_message.Message):
         entropy_bonus: _builtins.float | None = ...,
         importance_cap: _builtins.float | None = ...,
         value_clip: _builtins.float | None = ...,
+        more_json: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_average", b"_average", "_clip_dual", b"_clip_dual", "_clip_high", b"_clip_high", "_clip_low", b"_clip_low", "_entropy_bonus", b"_entropy_bonus", "_function", b"_function", "_importance_cap", b"_importance_cap", "_tau_negative", b"_tau_negative", "_tau_positive", b"_tau_positive", "_value_clip", b"_value_clip", "average", b"average", "clip_dual", b"clip_dual", "clip_high", b"clip_high", "clip_low", b"clip_low", "entropy_bonus", b"entropy_bonus", "function", b"function", "importance_cap", b"importance_cap", "tau_negative", b"tau_negative", "tau_positive", b"tau_positive", "value_clip", b"value_clip"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_average", b"_average", "_clip_dual", b"_clip_dual", "_clip_high", b"_clip_high", "_clip_low", b"_clip_low", "_entropy_bonus", b"_entropy_bonus", "_function", b"_function", "_importance_cap", b"_importance_cap", "_more_json", b"_more_json", "_tau_negative", b"_tau_negative", "_tau_positive", b"_tau_positive", "_value_clip", b"_value_clip", "average", b"average", "clip_dual", b"clip_dual", "clip_high", b"clip_high", "clip_low", b"clip_low", "entropy_bonus", b"entropy_bonus", "function", b"function", "importance_cap", b"importance_cap", "more_json", b"more_json", "tau_negative", b"tau_negative", "tau_positive", b"tau_positive", "value_clip", b"value_clip"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_average", b"_average", "_clip_dual", b"_clip_dual", "_clip_high", b"_clip_high", "_clip_low", b"_clip_low", "_entropy_bonus", b"_entropy_bonus", "_function", b"_function", "_importance_cap", b"_importance_cap", "_tau_negative", b"_tau_negative", "_tau_positive", b"_tau_positive", "_value_clip", b"_value_clip", "average", b"average", "clip_dual", b"clip_dual", "clip_high", b"clip_high", "clip_low", b"clip_low", "entropy_bonus", b"entropy_bonus", "function", b"function", "importance_cap", b"importance_cap", "tau_negative", b"tau_negative", "tau_positive", b"tau_positive", "value_clip", b"value_clip"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_average", b"_average", "_clip_dual", b"_clip_dual", "_clip_high", b"_clip_high", "_clip_low", b"_clip_low", "_entropy_bonus", b"_entropy_bonus", "_function", b"_function", "_importance_cap", b"_importance_cap", "_more_json", b"_more_json", "_tau_negative", b"_tau_negative", "_tau_positive", b"_tau_positive", "_value_clip", b"_value_clip", "average", b"average", "clip_dual", b"clip_dual", "clip_high", b"clip_high", "clip_low", b"clip_low", "entropy_bonus", b"entropy_bonus", "function", b"function", "importance_cap", b"importance_cap", "more_json", b"more_json", "tau_negative", b"tau_negative", "tau_positive", b"tau_positive", "value_clip", b"value_clip"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__average: _TypeAlias = _typing.Literal["average"]  # noqa: Y015
     _WhichOneofArgType__average: _TypeAlias = _typing.Literal["_average", b"_average"]  # noqa: Y015
@@ -338,6 +342,8 @@ class LossSettings(_message.Message):
     _WhichOneofArgType__function: _TypeAlias = _typing.Literal["_function", b"_function"]  # noqa: Y015
     _WhichOneofReturnType__importance_cap: _TypeAlias = _typing.Literal["importance_cap"]  # noqa: Y015
     _WhichOneofArgType__importance_cap: _TypeAlias = _typing.Literal["_importance_cap", b"_importance_cap"]  # noqa: Y015
+    _WhichOneofReturnType__more_json: _TypeAlias = _typing.Literal["more_json"]  # noqa: Y015
+    _WhichOneofArgType__more_json: _TypeAlias = _typing.Literal["_more_json", b"_more_json"]  # noqa: Y015
     _WhichOneofReturnType__tau_negative: _TypeAlias = _typing.Literal["tau_negative"]  # noqa: Y015
     _WhichOneofArgType__tau_negative: _TypeAlias = _typing.Literal["_tau_negative", b"_tau_negative"]  # noqa: Y015
     _WhichOneofReturnType__tau_positive: _TypeAlias = _typing.Literal["tau_positive"]  # noqa: Y015
@@ -358,6 +364,8 @@ class LossSettings(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__function) -> _WhichOneofReturnType__function | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__importance_cap) -> _WhichOneofReturnType__importance_cap | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__more_json) -> _WhichOneofReturnType__more_json | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tau_negative) -> _WhichOneofReturnType__tau_negative | None: ...
     @_typing.overload

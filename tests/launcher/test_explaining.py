@@ -150,7 +150,7 @@ async def test_kept_samples_are_whole_groups_and_an_evaluation_writes_every_resp
     ("call", "cause"),
     [
         (lambda client, samples: client.train_step(samples, loss="sft"), "loss must be a dict"),
-        (lambda client, samples: client.train_step(samples, loss={"clip": 1}), "loss: there is no key 'clip'"),
+        (lambda client, samples: client.train_step(samples, loss={"arguments": {1j}}), "loss must be JSON"),
         (lambda client, samples: client.train_step(samples, loss={"clip_low": "a"}), r"loss\.clip_low cannot be 'a'"),
         (lambda client, samples: client.train_step(samples, learning_rate="1e-6"), "learning_rate cannot be '1e-6'"),
         (lambda client, samples: client.compute_log_probs(samples, temperature=[1]), "temperature cannot be"),

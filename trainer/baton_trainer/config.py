@@ -1,8 +1,9 @@
 """The settings of a training run: every section, and the checks that span several."""
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -23,7 +24,7 @@ from baton.errors import describe_invalid
 from baton.model.tool_calls import ParserName
 from baton.runtime.paths import LocalPath
 from baton.runtime.user_code import is_reference
-from baton_trainer.builtin_losses import BUILTIN_LOSSES, CROSS_ENTROPY, SHARED_KEYS, reads_key
+from baton_trainer.parts import ADVANTAGES, CROSS_ENTROPY, LOSSES, Part, load_part
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
@@ -31,14 +32,9 @@ ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | i
 Sources = str | Annotated[list[str], Field(min_length=1)]
 KlEstimator = Literal["k1", "abs", "k2", "k3"]
 
-GROUP_ADVANTAGES = ("grpo", "grpo_passk", "rloo")
-ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "remax", "gae")
-LOSSES = tuple(BUILTIN_LOSSES)
 ENVIRONMENTS = ("single_turn", "tools", "agent", "tree_search", "self_play", "openenv")
 REWARDS = ("math", "reasoning_gym")
 HELPER_MODELS = ("classifier", "judge", "reference")
-# A clip below this may be within reach of the numerical gap between an engine and the trainer.
-_NARROW_CLIP = 0.01
 
 
 class Section(BaseModel):
@@ -160,67 +156,153 @@ class HelperModelConfig(Section):
     timeout: PositiveFloat = 300
 
 
-class AdvantageConfig(Section):
+class PartConfig(Section):
+    """Names a loss or an estimator. The keys that are no fields of this section are the fields of that part's class.
+
+    Validation imports only built-in parts, since a config may come from a remote caller or an old checkpoint.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    KEY: ClassVar[str]
+    BUILT_IN: ClassVar[dict[str, str]]
+    BASE_CLASS: ClassVar[str]
+    FUNCTION_WRAPPER: ClassVar[str]  # The class that calls a user's plain function.
+
+    function: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _fits_a_built_in_part(self) -> Self:
+        if not self.is_built_in:
+            return self
+        if self.arguments:
+            raise ValueError(f"arguments are for your own code; the settings of {self.function} are keys of {self.KEY}")
+        self.own_settings.update(self.part_class.model_validate(self._part_settings()).model_dump())
+        return self
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.function in self.BUILT_IN
+
+    @property
+    def own_settings(self) -> dict[str, Any]:
+        assert self.model_extra is not None
+        return self.model_extra
+
+    @property
+    def part_class(self) -> Any:
+        """The part's class, whose class variables say what it needs. This imports a user's code."""
+        found = self._named()
+        if not (isinstance(found, type) and issubclass(found, Part)):
+            return load_part(self.FUNCTION_WRAPPER)
+        base: Any = load_part(self.BASE_CLASS)
+        if not issubclass(found, base):
+            raise ValueError(f"{self.KEY}.function: {self.function} must be a subclass of {base.__name__}")
+        if inspect.isabstract(found):
+            missing = ", ".join(sorted(found.__abstractmethods__))
+            raise ValueError(f"{self.KEY}.function: {self.function} must define {missing}")
+        return found
+
+    def build(self) -> Any:
+        """Returns the part, with its settings."""
+        named = self._named()
+        part_class = self.part_class
+        if part_class is named:
+            settings = self._part_settings() | self.arguments
+        else:
+            settings = self._part_settings() | {"function": named, "arguments": self.arguments}
+            self._require_accepts_arguments(named)
+        try:
+            return part_class.model_validate(settings)
+        except ValidationError as error:
+            raise ValueError(
+                f"{self.KEY}: the settings of {self.function}: {describe_invalid(error.errors())}"
+            ) from None
+
+    def set_default(self, key: str, value: Any) -> None:
+        if key in type(self).model_fields:
+            super().set_default(key, value)
+        elif key not in self.model_fields_set:
+            self.own_settings[key] = value
+
+    def _named(self) -> Any:
+        return load_part(self.BUILT_IN.get(self.function, self.function))
+
+    def _part_settings(self) -> dict[str, Any]:
+        """Leaves out the keys of other built-in parts, which a stored config holds whatever its part is."""
+        own = self.part_class.model_fields
+        return {key: value for key, value in self.own_settings.items() if key in own or not self._is_built_in_key(key)}
+
+    def _is_built_in_key(self, key: str) -> bool:
+        classes: list[Any] = [load_part(reference) for reference in self.BUILT_IN.values()]
+        return any(key in part_class.model_fields for part_class in classes)
+
+    def _require_accepts_arguments(self, function: Any) -> None:
+        try:
+            inspect.signature(function).bind("batch", **self.arguments)
+        except TypeError as error:
+            raise ValueError(f"{self.KEY}.arguments: they do not fit {self.function}: {error}") from None
+
+
+class AdvantageConfig(PartConfig):
+    KEY = "advantage"
+    BUILT_IN = ADVANTAGES
+    BASE_CLASS = "baton_trainer.algorithms.advantages:Estimator"
+    FUNCTION_WRAPPER = "baton_trainer.algorithms.advantages.function:EstimatorFunction"
+
     function: Annotated[str, builtin_or_file(*ADVANTAGES)] = "grpo"
-    divide_by_std: bool = True
-    gamma: Fraction = 1.0
-    lam: Fraction = 1.0
 
 
-class LossConfig(Section):
-    """These defaults are PPO's, which a user's own loss also gets. `BUILTIN_LOSSES` has those of the others."""
+class LossConfig(PartConfig):
+    KEY = "loss"
+    BUILT_IN = LOSSES
+    BASE_CLASS = "baton_trainer.algorithms.losses:PolicyLoss"
+    FUNCTION_WRAPPER = "baton_trainer.algorithms.losses.function:LossFunction"
 
     function: Annotated[str, builtin_or_file(*LOSSES)] = "ppo"
     average: Literal["token", "sequence"] = "token"
-    clip_low: NonNegativeFloat = 0.2
-    clip_high: NonNegativeFloat = 0.2
-    clip_dual: Annotated[float, Field(gt=1)] = 3.0
-    tau_positive: PositiveFloat = 1.0
-    tau_negative: PositiveFloat = 1.05
     entropy_bonus: float = 0.0
     importance_cap: PositiveFloat = 2.0
     value_clip: PositiveFloat = 0.5
 
     @model_validator(mode="after")
-    def _takes_its_own_defaults(self) -> Self:
-        for key, value in self.own_defaults.items():
-            self.set_default(key, value)
+    def _takes_its_own_average(self) -> Self:
+        if self.is_built_in:
+            self.set_default("average", self.part_class.average)
         return self
 
     @property
-    def own_defaults(self) -> dict[str, Any]:
-        builtin = BUILTIN_LOSSES.get(self.function)
-        return builtin.defaults if builtin else {}
-
-    @property
-    def default_anchor(self) -> str:
-        builtin = BUILTIN_LOSSES.get(self.function)
-        return builtin.anchor if builtin else "rollout"
-
-    @property
-    def needs_trainer_anchor(self) -> bool:
-        """Whether rounding alone would clip many samples, if the ratio were taken to the rollout's log-probs."""
-        return self.default_anchor == "trainer" and min(self.clip_low, self.clip_high) < _NARROW_CLIP
+    def read_keys(self) -> list[str]:
+        """The keys that have an effect under this loss."""
+        loss = self.part_class
+        keys = [*type(self).model_fields, *loss.model_fields]
+        if loss.needs_advantages:
+            return keys
+        return [key for key in keys if key not in ("entropy_bonus", "importance_cap")]
 
     def read_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.model_dump().items() if reads_key(self.function, key)}
+        return self.model_dump(include=set(self.read_keys))
+
+    def require_read(self, keys: Iterable[str]) -> None:
+        """Raises ValueError if one of these keys would have no effect under this loss."""
+        unread = [f"loss.{key}" for key in sorted(keys) if key not in self.read_keys]
+        if unread:
+            own = ", ".join(key for key in self.read_keys if key not in ("function", "arguments"))
+            raise ValueError(f"{', '.join(unread)}: not read by the loss {self.function}, which takes only {own}")
 
     def overridden(self, changes: dict[str, Any]) -> "LossConfig":
         """Applies a call's keys. Another `function` starts from its own defaults, and not from this loss's clips."""
         kept = self.model_dump()
         if changes.get("function", self.function) != self.function:
-            kept = self.model_dump(include=set(SHARED_KEYS))
-            if self.average != LossConfig(function=self.function).average:
-                kept["average"] = self.average
-        return LossConfig.model_validate(kept | changes)
-
-
-def require_read(function: str, keys: Iterable[str]) -> None:
-    """Raises ValueError if one of these keys of `loss` would have no effect under this loss."""
-    unread = [f"loss.{key}" for key in sorted(keys) if not reads_key(function, key)]
-    if unread:
-        own = ", ".join(("average", *BUILTIN_LOSSES[function].reads))
-        raise ValueError(f"{', '.join(unread)}: not read by the loss {function}, which takes only {own}")
+            kept = self.model_dump(include={"entropy_bonus", "importance_cap", "value_clip"})
+        if self.average == self.part_class.average or "average" not in self.model_fields_set:
+            kept.pop("average", None)
+        else:
+            kept["average"] = self.average
+        config = LossConfig.model_validate(kept | changes)
+        config.set_default("average", config.part_class.average)
+        return config
 
 
 class KlConfig(Section):
@@ -491,7 +573,7 @@ class TrainingConfig(Section):
             raise ValueError("distill.teacher must be set with method: distill, and only then")
         if self.method != "sft" and self.loss.function == CROSS_ENTROPY:
             raise ValueError("loss.function: cross_entropy ignores rewards; for supervised training, set method: sft")
-        if self.method == "sft" and (self.kl.coefficient or self.advantage.function == "gae"):
+        if self.method == "sft" and (self.kl.coefficient or self._estimator_is_for_rl_alone()):
             raise ValueError("method: sft has no reference and no critic; leave out kl and advantage")
         if self.method != "rl" and "function" not in self.reward.model_fields_set:
             self.reward = self.reward.model_copy(update={"function": []})
@@ -511,22 +593,15 @@ class TrainingConfig(Section):
         function = CROSS_ENTROPY if self.method == "sft" else self.loss.function
         if "function" in self.loss.model_fields_set and self.loss.function != function:
             raise ValueError(f"loss.function: method: sft trains with {CROSS_ENTROPY}; leave this key out")
-        require_read(function, self.loss.model_fields_set)
-        self.batch = self.batch.model_copy()
-        self.batch.set_default("anchor", self.loss.default_anchor)
+        if self.loss.is_built_in:
+            LossConfig(function=function).require_read(self.loss.model_fields_set)
+            self._take_defaults_of_loss()
         return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        one_each = self.has_reward and any(each.environment.function == "single_turn" for each in self.sources.values())
-        if (
-            self.batch.group_size == 1
-            and one_each
-            and (self.advantage.function in GROUP_ADVANTAGES or self.filter.equal_rewards)
-        ):
-            raise ValueError(
-                f"batch.group_size: {self.advantage.function} and the filter compare samples, so they need at least 2"
-            )
+        if self.advantage.is_built_in:
+            self._require_groups_to_compare()
         if any(each.reward.overlong_tokens > self.sampling.max_tokens for each in self.sources.values()):
             raise ValueError("reward.overlong_tokens is more than sampling.max_tokens")
         if self.kl.target and not self.kl.coefficient:
@@ -534,6 +609,40 @@ class TrainingConfig(Section):
         if self.trainer.context_parallel > 1 and any(each.data.image_key for each in self.sources.values()):
             raise ValueError("trainer.context_parallel: it cannot be used with images (data.image_key)")
         return self
+
+    def load_parts(self) -> None:
+        """Imports a user's loss and estimator, and does for them what validation has done for built-in ones."""
+        self.advantage.build()
+        self.loss.build()
+        if not self.loss.is_built_in:
+            self.loss.require_read(self.loss.model_fields_set)
+        self._take_defaults_of_loss()
+        self._require_groups_to_compare()
+
+    def _estimator_is_for_rl_alone(self) -> bool:
+        return not self.advantage.is_built_in or self.advantage.part_class.needs_critic
+
+    def _take_defaults_of_loss(self) -> None:
+        self.loss.set_default("average", self.loss.part_class.average)
+        self.batch = self.batch.model_copy()
+        self.batch.set_default("anchor", self.loss.part_class.anchor)
+
+    def _require_groups_to_compare(self) -> None:
+        is_single_turn = any(dataset.environment.function == "single_turn" for dataset in self.sources.values())
+        compares = self.advantage.part_class.compares_samples or self.filter.equal_rewards
+        if self.batch.group_size == 1 and self.has_reward and is_single_turn and compares:
+            raise ValueError(
+                f"batch.group_size: {self.advantage.function} and the filter compare samples, so they need at least 2"
+            )
+
+    @property
+    def needs_critic(self) -> bool:
+        return bool(self.advantage.part_class.needs_critic or self.loss.part_class.needs_critic)
+
+    @property
+    def needs_reference(self) -> bool:
+        is_asked_for = self.advantage.part_class.needs_reference or self.loss.part_class.needs_reference
+        return bool(is_asked_for or self.kl.coefficient)
 
     @property
     def has_reward(self) -> bool:

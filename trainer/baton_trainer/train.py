@@ -16,7 +16,7 @@ from baton.model import pretrained
 from baton.runtime import tasks
 from baton_trainer.algorithms.distillation import Distillation
 from baton_trainer.algorithms.method import Method
-from baton_trainer.algorithms.policy_gradient import PolicyGradient, check_functions
+from baton_trainer.algorithms.policy_gradient import PolicyGradient
 from baton_trainer.algorithms.supervised import Supervised
 from baton_trainer.backend.probe import require_packing
 from baton_trainer.backend.spec import BackendSpec
@@ -108,7 +108,7 @@ async def train(
 def check(config: TrainingConfig, spec: BackendSpec) -> None:
     """Raises ValueError for a config mistake that would otherwise show only after the models have loaded."""
     require_installed(config.logging)
-    check_functions(config)
+    config.load_parts()
     for role in spec.roles:
         model = pretrained.load_config(spec.source_of(role))
         if spec.trainer.ranks and spec.trainer.mesh_sizes(spec.ranks_of(role))[1] > 1:

@@ -259,6 +259,10 @@ class Loss:
     kl_coefficient: float = 0.0
     kl_estimator: KlEstimator = "k3"
 
+    @property
+    def needs_trainer_anchor(self) -> bool:
+        return self.role == "policy" and self.config.build().needs_trainer_anchor
+
 
 class Stateful(Protocol):
     """A part of a run whose state is saved in each checkpoint."""

@@ -8,7 +8,7 @@ import yaml
 
 from baton_launcher.config.overrides import validated, with_dotted
 from baton_launcher.config.run_config import RunConfig
-from baton_trainer.builtin_losses import reads_key
+from baton_trainer.config import LossConfig
 
 # Maps a verl or EasyR1 key to a pair: Baton's key, and the default that verl or EasyR1 gives it.
 Renamings = Mapping[str, tuple[str, Any]]
@@ -44,9 +44,12 @@ class Conversion(ABC):
     def drop_unread_loss_keys(self) -> None:
         """verl and EasyR1 take every loss's keys whatever the loss is, and Baton refuses those that it would ignore."""
         function = self.result["loss.function"]
+        if function is None:  # It has been refused.
+            return
+        read_keys = LossConfig(function=function).read_keys
         for key, value in list(self.result.items()):
             section, _, name = key.partition(".")
-            if section == "loss" and value is not None and not reads_key(function, name):
+            if section == "loss" and value is not None and name not in read_keys:
                 del self.result[key]
                 self.remarks.append(f"no effect: {key} = {value} ({function} does not read it)")
 

@@ -9,7 +9,8 @@ from typing import Any
 from baton_launcher.config.overrides import parse_overrides, plain
 from baton_launcher.importers.conversion import KL_ESTIMATORS, Conversion, Renamings
 from baton_launcher.importers.script import UNKNOWN, Command, run_script
-from baton_trainer.config import ADVANTAGES, flattened
+from baton_trainer.config import flattened
+from baton_trainer.parts import ADVANTAGES
 
 _ROLE = "actor_rollout_ref."  # The keys in the tables below omit this prefix.
 _RENAMED: Renamings = {

@@ -8,8 +8,9 @@ import torch
 
 from baton import Sample
 from baton_trainer.algorithms import advantages, losses
-from baton_trainer.algorithms.losses import adapted_coefficient, kl_estimate, kl_penalty
-from baton_trainer.algorithms.objectives import loss_weights
+from baton_trainer.algorithms.advantages.gae import Gae
+from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate, kl_penalty
+from baton_trainer.algorithms.objectives import loss_weights, value_loss
 from baton_trainer.config import AdvantageConfig, KlConfig, LossConfig, OptimizerConfig
 from baton_trainer.types import TokenBatch
 
@@ -18,6 +19,19 @@ NAN = math.nan
 
 def close(found, expected):
     torch.testing.assert_close(found, torch.tensor(expected, dtype=found.dtype), atol=1e-4, rtol=1e-4)
+
+
+def estimate(name, batch):
+    return AdvantageConfig(**batch.config.model_dump(exclude_unset=True), function=name).build()(batch)
+
+
+def gae_returns(batch):
+    return Gae(gamma=batch.config.gamma, lam=batch.config.lam).returns(batch)
+
+
+def loss_inputs(log_probs, anchor, gains):
+    zeros = torch.zeros_like(gains)
+    return losses.LossInputs(log_probs, anchor, gains, zeros == 0, zeros, zeros.long(), LossConfig())
 
 
 def outcomes(scores, groups, **config):
@@ -38,7 +52,7 @@ def outcomes(scores, groups, **config):
     ],
 )
 def test_group_advantages(name, config, expected):
-    found = advantages.estimator(name)(outcomes([0.7, 1, 3, 8, 0.7, 9], [1, 0, 0, 0, 1, 2], **config))
+    found = estimate(name, outcomes([0.7, 1, 3, 8, 0.7, 9], [1, 0, 0, 0, 1, 2], **config))
     close(found, [[value, value, 0] for value in [0, *expected, 0, 0]])
     assert not found[[0, 4, 5]].any()
 
@@ -47,7 +61,7 @@ def test_reinforce_plus_plus_whitens_discounted_returns():
     # The returns are 1, 2 and 3, 6: their mean is 3 and their variance 14/3.
     spread = (14 / 3) ** 0.5
     close(
-        advantages.reinforce_plus_plus(outcomes([2, 6], [0, 1], gamma=0.5)),
+        estimate("reinforce_plus_plus", outcomes([2, 6], [0, 1], gamma=0.5)),
         [[-2 / spread, -1 / spread, 0], [0, 3 / spread, 0]],
     )
 
@@ -57,7 +71,7 @@ def test_remax_subtracts_the_greedy_score():
     batch = advantages.AdvantageInputs(
         batch.rewards, batch.mask, batch.groups, batch.config, baselines=torch.tensor([3.0, 1.0])
     )
-    close(advantages.remax(batch), [[-1, -1, 0], [5, 5, 0]])
+    close(estimate("remax", batch), [[-1, -1, 0], [5, 5, 0]])
 
 
 @pytest.mark.parametrize("junk", [0.0, 1000.0, NAN])
@@ -71,10 +85,10 @@ def test_gae_skips_masked_places(junk):
         config=AdvantageConfig(gamma=0.5, lam=0.5),
         values=torch.tensor([[1, junk, 2, 4, junk]]),
     )
-    close(advantages.gae_returns(batch), [[1.375, 0, 3.5, 6, 0]])
+    close(gae_returns(batch), [[1.375, 0, 3.5, 6, 0]])
     raw = torch.tensor([0.375, 1.5, 2])
     first, second, third = ((raw - raw.mean()) / raw.std()).tolist()
-    close(advantages.gae(batch), [[first, 0, second, third, 0]])
+    close(estimate("gae", batch), [[first, 0, second, third, 0]])
 
 
 @pytest.mark.parametrize("holes", [False, True])
@@ -97,19 +111,13 @@ def test_long_returns_follow_the_recurrence_token_by_token(holes, length, gamma,
     batch = advantages.AdvantageInputs(
         torch.tensor(rewards), torch.tensor(mask), torch.arange(3), config, torch.tensor(values)
     )
-    close(advantages.gae_returns(batch), expected.tolist())
+    close(gae_returns(batch), expected.tolist())
 
 
 def loss_and_gradient(name, ratios, gains, **config):
     log_probs = (torch.tensor([ratios]).log() - 3).requires_grad_()
-    batch = losses.LossInputs(
-        log_probs,
-        torch.full_like(log_probs, -3),
-        torch.tensor([gains]),
-        torch.ones_like(log_probs).bool(),
-        LossConfig(**config),
-    )
-    loss = losses.policy_loss(name)(batch)
+    batch = loss_inputs(log_probs, torch.full_like(log_probs, -3), torch.tensor([gains]))
+    loss = LossConfig(function=name, **({"clip_low": 0.2, "clip_high": 0.2} | config)).build()(batch)
     loss.sum().backward()
     return loss[0].detach(), log_probs.grad[0]
 
@@ -145,16 +153,15 @@ def test_sapo_gates_smoothly_and_is_plain_at_a_ratio_of_one():
 @pytest.mark.parametrize("name", ["ppo", "gspo", "cispo", "sapo"])
 def test_a_log_ratio_of_100_stays_finite(name):
     log_probs = torch.tensor([[0.0, 0.0], [-100.0, -100.0]], requires_grad=True)
-    batch = losses.LossInputs(
-        log_probs, log_probs.detach().flip(0), torch.tensor([[1.0, -1.0]] * 2), torch.ones(2, 2).bool(), LossConfig()
-    )
-    (loss := losses.policy_loss(name)(batch).sum()).backward()
+    batch = loss_inputs(log_probs, log_probs.detach().flip(0), torch.tensor([[1.0, -1.0]] * 2))
+    loss = LossConfig(function=name).build()(batch).sum()
+    loss.backward()
     assert loss.isfinite()
     assert log_probs.grad.isfinite().all()
 
 
 def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
-    close(losses.value_loss(torch.tensor([2.0, 2.0]), torch.zeros(2), torch.tensor([3.0, 0.0]), clip=0.5), [3.125, 2])
+    close(value_loss(torch.tensor([2.0, 2.0]), torch.zeros(2), torch.tensor([3.0, 0.0]), clip=0.5), [3.125, 2])
 
 
 def test_token_and_sequence_averages():

@@ -16,7 +16,6 @@ from tests.support.groups import config
         ("gspo", {"average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}, "trainer"),
         ("cispo", {"average": "token", "clip_low": 1, "clip_high": 4}, "rollout"),
         ("sapo", {"average": "sequence", "tau_positive": 1, "tau_negative": 1.05}, "rollout"),
-        ("mine.py:loss", {"average": "token", "clip_low": 0.2, "clip_high": 0.2}, "rollout"),
     ],
 )
 def test_a_loss_alone_takes_its_papers_settings(function, expected, anchor):
@@ -73,6 +72,7 @@ def terms_and_gradient(function, ratios, gains):
     columns = {
         "log_probs": torch.zeros_like(log_probs),
         "advantages": torch.tensor(gains)[:, None].expand_as(log_probs),
+        "token_ids": torch.zeros_like(log_probs, dtype=torch.long),
         "loss_mask": torch.ones_like(log_probs, dtype=torch.bool),
     }
     terms = objectives.per_token(Loss(LossConfig(function=function)), log_probs, torch.zeros_like(log_probs), columns)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from baton import BatonError, Sample, TrainerClient
-from baton.clients.trainer import _parts
+from baton.clients.trainer import EncodedSample, _parts
 from baton.runtime import rpc, tasks
 from baton.runtime.limits import Limits
 from baton.v1 import trainer_pb2, trainer_pb2_grpc
@@ -55,6 +55,7 @@ async def address(llama):
         (lambda t: t.train_step([GOOD], temperature=0), "temperature"),
         (lambda t: t.train_step([GOOD], learning_rate=math.nan), "learning_rate"),
         (lambda t: t.train_step([GOOD], loss={"function": "mine.py:run"}), "is not built in"),
+        (lambda t: t.train_step([GOOD], loss={"clip": 1}), "loss.clip: unknown key"),
         (lambda t: t.train_step([GOOD], loss={"clip_dual": 0.5}), "loss.clip_dual"),
         (lambda t: t.train_step([GOOD], loss={"function": "sapo", "clip_low": 0.1}), "loss.clip_low: not read"),
         (lambda t: t.forward_backward([GOOD], role="reference"), "role must be one of policy, critic"),
@@ -149,7 +150,7 @@ async def test_a_context_that_the_replicas_extend_can_be_trained_on(llama, setti
 
 def test_an_image_is_sent_once_and_a_large_batch_in_parts():
     images = [bytes([number]) * 2**20 for number in range(16)]
-    parts = list(_parts(vars(Sample([0], [5], images=[image])) for image in images for _ in range(8)))
+    parts = list(_parts(EncodedSample([0], [5], [image], {}) for image in images for _ in range(8)))
     assert [image for part in parts for image in part.images] == images
     assert max(part.ByteSize() for part in parts) < 6 * 2**20
     assert [part.last for part in parts] == [False] * (len(parts) - 1) + [True]

@@ -73,7 +73,8 @@ async def test_the_gradient_is_that_of_a_plain_pass_over_every_sample(llama, fun
 
 async def test_adam_steps_as_usual_when_no_sample_has_an_advantage(llama, tmp_path):
     """The same loss as a user's own is never skipped. The first step gives Adam the momentum that moves the second."""
-    (tmp_path / "mine.py").write_text("from baton_trainer.algorithms.losses import ppo")
+    code = "from baton_trainer.algorithms.losses.ppo import Ppo\ndef ppo(batch): return Ppo()(batch)"
+    (tmp_path / "mine.py").write_text(code)
     batch = batch_of(SAMPLES)
     weights, metrics = {}, {}
     for name, function in {"skipping": "ppo", "computing": f"{tmp_path}/mine.py:ppo"}.items():

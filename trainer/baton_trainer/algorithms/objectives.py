@@ -6,9 +6,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from baton_trainer.algorithms import losses
-from baton_trainer.algorithms.losses import kl_penalty
-from baton_trainer.builtin_losses import CROSS_ENTROPY
+from baton_trainer.algorithms.kl import kl_penalty
+from baton_trainer.algorithms.losses.base import LossInputs, PolicyLoss, bounded_ratio
 from baton_trainer.types import Array, Loss, TokenBatch
 
 Tensors = Mapping[str, torch.Tensor]
@@ -18,9 +17,13 @@ Column = TypeVar("Column", Array, torch.Tensor)
 def required_columns(loss: Loss) -> list[str]:
     if loss.role == "critic":
         return ["values", "returns"]
-    if loss.config.function == CROSS_ENTROPY:
-        return []
-    return ["log_probs", "advantages", *(["reference_log_probs"] if loss.kl_coefficient else [])]
+    policy_loss = loss.config.part_class
+    names = ["log_probs", "advantages"] if policy_loss.needs_advantages else []
+    if policy_loss.needs_reference or (policy_loss.needs_advantages and loss.kl_coefficient):
+        names.append("reference_log_probs")
+    if policy_loss.needs_critic:
+        names.append("values")
+    return names
 
 
 def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
@@ -38,7 +41,8 @@ def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
 
 def trajectory_means(batch: TokenBatch, trajectories: Array, column: Array) -> Array:
     """Returns, for each token, the mean of `column` over the unmasked tokens of that token's trajectory."""
-    mask, owners = batch.columns["loss_mask"], np.repeat(trajectories, np.diff(batch.offsets))
+    mask = batch.columns["loss_mask"]
+    owners = np.repeat(trajectories, np.diff(batch.offsets))
     means = np.bincount(owners, np.where(mask, column, 0)) / np.maximum(np.bincount(owners, mask), 1)
     return np.asarray(means[owners], np.float32)
 
@@ -46,10 +50,8 @@ def trajectory_means(batch: TokenBatch, trajectories: Array, column: Array) -> A
 def per_token(loss: Loss, outputs: torch.Tensor, entropy: torch.Tensor, columns: Tensors) -> Tensors:
     """Returns each token's loss and metrics. Inputs are [sequences, response tokens], and 0 at masked tokens."""
     if loss.role == "critic":
-        errors = losses.value_loss(outputs, columns["values"], columns["returns"], loss.config.value_clip)
+        errors = value_loss(outputs, columns["values"], columns["returns"], loss.config.value_clip)
         return {"loss": errors, "value/mean": outputs}
-    if loss.config.function == CROSS_ENTROPY:
-        return {"loss": -outputs, "entropy": entropy}
     return _policy_terms(loss, outputs, entropy, columns)
 
 
@@ -58,22 +60,41 @@ def anchor_of(columns: Mapping[str, Column]) -> Column:
     return columns.get("anchor_log_probs", columns["log_probs"])
 
 
+def value_loss(values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor, clip: float) -> torch.Tensor:
+    """The critic's loss: half the squared error of its value, or of that value clipped, whichever is worse."""
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
+
+
 def _policy_terms(loss: Loss, log_probs: torch.Tensor, entropy: torch.Tensor, columns: Tensors) -> Tensors:
-    config, sampled = loss.config, columns["log_probs"]
-    anchor = anchor_of(columns)
-    inputs = losses.LossInputs(
-        log_probs, anchor, columns["advantages"], columns["loss_mask"], config, columns.get("trajectory_log_ratio")
+    config = loss.config
+    policy_loss: PolicyLoss = config.build()
+    inputs = LossInputs(
+        log_probs=log_probs,
+        anchor_log_probs=anchor_of(columns) if "log_probs" in columns else log_probs.detach(),
+        advantages=columns["advantages"] if "advantages" in columns else torch.zeros_like(log_probs),
+        mask=columns["loss_mask"],
+        entropy=entropy,
+        token_ids=columns["token_ids"],
+        config=config,
+        reference_log_probs=columns.get("reference_log_probs"),
+        values=columns.get("values"),
+        trajectory_log_ratio=columns.get("trajectory_log_ratio"),
     )
-    values = losses.policy_loss(config.function)(inputs)
+    values = policy_loss(inputs)
     if not isinstance(values, torch.Tensor) or values.shape != log_probs.shape:
         raise ValueError(f"{config.function} must return a tensor of [samples, response tokens]")
-    if anchor is not sampled:
-        values = values * losses.bounded_ratio(anchor, sampled).clamp(max=config.importance_cap)
+    if not policy_loss.needs_advantages:
+        return {"loss": values, "entropy": entropy}
+
+    sampled = columns["log_probs"]
+    if "anchor_log_probs" in columns:
+        values = values * bounded_ratio(inputs.anchor_log_probs, sampled).clamp(max=config.importance_cap)
     if config.entropy_bonus:
         values = values - config.entropy_bonus * entropy
     if loss.kl_coefficient:
         values = values + loss.kl_coefficient * kl_penalty(log_probs, columns["reference_log_probs"], loss.kl_estimator)
-    clipped = losses.clipped_tokens(inputs)
+    clipped = policy_loss.clipped(inputs)
     clipped_positive = (clipped & (inputs.advantages > 0)).float()
     clipped_negative = (clipped & (inputs.advantages < 0)).float()
     return {

@@ -12,24 +12,23 @@ import numpy as np
 import torch
 
 from baton import BatonError
-from baton_trainer.algorithms import advantages, objectives, skipping
-from baton_trainer.algorithms.losses import adapted_coefficient, kl_estimate, policy_loss
+from baton_trainer.algorithms import objectives, skipping
+from baton_trainer.algorithms.advantages import AdvantageInputs, Estimator
+from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate
 from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep
 from baton_trainer.config import TrainingConfig
 from baton_trainer.types import Array, Backend, Group, Loss, Metrics, StepGroups, TokenBatch, Trajectory
 
 
-def check_functions(config: TrainingConfig) -> None:
-    advantages.estimator(config.advantage.function)
-    policy_loss(config.loss.function)
-
-
 class PolicyGradient(Method):
+    """Trains on the advantages that the config's estimator gives, with the config's loss."""
+
     def __init__(self, config: TrainingConfig, backend: Backend, total_steps: int) -> None:
         super().__init__(config, backend, total_steps)
         self._rewards = {name: dataset.reward for name, dataset in config.sources.items()}
         self._kl_coefficient = config.kl.coefficient
-        self._has_critic = config.advantage.function == "gae"
+        self._has_critic = config.needs_critic
+        self._estimator: Estimator = config.advantage.build()
 
     def state(self) -> dict[str, Any]:
         return {"kl_coefficient": self._kl_coefficient}
@@ -40,10 +39,13 @@ class PolicyGradient(Method):
         return []
 
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
-        config, temperature = self._config, self._config.sampling.temperature
+        config = self._config
+        temperature = config.sampling.temperature
         members = [(index, group, each) for index, group in enumerate(groups.trained.values()) for each in group.scored]
         prepared = PreparedStep.of(step, groups)
-        table, batch, mask = prepared.table, prepared.batch, prepared.table.mask
+        table = prepared.table
+        batch = prepared.batch
+        mask = table.mask
 
         rewards = torch.zeros(mask.shape)
         rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor([self._reward(*row[1:]) for row in members])
@@ -54,40 +56,43 @@ class PolicyGradient(Method):
         # An anchor that only the loss uses waits for the advantages, which say what samples it can leave out.
         anchor_waits = has_own_anchor and self._trains_policy(step) and not self._advantages_need_anchor()
         # The policy loss normally measures the trainer-rollout log-prob gap. Critic warm-up skips it, so measure here.
-        if (has_own_anchor and not anchor_waits) or not self._trains_policy(step):
+        own = None
+        if (has_own_anchor and not anchor_waits) or not self._trains_policy(step) or self._estimator.needs_reference:
             own = await self._backend.forward(batch, "policy", temperature)
             self._check_gap(prepared, _gap(batch, own))
             if has_own_anchor:
                 anchor = columns["anchor_log_probs"] = own
-        if self._kl_coefficient:
-            reference = await self._backend.forward(batch, "reference", temperature)
+        reference = await self._backend.forward(batch, "reference", temperature) if config.needs_reference else None
+        if reference is not None and (config.loss.part_class.needs_reference or config.kl.into == "loss"):
+            columns["reference_log_probs"] = reference
+        if reference is not None and self._kl_coefficient:
             divergence = kl_estimate(table.tensor(anchor), table.tensor(reference), config.kl.estimator)
             prepared.metrics["kl/mean"] = table.means(divergence).mean().item()
             prepared.metrics["kl/coefficient"] = self._kl_coefficient
             if config.kl.into == "reward":
                 rewards -= self._kl_coefficient * divergence
-            else:
-                columns["reference_log_probs"] = reference
 
         # Within a group, each agent role (as in self-play) gets its own baseline.
         baselines: dict[tuple[int, str], int] = {}
-        inputs = advantages.AdvantageInputs(
+        inputs = AdvantageInputs(
             rewards,
             mask,
             groups=torch.tensor([baselines.setdefault((at, each.role), len(baselines)) for at, _, each in members]),
             config=config.advantage,
             values=table.tensor(await self._backend.forward(batch, "critic")) if self._has_critic else None,
             baselines=torch.tensor([group.greedy_scores.get(each.role, 0.0) for _, group, each in members]),
+            reference_log_probs=None if reference is None else table.tensor(reference),
+            log_probs=None if own is None else table.tensor(own),
         )
         # The estimators run on a thread, because this event loop also receives the next step's rollouts.
-        estimates = await asyncio.to_thread(advantages.estimator(config.advantage.function), inputs)
+        estimates = await asyncio.to_thread(self._estimator, inputs)
         if not isinstance(estimates, torch.Tensor) or estimates.shape != mask.shape:
             raise ValueError(f"{config.advantage.function} must return a tensor of [samples, response tokens]")
         columns["advantages"] = table.column(estimates)
         prepared.advantages = table.means(estimates).tolist()
         if inputs.values is not None:
             columns["values"] = table.column(inputs.values)
-            columns["returns"] = table.column(await asyncio.to_thread(advantages.gae_returns, inputs))
+            columns["returns"] = table.column(await asyncio.to_thread(self._estimator.returns, inputs))
         prepared.batch = batch.with_columns(**columns)
         if anchor_waits:
             prepared.batch = await self._with_own_anchor(prepared)
@@ -98,7 +103,7 @@ class PolicyGradient(Method):
         config = self._config
         if self._trains_policy(step.number):
             for batch, trajectories in self._cut(step):
-                if config.loss.function == "gspo" and len(np.unique(trajectories)) < len(trajectories):
+                if config.loss.part_class.needs_trajectory_ratio and len(np.unique(trajectories)) < len(trajectories):
                     batch = await self._with_trajectory_ratios(batch, trajectories)
                 yield MiniBatch(batch, self._policy_loss(), self._learning_rate(step))
         if self._has_critic:
@@ -122,7 +127,8 @@ class PolicyGradient(Method):
             metrics["ratio/first"] = step.reported["policy"]["ratio/mean"][0]
         if self._has_critic:
             metrics["critic/skipped"] = sum(step.reported["critic"]["skipped"])
-        if math.isfinite(divergence := metrics.get("kl/mean", math.nan)):
+        divergence = metrics.get("kl/mean", math.nan)
+        if math.isfinite(divergence):
             samples = len(step.groups)
             self._kl_coefficient = adapted_coefficient(self._kl_coefficient, divergence, samples, self._config.kl)
         return metrics
@@ -132,7 +138,7 @@ class PolicyGradient(Method):
 
     def _advantages_need_anchor(self) -> bool:
         """The KL divergence is measured from the anchor, over every sample, before the advantages are estimated."""
-        return bool(self._kl_coefficient)
+        return bool(self._kl_coefficient) or self._estimator.needs_reference
 
     def _policy_loss(self) -> Loss:
         config = self._config
@@ -157,7 +163,7 @@ class PolicyGradient(Method):
         return batch.with_columns(anchor_log_probs=anchor)
 
     async def _with_trajectory_ratios(self, batch: TokenBatch, trajectories: Array) -> TokenBatch:
-        """Computes GSPO's ratios in an extra forward pass, because a trajectory may span several micro-batches."""
+        """Takes an extra forward pass, because a trajectory may span several micro-batches."""
         current = await self._log_probs_of(batch, skipping.needed_sequences(batch, self._policy_loss(), trajectories))
         anchor = objectives.anchor_of(batch.columns)
         return batch.with_columns(
@@ -166,7 +172,8 @@ class PolicyGradient(Method):
 
     def _reward(self, group: Group, trajectory: Trajectory) -> float:
         """Returns the reward, less DAPO's penalty for a response whose length nears `sampling.max_tokens`."""
-        reward, score = self._rewards[group.dataset], trajectory.reward
+        reward = self._rewards[group.dataset]
+        score = trajectory.reward
         assert score is not None and trajectory.last_reply is not None
         excess = len(trajectory.last_reply.token_ids) - (self._config.sampling.max_tokens - reward.overlong_tokens)
         return score - reward.overlong_penalty * excess / reward.overlong_tokens if excess > 0 else score

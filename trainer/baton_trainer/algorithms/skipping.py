@@ -5,14 +5,13 @@ Leaving it out changes no other token's loss weight, so the gradient stays what 
 
 import numpy as np
 
-from baton_trainer.algorithms.losses import ADVANTAGE_LOSSES
 from baton_trainer.types import Array, Loss, TokenBatch
 
 
 def can_skip(loss: Loss) -> bool:
     """Returns whether a token whose advantage is 0 is known to add nothing to this loss or to its gradient."""
     has_other_terms = bool(loss.kl_coefficient or loss.config.entropy_bonus)
-    return loss.role == "policy" and loss.config.function in ADVANTAGE_LOSSES and not has_other_terms
+    return loss.role == "policy" and loss.config.part_class.is_multiple_of_advantage and not has_other_terms
 
 
 def needed_sequences(batch: TokenBatch, loss: Loss, trajectories: Array | None = None) -> list[int]:

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Sequence
 
 from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep, table_of
-from baton_trainer.builtin_losses import CROSS_ENTROPY
 from baton_trainer.config import LossConfig
+from baton_trainer.parts import CROSS_ENTROPY
 from baton_trainer.types import Group, Loss
 
 

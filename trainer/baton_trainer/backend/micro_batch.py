@@ -114,10 +114,11 @@ class MicroBatch:
         scored = np.flatnonzero(
             self._mask & (layout.positions.start <= positions) & (positions < layout.positions.stop)
         )
-        token_ids = np.concatenate([each.response_ids for each in batch.segments])
+        self._token_ids = np.concatenate([segment.response_ids for segment in batch.segments], dtype=np.int64)
         own_positions = positions[scored] - layout.positions.start
         model = builder.model
-        self.targets = Targets(own_positions, token_ids[scored], len(model.bans), model.blocks.compiles, self._device)
+        scored_ids = self._token_ids[scored]
+        self.targets = Targets(own_positions, scored_ids, len(model.bans), model.blocks.compiles, self._device)
         self._scored = to_device(scored, self._device)
         self._is_token = np.arange(counts.max()) < counts[:, None]
         self._cells = to_device(np.flatnonzero(self._is_token), self._device)
@@ -137,7 +138,7 @@ class MicroBatch:
     def padded_columns(self) -> dict[str, torch.Tensor]:
         """Returns the batch's per-token arrays as [sequences, response tokens]. Masked values, even NaN, become 0."""
         tables = {}
-        for name, column in self._batch.columns.items():
+        for name, column in (self._batch.columns | {"token_ids": self._token_ids}).items():
             table = np.zeros(self._is_token.shape, column.dtype)
             table[self._is_token] = np.where(self._mask, column, column.dtype.type(0))
             tables[name] = to_device(table, self._device)

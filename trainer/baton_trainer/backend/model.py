@@ -42,7 +42,7 @@ class TrainedModel(nn.Module):
         self.text_config._attn_implementation = attention.IMPLEMENTATION if packed else self._own_attention
 
     def forward(
-        self, inputs: dict[str, Any], targets: Targets, temperature: float, entropy_grad: bool
+        self, inputs: dict[str, Any], targets: Targets, temperature: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the targets' log-probs and entropies, or for a critic their values and zeros."""
         states = self.own_logits(inputs) if self.uses_own_logits else self.hidden_states(inputs)
@@ -59,8 +59,6 @@ class TrainedModel(nn.Module):
             layer = self.model.get_output_embeddings()
             distribution = head.Distribution(self._logit_scale, self._logit_cap, temperature, self.bans)
             log_probs, entropies = head.score(states, layer.weight, layer.bias, targets, distribution)
-        if not entropy_grad:
-            entropies = entropies.detach()
         return log_probs[targets.pair_numbers] + unused, entropies[targets.pair_numbers]
 
     def with_weights(self, function: Callable[[], T]) -> T:

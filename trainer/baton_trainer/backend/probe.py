@@ -100,7 +100,7 @@ class Probe:
                 self._model.model.base_model.register_forward_hook(lambda _, __, output: outputs.append(output)),
                 torch.set_grad_enabled(bool(trained)),
             ):
-                scores, _ = self._model(batch.layout.inputs, batch.targets, 1.0, False)
+                scores, _ = self._model(batch.layout.inputs, batch.targets, 1.0)
                 if trained:
                     scores.sum().backward()
             squares = sum_of_squares(weight.grad.to_local() for weight in trained if weight.grad is not None)

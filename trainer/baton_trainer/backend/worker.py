@@ -24,7 +24,6 @@ from baton.weights.capturing.lora import MergeLoss
 from baton.weights.capturing.sources import TensorReader
 from baton.weights.sending.pipeline import UpdatePipeline
 from baton_trainer.algorithms import objectives
-from baton_trainer.algorithms.losses import policy_loss
 from baton_trainer.backend import flash, saving
 from baton_trainer.backend.checkpoint import Files
 from baton_trainer.backend.delta_rule import has_fused_kernel
@@ -60,7 +59,7 @@ class RankWorker:
         prompts = PromptEncoder(spec.source_of(role), spec.image_options)
         self._dtype = pretrained.compute_dtype(spec.trainer.dtype, prompts.config)
         if role == "policy":
-            policy_loss(spec.loss.function)
+            spec.loss.build()
         if self._dtype == torch.float32:
             pretrained.hide_linear_attention_kernels()
         self.model: Any
@@ -137,7 +136,7 @@ class RankWorker:
         with self._without_adapter() if adapter_off else contextlib.nullcontext():
             for part in share:
                 batch = MicroBatch(part, self._builder, packed)
-                outputs, _ = self.model(batch.layout.inputs, batch.targets, temperature, False)
+                outputs, _ = self.model(batch.layout.inputs, batch.targets, temperature)
                 columns.append(batch.column(outputs)[: batch.size])
         self.model.reshard()
         return np.asarray(torch.cat(columns).cpu())
@@ -155,7 +154,7 @@ class RankWorker:
             batch = MicroBatch(part, self._builder, packed)
             self.model.blocks.recomputation = self._headroom.plan(batch.layout, room)
             columns = batch.padded_columns()
-            outputs = self.model(batch.layout.inputs, batch.targets, loss.temperature, bool(loss.config.entropy_bonus))
+            outputs = self.model(batch.layout.inputs, batch.targets, loss.temperature)
             terms = dict(objectives.per_token(loss, batch.padded(outputs[0]), batch.padded(outputs[1]), columns))
             terms["loss"] = terms["loss"] * columns["loss_weights"]
             totals = {name: term.where(columns["loss_mask"], 0).sum() for name, term in terms.items()}

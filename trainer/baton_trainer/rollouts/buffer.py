@@ -198,8 +198,9 @@ class Buffer:
 
     def _drop_reason(self, group: Group) -> str | None:
         rule = self._config.filter
-        lacks_baseline = any(each.role not in group.greedy_scores for each in group.scored)
-        if not (group.scored and group.versions) or (self._config.advantage.function == "remax" and lacks_baseline):
+        lacks_baseline = any(sample.role not in group.greedy_scores for sample in group.scored)
+        needs_baseline = self._config.advantage.part_class.needs_greedy_baseline
+        if not (group.scored and group.versions) or (needs_baseline and lacks_baseline):
             return "unscored"
         if not rule.equal_rewards and rule.low is None and rule.high is None:
             return None

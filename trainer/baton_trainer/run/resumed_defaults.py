@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from baton_trainer.config import Section, TrainingConfig
+from baton_trainer.config import LossConfig, Section, TrainingConfig
 
 
 def keep_saved_defaults(config: TrainingConfig, saved: Mapping[str, Any]) -> list[str]:
@@ -11,14 +11,21 @@ def keep_saved_defaults(config: TrainingConfig, saved: Mapping[str, Any]) -> lis
     remarks = []
     if saved.get("kl", {}).get("into") == config.kl.into == "reward":
         remarks += _keep(config, saved, "kl", "estimator")
-    if saved.get("loss", {}).get("function") != config.loss.function:
+    if not config.loss.is_built_in or saved.get("loss", {}).get("function") != config.loss.function:
         return remarks
-    for key in config.loss.own_defaults:
+    for key in _own_defaults(config.loss):
         remarks += _keep(config, saved, "loss", key)
     # A clip that rounding alone exceeds is no objective to keep, so such a run takes the trainer's anchor.
-    if config.loss.default_anchor == "trainer" and not config.loss.needs_trainer_anchor:
+    if config.loss.part_class.anchor == "trainer" and not config.loss.build().needs_trainer_anchor:
         remarks += _keep(config, saved, "batch", "anchor")
     return remarks
+
+
+def _own_defaults(loss: LossConfig) -> list[str]:
+    """Returns the keys whose default under this loss is not PPO's. Runs of formats 1 and 2 took PPO's."""
+    of_ppo = LossConfig().model_dump(exclude={"function"})
+    own = LossConfig(function=loss.function).model_dump()
+    return [key for key, value in own.items() if of_ppo.get(key, value) != value]
 
 
 def _keep(config: TrainingConfig, saved: Mapping[str, Any], section_name: str, key: str) -> list[str]:
@@ -28,5 +35,6 @@ def _keep(config: TrainingConfig, saved: Mapping[str, Any], section_name: str, k
     if key in section.model_fields_set or value == default:
         return []
     # The key now counts as set, so that no later validation puts the default back.
-    setattr(section, key, value)
+    section.set_default(key, value)
+    section.model_fields_set.add(key)
     return [f"{section_name}.{key} stays {value}, as in the checkpoint; a new run would take {default}"]

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baton_trainer.config import GROUP_ADVANTAGES, TrainingConfig
+from baton_trainer.config import TrainingConfig
 from baton_trainer.types import Metrics
 
 _STEPS = 3  # Warnings test a metric's mean over this many steps, or over all steps of a shorter run.
@@ -58,7 +58,7 @@ def _rules(config: TrainingConfig, colocated: bool) -> list[_Rule]:
             "that another tool_parser reads",
         ),
     ]
-    if config.method == "rl" and config.advantage.function in GROUP_ADVANTAGES:
+    if config.method == "rl" and config.advantage.part_class.compares_samples:
         remedy = "raise batch.group_size, or give reward.function partial credit"
         remedy += "" if config.filter.equal_rewards else "; filter.equal_rewards replaces such groups"
         advice = f"{{:.0%}} of groups have equal rewards, and so teach nothing; {remedy}"

@@ -14,7 +14,8 @@ from baton import wire
 from baton.errors import describe_invalid, invalid
 from baton.v1 import trainer_pb2
 from baton_trainer.backend.spec import BackendSpec
-from baton_trainer.config import LOSSES, KlEstimator, LossConfig, TrainerConfig, require_read
+from baton_trainer.config import KlEstimator, LossConfig, TrainerConfig
+from baton_trainer.parts import LOSSES
 from baton_trainer.types import Role
 
 
@@ -27,7 +28,7 @@ def checked_role(name: Any, spec: BackendSpec, trained: bool) -> Role:
         needs = {
             "reference": "kl.coefficient above 0",
             "teacher": "distill.teacher",
-            "critic": "advantage.function gae",
+            "critic": "an estimator that needs one, such as advantage.function gae",
         }[role]
         raise invalid(f"this trainer has no {role}; it gets one with {needs}")
     return role
@@ -43,15 +44,22 @@ def checked_number(request: Any, name: str, default: float, positive: bool = Fal
 
 def checked_loss(settings: trainer_pb2.LossSettings, own: LossConfig) -> LossConfig:
     changes = {name: value for name, value in wire.to_dict(settings).items() if value is not None}
+    with refusing("loss: "):
+        more = json.loads(changes.pop("more_json", "{}"))
+    if not isinstance(more, dict):
+        raise invalid("loss.more_json must be a JSON object")
+    changes = more | changes
     # A remote caller must not choose which code the trainer imports.
     if changes.get("function", own.function) not in (*LOSSES, own.function):
         raise invalid(f"loss.function: {changes['function']!r} is not built in, nor in the trainer's own config")
-    with refusing():
-        require_read(changes.get("function", own.function), changes)
     try:
-        return own.overridden(changes)
+        config = own.overridden(changes)
     except ValidationError as error:
         raise invalid(f"loss.{describe_invalid(error.errors())}") from None
+    with refusing():
+        config.require_read(changes)
+        config.build()
+    return config
 
 
 def checked_estimator(name: Any) -> KlEstimator:

@@ -65,7 +65,7 @@ class RemoteBackend:
 
     async def forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
         settings = {name: value for name, value in vars(loss).items() if name != "config"}
-        if loss.role == "policy" and loss.config.needs_trainer_anchor:
+        if loss.needs_trainer_anchor:
             # The run has chosen its anchor. Without this column, the service would take its own.
             batch = batch.with_columns(anchor_log_probs=anchor_of(batch.columns))
         return await self._trainer.forward_backward(_samples(batch), loss.config.read_settings(), **settings)

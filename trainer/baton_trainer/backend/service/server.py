@@ -193,7 +193,7 @@ class TrainerService:
 
     async def _anchored(self, batch: TokenBatch, loss: Loss) -> TokenBatch:
         """Adds the current weights' log-probs as the anchor, if the loss needs the trainer's and the call gave none."""
-        if loss.role != "policy" or not loss.config.needs_trainer_anchor or "anchor_log_probs" in batch.columns:
+        if not loss.needs_trainer_anchor or "anchor_log_probs" in batch.columns:
             return batch
         return batch.with_columns(anchor_log_probs=await self._backend.forward(batch, "policy", loss.temperature))
 

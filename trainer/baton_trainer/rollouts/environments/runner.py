@@ -78,7 +78,7 @@ class Environment:
         # Only a synchronous run seeds its requests: other runs are not reproducible, and seeds slow vLLM's sampler.
         first_seed = (config.seed * 2**31 + position * size) % 2**62
         settings = [base | {"seed": None if config.max_staleness else first_seed + index} for index in range(size)]
-        if config.advantage.function == "remax":
+        if config.advantage.part_class.needs_greedy_baseline:
             settings.append(base | {"temperature": 0})
         samples = await self._play_all(task, settings, min_version, training=True)
         sampled = [trajectory for sample in samples[:size] for trajectory in sample]

@@ -5,18 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from pydantic import PositiveFloat
 
 from baton_trainer.algorithms.losses import LossInputs
 from baton_trainer.algorithms.losses.ppo import Ppo
-from baton_trainer.algorithms.losses.sapo import Sapo
 
 
-class LossFunction(Sapo, Ppo):
+class LossFunction(Ppo):
     """The function finds PPO's and SAPO's settings in `batch.config`, and gets `arguments`."""
 
-    average = "token"
     is_multiple_of_advantage = False
 
+    tau_positive: PositiveFloat = 1.0
+    tau_negative: PositiveFloat = 1.05
     function: Callable[..., torch.Tensor]
     arguments: dict[str, Any]
 

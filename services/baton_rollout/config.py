@@ -1,6 +1,5 @@
 """A replica's settings."""
 
-import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, field_validator
@@ -14,24 +13,48 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these L
 
 
 class ReplicaConfig(BaseModel, extra="forbid"):
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    max_model_len: PositiveInt | None = None
-    default_max_tokens: PositiveInt | None = None
-    # Balancers queue requests beyond this limit. Default: the engine's batch size, plus a few.
-    max_requests: int | None = Field(default=None, gt=0, lt=2**31)
-    tensor_parallel_size: PositiveInt = 1
-    vllm: dict[str, Any] = Field(default_factory=dict)
-    image_options: dict[str, Any] = Field(default_factory=dict)
-    # If set, the served and the incoming weights are kept in files in this folder, not in memory.
-    store_dir: LocalPath | None = None
-    # vLLM reserves memory for LoRA adapters up to this rank. The transformers engine accepts any rank.
-    lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
-    # At startup, test that a weight update would replace every parameter, and refuse the model if not.
-    check_reload: bool = True
-    # If true, vLLM frees its GPU memory with its own sleep mode. Otherwise the engine is shut down to sleep, and
-    # restarted to wake.
-    sleep_mode: bool = False
+    """Each field is a key of a run's `rollout` section, and a flag of `baton rollout`."""
+
+    engine: Literal["auto", "vllm", "transformers"] = Field(
+        default="auto", description="`auto` is vLLM where it is installed and can run."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto",
+        description="`auto` is bfloat16 on a GPU, and for a bfloat16 model on a CPU that has it; else float32.",
+    )
+    max_model_len: PositiveInt | None = Field(
+        default=None, description="The most tokens of a prompt with its response. Unset, the model's context."
+    )
+    default_max_tokens: PositiveInt | None = Field(default=None, description="For requests without `max_tokens`.")
+    max_requests: int | None = Field(
+        default=None,
+        gt=0,
+        lt=2**31,
+        description="Balancers queue the requests beyond this. Unset, it is 8 more than the engine's batch, which is "
+        "64 embedded, and on vLLM 256, or 1,024 on an H100.",
+    )
+    tensor_parallel_size: PositiveInt = Field(default=1, description="The GPUs over which each layer is split.")
+    vllm: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Any of vLLM's engine arguments, such as `gpu_memory_utilization`. In a run, `hf_overrides` apply "
+        "to the trainer too.",
+    )
+    image_options: dict[str, Any] = Field(default_factory=dict, description="Arguments for the image processor.")
+    store_dir: LocalPath | None = Field(default=None, description="Keeps snapshots in files there, not in memory.")
+    lora_rank: int = Field(
+        default=0,
+        ge=0,
+        le=LORA_RANKS[-1],
+        description="The largest adapter that vLLM makes room for, up to 512. 0 makes it take merged weights. In a "
+        "run, the default is `trainer.lora.rank`.",
+    )
+    check_reload: bool = Field(
+        default=True,
+        description="Proves at the start that an update replaces every weight, which reads the model once more.",
+    )
+    sleep_mode: bool = Field(
+        default=False, description="Lets vLLM sleep without a restart. With `colocate`, the default is `true`."
+    )
 
     @field_validator("vllm")
     @classmethod
@@ -62,15 +85,6 @@ class ReplicaConfig(BaseModel, extra="forbid"):
         sizes = [self.vllm_options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")]
         return int(sizes[0] * sizes[1] * sizes[2])
 
-    def as_flags(self) -> list[str]:
-        plain = self.model_dump(
-            include=ReplicaConfig.model_fields.keys() - {"vllm", "image_options", "check_reload", "sleep_mode"},
-            exclude_none=True,
-        )
-        return [
-            *(f"--{name.replace('_', '-')}={value}" for name, value in plain.items()),
-            *([] if self.check_reload else ["--no-check-reload"]),
-            *(["--sleep-mode"] if self.sleep_mode else []),
-            *(f"--vllm={name}={json.dumps(value)}" for name, value in self.vllm.items()),
-            *(f"--image-option={name}={json.dumps(value)}" for name, value in self.image_options.items()),
-        ]
+    def as_flag(self) -> str:
+        """Returns the flag that gives `baton rollout` all of these settings."""
+        return f"--config-json={self.model_dump_json(include=set(ReplicaConfig.model_fields))}"

@@ -1,8 +1,9 @@
 """Commands that run one service. Each imports only what it runs, so the light ones load no torch."""
 
+import json
 import secrets
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,9 +12,12 @@ from baton.runtime import addresses
 from baton.runtime.access import Scope
 from baton.runtime.addresses import ANY_LOOPBACK_PORT
 from baton.types import ModelSource
+from baton_launcher.cli.flags import settings_from, with_flags_of
+from baton_launcher.config.overrides import validated
 from baton_launcher.deploy import lifetime, service_set
 from baton_launcher.deploy.supervisor import as_flags
 from baton_launcher.doctor import preflight
+from baton_rollout.config import ReplicaConfig
 
 commands = typer.Typer()
 
@@ -70,52 +74,26 @@ def balancer(
 
 
 @commands.command()
+@with_flags_of(ReplicaConfig)
 def rollout(
     model: Annotated[str, typer.Option(help="A folder or a Hugging Face name.")],
     coordinator: Annotated[str | None, typer.Option(metavar="ADDR", help="Without it, serve alone.")] = None,
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
-    engine: Annotated[str, typer.Option(help="auto, vllm or transformers.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
-    max_model_len: Annotated[int | None, typer.Option(help="Default: the model's context.")] = None,
-    default_max_tokens: Annotated[int | None, typer.Option(help="For requests without max_tokens.")] = None,
-    max_requests: Annotated[int | None, typer.Option(help="Default: the engine's batch, and 8 more.")] = None,
-    tensor_parallel_size: int = 1,
     replicas: Annotated[str, typer.Option(help="How many, or auto: one for each group of GPUs.")] = "1",
-    vllm: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A vLLM option. Repeatable.")] = None,
-    image_option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the image processor. Repeatable.")
-    ] = None,
-    store_dir: Annotated[Path | None, typer.Option(help="Keep snapshots in files here, not in memory.")] = None,
-    lora_rank: Annotated[int, typer.Option(help="Lets vLLM apply LoRA adapters of up to this rank.")] = 0,
-    check_reload: Annotated[bool, typer.Option(help="Prove at the start that updates replace every weight.")] = True,
-    sleep_mode: Annotated[bool, typer.Option("--sleep-mode", help="Lets vLLM sleep without a restart.")] = False,
     grpc: Grpc = ANY_LOOPBACK_PORT,
     http: Http = ANY_LOOPBACK_PORT,
     advertise: Advertise = None,
     replica_id: Annotated[str | None, typer.Option("--id", help="Unique in the fleet. Default: random.")] = None,
     insecure: Insecure = False,
+    # A parent passes its validated config to a replica that it starts, as JSON and in place of the flags.
+    config_json: Annotated[str | None, typer.Option(hidden=True)] = None,
+    **config_flags: Any,
 ) -> None:
     """Run a replica, or several."""
-    from baton_launcher.config.overrides import parse_overrides, validated
     from baton_launcher.doctor.machine import Machine
-    from baton_rollout.config import ReplicaConfig
 
-    settings = {
-        "engine": engine,
-        "dtype": dtype,
-        "max_model_len": max_model_len,
-        "default_max_tokens": default_max_tokens,
-        "max_requests": max_requests,
-        "tensor_parallel_size": tensor_parallel_size,
-        "vllm": parse_overrides(vllm or ()),
-        "image_options": parse_overrides(image_option or ()),
-        "store_dir": store_dir,
-        "lora_rank": lora_rank,
-        "check_reload": check_reload,
-        "sleep_mode": sleep_mode,
-    }
-    config = validated(ReplicaConfig, settings)
+    config = validated(ReplicaConfig, json.loads(config_json) if config_json else settings_from(config_flags))
     source = ModelSource(model, revision, trust_remote_code)
     preflight.check_replica(source, config, Machine.read())
     groups = service_set.gpu_groups(replicas, config.gpus, preflight.count_gpus())
@@ -127,7 +105,7 @@ def rollout(
         flags += as_flags(insecure=insecure, trust_remote_code=trust_remote_code)
         name = f"{replica_id or 'r-' + secrets.token_hex(3)}-"
         lifetime.run(
-            service_set.serve_replicas(["rollout", *flags, *config.as_flags()], name, groups, grpc, http), spawns=True
+            service_set.serve_replicas(["rollout", *flags, config.as_flag()], name, groups, grpc, http), spawns=True
         )
         return
     from baton_rollout.server import serve

@@ -229,7 +229,7 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
     replica = rollout.model_copy(update=changes)
     flags = as_flags(model=config.model, revision=config.revision, trust_remote_code=config.trust_remote_code)
-    return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), *replica.as_flags()]
+    return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), replica.as_flag()]
 
 
 async def read_machines(config: RunConfig, placement: Placement, pool: ResourcePool) -> list[Machine]:

@@ -45,7 +45,7 @@ def plain_pass(folder, batch, loss):
         scores = plain_scores(model, folder, segment)
         log_probs = scores[range(len(scores)), segment.response_ids][None].where(mask, 0)
         columns["token_ids"] = torch.zeros_like(log_probs, dtype=torch.long)
-    terms = objectives.per_token(loss, log_probs, torch.zeros_like(log_probs), columns)
+        terms = objectives.per_token(loss, log_probs, torch.zeros_like(log_probs), columns)
         weighted = (terms["loss"] * columns["loss_weights"]).sum()
         weighted.backward()
         total += weighted.item()

@@ -33,7 +33,7 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
         if address is None:
             import torch
 
-            with no_api_server():
+            with no_api_server(), _stop_signals_blocked():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -53,6 +53,20 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
         yield LOOPBACK if address is None else ray.util.get_node_ip_address()
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Processes that start in this block, and their children, inherit SIGTERM and SIGHUP as blocked.
+
+    systemd, Slurm and a closing terminal signal every process of a run, whose checkpoint then still needs Ray and the
+    ranks. They end with the process that started them, and Ray itself blocks SIGINT in this way.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager

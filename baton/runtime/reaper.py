@@ -75,6 +75,9 @@ def _is_tracker(process: psutil.Process) -> bool:
 
 
 def _reap(mark: str) -> None:
+    # A signal to all of a run's processes must leave this one to clean up after the others.
+    for ignored in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ignored, signal.SIG_IGN)
     sys.stdin.buffer.read()  # This blocks until the parent exits and its end of the pipe closes.
     for number, spare_tracker in ((signal.SIGTERM, True), (signal.SIGKILL, True), (signal.SIGKILL, False)):
         deadline, signalled = time.monotonic() + _GRACE_SECONDS, set[psutil.Process]()

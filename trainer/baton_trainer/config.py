@@ -406,7 +406,7 @@ class ValidationConfig(Section):
 
 
 class CheckpointConfig(Section):
-    # A run saves every `every` steps, every `minutes` minutes, at its end, and on SIGINT or SIGTERM.
+    # A run saves every `every` steps, every `minutes` minutes, at its end, and on SIGINT, SIGTERM or SIGHUP.
     every: PositiveInt | None = None
     minutes: PositiveFloat | None = 15
     keep: PositiveInt = 2

@@ -20,6 +20,9 @@ from baton_launcher.planning.plan import describe_dry_run, describe_run, describ
 from baton_launcher.planning.preview import describe_prompts
 from baton_rollout.engines import choose_engine
 from baton_trainer import train as training
+from baton_trainer.backend.bases import hub_commits
+from baton_trainer.backend.checkpoint import Checkpoint
+from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.rollouts import excerpts
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.validation import require_scored, validate
@@ -33,7 +36,7 @@ async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = N
     display = Display()
     checkpoint = RunCheckpoints(config.run_dir).last()
     kept = keep_saved_defaults(config, checkpoint.notes.get("config", {})) if checkpoint else []
-    spec = config.backend_spec()
+    spec = await pin_models(config, checkpoint)
     if config.trainer.ranks == 0 and config.coordinator is None:
         raise ValueError("trainer.ranks: training needs at least 1")
     async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
@@ -52,7 +55,7 @@ async def evaluate(config: RunConfig) -> None:
         raise ValueError(
             "`baton eval` scores with a reward, and this config has none; `baton train` gives a held-out loss"
         )
-    spec = config.backend_spec()
+    spec = await pin_models(config)
     # Evaluation gets a folder of its own, since a training run may be using `run_dir`.
     config = config.model_copy(update={"run_dir": config.run_dir / "eval"})
 
@@ -77,9 +80,8 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
     """Runs all services until cancelled, or only a trainer if `config.coordinator` is set."""
     if config.method == "sft":  # SFT starts no replicas, but `baton up` should, so the config is treated as one for RL.
         config = config.model_copy(update={"method": "rl"})
-    await tasks.in_daemon_thread(
-        lambda: pretrained.model_class(pretrained.load_config(config.backend_spec().source_of("policy")))
-    )
+    spec = await pin_models(config)
+    await tasks.in_daemon_thread(lambda: pretrained.model_class(pretrained.load_config(spec.source_of("policy"))))
     async with stack(config) as services:
         if config.coordinator is not None:
             addresses = await services.start(trainer=True, advertise=advertise)
@@ -93,6 +95,14 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
                     print(f"{name}: {address or 'none'}", flush=True)
                 print(f"ready; addresses and logs are in {config.run_dir}", flush=True)
                 await services.watch()
+
+
+async def pin_models(config: RunConfig, checkpoint: Checkpoint | None = None) -> BackendSpec:
+    """Pins each hub model to one commit, since a branch may move while a run lasts. A resumed run keeps its commits."""
+    if checkpoint is not None:
+        config.pin(checkpoint.commits_for(config.backend_spec()))
+    config.pin(await tasks.in_daemon_thread(lambda: hub_commits(config.backend_spec())))
+    return config.backend_spec()
 
 
 def _write_evaluation(folder: Path, scores: Row, responses: Iterable[Row]) -> tuple[Path, Path]:

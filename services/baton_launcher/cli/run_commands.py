@@ -106,9 +106,10 @@ def export(
     output: Annotated[Path | None, typer.Option(help="Default: RUN/export/step-N.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not merged weights.")] = False,
     dtype: Annotated[str, typer.Option(help="Default: the one that the replicas served.")] = "auto",
+    base: Annotated[Path | None, typer.Option(help="Where the base model's folder is now, if it has moved.")] = None,
 ) -> None:
     """Write a checkpoint as a model for transformers and vLLM."""
-    _require_local(run, output)
+    _require_local(run, output, base)
     from baton_trainer.run import export as exporting
 
     checkpoint = exporting.find_checkpoint(run, step)
@@ -116,7 +117,7 @@ def export(
         for line in exporting.better_steps(run, checkpoint):
             typer.echo(line, err=True)
     output = output or run / "export" / (checkpoint.folder.name + ("-adapter" if adapter else ""))
-    if remark := exporting.export(checkpoint, output, dtype, adapter):
+    if remark := exporting.export(checkpoint, output, dtype, adapter, str(base.resolve()) if base else None):
         typer.echo(remark, err=True)
     print(output)
 

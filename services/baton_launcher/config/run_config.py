@@ -1,18 +1,20 @@
 """A run's config: typed defaults, then YAML, then the command line."""
 
+import dataclasses
 import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from baton.runtime import addresses, paths
 from baton_launcher.config.overrides import merged, parse_overrides, parse_yaml, validated
 from baton_rollout.config import ReplicaConfig
 from baton_trainer.backend.spec import BackendSpec
-from baton_trainer.config import Section, TrainingConfig
+from baton_trainer.builtin_losses import CROSS_ENTROPY, reads_key
+from baton_trainer.config import LossConfig, Section, TrainingConfig
 
 Address = Annotated[str, AfterValidator(lambda address: address and addresses.join(*addresses.split(address)))]
 
@@ -46,6 +48,7 @@ class RunConfig(TrainingConfig):
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     listen: ListenConfig = Field(default_factory=ListenConfig)
     ray: RayConfig = Field(default_factory=RayConfig)
+    _commits: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @field_validator("run_dir")
     @classmethod
@@ -70,7 +73,12 @@ class RunConfig(TrainingConfig):
         return self.coordinator is None and self.method != "sft"
 
     def backend_spec(self) -> BackendSpec:
-        return BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})
+        spec = BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})
+        return dataclasses.replace(spec, commits=self._commits)
+
+    def pin(self, commits: dict[str, str]) -> None:
+        """From now on, every part of the run reads these hub models at these commits."""
+        self._commits = self._commits | commits
 
 
 def load_config(name: str, overrides: Sequence[str] | None) -> RunConfig:
@@ -84,7 +92,38 @@ def load_config(name: str, overrides: Sequence[str] | None) -> RunConfig:
     settings = _resolved(settings, [path.parent, Path()])
     changes = _resolved(parse_overrides(overrides or ()), [Path()])
     defaults = {"run_dir": f"runs/{path.stem}-{time.strftime('%Y%m%d-%H%M%S')}"}
-    return validated(RunConfig, merged(merged(defaults, settings), changes))
+    settings = merged(merged(defaults, settings), changes)
+    unread = _stored_unread_keys(settings)
+    for key in unread:
+        del settings["loss"][key]
+    config = validated(RunConfig, settings)
+    # Later checkpoints keep these values, so that the same config also resumes from them.
+    for key, value in unread.items():
+        config.loss.set_default(key, value)
+    return config
+
+
+def _stored_unread_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys of `loss` that have no effect, and that the run in `run_dir` was nevertheless started with."""
+    loss = settings.get("loss")
+    if not isinstance(loss, dict):
+        return {}
+    is_supervised = settings.get("method") == "sft"
+    function = CROSS_ENTROPY if is_supervised else str(loss.get("function", LossConfig().function))
+    unread = [key for key in loss if not reads_key(function, key)]
+    if loss.get("function", function) != function:
+        unread.append("function")
+    if not unread:
+        return {}
+    from baton_trainer.run.checkpoints import RunCheckpoints  # This import is slow, and few configs come this far.
+
+    checkpoint = RunCheckpoints(Path(str(settings["run_dir"])).expanduser()).last()
+    saved = checkpoint.run_config if checkpoint else {}
+    saved_loss = saved.get("loss", {})
+    saved_function = CROSS_ENTROPY if saved.get("method") == "sft" else saved_loss.get("function")
+    if saved_function != function:
+        return {}
+    return {key: saved_loss[key] for key in unread if key in saved_loss and saved_loss[key] == loss[key]}
 
 
 def _find(name: str) -> Path:

@@ -7,7 +7,9 @@ import os
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, NoReturn
 
 from baton.errors import printable
@@ -15,6 +17,8 @@ from baton.runtime.limits import limits, timeouts
 from baton.runtime.reaper import reap_descendants_on_exit
 
 _DESCRIPTORS = 1 << 17
+# One request to stop may arrive twice: `timeout`, for one, signals its child and then the child's group.
+_ECHO_SECONDS = 1
 
 
 def run(
@@ -24,7 +28,7 @@ def run(
     service: bool = True,
     new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
 ) -> None:
-    """The first SIGINT or SIGTERM cancels `work`, which may clean up; a second ends the process at once.
+    """SIGINT, SIGTERM or SIGHUP cancels `work`, which may clean up. A later SIGINT or SIGTERM ends the process at once.
 
     A stopped service exits with 0, and any other stopped command with 128 plus the signal's number.
     """
@@ -47,24 +51,49 @@ def run(
         reap_descendants_on_exit()
     loop = new_loop()
     task = loop.create_task(work)
-    received: list[int] = []
-
-    def stop(number: int, _: object) -> None:
-        if received:
-            exit_now(128 + number)
-        received.append(number)
-        loop.call_soon_threadsafe(task.cancel)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+    stopping = _Stopping(lambda: loop.call_soon_threadsafe(task.cancel))
     # This no-op handler installs asyncio's wake-up pipe, so a signal on another thread still wakes the loop.
     loop.add_signal_handler(signal.SIGWINCH, lambda: None)
     try:
         loop.run_until_complete(task)
     except asyncio.CancelledError:
-        if not received:
+        if stopping.number is None:
             raise
-        exit_now(0 if service else 128 + received[0])
+        exit_now(0 if service else 128 + stopping.number)
+
+
+class _Stopping:
+    """Handles the signals that ask this process to stop."""
+
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        self.number: int | None = None  # This is the first signal that came.
+        self._cancel = cancel
+        self._began = 0.0
+        self._terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Under `nohup` it stays ignored.
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            signal.signal(number, self._handle)
+        # A process that a Ray worker starts inherits them as blocked.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGHUP])
+
+    def _handle(self, number: int, _: object) -> None:
+        if number == signal.SIGHUP:
+            self._leave_closed_terminal()
+        if self.number is None:
+            self.number = number
+            self._began = time.monotonic()
+            self._cancel()
+        elif number != signal.SIGHUP and time.monotonic() - self._began > _ECHO_SECONDS:
+            exit_now(128 + number)
+
+    def _leave_closed_terminal(self) -> None:
+        """Every write to a closed terminal raises, which would end the clean-up."""
+        for descriptor in self._terminals:
+            if not os.isatty(descriptor):
+                with Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), descriptor)
 
 
 def own_environment() -> dict[str, str]:
@@ -96,6 +125,7 @@ def _allow_many_connections() -> None:
 
 def exit_now(status: int) -> NoReturn:
     """Exits without waiting for threads, since one may be stuck in a load or a dead collective."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
     os._exit(status)

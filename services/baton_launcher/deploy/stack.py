@@ -154,7 +154,7 @@ class Stack:
         http = config.listen.balancer_http or addresses.join(self._host, 0)
         arguments = (f"--coordinator={coordinator}", f"--http={http}", f"--tool-parser={config.tool_parser}")
         balancer = await self._start_service("balancer", config.listen.balancer_grpc, *arguments)
-        command = [*_rollout_command(config, placement), f"--coordinator={coordinator}"]
+        command = [*rollout_command(config, placement), f"--coordinator={coordinator}"]
         self._replicas = [
             PlacedReplica(f"r{index}", self._pool.part(places), command, self._env, config.run_dir / "logs")
             for index, places in enumerate(placement.replicas)
@@ -219,7 +219,7 @@ async def stack(config: RunConfig, longest_prompt: int = 0) -> AsyncIterator[Sta
         yield Stack(config, longest_prompt, exits)
 
 
-def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
+def rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
     changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
@@ -228,7 +228,8 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     if "lora_rank" not in rollout.model_fields_set:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
     replica = rollout.model_copy(update=changes)
-    flags = as_flags(model=config.model, revision=config.revision, trust_remote_code=config.trust_remote_code)
+    revision = config.backend_spec().source_of("policy").revision
+    flags = as_flags(model=config.model, revision=revision, trust_remote_code=config.trust_remote_code)
     return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), *replica.as_flags()]
 
 

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     batch = config.batch
-    yield f"model: {config.model}"
+    commit = config.backend_spec().commits.get(config.model)
+    yield f"model: {config.model}" + (f", at commit {commit}" if commit else "")
     yield from describe_data(config, inputs)
     yield describe_trained_weights(config)
     optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))

@@ -32,8 +32,8 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     used = {file.resolve() for table in tables for file in table.files}
     if unused := sorted({file for table in tables for file in table.folder_files if file.resolve() not in used}):
         yield f"files that no split uses: {_listed(unused)}"
-    held_out = [digest for tasks in inputs.held_out.values() for digest in tasks.prompt_digests]
-    trained = set(held_out).intersection(itertools.chain(*(tasks.prompt_digests for tasks in inputs.train.values())))
+    held_out = [digest for tasks in inputs.held_out.values() for digest in tasks.contents.prompts]
+    trained = set(held_out).intersection(itertools.chain(*(tasks.contents.prompts for tasks in inputs.train.values())))
     if count := sum(each in trained for each in held_out):
         yield f"warning: {count} of the held-out prompts are also in the training data"
     for name, dataset in config.sources.items():

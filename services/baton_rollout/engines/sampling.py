@@ -58,15 +58,25 @@ def _draw(
         _truncate(logits, request.min_p, request.top_k, request.top_p)
     log_probs = logits.log_softmax(-1)
     if request.temperature > 0:
-        cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
-        token = torch.searchsorted(cumulative, row.random.random() * cumulative[-1:], right=True)
-        token = token.clamp(max=len(logits) - 1)
+        token = _gumbel_max(log_probs, seed=row.random.getrandbits(63))
     else:
         token = logits.argmax(-1, keepdim=True)
     if request.top_logprobs:
         top = log_probs.topk(request.top_logprobs)
         row.likeliest = [list(zip(top.indices.tolist(), top.values.tolist(), strict=True))]
     return token, log_probs[token]
+
+
+def _gumbel_max(log_probs: torch.Tensor, seed: int) -> torch.Tensor:
+    """Draws a token as argmax(log p - log(-log u)), with a uniform u for each token of the vocabulary.
+
+    Rounding changes the result only if the two best scores nearly tie. In a cumulative sum, it would move the
+    boundaries of all tokens, by more than a rare token's share.
+    """
+    generator = torch.Generator(log_probs.device).manual_seed(seed)
+    # In float32 the noise would have too short a tail, and rare tokens would be drawn at the wrong rate.
+    uniform = torch.rand(len(log_probs), generator=generator, dtype=torch.float64, device=log_probs.device)
+    return (log_probs - uniform.log_().neg_().log_()).argmax(-1, keepdim=True)
 
 
 def _truncate(logits: torch.Tensor, min_p: float, top_k: int, top_p: float) -> None:

@@ -314,7 +314,7 @@ def test_each_prompt_is_settled_once_an_epoch_across_restarts():
 
 
 @pytest.mark.parametrize(("taken", "first"), [(3, 0), (9, 5)])
-def test_changed_data_starts_the_epoch_again(taken, first):
+def test_another_size_starts_the_epoch_again_if_the_earlier_rows_are_unknown(taken, first):
     old, new = Cursor(7, 2, 0, True), Cursor(5, 2, 0, True)
     for _ in range(taken):
         old.consume(old.take())

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from baton_trainer.backend.checkpoint import Checkpoint
+from baton_trainer.backend.checkpoint import Checkpoint, CorruptCheckpoint
 from baton_trainer.backend.saving import load_state
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import TrainerConfig, TrainingConfig
@@ -58,9 +58,25 @@ def test_another_model_another_adapter_and_a_later_format_are_refused(tmp_path):
     for cause, spec in misfits.items():
         with pytest.raises(ValueError, match=cause):
             checkpoints.last().require_compatible(spec)
-    (checkpoints.folder(1) / "checkpoint.json").write_text('{"format_version": 3}')
-    with pytest.raises(ValueError, match="format 3"):
+    (checkpoints.folder(1) / "checkpoint.json").write_text('{"format_version": 4}')
+    with pytest.raises(ValueError, match="format 4"):
         checkpoints.last()
+
+
+def test_every_flipped_bit_of_the_index_is_found(tmp_path):
+    checkpoints = RunCheckpoints(tmp_path)
+    save(checkpoints, 1)
+    with Checkpoint.writing(checkpoints.folder(2), BackendSpec("m"), {"step": 2, "cursor": {"next": 1200}}):
+        pass
+    index = checkpoints.folder(2) / "checkpoint.json"
+    written = index.read_bytes()
+    for bit in range(8 * len(written)):
+        damaged = bytearray(written)
+        damaged[bit // 8] ^= 1 << bit % 8
+        index.write_bytes(damaged)
+        with pytest.raises(CorruptCheckpoint):
+            Checkpoint.read(index.parent)
+    assert checkpoints.latest_intact()[0].notes["step"] == 1
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -3,6 +3,7 @@
 from baton_launcher.cli import jobs
 from baton_launcher.config.run_config import load_config
 from baton_trainer.backend.checkpoint import Checkpoint
+from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
 from baton_trainer.run.resumed_defaults import keep_saved_defaults
 from tests.support.groups import config
@@ -38,6 +39,15 @@ def test_a_narrow_clip_does_not_keep_the_rollouts_anchor():
     before = saved({"function": "gspo"})
     assert keep_saved_defaults(run, before) == []
     assert config_changes(before, run) == ["batch.anchor: rollout -> trainer"]
+
+
+def test_a_supervised_run_resumes_with_the_loss_keys_that_it_was_started_with(llama, tmp_path):
+    loss = {"function": "gspo", "entropy_bonus": 0.1}
+    path = str(write_config(tmp_path, llama, method="sft", loss=loss))
+    notes = {"step": 1, "config": saved(loss) | {"method": "sft"}}
+    with Checkpoint.writing(RunCheckpoints(tmp_path / "run").folder(1), BackendSpec(llama), notes):
+        pass
+    assert load_config(path, []).loss.model_dump(include=set(loss)) == loss
 
 
 async def test_baton_train_keeps_the_loss_settings_of_the_checkpoint_that_it_resumes(llama, tmp_path, capsys):

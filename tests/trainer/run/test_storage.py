@@ -89,7 +89,7 @@ async def test_a_damaged_older_checkpoint_or_line_stops_nothing_and_a_changed_ru
     zero_some_bytes(run / "metrics.jsonl", at=0)
     (rows := trained.with_name("train.jsonl")).write_text(rows.read_text().replace("task", "job"))
     job = await Job(fleet, trained, "steps=1").run()
-    assert "as many rows as before, but other prompts" in job.log
+    assert "the data changed: 40 rows added, 40 rows removed" in job.log
     assert "the run has 1 steps, so nothing is left to train" in job.log
     assert f"{run / 'metrics.jsonl'}, line 1 is damaged" in caplog.text
     assert (run / "metrics.jsonl").read_bytes().startswith(bytes(20))

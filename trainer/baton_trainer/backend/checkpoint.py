@@ -1,34 +1,37 @@
 """A checkpoint's folder. It is renamed into place last, so a folder with its final name is complete.
 
     checkpoint.json     format_version, the base models' names, lora, freeze_vision, and the caller's metadata;
-                        since format 2 also the rollout replicas' dtype, and each other file's size and digest
+                        since format 2 also the rollout replicas' dtype, and each other file's size and digest;
+                        since format 3 also each base model's commit or digests, and a digest of all its other keys
     policy/, critic/    torch.distributed.checkpoint: "weights.NAME" and "optimizer.NAME.*", for trained tensors
 
 A change to any of this needs a new FORMAT_VERSION, and `read` must still open the old ones.
 """
 
 import contextlib
-import functools
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import xxhash
+from pydantic import TypeAdapter
 
 from baton.errors import one_line, writing
+from baton.types import ModelSource
+from baton_trainer.backend.bases import Base, identify, identify_all
+from baton_trainer.backend.digests import READERS, digest_of
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import LoraConfig
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _INDEX = "checkpoint.json"
 PARTIAL_SUFFIX = ".baton-partial"  # Baton deletes folders with this suffix, so it must be an unusual one.
-_READERS = 8
+_BASES = TypeAdapter(dict[str, Base])
 
 Files = dict[str, tuple[int, str]]  # Each file's size and xxh3 digest, by relative path.
 
@@ -42,6 +45,7 @@ class CheckpointFiles:
     folder: Path
     files: Files = field(default_factory=dict)
     dtype: str | None = None
+    bases: dict[str, Base] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,29 @@ class Checkpoint:
     notes: dict[str, Any]
     dtype: str | None  # `dtype` and `files` are None in a checkpoint of format version 1.
     files: Files | None
+    bases: dict[str, Base]  # This has the policy's, the critic's and the teacher's. It is empty before format 3.
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
             index = json.loads((folder / _INDEX).read_text())
-            if (found := index["format_version"]) <= FORMAT_VERSION:
-                trained = index["models"], LoraConfig(**index["lora"]), index["freeze_vision"], dict(index["notes"])
-                files = {name: (size, digest) for name, (size, digest) in index["files"].items()} if found > 1 else None
-                return cls(folder.absolute(), *trained, index.get("dtype"), files)
+            found = index["format_version"]
+            # The digest is checked first, since the damage may be in the version itself.
+            if "digest" in index or found == FORMAT_VERSION:
+                written_digest = index.pop("digest")
+                if written_digest != _digest_of_index(index):
+                    raise ValueError("it is damaged: its contents are not those that were written")
+            if found <= FORMAT_VERSION:
+                return cls(
+                    folder=folder.absolute(),
+                    models=index["models"],
+                    lora=LoraConfig(**index["lora"]),
+                    freeze_vision=index["freeze_vision"],
+                    notes=dict(index["notes"]),
+                    dtype=index.get("dtype"),
+                    files={name: tuple(file) for name, file in index["files"].items()} if found > 1 else None,
+                    bases=_BASES.validate_python(index.get("bases", {})),
+                )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise CorruptCheckpoint(
                 f"{folder} is not a checkpoint that can be read: {_INDEX}: {one_line(error)}"
@@ -80,9 +98,11 @@ class Checkpoint:
                 "lora": spec.trainer.lora.model_dump(),
                 "freeze_vision": spec.trainer.freeze_vision,
                 "dtype": contents.dtype,
+                "bases": _BASES.dump_python(contents.bases),
                 "files": contents.files,
                 "notes": notes,
             }
+            index["digest"] = _digest_of_index(index)
             with writing(folder / _INDEX), (partial / _INDEX).open("w") as file:
                 json.dump(index, file, indent=2)
                 file.flush()
@@ -102,7 +122,7 @@ class Checkpoint:
                 raise CorruptCheckpoint(f"{path} cannot be read: {error.strerror}") from None
 
         expected = self._sizes_in_format_1() if self.files is None else self.files
-        with ThreadPoolExecutor(_READERS) as readers:
+        with ThreadPoolExecutor(READERS) as readers:
             list(readers.map(lambda name: check(name, *expected[name]), expected))
 
     def _sizes_in_format_1(self) -> dict[str, tuple[int, None]]:
@@ -124,34 +144,65 @@ class Checkpoint:
         config = self.notes.get("config")
         return config if isinstance(config, dict) else {}
 
-    def require_compatible(self, spec: BackendSpec) -> None:
-        """Raises ValueError unless `spec` trains the same tensors of the same base models."""
+    def policy_source(self, moved_to: str | None = None) -> ModelSource:
+        """Returns the model that the policy started from. Raises ValueError if that now has other content."""
+        config = self.run_config
+        base = self.bases.get("policy")
+        source = ModelSource(
+            moved_to or self.models["policy"],
+            (base and base.commit) or config.get("revision"),
+            config.get("trust_remote_code", False),
+            config.get("rollout", {}).get("vllm", {}).get("hf_overrides") or {},
+        )
+        if base is not None:
+            base.require_same(identify(source), str(self.folder))
+        return source
+
+    def commits_for(self, spec: BackendSpec) -> dict[str, str]:
+        """Returns the commits of the hub models that `spec` still asks for, wherever their branches are by now."""
+        commits = {base.name: base.commit for base in self.bases.values() if base.commit}
+        if spec.revision != self.run_config.get("revision"):
+            commits.pop(spec.model, None)
+        return commits
+
+    def require_compatible(self, spec: BackendSpec, loaded: Mapping[str, Base] | None = None) -> None:
+        """Raises ValueError unless `spec` trains the same tensors of the same base models.
+
+        `loaded` has the bases of ranks that are already running. Without it, the models' files are read.
+        """
         for role in spec.trained_roles:
             if role not in self.models:
                 raise ValueError(f"{self.folder} holds no {role}")
-            if self.models[role] != spec.model_of(role):
-                raise ValueError(
-                    f"{self.folder} was trained from model {self.models[role]!r}, not {spec.model_of(role)!r}"
-                )
-        if (revision := self.run_config.get("revision", spec.revision)) != spec.revision:
-            raise ValueError(f"{self.folder} was trained from revision {revision!r}, not {spec.revision!r}")
+        if self.bases:
+            self._require_same_bases(loaded or identify_all(spec))
+        else:
+            self._require_same_names(spec)
         lora = spec.trainer.lora
         if self.lora != lora and (self.lora.rank or lora.rank):
             raise ValueError(f"{self.folder} was trained with trainer.lora {self.lora}, not {lora}")
         if self.freeze_vision != spec.trainer.freeze_vision:
             raise ValueError(f"{self.folder} was trained with trainer.freeze_vision {self.freeze_vision}")
 
+    def _require_same_bases(self, bases: Mapping[str, Base]) -> None:
+        for role, found in bases.items():
+            saved = self.bases.get(role)
+            # No saved tensor rests on the teacher, so a config may name another.
+            if saved is not None and (role != "teacher" or saved.name == found.name):
+                saved.require_same(found, str(self.folder))
 
-def digest_of(path: Path) -> str:
-    """Digests are cached, because a run verifies a checkpoint twice: before it starts its services, and at load."""
-    status = path.stat()
-    return _digest_of(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    def _require_same_names(self, spec: BackendSpec) -> None:
+        for role in spec.trained_roles:
+            if self.models[role] != spec.model_of(role):
+                raise ValueError(
+                    f"{self.folder} was trained from model {self.models[role]!r}, not {spec.model_of(role)!r}"
+                )
+        revision = self.run_config.get("revision", spec.revision)
+        if revision != spec.revision:
+            raise ValueError(f"{self.folder} was trained from revision {revision!r}, not {spec.revision!r}")
 
 
-@functools.lru_cache(4096)
-def _digest_of(path: Path, _state: tuple[int, ...]) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+def _digest_of_index(index: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(index).encode())
 
 
 @contextlib.contextmanager

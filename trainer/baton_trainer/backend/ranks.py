@@ -4,6 +4,7 @@ Calls run one at a time, and to their end even if the caller is cancelled.
 """
 
 import asyncio
+import dataclasses
 import io
 import logging
 import math
@@ -24,6 +25,7 @@ from baton.runtime import tasks
 from baton.runtime.limits import timeouts
 from baton.types import UpdateReport
 from baton_trainer.algorithms import skipping
+from baton_trainer.backend import bases
 from baton_trainer.backend.checkpoint import Checkpoint, CheckpointFiles
 from baton_trainer.backend.role import RESTARTS, Launcher, RoleRanks, record_metrics
 from baton_trainer.backend.spec import BackendSpec
@@ -40,6 +42,7 @@ _POLL_SECONDS = 0.1
 class RankBackend:
     def __init__(self, spec: BackendSpec, launch: Launcher, clock: Callable[[], float] = time.perf_counter) -> None:
         self.spec = spec
+        self.bases: dict[str, bases.Base] = {}  # This names the content that each role's ranks loaded.
         self.optimizer_steps = 0
         self.is_fresh = True  # True until the first backward pass or checkpoint load.
         self._roles: dict[str, RoleRanks] = {}
@@ -60,6 +63,8 @@ class RankBackend:
 
     async def start(self) -> None:
         self.close()
+        await tasks.in_daemon_thread(self._name_bases)
+        await self._require_bases_unchanged(self.bases)
         spec, self._is_offloaded, self._failed_while_offloaded = self.spec, False, None
         sources = {spec.model_of(role): spec.source_of(role) for role in spec.roles}
         self._prompts = await tasks.in_daemon_thread(
@@ -72,20 +77,27 @@ class RankBackend:
             for role in spec.roles
         }
         await tasks.all_of(each.start() for each in self._roles.values())
+        try:  # A folder may also be replaced while the ranks read it.
+            await self._require_bases_unchanged(self.bases)
+        except BatonError:
+            self.close()  # No later call may train or save what these ranks loaded.
+            raise
         self.optimizer_steps, self._last_version = 0, None
         self._tokens.clear()
 
     async def start_from_scratch(self, spec: BackendSpec) -> None:
         """Restarts the ranks with `spec` and the untrained model, or with the old spec if that fails."""
         async with self._one_at_a_time:
-            if self.is_fresh and spec == self.spec:
+            if self.is_fresh and spec == self.spec and self.bases == await asyncio.to_thread(bases.identify_all, spec):
                 return
             earlier, self.spec, self.is_fresh = self.spec, spec, True
             self._last_checkpoint = self._unreported = None
             try:
+                self.bases = {}
                 await self.start()
-            except (WorkerFailure, ValueError) as failure:
+            except (BatonError, ValueError) as failure:
                 self.spec = earlier
+                self.bases = {}
                 await self.start()
                 raise BatonError(f"the trainer cannot run this config: {failure}", Code.REFUSED) from failure
 
@@ -149,6 +161,7 @@ class RankBackend:
         await self._run(lambda: self._load(Path(folder)))
 
     async def save_model(self, folder: os.PathLike[str]) -> None:
+        await self._require_bases_unchanged(["policy"])
         _check_written(Path(folder), await self._run(lambda: self._on_policy("save_model", Path(folder))))
 
     async def offload(self) -> None:
@@ -163,6 +176,19 @@ class RankBackend:
 
     async def count_optimizer_steps(self) -> int:
         return self.optimizer_steps
+
+    def _name_bases(self) -> None:
+        """Ranks that start again must load what they loaded at first, so a base is named only once."""
+        self.spec = dataclasses.replace(self.spec, commits=bases.hub_commits(self.spec))
+        self.bases = self.bases or bases.identify_all(self.spec)
+
+    async def _require_bases_unchanged(self, roles: Iterable[str]) -> None:
+        for role in roles:
+            found = await asyncio.to_thread(bases.identify, self.spec.source_of(role))
+            try:
+                self.bases[role].require_same(found, f"the {role}")
+            except ValueError as error:
+                raise BatonError(str(error), Code.REFUSED) from None
 
     async def _forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
         self.is_fresh = False
@@ -237,6 +263,7 @@ class RankBackend:
         writers: list[RoleRanks] = []
 
         async def start(contents: CheckpointFiles) -> None:
+            contents.bases = self.bases
             contents.dtype = (await self._roles["policy"].group.on_all("served_dtype"))[0]
             for role in self.spec.trained_roles:
                 writers.append(self._roles[role])

@@ -23,8 +23,9 @@ from baton.model.prompts import PromptEncoder
 from baton.runtime import tasks
 from baton.types import ModelSource
 from baton.weights.capturing.saved_names import SavedNames
-from baton_trainer.backend.checkpoint import Files, digest_of
+from baton_trainer.backend.checkpoint import Files
 from baton_trainer.backend.device import side_group
+from baton_trainer.backend.digests import digest_of
 
 _SHARD_BYTES = 4 << 30
 

@@ -27,6 +27,8 @@ class BackendSpec:
     config_overrides: dict[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
     teacher: str | None = None
+    # The commit of each hub model, by its name. It takes the place of `revision`, which may be a branch that moves.
+    commits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: TrainingConfig, max_model_len: int | None, config_overrides: dict[str, Any]) -> Self:
@@ -79,9 +81,10 @@ class BackendSpec:
         return {"critic": self.trainer.critic.model, "teacher": self.teacher}.get(role) or self.model
 
     def source_of(self, role: str) -> ModelSource:
-        if self.model_of(role) != self.model:
-            return ModelSource(self.model_of(role), trust_remote_code=self.trust_remote_code)
-        return ModelSource(self.model, self.revision, self.trust_remote_code, self.config_overrides)
+        name = self.model_of(role)
+        if name != self.model:
+            return ModelSource(name, self.commits.get(name), self.trust_remote_code)
+        return ModelSource(name, self.commits.get(name, self.revision), self.trust_remote_code, self.config_overrides)
 
     def optimizer_of(self, role: str) -> OptimizerConfig:
         return self.trainer.critic.optimizer if role == "critic" else self.optimizer

@@ -1,16 +1,21 @@
 """A run's position in its datasets, which are shuffled separately and mixed in integer ratios."""
 
+import base64
 import math
+import zlib
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton_trainer.config import TrainingConfig
 
 
 class Cursor:
+    """Hands out each row once an epoch, also after a resume on other rows or in another order."""
+
     def __init__(self, size: int, epochs: int | None, seed: int, shuffle: bool) -> None:
         self._size = size
         self._end = None if epochs is None else size * epochs
@@ -20,11 +25,16 @@ class Cursor:
         self._pending: set[int] = set()
         self._replay: deque[int] = deque()
         self._orders: dict[int, Any] = {}
+        # After such a resume, this marks the positions from `_done_from` on whose rows were consumed before it.
+        self._done = np.zeros(0, bool)
+        self._done_from = 0
 
     def take(self) -> int | None:
         """Returns the next row's position, counted from the first epoch's start, or None after the last epoch."""
         if self._replay:
             return self._replay.popleft()
+        while self._next - self._done_from < len(self._done) and self._done[self._next - self._done_from]:
+            self._next += 1
         if self._end is not None and self._next >= self._end:
             return None
         self._pending.add(self._next)
@@ -37,25 +47,77 @@ class Cursor:
     def locate(self, position: int) -> tuple[int, int]:
         """`position` counts rows across epochs. Returns its epoch and the dataset row, after any shuffling."""
         epoch, offset = divmod(position, self._size)
+        return epoch, int(self._order(epoch)[offset]) if self._shuffle else offset
+
+    def left(self, epochs: int) -> int:
+        """Returns how many rows are still to be consumed before so many epochs are complete."""
+        ahead = max(self._size * epochs - self._next, 0)
+        return ahead - int(self._done[self._next - self._done_from :][:ahead].sum()) + len(self._pending)
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"size": self._size, "seed": self._seed, "shuffle": self._shuffle}
+        state |= {"next": self._next, "unsettled": sorted(self._pending)}
+        if self._next - self._done_from < len(self._done):
+            bits = zlib.compress(np.packbits(self._done).tobytes())
+            state["done"] = {"from": self._done_from, "count": len(self._done), "bits": base64.b64encode(bits).decode()}
+        return state
+
+    def restore(self, state: Mapping[str, Any], old_rows: NDArray[np.int64] | None = None) -> bool:
+        """Resumes from `state`. If rows have changed, `old_rows` has each one's earlier index, or -1 for a new row.
+
+        Returns False if the size has changed and `old_rows` is not known. The epoch then starts again.
+        """
+        if old_rows is None and state["size"] != self._size:
+            self._next = min([state["next"], *state["unsettled"]]) // state["size"] * self._size
+            return False
+        if old_rows is None and (state["seed"], state["shuffle"]) == (self._seed, self._shuffle):
+            self._load(state)
+            return True
+        old = Cursor(state["size"], None, state["seed"], state["shuffle"])
+        old._load(state)
+        self._take_over(old, np.arange(self._size) if old_rows is None else old_rows)
+        return True
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._next = state["next"]
+        self._pending = set(state["unsettled"])
+        self._replay = deque(state["unsettled"])
+        if "done" in state:
+            bits = np.frombuffer(zlib.decompress(base64.b64decode(state["done"]["bits"])), np.uint8)
+            self._done = np.unpackbits(bits, count=state["done"]["count"]).astype(bool)
+            self._done_from = state["done"]["from"]
+
+    def _take_over(self, old: "Cursor", old_rows: NDArray[np.int64]) -> None:
+        """Goes back to the start of the epoch that `old` was in, and marks the rows that it consumed since."""
+        # An epoch that has only just ended is opened again, so that it also trains the rows that are new.
+        last_settled = max(min([old._next, *old._pending]) - 1, old._done_from)
+        first_epoch = last_settled // old._size
+        end_epoch = math.ceil(max(old._next, old._done_from + len(old._done)) / old._size)
+        done = [np.zeros(0, bool)]
+        for epoch in range(first_epoch, end_epoch):
+            by_row = old._consumed_rows(epoch)[old_rows] & (old_rows >= 0)
+            done.append(by_row[self._order(epoch)])
+        self._done = np.concatenate(done)
+        self._done_from = first_epoch * self._size
+        self._next = self._done_from
+
+    def _consumed_rows(self, epoch: int) -> NDArray[np.bool_]:
+        positions = np.arange(epoch * self._size, (epoch + 1) * self._size)
+        by_position = (positions < self._next) & ~np.isin(positions, list(self._pending))
+        done = self._done[epoch * self._size - self._done_from :][: self._size]
+        by_position[: len(done)] |= done
+        by_row = np.empty(self._size, bool)
+        by_row[self._order(epoch)] = by_position
+        return by_row
+
+    def _order(self, epoch: int) -> Any:
         if not self._shuffle:
-            return epoch, offset
+            return np.arange(self._size)
         if epoch not in self._orders:
             self._orders.pop(epoch - 2, None)
             # RandomState, unlike numpy's newer generators, promises the same order in every release.
             self._orders[epoch] = np.random.RandomState([self._seed, epoch]).permutation(self._size)
-        return epoch, int(self._orders[epoch][offset])
-
-    def state(self) -> dict[str, Any]:
-        order = {"size": self._size, "seed": self._seed, "shuffle": self._shuffle}
-        return {**order, "next": self._next, "unsettled": sorted(self._pending)}
-
-    def restore(self, state: dict[str, Any]) -> bool:
-        """Resumes from `state`. If the data's size or order has changed, restarts the epoch and returns False."""
-        if any(state[key] != self.state()[key] for key in ("size", "seed", "shuffle")):
-            self._next = min([state["next"], *state["unsettled"]]) // state["size"] * self._size
-            return False
-        self._next, self._pending, self._replay = (state["next"], set(state["unsettled"]), deque(state["unsettled"]))
-        return True
+        return self._orders[epoch]
 
 
 class Mixture:
@@ -83,10 +145,11 @@ class Mixture:
         states = {name: cursor.state() for name, cursor in self.cursors.items()}
         return states[""] if self._is_single else {"datasets": states}
 
-    def restore(self, state: Mapping[str, Any]) -> bool:
-        states = state.get("datasets", {"": state})
-        restored = [name in states and cursor.restore(states[name]) for name, cursor in self.cursors.items()]
-        return all(restored)
+    @staticmethod
+    def cursor_states(state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns each dataset's part of what `state` returned."""
+        states: Mapping[str, Any] = state.get("datasets", {"": state})
+        return states
 
     def _offset(self, name: str) -> int:
         return sum(list(self._ratios.values())[: list(self._ratios).index(name)])

@@ -4,10 +4,9 @@ from array import array
 from collections.abc import Iterator
 from typing import Any
 
-import xxhash
-
 from baton.model.chat_format import Chat, Tools
 from baton_trainer.config import DataConfig, Sources
+from baton_trainer.data.contents import Contents
 from baton_trainer.data.coverage import Coverage
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.rows import RowReader
@@ -31,7 +30,7 @@ class Tasks:
         # This token count is an estimate: only prompts that may exceed the limit, and the largest other one, are
         # tokenized.
         self.longest_prompt = 0
-        self.prompt_digests = array("Q")
+        self.contents = Contents()
         self._config, self._formatter = config, formatter
         self._max_tokens = max_tokens
         self._drops_overlong = config.overlong == "drop"
@@ -44,7 +43,6 @@ class Tasks:
         self._kept = array("q")
         # This is the (size in bytes, index) of the largest prompt whose tokenization was skipped.
         self._longest_text = (0, 0)
-        self._contents = xxhash.xxh3_64()
         for number, (location, row) in enumerate(self.table):
             try:
                 self._admit(number, row)
@@ -65,10 +63,6 @@ class Tasks:
 
     def answer(self, index: int) -> Any:
         return self._reader.answer(self.table[self._kept[index]][1])
-
-    @property
-    def digest(self) -> str:
-        return self._contents.hexdigest()
 
     @property
     def unused_columns(self) -> list[str]:
@@ -102,9 +96,7 @@ class Tasks:
         self._try_message_keys(task)
         self.with_images += 1 if task.images else 0
         self.with_tools += 1 if task.tools else 0
-        content = b"".join([repr((task.prompt, task.tools)).encode(), *task.images])
-        self.prompt_digests.append(xxhash.xxh3_64_intdigest(content))
-        self._contents.update(repr((self.prompt_digests[-1], task.ground_truth)).encode())
+        self.contents.add(row, task)
 
     def _measure(self, number: int, row: Row) -> tuple[Task, int]:
         """Returns the task and its token count, or 0 if the prompt is so short that it was not tokenized."""

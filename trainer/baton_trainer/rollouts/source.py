@@ -5,10 +5,12 @@ import bisect
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from baton import BatonError
 from baton_trainer.config import TrainingConfig
+from baton_trainer.data.contents import Change
 from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.mixture import Mixture
 from baton_trainer.data.tasks import Tasks
@@ -55,16 +57,33 @@ class Source(ABC):
         """Cancels running rollouts."""
 
     def state(self) -> dict[str, Any]:
-        digests = {name: each.digest for name, each in self._inputs.train.items()}
-        return {"cursor": self._mixture.state(), "data": digests, "total_steps": self.total_steps}
+        contents = {name: rows.contents.save(self._config.run_dir) for name, rows in self._inputs.train.items()}
+        return {
+            "cursor": self._mixture.state(),
+            "contents": contents,
+            "held_out": self._held_out_digests(),
+            "total_steps": self.total_steps,
+        }
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
-        same_data = self._mixture.restore(notes["cursor"])
-        remarks = [] if same_data else ["the data's size or order changed, so this epoch starts again"]
-        if same_data and notes.get("data") not in (None, self.state()["data"]):
-            remarks.append(
-                "the data has as many rows as before, but other prompts or answers; it goes on at the same position"
-            )
+        remarks = []
+        same_data = True
+        states = Mixture.cursor_states(notes["cursor"])
+        for name, cursor in self._mixture.cursors.items():
+            title = f"the dataset {name}" if name else "the data"
+            if name not in states:
+                remarks.append(f"{title} is new to this run, and starts at its first row")
+                same_data = False
+                continue
+            change = self._change_in(name, notes)
+            if not cursor.restore(states[name], change.old_rows):
+                remarks.append(f"{title} has another size, and its earlier rows are unknown, so its epoch starts again")
+                same_data = False
+            elif change.description:
+                remarks.append(f"{title} changed: {change.description}")
+            same_data = same_data and change.has_same_prompts
+        if notes.get("held_out") not in (None, self._held_out_digests()):
+            remarks.append("the held-out data changed, so later validations do not compare with the earlier ones")
         planned = self.total_steps
         self.total_steps = self._total_after_resume(notes, same_data)
         if self._config.datasets:  # A mixture's data never runs out, so only this number ends it.
@@ -76,6 +95,17 @@ class Source(ABC):
                 f"the run has {self.total_steps} steps, so nothing is left to train; raise steps or epochs to go on"
             )
         return remarks
+
+    def _change_in(self, name: str, notes: Mapping[str, Any]) -> Change:
+        contents = self._inputs.train[name].contents
+        if "contents" in notes:
+            # The checkpoint may be a link to another run's, or a copy of it.
+            run_dirs = [self._config.run_dir, Path(notes["config"]["run_dir"])]
+            return contents.change_since(notes["contents"][name], run_dirs)
+        return contents.change_since_format_2(notes.get("data", {}).get(name))
+
+    def _held_out_digests(self) -> dict[str, str]:
+        return {name: rows.contents.digest for name, rows in self._inputs.held_out.items()}
 
     def _total_after_resume(self, notes: Mapping[str, Any], same_data: bool) -> int:
         """Returns the run's last step. The steps so far may have had another size, or other data."""
@@ -90,10 +120,7 @@ class Source(ABC):
 
     def _steps_left(self, step: int, passes: int) -> int:
         """Returns how many steps after `step` it takes until every dataset has finished its epochs."""
-        prompts_left = {}
-        for name, cursor in self._mixture.cursors.items():
-            state = cursor.state()
-            prompts_left[name] = max(state["size"] * passes - state["next"], 0) + len(state["unsettled"])
+        prompts_left = {name: cursor.left(passes) for name, cursor in self._mixture.cursors.items()}
 
         def is_enough(steps: int) -> bool:
             quota = self._mixture.quota(step, steps)

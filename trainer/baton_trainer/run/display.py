@@ -20,10 +20,16 @@ _STEP_LINE = {
 }
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit here. But a signal that stops a run also ends its `tee`, and the run has yet to save."""
+        self.quiet = True
+
+
 class Display:
     def __init__(self, shows_loss: bool = False) -> None:
         self._shows_loss = shows_loss
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("")
@@ -40,7 +46,10 @@ class Display:
         self._bar.update(self._task, total=total_steps)
 
     def say(self, text: str) -> None:
-        self._console.print(printable(text))
+        try:
+            self._console.print(printable(text))
+        except OSError:  # The terminal was closed, or the log's disk is full.
+            self._console.quiet = True
 
     def doing(self, activity: str) -> None:
         self._bar.update(self._task, description=f"{activity:<10}")

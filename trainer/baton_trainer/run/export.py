@@ -8,7 +8,6 @@ import torch
 
 from baton.errors import writing
 from baton.model import pretrained
-from baton.types import ModelSource
 from baton.weights.capturing.lora import MergeLoss
 from baton.weights.capturing.sources import TensorReader
 from baton_trainer.backend import saving
@@ -44,7 +43,7 @@ def better_steps(run_dir: Path, checkpoint: Checkpoint) -> Iterator[str]:
         yield f"{which} did better in validation than step {saved}, the best that was saved"
 
 
-def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> str | None:
+def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool, base: str | None = None) -> str | None:
     """If a LoRA adapter was merged, returns a message on how much of its weight change was lost to rounding."""
     # A new file system's lost+found and a killed export's temporary folder do not count as content.
     if output.exists() and {each.name for each in output.iterdir()} - {"lost+found", PARTIAL_SUFFIX}:
@@ -54,10 +53,7 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
     if dtype_name != "auto" and dtype_name not in pretrained.DTYPES:
         raise ValueError(f"--dtype must be auto, {', '.join(pretrained.DTYPES)}, not {dtype_name!r}")
     config = checkpoint.run_config
-    overrides = config.get("rollout", {}).get("vllm", {}).get("hf_overrides") or {}
-    base_model = ModelSource(
-        checkpoint.models["policy"], config.get("revision"), config.get("trust_remote_code", False), overrides
-    )
+    base_model = checkpoint.policy_source(moved_to=base)
     dtype = (
         pretrained.DTYPES.get(dtype_name)
         or _served_dtype(checkpoint)

@@ -94,8 +94,12 @@ def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> Backen
         raise invalid(f"run_dir: the fleet's trainer cannot see {folder}; under compose, choose one in runs/")
     if spec.model != own.model:
         raise invalid(f"model: the fleet's trainer has {own.model!r}, but the config has {spec.model!r}")
-    if spec.revision != own.revision:
-        raise invalid(f"revision: the fleet's trainer has {own.revision!r}, but the config has {spec.revision!r}")
+    revision = spec.source_of("policy").revision
+    own_revision = own.source_of("policy").revision
+    if revision not in (own.revision, own_revision):
+        raise invalid(f"revision: the fleet's trainer has {own_revision!r}, but the config has {revision!r}")
+    # Another commit may hold other code to run.
+    commits = spec.commits | own.commits if spec.trust_remote_code else own.commits | spec.commits
     has_same_models = all(spec.model_of(role) == own.model_of(role) for role in ("critic", "teacher"))
     if spec.trust_remote_code and not (own.trust_remote_code and has_same_models):
         raise invalid("trust_remote_code: the fleet's trainer runs a model's code only if its own config trusts it")
@@ -113,4 +117,6 @@ def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> Backen
         raise invalid(f"trainer, on the fleet's ranks: {describe_invalid(error.errors())}") from None
     # If the run leaves these vLLM settings unset, it inherits those that this trainer was started with.
     overrides, max_model_len = spec.config_overrides or own.config_overrides, spec.max_model_len or own.max_model_len
-    return dataclasses.replace(spec, trainer=trainer, config_overrides=overrides, max_model_len=max_model_len)
+    return dataclasses.replace(
+        spec, trainer=trainer, config_overrides=overrides, max_model_len=max_model_len, commits=commits
+    )

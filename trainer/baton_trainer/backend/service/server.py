@@ -129,7 +129,7 @@ class TrainerService:
     async def LoadCheckpoint(self, request: trainer_pb2.Folder) -> common_pb2.Empty:
         with checks.refusing():
             checkpoint = Checkpoint.read(Path(request.path))
-            checkpoint.require_compatible(self._spec)
+            checkpoint.require_compatible(self._spec, self._backend.bases)
             await asyncio.to_thread(checkpoint.verify)
         await self._in_turn(lambda: self._backend.load(checkpoint.folder))
         return common_pb2.Empty()

@@ -7,6 +7,8 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 1 << 30  # Ray's object store can be small: it holds token batches, never weights.
 
@@ -52,7 +54,17 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
         signal.signal(signal.SIGTERM, handler)  # This restores our handler, since Ray's exits without a checkpoint.
         yield LOOPBACK if address is None else ray.util.get_node_ip_address()
     finally:
+        if address is None:
+            _kill_monitors()
         ray.shutdown()
+
+
+def _kill_monitors() -> None:
+    """Ray would send SIGTERM to its two monitors, which have it blocked, and wait a second for each."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any("/ray/" in word and word.endswith("monitor.py") for word in child.cmdline()):
+                child.kill()
 
 
 @contextlib.contextmanager

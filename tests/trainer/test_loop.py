@@ -98,6 +98,19 @@ async def test_neither_an_interrupt_nor_a_dead_rank_changes_a_synchronous_run(fl
     assert [json.loads(line)["step"] for line in (resumed.run_dir / "discarded/1/metrics.jsonl").open()] == [3, 4]
 
 
+async def test_an_interrupted_step_is_saved_without_an_update_that_replicas_may_be_gone_for(fleet, llama, tmp_path):
+    async def interrupt(backend):
+        backend.publish = lambda *_: asyncio.Event().wait()
+        running.cancel()
+
+    job = Job(fleet, write_config(tmp_path, llama), hook=before_call("optim_step", 2, interrupt))
+    running = asyncio.ensure_future(job.run())
+    await asyncio.wait([running], timeout=120)
+    assert running.cancelled()
+    first, second = job.rows()
+    assert (saved_steps(job), second["version"]) == ([2], first["version"])
+
+
 async def test_a_crash_costs_only_the_steps_since_the_clock_last_asked_for_a_save(fleet, llama, tmp_path):
     """Each step takes six minutes. Rows whose answer ends in 0 never get a score, so some prompts are dropped."""
 

@@ -21,7 +21,7 @@ def test_tokens_come_at_their_probabilities():
 
 
 def test_a_small_error_in_the_logits_almost_never_changes_a_token():
-    """The error is far above float32's. A cumulative sum would change one token in five."""
+    """The error is far above float32's. A cumulative sum would change three tokens in ten."""
     logits = torch.randn(20_000, generator=torch.Generator().manual_seed(0))
     error = torch.linspace(0, 2e-4, len(logits))
     assert torch.equal(draw(logits, range(300)), draw(logits + error, range(300)))

@@ -234,7 +234,7 @@ class Run:
 
     async def _save_on_exit(self, cause: BaseException) -> None:
         """Saves a checkpoint if possible, so that an interrupt or a failure loses no finished step."""
-        self._updates.is_stopping = True
+        self._updates.stopping.set()
         if isinstance(cause, asyncio.CancelledError):
             self.display.say("stopping: saving a checkpoint first (interrupt again to skip it)")
         await asyncio.gather(*filter(None, [self._uninterrupted]), return_exceptions=True)

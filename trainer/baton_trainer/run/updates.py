@@ -10,12 +10,14 @@ from baton.runtime.limits import timeouts
 from baton_trainer.types import Backend
 
 Clock = Callable[[], float]
+_LAST_UPDATE_SECONDS = 5  # A run that stops waits this long for its last update. Slurm allows 30 s in all.
 
 
 class FleetUpdates:
     def __init__(self, backend: Backend, interrupt: str, say: Callable[[str], None], clock: Clock) -> None:
         self.version = 0
-        self.is_stopping = False
+        # Once this is set, no update starts. A checkpoint must not wait for replicas that the same signal has ended.
+        self.stopping = asyncio.Event()
         self._backend, self._interrupt, self._say, self._clock = backend, interrupt, say, clock
         self._latest: asyncio.Task[int] | None = None
 
@@ -33,7 +35,7 @@ class FleetUpdates:
             try:
                 if earlier is not None:
                     await earlier
-                if has_changed:
+                if has_changed and not self.stopping.is_set():
                     report = await self._publish(step, captured)
                     self.version = report.version
                 return self.version
@@ -41,7 +43,7 @@ class FleetUpdates:
                 on_end(report)
 
         self._latest = latest = tasks.detached(update())
-        await tasks.race(captured.wait(), asyncio.shield(latest))
+        await tasks.race(captured.wait(), asyncio.shield(latest), self.stopping.wait())
         return latest
 
     async def committed(self) -> None:
@@ -50,7 +52,7 @@ class FleetUpdates:
 
     async def stop(self) -> None:
         if self._latest is not None:
-            await asyncio.wait([self._latest], timeout=timeouts().control)
+            await asyncio.wait([self._latest], timeout=_LAST_UPDATE_SECONDS)
             await tasks.cancel(self._latest)
 
     async def _publish(self, step: int, captured: asyncio.Event) -> UpdateReport:
@@ -62,7 +64,7 @@ class FleetUpdates:
             return await asyncio.shield(committed)
 
         def should_retry(error: BatonError) -> bool:
-            if retry := error.retryable and not self.is_stopping:
+            if retry := error.retryable and not self.stopping.is_set():
                 self._say(f"the update failed, and will be tried again: {error}")
             return retry
 

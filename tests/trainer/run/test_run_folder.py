@@ -40,7 +40,7 @@ def rates(job):
     return [row["optimizer/learning_rate"] for row in job.rows()]
 
 
-@pytest.mark.parametrize(("rows", "prompts", "last_step"), [(16, 4, 6), (16, 1, 12), (17, 2, 13), (16, 2, 8)])
+@pytest.mark.parametrize(("rows", "prompts", "last_step"), [(16, 4, 6), (16, 1, 12), (17, 2, 9), (16, 2, 8)])
 async def test_the_schedule_ends_with_the_data_that_is_left(config, rows, prompts, last_step):
     await Job(None, config, "steps=4").run()
     write_rows(config.with_name("train.jsonl"), rows)

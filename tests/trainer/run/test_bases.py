@@ -16,7 +16,7 @@ from baton_launcher.cli.app import app
 from baton_launcher.config.run_config import load_config
 from baton_launcher.deploy.stack import rollout_command
 from baton_launcher.planning.placement import place
-from baton_trainer.backend.bases import identify, identify_all
+from baton_trainer.backend.bases import hub_commits, identify, identify_all
 from baton_trainer.backend.checkpoint import Checkpoint
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.run.checkpoints import RunCheckpoints
@@ -147,6 +147,16 @@ def test_the_model_under_an_adapter_is_a_base_too(base, tmp_path):
         change_one_weight(file)
         with pytest.raises(ValueError, match=f"differs from that in {file.name}"):
             checkpoint.require_compatible(BackendSpec(str(adapter)))
+
+
+def test_a_hub_model_under_an_adapter_is_pinned(branch, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "baton/tiny"}')
+    spec = BackendSpec(str(tmp_path))
+    checkpoint = saved_on(spec, tmp_path / "checkpoint")
+    assert hub_commits(spec) == {spec.model: FIRST}
+    branch.write_text(SECOND)
+    assert checkpoint.commits_for(spec) == {spec.model: FIRST}
+    assert checkpoint.policy_source().revision == FIRST
 
 
 def test_every_shard_and_the_vocabulary_count_and_a_template_is_only_named(base, caplog):

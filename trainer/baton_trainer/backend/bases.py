@@ -37,6 +37,11 @@ class Base:
     files: dict[str, str] = field(default_factory=dict)
     adapts: "Base | None" = None  # If this is an adapter, that is the model under it.
 
+    @property
+    def revision(self) -> str | None:
+        """Returns the revision at which this name gives this content."""
+        return self.adapts.commit if self.adapts else self.commit
+
     def require_same(self, found: "Base", user: str) -> None:
         """Raises ValueError if `found` has other content than this base, on which `user` rests. Its name may differ."""
         if self.commit != found.commit:
@@ -63,21 +68,9 @@ class Base:
 
 def identify(source: ModelSource) -> Base:
     """Reads every byte of a folder's weights, once in a process. Of a hub model it fetches only the config."""
-    folder = Path(source.name)
-    if folder.is_dir():
-        with pretrained.reading(source, "weights"), ThreadPoolExecutor(READERS) as readers:
-            names = _file_names(folder)
-            digests = readers.map(digest_of, [folder / name for name in names])
-            base = Base(source.name, files=dict(zip(names, digests, strict=True)))
-    else:
-        folder = _snapshot_folder(source)
-        base = Base(source.name, commit=folder.name)
-    if (folder / "config.json").is_file() or not (folder / _ADAPTER_CONFIG).is_file():
-        return base
-    with pretrained.reading(source, _ADAPTER_CONFIG):
-        settings = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
-        adapted = ModelSource(settings["base_model_name_or_path"], settings.get("revision"))
-    return dataclasses.replace(base, adapts=identify(adapted))
+    base = _identify_alone(source)
+    adapted = _model_under(source)
+    return dataclasses.replace(base, adapts=_identify_alone(adapted)) if adapted else base
 
 
 def identify_all(spec: BackendSpec) -> dict[str, Base]:
@@ -90,24 +83,41 @@ def hub_commits(spec: BackendSpec) -> dict[str, str]:
     commits = dict(spec.commits)
     for role in spec.roles:
         source = spec.source_of(role)
-        if source.name not in commits and not Path(source.name).is_dir():
-            commits[source.name] = _snapshot_folder(source).name
+        # An adapter's folder has no commits, so its revision is that of the model under it.
+        on_hub = _model_under(source) or source
+        if source.name not in commits and not Path(on_hub.name).is_dir():
+            commits[source.name] = _commit_of(on_hub)
     return commits
 
 
-def _snapshot_folder(source: ModelSource) -> Path:
-    """Returns a hub model's folder in the cache, whose name is its commit."""
-    errors = []
+def _identify_alone(source: ModelSource) -> Base:
+    folder = Path(source.name)
+    if not folder.is_dir():
+        return Base(source.name, commit=_commit_of(source))
+    with pretrained.reading(source, "weights"), ThreadPoolExecutor(READERS) as readers:
+        names = _file_names(folder)
+        digests = readers.map(digest_of, [folder / name for name in names])
+        return Base(source.name, files=dict(zip(names, digests, strict=True)))
+
+
+def _model_under(source: ModelSource) -> ModelSource | None:
+    """Returns None unless `source` is an adapter's folder."""
+    path = Path(source.name, _ADAPTER_CONFIG)
+    if not path.is_file():
+        return None
+    with pretrained.reading(source, _ADAPTER_CONFIG):
+        settings = json.loads(path.read_bytes())
+        name = settings.get("base_model_name_or_path")
+    return ModelSource(name, settings.get("revision") or source.revision) if name else None
+
+
+def _commit_of(source: ModelSource) -> str:
     with pretrained.reading(source, "config"):
-        for name in ("config.json", _ADAPTER_CONFIG):
-            try:
-                path = cached_file(source.name, name, revision=source.revision)
-            except OSError as error:
-                errors.append(error)
-                continue
-            if path is not None:
-                return Path(path).parent
-        raise errors[0]
+        path = cached_file(source.name, "config.json", revision=source.revision)
+    if path is None:
+        pretrained.load_config(source)  # This raises an error that says what the repository holds instead.
+        raise ValueError(f"model {source.name!r} has no config.json")
+    return Path(path).parent.name  # The hub's cache has a folder for each commit.
 
 
 def _file_names(folder: Path) -> list[str]:

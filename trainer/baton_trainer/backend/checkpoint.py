@@ -150,7 +150,7 @@ class Checkpoint:
         base = self.bases.get("policy")
         source = ModelSource(
             moved_to or self.models["policy"],
-            (base and base.commit) or config.get("revision"),
+            (base and base.revision) or config.get("revision"),
             config.get("trust_remote_code", False),
             config.get("rollout", {}).get("vllm", {}).get("hf_overrides") or {},
         )
@@ -160,7 +160,7 @@ class Checkpoint:
 
     def commits_for(self, spec: BackendSpec) -> dict[str, str]:
         """Returns the commits of the hub models that `spec` still asks for, wherever their branches are by now."""
-        commits = {base.name: base.commit for base in self.bases.values() if base.commit}
+        commits = {base.name: base.revision for base in self.bases.values() if base.revision}
         if spec.revision != self.run_config.get("revision"):
             commits.pop(spec.model, None)
         return commits

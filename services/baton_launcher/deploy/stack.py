@@ -229,6 +229,8 @@ def rollout_command(config: RunConfig, placement: Placement) -> list[str]:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
     replica = rollout.model_copy(update=changes)
     revision = config.backend_spec().source_of("policy").revision
+    if config.revision is None and "revision" in rollout.vllm:  # The flag would override that option.
+        revision = None
     flags = as_flags(model=config.model, revision=revision, trust_remote_code=config.trust_remote_code)
     return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), *replica.as_flags()]
 

@@ -488,7 +488,7 @@ class ValidationConfig(Section):
 
 
 class CheckpointConfig(Section):
-    # A run saves every `every` steps, every `minutes` minutes, at its end, and on SIGINT or SIGTERM.
+    # A run saves every `every` steps, every `minutes` minutes, at its end, and on SIGINT, SIGTERM or SIGHUP.
     every: PositiveInt | None = None
     minutes: PositiveFloat | None = 15
     keep: PositiveInt = 2
@@ -616,7 +616,7 @@ class TrainingConfig(Section):
         self.loss.build()
         if not self.loss.is_built_in:
             self.loss.require_read(self.loss.model_fields_set)
-        self._take_defaults_of_loss()
+            self._take_defaults_of_loss()
         self._require_groups_to_compare()
 
     def _estimator_is_for_rl_alone(self) -> bool:

@@ -4,11 +4,12 @@ Keys and certificates are named by the environment, never by a flag or a config,
 holds one.
 """
 
+import contextlib
 import hmac
 import os
 import re
 import ssl
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -110,8 +111,10 @@ class Keys:
 
 def _read(variable: str) -> str | None:
     """Falls back on the file that `<variable>_FILE` names, as Docker and Kubernetes secrets need."""
-    if os.environ.get(variable) or not (path := os.environ.get(f"{variable}_FILE")):
-        return os.environ.get(variable)
+    environment = environment_with_keys()
+    path = environment.get(f"{variable}_FILE")
+    if environment.get(variable) or not path:
+        return environment.get(variable)
     try:
         key = Path(path).read_text().strip()
     except (OSError, UnicodeError) as error:
@@ -128,16 +131,49 @@ def _checked(key: str | None, name: str) -> str | None:
 
 
 _CERTIFICATE, _KEY, _ROOTS = "BATON_TLS_CERT", "BATON_TLS_KEY", "BATON_TLS_CA"
+_SECRET_PREFIXES = (*VARIABLES.values(), _KEY)
+_withheld: dict[str, str] | None = None  # While keys are withheld, this holds their variables.
+
+
+@contextlib.contextmanager
+def keys_withheld() -> Iterator[None]:
+    """Takes the keys out of the environment, so that no program which a user's code starts here inherits them.
+
+    Baton's own clients and listeners still find them.
+    """
+    global _withheld
+    if _withheld is not None:
+        yield
+        return
+    _withheld = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_SECRET_PREFIXES)}
+    try:
+        yield
+    finally:
+        os.environ.update(_withheld)
+        _withheld = None
+
+
+def set_keys(keys: Mapping[str, str]) -> None:
+    """Sets these variables for this process and the services that it starts."""
+    (os.environ if _withheld is None else _withheld).update(keys)
+
+
+def environment_with_keys() -> dict[str, str]:
+    """Returns the environment for one of Baton's own services."""
+    return {**os.environ, **(_withheld or {})}
 
 
 def environment_without_keys() -> dict[str, str]:
     """Returns the environment for a process that may run what a model wrote. It names no key and no key's file."""
-    secret = (*VARIABLES.values(), _KEY)
-    return {name: value for name, value in os.environ.items() if not name.startswith(secret)}
+    return without_keys(os.environ)
+
+
+def without_keys(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not name.startswith(_SECRET_PREFIXES)}
 
 
 def server_files() -> tuple[str, str] | None:
-    certificate, key = os.environ.get(_CERTIFICATE), os.environ.get(_KEY)
+    certificate, key = os.environ.get(_CERTIFICATE), environment_with_keys().get(_KEY)
     if not certificate and not key:
         return None
     if not certificate or not key:

@@ -13,6 +13,7 @@ import msgspec
 
 from baton import wire
 from baton.model.chat_format import ChatFormat
+from baton.serving.suspicion import Suspicion
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
 
@@ -42,6 +43,7 @@ class Call:
         self.stop_string = ""
         self.min_version = request.min_version
         self.failed_attempts = 0  # This counts the failed attempts since the request's last token.
+        self.suspicion: Suspicion | None = None  # This is set once a replica has died under the request.
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
         self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs
         self.spans: list[dict[str, Any]] = []
@@ -70,6 +72,13 @@ class Call:
     @property
     def has_tokens(self) -> bool:
         return bool(self.token_ids)
+
+    @property
+    def is_confined(self) -> bool:
+        return self.suspicion is not None and self.suspicion.is_confined
+
+    def may_run_on(self, replica: str) -> bool:
+        return self.suspicion is None or self.suspicion.allows(replica)
 
     def next_attempt(self, attempt_id: int) -> rollout_pb2.Attempt:
         attempt = rollout_pb2.Attempt(id=attempt_id, top_logprobs=self._top_logprobs, keeps_markup=self._keeps_markup)

@@ -1,10 +1,12 @@
 """Routes each call (generate request) to a replica, and resumes it if that replica updates weights, stops or dies.
 
-Each call gets one result or one error. Tokens that arrive late from an earlier attempt are dropped.
+Each call gets one result or one error. Tokens that arrive late from an earlier attempt are dropped. A call that
+was on a replica when it died goes on by the rules in `suspicion`.
 """
 
 import asyncio
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,11 +16,12 @@ from baton.runtime.limits import timeouts
 from baton.serving.call import Call
 from baton.serving.metrics import CallLog
 from baton.serving.queue import CallQueue, Lane
+from baton.serving.suspicion import Suspicion, is_same_work
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
 
-# A request that crashes every replica must not be retried forever.
+# A request that replicas keep handing back, as when its logits are not finite, must not be retried forever.
 MAX_FAILED_ATTEMPTS = 8
 _STOP_REASONS: dict[int, StopReason] = {Progress.STOP: "stop", Progress.LENGTH: "length"}
 
@@ -38,7 +41,13 @@ class Backend(Protocol):
 
 class Router(Protocol):
     def choose(self, call: Call) -> Backend | None:
-        """Returns a replica whose weights are new enough for the call, or None to queue it. Raises to refuse it."""
+        """Returns a replica that the call may run on, with new enough weights, or None to queue the call.
+
+        Raises to refuse it.
+        """
+
+    def live_replicas(self) -> Collection[str]:
+        """Returns the ids of the replicas that serve or are on their way to it."""
 
     def has_replica(self, call: Call) -> bool:
         """Returns whether some replica, even a full one, could serve the call."""
@@ -62,6 +71,8 @@ class _ActiveCall:
     backend: Backend | None = None
     attempt: int = 0
     taken: bool = False
+    tokens_before: int = 0  # The call's tokens when its attempt began.
+    review: asyncio.TimerHandle | None = None  # This is set while a confined call waits.
 
 
 class Dispatcher:
@@ -75,6 +86,7 @@ class Dispatcher:
         self._waiting = CallQueue(self._loop, self._give_up)
         self._log = CallLog(self._loop)
         self._attempt_ids = itertools.count(1)
+        self._on_trial: _ActiveCall | None = None
 
     @property
     def open_calls(self) -> int:
@@ -137,6 +149,8 @@ class Dispatcher:
         if progress.HasField("version"):
             active.taken = True
             active.call.add_progress(progress, active.backend.id)
+            if active is self._on_trial and progress.token_ids:
+                self._on_trial_token(active)
         if progress.end:
             self._on_attempt_end(active, progress, active.backend)
             if active.result.done():
@@ -145,6 +159,7 @@ class Dispatcher:
             active.call.on_progress()
 
     def on_room(self) -> None:
+        self._try_confined()
         while call := self._waiting.head:
             if not self._try(self._active[call.id]):
                 if self._router.has_replica(call):
@@ -153,7 +168,7 @@ class Dispatcher:
 
     def on_backend_lost(self, backend: Backend, cause: str) -> None:
         for active in [active for active in self._attempts.values() if active.backend is backend]:
-            self._fail_over(active, cause)
+            self._on_death(active, cause, is_likely_cause=False)
         self.on_backends_changed()
 
     def on_backends_changed(self) -> None:
@@ -173,8 +188,55 @@ class Dispatcher:
                 self._place(active)
             case Progress.INTERRUPTED:
                 self._finish(active, "aborted")
+            case Progress.HANDED_BACK if progress.engine_died:
+                is_tokenless = len(active.call.token_ids) == active.tokens_before
+                self._on_death(active, progress.error, is_likely_cause=is_tokenless)
             case Progress.HANDED_BACK:
                 self._fail_over(active, progress.error)
+
+    def _on_death(self, active: _ActiveCall, cause: str, is_likely_cause: bool) -> None:
+        """Counts the death of the call's replica or engine against it, even if the attempt was never acknowledged."""
+        assert active.backend is not None
+        suspicion = active.call.suspicion = active.call.suspicion or Suspicion()
+        was_on_trial = active is self._on_trial
+        suspicion.note_death(active.backend.id, self._router.live_replicas(), was_on_trial, is_likely_cause)
+        if suspicion.is_guilty:
+            self._refuse_guilty(active, invalid(f"the engine keeps dying while it runs this request: {cause}"))
+        else:
+            self._fail_over(active, cause)
+
+    def _refuse_guilty(self, guilty: _ActiveCall, error: BatonError) -> None:
+        """Also refuses the waiting suspects that would crash an engine alike. The error is one that nobody retries."""
+        self._finish(guilty, error)
+        if guilty.call.has_tokens:
+            return
+        for call in self._waiting.by_arrival():
+            if call.is_confined and not call.has_tokens and is_same_work(call.request, guilty.call.request):
+                self._finish(self._active[call.id], invalid(str(error)))
+
+    def _on_trial_token(self, active: _ActiveCall) -> None:
+        assert active.call.suspicion is not None
+        active.call.suspicion.note_token()
+        if not active.call.suspicion.needs_trial:
+            self._end_trial()
+
+    def _end_trial(self) -> None:
+        self._on_trial = None
+        self._loop.call_soon(self._try_confined)
+
+    def _try_confined(self) -> None:
+        """A call whose last trial failed goes first, so that it is refused before others like it are tried."""
+        for call in sorted(self._waiting.confined, key=_failed_trials, reverse=True):
+            self._try(self._active[call.id])
+
+    def _review_confinement(self, active: _ActiveCall) -> None:
+        """Lets a waiting suspect go to any replica, if none that it may run on is coming. It may well be innocent."""
+        assert active.call.suspicion is not None
+        active.review = None
+        if not any(map(active.call.may_run_on, self._router.live_replicas())):
+            active.call.suspicion.lift_confinement()
+        if not self._try(active):
+            self._wait(active)
 
     def _fail_over(self, active: _ActiveCall, cause: str) -> None:
         if active.taken:
@@ -195,6 +257,9 @@ class Dispatcher:
             self._wait(active)
 
     def _try(self, active: _ActiveCall) -> bool:
+        needs_trial = active.call.suspicion is not None and active.call.suspicion.needs_trial
+        if needs_trial and self._on_trial is not None:
+            return False
         try:
             backend = self._router.choose(active.call)
         except BatonError as refusal:
@@ -202,7 +267,10 @@ class Dispatcher:
             return True
         if backend is None:
             return False
-        self._waiting.discard(active.call)
+        self._stop_waiting(active)
+        if needs_trial:
+            self._on_trial = active
+        active.tokens_before = len(active.call.token_ids)
         active.backend, active.attempt = backend, next(self._attempt_ids)
         self._attempts[active.attempt] = active
         backend.start(active.call.next_attempt(active.attempt))
@@ -210,7 +278,17 @@ class Dispatcher:
 
     def _wait(self, active: _ActiveCall) -> None:
         lane = Lane.RESUMED if active.attempt or active.call.request.generated_ids else Lane.NEW
+        if active.call.is_confined:
+            lane = Lane.CONFINED
+            if active.review is None:
+                active.review = self._loop.call_later(timeouts().replica_wait, self._review_confinement, active)
         self._waiting.put(active.call, lane if self._router.has_replica(active.call) else Lane.STRANDED)
+
+    def _stop_waiting(self, active: _ActiveCall) -> None:
+        self._waiting.discard(active.call)
+        if active.review is not None:
+            active.review.cancel()
+            active.review = None
 
     def _give_up(self, call: Call, lane: Lane) -> None:
         if lane is Lane.STRANDED:
@@ -225,7 +303,7 @@ class Dispatcher:
 
     def _finish(self, active: _ActiveCall, outcome: StopReason | BatonError) -> None:
         self._end_attempt(active)
-        self._waiting.discard(active.call)
+        self._stop_waiting(active)
         del self._active[active.call.id]
         if self._ids:
             self._ids.release(active.call.id)
@@ -240,3 +318,9 @@ class Dispatcher:
     def _end_attempt(self, active: _ActiveCall) -> None:
         self._attempts.pop(active.attempt, None)
         active.backend, active.taken = None, False
+        if active is self._on_trial:
+            self._end_trial()
+
+
+def _failed_trials(call: Call) -> int:
+    return call.suspicion.failed_trials if call.suspicion else 0

@@ -14,6 +14,7 @@ class Lane(Enum):
     RESUMED = auto()  # Interrupted calls go ahead of every new call.
     NEW = auto()
     STRANDED = auto()  # These calls have no replica that could serve them, and block no other call.
+    CONFINED = auto()  # These suspects wait for their trial or for certain replicas, and block no other call either.
 
 
 @dataclass
@@ -42,6 +43,10 @@ class CallQueue:
     @property
     def head(self) -> Call | None:
         return next(iter(self._lanes[Lane.RESUMED] or self._lanes[Lane.NEW]), None)
+
+    @property
+    def confined(self) -> list[Call]:
+        return list(self._lanes[Lane.CONFINED])
 
     def by_arrival(self) -> list[Call]:
         return list(self._entries)

@@ -589,6 +589,7 @@ class Progress(_message.Message):
     CONSTRAINED_FIELD_NUMBER: _builtins.int
     PROMPT_DETAILS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    ENGINE_DIED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     version: _builtins.int
     """Unset if the replica never took the attempt."""
@@ -604,6 +605,8 @@ class Progress(_message.Message):
     """As `Span.constrained`. Sent when the replica takes the attempt."""
     stop_string: _builtins.str
     """The stop string that ended the response, if one did."""
+    engine_died: _builtins.bool
+    """With HANDED_BACK: the attempt was in the engine when that died or stalled."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -639,10 +642,11 @@ class Progress(_message.Message):
         constrained: _builtins.bool = ...,
         prompt_details: _abc.Iterable[Global___TokenDetail] | None = ...,
         stop_string: _builtins.str = ...,
+        engine_died: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "chat_format", b"chat_format", "global_steps", b"global_steps", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "chat_format", b"chat_format", "constrained", b"constrained", "details", b"details", "end", b"end", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_details", b"prompt_details", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "chat_format", b"chat_format", "constrained", b"constrained", "details", b"details", "end", b"end", "engine_died", b"engine_died", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_details", b"prompt_details", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

@@ -322,7 +322,10 @@ Global___OptimStepRequest: _TypeAlias = OptimStepRequest  # noqa: Y015
 
 @_typing.final
 class LossSettings(_message.Message):
-    """A field left unset keeps the value in the trainer's config, under `loss`."""
+    """A field left unset keeps the value in the trainer's config, under `loss`. If `function` names another loss, the clips
+    and temperatures start from that loss's own defaults, and so does `average` unless the config changed it. A field
+    that the chosen built-in loss does not read is refused.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -337,7 +340,7 @@ class LossSettings(_message.Message):
     IMPORTANCE_CAP_FIELD_NUMBER: _builtins.int
     VALUE_CLIP_FIELD_NUMBER: _builtins.int
     function: _builtins.str
-    """"ppo", "gspo", "cispo", "sapo", or the function that the trainer's own config names."""
+    """"ppo", "gspo", "cispo", "sapo", "cross_entropy", or the function that the trainer's own config names."""
     average: _builtins.str
     """"token" or "sequence"."""
     clip_low: _builtins.float

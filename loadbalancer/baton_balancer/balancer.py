@@ -46,7 +46,14 @@ class Balancer:
         )
 
     def choose(self, call: Call) -> Link | None:
-        return self._routing.pick(call.request, call.min_version) if self.has_replica(call) else None
+        if not self.has_replica(call):
+            return None
+        if call.is_confined:
+            return self._routing.pick_among(call.may_run_on, call.min_version)
+        return self._routing.pick(call.request, call.min_version)
+
+    def live_replicas(self) -> list[str]:
+        return [link.id for link in self._links if link.status.state not in (ReplicaState.LOST, ReplicaState.DRAINING)]
 
     def has_replica(self, call: Call) -> bool:
         """Returns whether a replica has new enough weights for the call.

@@ -7,7 +7,7 @@ stay together, while a short system prompt has little effect. In a large fleet, 
 import bisect
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
@@ -133,6 +133,11 @@ class Routing(Generic[C]):
             else:
                 self._prefixes.note([key for key, _ in prefixes], choice.id)
         return choice
+
+    def pick_among(self, is_allowed: Callable[[str], bool], min_version: int) -> C | None:
+        """Returns the least loaded of the replicas whose id is allowed, or None if none of them has room."""
+        allowed = [replica for replica in self._ring if is_allowed(replica.id) and _is_open(replica, min_version)]
+        return min(allowed, key=_load, default=None)
 
     def _candidates(self, min_version: int) -> list[C]:
         """Returns the replicas to compare: the next few in round-robin order or, if those are nearly full, all.

@@ -11,6 +11,11 @@ from baton.types import ModelSource
 # Users may not set these vLLM options: Baton either depends on their values or has its own keys for them.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these LoRA ranks.
+_SPECULATION_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
+NO_SPECULATION_ON_CPU = (
+    "with speculative decoding, vLLM's CPU build samples from the wrong distribution; "
+    "remove speculative_config and the spec_* options from the vllm options"
+)
 
 
 class ReplicaConfig(BaseModel, extra="forbid"):
@@ -56,6 +61,10 @@ class ReplicaConfig(BaseModel, extra="forbid"):
     @property
     def vllm_options(self) -> dict[str, Any]:
         return {"tensor_parallel_size": self.tensor_parallel_size, **self.vllm}
+
+    @property
+    def speculates(self) -> bool:
+        return any(self.vllm.get(option) for option in _SPECULATION_OPTIONS)
 
     @property
     def gpus(self) -> int:

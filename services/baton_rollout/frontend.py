@@ -46,6 +46,9 @@ class DirectFrontend:
             raise BatonError(f"replica {self.id} has {status.in_flight} requests; try again later", Code.OVERLOADED)
         return self
 
+    def live_replicas(self) -> list[str]:
+        return [self.id]
+
     def has_replica(self, call: Call) -> bool:
         return self._replica.state in (ReplicaState.SERVING, ReplicaState.SLEEPING, ReplicaState.DRAINING)
 

@@ -135,9 +135,11 @@ class Jobs:
         """
         self._suspects = {job.request_id for job in self._jobs.values() if not job.has_tokens}
 
-    def hand_back_all(self, cause: str) -> None:
+    def hand_back_all(self, cause: str, engine_died: bool = False) -> None:
         for job in list(self._jobs.values()):
-            self._hand_back(job, cause)
+            ending = _handed_back(job.attempt, cause)
+            ending.engine_died = engine_died and job.engine_id is not None
+            self._end(job, ending)
 
     def on_tokens(
         self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: TopLogprobs

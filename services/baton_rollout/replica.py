@@ -244,9 +244,10 @@ class Replica:
             stalled_for = stalled_for + interval if waiting else 0.0
             seen = self.jobs.last_progress
             if self._engine.failure:
-                self._stop_serving(ReplicaState.RECOVERING, self._engine.failure)
+                self._stop_serving(ReplicaState.RECOVERING, self._engine.failure, engine_died=True)
             elif stalled_for > timeouts().stall:
-                self._stop_serving(ReplicaState.RECOVERING, f"its engine made no token for {timeouts().stall:g} s")
+                cause = f"its engine made no token for {timeouts().stall:g} s"
+                self._stop_serving(ReplicaState.RECOVERING, cause, engine_died=True)
 
     def _must_stop(self) -> bool:
         """Returns whether the engine must sleep or be replaced. Sleep is put off while weights are loading."""
@@ -284,7 +285,7 @@ class Replica:
         self.is_asleep = False
         self.changed.notify()
 
-    def _stop_serving(self, phase: ReplicaState, cause: str) -> None:
+    def _stop_serving(self, phase: ReplicaState, cause: str, engine_died: bool = False) -> None:
         if self._phase in (phase, ReplicaState.DRAINING):
             return
         if phase is ReplicaState.RECOVERING:
@@ -295,7 +296,7 @@ class Replica:
             self.jobs.suspect_tokenless()
         self._phase = phase
         self.jobs.close_admission()
-        self.jobs.hand_back_all(f"replica {self.identity.id}: {cause}")
+        self.jobs.hand_back_all(f"replica {self.identity.id}: {cause}", engine_died)
         self.changed.notify()
 
 

@@ -237,13 +237,11 @@ async def test_waiting_for_room_outlasts_waiting_for_a_replica(monkeypatch):
     assert scene.balancer.dispatcher.queued == scene.balancer.dispatcher.open_calls == 0
 
 
-async def test_a_request_that_takes_down_every_replica_is_given_up():
+async def test_a_request_that_replicas_keep_handing_back_is_given_up():
     scene = Scene(1)
-    scene.send("poison")
+    scene.send("odd")
     for _ in range(MAX_FAILED_ATTEMPTS):
-        assert not scene.results["poison"].done()
-        scene.say("r0", state="serving")
-        scene.say("r0", Progress(attempt=scene.on["poison"][1], version=0))
-        scene.links["r0"]._lose("it crashed")
-    with pytest.raises(BatonError, match="it crashed"):
-        await scene.results["poison"]
+        assert not scene.results["odd"].done()
+        scene.say("r0", Progress(attempt=scene.on["odd"][1], version=0, end=Progress.HANDED_BACK, error="not finite"))
+    with pytest.raises(BatonError, match="not finite"):
+        await scene.results["odd"]

@@ -88,7 +88,11 @@ class Protocol(RuleBasedStateMachine):
     def choose(self, call):
         call.min_version = max(call.min_version, self.floor)
         fit = [each for each in self.replicas if each.store.version >= call.min_version]
+        fit = [replica for replica in fit if call.may_run_on(replica.id)]
         return min(fit, key=lambda each: len(each.attempts), default=None)
+
+    def live_replicas(self):
+        return [replica.id for replica in self.replicas]
 
     def has_replica(self, call):
         return self.choose(call) is not None
@@ -198,9 +202,9 @@ class Protocol(RuleBasedStateMachine):
     @rule(resume=st.booleans())
     def request(self, resume):
         request = rollout_pb2.GenerateRequest(request_id=str(len(self.calls)), prompt_ids=[1], resume=resume)
-        self.calls.append(
-            {"result": self.dispatcher.submit(Call(request)), "floor": self.returned, "may_abort": not resume}
-        )
+        call = Call(request)
+        result = self.dispatcher.submit(call)
+        self.calls.append({"call": call, "result": result, "floor": self.returned, "may_abort": not resume})
 
     @precondition(lambda self: self.calls)
     @rule(index=any_index)
@@ -228,7 +232,11 @@ class Protocol(RuleBasedStateMachine):
     @invariant()
     def responses_are_whole_and_name_their_versions(self):
         for call in self.calls:
-            if call["result"].done():
+            if call["result"].done() and call["result"].exception():
+                # Nothing tells it from a request that crashes replicas.
+                assert call["call"].suspicion.deaths >= 4
+                assert call["call"].suspicion.failed_trials == 2
+            elif call["result"].done():
                 response = call["result"].result()
                 assert list(response.token_ids) == list(range(len(response.token_ids)))
                 assert len(response.token_ids) == BUDGET or (call["may_abort"] and response.stop_reason == "aborted")
@@ -242,7 +250,8 @@ class Protocol(RuleBasedStateMachine):
         self.network.clear()
         self.restart_coordinator()
         self.whole_update(delta=False)
-        for _ in range(BUDGET + 3):
+        for _ in range((BUDGET + 3) * (len(self.calls) + 1)):  # Suspects are tried one at a time.
+            self.dispatcher.on_room()
             for index in range(2):
                 self.step_and_report(index, frames=10_000)
         assert all(call["result"].done() for call in self.calls)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from baton import BatonError, Sample, TrainerClient
+from baton.runtime.device import has_gpu
 from baton_launcher.cli import jobs
 from baton_launcher.config.run_config import load_config
 from baton_launcher.deploy.supervisor import Supervisor
@@ -36,18 +37,26 @@ async def test_a_dry_run_shows_what_the_model_will_see(tmp_path, capsys):
     ]
     files = {"training.jsonl": rows, "testing.jsonl": rows[:1], "extra.jsonl": rows}
     model = chat_models.save_with_template("qwen3_5_think", tmp_path / "model")
-    text = await dry_run(capsys, tmp_path, model, files, "tool_parser=hermes")
+    text = await dry_run(capsys, tmp_path, model, files)
     for line in (
         "train: 2 prompts, 2 with tools; from training.jsonl",
         "held-out: 1 prompt, 1 with tools; from testing.jsonl",
         "files that no split uses: extra.jsonl",
         "warning: 1 of the held-out prompts are also in the training data",
-        "tool calls: warning: tool_parser is hermes, but the chat template teaches qwen_xml",
+        "tool calls: they are read as qwen_xml",
         "  | Q0<|im_end|>\n  | <|im_start|>assistant\n  | <think>",
         "  columns that only your own reward or environment can use: 'level'",
         "  0 of 2 gold answers that were tried do not match themselves",
     ):
         assert f"\n{line}\n" in text
+
+
+@pytest.mark.skipif(has_gpu(), reason="Only vLLM's CPU build is refused.")
+async def test_a_dry_run_refuses_speculative_decoding_on_a_cpu(llama, tmp_path):
+    speculation = ["rollout.engine=vllm", "rollout.vllm.speculative_config.method=ngram"]
+    config = load_config(str(write_config(tmp_path, llama)), speculation)
+    with pytest.raises(ValueError, match=r"rollout\.vllm: .* CPU build samples from the wrong distribution"):
+        await jobs.train(config, dry_run=True)
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ from prometheus_client import REGISTRY
 from baton.errors import BatonError
 from baton.runtime.device import has_gpu
 from baton.runtime.limits import timeouts
-from baton.serving.dispatcher import MAX_FAILED_ATTEMPTS
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines.batch import KvBatch
 from baton_rollout.engines.vllm_engine import VllmEngine
@@ -67,5 +66,6 @@ async def test_a_request_that_kills_engines_fails_alone(llama):
             requests = [lone.generate(prompt, max_tokens=20) for prompt in ([0, 11], fatal, [0, 12], [0, 14])]
             first, failure, *rest = await asyncio.gather(*requests, return_exceptions=True)
     assert isinstance(failure, BatonError)
-    assert f"lost {MAX_FAILED_ATTEMPTS} times" in str(failure)
+    assert failure.code == "invalid_request"
+    assert "the engine keeps dying" in str(failure)
     assert [len(each.token_ids) for each in (first, *rest)] == [20] * 3

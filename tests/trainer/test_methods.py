@@ -185,6 +185,13 @@ def test_a_teacher_with_another_tokenizer_is_refused(llama, tmp_path):
         training.check(config, config.backend_spec())
 
 
+def test_a_critic_with_another_tokenizer_is_refused(llama, tmp_path):
+    path = write_config(tmp_path, save_with_template("qwen3", tmp_path / "policy"))
+    config = load_config(str(path), ["advantage.function=gae", f"trainer.critic.model={llama}"])
+    with pytest.raises(ValueError, match=r"trainer\.critic\.model: .* has another tokenizer"):
+        training.check(config, config.backend_spec())
+
+
 def with_end_tokens(model, folder, tokens):
     """Copies a model. Its tokenizer and its chat template stay as they are."""
     shutil.copytree(model, folder)

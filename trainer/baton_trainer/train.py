@@ -113,6 +113,8 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
         model = pretrained.load_config(spec.source_of(role))
         if spec.trainer.ranks and spec.trainer.mesh_sizes(spec.ranks_of(role))[1] > 1:
             require_packing(model)
+    if "critic" in spec.roles and config.trainer.critic.model:
+        pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("critic"), "trainer.critic.model")
     if spec.teacher:
         pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
         pretrained.require_same_turn_end(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")

@@ -112,6 +112,7 @@ class Trajectory:
     role: str = ""
     replies: int = 1
     tool_calls: int | None = None  # None if the policy was offered no tools.
+    is_cut_short: bool = False  # Whether the episode ran out of time, calls or context, and so has no result.
 
     @classmethod
     def failed(cls, cause: str) -> "Trajectory":

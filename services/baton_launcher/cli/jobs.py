@@ -10,7 +10,7 @@ from pathlib import Path
 
 from baton.errors import writing
 from baton.model import pretrained
-from baton.runtime import tasks
+from baton.runtime import access, tasks
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy import run_files
 from baton_launcher.deploy.attach import attach
@@ -30,6 +30,16 @@ from baton_trainer.run.resumed_defaults import keep_saved_defaults
 
 
 async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = None) -> None:
+    with access.keys_withheld():  # A user's environment runs in this process.
+        await _train(config, dry_run, elsewhere)
+
+
+async def evaluate(config: RunConfig) -> None:
+    with access.keys_withheld():
+        await _evaluate(config)
+
+
+async def _train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None) -> None:
     display = Display()
     checkpoint = RunCheckpoints(config.run_dir).last()
     kept = keep_saved_defaults(config, checkpoint.notes.get("config", {})) if checkpoint else []
@@ -47,7 +57,7 @@ async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = N
                 await training.train(config, inputs, attach(config, True, inputs.longest_prompt))
 
 
-async def evaluate(config: RunConfig) -> None:
+async def _evaluate(config: RunConfig) -> None:
     if not config.has_reward:
         raise ValueError(
             "`baton eval` scores with a reward, and this config has none; `baton train` gives a held-out loss"

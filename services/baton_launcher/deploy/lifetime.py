@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from baton.errors import printable
+from baton.runtime import access
 from baton.runtime.limits import limits, timeouts
 from baton.runtime.reaper import reap_descendants_on_exit
 
@@ -69,7 +70,8 @@ def run(
 
 def own_environment() -> dict[str, str]:
     """Returns the `BATON_` variables, which a Ray worker does not inherit."""
-    return {name: value for name, value in os.environ.items() if name.startswith("BATON_") and "_OWNER_" not in name}
+    environment = access.environment_with_keys()
+    return {name: value for name, value in environment.items() if name.startswith("BATON_") and "_OWNER_" not in name}
 
 
 class _LineFormatter(logging.Formatter):

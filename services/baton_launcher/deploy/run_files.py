@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from baton.errors import write_atomically
 from baton.runtime import addresses
-from baton.runtime.access import Keys, Scope
+from baton.runtime.access import Keys, Scope, set_keys
 from baton_launcher.config.run_config import RunConfig
 
 FILE_NAME = "addresses.json"
@@ -68,7 +67,7 @@ def require_keys(config: RunConfig, host: str) -> None:
     elif made := {name: secrets.token_urlsafe(24) for name in keys.unset()}:
         path = config.run_dir / "keys.env"
         _require_own(path, rb"(BATON_\w+_KEY=[\w-]{32}\n)+")
-        os.environ.update(made)
+        set_keys(made)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         path.touch(mode=0o600)

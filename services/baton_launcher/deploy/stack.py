@@ -15,6 +15,7 @@ from baton.cluster import ResourcePool, WorkerGroup, connect
 from baton.cluster.pool import per_node
 from baton.errors import BatonError
 from baton.runtime import addresses, tasks
+from baton.runtime.access import without_keys
 from baton.runtime.allocator import rank_allocator_environment
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy.lifetime import own_environment
@@ -94,7 +95,7 @@ class Stack:
         async def start_one(name: str, model: HelperModelConfig) -> ModelPool:
             self._join_ray()
             pool = await tasks.in_daemon_thread(lambda: ResourcePool([1] * model.replicas, gpus=model.gpu))
-            env = own_environment() | ({} if model.gpu else {"CUDA_VISIBLE_DEVICES": ""})
+            env = without_keys(own_environment()) | ({} if model.gpu else {"CUDA_VISIBLE_DEVICES": ""})
             worker, pieces = "baton_trainer.rollouts.helper_models.pool:ModelWorker", pool.split(1)
             replicas = ModelPool(
                 name,

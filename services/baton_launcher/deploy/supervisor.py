@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from baton.runtime.access import environment_with_keys
 from baton.runtime.events import PIPE_VARIABLE
 from baton.runtime.limits import timeouts
 
@@ -102,7 +103,7 @@ class Supervisor:
         elif self._listeners.done():
             command += [f"--{kind}={address}" for kind, address in self._listeners.result().items()]
         ours, theirs = os.pipe()
-        env = {**os.environ, **self._env, PIPE_VARIABLE: f"{theirs}:{os.getpid()}"}
+        env = {**environment_with_keys(), **self._env, PIPE_VARIABLE: f"{theirs}:{os.getpid()}"}
         with open(theirs, "wb"), self._log.open("ab") if self._log else contextlib.nullcontext() as log:  # noqa: PTH123
             self._log_start = log.tell() if log else 0
             self._process = subprocess.Popen(

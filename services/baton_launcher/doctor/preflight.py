@@ -90,6 +90,14 @@ def check_replicas(count: int, gpus_each: int, gpus: int) -> None:
         )
 
 
+def _refuse_speculation(replica: "ReplicaConfig", machines: Sequence[Machine]) -> None:
+    """Raises if replicas that have no GPU would run on vLLM."""
+    from baton_rollout.config import NO_SPECULATION_ON_CPU
+
+    if replica.engine == "vllm" or (replica.engine == "auto" and any(machine.has_vllm for machine in machines)):
+        raise ValueError(f"rollout.vllm: {NO_SPECULATION_ON_CPU}")
+
+
 def check_placement(config: "RunConfig", placement: "Placement", machines: Sequence[Machine]) -> None:
     several_gpus = placement.gpus and sum(placement.nodes) > 1
     for machine in machines:
@@ -99,6 +107,8 @@ def check_placement(config: "RunConfig", placement: "Placement", machines: Seque
                 machine.check_shared_memory()
         except ValueError as error:
             raise ValueError(f"node {machine.name}: {error}" if config.ray.address else str(error)) from None
+    if config.rollout.speculates and placement.replicas and not placement.gpus:
+        _refuse_speculation(config.rollout, machines)
     if config.update.transport == "nccl" and placement.roles:
         if not placement.gpus:
             raise ValueError("update.transport is nccl, but there is no GPU; use auto")

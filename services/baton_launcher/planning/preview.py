@@ -117,13 +117,11 @@ async def _check_gold_answers(tasks: Tasks, inputs: Inputs, dataset: str) -> str
 
 
 def _describe_parser(formatter: PromptFormatter) -> str:
-    own, chosen = formatter.own_format.tool_parser, formatter.format.tool_parser
+    chosen = formatter.format.tool_parser
     if not formatter.shows_tools:
         return "the chat template shows no tools"
     if chosen is None:
         return "no tool_parser reads the calls that the chat template teaches"
-    if own not in (None, chosen):
-        return f"warning: tool_parser is {chosen}, but the chat template teaches {own}"
     return f"they are read as {chosen}"
 
 

@@ -15,7 +15,7 @@ import torch
 from baton.errors import one_line
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu
-from baton_rollout.config import LORA_RANKS, ReplicaConfig
+from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.vllm_outputs import Outputs
 from baton_rollout.served_model import BaseWeights, ServedModel
@@ -38,11 +38,6 @@ _CPU_ENVIRONMENT = {
 _CPU_BATCH = 256
 _SHUTDOWN_SECONDS = 3
 _PROBE_TOLERANCE = 1e-2
-_SPECULATION_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
-_NO_SPECULATION = (
-    "with speculative decoding, vLLM's CPU build samples from the wrong distribution; "
-    "remove speculative_config and the spec_* options from the vllm options"
-)
 
 
 def prepare_environment() -> None:
@@ -73,8 +68,8 @@ class VllmEngine:
         return int(config.scheduler_config.max_num_seqs * self._config.vllm.get("data_parallel_size", 1))
 
     async def start(self) -> None:
-        if not has_gpu() and any(self._config.vllm.get(option) for option in _SPECULATION_OPTIONS):
-            raise ValueError(_NO_SPECULATION)
+        if not has_gpu() and self._config.speculates:
+            raise ValueError(NO_SPECULATION_ON_CPU)
         try:
             await self._start(self._lora_options())
         except Exception as error:
@@ -238,7 +233,7 @@ class VllmEngine:
         config = arguments.create_engine_config(usage)
         # A model's own config can turn speculation on, and the CPU build can be installed beside a GPU.
         if config.speculative_config and config.device_config.device_type == "cpu":
-            raise ValueError(_NO_SPECULATION)
+            raise ValueError(NO_SPECULATION_ON_CPU)
         if not config.speculative_config:  # Baton's logits processor does not support speculative decoding.
             processor = "SlotProcessor" if config.use_v2_model_runner else "RequestProcessor"
             own = config.model_config.logits_processors or ()

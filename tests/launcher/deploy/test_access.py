@@ -3,6 +3,7 @@
 import asyncio
 import re
 import ssl
+import subprocess
 
 import grpc
 import httpx
@@ -10,9 +11,10 @@ import pytest
 import trustme
 
 from baton import BatonError, RolloutClient, TrainerClient, WeightPublisher
-from baton.runtime.access import Keys, Scope
+from baton.runtime.access import Keys, Scope, keys_withheld
 from baton.v1 import coordinator_pb2, rollout_pb2, trainer_pb2, weights_pb2
 from baton_launcher.config.run_config import load_config
+from baton_launcher.deploy.lifetime import own_environment
 from baton_launcher.deploy.run_files import require_keys
 from tests.support import forks, models
 from tests.support.runs import Launch, write_config
@@ -153,6 +155,58 @@ def test_a_run_on_a_cluster_makes_the_keys_that_it_lacks(monkeypatch, tmp_path):
     require_keys(load_config("serve", [f"run_dir={tmp_path}"]), "node7")
     assert (tmp_path / "keys.env").read_text() == f"BATON_CONTROL_KEY={Keys.from_environment().control}\n"
     assert (tmp_path / "keys.env").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_run_replaces_the_keys_of_an_earlier_run_but_not_a_users_file(monkeypatch, tmp_path):
+    config = load_config("serve", [f"run_dir={tmp_path}"])
+    path = tmp_path / "keys.env"
+    written = []
+    for _ in range(2):
+        monkeypatch.setenv("BATON_API_KEY", "")
+        monkeypatch.setenv("BATON_CONTROL_KEY", "")
+        require_keys(config, "node7")
+        written.append(path.read_text())
+    assert written[0] != written[1]
+    monkeypatch.setenv("BATON_CONTROL_KEY", "")
+    path.write_text("MY_TOKEN=mine\n")
+    with pytest.raises(ValueError, match=r"keys\.env, and that is not a run's"):
+        require_keys(config, "node7")
+    assert path.read_text() == "MY_TOKEN=mine\n"
+    assert Keys.from_environment().control is None
+
+
+def test_withheld_keys_reach_batons_services_and_no_other_program(monkeypatch, tmp_path):
+    monkeypatch.setenv("BATON_API_KEY", "mine")
+    monkeypatch.setenv("BATON_CONTROL_KEY", "")
+    with keys_withheld():
+        require_keys(load_config("serve", [f"run_dir={tmp_path}"]), "node7")
+        keys = Keys.from_environment()
+        assert keys.generation == "mine"
+        assert own_environment()["BATON_CONTROL_KEY"] == keys.control
+        assert not re.search("BATON_(API|CONTROL)_KEY", subprocess.check_output(["env"], text=True))
+    assert Keys.from_environment() == keys
+
+
+SHELL_ENVIRONMENT = """
+import os
+SAVE = f"env >> {os.path.dirname(__file__)}/inherited"
+os.system(SAVE)
+
+async def play(task, policy):
+    os.system(SAVE)
+    return len((await policy.generate()).text)
+"""
+
+
+@pytest.mark.long
+def test_a_shell_that_an_environment_starts_in_a_run_has_no_keys(llama, tmp_path):
+    (tmp_path / "mine.py").write_text(SHELL_ENVIRONMENT)
+    config = write_config(tmp_path, llama, steps=1, environment={"function": "mine.py:play"})
+    with Launch("train", config, env={"BATON_API_KEY": "secret-one", "BATON_CONTROL_KEY": "secret-two"}) as run:
+        run.finish(0)
+    inherited = (tmp_path / "inherited").read_text()
+    assert "PATH=" in inherited
+    assert "secret-" not in inherited
 
 
 def test_a_key_can_come_from_a_file_which_must_hold_one(tmp_path, monkeypatch):

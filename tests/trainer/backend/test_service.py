@@ -69,6 +69,9 @@ async def address(llama):
         (lambda t: t.compute_values([GOOD]), "no critic"),
         (lambda t: t.update_weights(1, interrupt="later"), "interrupt must be"),
         (lambda t: t.save_model("."), "new or empty"),
+        (lambda t: t.save_model("s3://bucket/model"), "not a URL"),
+        (lambda t: t.save_checkpoint("gs://bucket/step"), "not a URL"),
+        (lambda t: t.load_checkpoint("s3://bucket/step"), "not a URL"),
         (lambda t: t.load_checkpoint("absent"), "is not a checkpoint"),
     ],
 )

@@ -410,3 +410,64 @@ async def test_tools_are_refused_if_no_parser_reads_the_templates_calls(llama, t
     with pytest.raises(ValueError, match="tool_parser: none reads the calls"):
         async with opening:
             pass
+
+
+async def test_a_parser_other_than_the_templates_is_refused(model_of, tmp_path):
+    _, opening = opened(tmp_path, model_of("qwen3_5_think"), [{"prompt": "Q", "tools": TOOLS}], "tool_parser=hermes")
+    with pytest.raises(ValueError, match="tool_parser: it is hermes, but the chat template teaches qwen_xml"):
+        async with opening:
+            pass
+
+
+async def test_an_agent_is_refused_rows_whose_earlier_turns_it_would_not_get(llama, tmp_path):
+    agent = ("environment.function=agent", "environment.arguments.command=[cat]")
+    system = {"role": "system", "content": "Be brief."}
+    rows = [{"prompt": [system, user("Q")]}, {"prompt": [*turns(1), user("And then?")]}]
+    _, opening = opened(tmp_path, llama, rows, *agent)
+    with pytest.raises(ValueError, match=r"1 rows of .* have earlier turns"):
+        async with opening:
+            pass
+
+
+LITERALS = {"depth": 0, "share": 0.125, "tiny": 1e-7, "deep": False, "at": [-3, 2**60, {"wet": True}]}
+
+
+def with_literals():
+    call = {"id": "000000001", "type": "function", "function": {"name": "tide", "arguments": LITERALS}}
+    return {"prompt": [user("Is 0 false at 0.125?"), reply("", tool_calls=[call])], "tools": TOOLS}
+
+
+@pytest.mark.parametrize("model", sorted(ENDS))
+def test_real_templates_show_a_calls_numbers_and_booleans(read, model):
+    if not read({"prompt": turns(1)}, model).formatter.format.tool_parser:
+        pytest.skip("The template writes no calls.")
+    assert "0.125" in read(with_literals(), model).trained[0]
+
+
+@pytest.mark.parametrize("kind", [Tasks, Demonstrations])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "value or ''",
+        "value | round(2) if value is float else value",
+        "value | abs if value is float else value | replace('-', '')",
+        "'' if value is boolean else value",
+    ],
+)
+def test_a_template_that_drops_or_changes_a_number_or_a_boolean_is_refused(read, kind, spelling):
+    def template(expression):
+        arguments = "{% for key, value in call.function.arguments.items() %}{{ key }}={{ " + expression + " }};"
+        call = "{{ call.function.name }} " + arguments + "{% endfor %}"
+        return TOOL_TEMPLATE.replace("{{ call.function | tojson }}", call)
+
+    assert "deep=False" in read(with_literals(), None, chat_template=template("value")).trained[0]
+    with pytest.raises(ValueError, match="leaves out the call to 'tide' of message 2"):
+        read(with_literals(), None, kind, chat_template=template(spelling))
+
+
+async def test_a_reference_model_with_another_tokenizer_is_refused(model_of, llama, tmp_path):
+    helper = ("models.base.function=reference", f"models.base.arguments.model={llama}")
+    _, opening = opened(tmp_path, model_of("qwen3"), [{"prompt": "Q"}], *helper)
+    with pytest.raises(ValueError, match=r"models\.base\.arguments\.model: .* has another tokenizer"):
+        async with opening:
+            pass

@@ -110,7 +110,8 @@ async def test_the_math_reward_compares_values_not_text():
         ("The answer is 1,234.", "Add.\n#### 1234"),
         ("\\boxed{x+1}", "1+x"),
         ("\\boxed{3}", "4"),
+        ("", "No answer follows ####"),
     ]
     async with RewardPool.running(DatasetConfig(reward=RewardConfig(workers=1))) as rewards:
         scores = await rewards.score([{"response": response, "ground_truth": truth} for response, truth in examples])
-    assert [score.overall for score in scores] == [1, 1, 1, 0]
+    assert [score.overall for score in scores] == [1, 1, 1, 0, 0]

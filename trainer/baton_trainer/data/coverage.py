@@ -14,6 +14,7 @@ from typing import Any
 from baton.model.chat_format import THINK, Chat, Tools
 from baton.request import IMAGE_MARK
 from baton_trainer.data.formatter import PromptFormatter
+from baton_trainer.data.literals import Literals
 from baton_trainer.data.reasoning import split_reply
 
 # A template may escape a text, as in JSON.
@@ -50,17 +51,17 @@ class Coverage:
         for index, message in enumerate(chat):
             if index in exempt:
                 continue
-            for place, (part, texts) in enumerate(_parts(message, self._said(message))):
+            for place, (part, texts, arguments) in enumerate(_parts(message, self._said(message))):
                 has_no_place = words is not None and _word(index, place) not in words
-                if has_no_place or not self._holds(rendered, texts):
+                if has_no_place or not self._holds(rendered, texts, arguments):
                     raise ValueError(f"the chat template leaves out {part} of {_named(index, message)}; {_REMEDY}")
 
     def require_trained(self, index: int, reply: Mapping[str, Any], trained_text: str) -> None:
         """Raises ValueError unless `trained_text` has the reply's reasoning, text and calls."""
         reasoning, answer = split_reply(reply, self._formatter.format)
         rendered = _Rendered(trained_text)
-        for part, texts in [("the reasoning", [reasoning]), *_parts(reply, answer)]:
-            if not self._holds(rendered, texts):
+        for part, texts, arguments in [("the reasoning", [reasoning], None), *_parts(reply, answer)]:
+            if not self._holds(rendered, texts, arguments):
                 raise ValueError(
                     f"the chat template leaves out {part} of {_named(index, reply)}, so it would not be trained; "
                     f"{_REMEDY}"
@@ -73,7 +74,9 @@ class Coverage:
         _, answer = split_reply(message, self._formatter.format)
         return answer.rpartition(THINK.closing)[2] if answer != message["content"] else answer
 
-    def _holds(self, rendered: "_Rendered", texts: list[str]) -> bool:
+    def _holds(self, rendered: "_Rendered", texts: list[str], arguments: Any) -> bool:
+        if arguments and not rendered.literals.has_all(arguments):
+            return False
         return all(rendered.has(piece) for text in texts for piece in self._switches.split(text))
 
     def _render_shape(self, shape: _Shape, has_tools: bool) -> frozenset[str] | None:
@@ -102,8 +105,13 @@ class _Rendered:
     """A rendered chat. Texts mostly come in order, so each search starts where the last one ended."""
 
     def __init__(self, text: str) -> None:
+        self._original = text
         self._text = _squeezed(text)
         self._position = 0
+
+    @functools.cached_property
+    def literals(self) -> Literals:
+        return Literals(self._original)
 
     def has(self, text: str) -> bool:
         for spelling in _spellings(text):
@@ -129,17 +137,18 @@ def _squeezed(text: str) -> str:
     return "".join(_ESCAPES.sub("", unicodedata.normalize("NFKD", text)).replace("▁", "").split())
 
 
-def _parts(message: Mapping[str, Any], said: str) -> Iterator[tuple[str, list[str]]]:
-    """Yields the name of each part of a message, and the texts in it."""
+def _parts(message: Mapping[str, Any], said: str) -> Iterator[tuple[str, list[str], Any]]:
+    """Yields the name of each part of a message, the texts in it, and its arguments if it is a call."""
     if said.strip():
-        yield "the text", [said]
+        yield "the text", [said], None
     for call in message.get("tool_calls", ()):
         function = call.get("function", call)
-        yield f"the call to {function['name']!r}", [function["name"], *_strings(function.get("arguments"))]
+        arguments = function.get("arguments")
+        yield f"the call to {function['name']!r}", [function["name"], *_strings(arguments)], arguments
 
 
 def _strings(value: Any) -> Iterator[str]:
-    """Yields the keys and strings in a call's arguments. Templates spell other values in ways of their own."""
+    """Yields the keys and strings in a call's arguments. `Literals` looks for the other values."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):

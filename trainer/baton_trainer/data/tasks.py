@@ -27,7 +27,7 @@ class Tasks:
     ) -> None:
         self.source = source if isinstance(source, str) else ", ".join(source)
         self.table = Table(source, split, config.prompt_key)
-        self.overlong = self.with_images = self.with_tools = 0
+        self.overlong = self.with_images = self.with_tools = self.with_history = 0
         # This token count is an estimate: only prompts that may exceed the limit, and the largest other one, are
         # tokenized.
         self.longest_prompt = 0
@@ -102,6 +102,8 @@ class Tasks:
         self._try_message_keys(task)
         self.with_images += 1 if task.images else 0
         self.with_tools += 1 if task.tools else 0
+        if not isinstance(task.prompt, str) and any(message["role"] != "system" for message in task.prompt[:-1]):
+            self.with_history += 1
         content = b"".join([repr((task.prompt, task.tools)).encode(), *task.images])
         self.prompt_digests.append(xxhash.xxh3_64_intdigest(content))
         self._contents.update(repr((self.prompt_digests[-1], task.ground_truth)).encode())

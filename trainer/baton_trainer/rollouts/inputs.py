@@ -74,6 +74,9 @@ class Inputs:
         plays = {name: load_environment(dataset.environment) for name, dataset in sources.items()}
         for name, model in config.models.items():
             find_model(name, model)
+            if model.function == "reference":
+                reference = ModelSource.of(model.arguments["model"])
+                pretrained.require_same_tokens(source, reference, f"models.{name}.arguments.model")
         encoder = PromptEncoder(source, config.image_options)
         context = max_model_len or pretrained.context_length(encoder.config) or 2**31
         formatters = {
@@ -100,6 +103,8 @@ class Inputs:
         for name, rows in (*inputs.train.items(), *inputs.held_out.items()):
             if config.method != "sft" and offers_tools(sources[name], rows):
                 _require_parser(formatters[name])
+            if config.method != "sft" and sources[name].environment.function == "agent":
+                _require_questions(rows)
         return inputs
 
     @property
@@ -121,6 +126,23 @@ def _require_parser(formatter: PromptFormatter) -> None:
             "tool_parser: none reads the calls that the chat template teaches, so no call would be seen; set "
             "data.chat_template to a template with a known form of calls, or name a parser to use all the same"
         )
+    taught = formatter.own_format.tool_parser
+    chosen = formatter.format.tool_parser
+    if formatter.shows_tools and taught not in (None, chosen):
+        raise ValueError(
+            f"tool_parser: it is {chosen}, but the chat template teaches {taught}, so no call would be seen; remove "
+            f"the key, or set data.chat_template to a template that writes calls as {chosen}"
+        )
+
+
+def _require_questions(rows: Tasks) -> None:
+    """Refuses rows of which an agent's program would get only a part."""
+    for count, part in ((rows.with_images, "images"), (rows.with_history, "earlier turns")):
+        if count:
+            raise ValueError(
+                f"environment.function: an agent gets only the text of a prompt's last message, and {count} rows of "
+                f"{rows.source} have {part}; change those rows, or write an environment of your own"
+            )
 
 
 def _require_disjoint(train: Tasks, held_out: Tasks) -> None:

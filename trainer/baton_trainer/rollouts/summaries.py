@@ -26,8 +26,8 @@ def summarize(groups: Collection[Group]) -> Metrics:
             columns["tools/used"].append(each.tool_calls > 0)
     return {name: statistics.fmean(values) for name, values in sorted(columns.items())} | {
         "reward/unscored": sum(each.reward is None for each in played),
-        "reward/failed": sum(bool(each.score and each.score.failure) for each in played),
-        "environment/failed": len(trajectories) - len(played),
+        "reward/failed": sum(bool(each.score and each.score.failure) and not each.is_cut_short for each in played),
+        "environment/failed": sum(map(_has_no_result, trajectories)),
     }
 
 
@@ -45,7 +45,7 @@ def step_metrics(step: StepGroups) -> Metrics:
     counted = [*step.trained.values(), *(group for group, reason in step.dropped.values() if reason != "stale")]
     every = [each for group in (*step.trained.values(), *dropped) for each in group.trajectories]
     metrics = with_each_dataset(counted, summarize) | {
-        "environment/failed": sum(each.has_failed for each in every),
+        "environment/failed": sum(map(_has_no_result, every)),
         "staleness/max": max(step.ages),
         "staleness/mean": statistics.fmean(step.ages),
         "groups/trained": len(step.trained),
@@ -87,6 +87,10 @@ def pass_at_k(groups: Collection[Group]) -> Metrics:
 def without_rewards(metrics: Metrics) -> Metrics:
     """A run without a reward scores every sample 0, so its reward metrics mean nothing."""
     return {name: value for name, value in metrics.items() if "reward" not in name and "pass@" not in name}
+
+
+def _has_no_result(trajectory: Trajectory) -> bool:
+    return trajectory.has_failed or trajectory.is_cut_short
 
 
 def _mean_name(key: str) -> str:

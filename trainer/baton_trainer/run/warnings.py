@@ -55,7 +55,7 @@ def _rules(config: TrainingConfig, colocated: bool) -> list[_Rule]:
             "tools/used",
             lambda share: share == 0,
             "tools are offered, but no response calls one; see in `baton report` whether the model writes calls "
-            "that another tool_parser reads",
+            "in another form than data.chat_template teaches and tool_parser reads",
         ),
     ]
     if config.method == "rl" and config.advantage.function in GROUP_ADVANTAGES:

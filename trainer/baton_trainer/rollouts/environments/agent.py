@@ -55,8 +55,6 @@ class Agent:
             self._command = [sys.executable, *self._command[1:]]
 
     async def __call__(self, task: Task, policy: BuiltInPolicy) -> Any:
-        if task.images:
-            raise ValueError("an agent gets only text, so it cannot be given data.image_key")
         prompt = question_of(task.prompt)
         async with recording(policy, self._settings.max_calls) as base_url:
             env = environment_without_keys()

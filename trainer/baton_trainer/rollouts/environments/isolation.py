@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from baton.errors import BatonError, Code
 from baton.runtime.tasks import Pending
+from baton_trainer.rollouts.environments.overruns import ServiceWaits
 
 T = TypeVar("T")
 
@@ -27,6 +28,10 @@ class Failure(Exception):
     @property
     def last_line(self) -> str:
         return str(self).strip().splitlines()[-1]
+
+
+class TimedOut(Failure):
+    """The user's coroutine ran out of time."""
 
 
 async def isolated(work: Callable[[], Awaitable[T]], seconds: float) -> T:
@@ -59,7 +64,7 @@ async def isolated(work: Callable[[], Awaitable[T]], seconds: float) -> T:
     try:
         return await asyncio.wait_for(outcome, seconds)
     except TimeoutError:
-        raise Failure(f"TimeoutError: it did not end within {seconds:g} s") from None
+        raise TimedOut(f"TimeoutError: it did not end within {seconds:g} s") from None
     finally:
         if not outcome.done():
             give_up.set_result(None)
@@ -78,6 +83,8 @@ class LoopBridge:
 
     def __init__(self) -> None:
         self.fatal: BatonError | None = None  # A service error stored here ends the run, even if user code catches it.
+        self.waits = ServiceWaits()
+        self.ran_out = False  # Whether the sample has used up its context or its calls.
         self._loop = asyncio.get_running_loop()
         self._calls: set[Future[Any]] = set()
         self._closed = False
@@ -95,6 +102,15 @@ class LoopBridge:
             raise
         finally:
             self._calls.discard(call)
+
+    async def call_service(self, work: Coroutine[Any, Any, T]) -> T:
+        """As `call`, for a wait that is not the policy's doing."""
+
+        async def timed() -> T:
+            with self.waits.waiting():
+                return await work
+
+        return await self.call(timed())
 
     def close(self) -> None:
         """Cancels the sample's pending calls on the run's event loop, even if the sample's thread is stuck."""

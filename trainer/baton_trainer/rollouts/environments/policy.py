@@ -3,9 +3,11 @@
 The names without an underscore on `Policy` and `Conversation` are public. They work on any thread's event loop.
 """
 
+import math
 import random
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from baton import Generation
@@ -80,6 +82,8 @@ class Policy:
         self._images: dict[str, Sequence[bytes]] = {}
         self._homes: dict[str, int] = {}
         self._tools = task.tools
+        # This maps each value that `score` gave in place of a reward to the failure that it stands for.
+        self._failed_scores: dict[float | None, Score] = {}
 
     async def generate(
         self,
@@ -108,6 +112,7 @@ class Policy:
         # The task's prompt was already checked against the context length.
         room = formatter.context if prompt is None else formatter.room_after(prompt_ids, images)
         if room < 1:
+            self._bridge.ran_out = True
             raise ValueError(f"prompt: it leaves no room in the maximum context length of {formatter.context}")
         limit = self._sampling["max_tokens"]
         settings = {**self._sampling, "max_tokens": min(limit if max_tokens is None else max_tokens, limit, room)}
@@ -119,7 +124,7 @@ class Policy:
             settings["seed"] = self._seeds.getrandbits(62)
         # The first turn has no session id, so the balancer sends it to a replica that has its prompt cached.
         request = {"prompt_ids": prompt_ids, "images": images, "session_id": self._session if self.replies else None}
-        reply = await self._bridge.call(
+        reply = await self._bridge.call_service(
             self._services.generate(**request, sampling_params=settings, min_version=self._min_version)
         )
         self._min_version = max(self._min_version, *(span.version for span in reply.spans))
@@ -144,8 +149,16 @@ class Policy:
         )
 
     async def score(self, response: Generation | str) -> dict[str, float] | None:
-        """Returns the reward function's scores as a dict with `overall`, or None if it gave no score."""
+        """Returns the reward function's scores as a dict with `overall`, or None if it gave no score.
+
+        If the function fails, `overall` follows `reward.on_timeout` or `reward.on_error`; `worst` is -inf.
+        """
         score = await self._score(response)
+        rule = self._services.rewards.config.rule_for(score.timed_out)
+        if score.failure and rule != "skip":
+            stand_in = -math.inf if rule == "worst" else float(rule)
+            self._failed_scores[stand_in] = score
+            return {"overall": stand_in}
         return None if score.overall is None else score.others | {"overall": score.overall}
 
     async def _score(self, response: Generation | str) -> Score:
@@ -169,7 +182,7 @@ class Policy:
                 self._homes[model] = pool.next_sticky_replica()
             return await pool.ask(item, self._homes[model] if sticky else None)
 
-        return await self._bridge.call(ask())
+        return await self._bridge.call_service(ask())
 
     def trajectory(
         self, replies: Sequence[Generation], reward: Reward | None = None, *, text: str | None = None, role: str = ""
@@ -190,6 +203,9 @@ class Policy:
             )
         segments = stitch_segments(Segment.of(each, self._images[each.request_id]) for each in replies)
         score = None if reward is None else as_score(reward)
+        # The failure is passed on, so that it is counted, and a group in which every sample timed out is skipped.
+        if score is not None and score.overall in self._failed_scores:
+            score = replace(self._failed_scores[score.overall], others=score.others)
         text = replies[-1].text if text is None else text
         formatter, calls = self._services.formatter, None
         if self._tools:
@@ -216,6 +232,10 @@ class BuiltInPolicy(Policy):
     def offer(self, tools: Tools) -> None:
         """Declares the tools that the model may call, so that the metrics count its calls of them."""
         self._tools = tools or self._tools
+
+    def note_out_of_calls(self) -> None:
+        """If the sample now fails, it is treated as one that ran out of time."""
+        self._bridge.ran_out = True
 
     @property
     def max_tokens(self) -> int:

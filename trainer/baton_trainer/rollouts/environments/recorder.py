@@ -61,6 +61,7 @@ class _Recorder:
             raise ValueError("logprobs: an agent in training finds them in each choice's `log_probs`")
         self._calls_left -= len(choices)
         if self._calls_left < 0:
+            self._policy.note_out_of_calls()
             raise ValueError("this episode has used up its calls (environment.arguments.max_calls)")
         deltas = await tasks.all_of(self._generate(choice) for choice in choices)
         answer = body.answer(Reply(name, [delta.call for delta in deltas], lambda: _MODEL))

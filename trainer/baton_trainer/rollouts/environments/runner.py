@@ -11,15 +11,16 @@ from dataclasses import replace
 from typing import Any, cast
 
 from baton import BatonError
-from baton.errors import one_line
+from baton.errors import Code, invalid, one_line
 from baton.runtime import tasks
 from baton.runtime.user_code import load_function
 from baton_trainer.config import ENVIRONMENTS, EnvironmentConfig, TrainingConfig
-from baton_trainer.rollouts.environments.isolation import Failure, LoopBridge, isolated
+from baton_trainer.rollouts.environments.isolation import Failure, LoopBridge, TimedOut, isolated
+from baton_trainer.rollouts.environments.overruns import Overrun
 from baton_trainer.rollouts.environments.policy import BuiltInPolicy, Policy
 from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.rollouts.rewards import failures
-from baton_trainer.types import Group, Task, Trajectory
+from baton_trainer.types import Group, Score, Task, Trajectory
 
 
 async def single_turn(task: Task, policy: Policy) -> None:
@@ -101,7 +102,9 @@ class Environment:
         self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int, training: bool
     ) -> list[list[Trajectory]]:
         """Runs a sample for each set of sampling parameters, then scores all unscored trajectories together."""
-        samples = await tasks.all_of(self._play_one(task, each, min_version, training) for each in settings)
+        outcomes = await tasks.all_of(self._play_one(task, each, min_version, training) for each in settings)
+        finished = [outcome for outcome in outcomes if isinstance(outcome, list) and not outcome[0].has_failed]
+        samples = [[outcome.settled(finished)] if isinstance(outcome, Overrun) else outcome for outcome in outcomes]
         cases = [
             self._services.case_of(task, each.text, each.length, each.last_reply)
             for sample in samples
@@ -113,7 +116,7 @@ class Environment:
 
     async def _play_one(
         self, task: Task, sampling: Mapping[str, Any], min_version: int, training: bool
-    ) -> list[Trajectory]:
+    ) -> list[Trajectory] | Overrun:
         bridge = LoopBridge()
         kind = BuiltInPolicy if self._config.function in ENVIRONMENTS else Policy
         policy = kind(self._services, bridge, task, sampling, min_version, training)
@@ -123,14 +126,20 @@ class Environment:
 
         # The built-in `single_turn` runs no user code, so it needs no thread of its own.
         if self._config.function == "single_turn":
-            return await play(task)
+            try:
+                return await play(task)
+            except BatonError as error:
+                if error.code is not Code.INVALID_REQUEST:
+                    raise
+                raise invalid(f"the prompt of row {task.row_number} (counted from 0): {error}") from None
+        found: list[Trajectory] | Overrun
         try:
             async with self._slots:
                 successes = self._successes
                 found = await isolated(lambda: play(copy.deepcopy(task)), self._config.timeout)
             self._successes, self._failures_in_a_row = self._successes + 1, 0
         except Failure as failure:
-            found = [Trajectory.failed(str(failure))]
+            found = self._overrun(failure, policy, bridge) or [Trajectory.failed(str(failure))]
             if bridge.fatal is None:
                 # Hung samples time out together, so a failure counts as consecutive only if no other sample
                 # succeeded while this one ran.
@@ -141,12 +150,28 @@ class Environment:
             raise bridge.fatal
         return found
 
+    def _overrun(self, failure: Failure, policy: Policy, bridge: LoopBridge) -> Overrun | None:
+        """Returns None unless the sample ran out of something, and has tokens that a penalty could be put on."""
+        if not policy.training or self._services.rewards.config.on_timeout == "skip":
+            return None
+        if not (bridge.ran_out or isinstance(failure, TimedOut)):
+            return None
+        try:
+            so_far = policy.trajectory(list(policy.replies))
+        except ValueError:  # It has no token of the policy's own choice.
+            return None
+        so_far = replace(so_far, score=Score(None, failure=str(failure), timed_out=True), is_cut_short=True)
+        if bridge.ran_out:
+            return Overrun(so_far)
+        seconds = self._config.timeout
+        return Overrun(so_far, bridge.waits.total / seconds, bridge.waits.longest_call / seconds)
+
     def _count(self, failure: Failure, in_a_row: bool) -> None:
         self._failures += 1
         if in_a_row:
             self._failures_in_a_row += 1
         if self._failures <= _FAILURES_SHOWN:
-            log.warning("a sample of environment %s failed, and is left out:\n%s", self._config.function, failure)
+            log.warning("a sample of environment %s failed:\n%s", self._config.function, failure)
         if self._failures_in_a_row >= MAX_FAILED_SAMPLES:
             error = BatonError(
                 f"environment {self._config.function} failed {MAX_FAILED_SAMPLES} times in a row: {failure.last_line}"

@@ -30,4 +30,6 @@ def _is_spelled_alike(truth: str, content: str) -> bool:
     """Compares the answers as text, since math-verify cannot parse some units and escapes in public datasets."""
     truth, content = ("".join(each.split()) for each in (truth, content))
     _, box, boxed = content.rpartition("\\boxed{")
-    return content == truth or bool(box and truth and boxed.startswith((truth + "}", truth.strip("$") + "}")))
+    if not truth:  # Otherwise an empty reply, such as reasoning that never ends, would be right.
+        return False
+    return content == truth or bool(box and boxed.startswith((truth + "}", truth.strip("$") + "}")))

@@ -201,7 +201,8 @@ class Protocol(RuleBasedStateMachine):
 
     @rule(resume=st.booleans())
     def request(self, resume):
-        request = rollout_pb2.GenerateRequest(request_id=str(len(self.calls)), prompt_ids=[1], resume=resume)
+        number = len(self.calls)
+        request = rollout_pb2.GenerateRequest(request_id=str(number), prompt_ids=[number], resume=resume)
         call = Call(request)
         result = self.dispatcher.submit(call)
         self.calls.append({"call": call, "result": result, "floor": self.returned, "may_abort": not resume})
@@ -251,6 +252,8 @@ class Protocol(RuleBasedStateMachine):
         self.restart_coordinator()
         self.whole_update(delta=False)
         for _ in range((BUDGET + 3) * (len(self.calls) + 1)):  # Suspects are tried one at a time.
+            if all(call["result"].done() for call in self.calls):
+                break
             self.dispatcher.on_room()
             for index in range(2):
                 self.step_and_report(index, frames=10_000)

@@ -26,7 +26,7 @@ class Tasks:
     ) -> None:
         self.source = source if isinstance(source, str) else ", ".join(source)
         self.table = Table(source, split, config.prompt_key)
-        self.overlong = self.with_images = self.with_tools = 0
+        self.overlong = self.with_images = self.with_tools = self.with_history = 0
         # This token count is an estimate: only prompts that may exceed the limit, and the largest other one, are
         # tokenized.
         self.longest_prompt = 0
@@ -97,6 +97,8 @@ class Tasks:
         self.with_images += 1 if task.images else 0
         self.with_tools += 1 if task.tools else 0
         self.contents.add(row, task)
+        if not isinstance(task.prompt, str) and any(message["role"] != "system" for message in task.prompt[:-1]):
+            self.with_history += 1
 
     def _measure(self, number: int, row: Row) -> tuple[Task, int]:
         """Returns the task and its token count, or 0 if the prompt is so short that it was not tokenized."""

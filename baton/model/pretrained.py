@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import json
 import sys
 from collections.abc import Iterator, Mapping
@@ -150,9 +151,14 @@ def _ids_after_reply(tokenizer: Any) -> list[int]:
     return list(tokenizer.encode(text.partition(reply)[2], add_special_tokens=False))
 
 
-def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind: Any = None) -> Any:
+def load_model(
+    model: str | ModelSource, dtype: torch.dtype | str = "auto", kind: Any = None, dequantize: bool = False
+) -> Any:
     source = ModelSource.of(model)
     config = load_config(source)
+    if dequantize and quantization_of(config):
+        require_trainable(source, config)
+        config.quantization_config = quantization_of(config) | {"dequantize": True}
     model_type = kind or model_class(config)
     with reading(source, "weights") as options:
         loaded, report = model_type.from_pretrained(
@@ -161,6 +167,30 @@ def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind
     if missing := sorted(report["missing_keys"]):  # transformers would initialize missing weights randomly.
         raise ValueError(f"model {source.name!r}: its weights lack {missing[0]}")
     return loaded
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    """Returns the settings of a quantized checkpoint, and none for a plain one."""
+    for part in (config, config.get_text_config()):
+        if getattr(part, "quantization_config", None):
+            return dict(part.quantization_config)
+    return {}
+
+
+def require_trainable(source: ModelSource, config: Any) -> None:
+    """Raises ValueError if the model is quantized in a way that transformers cannot undo as it loads it."""
+    settings = quantization_of(config)
+    if not settings:
+        return
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+    method = settings.get("quant_method", "an unnamed method")
+    settings_class = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
+    if settings_class is None or "dequantize" not in inspect.signature(settings_class).parameters:
+        raise ValueError(
+            f"model {source.name!r} is quantized with {method}, which cannot be trained; "
+            "set model to a copy that is not quantized"
+        )
 
 
 def load_processor(model: str | ModelSource) -> Any:

@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from baton.model import pretrained
 from baton.model.prompts import PromptEncoder
+from baton.model.stored import StoredTensors
 from baton.runtime import tasks
 from baton.types import ModelSource
 from baton.weights.capturing.checksum import bit_sums, checksum
@@ -19,6 +20,9 @@ from baton.weights.snapshot.layout import Layout
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.grammars import Grammars
 from baton_rollout.text import TokenBytes
+
+# With these values of `load_format`, the engine would download the weight files anyway.
+_FROM_SAFETENSORS = ("auto", "hf", "safetensors", "fastsafetensors")
 
 
 class BaseWeights:
@@ -74,7 +78,8 @@ class ServedModel:
         config, tokenizer = prompts.config, prompts.tokenizer
         dtype = pretrained.compute_dtype(settings.dtype, config)
         max_len = served_length(source.name, config, settings)
-        names = SavedNames(config)
+        stored = StoredTensors.of(source, download=settings.vllm.get("load_format", "auto") in _FROM_SAFETENSORS)
+        names = SavedNames(config, stored.shapes)
         return cls(
             source=source,
             config=config,
@@ -83,7 +88,7 @@ class ServedModel:
             grammars=Grammars(tokenizer, config.get_text_config().vocab_size, prompts.end_ids),
             prompts=prompts,
             dtype=dtype,
-            layout=names.layout(dtype),
+            layout=names.layout(dtype, stored.precise),
             linear_layers=names.linear_layers(),
             vocab_size=config.get_text_config().vocab_size,
             eos_ids=prompts.end_ids,

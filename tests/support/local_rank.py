@@ -11,8 +11,9 @@ from baton.runtime.device import join_default_group
 from baton_trainer.backend.worker import RankWorker
 
 
-def in_process(coordinator):
-    return lambda role, spec: _LocalRank(role, spec, coordinator)
+def in_process(coordinator, **options):
+    """`options` go to each `RankWorker`."""
+    return lambda role, spec: _LocalRank(role, spec, coordinator, options)
 
 
 class _LocalRank:
@@ -21,13 +22,13 @@ class _LocalRank:
     # All roles share one process group, so their calls must not overlap.
     _thread = ThreadPoolExecutor(1, "rank")
 
-    def __init__(self, role, spec, coordinator):
+    def __init__(self, role, spec, coordinator, options):
         self._role, self._worker = role, None
 
         def build():
             if not dist.is_initialized():
                 join_default_group(dist.HashStore(), 0, 1)
-            self._worker = RankWorker(role, spec, coordinator)
+            self._worker = RankWorker(role, spec, coordinator, **options)
 
         self.ready = self._submit(build)
 

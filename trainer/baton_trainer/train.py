@@ -111,6 +111,7 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
     check_functions(config)
     for role in spec.roles:
         model = pretrained.load_config(spec.source_of(role))
+        pretrained.require_trainable(spec.source_of(role), model)
         if spec.trainer.ranks and spec.trainer.mesh_sizes(spec.ranks_of(role))[1] > 1:
             require_packing(model)
     if spec.teacher:

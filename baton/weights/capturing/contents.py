@@ -25,6 +25,8 @@ class SnapshotContents:
     def negotiate(self, model: Weights, sending: UpdateSender) -> None:
         """Chooses the tensors to send: only the LoRA adapter if every replica can apply it, else the whole model."""
         served = sending.served
+        if self.served.digest != served.digest:
+            self._reader = TensorReader({name: served.specs[index].shape for name, index in served.index.items()})
         if not self._base_is_frozen or self.served.digest != served.digest:
             self._base_checksum = ""
         try:

@@ -1,38 +1,46 @@
-"""A transformers model's tensors under the names that `save_pretrained` writes.
+"""A transformers model's tensors under the names, and in the shapes, that its checkpoint has.
 
-On loading, transformers fuses MoE experts and renames submodules. Trainer and replica both undo that with an
-empty model built from the config, so their names agree whichever checkpoint each one loaded.
+On loading, transformers fuses MoE experts, transposes tensors and renames submodules. Trainer and replica both undo
+that with an empty model built from the config, by the rules that their checkpoint's names and shapes call for.
 """
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from baton.model.pretrained import model_class
+from baton.model.stored import Shapes
 from baton.weights.snapshot.layout import Layout, TensorSpec
 
 Tensors = dict[str, torch.Tensor]
 
 
 def _applies_to_checkpoints(rule: Any) -> bool:
-    """Returns whether one of transformers' renaming rules applies to the names in checkpoint files.
+    """Returns whether one of transformers' renaming rules applies to the names in a usual checkpoint.
 
     Rules that change a prefix do not, except the one that removes `vision_model`, which checkpoints and vLLM keep.
     """
-    return not isinstance(rule, PrefixChange) or rule.prefix_to_remove == "vision_model"
+    return not isinstance(rule, conversion.PrefixChange) or rule.prefix_to_remove == "vision_model"
 
 
 def _renumbered(name: str, by: int) -> str:
     return re.sub(r"(?<=\.experts\.)\d+", lambda number: str(int(number[0]) + by), name)
 
 
+def _transposes_if_needed(rule: Any) -> bool:
+    """transformers cannot undo such a rule: on saving it finds the model's own shape, and so does nothing."""
+    first, *rest = rule.operations
+    return isinstance(first, conversion.Transpose) and first.check_dims and not rest
+
+
 class SavedNames:
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, stored: Shapes | None = None) -> None:
+        """`stored` has the checkpoint's tensors. Without it, the names are those that `save_pretrained` writes."""
         with torch.device("meta"):
             self._skeleton = model_class(config)._from_config(copy.deepcopy(config), dtype=torch.float32)
         # Cache the name conversion rules, or transformers would walk the whole model for each layer.
@@ -40,12 +48,50 @@ class SavedNames:
         self._skeleton._weight_conversions = [rule for rule in rules if _applies_to_checkpoints(rule)]
         self._renamings: dict[tuple[str, ...], dict[str, str]] = {}
         self._splits: dict[str, bool] = {}
+        # For each tensor that the checkpoint holds in one piece: its name there, and the dimensions that are swapped.
+        self._stored_names: dict[str, str] = {}
+        self._swaps: dict[str, tuple[int, int]] = {}
+        if stored:
+            self._follow(stored)
+
+    def _follow(self, stored: Shapes) -> None:
+        """Finds the tensor that transformers loads each stored one into."""
+        rules = get_model_conversion_mapping(self._skeleton)
+        renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
+        by_pattern: dict[Any, Any] = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        known = self._skeleton.state_dict()
+        prefix = self._skeleton.base_model_prefix
+        for saved in sorted(stored, key=conversion.dot_natural_key):
+            name, pattern = conversion.rename_source_key(saved, renamings, converters, prefix, known)
+            if name not in known and saved in known:
+                self._stored_names[saved] = saved
+            elif name in known and pattern is None:
+                self._stored_names[name] = saved
+            elif name in known and _transposes_if_needed(by_pattern[pattern]):
+                self._stored_names[name] = saved
+                if stored[saved] != tuple(known[name].shape):
+                    [transpose] = by_pattern[pattern].operations
+                    self._swaps[name] = (transpose.dim0, transpose.dim1)
 
     def convert(self, tensors: Tensors) -> Tensors:
-        """Renames tensors as `save_pretrained` would. Pass whole layers, since it may join a layer's tensors."""
-        return dict(
-            revert_weight_conversion(self._skeleton, tensors) if self._skeleton._weight_conversions else tensors
-        )
+        """Returns the tensors as the checkpoint has them. Pass whole layers, since it may join a layer's tensors."""
+        converted = {}
+        others = {}
+        for name, tensor in tensors.items():
+            if name in self._swaps:
+                converted[self._stored_names[name]] = tensor.transpose(*self._swaps[name])
+            elif name in self._stored_names:
+                converted[self._stored_names[name]] = tensor
+            else:
+                others[name] = tensor
+        if others and self._skeleton._weight_conversions:
+            others = conversion.revert_weight_conversion(self._skeleton, others)
+        return converted | others
+
+    def swaps_within_rows(self, name: str) -> bool:
+        """Returns whether the tensor is stored transposed, in a way that lets any of its rows be converted alone."""
+        return name in self._swaps and 0 not in self._swaps[name]
 
     def renamings(self, tensors: Tensors) -> dict[str, str]:
         """Maps in-memory names to checkpoint names, omitting the tensors that saving splits or fuses."""
@@ -84,7 +130,17 @@ class SavedNames:
             if isinstance(module, torch.nn.Linear) and module is not head and f"{path}.weight" in saved
         }
 
-    def layout(self, dtype: torch.dtype) -> Layout:
+    def float32_tensors(self, precise: Collection[str]) -> list[str]:
+        """Returns the in-memory names of the tensors that `layout` keeps in float32, whatever its dtype."""
+        found = []
+        for name, tensor in self._skeleton.state_dict().items():
+            is_precise = self._stored_names.get(name) in precise
+            if is_precise or self._served_dtype(name, tensor, torch.bfloat16) == torch.float32:
+                found.append(name)
+        return found
+
+    def layout(self, dtype: torch.dtype, precise: Collection[str] = ()) -> Layout:
+        """The saved tensors named in `precise` stay in float32, like those that the model's class keeps so."""
         owners: dict[int, str] = {}
         tensors: Tensors = {}
         aliases: dict[str, list[str]] = {}
@@ -95,10 +151,14 @@ class SavedNames:
             else:
                 [saved_owner], [saved_alias] = self.convert({owner: tensor}), self.convert({name: tensor})
                 aliases.setdefault(saved_owner, []).append(saved_alias)
-        return Layout(
-            TensorSpec(name, tuple(tensor.shape), tensor.dtype, tuple(aliases.get(name, ())))
-            for name, tensor in self.convert(tensors).items()
-        )
+        saved = self.convert(tensors)
+        specs = []
+        # The order is that of the names, so that it does not depend on whether the checkpoint was at hand.
+        for name in sorted(saved, key=conversion.dot_natural_key):
+            tensor = saved[name]
+            saved_dtype = torch.float32 if name in precise and tensor.is_floating_point() else tensor.dtype
+            specs.append(TensorSpec(name, tuple(tensor.shape), saved_dtype, tuple(aliases.get(name, ()))))
+        return Layout(specs)
 
     def _served_dtype(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
         if not tensor.is_floating_point():

@@ -45,7 +45,10 @@ def is_one_shot(weights: Weights) -> bool:
 
 
 class TensorReader:
-    def __init__(self) -> None:
+    def __init__(self, stored: Mapping[str, tuple[int, ...]] | None = None, names: Any = None) -> None:
+        """Tensors get the names and shapes in `stored`, or those that `names`, a `SavedNames`, gives them."""
+        self._stored = stored or {}
+        self._names = names
         self._converter: tuple[Any, Any] | None = None
 
     def read(
@@ -81,28 +84,51 @@ class TensorReader:
                 found |= lora.adapter_of(layer, adapters, saved_names)
         return found
 
+    def adapted_names(self, model: nn.Module) -> set[str]:
+        """Returns the saved names of the tensors that `read` merges a LoRA adapter into."""
+        found: set[str] = set()
+        for layer, names, adapters in self._layers_of(model):
+            weights = {}
+            for name, tensor in lora.base_of(layer, adapters).items():
+                weights[name] = torch.empty(tensor.shape, device="meta")
+            adapted = {name for name in weights if name.endswith(".weight") and adapters.get(lora.owner_of(name))}
+            if not adapted:
+                continue
+            renamed = names.renamings(weights)
+            if adapted <= renamed.keys():
+                found.update(renamed[name] for name in adapted)
+            else:  # An adapted tensor is split or joined, so it may be in any tensor of its layer.
+                found.update(names.convert(weights))
+        return found
+
     def _layers_of(self, weights: Weights) -> Iterator[tuple[dict[str, Any], Any, Any]]:
         if not isinstance(weights, nn.Module):
             for item in weights.items() if isinstance(weights, Mapping) else weights:
                 if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], torch.Tensor)):
                     raise BatonError(f"expected (name, tensor) pairs, got {type(item).__name__}", Code.REFUSED)
-                yield {_plain_name(item[0]): item[1]}, None, None
+                yield {self._name_of_pair(item[0]): item[1]}, None, None
             return
         module = _unwrap(weights)
         parts = dict(module.named_modules())
         has_fsdp1 = any(isinstance(each, FullyShardedDataParallel) for each in parts.values())
         layers = _fsdp1_layers(module) if has_fsdp1 else _layers(module)
         config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
-        names = self._saved_names(config) if config else None
+        names = self._names or (self._saved_names(config) if config else None)
         adapters = lora.scales(parts.items(), _plain_name)
         for layer in layers:
             yield {_plain_name(name): tensor for name, tensor in layer}, names, adapters
+
+    def _name_of_pair(self, given: str) -> str:
+        """Some checkpoints, such as GPT-2's, lack the first part of the names that `save_pretrained` writes."""
+        name = _plain_name(given)
+        shorter = name.partition(".")[2]
+        return shorter if name not in self._stored and shorter in self._stored else name
 
     def _saved_names(self, config: Any) -> Any:
         from baton.weights.capturing.saved_names import SavedNames  # This imports transformers, which is slow.
 
         if self._converter is None or self._converter[0] is not config:
-            self._converter = config, SavedNames(config)
+            self._converter = config, SavedNames(config, self._stored)
         return self._converter[1]
 
 
@@ -134,7 +160,7 @@ def _shards(
     sharded = {name: each for name, each in layer.items() if _can_stay_sharded(each, writers) and not adapters}
     renamed = names.renamings(layer) if names and sharded else {name: name for name in sharded}
     for name, tensor in sharded.items():
-        if name in renamed or (names and names.splits_experts(name, tensor.shape)):
+        if name in renamed or (names and (names.swaps_within_rows(name) or names.splits_experts(name, tensor.shape))):
             del layer[name]
             if ranks.rank() in _holders(tensor.device_mesh, tensor.placements):
                 yield from _own_shards(name, tensor, renamed.get(name), names)
@@ -187,12 +213,15 @@ def _rows(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size
 def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) -> Iterator[Shard]:
     """Yields this rank's rows of a tensor.
 
-    `saved_name` is None for a stack of MoE experts: each expert is then yielded as its own tensor.
+    `saved_name` is None for a stack of MoE experts that is stored transposed, or with a tensor for each expert.
     """
     with torch.no_grad():
         first, local = own_rows(tensor).start, tensor.to_local().detach()
     if saved_name is not None:
         yield Shard(saved_name, local, tuple(tensor.shape), first)
+    elif names.swaps_within_rows(name):
+        [(stored_name, rows)] = names.convert({name: local}).items()
+        yield Shard(stored_name, rows, (len(tensor), *rows.shape[1:]), first)
     elif len(local):
         yield from (Shard.whole(*each) for each in names.convert_experts(name, local, first))
 

@@ -15,6 +15,7 @@ def fake_rank(ranks):
     transformers.logging.set_verbosity_error()
     # For a fake tensor, transformers would skip the checks that make the host wait.
     transformers.utils.import_utils.is_fake_tensor = lambda tensor: False
+    loading.require_same_as_stored = lambda *arguments: None  # A fake tensor has no values to compare.
     card = Card()
     driver.install(card)
     inductor.install(card)

@@ -4,12 +4,11 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
@@ -18,20 +17,31 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from baton.model import pretrained
 from baton.model.prompts import PromptEncoder
+from baton.model.stored import Shapes, StoredTensors
 from baton.types import ModelSource
+from baton.weights.capturing.base_check import require_same_as_stored
+from baton.weights.capturing.saved_names import SavedNames
 from baton.weights.capturing.sources import own_rows
 from baton_trainer.backend.device import local_shard
 from baton_trainer.backend.experts import experts_of
 from baton_trainer.backend.linear_attention import pack_linear_attention
 from baton_trainer.backend.model import TrainedModel, add_lora
 from baton_trainer.backend.parallelism import Mesh, parallelize
+from baton_trainer.backend.precision import hold_in_float32
 from baton_trainer.backend.routers import route_in_float32
 from baton_trainer.backend.spec import FROZEN_ROLES, BackendSpec
 
 
 def load_sharded(
-    role: str, spec: BackendSpec, prompts: PromptEncoder, dtype: torch.dtype, device: torch.device
+    role: str,
+    spec: BackendSpec,
+    prompts: PromptEncoder,
+    dtype: torch.dtype,
+    device: torch.device,
+    keep_precise: Callable[[nn.Module, Collection[str]], list[nn.Parameter]] = hold_in_float32,
+    saved_names: Callable[[Any, Shapes], SavedNames] = SavedNames,
 ) -> tuple[TrainedModel, Mesh]:
+    """Raises if the policy would not be saved as it was loaded. Tests replace the last two arguments to see that."""
     config = spec.trainer
     with _parameters_on_meta():
         options = {"attn_implementation": config.attention} if config.attention else {}
@@ -42,6 +52,9 @@ def load_sharded(
             .eval()
         )
         saved = _SavedWeights(prompts.source, plain)
+        stored = StoredTensors.of(prompts.source, download=False)
+        names = saved_names(prompts.config, stored.shapes)
+        precise = keep_precise(plain, names.float32_tensors(stored.precise))
         # LoRA renames weights and FSDP replaces them, so the module that owns each weight is noted first, by its
         # original name.
         holders = {name: plain.get_submodule(name.rpartition(".")[0]) for name in plain.state_dict()}
@@ -56,11 +69,14 @@ def load_sharded(
     if role == "policy" and config.expert_parallel > 1 and not experts_of(model):
         raise ValueError(f"trainer.expert_parallel: model {spec.model!r} has no stacked experts to spread")
     mesh, offload = Mesh(config, device, bool(experts_of(model))), spec.roles[role].cpu_offload
-    parallelize(model, model.blocks, mesh, dtype, offload)
+    parallelize(model, model.blocks, mesh, dtype, offload, precise)
     register_fsdp_forward_method(model, "with_weights")
     _allocate(model, torch.device("cpu") if offload else device, device)
     kept = set(model.modules())  # A critic has no LM head, so only the weights of the modules that remain are read.
-    saved.read_into({name: getattr(at, name.rpartition(".")[2]) for name, at in holders.items() if at in kept})
+    tensors = {name: getattr(at, name.rpartition(".")[2]) for name, at in holders.items() if at in kept}
+    is_comparable = saved.read_into(tensors)
+    if is_comparable and role == "policy":
+        require_same_as_stored(plain, names, stored, dtype)
     _initialize_new_weights(model, spec.seed)
     return model, mesh
 
@@ -120,7 +136,9 @@ class _SavedWeights:
 
     def __init__(self, source: ModelSource, model: Any) -> None:
         self._name, self._model = source.name, model
-        self._files = {} if hasattr(model.config, "quantization_config") else pretrained.safetensors_files(source)
+        stored = StoredTensors.of(source)
+        self._files = {} if pretrained.quantization_of(model.config) else stored.files
+        self._read = stored.read
         self._source = source
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
@@ -137,8 +155,11 @@ class _SavedWeights:
                 plan.sources.setdefault(pattern or saved, []).append(saved)
 
     @torch.no_grad()
-    def read_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Fills `tensors` from the weight files. A tied tensor may be saved under any one of its names."""
+    def read_into(self, tensors: Mapping[str, torch.Tensor]) -> bool:
+        """Fills `tensors` from the weight files. A tied tensor may be saved under any one of its names.
+
+        Returns whether the files are plain safetensors, which the result can be compared with.
+        """
         missing = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
         for name, part in self._parts(tensors):
             target = local_shard(tensors[name])
@@ -150,10 +171,11 @@ class _SavedWeights:
                 target.copy_(part)
         if missing:
             raise ValueError(f"model {self._name!r}: its weights lack {min(missing.values())}")
+        return bool(self._files)
 
     def _parts(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         if not self._files:  # Pickled or quantized weights cannot be read in slices.
-            whole = pretrained.load_model(self._source).state_dict()
+            whole = pretrained.load_model(self._source, dequantize=True).state_dict()
             yield from ((name, _rows_of(whole[name], tensor)) for name, tensor in tensors.items())
         for name in tensors:
             if (plan := self._conversions.get(name)) is None:
@@ -176,12 +198,6 @@ class _SavedWeights:
             for saved in choose(names):
                 converter.add_tensor(name, saved, pattern, functools.partial(self._read, saved))
         return dict(converter.convert(name, model=self._model, config=self._model.config))
-
-    def _read(self, saved: str) -> torch.Tensor:
-        """Returns a view of the memory-mapped file, so only the pages that are used are read."""
-        with safe_open(self._files[saved], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(saved)
-        return tensor
 
 
 def _rows_of(whole: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

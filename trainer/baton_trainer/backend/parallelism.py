@@ -8,6 +8,7 @@ Gradients are summed over the ranks, never averaged: the per-token loss weights 
 """
 
 import itertools
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -49,10 +50,19 @@ class Mesh:
         return mesh
 
 
-def parallelize(root: nn.Module, blocks: Blocks, mesh: Mesh, dtype: torch.dtype, cpu_offload: bool) -> None:
-    """Shards a model on the meta device. Trained weights become float32, and frozen ones stay in the compute dtype."""
+def parallelize(
+    root: nn.Module,
+    blocks: Blocks,
+    mesh: Mesh,
+    dtype: torch.dtype,
+    cpu_offload: bool,
+    precise: Iterable[nn.Parameter] = (),
+) -> None:
+    """Shards a model on the meta device. Trained and `precise` weights become float32, and the others `dtype`."""
+    precise_ids = {id(parameter) for parameter in precise}
     for parameter in root.parameters():
-        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+        in_float32 = parameter.requires_grad or id(parameter) in precise_ids
+        parameter.data = parameter.data.to(torch.float32 if in_float32 else dtype)
     # A single rank sums no gradients with others, so it needs no float32 copy of them.
     reduce_dtype = torch.float32 if mesh.ranks > 1 else dtype
     options: dict[str, Any] = {

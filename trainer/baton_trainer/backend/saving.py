@@ -1,11 +1,7 @@
-"""Weights on disk: a model for `from_pretrained`, and training state that any number of ranks can read."""
+"""Training state on disk, which any number of ranks can read."""
 
-import contextlib
-import json
-import shutil
-import stat
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -13,77 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
-from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from baton.errors import one_line, writing
-from baton.model import pretrained
-from baton.model.prompts import PromptEncoder
 from baton.runtime import tasks
-from baton.types import ModelSource
-from baton.weights.capturing.saved_names import SavedNames
 from baton_trainer.backend.checkpoint import Files, digest_of
 from baton_trainer.backend.device import side_group
 
-_SHARD_BYTES = 4 << 30
-
 Parameters = Mapping[str, torch.Tensor]
-HOW_TO_KEEP_AN_ADAPTER = "`baton export` keeps all of it with --adapter or --dtype float32"
-
-
-def save_model(
-    tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, base_model: ModelSource, dtype: torch.dtype
-) -> None:
-    """Writes a Hugging Face model, one weight file at a time. Its config and tokenizer come from `base_model`."""
-    prompts = PromptEncoder(base_model)
-    layout = SavedNames(prompts.config).layout(dtype)
-    folder.mkdir(parents=True, exist_ok=True)
-    files: dict[str, str] = {}
-    shard: dict[str, torch.Tensor] = {}
-    size = 0
-
-    def write_shard() -> None:
-        file = (
-            "model.safetensors" if layout.nbytes <= _SHARD_BYTES else f"model-{len(set(files.values())):05}.safetensors"
-        )
-        save_tensors(shard, folder / file)
-        files.update(dict.fromkeys(shard, file))
-        shard.clear()
-
-    for name, tensor in tensors:
-        spec = layout.specs[layout.index[name]]
-        if shard and size + spec.nbytes > _SHARD_BYTES:
-            write_shard()
-            size = 0
-        shard[spec.name] = tensor.to("cpu", spec.dtype, copy=True).contiguous()
-        size += spec.nbytes
-    write_shard()
-    for config in (prompts.config, *(getattr(prompts.config, name) for name in prompts.config.sub_configs)):
-        config.dtype = dtype
-    generation_config = None
-    with contextlib.suppress(OSError):  # The base model may have none.
-        generation_config = cached_file(base_model.name, GENERATION_CONFIG_NAME, revision=base_model.revision)
-    with writing(folder):
-        if layout.nbytes > _SHARD_BYTES:
-            index = {"metadata": {"total_size": sum(spec.nbytes for spec in layout.specs)}, "weight_map": files}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        if (model_class := pretrained.model_class(prompts.config)).is_remote_code():
-            custom_object_save(model_class, folder)
-        prompts.config.save_pretrained(folder)
-        (prompts.processor or prompts.tokenizer).save_pretrained(folder)
-        # The file is copied, since transformers loads generation configs that it refuses to save.
-        if generation_config is not None:
-            shutil.copyfile(generation_config, folder / GENERATION_CONFIG_NAME)
-
-
-def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    """Saves the tensors with a new file's usual permissions, where safetensors would allow only the owner."""
-    with writing(path):
-        path.touch()
-        mode = stat.S_IMODE(path.stat().st_mode)
-        save_file(tensors, path, {"format": "pt"})
-        path.chmod(mode)
 
 
 class _Writer(dcp.FileSystemWriter):

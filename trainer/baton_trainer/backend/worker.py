@@ -20,7 +20,6 @@ from baton.runtime.access import Keys
 from baton.runtime.device import own_device
 from baton.types import UpdateReport
 from baton.weights.capturing.contents import SnapshotContents
-from baton.weights.capturing.lora import MergeLoss
 from baton.weights.capturing.sources import TensorReader
 from baton.weights.sending.pipeline import UpdatePipeline
 from baton_trainer.algorithms import objectives
@@ -33,6 +32,7 @@ from baton_trainer.backend.flops import model_flops, peak_flops
 from baton_trainer.backend.headroom import Headroom
 from baton_trainer.backend.loading import load_sharded
 from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch
+from baton_trainer.backend.model_writer import ModelWriter
 from baton_trainer.backend.probe import Probe, cannot_split_context
 from baton_trainer.backend.sizes import ModelSize
 from baton_trainer.backend.spec import BackendSpec
@@ -55,7 +55,7 @@ class Capabilities:
 
 
 class RankWorker:
-    def __init__(self, role: str, spec: BackendSpec, coordinator: str) -> None:
+    def __init__(self, role: str, spec: BackendSpec, coordinator: str, load: Callable[..., Any] = load_sharded) -> None:
         self._role, self._spec, self._device = role, spec, own_device()
         prompts = PromptEncoder(spec.source_of(role), spec.image_options)
         self._dtype = pretrained.compute_dtype(spec.trainer.dtype, prompts.config)
@@ -64,7 +64,8 @@ class RankWorker:
         if self._dtype == torch.float32:
             pretrained.hide_linear_attention_kernels()
         self.model: Any
-        self.model, self._mesh = load_sharded(role, spec, prompts, self._dtype, self._device)
+        self.model, self._mesh = load(role, spec, prompts, self._dtype, self._device)
+        self._writer = ModelWriter(prompts.source, download=False) if role == "policy" else None
         self._builder = LayoutBuilder(self.model, prompts, self._device, self._mesh.context_group)
         self._size = ModelSize.of(prompts.config)
         self._peak_flops = peak_flops(self._device, self._dtype)
@@ -204,20 +205,21 @@ class RankWorker:
         return _or_error(lambda: self._pipeline.send(self._sending_group, global_steps, interrupt))
 
     def save_model(self, folder: Path) -> OSError | None:
-        """Saves in the compute dtype, or in float32 if the replicas serve that, so that no precision is lost."""
+        """Saves in the compute dtype, or in float32 if the replicas serve that, so that no precision is lost.
+
+        The weights that an adapter is merged into are always saved in float32.
+        """
+        assert self._writer is not None
         dtype = torch.float32 if self.served_dtype() == "float32" else self._dtype
-        tensors = TensorReader().read(self.model.model, dtype, loss := MergeLoss(dtype))
+        reader = TensorReader(names=self._writer.names)
+        tensors = reader.read(self.model.model)
         try:
             if dist.get_rank() == 0:
-                saving.save_model(tensors, folder, self._spec.source_of("policy"), dtype)
+                self._writer.write(tensors, folder, dtype, reader.adapted_names(self.model.model))
         except OSError as error:
             return error
         finally:
             deque(tensors, maxlen=0)
-        if loss.matters:
-            self._warnings.append(
-                f"the saved model has the adapter merged in, and {loss}; {saving.HOW_TO_KEEP_AN_ADAPTER}"
-            )
         return None
 
     def served_dtype(self) -> str:

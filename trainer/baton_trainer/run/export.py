@@ -9,11 +9,13 @@ import torch
 from baton.errors import writing
 from baton.model import pretrained
 from baton.types import ModelSource
+from baton.weights.capturing.base_check import require_same_as_stored
 from baton.weights.capturing.lora import MergeLoss
 from baton.weights.capturing.sources import TensorReader
 from baton_trainer.backend import saving
 from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, replacing
 from baton_trainer.backend.model import TrainedModel, add_lora
+from baton_trainer.backend.model_writer import ModelWriter, save_tensors
 from baton_trainer.data.templates import keep_chat_template
 from baton_trainer.run.checkpoints import RunCheckpoints
 
@@ -45,7 +47,7 @@ def better_steps(run_dir: Path, checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> str | None:
-    """If a LoRA adapter was merged, returns a message on how much of its weight change was lost to rounding."""
+    """If a LoRA adapter was merged in a dtype that was asked for, returns a message on how much of it was lost."""
     # A new file system's lost+found and a killed export's temporary folder do not count as content.
     if output.exists() and {each.name for each in output.iterdir()} - {"lost+found", PARTIAL_SUFFIX}:
         raise ValueError(f"{output} is not empty")
@@ -64,7 +66,10 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
         or pretrained.load_config(base_model).dtype
         or torch.float32
     )
-    model = pretrained.load_model(base_model, torch.float32)
+    writer = ModelWriter(base_model)
+    model = pretrained.load_model(base_model, torch.float32, dequantize=True)
+    if writer.is_comparable:
+        require_same_as_stored(model, writer.names, writer.stored, dtype)
     settings = add_lora(model, checkpoint.lora) if checkpoint.lora.rank else None
     saving.load_weights(
         dict(TrainedModel(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy"
@@ -77,15 +82,20 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
                 for name, each in model.named_parameters()
                 if ".lora_" in name
             }
-            saving.save_tensors(tensors, folder / "adapter_model.safetensors")
+            save_tensors(tensors, folder / "adapter_model.safetensors")
             origin = {"base_model_name_or_path": base_model.name, "revision": base_model.revision}
             dataclasses.replace(settings, **origin).save_pretrained(str(folder))
         else:
-            saving.save_model(TensorReader().read(model, loss=loss), folder, base_model, dtype)
+            reader = TensorReader(names=writer.names)
+            if dtype_name == "auto":
+                writer.write(reader.read(model), folder, dtype, in_float32=reader.adapted_names(model))
+            else:
+                writer.write(reader.read(model, loss=loss), folder, dtype)
         keep_chat_template(folder, config.get("data", {}).get("chat_template"))
     if loss.share is None:
         return None
-    return f"the adapter is merged, and {loss}" + (f"; {saving.HOW_TO_KEEP_AN_ADAPTER}" if loss.matters else "")
+    advice = "; without --dtype, or with --adapter, all of it is kept" if loss.matters else ""
+    return f"the adapter is merged, and {loss}{advice}"
 
 
 def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, Literal
 
 from baton.errors import invalid
@@ -50,6 +51,11 @@ class ModelSource:
     @classmethod
     def of(cls, model: "str | ModelSource") -> "ModelSource":
         return cls(model) if isinstance(model, str) else model
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether this is a peft adapter's folder."""
+        return Path(self.name, "adapter_config.json").is_file()
 
 
 @dataclass(frozen=True)

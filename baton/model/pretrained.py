@@ -17,6 +17,7 @@ from safetensors import safe_open
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from baton.model.adapter import base_of, holder_of
 from baton.runtime.device import has_fast_bfloat16, has_gpu
 from baton.types import ModelSource
 
@@ -39,8 +40,16 @@ def reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         if not source.trust_remote_code and "trust_remote_code" in str(error):
             cause = "it needs the model's own code; to run that, set trust_remote_code (--trust-remote-code)"
+        elif cause.startswith("Unrecognized model") and _is_adapter_on_hub(source):
+            cause = "it is an adapter; download it with `hf download --local-dir`, and set model to that folder"
         at = f" at revision {source.revision!r}" if source.revision else ""
         raise ValueError(f"model {source.name!r}{at}: cannot read its {part}: {cause}") from error
+
+
+def _is_adapter_on_hub(source: ModelSource) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return cached_file(source.name, "adapter_config.json", revision=source.revision) is not None
+    return False
 
 
 def hide_linear_attention_kernels() -> None:
@@ -52,7 +61,7 @@ def hide_linear_attention_kernels() -> None:
 
 
 def load_config(model: str | ModelSource) -> Any:
-    source = ModelSource.of(model)
+    source = base_of(ModelSource.of(model))
     if not has_gpu():
         hide_linear_attention_kernels()
     with reading(source, "config") as options:
@@ -94,7 +103,7 @@ def _merge(target: Any, changes: dict[str, Any]) -> None:
 
 
 def load_tokenizer(model: str | ModelSource) -> Any:
-    source = ModelSource.of(model)
+    source = holder_of(ModelSource.of(model), "tokenizer_config.json")
     with reading(source, "tokenizer") as options:
         return transformers.AutoTokenizer.from_pretrained(source.name, **options)
 
@@ -154,7 +163,9 @@ def _ids_after_reply(tokenizer: Any) -> list[int]:
 def load_model(
     model: str | ModelSource, dtype: torch.dtype | str = "auto", kind: Any = None, dequantize: bool = False
 ) -> Any:
-    source = ModelSource.of(model)
+    """An adapter is loaded beside its base model's weights."""
+    given = ModelSource.of(model)
+    source = base_of(given)
     config = load_config(source)
     if dequantize and quantization_of(config):
         require_trainable(source, config)
@@ -166,6 +177,9 @@ def load_model(
         )
     if missing := sorted(report["missing_keys"]):  # transformers would initialize missing weights randomly.
         raise ValueError(f"model {source.name!r}: its weights lack {missing[0]}")
+    if given.is_adapter:
+        with reading(given, "adapter"):
+            loaded.load_adapter(given.name)
     return loaded
 
 
@@ -194,7 +208,7 @@ def require_trainable(source: ModelSource, config: Any) -> None:
 
 
 def load_processor(model: str | ModelSource) -> Any:
-    source = ModelSource.of(model)
+    source = holder_of(ModelSource.of(model), "processor_config.json", "preprocessor_config.json")
     with reading(source, "image processor (is the `vision` extra installed?)") as options:
         return transformers.AutoProcessor.from_pretrained(source.name, **options)
 
@@ -223,7 +237,7 @@ def model_class(config: Any) -> Any:
 
 
 def eos_token_ids(model: str | ModelSource, config: Any, tokenizer: Any) -> frozenset[int]:
-    source = ModelSource.of(model)
+    source = holder_of(ModelSource.of(model), "generation_config.json")
     try:
         listed = transformers.GenerationConfig.from_pretrained(source.name, revision=source.revision).eos_token_id
     except OSError:
@@ -249,7 +263,11 @@ def compute_dtype(setting: str, config: Any) -> torch.dtype:
 
 
 def safetensors_files(source: ModelSource, download: bool = True) -> dict[str, str]:
-    """Maps each saved tensor to its file. The result is empty for a model without safetensors."""
+    """Maps each saved tensor to its file. The result is empty for a model without safetensors.
+
+    For an adapter, these are its base model's files.
+    """
+    source = base_of(source)
     find = functools.partial(cached_file, source.name, revision=source.revision, local_files_only=not download)
     optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": download}
     with reading(source, "weights"):

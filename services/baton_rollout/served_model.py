@@ -8,11 +8,12 @@ from typing import Any, Self
 import torch
 from safetensors import safe_open
 
-from baton.model import pretrained
+from baton.model import adapter, pretrained
 from baton.model.prompts import PromptEncoder
 from baton.model.stored import StoredTensors
 from baton.runtime import tasks
 from baton.types import ModelSource
+from baton.weights.capturing import lora
 from baton.weights.capturing.checksum import bit_sums, checksum
 from baton.weights.capturing.saved_names import SavedNames
 from baton.weights.capturing.sources import Shard
@@ -64,6 +65,7 @@ class ServedModel:
     dtype: torch.dtype
     layout: Layout
     linear_layers: dict[str, str]  # Maps a layer's saved name to its path in a transformers model.
+    float32_constants: dict[str, str]  # Such as a router's bias. Maps a transformers model's names to saved ones.
     vocab_size: int
     eos_ids: frozenset[int]
     # These special tokens are always dropped from decoded text. Tool-call and reasoning markers are not among them.
@@ -90,12 +92,17 @@ class ServedModel:
             dtype=dtype,
             layout=names.layout(dtype, stored.precise),
             linear_layers=names.linear_layers(),
+            float32_constants=names.float32_constants(stored.precise),
             vocab_size=config.get_text_config().vocab_size,
             eos_ids=prompts.end_ids,
             unmarked_ids=prompts.unmarked_ids(prompts.chat_format),
             max_len=max_len,
             default_max_tokens=settings.default_max_tokens,
         )
+
+    def own_adapter(self) -> dict[str, torch.Tensor]:
+        """If the model is a peft adapter's folder, returns what version 0 applies, in the form of a snapshot."""
+        return lora.snapshot_of(adapter.read_layers(self.source, self.linear_layers).values())
 
     def open_base_weights(self) -> BaseWeights:
         is_quantized = getattr(self.config, "quantization_config", None)

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 
-from baton import WeightPublisher
+from baton import BatonError, WeightPublisher
 from baton.weights.capturing.sources import TensorReader
 from tests.support import families, models, parity
 from tests.support.checks import PROMPT, assert_serves, generate, outcomes
@@ -107,6 +107,19 @@ def test_a_new_replica_copies_the_adapter_from_a_peer(fleet, base):
     assert sum(each.nbytes for each in held_tensors(late).values()) == adapter_bytes(model)
 
 
+def test_a_merge_that_would_round_the_adapter_has_to_be_asked_for(llama, base, tmp_path, caplog):
+    """The adapter is new, so nothing would be lost yet. The replica cannot apply it, since its base differs."""
+    model = adapted(models.perturbed(base, 7), 8, size=0.0)
+    with Fleet(tmp_path, llama).with_replicas(1, "--dtype=bfloat16") as fleet:
+        refusal = r"merged into bfloat16 weights.* are not those of its model.* update\.lossy_merge"
+        with WeightPublisher(fleet.address) as publisher, pytest.raises(BatonError, match=refusal):
+            publisher.update_weights(model)
+        with WeightPublisher(fleet.address, lossy_merge=True) as publisher:
+            report = publisher.update_weights(adapted(models.perturbed(base, 7), 8))
+    assert outcomes(report) == {"r0": "committed"}
+    assert "rounding to bfloat16 loses" in caplog.text
+
+
 @pytest.mark.long
 def test_an_adapter_that_a_merge_would_lose_is_served_in_bfloat16(llama, tmp_path, caplog):
     """Each MLP has every neuron twice, with large opposite weights. They cancel, and round any small change away."""
@@ -125,7 +138,10 @@ def test_an_adapter_that_a_merge_would_lose_is_served_in_bfloat16(llama, tmp_pat
         responses = [generate(replica, 40) for replica in fleet.replicas.values()]
         return [torch.tensor(parity.gaps(response, lambda _: model)).mean().item() for response in responses]
 
-    with both_engines(tmp_path, folder, "--dtype=bfloat16") as fleet, WeightPublisher(fleet.address) as publisher:
+    with (
+        both_engines(tmp_path, folder, "--dtype=bfloat16") as fleet,
+        WeightPublisher(fleet.address, lossy_merge=True) as publisher,
+    ):
         publisher.update_weights(model)
         applied = mean_gaps()
         publisher.update_weights(merged)

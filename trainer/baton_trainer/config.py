@@ -346,6 +346,8 @@ class UpdateConfig(Section):
     transport: Literal["auto", "shared", "nccl", "gloo", "grpc"] = "auto"
     bucket_megabytes: float = Field(default=256, gt=0, le=16384)
     delta: bool = False
+    # Lets a LoRA adapter that a replica cannot apply be merged into 16-bit weights, which rounds part of it away.
+    lossy_merge: bool = False
 
 
 class BatchConfig(Section):

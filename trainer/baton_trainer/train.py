@@ -20,6 +20,7 @@ from baton_trainer.algorithms.policy_gradient import PolicyGradient, check_funct
 from baton_trainer.algorithms.supervised import Supervised
 from baton_trainer.backend.probe import require_packing
 from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.backend.starting_adapter import require_continuable
 from baton_trainer.config import TrainingConfig
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
@@ -114,6 +115,7 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
         pretrained.require_trainable(spec.source_of(role), model)
         if spec.trainer.ranks and spec.trainer.mesh_sizes(spec.ranks_of(role))[1] > 1:
             require_packing(model)
+    require_continuable(spec.source_of("policy"), spec.trainer.lora)
     if spec.teacher:
         pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")
         pretrained.require_same_turn_end(spec.source_of("policy"), spec.source_of("teacher"), "distill.teacher")

@@ -5,6 +5,10 @@ Every rank makes the same calls.
 
 from collections.abc import Callable, Iterator
 
+import torch
+from torch import nn
+
+from baton.errors import BatonError, Code
 from baton.weights import ranks
 from baton.weights.capturing import lora
 from baton.weights.capturing.capture import ShardsFor
@@ -15,10 +19,11 @@ from baton.weights.snapshot.layout import Layout
 
 
 class SnapshotContents:
-    def __init__(self, base_is_frozen: bool, warn: Callable[[str], None]) -> None:
+    def __init__(self, base_is_frozen: bool, warn: Callable[[str], None], lossy_merge: bool = False) -> None:
         self.served = self.layout = Layout([])
         self._reader = TensorReader()
         self._base_is_frozen, self._warn = base_is_frozen, warn
+        self._lossy_merge = lossy_merge
         self._base_checksum = ""
         self._why_merged = self._warned_of = ""
 
@@ -32,6 +37,7 @@ class SnapshotContents:
         try:
             self.layout, self._why_merged = self._agreed_adapter(model, sending) or served, ""
         except lora.MustMerge as cause:
+            self._require_merge_allowed(model, served, cause)
             self.layout, self._why_merged = served, str(cause)
         self.served = served
 
@@ -50,6 +56,20 @@ class SnapshotContents:
                     self._warn(f"the LoRA adapter is merged into the weights, and {loss}; {self._why_merged}")
 
         return lambda writers: read_and_warn(self._reader.read_shards(model, dtype, writers, loss))
+
+    def _require_merge_allowed(self, model: Weights, served: Layout, cause: lora.MustMerge) -> None:
+        """It goes by the dtype, since a new adapter changes nothing yet and so would show no loss."""
+        if self._lossy_merge or not isinstance(model, nn.Module):
+            return
+        for name in sorted(self._reader.adapted_names(model) & served.index.keys()):
+            dtype = served.specs[served.index[name]].dtype
+            if dtype != torch.float32:
+                raise BatonError(
+                    f"the LoRA adapter would be merged into {str(dtype).removeprefix('torch.')} weights, which rounds "
+                    f"part of it away, because {cause}; serve in float32 (rollout.dtype), or accept the loss with "
+                    "update.lossy_merge (WeightPublisher's lossy_merge)",
+                    Code.REFUSED,
+                )
 
     def _agreed_adapter(self, model: Weights, sending: UpdateSender) -> Layout | None:
         if not (adapter := self._reader.read_adapter(model)):

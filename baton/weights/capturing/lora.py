@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from baton.errors import BatonError, Code
+from baton.model.adapter import AdaptedLayer
 from baton.weights.snapshot.layout import Layout, TensorSpec
 
 _PART = re.compile(r"(.*)\.(base_layer|lora_A|lora_B)\.")
@@ -102,6 +103,15 @@ def adapter_of(tensors: Tensors, layers: Scales, saved_names: Mapping[str, str])
         [(name, scale)], saved = layers[owner].items(), saved_names[f"{owner}.weight"].removesuffix(".weight")
         result[saved + _DOWN] = tensors[f"{owner}.lora_A.{name}.weight"]
         result[saved + _UP] = tensors[f"{owner}.lora_B.{name}.weight"].detach().float() * scale
+    return result
+
+
+def snapshot_of(layers: Iterable[AdaptedLayer]) -> Tensors:
+    """Returns the tensors of an adapter that was read from its folder."""
+    result = {}
+    for layer in layers:
+        result[layer.saved_name + _DOWN] = layer.down
+        result[layer.saved_name + _UP] = layer.up * layer.scale
     return result
 
 

@@ -139,6 +139,14 @@ class SavedNames:
                 found.append(name)
         return found
 
+    def float32_constants(self, precise: Collection[str]) -> dict[str, str]:
+        """Maps in-memory names to saved ones, for the tensors in `precise` that the model itself never trains."""
+        found = {}
+        for name, tensor in self._skeleton.state_dict(keep_vars=True).items():
+            if self._stored_names.get(name) in precise and not tensor.requires_grad:
+                found[name] = self._stored_names[name]
+        return found
+
     def layout(self, dtype: torch.dtype, precise: Collection[str] = ()) -> Layout:
         """The saved tensors named in `precise` stay in float32, like those that the model's class keeps so."""
         owners: dict[int, str] = {}

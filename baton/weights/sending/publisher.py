@@ -24,6 +24,7 @@ class WeightPublisher:
     With `delta`, it keeps the last weights that it sent and sends only the elements that changed. If `transport` is
     `auto`, it does so only between nodes, and only while that is faster than sending everything.
     `key` is the secret that authorizes weight updates; by default, `BATON_CONTROL_KEY`.
+    `lossy_merge` lets a LoRA adapter that a replica cannot apply be merged into 16-bit weights, which rounds it.
     """
 
     def __init__(
@@ -34,13 +35,15 @@ class WeightPublisher:
         delta: bool = False,
         *,
         key: str | None = None,
+        lossy_merge: bool = False,
     ) -> None:
         addresses.split(coordinator)
         if transport != "auto" and transport not in TRANSPORTS:
             raise ValueError(f"transport must be auto, {', '.join(TRANSPORTS)}, not {transport!r}")
         if not 0 < bucket_megabytes <= 16384:
             raise ValueError(f"bucket_megabytes must be above 0 and at most 16384, not {bucket_megabytes}")
-        keys, contents = Keys.of_caller(key), SnapshotContents(base_is_frozen=False, warn=log.warning)
+        keys = Keys.of_caller(key)
+        contents = SnapshotContents(base_is_frozen=False, warn=log.warning, lossy_merge=lossy_merge)
         self._start = functools.partial(UpdatePipeline, coordinator, transport, bucket_megabytes, delta, keys, contents)
         self._pipeline: UpdatePipeline | None = None
         self._one_at_a_time = threading.Lock()

@@ -19,6 +19,8 @@ from torch.utils.hooks import RemovableHandle
 
 from baton.errors import one_line
 from baton.model import pretrained
+from baton.model.adapter import base_of
+from baton.model.stored import StoredTensors
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu, own_device
 from baton.weights.capturing import lora
@@ -174,9 +176,12 @@ class EmbeddedEngine:
 
     def _load_model(self) -> None:
         device = own_device()
-        self._model = pretrained.load_model(self._served.source, self._served.dtype).to(device).eval()
+        self._model = pretrained.load_model(base_of(self._served.source), self._served.dtype).to(device).eval()
         self.base_weights = self._served.open_base_weights()
+        self._restore_float32_constants()
         speed_up_decoding(self._model)
+        for layer, down, up in lora.pairs(self._served.own_adapter()):
+            self._adapt(self._model.get_submodule(self._served.linear_layers[layer]), down, up)
         self._batch = KvBatch(self._model)
         try:
             self._batch.add([[0, 0]])
@@ -185,6 +190,15 @@ class EmbeddedEngine:
         except Exception as error:
             message = f"engine transformers cannot run {self._served.source.name!r} ({one_line(error)}); use vllm"
             raise ValueError(message) from error
+
+    def _restore_float32_constants(self) -> None:
+        """transformers rounds such a tensor unless the model's class lists it. The trainer and vLLM do not."""
+        if not self._served.float32_constants:
+            return
+        own = self._model.state_dict(keep_vars=True)
+        stored = StoredTensors.of(self._served.source)
+        for name, saved in self._served.float32_constants.items():
+            own[name].data = stored.read(saved).to(own[name].device, copy=True)
 
     def _free_memory(self) -> None:
         self._batch, self._rows, self._has_base_weights = None, [], False
@@ -234,10 +248,13 @@ class EmbeddedEngine:
             converted, report = type(self._model).from_pretrained(
                 None, config=self._served.config, state_dict=tensors, dtype=self._served.dtype, output_loading_info=True
             )
+            constants = self._served.float32_constants
+            unrounded = {name: tensors[saved] for name, saved in constants.items() if saved in tensors}
             # Drop the tensors that were missing, which transformers has filled with random values.
             tensors = {
                 name: each for name, each in converted.state_dict().items() if name not in report["missing_keys"]
             }
+            tensors.update(unrounded)
         for name, tensor in tensors.items():
             own[name].copy_(tensor)
         replaced = {id(own[name]) for name in tensors}

@@ -13,8 +13,10 @@ import psutil
 import torch
 
 from baton.errors import one_line
+from baton.model.adapter import base_of, holder_of
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu
+from baton.weights.capturing import lora
 from baton_rollout.config import LORA_RANKS, ReplicaConfig
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.vllm_outputs import Outputs
@@ -39,6 +41,10 @@ _CPU_BATCH = 256
 _SHUTDOWN_SECONDS = 3
 _PROBE_TOLERANCE = 1e-2
 _SPECULATION_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
+_CANNOT_ADAPT = (
+    "model {!r} is an adapter, and vLLM could not start with it: {}; "
+    "merge it with peft's merge_and_unload, and set model to the result"
+)
 _NO_SPECULATION = (
     "with speculative decoding, vLLM's CPU build samples from the wrong distribution; "
     "remove speculative_config and the spec_* options from the vllm options"
@@ -54,7 +60,10 @@ def prepare_environment() -> None:
 class VllmEngine:
     def __init__(self, served: ServedModel, config: ReplicaConfig, listener: EngineListener) -> None:
         self._served = served
-        self._config = config
+        # A model that is an adapter's folder needs room for that adapter.
+        self._own_ranks = {layer: len(down) for layer, down, _ in lora.pairs(served.own_adapter())}
+        rank = min(max([config.lora_rank, *self._own_ranks.values()]), LORA_RANKS[-1])
+        self._config = config.model_copy(update={"lora_rank": rank})
         self._listener = listener
         self._llm: Any = None
         self._lora_request: Any = None
@@ -78,6 +87,8 @@ class VllmEngine:
         try:
             await self._start(self._lora_options())
         except Exception as error:
+            if self._own_ranks:
+                raise ValueError(_CANNOT_ADAPT.format(self._served.source.name, one_line(error))) from error
             if not self._config.lora_rank:
                 raise
             log.warning("vLLM cannot run this model with LoRA, and is tried without: %s", one_line(error))
@@ -186,7 +197,15 @@ class VllmEngine:
 
             self._lora_request = REQUEST
             await self._probe("lora")  # Some of vLLM's LoRA kernels fail only when they are first used.
+        if self._own_ranks:
+            await self._apply_own_adapter()
         gc.freeze()  # This keeps the garbage collector from rescanning the objects that vLLM's imports made.
+
+    async def _apply_own_adapter(self) -> None:
+        obstacle = self.adapter_obstacle(self._own_ranks)
+        if obstacle:
+            raise ValueError(obstacle)
+        await self._llm.collective_rpc("baton_adapt", args=(self._served.source.name, self._served.linear_layers))
 
     async def _probe(self, name: str) -> torch.Tensor:
         """Returns the top log-probs after a short prompt, computed with no prefix cache."""
@@ -274,7 +293,8 @@ class VllmEngine:
 
 
 def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]:
-    source, overrides = served.source, dict(served.source.overrides)
+    source = base_of(served.source)
+    overrides = dict(source.overrides)
     # vLLM would complete partial RoPE overrides from its own defaults, and then differ from the trainer.
     rope_keys = overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}
     if rope_keys and (rope := getattr(served.config, "rope_parameters", None)):
@@ -283,6 +303,7 @@ def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]
     code_is_elsewhere = "--" in str(getattr(served.config, "auto_map", ""))
     return {
         "model": source.name,
+        "tokenizer": holder_of(served.source, "tokenizer_config.json").name,
         "revision": source.revision,
         "tokenizer_revision": config.vllm.get("tokenizer_revision", source.revision),
         "code_revision": config.vllm.get("code_revision", None if code_is_elsewhere else source.revision),

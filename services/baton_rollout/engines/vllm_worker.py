@@ -6,8 +6,11 @@ from typing import Any
 import psutil
 import torch
 
+from baton.model.adapter import read_layers
 from baton.runtime.device import has_gpu
+from baton.types import ModelSource
 from baton.v1 import weights_pb2
+from baton.weights.capturing import lora
 from baton.weights.snapshot.buffers import Mappings
 from baton.weights.snapshot.layout import Layout
 from baton_rollout.engines import unrestored_parameters
@@ -65,6 +68,11 @@ class SnapshotLoader:
         manager = getattr(self.model_runner, "lora_manager", None)
         self._baton_adapter = Adapter(manager, self._baton_layout, linear) if manager else None
         return self._baton_adapter.layers if self._baton_adapter else []
+
+    def baton_adapt(self, folder: str, linear_layers: dict[str, str]) -> None:
+        """Applies the peft adapter in `folder`, until the first update replaces it."""
+        assert self._baton_adapter is not None
+        self._baton_adapter.replace(lora.snapshot_of(read_layers(ModelSource(folder), linear_layers).values()))
 
     def baton_check_reload(self) -> list[str]:
         return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))

@@ -19,9 +19,10 @@ from baton_rollout.served_model import ServedModel
 from baton_trainer.backend.checkpoint import Checkpoint
 from baton_trainer.backend.loading import load_sharded
 from baton_trainer.run.export import export
-from tests.support import families, models, vision
+from tests.support import families, models, parity, vision
 from tests.support.backend import NO_COORDINATOR, backend_of, unclipped, uneven_samples, unmasked_batch_of
 from tests.support.local_rank import in_process
+from tests.support.lone_replica import lone_replica
 
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 EXPERTS = "model.language_model.layers.0.mlp.experts.down_proj"
@@ -106,6 +107,22 @@ async def test_float32_tensors_among_bfloat16_ones_keep_every_bit(tmp_path, kind
             assert found.keys() == expected.keys()
             assert precise
             assert_same({name: found[name] for name in precise}, precise)
+
+
+async def test_the_embedded_engine_routes_by_the_unrounded_bias(tmp_path):
+    """MiniMax's class does not list its bias. In bfloat16 these values would all be equal."""
+    base = save_mixed("minimax_m2", tmp_path, "correction_bias")
+    tensors = tensors_in(base)
+    for name in filter(lambda name: name.endswith("correction_bias"), tensors):
+        tensors[name] = 4096 + torch.tensor([0.0, 2.0, 4.0, 6.0])
+    store(base, tensors)
+    plain = models.load(base)
+    async with lone_replica(base, ReplicaConfig(engine="transformers", dtype="bfloat16")) as replica:
+        first = await replica.generate([5, 6, 7], max_tokens=24)
+        await replica.update(plain)
+        second = await replica.generate([5, 6, 7], max_tokens=24)
+    for response in (first, second):
+        assert torch.tensor(parity.gaps(response, lambda _: plain)).mean() < 0.03
 
 
 async def test_the_check_stops_a_trainer_that_rounds_a_bias(biased):

@@ -15,13 +15,14 @@ from torch.distributed.tensor import DTensor
 from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from baton.model import pretrained
+from baton.model import adapter, pretrained
 from baton.model.prompts import PromptEncoder
 from baton.model.stored import Shapes, StoredTensors
 from baton.types import ModelSource
 from baton.weights.capturing.base_check import require_same_as_stored
 from baton.weights.capturing.saved_names import SavedNames
 from baton.weights.capturing.sources import own_rows
+from baton_trainer.backend import starting_adapter
 from baton_trainer.backend.device import local_shard
 from baton_trainer.backend.experts import experts_of
 from baton_trainer.backend.linear_attention import pack_linear_attention
@@ -51,14 +52,19 @@ def load_sharded(
             ._from_config(copy.deepcopy(prompts.config), dtype=dtype, **options)
             .eval()
         )
-        saved = _SavedWeights(prompts.source, plain)
+        saved = _SavedWeights(adapter.base_of(prompts.source), plain)
         stored = StoredTensors.of(prompts.source, download=False)
         names = saved_names(prompts.config, stored.shapes)
         precise = keep_precise(plain, names.float32_tensors(stored.precise))
         # LoRA renames weights and FSDP replaces them, so the module that owns each weight is noted first, by its
         # original name.
         holders = {name: plain.get_submodule(name.rpartition(".")[0]) for name in plain.state_dict()}
-        if role == "policy" and config.lora.rank:
+        adapted = adapter.read_layers(prompts.source, names.linear_layers()) if prompts.source.is_adapter else {}
+        # An adapter is merged only into a model that is trained in full, and into that model's reference.
+        is_beside = role == "teacher" or (role != "critic" and config.lora.rank > 0)
+        if adapted and is_beside:
+            starting_adapter.add_beside(plain, prompts.source, adapted)
+        elif role == "policy" and config.lora.rank:
             add_lora(plain, config.lora)
         pack_linear_attention(plain)
         route_in_float32(plain)
@@ -78,6 +84,10 @@ def load_sharded(
     if is_comparable and role == "policy":
         require_same_as_stored(plain, names, stored, dtype)
     _initialize_new_weights(model, spec.seed)
+    if is_beside:
+        starting_adapter.fill(plain, adapted)
+    else:
+        starting_adapter.merge(plain, adapted)
     return model, mesh
 
 

@@ -15,6 +15,7 @@ from safetensors import safe_open
 from transformers.utils import CONFIG_NAME, cached_file
 
 from baton.model import pretrained
+from baton.model.adapter import base_of
 from baton.model.stored import StoredTensors
 from baton.types import ModelSource
 
@@ -35,14 +36,24 @@ _WEIGHT_SUFFIXES = (
 _WEIGHTS = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES), "*.index.json"]
 # These describe the base model's weights, and not the new ones.
 _DESCRIPTIONS = (CONFIG_NAME, "adapter_config.json", "hf_quant_config.json", "quantize_config.json")
+_TOKENIZER_FILES = ("tokenizer", "special_tokens_map", "added_tokens", "chat_template.jinja", "vocab", "merges")
 
 
 def copy_other_files(source: ModelSource, stored: StoredTensors, folder: Path) -> None:
-    base_folder = _folder_of(source)
+    """The files of an adapter's folder, such as its tokenizer, take the place of the base model's."""
+    base_folder = _folder_of(base_of(source))
+    files = {}
     for path in [*_files_in(base_folder, folder.resolve()), *_side_weights(base_folder, stored)]:
-        target = folder / path.relative_to(base_folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, target)
+        files[path.relative_to(base_folder)] = path
+    if source.is_adapter:
+        adapter_folder = Path(source.name).resolve()
+        if (adapter_folder / "tokenizer_config.json").is_file():
+            files = {name: path for name, path in files.items() if not str(name).startswith(_TOKENIZER_FILES)}
+        for path in _files_in(adapter_folder, folder.resolve()):
+            files[path.relative_to(adapter_folder)] = path
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
 
 
 def _folder_of(source: ModelSource) -> Path:

@@ -94,7 +94,7 @@ class RankBackend:
             each.group.kill()
 
     async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
-        adapter_off = role == "reference" and bool(self.spec.trainer.lora.rank)
+        adapter_off = role == "reference" and role not in self._roles and bool(self.spec.trainer.lora.rank)
 
         async def work() -> Array:
             ranks, column = self._roles["policy" if adapter_off else role], np.zeros(batch.offsets[-1], np.float32)

@@ -49,9 +49,12 @@ class BackendSpec:
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
-        """Returns the models that need ranks. Under LoRA, the reference is the policy with its adapter off."""
+        """Returns the models that need ranks. Under LoRA, the reference is the policy with its adapter off.
+
+        That does not hold for a run that starts from an adapter, whose reference has that adapter.
+        """
         roles = {"policy": RoleConfig(ranks=self.trainer.ranks or None, cpu_offload=self.trainer.cpu_offload)}
-        if self.needs_reference and not self.trainer.lora.rank:
+        if self.needs_reference and (not self.trainer.lora.rank or self.source_of("policy").is_adapter):
             roles["reference"] = self.trainer.reference
         if self.teacher:
             roles["teacher"] = self.trainer.teacher

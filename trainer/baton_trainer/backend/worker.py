@@ -92,7 +92,7 @@ class RankWorker:
         self._warnings: list[str] = []
         self._pipeline = UpdatePipeline(
             *(coordinator, update.transport, update.bucket_megabytes, update.delta, Keys.of_caller(None)),
-            SnapshotContents(base_is_frozen=True, warn=self._warnings.append),
+            SnapshotContents(base_is_frozen=True, warn=self._warnings.append, lossy_merge=update.lossy_merge),
         )
         self._offload = Offload(self._device)
         self._saving: Future[Files | OSError] | None = None

@@ -3,19 +3,22 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from baton.errors import writing
 from baton.model import pretrained
+from baton.model.adapter import base_of, read_layers
 from baton.types import ModelSource
 from baton.weights.capturing.base_check import require_same_as_stored
 from baton.weights.capturing.lora import MergeLoss
 from baton.weights.capturing.sources import TensorReader
-from baton_trainer.backend import saving
+from baton_trainer.backend import saving, starting_adapter
 from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, replacing
 from baton_trainer.backend.model import TrainedModel, add_lora
 from baton_trainer.backend.model_writer import ModelWriter, save_tensors
+from baton_trainer.config import LoraConfig
 from baton_trainer.data.templates import keep_chat_template
 from baton_trainer.run.checkpoints import RunCheckpoints
 
@@ -57,20 +60,21 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
         raise ValueError(f"--dtype must be auto, {', '.join(pretrained.DTYPES)}, not {dtype_name!r}")
     config = checkpoint.run_config
     overrides = config.get("rollout", {}).get("vllm", {}).get("hf_overrides") or {}
-    base_model = ModelSource(
+    source = ModelSource(
         checkpoint.models["policy"], config.get("revision"), config.get("trust_remote_code", False), overrides
     )
+    base_model = base_of(source)
     dtype = (
         pretrained.DTYPES.get(dtype_name)
         or _served_dtype(checkpoint)
         or pretrained.load_config(base_model).dtype
         or torch.float32
     )
-    writer = ModelWriter(base_model)
+    writer = ModelWriter(source)
     model = pretrained.load_model(base_model, torch.float32, dequantize=True)
     if writer.is_comparable:
         require_same_as_stored(model, writer.names, writer.stored, dtype)
-    settings = add_lora(model, checkpoint.lora) if checkpoint.lora.rank else None
+    settings = _as_at_the_start(model, source, writer, checkpoint.lora)
     saving.load_weights(
         dict(TrainedModel(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy"
     )
@@ -96,6 +100,19 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
         return None
     advice = "; without --dtype, or with --adapter, all of it is kept" if loss.matters else ""
     return f"the adapter is merged, and {loss}{advice}"
+
+
+def _as_at_the_start(model: Any, source: ModelSource, writer: ModelWriter, lora: LoraConfig) -> Any:
+    """Gives the base model the adapter that the run began with. Returns peft's config if the run trained one."""
+    layers = read_layers(source, writer.names.linear_layers())
+    if not lora.rank:
+        starting_adapter.merge(model, layers)
+        return None
+    if not layers:
+        return add_lora(model, lora)
+    settings = starting_adapter.add_beside(model, source, layers)
+    starting_adapter.fill(model, layers)
+    return settings
 
 
 def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:

@@ -303,7 +303,7 @@ def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]
     code_is_elsewhere = "--" in str(getattr(served.config, "auto_map", ""))
     return {
         "model": source.name,
-        "tokenizer": holder_of(served.source, "tokenizer_config.json").name,
+        "tokenizer": config.vllm.get("tokenizer", holder_of(served.source, "tokenizer_config.json").name),
         "revision": source.revision,
         "tokenizer_revision": config.vllm.get("tokenizer_revision", source.revision),
         "code_revision": config.vllm.get("code_revision", None if code_is_elsewhere else source.revision),

@@ -115,19 +115,19 @@ class ModelWriter:
 
 
 def _write_shards(tensors: Iterable[NamedTensor], folder: Path) -> None:
+    """The first file is `model.safetensors`, and gets its number only if others follow."""
     files: dict[str, str] = {}
     total_size = 0
     for number, shard in enumerate(_in_shards(tensors)):
         file = f"model-{number:05}.safetensors"
-        save_tensors(shard, folder / file)
+        save_tensors(shard, folder / (file if number else "model.safetensors"))
         files.update(dict.fromkeys(shard, file))
         total_size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
-    with writing(folder):
-        if len(set(files.values())) == 1:
-            (folder / file).rename(folder / "model.safetensors")
-        else:
-            index = {"metadata": {"total_size": total_size}, "weight_map": files}
+    if len(set(files.values())) > 1:
+        index = {"metadata": {"total_size": total_size}, "weight_map": files}
+        with writing(folder):
+            (folder / "model.safetensors").rename(folder / "model-00000.safetensors")
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 

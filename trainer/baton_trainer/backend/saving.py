@@ -12,8 +12,9 @@ import torch.distributed.checkpoint as dcp
 
 from baton.errors import one_line, writing
 from baton.runtime import tasks
-from baton_trainer.backend.checkpoint import Files, digest_of
+from baton_trainer.backend.checkpoint import Files
 from baton_trainer.backend.device import side_group
+from baton_trainer.backend.digests import digest_of
 
 Parameters = Mapping[str, torch.Tensor]
 

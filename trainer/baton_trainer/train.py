@@ -20,6 +20,7 @@ from baton_trainer.algorithms.policy_gradient import PolicyGradient
 from baton_trainer.algorithms.supervised import Supervised
 from baton_trainer.backend.probe import require_packing
 from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.backend.starting_adapter import require_continuable
 from baton_trainer.config import TrainingConfig
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
@@ -111,8 +112,10 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
     config.load_parts()
     for role in spec.roles:
         model = pretrained.load_config(spec.source_of(role))
+        pretrained.require_trainable(spec.source_of(role), model)
         if spec.trainer.ranks and spec.trainer.mesh_sizes(spec.ranks_of(role))[1] > 1:
             require_packing(model)
+    require_continuable(spec.source_of("policy"), spec.trainer.lora)
     if "critic" in spec.roles and config.trainer.critic.model:
         pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("critic"), "trainer.critic.model")
     if spec.teacher:

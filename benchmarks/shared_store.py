@@ -21,8 +21,8 @@ from torch.distributed.fsdp import fully_shard
 
 from baton.model import pretrained
 from baton.runtime.access import Keys
-from baton.weights.capturing.contents import SnapshotContents
 from baton.weights.capturing.sources import TensorReader
+from baton.weights.sending.contents import SnapshotContents
 from baton.weights.sending.pipeline import UpdatePipeline
 from benchmarks.figures import compare, show
 from benchmarks.large_model import save_large, size_of

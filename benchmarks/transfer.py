@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from baton.runtime.access import Keys
 from baton.runtime.device import connect_store, host_store
-from baton.weights.capturing.contents import SnapshotContents
+from baton.weights.sending.contents import SnapshotContents
 from baton.weights.sending.pipeline import UpdatePipeline
 from benchmarks.figures import compare, in_turns
 from benchmarks.large_model import save_large, size_of

@@ -239,7 +239,7 @@ class JoinRequest(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
-    BACKEND_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     WORLD_SIZE_FIELD_NUMBER: _builtins.int
@@ -247,8 +247,8 @@ class JoinRequest(_message.Message):
     SENDER_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     group: _builtins.str
-    backend: _builtins.str
-    """"nccl" or "gloo"."""
+    transport: _builtins.str
+    """The transport whose group this is."""
     address: _builtins.str
     """The sender's rendezvous store."""
     rank: _builtins.int
@@ -261,7 +261,7 @@ class JoinRequest(_message.Message):
         *,
         version: _builtins.int = ...,
         group: _builtins.str = ...,
-        backend: _builtins.str = ...,
+        transport: _builtins.str = ...,
         address: _builtins.str = ...,
         rank: _builtins.int = ...,
         world_size: _builtins.int = ...,
@@ -270,7 +270,7 @@ class JoinRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "bucket_bytes", b"bucket_bytes", "group", b"group", "rank", b"rank", "sender", b"sender", "version", b"version", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bucket_bytes", b"bucket_bytes", "group", b"group", "rank", b"rank", "sender", b"sender", "transport", b"transport", "version", b"version", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,13 +327,16 @@ class Bucket(_message.Message):
     PAYLOAD_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     BASE_DIGEST_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     size: _builtins.int
     payload: _builtins.bytes
     group: _builtins.str
-    """The bytes come by broadcast in this group."""
+    """The transport's own name for where the bytes are, such as a broadcast group."""
     base_digest: _builtins.str
     """The snapshot that deltas apply to."""
+    transport: _builtins.str
+    """The transport that brings the bytes. Empty if they are in `payload`."""
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]: ...
     def __init__(
@@ -345,10 +348,11 @@ class Bucket(_message.Message):
         payload: _builtins.bytes = ...,
         group: _builtins.str = ...,
         base_digest: _builtins.str = ...,
+        transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["carrier", b"carrier", "group", b"group", "payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_digest", b"base_digest", "carrier", b"carrier", "group", b"group", "payload", b"payload", "pieces", b"pieces", "size", b"size", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_digest", b"base_digest", "carrier", b"carrier", "group", b"group", "payload", b"payload", "pieces", b"pieces", "size", b"size", "transport", b"transport", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_carrier: _TypeAlias = _typing.Literal["payload", "group"]  # noqa: Y015
     _WhichOneofArgType_carrier: _TypeAlias = _typing.Literal["carrier", b"carrier"]  # noqa: Y015

@@ -15,7 +15,7 @@ from baton.serving.http.listener import http_listener
 from baton.serving.http.service_routes import SERVICE_ROUTERS
 from baton.types import ModelSource
 from baton.v1 import common_pb2
-from baton.weights.transports import shared
+from baton.weights.snapshot import sharing
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import choose_engine, create_engine
 from baton_rollout.frontend import DirectFrontend, ReplicaRolloutService
@@ -57,7 +57,7 @@ async def serve(
     weights = WeightsService(
         replica,
         [str(each.uuid) for each in visible_gpus()[: config.gpus]],
-        node="" if config.store_dir else shared.own_node(),
+        node="" if config.store_dir else sharing.own_node(),
     )
     services = {"Rollout": ReplicaRolloutService(front, replica), "Weights": weights}
 

@@ -16,10 +16,10 @@ from baton.runtime import rpc, tasks
 from baton.runtime.limits import timeouts
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2, weights_pb2_grpc
+from baton.weights.snapshot import sharing
 from baton.weights.snapshot.buffers import Bytes
 from baton.weights.snapshot.layout import Layout
-from baton.weights.transports import shared
-from baton.weights.transports.collective import CollectiveReceiver
+from baton.weights.transports.current import CurrentTransport
 from baton_rollout.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class WeightsService:
         self._store = replica.store
         self._gpus = gpus
         self._node = node
-        self._collective = CollectiveReceiver()
+        self._transport = CurrentTransport()
         # This stack holds the socket that shares the received weight buffer with the node's other replicas.
         self._offers = contextlib.ExitStack()
         self._last_write: asyncio.Future[None] | None = None
@@ -40,7 +40,7 @@ class WeightsService:
 
     async def close(self) -> None:
         await self._stop_catch_up()
-        self._collective.close()
+        self._transport.close()
         self._offers.close()
 
     @rpc.unary
@@ -61,7 +61,7 @@ class WeightsService:
             address=self._replica.identity.address,
             gpus=self._gpus,
             snapshot_digest=self._store.served.digest if self._store.served else "",
-            groups=list(self._collective.groups),
+            groups=self._transport.groups,
             node=self._node,
         )
 
@@ -77,7 +77,7 @@ class WeightsService:
     @rpc.unary
     async def Join(self, request: weights_pb2.JoinRequest) -> common_pb2.Empty:
         self._store.require_open(request.version)
-        await self._collective.join(request)
+        await self._transport.named(request.transport).join(request)
         return common_pb2.Empty()
 
     @rpc.unary
@@ -85,16 +85,16 @@ class WeightsService:
         self._store.require_open(request.version)
         await self._finish_writing()
         slot = await self._replica.in_store_thread(self._store.stop_writing, request.version)
-        ticket = self._offers.enter_context(shared.offering(slot))
+        ticket = self._offers.enter_context(sharing.offering(slot))
         return weights_pb2.AttachRequest(version=request.version, ticket=ticket)
 
     @rpc.unary
     async def Attach(self, request: weights_pb2.AttachRequest) -> common_pb2.Empty:
         self._store.require_open(request.version)
-        self._collective.close()  # The idle NCCL receiver process would keep old weight buffers mapped.
+        self._transport.close()  # The idle NCCL receiver process would keep old weight buffers mapped.
 
         def attach() -> None:
-            self._store.adopt(request.version, shared.fetch_slot(request.ticket))
+            self._store.adopt(request.version, sharing.fetch_slot(request.ticket))
 
         await self._replica.in_store_thread(attach)
         return common_pb2.Empty()
@@ -102,10 +102,10 @@ class WeightsService:
     @rpc.unary
     async def Put(self, bucket: weights_pb2.Bucket) -> common_pb2.Empty:
         self._store.require_open(bucket.version)
-        if bucket.group:
-            await self._collective.receive(
-                bucket, *await self._replica.in_store_thread(self._store.begin_write, bucket)
-            )
+        if bucket.transport:
+            transport = self._transport.named(bucket.transport)
+            slot, runs = await self._replica.in_store_thread(self._store.begin_write, bucket)
+            await transport.receive(bucket, slot, runs)
             write = self._replica.in_store_thread(self._store.finish_write, bucket)
         else:
             write = self._replica.in_store_thread(self._store.write, bucket, _inline_bytes(bucket))

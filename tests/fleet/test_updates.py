@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 
 from baton import BatonError, WeightPublisher
 from baton.errors import Code
-from baton.weights.sending.receivers import Receivers
-from baton.weights.sending.sender import UpdateSender
-from baton.weights.transports import collective, shared
+from baton.weights.snapshot import sharing
+from baton.weights.transports import collective
 from tests.support import models
 from tests.support.checks import COLLECTIVE, IN_BUCKETS, TRANSPORTS, assert_serves, generate, outcomes
 from tests.support.parity import assert_no_parity
@@ -134,27 +133,13 @@ def test_a_bad_tensor_is_refused_by_name_and_the_old_version_serves(fleet, publi
 @pytest.mark.parametrize("share", [1, 0.01], ids=["whole", "delta"])
 def test_bytes_altered_on_the_way_are_refused_by_name(fleet, publisher, base, monkeypatch, share):
     before = publisher.update_weights(base)
-    victim, call_each, broadcast = (
-        publisher._pipeline._sender.served.index[Q_PROJ],
-        Receivers.call_each,
-        UpdateSender._broadcast,
-    )
 
-    def flip_in_a_message(self, method, calls, timeout):
-        for _, bucket in calls if method == "Put" else ():
-            for piece in (each for each in bucket.pieces if each.tensor == victim):
-                payload = bytearray(bucket.payload)
-                payload[piece.bucket_offset + 40] ^= 1
-                bucket.payload = bytes(payload)
-        return call_each(self, method, calls, timeout)
+    def alter(phase, capture):
+        if phase == "transfer":
+            assert capture.own_digests  # They are of the right bytes.
+            capture.layout.tensor_of(capture.array, capture.layout.index[Q_PROJ])[0, 0] += 1
 
-    def flip_on_the_wire(self, capture, *arguments):
-        assert capture.own_digests  # They are of the right bytes.
-        capture.layout.tensor_of(capture.array, victim)[0, 0] += 1
-        return broadcast(self, capture, *arguments)
-
-    monkeypatch.setattr(Receivers, "call_each", flip_in_a_message)
-    monkeypatch.setattr(UpdateSender, "_broadcast", flip_on_the_wire)
+    monkeypatch.setattr("baton.runtime.phases.listeners", [alter])
     with pytest.raises(BatonError, match=f"{Q_PROJ}' did not arrive whole"):
         publisher.update_weights(models.perturbed(base, 9, share=share))
     assert_all_serve(fleet, before, base)
@@ -219,8 +204,8 @@ def test_auto_falls_back_to_grpc_and_does_not_try_a_failed_transport_again(fleet
         tries.append(receivers.version)
         raise BatonError("no route", Code.TRANSFER_FAILED)
 
-    monkeypatch.setattr(collective.CollectiveSender, "connect", broken)
-    monkeypatch.setattr(shared, "own_node", lambda: "another node")
+    monkeypatch.setattr(collective.Gloo, "connect", broken)
+    monkeypatch.setattr(sharing, "own_node", lambda: "another node")
     with WeightPublisher(fleet.address) as publisher:
         assert [publisher.update_weights(base).transport for _ in range(3)] == ["grpc"] * 3
     assert len(tries) == 2

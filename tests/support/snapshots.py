@@ -13,7 +13,7 @@ class Sender:
     """The publisher's capture and packing, for one rank."""
 
     def __init__(self, delta=False, piece_bytes=PIECE_BYTES):
-        self._capturer, self._delta = Capturer("auto", piece_bytes), delta
+        self._capturer, self._delta = Capturer(piece_bytes, False, False), delta
         self.latest = self.base = None
 
     def capture(self, layout, tensors):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from baton import BatonError
+from baton.weights.snapshot import sharing
 from baton.weights.snapshot.layout import Layout, TensorSpec
-from baton.weights.transports import shared
 from baton_rollout.store import SnapshotStore
 from tests.support.services import assert_same_bits
 from tests.support.snapshots import Sender, stage, write
@@ -19,10 +19,10 @@ LAYOUT = Layout([TensorSpec("w", (1000,), torch.float32)])
 def share(sender, stores, version):
     """Every value of a version is its number. Returns what seals it, and its slot's inode."""
     slot = sender.capture(LAYOUT, {"w": torch.full((1000,), float(version))}).slot
-    with shared.offering(slot) as ticket:
+    with sharing.offering(slot) as ticket:
         for store in stores:
             store.open(version)
-            store.adopt(version, shared.fetch_slot(ticket))
+            store.adopt(version, sharing.fetch_slot(ticket))
     return sender.info(version), os.fstat(slot.fd).st_ino
 
 
@@ -75,9 +75,9 @@ def test_neighbours_map_the_slots_of_the_replica_that_receives_and_it_spares_one
         for store in (head, *neighbours):
             store.open(version)
         [write(head, bucket) for bucket in sender.buckets(version)]
-        with shared.offering(head.stop_writing(version)) as ticket:
+        with sharing.offering(head.stop_writing(version)) as ticket:
             for store in neighbours:
-                store.adopt(version, shared.fetch_slot(ticket))
+                store.adopt(version, sharing.fetch_slot(ticket))
         for store in (*neighbours, head):
             store.seal(sender.info(version))
             store.promote(version)
@@ -91,12 +91,12 @@ def test_neighbours_map_the_slots_of_the_replica_that_receives_and_it_spares_one
 def test_the_socket_file_of_a_killed_process_is_removed(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("BATON_SOCKET_DIR", str(folder := tmp_path_factory.mktemp("s")))
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as dead:
-        dead.bind(shared._address("dead"))
-    with shared.offering(slot := shared.Slots().take(10)) as ticket:
+        dead.bind(sharing._address("dead"))
+    with sharing.offering(slot := sharing.Slots().take(10)) as ticket:
         for path in folder.iterdir():
             os.utime(path, (0, 0))
-        with shared.offering(slot):
-            os.close(shared.fetch_slot(ticket))
+        with sharing.offering(slot):
+            os.close(sharing.fetch_slot(ticket))
     assert not list(folder.iterdir())
 
 
@@ -104,16 +104,16 @@ def test_the_socket_file_of_a_killed_process_is_removed(tmp_path_factory, monkey
 def test_only_the_ticket_gets_the_slot_and_a_silent_caller_blocks_nobody(in_a_folder, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("s")
     monkeypatch.setenv("BATON_SOCKET_DIR", str(folder) if in_a_folder else "")
-    with shared.offering(slot := shared.Slots().take(10)) as ticket:
+    with sharing.offering(slot := sharing.Slots().take(10)) as ticket:
         name = ticket.partition("/")[0]
         with pytest.raises(BatonError, match="did not hand over"):
-            shared.fetch_slot(f"{name}/{'0' * 32}")
+            sharing.fetch_slot(f"{name}/{'0' * 32}")
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as silent:
-            silent.connect(shared._address(name))
-            with os.fdopen(shared.fetch_slot(ticket)) as file:
+            silent.connect(sharing._address(name))
+            with os.fdopen(sharing.fetch_slot(ticket)) as file:
                 assert os.path.sameopenfile(file.fileno(), slot.fd)
     with pytest.raises(BatonError, match="did not hand over"):
-        shared.fetch_slot(ticket)
+        sharing.fetch_slot(ticket)
     assert not list(folder.iterdir())
 
 

@@ -24,6 +24,7 @@ from baton.errors import describe_invalid
 from baton.model.tool_calls import ParserName
 from baton.runtime.paths import LocalPath
 from baton.runtime.user_code import is_reference
+from baton.weights.transports import TRANSPORT_CHOICES
 from baton_trainer.parts import ADVANTAGES, CROSS_ENTROPY, LOSSES, Part, load_part
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -425,7 +426,7 @@ class TrainerConfig(Section):
 
 class UpdateConfig(Section):
     interrupt: Literal["abort", "keep", "drain"] = "abort"
-    transport: Literal["auto", "shared", "nccl", "gloo", "grpc"] = "auto"
+    transport: Literal[TRANSPORT_CHOICES] = "auto"  # type: ignore[valid-type]
     bucket_megabytes: float = Field(default=256, gt=0, le=16384)
     delta: bool = False
     # Lets a LoRA adapter that a replica cannot apply be merged into 16-bit weights, which rounds part of it away.

@@ -17,9 +17,9 @@ from baton.runtime.device import has_gpu
 from baton.weights import ranks
 from baton.weights.capturing.sources import Shard
 from baton.weights.capturing.writer import ShardWriter, require_all
+from baton.weights.snapshot import sharing
 from baton.weights.snapshot.buffers import Bytes, Mappings, SharedBuffer
 from baton.weights.snapshot.layout import Digests, Extent, Layout, cut
-from baton.weights.transports import shared
 
 ShardsFor = Callable[[Collection[int]], Iterator[Shard]]
 
@@ -59,13 +59,18 @@ class Capture:
 
 
 class Capturer:
-    def __init__(self, transport: str, piece_bytes: int) -> None:
-        self._transport, self._piece_bytes = transport, piece_bytes
-        self._slots = shared.Slots()
+    """Copies a model into shared memory that it keeps from one update to the next."""
+
+    def __init__(self, piece_bytes: int, in_one_slot: bool, needs_gpu: bool) -> None:
+        """With `in_one_slot`, other nodes' shards are gathered to rank 0. `needs_gpu` finds a GPU not yet in use."""
+        self._piece_bytes = piece_bytes
+        self._in_one_slot = in_one_slot
+        self._needs_gpu = needs_gpu
+        self._slots = sharing.Slots()
         self._mappings: Mappings | None = None
 
     def close(self) -> None:
-        self._slots = shared.Slots()
+        self._slots = sharing.Slots()
         if self._mappings is not None:
             self._mappings.keep(0)
 
@@ -79,8 +84,7 @@ class Capturer:
         locations = [RankLocation(*each) for each in ranks.on_each(self._own_location)]
         nodes = [location.node for location in locations]
         owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
-        # The `shared` transport needs the snapshot in one buffer, so other nodes' shards are gathered to rank 0.
-        writers = [rank for rank, owner in enumerate(owners) if owner == 0 or self._transport != "shared"]
+        writers = [rank for rank, owner in enumerate(owners) if owner == 0 or not self._in_one_slot]
         slot, array = self._open_slot(layout.nbytes, owners, ranks.rank() in writers, keep_latest)
         writer = ShardWriter(layout, array)
 
@@ -98,10 +102,10 @@ class Capturer:
         return Capture(layout, array, slot, self._piece_bytes, locations, owners, written)
 
     def _own_location(self) -> RankLocation:
-        if has_gpu() and (torch.cuda.is_initialized() or self._transport == "nccl"):
+        if has_gpu() and (torch.cuda.is_initialized() or self._needs_gpu):
             device = torch.cuda.current_device()
-            return RankLocation(shared.own_node(), str(torch.cuda.get_device_properties(device).uuid), device)
-        return RankLocation(shared.own_node(), None, 0)
+            return RankLocation(sharing.own_node(), str(torch.cuda.get_device_properties(device).uuid), device)
+        return RankLocation(sharing.own_node(), None, 0)
 
     def _open_slot(
         self, size: int, owners: list[int], writes: bool, keep_latest: bool
@@ -115,13 +119,13 @@ class Capturer:
                 slot = self._slots.take(size, keep_latest)
                 # The node's other ranks share the buffer's write lock, so it stays locked if this rank dies.
                 if owners.count(owner) > 1:
-                    return offers.enter_context(shared.offering(slot, with_lock=True))
+                    return offers.enter_context(sharing.offering(slot, with_lock=True))
             return ""
 
         def map_slot() -> None:
             nonlocal array
             if writes:
-                array = mappings.of(os.dup(slot.fd) if slot else shared.fetch_slot(tickets[owner]))
+                array = mappings.of(os.dup(slot.fd) if slot else sharing.fetch_slot(tickets[owner]))
 
         with contextlib.ExitStack() as offers:
             tickets = ranks.on_each(take)

@@ -16,10 +16,11 @@ from baton.runtime.access import Keys
 from baton.types import UpdateReport
 from baton.weights import ranks
 from baton.weights.capturing.capture import Capture, Capturer
-from baton.weights.capturing.contents import SnapshotContents
 from baton.weights.capturing.sources import Weights, is_one_shot
+from baton.weights.sending.contents import SnapshotContents
 from baton.weights.sending.sender import UpdateSender
 from baton.weights.snapshot.layout import PIECE_BYTES, align
+from baton.weights.transports import needs_gpu
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class UpdatePipeline:
     ) -> None:
         bucket_bytes = align(max(int(bucket_megabytes * 2**20), 1))
         self._sender = UpdateSender(coordinator, transport, bucket_bytes, keys)
-        self._capturer = Capturer(transport, min(PIECE_BYTES, bucket_bytes))
+        self._capturer = Capturer(min(PIECE_BYTES, bucket_bytes), transport == "shared", needs_gpu(transport))
         self._contents = contents
         self._delta = delta
         self._latest: Capture | None = None

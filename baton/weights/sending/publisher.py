@@ -10,10 +10,10 @@ from baton.errors import BatonError, Code
 from baton.runtime import addresses
 from baton.runtime.access import Keys
 from baton.types import Interrupt, UpdateReport
-from baton.weights.capturing.contents import SnapshotContents
 from baton.weights.capturing.sources import Weights
+from baton.weights.sending.contents import SnapshotContents
 from baton.weights.sending.pipeline import UpdatePipeline
-from baton.weights.sending.routes import TRANSPORTS
+from baton.weights.transports import TRANSPORT_CHOICES
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ class WeightPublisher:
         lossy_merge: bool = False,
     ) -> None:
         addresses.split(coordinator)
-        if transport != "auto" and transport not in TRANSPORTS:
-            raise ValueError(f"transport must be auto, {', '.join(TRANSPORTS)}, not {transport!r}")
+        if transport not in TRANSPORT_CHOICES:
+            raise ValueError(f"transport must be {', '.join(TRANSPORT_CHOICES)}, not {transport!r}")
         if not 0 < bucket_megabytes <= 16384:
             raise ValueError(f"bucket_megabytes must be above 0 and at most 16384, not {bucket_megabytes}")
         keys = Keys.of_caller(key)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from baton.errors import BatonError, Code
 from baton.v1.weights_pb2 import Receiver
 from baton.weights.capturing.capture import RankLocation
-from baton.weights.transports import shared
-
-TRANSPORTS = ("shared", "grpc", "gloo", "nccl")
+from baton.weights.snapshot import sharing
+from baton.weights.transports import TRANSPORTS, transport_class
 
 
 @dataclass(frozen=True)
 class Route:
+    """Which replicas receive a snapshot over which transport, and which map another process's memory."""
+
     transport: str
     local: list[Receiver]  # These replicas map the publisher's shared memory.
     heads: list[Receiver]  # On each node, the one replica that receives the snapshot over the network.
@@ -25,16 +26,16 @@ def choose_route(
 ) -> Route:
     own_node = senders[0].node if len(senders) == 1 else ""
     if transport == "shared":
-        _refuse(transport, shared.obstacle(own_node, receivers))
+        _refuse(transport, sharing.why_unshared(own_node, receivers))
         return Route(transport, list(receivers), [], {})
     local: list[Receiver] = []
     nodes: dict[tuple[str, str], list[Receiver]] = {}
-    for each in receivers:
-        can_share = each.node and "shared" not in avoided
-        if can_share and each.node == own_node and transport == "auto":
-            local.append(each)
+    for receiver in receivers:
+        can_share = receiver.node and "shared" not in avoided
+        if can_share and receiver.node == own_node and transport == "auto":
+            local.append(receiver)
         else:
-            nodes.setdefault((each.node, "" if can_share else each.id), []).append(each)
+            nodes.setdefault((receiver.node, "" if can_share else receiver.id), []).append(receiver)
 
     def head_order(receiver: Receiver) -> tuple[bool, ...]:
         """Ranks a node's replicas to choose the one that receives the weights.
@@ -47,27 +48,23 @@ def choose_route(
 
     ranked = [sorted(members, key=head_order) for members in nodes.values()]
     heads = [members[0] for members in ranked]
-    if transport == "nccl":
-        _refuse(transport, _nccl_obstacle(senders, heads))
-    elif transport == "auto":
-        possible = ["gloo"] if _nccl_obstacle(senders, heads) else ["nccl", "gloo"]
-        transport = next((each for each in possible if each not in avoided), "grpc") if heads else "shared"
+    if transport != "auto":
+        _refuse(transport, transport_class(transport).why_unusable(senders, heads))
+    elif heads:
+        transport = _first_usable(senders, heads, avoided)
+    else:
+        transport = "shared"
     return Route(transport, local, heads, {head.id: others for head, *others in ranked if others})
 
 
-def _nccl_obstacle(senders: Sequence[RankLocation], heads: Sequence[Receiver]) -> str | None:
-    if not all(sender.gpu for sender in senders):
-        return "the publisher uses no GPU"
-    owners = {sender.gpu: "the publisher" for sender in senders}
-    for head in heads:
-        if not head.gpus:
-            return f"replica {head.id} has no GPU"
-        if head.gpus[0] in owners:
-            return f"replica {head.id} shares a GPU with {owners[head.gpus[0]]}"
-        owners[head.gpus[0]] = f"replica {head.id}"
-    return None
+def _first_usable(senders: Sequence[RankLocation], heads: Sequence[Receiver], avoided: Collection[str]) -> str:
+    *preferred, last = TRANSPORTS
+    for name in preferred:
+        if name not in avoided and transport_class(name).why_unusable(senders, heads) is None:
+            return name
+    return last
 
 
-def _refuse(transport: str, obstacle: str | None) -> None:
-    if obstacle:
-        raise BatonError(f"cannot use {transport}: {obstacle}; use transport 'auto' or 'grpc'", Code.REFUSED)
+def _refuse(transport: str, cause: str | None) -> None:
+    if cause:
+        raise BatonError(f"cannot use {transport}: {cause}; use transport 'auto' or 'grpc'", Code.REFUSED)

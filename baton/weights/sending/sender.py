@@ -1,52 +1,51 @@
 """One attempt at an update: begin, send a snapshot, commit. Every rank makes the same calls and gets the same result.
 
-Rank 0 talks to the coordinator. Over gRPC, which all deltas use, each rank sends its own shards. For NCCL and gloo,
-one rank on each trainer node broadcasts that node's part of the snapshot.
+Rank 0 talks to the coordinator. The transport decides which ranks send what.
 """
 
 import contextlib
 import functools
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from baton.errors import BatonError, Code
-from baton.runtime import rpc
+from baton.runtime import phases, rpc
 from baton.runtime.access import Keys
 from baton.runtime.limits import timeouts
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
 from baton.weights import ranks
 from baton.weights.capturing.capture import Capture
 from baton.weights.sending.delta_plan import DeltaChoice, delta_buckets
-from baton.weights.sending.receivers import Receivers
 from baton.weights.sending.routes import Route, choose_route
 from baton.weights.sending.session import Renewals, UpdateSession
-from baton.weights.snapshot import packing
-from baton.weights.snapshot.layout import Extent, Layout
-from baton.weights.transports import shared
-from baton.weights.transports.collective import CollectiveSender
+from baton.weights.snapshot import sharing
+from baton.weights.snapshot.layout import Digests, Extent, Layout
+from baton.weights.transports import TRANSPORTS, in_messages
+from baton.weights.transports.base import Transfer
+from baton.weights.transports.current import CurrentTransport
+from baton.weights.transports.receivers import Receivers
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
 
-# Several gRPC messages are in flight, so the network stays busy while others are packed and unpacked.
-_PUTS_IN_FLIGHT = 3
-
 
 class UpdateSender:
+    """A rank's connections to the coordinator and the replicas, and the state of the attempt under way."""
+
     def __init__(self, coordinator: str, transport: str, bucket_bytes: int, keys: Keys) -> None:
         self.served = Layout([])
         self.transport = ""
-        self._address, self._asked, self._bucket_bytes = coordinator, transport, bucket_bytes
+        self._address = coordinator
+        self._asked = transport
+        self._bucket_bytes = bucket_bytes
         self._channel = rpc.blocking_channel(coordinator)
         self._keyed = rpc.keyed(self._channel, keys)
         self._receivers = Receivers(keys)
-        self._collective = CollectiveSender(bucket_bytes)
+        self._current = CurrentTransport()
         self._delta_choice = DeltaChoice()
         self._given_up: dict[str, set[str]] = {}  # For each failed transport, the replica addresses that it failed on.
         # The attributes below are reset at each attempt.
@@ -56,7 +55,7 @@ class UpdateSender:
         self._bytes_sent = 0
 
     def close(self) -> None:
-        self._collective.close()
+        self._current.close()
         self._receivers.close()
         self._channel.close()
 
@@ -66,7 +65,9 @@ class UpdateSender:
 
         Leaving the block before the commit cancels the update.
         """
-        self._group, self.transport, receivers = group, "", self._receivers
+        self._group = group
+        self.transport = ""
+        receivers = self._receivers
         if is_first:
             receivers.dropped.clear()
 
@@ -77,7 +78,7 @@ class UpdateSender:
         with contextlib.ExitStack() as exits:
             plan = self._from_leader(coordinator_pb2.UpdatePlan, begin)
             self.note_progress = (self._session or Renewals(self._keyed, plan.version)).note_progress
-            receivers.dropped.update({each.id: each.error for each in plan.absent})
+            receivers.dropped.update({replica.id: replica.error for replica in plan.absent})
             receivers.start(plan.version, plan.receivers, is_last)
             if self.served.digest != plan.layout_digest:
                 describe = functools.partial(receivers.ask_any, "Describe", common_pb2.Empty(), timeouts().control)
@@ -86,7 +87,8 @@ class UpdateSender:
 
     def expect(self, layout: Layout) -> dict[str, str]:
         """Tells the replicas which tensors will come. Returns, by replica id, why any cannot apply a LoRA adapter."""
-        receivers, adapter = self._receivers, layout.to_manifest() if layout.base_checksum else None
+        receivers = self._receivers
+        adapter = layout.to_manifest() if layout.base_checksum else None
         request = weights_pb2.ExpectRequest(version=receivers.version, adapter=adapter)
 
         def ask() -> dict[str, str]:
@@ -103,16 +105,20 @@ class UpdateSender:
     def stage(self, capture: Capture, base: Capture | None) -> None:
         """Sends the snapshot, or only its changes since the snapshot `base`. The replicas do not load it yet."""
         route = self._route(capture)
-        self.transport, self._bytes_sent = route.transport, 0
+        self.transport = route.transport
         if route.heads:
-            self._transfer(capture, base, route)
+            self._bytes_sent = self._transfer(capture, base, route)
         else:
+            phases.reach("attach")
             self._bytes_sent = sum(spec.nbytes for spec in capture.layout.specs)
         self._on_each(lambda: self._attach(capture, route) if ranks.is_leader() else None)
 
     def commit(self, capture: Capture, global_steps: int | None, interrupt: str) -> common_pb2.UpdateReport:
         by_rank = ranks.on_each(lambda: list(capture.own_digests.values()), self._group)
-        digests = dict(sorted(pair for each in zip(capture.extents, by_rank, strict=True) for pair in zip(*each)))  # noqa: B905
+        unordered: Digests = {}
+        for rank_extents, rank_digests in zip(capture.extents, by_rank, strict=True):
+            unordered.update(zip(rank_extents, rank_digests, strict=True))
+        digests = dict(sorted(unordered.items()))
         capture.digest = capture.layout.snapshot_digest(digests)
 
         def commit() -> common_pb2.UpdateReport:
@@ -121,7 +127,8 @@ class UpdateSender:
             staged = [receiver.id for receiver in self._receivers.live]
             request = coordinator_pb2.CommitRequest(snapshot=info, interrupt=interrupt, staged=staged)
             report = self._session.commit(request)
-            report.bytes_sent, report.transport = self._bytes_sent, self.transport
+            report.bytes_sent = self._bytes_sent
+            report.transport = self.transport
             for replica_id, cause in self._receivers.dropped.items():
                 report.replicas.add(id=replica_id, outcome="failed", error=cause)
             return report
@@ -136,74 +143,56 @@ class UpdateSender:
 
     def _route(self, capture: Capture) -> Route:
         live = self._receivers.live
-        avoided = {name for name, fleet in self._given_up.items() if fleet == {each.address for each in live}}
-        if self._receivers.is_last_try and self._asked in ("auto", "grpc"):
-            avoided = {"shared", "nccl", "gloo"}  # The last attempt uses gRPC, in case the transport is at fault.
+        addresses = {receiver.address for receiver in live}
+        avoided = {name for name, fleet in self._given_up.items() if fleet == addresses}
+        *others, last_resort = TRANSPORTS
+        if self._receivers.is_last_try and self._asked in ("auto", last_resort):
+            avoided = {"shared", *others}  # The transport, or the sharing, may have been at fault.
         return choose_route(self._asked, [capture.locations[rank] for rank in capture.senders], live, avoided)
 
-    def _transfer(self, capture: Capture, base: Capture | None, route: Route) -> None:
-        # All receivers get the same bytes, so a delta is sent only if they all hold its base snapshot.
-        held = {each.snapshot_digest for each in route.heads}
+    def _transfer(self, capture: Capture, base: Capture | None, route: Route) -> int:
+        """Brings the snapshot to the heads, and returns how many bytes all ranks sent."""
+        phases.reach("transfer", capture)
+        transfer = Transfer(
+            capture, self._receivers, route.heads, route.neighbours, self._bucket_bytes, self.note_progress
+        )
+        base = self._base_for_deltas(capture, base, route)
+        began = time.monotonic()
+        whole = self._send_deltas(transfer, base) if base else capture.extents
+        seconds = time.monotonic() - began
+        if any(whole):
+            transport = self._current.named(route.transport)
+            own = transport.share_of(capture, whole)
+            self._on_each(lambda: transport.connect(transfer) if own else None)
+            began = time.monotonic()
+            self._on_each(lambda: transport.send(transfer, own) if own else None)
+            seconds += time.monotonic() - began
+        self._delta_choice.record(base is not None, seconds)
+        return sum(ranks.all_gather(transfer.bytes_sent, self._group))
+
+    def _base_for_deltas(self, capture: Capture, base: Capture | None, route: Route) -> Capture | None:
+        """All heads get the same bytes, so deltas are sent only if they all hold the base."""
+        held = {head.snapshot_digest for head in route.heads}
         if not (base and base.digest and held == {base.digest} and base.layout.digest == capture.layout.digest):
-            base = None
-        elif self._asked == "auto":
-            base = base if ranks.on_leader(lambda: self._delta_choice.wants_delta, self._group) else None
-        start = time.monotonic()
-        whole = self._send_deltas(capture, base, route) if base else capture.extents
-        if route.transport == "grpc":
-            buckets = packing.inline_buckets(capture.layout, capture.array, whole[ranks.rank()], self._bucket_bytes)
-            self._bytes_sent += sum(self._on_each(lambda: self._put(route, buckets)))
-        elif any(whole):
-            own = sorted(
-                extent for rank, each in enumerate(whole) if capture.owners[rank] == ranks.rank() for extent in each
-            )
-            joining = time.monotonic()
-            self._on_each(lambda: self._connect(capture, route) if own else None)
-            start += time.monotonic() - joining
-            self._bytes_sent += sum(self._on_each(lambda: self._broadcast(capture, route, own)))
-        self._delta_choice.record(base is not None, time.monotonic() - start)
+            return None
+        if self._asked == "auto" and not ranks.on_leader(lambda: self._delta_choice.wants_delta, self._group):
+            return None
+        return base
 
-    def _send_deltas(self, capture: Capture, base: Capture, route: Route) -> list[list[Extent]]:
+    def _send_deltas(self, transfer: Transfer, base: Capture) -> list[list[Extent]]:
         """Returns, by rank, the byte ranges that must still be sent in full."""
-        whole: list[Extent] = []
-        results = self._on_each(lambda: (self._put(route, delta_buckets(capture, base, whole)), whole))
-        self._bytes_sent += sum(sent for sent, _ in results)
-        return [[Extent(*extent) for extent in each] for _, each in results]
+        phases.reach("deltas")
 
-    def _put(self, route: Route, buckets: Iterable[weights_pb2.Bucket]) -> int:
-        """Sends buckets over gRPC. Raises on the failure of a replica that receives for others on its node."""
+        def send() -> list[Extent]:
+            whole: list[Extent] = []
+            in_messages.put_all(transfer, delta_buckets(transfer.capture, base, whole))
+            return whole
 
-        def put(bucket: weights_pb2.Bucket) -> None:
-            self._receivers.call_each("Put", [(head, bucket) for head in route.heads], timeouts().transfer)
-            self._receivers.require(route.neighbours)
-
-        sent, in_flight = 0, deque[Future[None]]()
-        with ThreadPoolExecutor(_PUTS_IN_FLIGHT, "baton-put") as threads:
-            for bucket in buckets:
-                if len(in_flight) == _PUTS_IN_FLIGHT:
-                    in_flight.popleft().result()
-                self.note_progress()
-                bucket.version, sent = self._receivers.version, sent + packing.bytes_in(bucket)
-                in_flight.append(threads.submit(put, bucket))
-            for call in in_flight:
-                call.result()
-        return sent
-
-    def _connect(self, capture: Capture, route: Route) -> None:
-        device = capture.locations[ranks.rank()].device
-        self._collective.connect(self._receivers, self._receivers.still_live(route.heads), route.transport, device)
-
-    def _broadcast(self, capture: Capture, route: Route, extents: list[Extent]) -> int:
-        sent, heads = 0, self._receivers.still_live(route.heads)
-        for bucket in packing.buckets(capture.layout, extents, self._bucket_bytes):
-            assert capture.slot is not None
-            self.note_progress()
-            bucket.version, sent = self._receivers.version, sent + packing.bytes_in(bucket)
-            self._collective.send(self._receivers, heads, bucket, capture.slot, packing.runs_of(capture.layout, bucket))
-        return sent
+        return [[Extent(*extent) for extent in of_rank] for of_rank in self._on_each(send)]
 
     def _attach(self, capture: Capture, route: Route) -> None:
-        receivers, seconds = self._receivers, timeouts().transfer
+        receivers = self._receivers
+        seconds = timeouts().transfer
         offer = weights_pb2.OfferRequest(version=receivers.version)
         offers = receivers.call_each("Offer", [(h, offer) for h in route.heads if h.id in route.neighbours], seconds)
         receivers.require(route.neighbours)
@@ -211,7 +200,7 @@ class UpdateSender:
         with contextlib.ExitStack() as exits:
             if route.local:
                 assert capture.slot is not None
-                ticket = exits.enter_context(shared.offering(capture.slot))
+                ticket = exits.enter_context(sharing.offering(capture.slot))
                 request = weights_pb2.AttachRequest(version=receivers.version, ticket=ticket)
                 calls += [(each, request) for each in route.local]
             receivers.call_each("Attach", calls, seconds)

@@ -58,7 +58,7 @@ def _plain_type(annotation: Any) -> type:
     """Returns the type without `| None` and without its constraints, which pydantic checks later."""
     while get_args(annotation):
         annotation = get_args(annotation)[0]
-    return annotation if annotation in (bool, int, float, Path) else str  # type: ignore[no-any-return]
+    return annotation if annotation in (bool, int, float, Path) else str
 
 
 def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:

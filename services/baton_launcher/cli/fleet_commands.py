@@ -13,6 +13,7 @@ from baton import FleetClient, wire
 from baton.clients.coordinator import fleet_status
 from baton.errors import printable
 from baton.types import Interrupt, ModelSource
+from baton.weights.transports import TRANSPORT_CHOICES
 from baton_launcher.cli.service_commands import Coordinator, Revision, TrustRemoteCode
 from baton_launcher.deploy.run_files import latest_coordinator
 
@@ -28,7 +29,7 @@ def push(
     coordinator: Coordinator,
     global_steps: Annotated[int | None, typer.Option(help="The label for these weights.")] = None,
     interrupt: Annotated[str, typer.Option(help="abort, keep or drain.")] = "abort",
-    transport: Annotated[str, typer.Option(help="auto, shared, nccl, gloo or grpc.")] = "auto",
+    transport: Annotated[str, typer.Option(help=f"One of {', '.join(TRANSPORT_CHOICES)}.")] = "auto",
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:

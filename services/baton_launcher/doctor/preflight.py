@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from baton.runtime import access, addresses
 from baton.runtime.access import Keys, Scope
 from baton.types import GB, ModelSource
+from baton.weights.transports import needs_gpu
 from baton_launcher.doctor.machine import Machine
 
 if TYPE_CHECKING:
@@ -109,11 +110,12 @@ def check_placement(config: "RunConfig", placement: "Placement", machines: Seque
             raise ValueError(f"node {machine.name}: {error}" if config.ray.address else str(error)) from None
     if config.rollout.speculates and placement.replicas and not placement.gpus:
         _refuse_speculation(config.rollout, machines)
-    if config.update.transport == "nccl" and placement.roles:
+    transport = config.update.transport
+    if needs_gpu(transport) and placement.roles:
         if not placement.gpus:
-            raise ValueError("update.transport is nccl, but there is no GPU; use auto")
+            raise ValueError(f"update.transport is {transport}, but there is no GPU; use auto")
         if placement.shared:
             raise ValueError(
-                "update.transport is nccl, but the trainer shares a GPU with a replica, and NCCL cannot have "
-                "two ranks on one GPU; use auto, or lower rollout.replicas or trainer.ranks"
+                f"update.transport is {transport}, but the trainer shares a GPU with a replica, and each end needs "
+                "its own; use auto, or lower rollout.replicas or trainer.ranks"
             )

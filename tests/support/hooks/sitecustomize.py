@@ -63,17 +63,12 @@ def _hook_capture(module):
 
 def _hook_sending(module):
     """`stage` is after the first raw bucket, before any deltas, or before the replicas attach the publisher's slot."""
-    _before(module.UpdateSender, "_send_deltas", "stage")
-    _before(module.UpdateSender, "_attach", "stage", lambda _, capture, route: not route.heads)
-    original = module.packing.buckets
 
-    def buckets(*arguments):
-        for number, bucket in enumerate(original(*arguments)):
-            if number == 1 and sys.argv[1:2] != ["rollout"]:
-                _reach("stage")
-            yield bucket
+    def listen(phase, subject):
+        if phase in ("deltas", "attach") or (phase == "bucket" and subject == 1):
+            _reach("stage")
 
-    module.packing.buckets = buckets
+    module.listeners.append(listen)
 
 
 def _swap_own_weights(module):
@@ -112,8 +107,8 @@ def _new_floor(balancer):
 
 
 _HOOKS = {
-    "baton.weights.sending.sender": _hook_sending,
-    "baton.weights.capturing.contents": lambda module: _before(module.SnapshotContents, "negotiate", "begin"),
+    "baton.runtime.phases": _hook_sending,
+    "baton.weights.sending.contents": lambda module: _before(module.SnapshotContents, "negotiate", "begin"),
     "baton.weights.capturing.writer": _hook_capture,
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
     "baton_rollout.replica": _hook_floor,

@@ -229,7 +229,7 @@ def same_capture(name, most, elsewhere=(), transport="auto", **settings):
         async with backend_of(name, ranks=ranks, **settings) as backend:
             model = backend.worker().model.model
             with mock.patch.dict(os.environ, BATON_SOCKET_DIR="." if dist.get_rank() in elsewhere else ""):
-                capture = Capturer(transport, 1024).capture(
+                capture = Capturer(1024, transport == "shared", False).capture(
                     layout, lambda able: TensorReader().read_shards(model, torch.bfloat16, able), False, lambda: None
                 )
             expected = {key: each.bfloat16() for key, each in TensorReader().read(model)}

@@ -19,8 +19,8 @@ from baton.model.prompts import PromptEncoder
 from baton.runtime.access import Keys
 from baton.runtime.device import own_device
 from baton.types import UpdateReport
-from baton.weights.capturing.contents import SnapshotContents
 from baton.weights.capturing.sources import TensorReader
+from baton.weights.sending.contents import SnapshotContents
 from baton.weights.sending.pipeline import UpdatePipeline
 from baton_trainer.algorithms import objectives
 from baton_trainer.backend import flash, saving

@@ -1,4 +1,4 @@
-"""The `shared` transport: ranks write a snapshot into memory that every replica of their node then maps.
+"""Sharing within a node: one process writes a snapshot into memory that the node's replicas then map.
 
 A slot (one snapshot's buffer) is a memfd, so a process that dies leaks nothing. A replica locks the slots that it still
 needs. If a hung replica keeps them locked, the trainer makes a new one.
@@ -36,7 +36,7 @@ def own_node() -> str:
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{stat.st_dev}/{stat.st_ino}"
 
 
-def obstacle(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None:
+def why_unshared(node: str, receivers: Sequence[weights_pb2.Receiver]) -> str | None:
     for receiver in receivers:
         if not node or receiver.node != node:
             return f"replica {receiver.id} is on another node, has another {_FOLDER_VARIABLE}, or has a store_dir"

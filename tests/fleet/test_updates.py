@@ -69,7 +69,7 @@ def test_the_group_is_kept_between_updates(fleet, base):
     def group_and_helpers():
         helpers = [replica.helper for replica in fleet.replicas.values()]
         [only_one_on_the_node] = filter(None, helpers)
-        return [publisher._pipeline._sender._collective._helper.group, only_one_on_the_node]
+        return [publisher._pipeline._sender._current.named(COLLECTIVE)._sender._helper.group, only_one_on_the_node]
 
     with WeightPublisher(fleet.address, COLLECTIVE, bucket_megabytes=0.02) as publisher:
         publisher.update_weights(base)
@@ -200,8 +200,8 @@ def test_nccl_without_gpus_is_refused_with_the_fix(fleet, base):
 def test_auto_falls_back_to_grpc_and_does_not_try_a_failed_transport_again(fleet, base, monkeypatch):
     tries = []
 
-    def broken(self, receivers, *_):
-        tries.append(receivers.version)
+    def broken(self, transfer):
+        tries.append(transfer.receivers.version)
         raise BatonError("no route", Code.TRANSFER_FAILED)
 
     monkeypatch.setattr(collective.Gloo, "connect", broken)

@@ -62,7 +62,7 @@ def test_a_replica_whose_cache_cannot_hold_its_context_is_refused_before_it_load
 
 def test_two_nccl_ranks_on_one_gpu_are_named(monkeypatch):
     check(2, "update.transport=nccl")
-    with pytest.raises(ValueError, match="two ranks on one GPU; use auto"):
+    with pytest.raises(ValueError, match="each end needs its own; use auto"):
         check(1, "update.transport=nccl")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,0")
     with pytest.raises(ValueError, match="names GPU 0 twice"):

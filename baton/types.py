@@ -33,6 +33,7 @@ class ReplicaState(StrEnum):
     SLEEPING = "sleeping"
     CATCHING_UP = "catching_up"
     RECOVERING = "recovering"
+    QUARANTINED = "quarantined"
     DRAINING = "draining"
     LOST = "lost"
 

@@ -63,7 +63,7 @@ def rounds_of(setting, folder, fleet, max_tokens, staleness, slow_groups):
         slow_groups=slow_groups,
         data={"train": "train.jsonl"},
         sampling={"max_tokens": max_tokens},
-        batch={"prompts": PROMPTS, "group_size": GROUP_SIZE},
+        batch={"prompts": PROMPTS, "group_size": GROUP_SIZE, "replica_tolerance": None},
         trainer={"ranks": 0},
         update={"interrupt": "keep"},
     )

@@ -1,4 +1,4 @@
-"""Reads the replicas' status from the coordinator, once or for as long as a service runs."""
+"""Asks the coordinator about the replicas, once or for as long as a service runs."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import grpc
 
 from baton.runtime import rpc
 from baton.runtime.limits import LEAVE_SECONDS, timeouts
-from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
+from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc, weights_pb2
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,23 @@ async def fleet_status(coordinator: str) -> common_pb2.FleetStatus:
 async def update_history(coordinator: str, seconds: float) -> coordinator_pb2.UpdateHistory:
     async with _connected(coordinator) as stub:
         return await stub.History(common_pb2.Empty(), timeout=seconds)
+
+
+class ReplicaControl:
+    """What a run needs in order to compare the replicas with its trainer."""
+
+    def __init__(self, coordinator: str) -> None:
+        self._coordinator = coordinator
+
+    async def score(self, request: weights_pb2.ScoreRequest) -> list[weights_pb2.Scores]:
+        async with _connected(self._coordinator) as stub:
+            return list((await stub.Score(request, timeout=timeouts().score + timeouts().control)).replicas)
+
+    async def quarantine(self, replica: str, cause: str) -> None:
+        """Takes a replica out of service and restarts its engine. An empty `cause` lets it serve again."""
+        request = weights_pb2.QuarantineRequest(replica=replica, cause=cause)
+        async with _connected(self._coordinator) as stub:
+            await stub.Quarantine(request, timeout=2 * timeouts().control)
 
 
 @contextlib.asynccontextmanager

@@ -108,6 +108,7 @@ class Timeouts:
     update_idle: float = 120  # A weight update expires after this long without progress.
     drain: float = 60  # With `interrupt="drain"`, a weight update waits this long for requests, then aborts them.
     load: float = 600  # The longest that a replica may take to verify new weights, or to load them.
+    score: float = 60  # The longest that a replica may take to score the tokens that a run compares.
     sleep: float = 120  # Replicas wake this long after the process that put them to sleep dies.
     stall: float = 120  # The longest that a busy engine may make no token, or a caller may leave a stream unread.
     placement: float = 120  # The longest wait for Ray to reserve a resource pool.

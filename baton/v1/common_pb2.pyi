@@ -59,11 +59,13 @@ class ReplicaStatus(_message.Message):
     ASLEEP_FIELD_NUMBER: _builtins.int
     SLEEP_ORDER_FIELD_NUMBER: _builtins.int
     FLOOR_FIELD_NUMBER: _builtins.int
+    BASE_DIGEST_FIELD_NUMBER: _builtins.int
+    QUARANTINE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """The replica's gRPC address."""
     state: _builtins.str
-    """"starting", "serving", "sleeping", "catching_up", "recovering", "draining" or "lost"."""
+    """"starting", "serving", "sleeping", "catching_up", "recovering", "quarantined", "draining" or "lost"."""
     version: _builtins.int
     """The version that the replica serves; 0 is the weights that it started with."""
     global_steps: _builtins.int
@@ -90,6 +92,10 @@ class ReplicaStatus(_message.Message):
     """The number of the latest `SleepOrder` that the replica has received."""
     floor: _builtins.int
     """The highest floor that the replica knows. A balancer that is cut off from the coordinator learns it here."""
+    base_digest: _builtins.str
+    """Names the model's weight files by their content. Empty until an engine has loaded them."""
+    quarantine: _builtins.str
+    """Why the replica is kept from serving, if it is. It still takes updates."""
     def __init__(
         self,
         *,
@@ -111,10 +117,12 @@ class ReplicaStatus(_message.Message):
         asleep: _builtins.bool = ...,
         sleep_order: _builtins.int = ...,
         floor: _builtins.int = ...,
+        base_digest: _builtins.str = ...,
+        quarantine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "decoding", b"decoding", "engine", b"engine", "floor", b"floor", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "base_digest", b"base_digest", "decoding", b"decoding", "engine", b"engine", "floor", b"floor", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "quarantine", b"quarantine", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

@@ -5,6 +5,7 @@ import warnings
 
 from baton.v1 import common_pb2 as baton_dot_v1_dot_common__pb2
 from baton.v1 import coordinator_pb2 as baton_dot_v1_dot_coordinator__pb2
+from baton.v1 import weights_pb2 as baton_dot_v1_dot_weights__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -85,6 +86,16 @@ class CoordinatorStub:
                 request_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/baton.v1.Coordinator/Score',
+                request_serializer=baton_dot_v1_dot_weights__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_coordinator__pb2.FleetScores.FromString,
+                _registered_method=True)
+        self.Quarantine = channel.unary_unary(
+                '/baton.v1.Coordinator/Quarantine',
+                request_serializer=baton_dot_v1_dot_weights__pb2.QuarantineRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class CoordinatorServicer:
@@ -160,6 +171,20 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Has every replica that is serving or in quarantine score the same tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Quarantine(self, request, context):
+        """Passes the request on to the replica that it names.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -211,6 +236,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
             'Wake': grpc.unary_unary_rpc_method_handler(
                     servicer.Wake,
                     request_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=baton_dot_v1_dot_weights__pb2.ScoreRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_coordinator__pb2.FleetScores.SerializeToString,
+            ),
+            'Quarantine': grpc.unary_unary_rpc_method_handler(
+                    servicer.Quarantine,
+                    request_deserializer=baton_dot_v1_dot_weights__pb2.QuarantineRequest.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
     }
@@ -483,6 +518,60 @@ class Coordinator:
             target,
             '/baton.v1.Coordinator/Wake',
             baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Coordinator/Score',
+            baton_dot_v1_dot_weights__pb2.ScoreRequest.SerializeToString,
+            baton_dot_v1_dot_coordinator__pb2.FleetScores.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Quarantine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Coordinator/Quarantine',
+            baton_dot_v1_dot_weights__pb2.QuarantineRequest.SerializeToString,
             baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,
             channel_credentials,

@@ -416,6 +416,8 @@ class Attempt(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     KEEPS_MARKUP_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    IS_COMPARISON_FIELD_NUMBER: _builtins.int
+    FORCED_IDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Never reused on a stream."""
     top_logprobs: _builtins.int
@@ -426,8 +428,14 @@ class Attempt(_message.Message):
     """
     prompt_logprobs: _builtins.int
     """If set, the first tokens come with `prompt_details`, which list this many of the likeliest tokens."""
+    is_comparison: _builtins.bool
+    """The replica made this attempt itself, for `Weights.Score`."""
     @_builtins.property
     def request(self) -> Global___GenerateRequest: ...
+    @_builtins.property
+    def forced_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If set, the engine decodes these tokens in place of sampling."""
+
     def __init__(
         self,
         *,
@@ -436,10 +444,12 @@ class Attempt(_message.Message):
         top_logprobs: _builtins.int | None = ...,
         keeps_markup: _builtins.bool = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        is_comparison: _builtins.bool = ...,
+        forced_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "prompt_logprobs", b"prompt_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "id", b"id", "keeps_markup", b"keeps_markup", "prompt_logprobs", b"prompt_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "forced_ids", b"forced_ids", "id", b"id", "is_comparison", b"is_comparison", "keeps_markup", b"keeps_markup", "prompt_logprobs", b"prompt_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

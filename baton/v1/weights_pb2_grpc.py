@@ -90,6 +90,16 @@ class WeightsStub:
                 request_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_weights__pb2.SnapshotPart.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/baton.v1.Weights/Score',
+                request_serializer=baton_dot_v1_dot_weights__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_weights__pb2.Scores.FromString,
+                _registered_method=True)
+        self.Quarantine = channel.unary_unary(
+                '/baton.v1.Weights/Quarantine',
+                request_serializer=baton_dot_v1_dot_weights__pb2.QuarantineRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class WeightsServicer:
@@ -172,6 +182,20 @@ class WeightsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Returns the log-probabilities of given tokens, under the weights that the engine holds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Quarantine(self, request, context):
+        """Stops serving and restarts the engine, or serves again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WeightsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -229,6 +253,16 @@ def add_WeightsServicer_to_server(servicer, server):
                     servicer.Fetch,
                     request_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
                     response_serializer=baton_dot_v1_dot_weights__pb2.SnapshotPart.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=baton_dot_v1_dot_weights__pb2.ScoreRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_weights__pb2.Scores.SerializeToString,
+            ),
+            'Quarantine': grpc.unary_unary_rpc_method_handler(
+                    servicer.Quarantine,
+                    request_deserializer=baton_dot_v1_dot_weights__pb2.QuarantineRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -528,6 +562,60 @@ class Weights:
             '/baton.v1.Weights/Fetch',
             baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             baton_dot_v1_dot_weights__pb2.SnapshotPart.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Weights/Score',
+            baton_dot_v1_dot_weights__pb2.ScoreRequest.SerializeToString,
+            baton_dot_v1_dot_weights__pb2.Scores.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Quarantine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Weights/Quarantine',
+            baton_dot_v1_dot_weights__pb2.QuarantineRequest.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,10 @@ class WeightsStub:
     """Passes on an order to sleep or wake. The replica's heartbeats say when it has followed it."""
     Fetch: _grpc.UnaryStreamMultiCallable[_common_pb2.Empty, _weights_pb2.SnapshotPart]
     """Streams the served snapshot to a peer: its info, then its buckets."""
+    Score: _grpc.UnaryUnaryMultiCallable[_weights_pb2.ScoreRequest, _weights_pb2.Scores]
+    """Returns the log-probabilities of given tokens, under the weights that the engine holds."""
+    Quarantine: _grpc.UnaryUnaryMultiCallable[_weights_pb2.QuarantineRequest, _common_pb2.Empty]
+    """Stops serving and restarts the engine, or serves again."""
 
 @_typing.type_check_only
 class WeightsAsyncStub(WeightsStub):
@@ -83,6 +87,10 @@ class WeightsAsyncStub(WeightsStub):
     """Passes on an order to sleep or wake. The replica's heartbeats say when it has followed it."""
     Fetch: _aio.UnaryStreamMultiCallable[_common_pb2.Empty, _weights_pb2.SnapshotPart]  # type: ignore[assignment]
     """Streams the served snapshot to a peer: its info, then its buckets."""
+    Score: _aio.UnaryUnaryMultiCallable[_weights_pb2.ScoreRequest, _weights_pb2.Scores]  # type: ignore[assignment]
+    """Returns the log-probabilities of given tokens, under the weights that the engine holds."""
+    Quarantine: _aio.UnaryUnaryMultiCallable[_weights_pb2.QuarantineRequest, _common_pb2.Empty]  # type: ignore[assignment]
+    """Stops serving and restarts the engine, or serves again."""
 
 class WeightsServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -172,5 +180,21 @@ class WeightsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_weights_pb2.SnapshotPart], _abc.AsyncIterator[_weights_pb2.SnapshotPart]]:
         """Streams the served snapshot to a peer: its info, then its buckets."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _weights_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_weights_pb2.Scores, _abc.Awaitable[_weights_pb2.Scores]]:
+        """Returns the log-probabilities of given tokens, under the weights that the engine holds."""
+
+    @_abc_1.abstractmethod
+    def Quarantine(
+        self,
+        request: _weights_pb2.QuarantineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
+        """Stops serving and restarts the engine, or serves again."""
 
 def add_WeightsServicer_to_server(servicer: WeightsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

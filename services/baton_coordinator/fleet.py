@@ -55,7 +55,11 @@ class Replica(Member):
 
     @property
     def can_update(self) -> bool:
-        return self.state in (ReplicaState.SERVING, ReplicaState.SLEEPING, ReplicaState.CATCHING_UP)
+        return self.can_score or self.state in (ReplicaState.SLEEPING, ReplicaState.CATCHING_UP)
+
+    @property
+    def can_score(self) -> bool:
+        return self.state in (ReplicaState.SERVING, ReplicaState.QUARANTINED)
 
 
 @dataclass
@@ -79,6 +83,7 @@ class Fleet:
         self.revision = random.getrandbits(48)
         self.unheard = UnheardReplicas()
         self._ledger = ledger
+        self._base_digest = ""
         self._labels: dict[int, int | None] = {}
         self._retired: list[grpc.aio.Channel] = []
 
@@ -138,6 +143,15 @@ class Fleet:
             and replica.status.version >= self.floor
             and layout_digest in (None, replica.status.layout_digest)
         ]
+
+    def base_digest(self) -> str:
+        """Names the weights that are version 0: the first that a replica reported, for as long as one has them."""
+        known = [replica for replica in self.replicas.values() if replica.alive and replica.status.base_digest]
+        if all(replica.status.base_digest != self._base_digest for replica in known):
+            # After a restart of the coordinator, the replicas that were kept from serving stay so.
+            known.sort(key=lambda replica: replica.state not in (ReplicaState.SERVING, ReplicaState.SLEEPING))
+            self._base_digest = known[0].status.base_digest if known else ""
+        return self._base_digest
 
     def balancers_below(self, version: int) -> dict[str, Watcher]:
         """Returns, by address, the balancers that may still serve weights older than `version`."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from prometheus_client import Metric
 
-from baton.errors import invalid
+from baton.errors import BatonError, Code, invalid
 from baton.runtime import addresses, rpc, tasks
 from baton.runtime.events import announce
 from baton.runtime.limits import timeouts
@@ -14,8 +14,8 @@ from baton.serving.http import App, http_listener
 from baton.serving.metrics import fleet_gauges
 from baton.serving.routes import service_routes
 from baton.types import Interrupt
-from baton.v1 import common_pb2, coordinator_pb2
-from baton_coordinator.fleet import Fleet, watcher_name
+from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
+from baton_coordinator.fleet import Fleet, Replica, watcher_name
 from baton_coordinator.ledger import Ledger
 from baton_coordinator.sleep import FleetSleep
 from baton_coordinator.updates import Updates
@@ -59,6 +59,7 @@ class CoordinatorService:
             settled_version=self._ledger.settled,
             sleep=self._sleep.orders.latest,
             fleet_size=sum(each.alive for each in self._fleet.replicas.values()),
+            base_digest=self._fleet.base_digest(),
         )
 
     @rpc.unary
@@ -128,6 +129,25 @@ class CoordinatorService:
         await self._settled.wait()
         await self._sleep.wake()
         return common_pb2.Empty()
+
+    @rpc.unary
+    async def Score(self, request: weights_pb2.ScoreRequest) -> coordinator_pb2.FleetScores:
+        async def ask(replica: Replica) -> weights_pb2.Scores:
+            try:
+                return await self._fleet.ask(replica, replica.weights.Score(request, timeout=timeouts().score))
+            except BatonError as error:
+                return weights_pb2.Scores(status=replica.status, error=str(error))
+
+        await self._settled.wait()
+        asked = [replica for replica in self._fleet.replicas.values() if replica.can_score]
+        return coordinator_pb2.FleetScores(replicas=await asyncio.gather(*map(ask, asked)))
+
+    @rpc.unary
+    async def Quarantine(self, request: weights_pb2.QuarantineRequest) -> common_pb2.Empty:
+        replica = self._fleet.replicas.get(request.replica)
+        if replica is None:
+            raise BatonError(f"the fleet has no replica {request.replica!r}", Code.NO_REPLICA)
+        return await self._fleet.ask(replica, replica.weights.Quarantine(request, timeout=timeouts().control))
 
 
 async def serve(grpc: str, http: str, insecure: bool = False) -> None:

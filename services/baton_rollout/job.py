@@ -32,6 +32,10 @@ class Job:
         self.attempt = attempt.id
         self.request_id = request.request_id or ""
         self.sink = sink
+        self.is_comparison = attempt.is_comparison
+        self._forced_ids = tuple(attempt.forced_ids)
+        if max(self._forced_ids, default=0) >= model.vocab_size:
+            raise ValueError(f"token id {max(self._forced_ids)} is outside the vocabulary of {model.vocab_size}")
         self.min_version = request.min_version
         self.tokenized_here = not request.prompt_ids
         self.prompt_ids = request.prompt_ids or _encode_prompt(request, model)
@@ -81,7 +85,7 @@ class Job:
         if seed is not None and self._resumed:
             seed = xxhash.xxh3_64_intdigest(f"{seed}/{self._count}".encode())
         penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
-        rules = LogitRules(*penalties, self._grammar, earlier=self._count)
+        rules = LogitRules(*penalties, self._grammar, earlier=self._count, forced_ids=self._forced_ids)
         return EngineRequest(
             id=engine_id,
             token_ids=self.prompt_ids + self._resumed,
@@ -98,7 +102,7 @@ class Job:
             top_logprobs=self._top_logprobs,
             min_p=params.min_p,
             logit_bias=params.logit_bias,
-            rules=rules if rules.grammar or rules.penalizes else None,
+            rules=rules if rules.grammar or rules.penalizes or rules.forced_ids else None,
             prompt_logprobs=self._prompt_logprobs,
         )
 

@@ -32,8 +32,8 @@ _INLINE_BYTES = 32_768
 
 
 class Jobs:
-    def __init__(self, model: ServedModel, refusal: Callable[[], str | None]) -> None:
-        """`refusal()` returns the reason why the replica is refusing requests, or None if it accepts them."""
+    def __init__(self, model: ServedModel, refusal: Callable[[bool], str | None]) -> None:
+        """`refusal(is_comparison)` returns why the replica refuses such attempts, or None if it accepts them."""
         self.version = 0
         self.decoding = 0
         self.tokens_generated = 0
@@ -70,7 +70,7 @@ class Jobs:
     def start(self, attempt: rollout_pb2.Attempt, sink: Sink) -> None:
         self.cancel(attempt.id, sink)
         # A replica that takes no requests says so before parsing, so that the retry on another one is not delayed.
-        if cause := self._refusal():
+        if cause := self._refusal(attempt.is_comparison):
             self._send_end(sink, attempt.request.request_id, _handed_back(attempt.id, cause))
             return
         self.loads.setdefault(sink, Load()).start(attempt)
@@ -151,7 +151,8 @@ class Jobs:
         if not job.has_tokens:
             self.decoding += 1
         job.advance(token_ids, log_probs, likeliest, progress)
-        self.tokens_generated += len(progress.token_ids)
+        if not job.is_comparison:
+            self.tokens_generated += len(progress.token_ids)
         self.loads[job.sink].grow(job.attempt, len(progress.token_ids))
         if progress.end:
             self._end(job, progress)
@@ -177,7 +178,8 @@ class Jobs:
             sink(Progress(attempt=attempt_id, end=Progress.INVALID, error=one_line(error)))
             return
         self._jobs[sink, attempt_id] = job
-        if cause := self._refusal():  # The replica may have stopped taking requests while the prompt was encoded.
+        # The replica may have stopped taking requests while the prompt was encoded.
+        if cause := self._refusal(job.is_comparison):
             self._hand_back(job, cause)
         elif self._engine is not None:
             self._admit(job, self._engine)

@@ -1,4 +1,4 @@
-"""A replica's heartbeats to the coordinator. After one reply, it can serve with the coordinator down."""
+"""A replica's heartbeats to the coordinator. Once it serves, it goes on with the coordinator down."""
 
 import contextlib
 import logging
@@ -35,8 +35,8 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
 
     async def next_beat(sent: common_pb2.ReplicaStatus) -> None:
         def has_changed() -> bool:
-            now = (replica.state, replica.is_asleep, replica.sleep_orders.number)
-            return now != (sent.state, sent.asleep, sent.sleep_order)
+            now = (replica.state, replica.is_asleep, replica.sleep_orders.number, replica.identity.base_digest)
+            return now != (sent.state, sent.asleep, sent.sleep_order, sent.base_digest)
 
         await replica.changed.until(has_changed, timeouts().heartbeat_interval)
 

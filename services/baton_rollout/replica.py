@@ -6,6 +6,7 @@ for a retry, start a new engine, and load the current weights.
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +51,9 @@ class Replica:
         self.changed = tasks.Signal()
         # This lock keeps a weight buffer from being overwritten while the engine loads from it.
         self.engine_lock = asyncio.Lock()
+        self._quarantine = ""
+        # The digest of the files that are version 0 to the fleet. It is None for a replica that stands alone.
+        self._fleet_base: str | None = "" if floor is None else None
         self._model, self._make_engine, self._must_check_reload = model, make_engine, check_reload
         self._engine: Engine | None = None
         self._has_started = False
@@ -64,10 +68,35 @@ class Replica:
             return self._phase
         if self.floor is None:
             return ReplicaState.STARTING
-        return ReplicaState.CATCHING_UP if self.jobs.version < self.floor else self._phase
+        if self.jobs.version < self.floor:
+            return ReplicaState.CATCHING_UP
+        if self._phase is ReplicaState.SLEEPING:
+            return self._phase
+        if not self.jobs.version and self._fleet_base == "":
+            return ReplicaState.STARTING
+        return ReplicaState.QUARANTINED if self.quarantine else self._phase
 
-    def refusal(self) -> str | None:
-        return None if self.state is ReplicaState.SERVING else f"replica {self.identity.id} is {self.state}"
+    @property
+    def quarantine(self) -> str:
+        """Why the replica must not serve the weights that it holds, if it must not."""
+        own_base = self.identity.base_digest
+        if not self.jobs.version and self._fleet_base and own_base and own_base != self._fleet_base:
+            return f"its files of model {self._model.source.name!r} are not those that the fleet started from"
+        return self._quarantine
+
+    @property
+    def dtype(self) -> str:
+        return str(self._model.dtype).removeprefix("torch.")
+
+    @property
+    def can_force_tokens(self) -> bool:
+        return self._engine is not None and self._engine.can_force_tokens
+
+    def refusal(self, is_comparison: bool) -> str | None:
+        state = self.state
+        if state is ReplicaState.SERVING or (is_comparison and state is ReplicaState.QUARANTINED):
+            return None
+        return f"replica {self.identity.id} is {state}"
 
     def status(self) -> common_pb2.ReplicaStatus:
         status = common_pb2.ReplicaStatus(
@@ -84,6 +113,7 @@ class Replica:
             asleep=self.is_asleep,
             sleep_order=self.sleep_orders.number,
             floor=self.floor or 0,
+            quarantine=self.quarantine,
         )
         status.MergeFrom(self.identity)
         return status
@@ -92,6 +122,20 @@ class Replica:
         if self.floor is None or floor > self.floor:
             self.floor = floor
             self.changed.notify()
+
+    def expect_base(self, digest: str) -> None:
+        if digest and digest != self._fleet_base:
+            self._fleet_base = digest
+            self.changed.notify()
+            if self.quarantine and not self.floor:
+                log.error("it serves nothing before an update: %s", self.quarantine)
+
+    def set_quarantine(self, cause: str) -> None:
+        """With a cause, the replica stops serving and loads its weights into a new engine. Without, it serves again."""
+        self._quarantine = cause
+        if cause and self._phase is ReplicaState.SERVING:
+            self._stop_serving(ReplicaState.RECOVERING, cause)
+        self.changed.notify()
 
     def on_sleep_order(self, order: common_pb2.SleepOrder) -> None:
         if self.sleep_orders.adopt(order):
@@ -196,6 +240,8 @@ class Replica:
             async with asyncio.timeout(timeouts().startup):
                 await engine.start()
                 self._has_started = True
+                await self._discard_if_damaged()
+                self._take_base(engine.weight_files.digest)
                 if self._must_check_reload:
                     await self._check_reload(engine)
                 if self.store.served is not None:
@@ -209,6 +255,28 @@ class Replica:
         self._admit_to(engine)
         log.info("engine %s is ready on version %d", self.identity.engine, self.store.version)
         events.report("engine_ready")
+
+    async def _discard_if_damaged(self) -> None:
+        """A replica without its snapshot is below the floor, and so copies the weights from a peer."""
+        served = self.store.served
+        if served is None or not (damage := await self.in_store_thread(served.damage)):
+            return
+        log.error("%s, and is discarded", damage)
+        self.raise_floor(served.info.version)
+        await self.in_store_thread(self.store.discard_served)
+        # The coordinator lets a replica's version fall only when the replica has restarted.
+        self.identity.incarnation = secrets.randbits(32)
+        self._take_version()
+
+    def _take_base(self, digest: str) -> None:
+        serves_files = self.store.served is None and not self.floor
+        if serves_files and self.identity.base_digest not in ("", digest):
+            raise BatonError(f"the files of model {self._model.source.name!r} have changed since the replica started")
+        self.identity.base_digest = digest
+
+    async def _require_intact(self) -> None:
+        if self.store.served and (damage := await self.in_store_thread(self.store.served.damage)):
+            raise BatonError(damage)
 
     async def _check_reload(self, engine: Engine) -> None:
         self._must_check_reload = False
@@ -269,7 +337,8 @@ class Replica:
                 await engine.sleep()
             await self._stay_asleep()
             async with self.engine_lock, asyncio.timeout(timeouts().load):
-                await engine.wake(self.store.served)
+                # The snapshot is hashed while the engine loads it, so that the check adds little to a wake.
+                await tasks.all_of([engine.wake(self.store.served), self._require_intact()])
                 self._phase = ReplicaState.SERVING
                 self._admit_to(engine)
         # The replica still reports `sleeping` until its engine has restarted, so requests wait.

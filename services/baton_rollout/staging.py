@@ -20,6 +20,7 @@ from baton.weights.snapshot.buffers import Bytes
 from baton.weights.snapshot.layout import Layout
 from baton.weights.transports import shared
 from baton.weights.transports.collective import CollectiveReceiver
+from baton_rollout import scoring
 from baton_rollout.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -133,6 +134,15 @@ class WeightsService:
         self._replica.on_sleep_order(order)
         return common_pb2.Empty()
 
+    @rpc.unary
+    async def Score(self, request: weights_pb2.ScoreRequest) -> weights_pb2.Scores:
+        return await scoring.score(self._replica, request)
+
+    @rpc.unary
+    async def Quarantine(self, request: weights_pb2.QuarantineRequest) -> common_pb2.Empty:
+        self._replica.set_quarantine(request.cause)
+        return common_pb2.Empty()
+
     async def Fetch(self, _: common_pb2.Empty, context: rpc.Context) -> AsyncIterator[weights_pb2.SnapshotPart]:
         async with rpc.answering(context):
             snapshot = self._store.served
@@ -146,6 +156,7 @@ class WeightsService:
     def follow(self, directive: coordinator_pb2.Directive) -> None:
         """Applies the coordinator's heartbeat reply. Between updates, an outdated replica fetches from a peer."""
         self._replica.on_sleep_order(directive.sleep)
+        self._replica.expect_base(directive.base_digest)
         self._replica.raise_floor(directive.floor)
         in_update = self.highest_version > directive.settled_version
         busy = in_update or (self._catch_up is not None and not self._catch_up.done())
@@ -155,7 +166,10 @@ class WeightsService:
     async def _catch_up_to(self, floor: int, holder: str) -> None:
         try:
             sealed = self._store.sealed
-            version = sealed.info.version if sealed and sealed.info.version == floor else await self._fetch(holder)
+            if sealed and sealed.info.version == floor and not await self._replica.in_store_thread(sealed.damage):
+                version = floor
+            else:
+                version = await self._fetch(holder)
             await tasks.uninterrupted(self._replica.commit(version, Interrupt.ABORT))
             log.info("caught up to version %d", version)
         except (BatonError, TimeoutError) as error:

@@ -29,6 +29,15 @@ class Snapshot:
     # What changed since the previous snapshot, for each byte range that arrived as a delta.
     changes: dict[Extent, delta.Changes]
 
+    def damage(self) -> str | None:
+        """Hashes the slot again, and says what has changed in it since it was sealed."""
+        expected = self.layout.digests_in(self.info)
+        for extent, digest in self.layout.digests_of(self.slot.array, list(expected)).items():
+            if digest != expected[extent]:
+                name = self.layout.specs[extent.tensor].name
+                return f"tensor {name!r} of version {self.info.version} has changed since it was verified"
+        return None
+
 
 class SnapshotStore:
     """Holds a replica's served and spare snapshots. Only one thread may change it."""
@@ -140,6 +149,14 @@ class SnapshotStore:
     def promote(self, version: int) -> None:
         self.served, self.sealed = self.require_sealed(version), None
         self._spare.unlock()
+
+    def discard_served(self) -> None:
+        """Goes back to holding no snapshot. An update that is arriving keeps its slot."""
+        assert self.served is not None
+        damaged = self.served.slot
+        self.slots = [self._spare, self._new_slot()]
+        self.served = None
+        damaged.close()
 
     def buckets(self, snapshot: Snapshot) -> Iterator[weights_pb2.Bucket]:
         extents = cut(snapshot.layout.digests_in(snapshot.info))

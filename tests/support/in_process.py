@@ -4,6 +4,7 @@ import contextlib
 import io
 import time
 
+from baton.clients.coordinator import ReplicaControl
 from baton.runtime.addresses import ANY_LOOPBACK_PORT
 from baton_launcher.config.run_config import load_config
 from baton_trainer import train as training
@@ -52,7 +53,8 @@ class Job:
         async with self._open_backend(self._fleet, spec) as self.backend, clients as client:
             if self._hook:
                 self._hook(self.backend)
-            yield training.Fleet(client, self.backend, {}, colocation=self.colocation)
+            control = ReplicaControl(self._fleet.address) if self._fleet else None
+            yield training.Fleet(client, self.backend, {}, colocation=self.colocation, control=control)
 
 
 def before_call(method, number, action):

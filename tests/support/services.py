@@ -155,7 +155,7 @@ class Fleet:
         service.kill()
         return self.start(service.role, *service.arguments, "--grpc", address)
 
-    def add_replica(self, *arguments, tensor_parallel_size=1):
+    def add_replica(self, *arguments, tensor_parallel_size=1, env=None):
         number = next(self._replica_numbers)
         options = self.vllm_options if self.engine == "vllm" else {}
         replica = self.replicas[f"r{number}"] = self.start(
@@ -164,7 +164,7 @@ class Fleet:
             *("--id", f"r{number}", "--tensor-parallel-size", tensor_parallel_size),
             *(f"--vllm={key}={value}" for key, value in options.items()),
             *arguments,
-            env=self._gpus_for(tensor_parallel_size),
+            env=self._gpus_for(tensor_parallel_size) | (env or {}),
         )
         replica.id = f"r{number}"
         return replica

@@ -360,6 +360,8 @@ class BatchConfig(Section):
     # The run stops if the mean gap between trainer and rollout log-probs exceeds this value times (1 + the batch's mean
     # age in steps).
     max_logprob_gap: PositiveFloat | None = 0.3
+    # On the same weights and tokens, a replica may be this many times as far from the trainer as it was at the start.
+    replica_tolerance: float | None = Field(default=6.0, gt=1)
     # If true, a step's longest prompts are generated first, so that they do not hold up the step.
     longest_first: bool = False
 

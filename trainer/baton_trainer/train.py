@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from baton import BatonError, RolloutClient
+from baton.clients.coordinator import ReplicaControl
 from baton.errors import Code
 from baton.model import pretrained
 from baton.runtime import tasks
@@ -25,6 +26,7 @@ from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.source import DemonstrationSource, Rollouts, Source
 from baton_trainer.run.checkpoints import RunCheckpoints
+from baton_trainer.run.comparison import ReplicaComparison
 from baton_trainer.run.progress import Run, Validator
 from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import require_installed, tracking
@@ -47,28 +49,42 @@ class Fleet:
     helper_models: Mapping[str, ModelPool]
     watches: Sequence[Watch] = ()
     colocation: Colocation | None = None
+    control: ReplicaControl | None = None
 
     async def watching(self, work: Awaitable[None]) -> None:
         await tasks.race(work, *(watch() for watch in self.watches))
 
 
-async def loop(rollouts: Source, method: Method, backend: Backend, run: Run) -> None:
+async def loop(rollouts: Source, method: Method, backend: Backend, run: Run, comparison: ReplicaComparison) -> None:
     async def learn(groups: StepGroups) -> None:
         step = await method.prepare(run.step + 1, groups)
         async for part in method.mini_batches(step):
             await method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
             await method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))
-        committed = await run.publish_step(method.finish(step), rollouts.consume(groups, step.advantages))
+        metrics = method.finish(step) | comparison.take_metrics()
+        committed = await run.publish_step(metrics, rollouts.consume(groups, step.advantages))
         rollouts.advance(committed, run.step)  # The weight update finishes in the background during the next step.
+        if metrics["optimizer/steps"]:
+            await comparison.follow_update(committed)
+
+    async def wake_replicas() -> None:
+        await run.wake_replicas()
+        if run.is_colocated:  # They load their weights as they wake.
+            comparison.ask()
 
     validation = Validator(rollouts.validate, method.held_out_loss)
-    async with contextlib.aclosing(rollouts), run.resumed([rollouts, method], rollouts.total_steps):
+    async with (
+        contextlib.aclosing(rollouts),
+        run.resumed([rollouts, method, comparison], rollouts.total_steps),
+        comparison.watching(),
+    ):
         method.total_steps = rollouts.total_steps  # A resume may have changed how many steps the data lasts.
         run.display.set_total(rollouts.total_steps)
         committed = await run.publish_first()
+        await comparison.compare_first()
         await run.between_steps(validation)
         rollouts.advance(committed, run.step)
-        async for groups in rollouts.batches(before_waiting=run.wake_replicas):
+        async for groups in rollouts.batches(before_waiting=wake_replicas, check=comparison):
             await run.take_step(functools.partial(learn, groups))
             await run.between_steps(validation)
         await run.finish(validation, rollouts.dropped_at_end)
@@ -90,7 +106,8 @@ async def train(
         rollouts = Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
         run = Run(config, fleet.backend, track, clock, fleet.colocation)
         method = METHODS[config.method](config, fleet.backend, rollouts.total_steps)
-        await fleet.watching(loop(rollouts, method, fleet.backend, run))
+        comparison = ReplicaComparison(config, fleet.backend, fleet.control, inputs.encoder.tokenizer, run)
+        await fleet.watching(loop(rollouts, method, fleet.backend, run, comparison))
 
     def should_restart(error: BatonError) -> bool:
         if error.code is not Code.TRAINER_RESTARTED or restarts[run.saved_step] == MAX_RESTARTS:

@@ -173,6 +173,8 @@ class StepGroups:
     # For each trained group, the age of its oldest token in training steps.
     ages: list[int] = field(default_factory=list)
     dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)
+    # The version that holds the trainer's weights, unless the replicas do not have it yet.
+    fresh_version: int | None = None
 
 
 @dataclass(frozen=True)
@@ -267,6 +269,15 @@ class Stateful(Protocol):
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
         """Restores the state from a checkpoint's metadata, and returns messages for the user."""
+
+
+class ReplicaCheck(Protocol):
+    """Keeps the tokens of a faulty replica out of training."""
+
+    async def before_training(self) -> None:
+        """Is awaited when a batch is ready, and may find a replica faulty."""
+
+    def distrusts(self, span: Span) -> bool: ...
 
 
 class Backend(Protocol):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from baton import BatonError, RolloutClient
-from baton.clients.coordinator import fleet_status
+from baton.clients.coordinator import ReplicaControl, fleet_status
 from baton.errors import Code
 from baton.runtime import tasks
 from baton.runtime.limits import timeouts
@@ -23,8 +23,10 @@ async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> Async
         if config.coordinator is None:
             addresses = await services.start(trainer, for_run=True)
             exits.enter_context(run_files.published(addresses, config.run_dir))
+            coordinator = addresses.coordinator
             balancers = [addresses.balancer_grpc] if addresses.balancer_grpc else []
         else:
+            coordinator = config.coordinator
             balancers, trainers = await _registered(config.coordinator, trainer and config.trainer.ranks == 0)
             if trainer and not trainers:
                 await services.start(trainer=True, for_run=True)
@@ -36,7 +38,7 @@ async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> Async
             lock = config.run_dir / run_files.LOCK_NAME
             watches.append(await exits.enter_async_context(remote.claimed(config.backend_spec(), lock)))
         client = None if config.method == "sft" else await exits.enter_async_context(RolloutClient(balancers))
-        yield Fleet(client, backend, models, watches, services.colocation)
+        yield Fleet(client, backend, models, watches, services.colocation, ReplicaControl(coordinator))
 
 
 async def _registered(coordinator: str, needs_trainer: bool) -> tuple[list[str], list[str]]:

@@ -22,6 +22,9 @@ async def until_serving(address: str, count: int, failure: Callable[[], Awaitabl
         if cause := await failure():
             raise BatonError(cause)
         replicas = (await client.status())["replicas"]
+        for replica in replicas:
+            if replica["state"] == ReplicaState.QUARANTINED:
+                raise BatonError(f"replica {replica['id']} cannot serve: {replica['quarantine']}")
         if sum(each["state"] == ReplicaState.SERVING for each in replicas) < count:
             seen = ", ".join(f"{each['id']} is {each['state']}" for each in replicas) or "none has registered"
             raise BatonError(f"the replicas did not serve within {seconds:g} s: {seen}", Code.NO_REPLICA)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from baton.model.prompts import Expanded
     from baton_rollout.served_model import BaseWeights, ServedModel
     from baton_rollout.store import Snapshot
+    from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,7 @@ class EngineListener(Protocol):
 
 class Engine(Protocol):
     base_weights: "BaseWeights"
+    weight_files: "WeightFiles"
 
     @property
     def failure(self) -> str | None:
@@ -83,6 +85,10 @@ class Engine(Protocol):
     @property
     def batch_size(self) -> int:
         """How many requests the started engine runs at once."""
+
+    @property
+    def can_force_tokens(self) -> bool:
+        """Whether the started engine follows `LogitRules.forced_ids`."""
 
     async def start(self) -> None:
         """Loads the model's own weights, as version 0."""

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from baton.errors import one_line
+from baton.errors import BatonError, one_line
 from baton.model import pretrained
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu, own_device
@@ -29,6 +29,7 @@ from baton_rollout.engines.logit_rules import RuleState
 from baton_rollout.engines.sampling import Row, sample
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import Snapshot
+from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -40,6 +41,7 @@ _PREFILL_TOKENS = 2048
 class EmbeddedEngine:
     batch_size = MAX_ROWS
     can_sleep = True
+    can_force_tokens = True
 
     def __init__(self, served: ServedModel, listener: EngineListener) -> None:
         self.failure: str | None = None
@@ -176,6 +178,7 @@ class EmbeddedEngine:
         device = own_device()
         self._model = pretrained.load_model(self._served.source, self._served.dtype).to(device).eval()
         self.base_weights = self._served.open_base_weights()
+        self.weight_files = WeightFiles.of(self._served.source)
         speed_up_decoding(self._model)
         self._batch = KvBatch(self._model)
         try:
@@ -197,21 +200,37 @@ class EmbeddedEngine:
             ctypes.CDLL(None).malloc_trim(0)
 
     def _wake(self, snapshot: Snapshot | None) -> None:
-        if snapshot is None:
-            self._load_model()
-            self._has_base_weights = True
+        if snapshot is None and self.base_weights.obstacle:
+            self._read_model_again()
             return
         for parameter, shape in zip(self._model.parameters(), self._shapes, strict=True):
             parameter.data = parameter.new_empty(shape)
         self._batch = KvBatch(self._model)
-        self._load_snapshot(snapshot)
+        if snapshot is None:
+            self._restore_base_weights()
+        else:
+            self._load_snapshot(snapshot)
+
+    def _read_model_again(self) -> None:
+        """Only transformers can read this model's files, and it opens them by name."""
+        digest = self.weight_files.digest
+        self._load_model()
+        self._has_base_weights = True
+        if self.weight_files.digest != digest:
+            raise BatonError("the model's files have changed")
+
+    def _restore_base_weights(self) -> None:
+        if not self._has_base_weights:
+            self.weight_files.require_unchanged()
+            require_all_loaded(self._served, self._load_base_weights())
+            self._has_base_weights = True
 
     def _load_snapshot(self, snapshot: Snapshot) -> None:
         tensors = dict(snapshot.layout.tensors(self._slots.of(os.dup(snapshot.slot.fd)), aliases=False))
         while self._adapter_hooks:
             self._adapter_hooks.pop().remove()
         if is_adapter := bool(snapshot.layout.base_checksum):
-            require_all_loaded(self._served, [] if self._has_base_weights else self._load_base_weights())
+            self._restore_base_weights()
             for layer, down, up in lora.pairs(tensors):
                 self._adapt(self._model.get_submodule(self._served.linear_layers[layer]), down, up)
         else:

@@ -11,11 +11,31 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from baton.weights.capturing import lora
 from baton.weights.snapshot.layout import Layout
 
 REQUEST = LoRARequest("baton", 1, "snapshot")  # vLLM requires an adapter path, but "snapshot" is never read.
+
+
+def absorbed_layers(model: torch.nn.Module) -> set[str]:
+    """Returns the paths of the layers that the model lends to an attention kernel, as MLA does `kv_b_proj`.
+
+    The kernel works on its own copy of their weights, and so leaves out an adapter that vLLM has accepted for them.
+    """
+    of_kernels: set[torch.nn.Module] = set()
+    of_model: set[torch.nn.Module] = set()
+    for module in model.modules():
+        if module is _unwrapped(module):
+            held = of_kernels if isinstance(module, AttentionLayerBase) else of_model
+            held.update(map(_unwrapped, module.children()))
+    lent = of_kernels & of_model
+    return {path for path, module in model.named_modules(remove_duplicate=False) if _unwrapped(module) in lent}
+
+
+def _unwrapped(layer: torch.nn.Module) -> torch.nn.Module:
+    return getattr(layer, "base_layer", layer)
 
 
 class Adapter:
@@ -25,6 +45,7 @@ class Adapter:
         self._mapper = mapper and mapper.get_rename_mapper()
         # vLLM silently ignores adapter layers that it has not wrapped.
         known = {*wrapped.modules, *(name for packed in wrapped.packed_modules.values() for name in packed)}
+        known -= absorbed_layers(wrapped.model)
         self.layers = [each for each in linear_layers if self._vllm_name(each) in known]
         if not self.layers:
             raise ValueError("vLLM can adapt none of the model's layers")

@@ -20,6 +20,7 @@ from baton_rollout.engines import EngineListener, EngineRequest, require_all_loa
 from baton_rollout.engines.vllm_outputs import Outputs
 from baton_rollout.served_model import BaseWeights, ServedModel
 from baton_rollout.store import Snapshot
+from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ class VllmEngine:
         self._llm: Any = None
         self._lora_request: Any = None
         self._version = 0
+        self._has_base_weights = True
         self._max_lora_rank, self._adaptable, self._without_lora = 0, set[str](), ""
         self._requests: dict[int, asyncio.Task[None]] = {}
         self._flushing: list[asyncio.Task[None]] = []
@@ -71,6 +73,10 @@ class VllmEngine:
     def batch_size(self) -> int:
         config = self._llm.vllm_config
         return int(config.scheduler_config.max_num_seqs * self._config.vllm.get("data_parallel_size", 1))
+
+    @property
+    def can_force_tokens(self) -> bool:
+        return not self._llm.vllm_config.speculative_config
 
     async def start(self) -> None:
         if not has_gpu() and any(self._config.vllm.get(option) for option in _SPECULATION_OPTIONS):
@@ -118,6 +124,9 @@ class VllmEngine:
 
     async def load(self, snapshot: Snapshot) -> None:
         adapter = snapshot.layout.to_manifest().SerializeToString() if snapshot.layout.base_checksum else b""
+        if adapter and not self._has_base_weights:
+            await asyncio.to_thread(self.weight_files.require_unchanged)
+        self._has_base_weights = bool(adapter)
         by_worker = await self._llm.collective_rpc("baton_load", args=(snapshot.slot.path, adapter))
         require_all_loaded(self._served, [name for unloaded in by_worker for name in unloaded])
         # Loading weights cleared the worker's cache of image embeddings, so vLLM's scheduler must forget them too.
@@ -175,6 +184,7 @@ class VllmEngine:
         self.base_weights = (
             await asyncio.to_thread(served.open_base_weights) if is_plain else BaseWeights(served.layout, {})
         )
+        self.weight_files = await asyncio.to_thread(WeightFiles.of, served.source)
         manifest, lock_pages = served.layout.to_manifest().SerializeToString(), self._config.store_dir is None
         setup = (manifest, lock_pages, self.base_weights.files, list(served.linear_layers))
         self._adaptable = {

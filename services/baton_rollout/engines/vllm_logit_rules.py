@@ -21,7 +21,8 @@ def options_for(rules: LogitRules, end_ids: Collection[int]) -> dict[str, Any]:
 
     vLLM's own penalties are used unless there is a grammar, or they would miss a resumed response's earlier tokens.
     """
-    if rules.grammar or (rules.earlier and (rules.presence_penalty or rules.frequency_penalty)):
+    counts_earlier_tokens = rules.earlier and (rules.presence_penalty or rules.frequency_penalty)
+    if rules.grammar or rules.forced_ids or counts_earlier_tokens:
         return {"extra_args": {_KEY: dataclasses.asdict(rules), "baton_end_ids": sorted(end_ids)}}
     return {name: getattr(rules, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")}
 

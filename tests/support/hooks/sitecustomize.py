@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 import time
+from pathlib import Path
 
 
 def _reach(phase):
@@ -86,6 +87,22 @@ def _swap_own_weights(module):
     module.BaseWeights.tensors = tensors
 
 
+def _spoil_loads(module):
+    """While the file exists, the engine gets one tensor upside down, though the snapshot is whole."""
+    original = module.Layout.tensors
+
+    def tensors(*arguments, **options):
+        spoils = Path(os.environ["PHASES_SPOILS_WHILE"]).exists()
+        for name, tensor in original(*arguments, **options):
+            yield name, tensor.flip(0) if spoils and "layers.0.mlp.down_proj" in name else tensor
+
+    module.Layout.tensors = tensors
+
+
+def _forget_absorbed_layers(module):
+    module.absorbed_layers = lambda model: set()
+
+
 def _hook_floor(module):
     """A failure at the floor is a heartbeat whose answer was lost."""
     _before(module.Jobs, "interrupt_running", "sleep", lambda _, cause="": cause)
@@ -140,5 +157,10 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 if "PHASES_SWAPS_OWN_WEIGHTS" in os.environ:
     _HOOKS = {"baton_rollout.served_model": _swap_own_weights}
-if {"PHASES_PORT", "PHASES_SWAPS_OWN_WEIGHTS"} & os.environ.keys():
+if "PHASES_SPOILS_WHILE" in os.environ:
+    _HOOKS = {"baton.weights.snapshot.layout": _spoil_loads}
+if "PHASES_ADAPTS_ABSORBED_LAYERS" in os.environ:
+    _HOOKS = {"baton_rollout.engines.vllm_adapter": _forget_absorbed_layers}
+_SWITCHES = {"PHASES_PORT", "PHASES_SWAPS_OWN_WEIGHTS", "PHASES_SPOILS_WHILE", "PHASES_ADAPTS_ABSORBED_LAYERS"}
+if _SWITCHES & os.environ.keys():
     sys.meta_path.insert(0, _Finder())

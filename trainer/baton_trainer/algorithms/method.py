@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from baton_trainer.algorithms import objectives
+from baton_trainer.algorithms import gaps, objectives
 from baton_trainer.config import TrainingConfig
 from baton_trainer.types import Array, Backend, Group, Loss, Metrics, Segment, StepGroups, TokenBatch, Trajectory
 
@@ -18,6 +18,7 @@ from baton_trainer.types import Array, Backend, Group, Loss, Metrics, Segment, S
 class TokenTable:
     def __init__(self, trajectories: Sequence[Trajectory]) -> None:
         segments = [segment for each in trajectories for segment in each.segments]
+        self.segments = segments
         self._sampled = np.concatenate([_sampled_mask(segment) for segment in segments])
         log_probs = np.concatenate([np.asarray(segment.log_probs, np.float32) for segment in segments])
         self.batch = TokenBatch.of(segments, log_probs=log_probs, loss_mask=self._sampled)
@@ -66,6 +67,7 @@ class PreparedStep:
     batch: TokenBatch
     groups: Array  # For each trajectory, the number of its group within the step.
     mean_age: float  # How many steps ago each group's oldest token was sampled, averaged over the groups.
+    origins: gaps.TokenOrigins
     metrics: Metrics = field(default_factory=dict)
     advantages: list[float] = field(default_factory=list)  # Each trajectory's mean advantage, for the sample log.
     # The backend's metrics by model (policy or critic) and name, with one value for each mini-batch.
@@ -75,7 +77,9 @@ class PreparedStep:
     def of(cls, number: int, groups: StepGroups) -> Self:
         table = table_of(groups.trained.values())
         sizes = [len(group.scored) for group in groups.trained.values()]
-        return cls(number, table, table.batch, np.repeat(np.arange(len(sizes)), sizes), float(np.mean(groups.ages)))
+        group_numbers = np.repeat(np.arange(len(sizes)), sizes)
+        origins = gaps.TokenOrigins(table.segments, groups.fresh_version)
+        return cls(number, table, table.batch, group_numbers, float(np.mean(groups.ages)), origins)
 
 
 def table_of(groups: Iterable[Group]) -> TokenTable:
@@ -96,7 +100,8 @@ class Method(ABC):
 
     async def observe(self, step: PreparedStep, part: MiniBatch, metrics: Metrics) -> None:
         for name, value in metrics.items():
-            step.reported[part.loss.role][name].append(value)
+            if not name.startswith(gaps.PREFIX):
+                step.reported[part.loss.role][name].append(value)
 
     def finish(self, step: PreparedStep) -> Metrics:
         """Returns the step's metrics. `optimizer/steps` is 0 if the policy did not change."""

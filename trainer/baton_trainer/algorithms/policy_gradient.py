@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from baton import BatonError
-from baton_trainer.algorithms import advantages, objectives, skipping
+from baton_trainer.algorithms import advantages, gaps, objectives, skipping
 from baton_trainer.algorithms.losses import adapted_coefficient, kl_estimate, policy_loss
 from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep
 from baton_trainer.config import TrainingConfig
@@ -47,7 +47,7 @@ class PolicyGradient(Method):
 
         rewards = torch.zeros(mask.shape)
         rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor([self._reward(*row[1:]) for row in members])
-        columns: dict[str, Array] = {}
+        columns: dict[str, Array] = {gaps.COLUMN: prepared.origins.column}
 
         anchor = batch.columns["log_probs"]
         has_own_anchor = config.batch.anchor == "trainer"
@@ -114,6 +114,8 @@ class PolicyGradient(Method):
             if metrics.get("samples/skipped"):
                 gap = await self._confirmed_gap(step, part.batch, gap)
             self._check_gap(step, gap)
+        if "logprob_gap/mean" in metrics and not step.reported["policy"]["logprob_gap/mean"]:
+            step.metrics |= step.origins.mean_gaps(metrics)
         await super().observe(step, part, metrics)
 
     def finish(self, step: PreparedStep) -> Metrics:

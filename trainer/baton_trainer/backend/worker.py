@@ -23,7 +23,7 @@ from baton.weights.capturing.contents import SnapshotContents
 from baton.weights.capturing.lora import MergeLoss
 from baton.weights.capturing.sources import TensorReader
 from baton.weights.sending.pipeline import UpdatePipeline
-from baton_trainer.algorithms import objectives
+from baton_trainer.algorithms import gaps, objectives
 from baton_trainer.algorithms.losses import policy_loss
 from baton_trainer.backend import flash, saving
 from baton_trainer.backend.checkpoint import Files
@@ -149,6 +149,7 @@ class RankWorker:
         counts: Metrics = {"tokens/total": 0, "tokens/computed": 0}
         flops = 0.0
         room = self._headroom.measure()
+        origins = gaps.origins_in(share)
         for number, part in enumerate(share, 1):
             # HSDP all-reduces only after the last micro-batch.
             self.model.set_requires_all_reduce(number == len(share))
@@ -160,6 +161,7 @@ class RankWorker:
             terms["loss"] = terms["loss"] * columns["loss_weights"]
             totals = {name: term.where(columns["loss_mask"], 0).sum() for name, term in terms.items()}
             totals["loss"].backward()
+            totals |= gaps.sums_by_origin(terms, columns, origins)
             sums.append(torch.stack(list(totals.values())).detach())
             if len(part):
                 counts["tokens/total"] += sum(len(path) + 1 for path in batch.layout.paths)

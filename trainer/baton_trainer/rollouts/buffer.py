@@ -9,13 +9,13 @@ import asyncio
 import bisect
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from baton.errors import BatonError
 from baton.runtime import tasks
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.mixture import Mixture
-from baton_trainer.types import Group, PromptIndex, StepGroups
+from baton_trainer.types import Group, PromptIndex, ReplicaCheck, StepGroups
 
 
 class VersionSteps:
@@ -77,14 +77,36 @@ class Buffer:
         self._failure = self._failure or error
         self._changed.notify()
 
-    async def take(self, before_waiting: Callable[[], Awaitable[None]] | None = None) -> StepGroups:
+    async def take(
+        self, before_waiting: Callable[[], Awaitable[None]] | None = None, check: ReplicaCheck | None = None
+    ) -> StepGroups:
         """Returns the next step's groups. The batch is short or empty only when the data has run out."""
-        for ready in self._ready.values():
-            for index, group in [each for each in ready if self._is_stale(each[1])]:
-                ready.remove((index, group))
-                self._drop(index, group, "stale")
-        self._fill()
         quota = self._mixture.quota(self._taken, 1)
+        self._drop_ready(self._is_stale, "stale")
+        await self._wait_for(quota, before_waiting)
+        while check is not None and await self._drop_distrusted(check):
+            await self._wait_for(quota, before_waiting)
+        counts = {name: min(count, len(self._ready[name])) for name, count in quota.items()}
+        groups = dict(sorted(self._ready[name].pop(0) for name, count in counts.items() for _ in range(count)))
+        self._held.subtract(counts)
+        batch = StepGroups(groups, [self._age(group) for group in groups.values()], self._dropped)
+        if groups and self._published == self._taken:
+            batch.fresh_version = self.versions.latest
+        self._dropped = {}
+        self._taken += 1
+        return batch
+
+    def take_idle_seconds(self) -> float:
+        self._count_idleness()
+        seconds, self._idle_seconds = self._idle_seconds, 0.0
+        return seconds
+
+    async def close(self) -> None:
+        self._failure = self._failure or asyncio.CancelledError()
+        await tasks.cancel(*self._playing)
+
+    async def _wait_for(self, quota: Mapping[str, int], before_waiting: Callable[[], Awaitable[None]] | None) -> None:
+        self._fill()
 
         def is_full() -> bool:
             return all(
@@ -101,22 +123,25 @@ class Buffer:
         await self._changed.until(lambda: self._failure or is_full() or is_exhausted(), None)
         if self._failure:
             raise self._failure
-        counts = {name: min(count, len(self._ready[name])) for name, count in quota.items()}
-        groups = dict(sorted(self._ready[name].pop(0) for name, count in counts.items() for _ in range(count)))
-        self._held.subtract(counts)
-        batch = StepGroups(groups, [self._age(group) for group in groups.values()], self._dropped)
-        self._dropped = {}
-        self._taken += 1
-        return batch
 
-    def take_idle_seconds(self) -> float:
-        self._count_idleness()
-        seconds, self._idle_seconds = self._idle_seconds, 0.0
-        return seconds
+    async def _drop_distrusted(self, check: ReplicaCheck) -> bool:
+        """Drops whole groups, since one faulty sample's reward changes the advantages of the others."""
 
-    async def close(self) -> None:
-        self._failure = self._failure or asyncio.CancelledError()
-        await tasks.cancel(*self._playing)
+        def is_distrusted(group: Group) -> bool:
+            return any(check.distrusts(span) for trajectory in group.trajectories for span in trajectory.spans)
+
+        await check.before_training()
+        return self._drop_ready(is_distrusted, "faulty replica")
+
+    def _drop_ready(self, is_unfit: Callable[[Group], bool], reason: str) -> bool:
+        """Returns whether it dropped a group."""
+        dropped_before = len(self._dropped)
+        for ready in self._ready.values():
+            for index, group in list(ready):
+                if is_unfit(group):
+                    ready.remove((index, group))
+                    self._drop(index, group, reason)
+        return len(self._dropped) > dropped_before
 
     def _count_idleness(self) -> None:
         now = time.monotonic()

@@ -17,7 +17,18 @@ from baton_trainer.rollouts.buffer import Buffer
 from baton_trainer.rollouts.environments.runner import Environment
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.validation import validate
-from baton_trainer.types import Group, PromptIndex, Prompts, Score, StepGroups, StepRecord, Task, Trajectory, Validation
+from baton_trainer.types import (
+    Group,
+    PromptIndex,
+    Prompts,
+    ReplicaCheck,
+    Score,
+    StepGroups,
+    StepRecord,
+    Task,
+    Trajectory,
+    Validation,
+)
 
 # A run fails if none of its last max(batch.prompts, this many) groups got a reward.
 _MIN_UNSCORED_GROUPS = 4
@@ -34,7 +45,7 @@ class Source(ABC):
         self.dropped_at_end: Prompts = {}
 
     @abstractmethod
-    def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
+    def batches(self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck) -> AsyncIterator[StepGroups]:
         """Yields each step's groups. `before_waiting` is awaited when a batch is not ready yet."""
 
     @abstractmethod
@@ -152,9 +163,11 @@ class Rollouts(Source):
         else:
             committed.add_done_callback(on_commit)
 
-    async def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
+    async def batches(
+        self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck
+    ) -> AsyncIterator[StepGroups]:
         while self._step < self._mixture.last_step:
-            groups = await self._buffer.take(before_waiting)
+            groups = await self._buffer.take(before_waiting, check)
             if not groups.trained:
                 self._check_data_end(groups)
                 self.dropped_at_end = self._prompts_of(groups)
@@ -189,7 +202,9 @@ class Rollouts(Source):
 
 
 class DemonstrationSource(Source):
-    async def batches(self, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
+    async def batches(
+        self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck
+    ) -> AsyncIterator[StepGroups]:
         while self._step < self._mixture.last_step and (groups := await asyncio.to_thread(self._take)).trained:
             yield groups
 

@@ -7,6 +7,9 @@ from collections.abc import Callable, Collection
 
 from baton_trainer.types import Group, Metrics, StepGroups, Trajectory
 
+# The reasons for dropping a group after which its rewards say nothing about the policy.
+_UNCOUNTED = ("stale", "faulty replica")
+
 
 def summarize(groups: Collection[Group]) -> Metrics:
     trajectories = [each for group in groups for each in group.trajectories]
@@ -42,7 +45,7 @@ def with_each_dataset(groups: Collection[Group], measure: Callable[[Collection[G
 def step_metrics(step: StepGroups) -> Metrics:
     """The reward metrics include filtered-out groups, or the filter would hide how the policy is doing."""
     dropped = [group for group, _ in step.dropped.values()]
-    counted = [*step.trained.values(), *(group for group, reason in step.dropped.values() if reason != "stale")]
+    counted = [*step.trained.values(), *(group for group, reason in step.dropped.values() if reason not in _UNCOUNTED)]
     every = [each for group in (*step.trained.values(), *dropped) for each in group.trajectories]
     metrics = with_each_dataset(counted, summarize) | {
         "environment/failed": sum(each.has_failed for each in every),

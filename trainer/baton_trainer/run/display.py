@@ -10,7 +10,14 @@ from baton.errors import printable
 from baton_trainer.types import Validation
 
 _EXCERPT_CHARACTERS = 200
-_FAILURES = ("reward/failed", "environment/failed", "optimizer/skipped", "groups/dropped", "update/failed_replicas")
+_FAILURES = (
+    "reward/failed",
+    "environment/failed",
+    "optimizer/skipped",
+    "groups/dropped",
+    "update/failed_replicas",
+    "replicas/quarantined",
+)
 _STEP_LINE = {
     "reward/mean": "reward {:.3f}",
     "response/length": "length {:.1f}",

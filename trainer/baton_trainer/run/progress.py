@@ -38,6 +38,7 @@ class Run:
     ) -> None:
         self.display = Display(shows_loss=config.has_held_out_loss)
         self.step = self.saved_step = 0
+        self.is_colocated = colocation is not None
         self._config, self._backend, self._track, self._clock = config, backend, track, clock
         self._colocation, self._has_fleet = colocation, config.method != "sft"
         self._records = Records(config.run_dir)
@@ -59,7 +60,7 @@ class Run:
         self._parts = parts
         try:
             with self.display.bar(total_steps):
-                await self._give_turn_to_trainer()
+                await self.give_turn_to_trainer()
                 await self._restore()
                 yield
         except (Exception, asyncio.CancelledError) as error:
@@ -72,7 +73,7 @@ class Run:
         """Runs one training step, which Ctrl-C lets finish so that weights, data position and logs agree."""
 
         async def in_turn() -> None:
-            await self._give_turn_to_trainer()
+            await self.give_turn_to_trainer()
             await work()
 
         self._in_step, self._learning_since = True, self._clock()
@@ -143,7 +144,7 @@ class Run:
         await self._shielded(self._start_saving())
         await self._finish_saving()
         self._records.flush()
-        await self._give_turn_to_trainer()
+        await self.give_turn_to_trainer()
         with updating_model(self._config.run_dir, self.display.say) as folder:
             await self._backend.save_model(folder)
             keep_chat_template(folder, self._config.data.chat_template)
@@ -198,7 +199,7 @@ class Run:
         await self.wake_replicas()
         result = await validator.groups(self._updates.version)
         if self._config.has_held_out_loss and any(group.scored for group in result.groups):
-            await self._give_turn_to_trainer()
+            await self.give_turn_to_trainer()
             result.metrics["loss"] = await validator.loss(result.groups)
         self._validated.add(self.step)
         row = {"step": self.step, "version": result.version, **result.metrics, "examples": result.examples}
@@ -218,7 +219,7 @@ class Run:
         if self.step == self.saved_step:
             return
         self.display.doing("saving")
-        await self._give_turn_to_trainer()
+        await self.give_turn_to_trainer()
         notes: dict[str, Any] = {"step": self.step, "config": self._config.model_dump(mode="json")}
         if self._records.unwritten:
             notes["unwritten"] = list(self._records.unwritten)
@@ -259,9 +260,13 @@ class Run:
         else:
             self.display.say("no step is saved, so the same command starts from the beginning")
 
-    async def _give_turn_to_trainer(self) -> None:
+    async def give_turn_to_trainer(self) -> None:
         if self._colocation is not None:
             await self._colocation.to_trainer()
+
+    async def committed_version(self) -> int:
+        await self._updates.committed()
+        return self._updates.version
 
     async def wake_replicas(self) -> None:
         if self._colocation is not None:

@@ -15,6 +15,8 @@ import torch
 
 from baton import BatonError
 from baton.runtime.limits import timeouts
+from baton.v1 import weights_pb2
+from baton_rollout import scoring
 from tests.support import models
 from tests.support.parity import TOLERANCE, assert_no_parity, assert_parity, log_probs
 from tests.support.waiting import until
@@ -30,6 +32,22 @@ async def test_log_probs_are_those_of_the_sampled_distribution(bench, temperatur
     response = await bench.start(max_tokens=24, temperature=temperature)
     assert (len(response.token_ids), response.stop_reason) == (24, "length")
     assert_parity(response, bench.models, temperature)
+
+
+@pytest.mark.parametrize("decodes", [True, False])
+async def test_given_tokens_get_the_models_own_log_probs(bench, decodes):
+    """An engine that cannot be made to decode them, as under speculative decoding, scores them as a prompt."""
+    responses = [[0, 1, 2, 300, 40], [77]]
+    request = weights_pb2.ScoreRequest(prompt_ids=PROMPT, responses=[{"token_ids": ids} for ids in responses])
+    generated = bench.replica.status().tokens_generated
+    with mock.patch.object(type(bench.engine), "can_force_tokens", decodes):
+        scores = await scoring.score(bench.replica, request)
+    expected = torch.cat([log_probs(bench.model, PROMPT, ids) for ids in responses])
+    assert list(scores.log_probs) == pytest.approx(expected.tolist(), abs=TOLERANCE)
+    assert bench.replica.status().tokens_generated == generated
+    request.responses.add(token_ids=[models.VOCAB_SIZE])
+    with pytest.raises(BatonError, match="outside the vocabulary"):
+        await scoring.score(bench.replica, request)
 
 
 @pytest.mark.parametrize("setting", [{"top_k": 3}, {"top_p": 0.3}])

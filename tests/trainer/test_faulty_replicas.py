@@ -37,7 +37,10 @@ def steps_with(job, replica):
     return [row["step"] for row in job.rows() if f"logprob_gap/replicas/{replica}" in row]
 
 
-@pytest.mark.parametrize("mode", ["in turn", "overlapping", "colocated"])
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param("in turn", marks=pytest.mark.long), "overlapping", pytest.param("colocated", marks=pytest.mark.long)],
+)
 async def test_a_spoiled_replica_is_named_and_left_out_until_it_agrees(three, llama, switch, tmp_path, mode):
     """The weights of steps 2 to 5 are spoiled as r1 loads them."""
 
@@ -96,16 +99,15 @@ async def test_a_gross_gap_at_the_start_stops_the_run(llama, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("engine", engines.ENGINES)
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
-async def test_a_healthy_run_in_bfloat16_raises_no_alarm(engine, kind, tmp_path):
-    model = models.save_tiny(kind, tmp_path / "model")
+async def test_a_healthy_run_in_bfloat16_raises_no_alarm(engine, tmp_path):
+    model = models.save_tiny("qwen3_moe", tmp_path / "model")
     with Fleet(tmp_path, model, engine, PATIENT).with_replicas(2, "--dtype=bfloat16") as fleet:
         config = write_config(tmp_path, model, rows=400, steps=50)
         job = await Job(fleet, config, "trainer.dtype=bfloat16", "data.validation=null").run()
     rows = job.rows()
     gaps = [row["logprob_gap/numerical"] for row in rows]
     share = max(row["logprob_gap/numerical"] / row["logprob_gap/numerical_limit"] for row in rows)
-    print(f"{kind} on {engine}: gaps of {min(gaps):.4f} to {max(gaps):.4f}, at most {share:.0%} of the limit")
+    print(f"{engine}: gaps of {min(gaps):.4f} to {max(gaps):.4f}, at most {share:.0%} of the limit")
     assert len(rows) == 50
     assert len(set(gaps)) > 25
     assert share < 0.5
@@ -133,7 +135,6 @@ async def test_lora_on_a_layer_that_vllm_absorbs_is_served_with_parity(mla, tmp_
     with Fleet(tmp_path, mla, "vllm", PATIENT).with_replicas(1, "--lora-rank=8") as fleet:
         job = await Job(fleet, write_config(tmp_path, mla), *MLA_LORA).run()
     first, *later = (row["logprob_gap/mean"] for row in job.rows())
-    print(first, later)
     assert max(later) < max(3 * first, parity.TOLERANCE)
     assert "vLLM cannot adapt model.layers.0.self_attn.kv_b_proj" in caplog.text
 

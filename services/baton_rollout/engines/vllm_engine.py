@@ -13,9 +13,11 @@ import psutil
 import torch
 
 from baton.errors import one_line
+from baton.model.adapter import base_of, holder_of
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu
-from baton_rollout.config import LORA_RANKS, ReplicaConfig
+from baton.weights.capturing import lora
+from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.vllm_outputs import Outputs
 from baton_rollout.served_model import BaseWeights, ServedModel
@@ -39,10 +41,9 @@ _CPU_ENVIRONMENT = {
 _CPU_BATCH = 256
 _SHUTDOWN_SECONDS = 3
 _PROBE_TOLERANCE = 1e-2
-_SPECULATION_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
-_NO_SPECULATION = (
-    "with speculative decoding, vLLM's CPU build samples from the wrong distribution; "
-    "remove speculative_config and the spec_* options from the vllm options"
+_CANNOT_ADAPT = (
+    "model {!r} is an adapter, and vLLM could not start with it: {}; "
+    "merge it with peft's merge_and_unload, and set model to the result"
 )
 
 
@@ -55,7 +56,10 @@ def prepare_environment() -> None:
 class VllmEngine:
     def __init__(self, served: ServedModel, config: ReplicaConfig, listener: EngineListener) -> None:
         self._served = served
-        self._config = config
+        # A model that is an adapter's folder needs room for that adapter.
+        self._own_ranks = {layer: len(down) for layer, down, _ in lora.pairs(served.own_adapter())}
+        rank = min(max([config.lora_rank, *self._own_ranks.values()]), LORA_RANKS[-1])
+        self._config = config.model_copy(update={"lora_rank": rank})
         self._listener = listener
         self._llm: Any = None
         self._lora_request: Any = None
@@ -79,11 +83,13 @@ class VllmEngine:
         return not self._llm.vllm_config.speculative_config
 
     async def start(self) -> None:
-        if not has_gpu() and any(self._config.vllm.get(option) for option in _SPECULATION_OPTIONS):
-            raise ValueError(_NO_SPECULATION)
+        if not has_gpu() and self._config.speculates:
+            raise ValueError(NO_SPECULATION_ON_CPU)
         try:
             await self._start(self._lora_options())
         except Exception as error:
+            if self._own_ranks:
+                raise ValueError(_CANNOT_ADAPT.format(self._served.source.name, one_line(error))) from error
             if not self._config.lora_rank:
                 raise
             log.warning("vLLM cannot run this model with LoRA, and is tried without: %s", one_line(error))
@@ -196,7 +202,15 @@ class VllmEngine:
 
             self._lora_request = REQUEST
             await self._probe("lora")  # Some of vLLM's LoRA kernels fail only when they are first used.
+        if self._own_ranks:
+            await self._apply_own_adapter()
         gc.freeze()  # This keeps the garbage collector from rescanning the objects that vLLM's imports made.
+
+    async def _apply_own_adapter(self) -> None:
+        obstacle = self.adapter_obstacle(self._own_ranks)
+        if obstacle:
+            raise ValueError(obstacle)
+        await self._llm.collective_rpc("baton_adapt", args=(self._served.source.name, self._served.linear_layers))
 
     async def _probe(self, name: str) -> torch.Tensor:
         """Returns the top log-probs after a short prompt, computed with no prefix cache."""
@@ -248,7 +262,7 @@ class VllmEngine:
         config = arguments.create_engine_config(usage)
         # A model's own config can turn speculation on, and the CPU build can be installed beside a GPU.
         if config.speculative_config and config.device_config.device_type == "cpu":
-            raise ValueError(_NO_SPECULATION)
+            raise ValueError(NO_SPECULATION_ON_CPU)
         if not config.speculative_config:  # Baton's logits processor does not support speculative decoding.
             processor = "SlotProcessor" if config.use_v2_model_runner else "RequestProcessor"
             own = config.model_config.logits_processors or ()
@@ -284,7 +298,8 @@ class VllmEngine:
 
 
 def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]:
-    source, overrides = served.source, dict(served.source.overrides)
+    source = base_of(served.source)
+    overrides = dict(source.overrides)
     # vLLM would complete partial RoPE overrides from its own defaults, and then differ from the trainer.
     rope_keys = overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}
     if rope_keys and (rope := getattr(served.config, "rope_parameters", None)):
@@ -293,6 +308,7 @@ def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]
     code_is_elsewhere = "--" in str(getattr(served.config, "auto_map", ""))
     return {
         "model": source.name,
+        "tokenizer": config.vllm.get("tokenizer", holder_of(served.source, "tokenizer_config.json").name),
         "revision": source.revision,
         "tokenizer_revision": config.vllm.get("tokenizer_revision", source.revision),
         "code_revision": config.vllm.get("code_revision", None if code_is_elsewhere else source.revision),

@@ -13,6 +13,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 
 from baton.errors import BatonError, Code
 from baton.model import pretrained
+from baton.model.adapter import base_of
 from baton.types import ModelSource
 from baton.weights.snapshot.layout import PIECE_BYTES, THREADS
 
@@ -22,7 +23,7 @@ class WeightFiles:
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._descriptors = []
-        for path in sorted(set(paths)):
+        for path in sorted(set(paths), key=os.path.basename):
             descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
             self._descriptors.append(descriptor)
@@ -31,10 +32,14 @@ class WeightFiles:
     @classmethod
     def of(cls, source: ModelSource) -> Self:
         """Opens the files of a model that an engine has loaded, and so has downloaded."""
-        if files := pretrained.safetensors_files(source, download=False):
-            return cls(files.values())
-        config = cached_file(source.name, CONFIG_NAME, revision=source.revision, local_files_only=True)
-        return cls(map(str, Path(str(config)).parent.glob("pytorch_model*.bin")))
+        base = base_of(source)
+        paths = list(pretrained.safetensors_files(base, download=False).values())
+        if not paths:
+            config = cached_file(base.name, CONFIG_NAME, revision=base.revision, local_files_only=True)
+            paths += map(str, Path(str(config)).parent.glob("pytorch_model*.bin"))
+        if source.is_adapter:
+            paths += map(str, Path(source.name).glob("adapter_model.*"))
+        return cls(paths)
 
     def require_unchanged(self) -> None:
         if self._read_digest() != self.digest:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from baton import BatonError
-from baton_trainer.algorithms import objectives, skipping
+from baton_trainer.algorithms import gaps, objectives, skipping
 from baton_trainer.algorithms.advantages import AdvantageInputs, Estimator
 from baton_trainer.algorithms.kl import adapted_coefficient, kl_estimate
 from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep
@@ -49,7 +49,7 @@ class PolicyGradient(Method):
 
         rewards = torch.zeros(mask.shape)
         rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor([self._reward(*row[1:]) for row in members])
-        columns: dict[str, Array] = {}
+        columns: dict[str, Array] = {gaps.COLUMN: prepared.origins.column}
 
         anchor = batch.columns["log_probs"]
         has_own_anchor = config.batch.anchor == "trainer"
@@ -119,6 +119,8 @@ class PolicyGradient(Method):
             if metrics.get("samples/skipped"):
                 gap = await self._confirmed_gap(step, part.batch, gap)
             self._check_gap(step, gap)
+        if "logprob_gap/mean" in metrics and not step.reported["policy"]["logprob_gap/mean"]:
+            step.metrics |= step.origins.mean_gaps(metrics)
         await super().observe(step, part, metrics)
 
     def finish(self, step: PreparedStep) -> Metrics:

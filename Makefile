@@ -8,7 +8,7 @@ BENCH_VENV := $(if $(filter 0,$(HAS_GPU)),.venv-test,.venv-gpu)
 JOBS ?= 2
 TESTED_EXTRAS := vision,tensorboard,wandb,mlflow,reasoning-gym,openenv
 
-.PHONY: demo test test-quick test-long test-gpu chaos bench lint format stubs pins
+.PHONY: demo test test-quick test-long test-gpu chaos bench lint format stubs reference pins
 
 demo: .venv/ready
 	.venv/bin/baton train examples/arithmetic.yaml $(ARGS)
@@ -59,6 +59,9 @@ format: .venv-test/ready
 stubs: export PATH := $(CURDIR)/.venv-test/bin:$(PATH)
 stubs: .venv-test/ready
 	scripts/stubs.sh
+
+reference: .venv-test/ready
+	.venv-test/bin/python scripts/reference.py
 
 # Pins are resolved with the official vLLM, so that they fit it and its CPU build alike.
 pins: | $(UV)

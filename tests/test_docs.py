@@ -2,14 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import typer
-from pydantic import BaseModel
 
 from baton_launcher.cli.app import app
 from baton_launcher.config.run_config import RunConfig
+from scripts import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,18 +32,6 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def keys(model, prefix=""):
-    """A section that the manual names whole is not opened."""
-    for name, field in model.model_fields.items():
-        section, key = field.annotation, prefix + name
-        if name in ("datasets", "models"):
-            yield from keys(get_args(section)[1], f"{key}.NAME.")
-        elif isinstance(section, type) and issubclass(section, BaseModel) and not (prefix and f"`{key}`" in REFERENCE):
-            yield from keys(section, f"{key}.")
-        else:
-            yield key
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_and_anchor_resolves(page):
     assert [(file, at) for file, at in links(page) if not file.exists() or (at and at not in anchors(file))] == []
@@ -54,9 +41,13 @@ def test_the_readme_leads_to_every_page():
     assert {file for file, _ in links(PAGES[0])} >= {page.resolve() for page in PAGES[1:]}
 
 
-def test_every_config_key_and_command_is_in_the_reference():
-    refused = {"rollout.image_options"}  # It is set at the top level.
-    assert {key for key in keys(RunConfig) if f"`{key}`" not in REFERENCE} == refused
+def test_the_tables_of_keys_are_current_and_leave_out_no_section():
+    assert reference.with_current_tables(REFERENCE) == REFERENCE, "run `make reference`"
+    listed = {section for table in reference.TABLE.finditer(REFERENCE) for section in table[2].split()}
+    assert listed == {".", *(name for name, field in RunConfig.model_fields.items() if reference.section_of(field))}
+
+
+def test_every_command_is_in_the_reference():
     assert [
         name for name in typer.main.get_command(app).commands if not re.search(f"`(baton )?{name}", REFERENCE)
     ] == []

@@ -17,49 +17,39 @@ NO_SPECULATION_ON_CPU = (
 )
 
 
-class ReplicaConfig(BaseModel, extra="forbid"):
+class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """Each field is a key of a run's `rollout` section, and a flag of `baton rollout`."""
 
-    engine: Literal["auto", "vllm", "transformers"] = Field(
-        default="auto", description="`auto` is vLLM where it is installed and can run."
-    )
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        default="auto",
-        description="`auto` is bfloat16 on a GPU, and for a bfloat16 model on a CPU that has it; else float32.",
-    )
-    max_model_len: PositiveInt | None = Field(
-        default=None, description="The most tokens of a prompt with its response. Unset, the model's context."
-    )
-    default_max_tokens: PositiveInt | None = Field(default=None, description="For requests without `max_tokens`.")
-    max_requests: int | None = Field(
-        default=None,
-        gt=0,
-        lt=2**31,
-        description="Balancers queue the requests beyond this. Unset, it is 8 more than the engine's batch, which is "
-        "64 embedded, and on vLLM 256, or 1,024 on an H100.",
-    )
-    tensor_parallel_size: PositiveInt = Field(default=1, description="The GPUs over which each layer is split.")
-    vllm: dict[str, Any] = Field(
-        default_factory=dict,
-        description="Any of vLLM's engine arguments, such as `gpu_memory_utilization`. In a run, `hf_overrides` apply "
-        "to the trainer too.",
-    )
-    image_options: dict[str, Any] = Field(default_factory=dict, description="Arguments for the image processor.")
-    store_dir: LocalPath | None = Field(default=None, description="Keeps snapshots in files there, not in memory.")
-    lora_rank: int = Field(
-        default=0,
-        ge=0,
-        le=LORA_RANKS[-1],
-        description="The largest adapter that vLLM makes room for, up to 512. 0 makes it take merged weights. In a "
-        "run, the default is `trainer.lora.rank`.",
-    )
-    check_reload: bool = Field(
-        default=True,
-        description="Proves at the start that an update replaces every weight, which reads the model once more.",
-    )
-    sleep_mode: bool = Field(
-        default=False, description="Lets vLLM sleep without a restart. With `colocate`, the default is `true`."
-    )
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """`auto` is vLLM where it is installed and can run."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is bfloat16 on a GPU, and for a bfloat16 model on a CPU that has it; else float32."""
+    max_model_len: PositiveInt | None = None
+    """The most tokens of a prompt with its response. Unset, the model's context."""
+    default_max_tokens: PositiveInt | None = None
+    """For requests without `max_tokens`."""
+    max_requests: int | None = Field(default=None, gt=0, lt=2**31)
+    """Balancers queue the requests beyond this. Unset, it is 8 more than the engine's batch, which is 64 embedded, and
+    on vLLM 256, or 1,024 on an H100.
+    """
+    tensor_parallel_size: PositiveInt = 1
+    """The GPUs over which each layer is split."""
+    vllm: dict[str, Any] = Field(default_factory=dict)
+    """Any of vLLM's engine arguments, such as `gpu_memory_utilization`. In a run, `hf_overrides` apply to the trainer
+    too.
+    """
+    image_options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the image processor."""
+    store_dir: LocalPath | None = None
+    """Keeps snapshots in files there, not in memory."""
+    lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
+    """The largest adapter that vLLM makes room for, up to 512. 0 makes it take merged weights. In a run, the default is
+    `trainer.lora.rank`.
+    """
+    check_reload: bool = True
+    """Proves at the start that an update replaces every weight, which reads the model once more."""
+    sleep_mode: bool = False
+    """Lets vLLM sleep without a restart. With `colocate`, the default is `true`."""
 
     @field_validator("vllm")
     @classmethod

@@ -32,7 +32,7 @@ CROSS_ENTROPY = "cross_entropy"  # The loss of supervised fine-tuning.
 class Part(BaseModel):
     """A loss or an estimator. Its fields are its settings, and its class variables say what it needs."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, use_attribute_docstrings=True)
 
     # With a critic, the part's inputs have `values`. With a reference, they have `reference_log_probs`.
     needs_critic: ClassVar[bool] = False

@@ -40,7 +40,7 @@ def settings_from(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     """A mapping's flag is repeated for each entry, so its name is the singular."""
-    meaning = field.description or ""
+    meaning = " ".join((field.description or "").split())
     kind: Any
     if get_origin(field.annotation) is dict:
         flag = "--" + name.removesuffix("s").replace("_", "-")

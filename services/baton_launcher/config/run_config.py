@@ -20,31 +20,47 @@ Address = Annotated[str, AfterValidator(lambda address: address and addresses.jo
 
 
 class RolloutConfig(ReplicaConfig):
+    """The replicas that a run starts."""
+
     replicas: PositiveInt = 1
+    """Rollout servers, each with GPUs of its own."""
 
 
 class RayConfig(Section):
-    # This is a Ray cluster's address. By default the run starts a Ray of its own on this machine.
+    """Where workers are placed."""
+
     address: str | None = None
+    """A running Ray cluster. Unset, a private one on loopback."""
 
 
 class ListenConfig(Section):
+    """Where the services listen."""
+
     coordinator: Address | None = None
+    """Its gRPC address. Unset, each of these takes a free port."""
     balancer_grpc: Address | None = None
+    """The address for generation over gRPC."""
     balancer_http: Address | None = None
+    """The address for generation over HTTP."""
     trainer: Address | None = None
-    # `coordinator_http` and `trainer_http` serve only /health and /metrics.
+    """Its gRPC address."""
     coordinator_http: Address | None = None
+    """For `/health` and `/metrics`."""
     trainer_http: Address | None = None
-    # `insecure` allows listening beyond loopback without keys.
+    """For `/health` and `/metrics`."""
     insecure: bool = False
+    """Allows listening beyond loopback, and any HTTP `Host`, without [keys](deployment.md#keys)."""
 
 
 class RunConfig(TrainingConfig):
-    # The run joins this coordinator's fleet. By default it starts its own fleet.
+    """A training config, with where and how its services run."""
+
     coordinator: Address | None = None
-    # If true, the rollout replicas and the trainer take turns on the same GPUs.
+    """A running fleet to use. Its trainer is [claimed](deployment.md#separate-services), and one is started only if it
+    has none.
+    """
     colocate: bool = False
+    """Replicas and trainer [take turns](deployment.md#taking-turns) on the same GPUs."""
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     listen: ListenConfig = Field(default_factory=ListenConfig)
     ray: RayConfig = Field(default_factory=RayConfig)

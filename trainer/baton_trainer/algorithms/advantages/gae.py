@@ -16,8 +16,10 @@ class Gae(Estimator):
 
     needs_critic = True
 
-    gamma: float = Field(default=1.0, ge=0, le=1, description="The discount for each token.")
-    lam: float = Field(default=1.0, ge=0, le=1, description="At 0 the critic is trusted fully, and at 1 not at all.")
+    gamma: float = Field(default=1.0, ge=0, le=1)
+    """The discount for each token."""
+    lam: float = Field(default=1.0, ge=0, le=1)
+    """At 0 the critic is trusted fully, and at 1 not at all."""
 
     def __call__(self, batch: AdvantageInputs) -> torch.Tensor:
         return whitened(self._raw(batch), batch.mask)

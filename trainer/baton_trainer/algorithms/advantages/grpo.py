@@ -1,7 +1,6 @@
 """Group relative policy optimization."""
 
 import torch
-from pydantic import Field
 
 from baton_trainer.algorithms.advantages import GroupEstimator
 
@@ -9,7 +8,8 @@ from baton_trainer.algorithms.advantages import GroupEstimator
 class Grpo(GroupEstimator):
     """A = (score - the group's mean) / the group's standard deviation (arXiv:2402.03300)."""
 
-    divide_by_std: bool = Field(default=True, description="Whether to divide by the group's standard deviation.")
+    divide_by_std: bool = True
+    """Whether to divide by the group's standard deviation."""
 
     def of_group(self, scores: torch.Tensor) -> torch.Tensor:
         return (scores - scores.mean()) / self.spread(scores)

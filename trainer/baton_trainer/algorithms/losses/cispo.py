@@ -18,8 +18,10 @@ class Cispo(PolicyLoss):
 
     is_multiple_of_advantage = True
 
-    clip_low: float = Field(default=1.0, ge=0, description="How far the weight may fall below 1.")
-    clip_high: float = Field(default=4.0, ge=0, description="How far the weight may rise above 1.")
+    clip_low: float = Field(default=1.0, ge=0)
+    """How far the weight may fall below 1."""
+    clip_high: float = Field(default=4.0, ge=0)
+    """How far the weight may rise above 1."""
 
     def __call__(self, batch: LossInputs) -> torch.Tensor:
         weight = batch.ratio.clamp(1 - self.clip_low, 1 + self.clip_high).detach()

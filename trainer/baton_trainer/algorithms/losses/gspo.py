@@ -23,8 +23,10 @@ class Gspo(PolicyLoss):
     needs_trajectory_ratio = True
     is_multiple_of_advantage = True
 
-    clip_low: float = Field(default=3e-4, ge=0, description="How far the trajectory's ratio may fall below 1.")
-    clip_high: float = Field(default=4e-4, ge=0, description="How far the trajectory's ratio may rise above 1.")
+    clip_low: float = Field(default=0.0003, ge=0)
+    """How far the trajectory's ratio may fall below 1."""
+    clip_high: float = Field(default=0.0004, ge=0)
+    """How far the trajectory's ratio may rise above 1."""
 
     def __call__(self, batch: LossInputs) -> torch.Tensor:
         ratio = _trajectory_ratio(batch)

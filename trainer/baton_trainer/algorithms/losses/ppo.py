@@ -16,9 +16,12 @@ class Ppo(PolicyLoss):
 
     is_multiple_of_advantage = True
 
-    clip_low: float = Field(default=0.2, ge=0, description="How far the ratio may fall below 1.")
-    clip_high: float = Field(default=0.2, ge=0, description="How far the ratio may rise above 1.")
-    clip_dual: float = Field(default=3.0, gt=1, description="The largest ratio that counts, for a negative advantage.")
+    clip_low: float = Field(default=0.2, ge=0)
+    """How far the ratio may fall below 1."""
+    clip_high: float = Field(default=0.2, ge=0)
+    """How far the ratio may rise above 1."""
+    clip_dual: float = Field(default=3.0, gt=1)
+    """The largest ratio that counts, for a negative advantage."""
 
     def __call__(self, batch: LossInputs) -> torch.Tensor:
         ratio = batch.ratio

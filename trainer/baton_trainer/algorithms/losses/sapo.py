@@ -17,8 +17,10 @@ class Sapo(PolicyLoss):
     average = "sequence"
     is_multiple_of_advantage = True
 
-    tau_positive: float = Field(default=1.0, gt=0, description="The gate's temperature for a positive advantage.")
-    tau_negative: float = Field(default=1.05, gt=0, description="The gate's temperature for a negative advantage.")
+    tau_positive: float = Field(default=1.0, gt=0)
+    """The gate's temperature for a positive advantage."""
+    tau_negative: float = Field(default=1.05, gt=0)
+    """The gate's temperature for a negative advantage."""
 
     def __call__(self, batch: LossInputs) -> torch.Tensor:
         tau = torch.where(batch.advantages > 0, self.tau_positive, self.tau_negative)

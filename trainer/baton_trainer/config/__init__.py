@@ -1,0 +1,61 @@
+"""The settings of a training run. Each is declared once, as a field whose docstring goes into the manual."""
+
+from baton_trainer.config.backend import (
+    CriticConfig,
+    LoraConfig,
+    OptimizerConfig,
+    RoleConfig,
+    TrainerConfig,
+    UpdateConfig,
+)
+from baton_trainer.config.data import (
+    ENVIRONMENTS,
+    HELPER_MODELS,
+    REWARDS,
+    DataConfig,
+    DatasetConfig,
+    EnvironmentConfig,
+    FailureRule,
+    HelperModelConfig,
+    RewardConfig,
+)
+from baton_trainer.config.objective import AdvantageConfig, DistillConfig, KlConfig, KlEstimator, LossConfig
+from baton_trainer.config.records import CheckpointConfig, LoggingConfig, ValidationConfig
+from baton_trainer.config.section import ONE_OR_MANY, Arguments, Section, builtin_or_file, flattened
+from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
+from baton_trainer.config.training import TrainingConfig
+
+__all__ = [
+    "ENVIRONMENTS",
+    "HELPER_MODELS",
+    "ONE_OR_MANY",
+    "REWARDS",
+    "AdvantageConfig",
+    "Arguments",
+    "BatchConfig",
+    "CheckpointConfig",
+    "CriticConfig",
+    "DataConfig",
+    "DatasetConfig",
+    "DistillConfig",
+    "EnvironmentConfig",
+    "FailureRule",
+    "FilterConfig",
+    "HelperModelConfig",
+    "KlConfig",
+    "KlEstimator",
+    "LoggingConfig",
+    "LoraConfig",
+    "LossConfig",
+    "OptimizerConfig",
+    "RewardConfig",
+    "RoleConfig",
+    "SamplingConfig",
+    "Section",
+    "TrainerConfig",
+    "TrainingConfig",
+    "UpdateConfig",
+    "ValidationConfig",
+    "builtin_or_file",
+    "flattened",
+]

@@ -1,0 +1,54 @@
+"""What the config's sections have in common."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from baton.errors import describe_invalid
+from baton.runtime.user_code import is_reference
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+
+
+class Section(BaseModel):
+    """A group of settings, in which an unknown key is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+    def set_default(self, key: str, value: Any) -> None:
+        """Gives a key that the user did not set another value. The key still counts as not set."""
+        if key not in self.model_fields_set:
+            object.__setattr__(self, key, value)
+
+
+class Arguments(Section):
+    """The base class that validates the `arguments` setting of a built-in component, such as an environment."""
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            raise ValueError(describe_invalid(error.errors())) from None
+
+
+def builtin_or_file(*builtins: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in builtins and not is_reference(name):
+            raise ValueError(f"{name!r} is not file.py:function, module:function or one of {', '.join(builtins)}")
+        return name
+
+    return AfterValidator(check)
+
+
+def flattened(settings: dict[str, Any], whole: tuple[str, ...] = (), prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields dotted keys and their values. The sections named in `whole` are not flattened."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and value and f"{prefix}{key}" not in whole:
+            yield from flattened(value, whole, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,170 @@
+"""A training run's settings as a whole."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from baton.model.tool_calls import ParserName
+from baton.runtime.paths import LocalPath
+from baton_trainer.config.backend import OptimizerConfig, TrainerConfig, UpdateConfig
+from baton_trainer.config.data import DataConfig, DatasetConfig, EnvironmentConfig, HelperModelConfig, RewardConfig
+from baton_trainer.config.objective import AdvantageConfig, DistillConfig, KlConfig, LossConfig
+from baton_trainer.config.records import CheckpointConfig, LoggingConfig, ValidationConfig
+from baton_trainer.config.section import Section
+from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
+from baton_trainer.parts import CROSS_ENTROPY
+
+Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+
+class TrainingConfig(Section):
+    """All that the training loop reads, with the checks that span several sections."""
+
+    model: str
+    """A folder, a Hugging Face name, or a [peft adapter's folder](training.md#starting-from-an-adapter)."""
+    revision: str | None = None
+    """The hub model's branch, tag or commit, on replicas and trainer alike. A run [stays at the
+    commit](training.md#the-base-model) that it names at the start.
+    """
+    trust_remote_code: bool = False
+    """Runs the code that comes with the model."""
+    run_dir: LocalPath
+    """Set it to be able to resume. Unset, `runs/NAME-TIME`. It is a local path; a URL is refused."""
+    method: Literal["rl", "sft", "distill"] = "rl"
+    """See [methods](methods.md)."""
+    steps: PositiveInt | None = None
+    """The run ends at `steps` or `epochs`, whichever comes first. With neither, after one pass over the data."""
+    epochs: PositiveInt | None = None
+    """Passes over the data."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """For the data's order, new weights, and the sampling of a synchronous run."""
+    max_staleness: NonNegativeInt = 1
+    """How many steps old a trained token may be. 0 is synchronous."""
+    slow_groups: Literal["wait", "drop"] = "wait"
+    """What a step does about a group that would grow too old; see [staleness](training.md#staleness)."""
+    image_options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for a vision model's processor, on replicas and trainer alike."""
+    tool_parser: ParserName = "auto"
+    """How the model writes [tool calls](chat-formats.md#tool-calls)."""
+
+    data: DataConfig = Field(default_factory=DataConfig)
+    reward: RewardConfig = Field(default_factory=RewardConfig)
+    environment: EnvironmentConfig = Field(default_factory=EnvironmentConfig)
+    datasets: dict[Label, DatasetConfig] = Field(default_factory=dict)
+    models: dict[Label, HelperModelConfig] = Field(default_factory=dict)
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    batch: BatchConfig = Field(default_factory=BatchConfig)
+    filter: FilterConfig = Field(default_factory=FilterConfig)
+    advantage: AdvantageConfig = Field(default_factory=AdvantageConfig)
+    loss: LossConfig = Field(default_factory=LossConfig)
+    kl: KlConfig = Field(default_factory=KlConfig)
+    distill: DistillConfig = Field(default_factory=DistillConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+    update: UpdateConfig = Field(default_factory=UpdateConfig)
+    validation: ValidationConfig = Field(default_factory=ValidationConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    logging: LoggingConfig = Field(default_factory=LoggingConfig)
+
+    @field_validator("revision", "run_dir", mode="before")
+    @classmethod
+    def _name_as_typed(cls, name: Any) -> Any:
+        if isinstance(name, float):  # YAML reads the tag 1.10 as 1.1, and the commit 12e4567 as infinity.
+            raise ValueError(f"it reads as the number {name}; put it in quotes")
+        return str(name) if type(name) is int else name
+
+    @model_validator(mode="after")
+    def _fits_its_method(self) -> Self:
+        if (self.method == "distill") != (self.distill.teacher is not None):
+            raise ValueError("distill.teacher must be set with method: distill, and only then")
+        if self.method != "sft" and self.loss.function == CROSS_ENTROPY:
+            raise ValueError("loss.function: cross_entropy ignores rewards; for supervised training, set method: sft")
+        if self.method == "sft" and (self.kl.coefficient or self._estimator_is_for_rl_alone()):
+            raise ValueError("method: sft has no reference and no critic; leave out kl and advantage")
+        if self.method != "rl" and "function" not in self.reward.model_fields_set:
+            self.reward = self.reward.model_copy(update={"function": []})
+        if self.method == "distill" and "temperature" not in self.validation.model_fields_set:
+            # Distillation validates on sampled responses, since greedy ones would bias its estimate of the KL to the
+            # teacher.
+            self.validation = self.validation.model_copy(update={"temperature": self.sampling.temperature})
+        for reward in (each.reward for each in self.sources.values()):
+            if reward.weights is not None and len(reward.weights) != len(reward.functions):
+                raise ValueError(f"reward.weights: got {len(reward.weights)} for {len(reward.functions)} functions")
+            if self.method == "rl" and not reward.functions:
+                raise ValueError("reward.function: reinforcement learning needs at least one")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_its_loss(self) -> Self:
+        function = CROSS_ENTROPY if self.method == "sft" else self.loss.function
+        if "function" in self.loss.model_fields_set and self.loss.function != function:
+            raise ValueError(f"loss.function: method: sft trains with {CROSS_ENTROPY}; leave this key out")
+        if self.loss.is_built_in:
+            LossConfig(function=function).require_read(self.loss.model_fields_set)
+            self._take_defaults_of_loss()
+        return self
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.advantage.is_built_in:
+            self._require_groups_to_compare()
+        if any(each.reward.overlong_tokens > self.sampling.max_tokens for each in self.sources.values()):
+            raise ValueError("reward.overlong_tokens is more than sampling.max_tokens")
+        if self.kl.target and not self.kl.coefficient:
+            raise ValueError("kl.target needs a kl.coefficient above 0 to start from")
+        if self.trainer.context_parallel > 1 and any(each.data.image_key for each in self.sources.values()):
+            raise ValueError("trainer.context_parallel: it cannot be used with images (data.image_key)")
+        return self
+
+    def load_parts(self) -> None:
+        """Imports a user's loss and estimator, and does for them what validation has done for built-in ones."""
+        self.advantage.build()
+        self.loss.build()
+        if not self.loss.is_built_in:
+            self.loss.require_read(self.loss.model_fields_set)
+            self._take_defaults_of_loss()
+        self._require_groups_to_compare()
+
+    def _estimator_is_for_rl_alone(self) -> bool:
+        return not self.advantage.is_built_in or self.advantage.part_class.needs_critic
+
+    def _take_defaults_of_loss(self) -> None:
+        self.loss.set_default("average", self.loss.part_class.average)
+        self.batch = self.batch.model_copy()
+        self.batch.set_default("anchor", self.loss.part_class.anchor)
+
+    def _require_groups_to_compare(self) -> None:
+        is_single_turn = any(dataset.environment.function == "single_turn" for dataset in self.sources.values())
+        compares = self.advantage.part_class.compares_samples or self.filter.equal_rewards
+        if self.batch.group_size == 1 and self.has_reward and is_single_turn and compares:
+            raise ValueError(
+                f"batch.group_size: {self.advantage.function} and the filter compare samples, so they need at least 2"
+            )
+
+    @property
+    def needs_critic(self) -> bool:
+        return bool(self.advantage.part_class.needs_critic or self.loss.part_class.needs_critic)
+
+    @property
+    def needs_reference(self) -> bool:
+        is_asked_for = self.advantage.part_class.needs_reference or self.loss.part_class.needs_reference
+        return bool(is_asked_for or self.kl.coefficient)
+
+    @property
+    def has_reward(self) -> bool:
+        scores = (each.reward.functions or not each.environment.always_uses_reward for each in self.sources.values())
+        return self.method != "sft" and any(scores)
+
+    @property
+    def has_held_out_loss(self) -> bool:
+        return self.method != "rl"
+
+    @property
+    def passes(self) -> int | None:
+        return self.epochs or (None if self.steps else 1)
+
+    @property
+    def sources(self) -> dict[str, DatasetConfig]:
+        """Returns each dataset's full settings by name. Without `datasets` there is one, with an empty name."""
+        plain = DatasetConfig(data=self.data, reward=self.reward, environment=self.environment)
+        return {name: dataset.over(plain) for name, dataset in self.datasets.items()} or {"": plain}

@@ -1,10 +1,6 @@
-"""The training loop, and the function that builds its parts.
-
-Rollouts are generated continuously. Each step trains on a batch of them, and sends the new weights to the replicas.
-"""
+"""Checks a run's config, and runs its loop on the services that it is given. The loop itself is in `loop.py`."""
 
 import contextlib
-import functools
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -23,16 +19,15 @@ from baton_trainer.backend.probe import require_packing
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.starting_adapter import require_continuable
 from baton_trainer.config import TrainingConfig
+from baton_trainer.loop import TrainingLoop
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
-from baton_trainer.rollouts.source import DemonstrationSource, Rollouts, Source
+from baton_trainer.rollouts.source import DemonstrationSource, Rollouts
 from baton_trainer.run.checkpoints import RunCheckpoints
-from baton_trainer.run.comparison import ReplicaComparison
-from baton_trainer.run.progress import Run, Validator
 from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import require_installed, tracking
 from baton_trainer.run.updates import Clock, Colocation
-from baton_trainer.types import Backend, StepGroups
+from baton_trainer.types import Backend
 
 METHODS: dict[str, type[Method]] = {"rl": PolicyGradient, "sft": Supervised, "distill": Distillation}
 MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
@@ -56,41 +51,6 @@ class Fleet:
         await tasks.race(work, *(watch() for watch in self.watches))
 
 
-async def loop(rollouts: Source, method: Method, backend: Backend, run: Run, comparison: ReplicaComparison) -> None:
-    async def learn(groups: StepGroups) -> None:
-        step = await method.prepare(run.step + 1, groups)
-        async for part in method.mini_batches(step):
-            await method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
-            await method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))
-        metrics = method.finish(step) | comparison.take_metrics()
-        committed = await run.publish_step(metrics, rollouts.consume(groups, step.advantages))
-        rollouts.advance(committed, run.step)  # The weight update finishes in the background during the next step.
-        if metrics["optimizer/steps"]:
-            await comparison.follow_update(committed)
-
-    async def wake_replicas() -> None:
-        await run.wake_replicas()
-        if run.is_colocated:  # They load their weights as they wake.
-            comparison.ask()
-
-    validation = Validator(rollouts.validate, method.held_out_loss)
-    async with (
-        contextlib.aclosing(rollouts),
-        run.resumed([rollouts, method, comparison], rollouts.total_steps),
-        comparison.watching(),
-    ):
-        method.total_steps = rollouts.total_steps  # A resume may have changed how many steps the data lasts.
-        run.display.set_total(rollouts.total_steps)
-        committed = await run.publish_first()
-        await comparison.compare_first()
-        await run.between_steps(validation)
-        rollouts.advance(committed, run.step)
-        async for groups in rollouts.batches(before_waiting=wake_replicas, check=comparison):
-            await run.take_step(functools.partial(learn, groups))
-            await run.between_steps(validation)
-        await run.finish(validation, rollouts.dropped_at_end)
-
-
 async def train(
     config: TrainingConfig,
     inputs: Inputs,
@@ -98,29 +58,25 @@ async def train(
     clock: Clock = time.monotonic,
 ) -> None:
     """Starts the run's services and the training loop, which resumes from the last checkpoint if a rank dies."""
-    restarts = Counter[int | None]()  # This counts the restarts from each checkpoint, keyed by the checkpoint's step.
-    run: Run
-
-    async def from_last_checkpoint() -> None:
-        nonlocal run
-        assert fleet.backend is not None
-        rollouts = Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
-        run = Run(config, fleet.backend, track, clock, fleet.colocation)
-        method = METHODS[config.method](config, fleet.backend, rollouts.total_steps)
-        comparison = ReplicaComparison(config, fleet.backend, fleet.control, inputs.encoder.tokenizer, run)
-        await fleet.watching(loop(rollouts, method, fleet.backend, run, comparison))
-
-    def should_restart(error: BatonError) -> bool:
-        if error.code is not Code.TRAINER_RESTARTED or restarts[run.saved_step] == MAX_RESTARTS:
-            return False
-        restarts[run.saved_step] += 1
-        run.display.say(str(error))
-        return True
-
+    restarts = Counter[int]()  # This counts the restarts from each checkpoint, keyed by the checkpoint's step.
     with tracking(config) as track:
         async with launch as fleet:
+            assert fleet.backend is not None
             environments = fleet.client and inputs.environments(config, fleet.client, fleet.helper_models)
-            await tasks.retried(from_last_checkpoint, when=should_restart, pause=0)
+            while True:
+                source = Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
+                method = METHODS[config.method](config, fleet.backend, source.total_steps)
+                loop = TrainingLoop(
+                    config, source, method, fleet.backend, fleet.control, fleet.colocation, track, clock
+                )
+                try:
+                    await fleet.watching(loop.run())
+                    return
+                except BatonError as error:
+                    if error.code is not Code.TRAINER_RESTARTED or restarts[loop.saver.saved_step] == MAX_RESTARTS:
+                        raise
+                    restarts[loop.saver.saved_step] += 1
+                    loop.display.say(str(error))
 
 
 def check(config: TrainingConfig, spec: BackendSpec) -> None:

@@ -86,7 +86,7 @@ class RunConfig(TrainingConfig):
 
     @property
     def starts_replicas(self) -> bool:
-        return self.coordinator is None and self.method != "sft"
+        return self.coordinator is None and self.generates
 
     def backend_spec(self) -> BackendSpec:
         spec = BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})

@@ -37,7 +37,7 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     if count := sum(each in trained for each in held_out):
         yield f"warning: {count} of the held-out prompts are also in the training data"
     for name, dataset in config.sources.items():
-        if config.method != "sft" and offers_tools(dataset, inputs.train[name]):
+        if config.generates and offers_tools(dataset, inputs.train[name]):
             yield f"{_titled('tool calls', name)}: {_describe_parser(inputs.formatters[name])}"
 
 

@@ -28,7 +28,9 @@ class Scene:
         self.quarantined = {}
         self.said = []
         self.display = SimpleNamespace(say=self.said.append)
-        self.comparison = ReplicaComparison(config(**settings), self, self, models.tiny_tokenizer(), self)
+        self.comparison = ReplicaComparison(
+            config(**settings), self, self, models.tiny_tokenizer(), self, self, self.display
+        )
 
     async def forward(self, batch, role, temperature):
         return np.full(batch.offsets[-1], self.log_prob, np.float32)

@@ -18,6 +18,7 @@ from baton_trainer.config.data import (
     FailureRule,
     HelperModelConfig,
     RewardConfig,
+    Sources,
 )
 from baton_trainer.config.objective import AdvantageConfig, DistillConfig, KlConfig, KlEstimator, LossConfig
 from baton_trainer.config.records import CheckpointConfig, LoggingConfig, ValidationConfig
@@ -52,6 +53,7 @@ __all__ = [
     "RoleConfig",
     "SamplingConfig",
     "Section",
+    "Sources",
     "TrainerConfig",
     "TrainingConfig",
     "UpdateConfig",

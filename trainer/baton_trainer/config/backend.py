@@ -146,7 +146,7 @@ class UpdateConfig(Section):
 
     interrupt: Literal["abort", "keep", "drain"] = "abort"
     """What a commit does to running requests; see [architecture](architecture.md#an-update)."""
-    transport: Literal[TRANSPORT_CHOICES] = "auto"
+    transport: Literal[TRANSPORT_CHOICES] = "auto"  # type: ignore[valid-type]
     """How the bytes travel; see [transports](architecture.md#transports)."""
     bucket_megabytes: float = Field(default=256, gt=0, le=16384)
     """The size of one transfer. Not for `shared`."""

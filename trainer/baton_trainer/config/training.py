@@ -151,6 +151,11 @@ class TrainingConfig(Section):
         return bool(is_asked_for or self.kl.coefficient)
 
     @property
+    def generates(self) -> bool:
+        """Whether the run samples responses, and so needs replicas."""
+        return self.method != "sft"
+
+    @property
     def has_reward(self) -> bool:
         scores = (each.reward.functions or not each.environment.always_uses_reward for each in self.sources.values())
         return self.method != "sft" and any(scores)

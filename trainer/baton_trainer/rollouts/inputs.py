@@ -45,7 +45,7 @@ class Inputs:
         async with contextlib.AsyncExitStack() as exits:
             for name, dataset in config.sources.items():
                 rows = inputs.train.get(name) or inputs.held_out.get(name)
-                if rows and config.method != "sft":
+                if rows and config.generates:
                     columns = list(rows.table[0][1])
                     inputs.rewards[name] = await exits.enter_async_context(RewardPool.running(dataset, columns))
             yield inputs
@@ -101,9 +101,9 @@ class Inputs:
         for train, held_out in itertools.product(inputs.train.values(), inputs.held_out.values()):
             _require_disjoint(train, held_out)
         for name, rows in (*inputs.train.items(), *inputs.held_out.items()):
-            if config.method != "sft" and offers_tools(sources[name], rows):
+            if config.generates and offers_tools(sources[name], rows):
                 _require_parser(formatters[name])
-            if config.method != "sft" and sources[name].environment.function == "agent":
+            if config.generates and sources[name].environment.function == "agent":
                 _require_questions(rows)
         return inputs
 

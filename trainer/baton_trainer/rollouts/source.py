@@ -40,7 +40,9 @@ class Source(ABC):
     """Gives the training loop its groups, and keeps the run's position in the data."""
 
     def __init__(self, config: TrainingConfig, inputs: Inputs) -> None:
-        self._config, self._inputs = config, inputs
+        self.tokenizer = inputs.encoder.tokenizer
+        self._config = config
+        self._inputs = inputs
         self._mixture = Mixture(config, inputs.sizes)
         self._step = 0
         self.total_steps = self._mixture.total_steps

@@ -17,7 +17,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from baton_trainer.config import TrainingConfig
 from baton_trainer.run import agreement
 from baton_trainer.run.agreement import FixedTokens, Noise, Reading
 from baton_trainer.run.display import Display
+from baton_trainer.run.progress import Progress
+from baton_trainer.run.updates import FleetUpdates
 from baton_trainer.types import Array, Backend, Metrics
 
 log = logging.getLogger(__name__)
@@ -42,30 +44,28 @@ _DEPARTURE = 3
 _VERSIONS_KEPT = 4
 
 
-class Turns(Protocol):
-    """The part of a run that knows its weights, and who has the GPUs."""
-
-    step: int
-    display: Display
-
-    async def give_turn_to_trainer(self) -> None: ...
-
-    async def wake_replicas(self) -> None: ...
-
-    async def committed_version(self) -> int: ...
-
-
 class ReplicaComparison:
+    """Keeps the scores of recent versions, and which replicas have departed on which of them."""
+
     def __init__(
-        self, config: TrainingConfig, backend: Backend, control: ReplicaControl | None, tokenizer: Any, run: Turns
+        self,
+        config: TrainingConfig,
+        backend: Backend,
+        control: ReplicaControl | None,
+        tokenizer: Any,
+        weights: FleetUpdates,
+        progress: Progress,
+        display: Display,
     ) -> None:
         """Without `control`, as in a run that has no replicas, it does nothing."""
         self._config = config
         self._backend = backend
         self._control = control
-        self._run = run
+        self._weights = weights
+        self._progress = progress
+        self._display = display
         self._tolerance = config.batch.replica_tolerance or math.inf
-        self._is_on = control is not None and config.method != "sft" and config.batch.replica_tolerance is not None
+        self._is_on = control is not None and config.generates and config.batch.replica_tolerance is not None
         self._tokens = FixedTokens.of(tokenizer) if self._is_on else FixedTokens([], [])
         self._noise: Noise | None = None
         self._noise_setting: list[Any] = []  # What the noise depends on.
@@ -92,7 +92,8 @@ class ReplicaComparison:
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
         """A resumed run keeps its noise, or it would take a gap that has grown meanwhile for noise."""
-        if saved := notes.get("replica_noise"):
+        saved = notes.get("replica_noise")
+        if saved:
             self._noise = Noise(saved["gap"], saved["surprise"])
             self._noise_setting = saved["setting"]
         return []
@@ -106,7 +107,7 @@ class ReplicaComparison:
         """Measures the noise, once the first weights are committed. Raises if no replica is near the trainer."""
         if not self._is_on:
             return
-        self._first_version = await self._run.committed_version()
+        self._first_version = await self._weights.committed_version()
         await self._compare_thoroughly()
 
     async def follow_update(self, committed: "asyncio.Future[int]") -> None:
@@ -114,7 +115,7 @@ class ReplicaComparison:
         if not self._is_on:
             return
         began = time.monotonic()
-        await self._score_on_trainer(self._run.step, agreement.ROUTINE_RESPONSES)
+        await self._score_on_trainer(self._progress.step, agreement.ROUTINE_RESPONSES)
         self._seconds += time.monotonic() - began
         committed.add_done_callback(lambda _: self.ask())
 
@@ -174,11 +175,11 @@ class ReplicaComparison:
     async def _compare_thoroughly(self) -> None:
         """The trainer stands still meanwhile, so it and the replicas have the same weights."""
         count = agreement.THOROUGH_RESPONSES
-        await self._run.committed_version()
-        await self._run.give_turn_to_trainer()
+        await self._weights.committed_version()
+        await self._weights.give_turn_to_trainer()
         # A step that changed no weight sent no update, and the replicas still name an earlier one.
-        await self._score_on_trainer(max(self._trainer_scores, default=self._run.step), count)
-        await self._run.wake_replicas()
+        await self._score_on_trainer(max(self._trainer_scores, default=self._progress.step), count)
+        await self._weights.wake_replicas()
 
         async def compare() -> None:
             readings = await self._read(count)
@@ -286,7 +287,7 @@ class ReplicaComparison:
             await self._control.quarantine(name, "")
         if self._departed_on.pop(name, None):
             self._left_out[name].append(range(self._agreed_on.get(name, 0), reading.version))
-            self._run.display.say(f"replica {name} agrees with the trainer on step {reading.step}, and serves again")
+            self._display.say(f"replica {name} agrees with the trainer on step {reading.step}, and serves again")
         self._agreed_on[name] = reading.version
 
     async def _quarantine(self, reading: Reading) -> None:
@@ -296,7 +297,7 @@ class ReplicaComparison:
             f"on the weights of step {reading.step}, its log-probabilities are {reading.gap:.3g} from the trainer's, "
             f"where {self._allowed_gap(reading):.3g} is allowed"
         )
-        self._run.display.say(
+        self._display.say(
             f"replica {reading.replica} departs from the others: {cause}; it is reloaded, and its tokens are left out"
         )
         await self._control.quarantine(reading.replica, cause)

@@ -2,60 +2,104 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from baton import BatonError, FleetClient, UpdateReport
 from baton.clients.fleet import SleepLease
 from baton.runtime import tasks
 from baton.runtime.limits import timeouts
+from baton_trainer.config import TrainingConfig
 from baton_trainer.types import Backend
 
 Clock = Callable[[], float]
 _LAST_UPDATE_SECONDS = 5  # A run that stops waits this long for its last update. Slurm allows 30 s in all.
 
 
+@dataclass
+class UpdateOutcome:
+    """What became of one step's weights. `report` is None if the update failed or was not needed."""
+
+    step: int
+    version: int = 0
+    report: UpdateReport | None = None
+    released_at: float | None = None  # When the trainer could go on, if that was before the update ended.
+
+
 class FleetUpdates:
-    def __init__(self, backend: Backend, interrupt: str, say: Callable[[str], None], clock: Clock) -> None:
-        self.version = 0
+    """Sends a run's weights to its replicas, one update at a time. Without replicas, an update sends nothing."""
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        backend: Backend,
+        colocation: "Colocation | None",
+        say: Callable[[str], None],
+        clock: Clock,
+        on_end: Callable[[UpdateOutcome], None],
+    ) -> None:
+        self.is_colocated = colocation is not None
         # Once this is set, no update starts. A checkpoint must not wait for replicas that the same signal has ended.
         self.stopping = asyncio.Event()
-        self._backend, self._interrupt, self._say, self._clock = backend, interrupt, say, clock
+        self._has_fleet = config.generates
+        self._interrupt = config.update.interrupt
+        self._backend = backend
+        self._colocation = colocation
+        self._say = say
+        self._clock = clock
+        self._on_end = on_end
+        self._version = 0
         self._latest: asyncio.Task[int] | None = None
 
-    async def start(
-        self, step: int, has_changed: bool, on_end: Callable[[UpdateReport | None], None] = lambda _: None
-    ) -> "asyncio.Future[int]":
-        """Starts a weight update after the previous one, and returns once the trainer may change its weights again.
+    async def publish(self, step: int, has_changed: bool = True) -> "asyncio.Future[int]":
+        """Starts an update after the previous one, and returns once the trainer may change its weights again.
 
-        The future gives the weight version. `on_end` gets the `UpdateReport`, or None if it failed or was not needed.
+        The future gives the version, once the replicas serve it.
         """
-        earlier, captured = self._latest, asyncio.Event()
-
-        async def update() -> int:
-            report = None
-            try:
-                if earlier is not None:
-                    await earlier
-                if has_changed and not self.stopping.is_set():
-                    report = await self._publish(step, captured)
-                    self.version = report.version
-                return self.version
-            finally:
-                on_end(report)
-
-        self._latest = latest = tasks.detached(update())
+        outcome = UpdateOutcome(step)
+        captured = asyncio.Event()
+        latest = tasks.detached(self._update(outcome, self._latest, has_changed and self._has_fleet, captured))
+        self._latest = latest
         await tasks.race(captured.wait(), asyncio.shield(latest), self.stopping.wait())
+        outcome.released_at = self._clock()
         return latest
 
-    async def committed(self) -> None:
+    async def committed_version(self) -> int:
+        """Waits until the replicas serve the weights that were last published."""
         if self._latest is not None:
             await asyncio.shield(self._latest)
+        return self._version
+
+    async def give_turn_to_trainer(self) -> None:
+        if self._colocation is not None:
+            await self._colocation.to_trainer()
+
+    async def wake_replicas(self) -> None:
+        if self._colocation is not None:
+            # Replicas woken during an update would load weights twice: the old version, then the new.
+            await self.committed_version()
+            await self._colocation.to_replicas(self._backend.offload)
 
     async def stop(self) -> None:
+        self.stopping.set()
         if self._latest is not None:
             await asyncio.wait([self._latest], timeout=_LAST_UPDATE_SECONDS)
             await tasks.cancel(self._latest)
 
-    async def _publish(self, step: int, captured: asyncio.Event) -> UpdateReport:
+    async def _update(
+        self, outcome: UpdateOutcome, earlier: "asyncio.Task[int] | None", sends: bool, captured: asyncio.Event
+    ) -> int:
+        try:
+            if earlier is not None:
+                await earlier
+            if sends and not self.stopping.is_set():
+                outcome.report = await self._send(outcome.step, captured)
+                self._version = outcome.report.version
+            return self._version
+        finally:
+            outcome.version = self._version
+            self._on_end(outcome)
+
+    async def _send(self, step: int, captured: asyncio.Event) -> UpdateReport:
         """Retries for long enough that the coordinator, or every replica, can restart."""
 
         async def attempt() -> UpdateReport:
@@ -64,7 +108,8 @@ class FleetUpdates:
             return await asyncio.shield(committed)
 
         def should_retry(error: BatonError) -> bool:
-            if retry := error.retryable and not self.stopping.is_set():
+            retry = error.retryable and not self.stopping.is_set()
+            if retry:
                 self._say(f"the update failed, and will be tried again: {error}")
             return retry
 
@@ -91,7 +136,8 @@ class Colocation:
 
     async def to_replicas(self, offload: Callable[[], Awaitable[None]]) -> None:
         async def change() -> None:
-            if (lease := self._lease) is not None:
+            lease = self._lease
+            if lease is not None:
                 await offload()
                 self._lease = None
                 await tasks.in_daemon_thread(lease.end)

@@ -49,10 +49,11 @@ class PromptEncoder:
         self._is_gemma3 = self.config.model_type == "gemma3"
         # A prompt has one such token per image, which `expand` replaces with all of that image's tokens.
         self.placeholder_id = self._find_placeholder() if self.processor else None
-        # Image and video placeholders are never sampled, since such a response could not be resumed or trained on.
+        # Placeholders are never sampled, since such a response could not be resumed or trained on.
+        of_other_media = [getattr(self.config, name, None) for name in ("video_token_id", "audio_token_id")]
         self.placeholder_ids = frozenset(
             token
-            for token in (self.image_id, self.placeholder_id, getattr(self.config, "video_token_id", None))
+            for token in (self.image_id, self.placeholder_id, *of_other_media)
             if self.processor and token is not None
         )
 

@@ -15,6 +15,15 @@ _LARGE_CARD = 70 * GB
 # Allowances for the CUDA context, graphs and activations, and for the sampler's copies of each request's logits.
 _CONTEXT, _LOGIT_COPIES = 1.5 * GB, 8
 _CACHE_SIZES = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
+_CACHING_KINDS = ("full_attention", "chunked_attention", "sliding_attention")
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """The KV cache of one layer, on one GPU."""
+
+    bytes_per_token: float
+    window: int | None  # The most tokens that it keeps.
 
 
 @dataclass(frozen=True)
@@ -22,8 +31,7 @@ class ReplicaMemory:
     """All sizes are bytes on one GPU."""
 
     weights: float
-    windows: tuple[int | None, ...]  # For each layer that has a KV cache, the most tokens that it keeps.
-    per_token: float  # KV cache bytes per token and layer.
+    caches: tuple[LayerCache, ...]
     vocabulary: int
     batch_limit: int | None
     # True if vLLM's options set the KV cache's size or offload weights, so that this estimate does not apply.
@@ -36,30 +44,28 @@ class ReplicaMemory:
         text, options = model.get_text_config(), settings.vllm_options
         itemsize = 4 if settings.dtype == "float32" else 2
         tensor, pipeline = options["tensor_parallel_size"], options.get("pipeline_parallel_size", 1)
-        heads = getattr(text, "num_attention_heads", None) or 1
-        # Multi-head latent attention caches one vector per token, which is not split across GPUs.
-        if latent := getattr(text, "kv_lora_rank", None):
-            width = latent + text.qk_rope_head_dim
-        else:
-            own_heads = max((getattr(text, "num_key_value_heads", None) or heads) // tensor, 1)
-            width = 2 * own_heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
-        window = getattr(text, "sliding_window", None)
-        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-        known = {"full_attention": None, "chunked_attention": None, "sliding_attention": window}
         cache_itemsize = 1 if str(options.get("kv_cache_dtype")).startswith("fp8") else itemsize
+        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+        # A model's last layers may read the caches of earlier ones.
+        caching_layers = len(kinds) - (getattr(text, "num_kv_shared_layers", None) or 0)
+        caches = []
+        for index, kind in enumerate(kinds[:caching_layers]):
+            if kind in _CACHING_KINDS:
+                layer = text.per_layer_config[index] if text.is_heterogeneous else text
+                window = getattr(layer, "sliding_window", None) if kind == "sliding_attention" else None
+                caches.append(LayerCache(_cache_width(layer, tensor) * cache_itemsize / pipeline, window))
         is_quantized = options.get("quantization") or getattr(model, "quantization_config", None)
         return cls(
             # A quantized weight is counted as half a byte, the least possible, so a model that fits is never refused.
             weights=weights * (0.5 if is_quantized else itemsize) / (tensor * pipeline),
-            windows=tuple(known[kind] for kind in kinds if kind in known),
-            per_token=width * cache_itemsize / pipeline,
+            caches=tuple(caches),
             vocabulary=text.vocab_size,
             batch_limit=options.get("max_num_seqs"),
             is_manual=any("offload" in name or name in _CACHE_SIZES for name in options),
         )
 
     def cache_for(self, tokens: int) -> float:
-        return self.per_token * sum(min(tokens, window or tokens) for window in self.windows)
+        return sum(cache.bytes_per_token * min(tokens, cache.window or tokens) for cache in self.caches)
 
     def minimum(self, context: int) -> float:
         """vLLM refuses to start unless the weights and the KV cache of one full context fit."""
@@ -70,3 +76,13 @@ class ReplicaMemory:
 
     def working(self, card: float) -> float:
         return _CONTEXT + _LOGIT_COPIES * 4 * self.vocabulary * self.batch_size(card)
+
+
+def _cache_width(layer: Any, tensor_parallel_size: int) -> int:
+    """Returns the elements that one GPU caches for a token, in a layer with the config `layer`."""
+    # Multi-head latent attention caches one vector per token, which is not split across GPUs.
+    if getattr(layer, "kv_lora_rank", None):
+        return int(layer.kv_lora_rank + layer.qk_rope_head_dim)
+    heads = getattr(layer, "num_attention_heads", None) or 1
+    own_heads = max((getattr(layer, "num_key_value_heads", None) or heads) // tensor_parallel_size, 1)
+    return int(2 * own_heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads))

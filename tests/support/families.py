@@ -137,6 +137,7 @@ ODD_MODELS = {
     "bloom": (_SMALL, False),
     "mpt": (_SMALL, False),
     "falcon": (_SMALL, False),
+    "gptj": (_SMALL | {"rotary_dim": 8}, False),
     "rwkv": (_SMALL | {"attention_hidden_size": 64, "intermediate_size": 64}, False),
     "hyperclovax": (_SIZES | {"logits_scaling": 4.0}, True),
     "granite": (_SIZES | {"logits_scaling": 4.0}, True),

@@ -22,7 +22,15 @@ def save_tiny_qwen3_vl(folder):
 
 
 def save_tiny_qwen(kind, folder, text_changes, tower_changes):
-    """Qwen3-VL and Qwen3.5 have the same kind of tower, and the same processor."""
+    config, processor = tiny_qwen_parts(kind, text_changes, tower_changes)
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def tiny_qwen_parts(kind, text_changes, tower_changes):
+    """A config and a processor. Qwen3-VL and Qwen3.5 have the same kind of tower, and the same processor."""
     tokenizer = models.tiny_tokenizer()
     tokenizer.add_tokens(_MARKS, special_tokens=True)
     tokenizer.chat_template = _TEMPLATE
@@ -37,16 +45,13 @@ def save_tiny_qwen(kind, folder, text_changes, tower_changes):
         image_token_id=image,
         video_token_id=video,
     )
-    torch.manual_seed(0)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     patches = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}}
-    transformers.Qwen3VLProcessor(
+    return config, transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(**patches),
         tokenizer,
         transformers.Qwen3VLVideoProcessor(**patches),
         chat_template=_TEMPLATE,
-    ).save_pretrained(folder)
-    return str(folder)
+    )
 
 
 def load(folder):
@@ -61,7 +66,9 @@ def png(seed, width=96, height=64):
 
 def placeholder_ids(config):
     """The tokens that a replica never samples."""
-    names = ("image_token_id", "video_token_id", "boi_token_id")
+    names = ["image_token_id", "video_token_id", "audio_token_id"]
+    if config.model_type == "gemma3":
+        names.append("boi_token_id")
     return [getattr(config, name) for name in names if hasattr(config, name)]
 
 

@@ -112,7 +112,7 @@ class _FlashAttention(torch.autograd.Function):
 
 def activate_fastest(device: torch.device, head_size: int) -> str:
     """Switches torch to flash attention 3 or 4, if one is installed and agrees with 2. Returns the one in use."""
-    if head_size > _MAX_HEAD_SIZE or head_size % 8:
+    if not 0 < head_size <= _MAX_HEAD_SIZE or head_size % 8:
         return "FA2"
     for name in _NEWER.get(torch.cuda.get_device_capability(device)[0], ()):
         try:

@@ -161,6 +161,8 @@ class Probe:
             failure = _as_obstacle(error)
             self._model.reset_iter_state()
             self._model.zero_grad()
+        # Other code builds models from this config, and one with attention code of its own knows no packed kind.
+        self._model.use_packed_attention(False)
         self._model.reshard()
         return next(filter(None, ranks.all_gather(failure)), None)
 

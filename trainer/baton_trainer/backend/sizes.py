@@ -1,4 +1,4 @@
-"""A model's sizes, read from its config alone. The memory estimate and the count of FLOPs rest on them."""
+"""A model's sizes, read from a copy without weights. The memory estimate and the count of FLOPs rest on them."""
 
 import copy
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch import nn
 from baton.model import pretrained
 from baton_trainer.backend.blocks import blocks_of
 from baton_trainer.backend.experts import experts_of
-from baton_trainer.backend.linear_attention import linear_attention_of
 from baton_trainer.backend.packing import KEYS_PER_TOKEN, KEYS_PER_TOKEN_OF_HYBRIDS
+from baton_trainer.backend.routers import routers_of
 from baton_trainer.config import LoraConfig
 
 
@@ -23,10 +23,11 @@ class BlockSize:
     in_experts: int
     in_use: int  # The weights that one token meets: all but those of the experts that it did not choose.
     window: int | None
-    queries: int  # 0 in a layer of linear attention, as are `keys`.
+    head_size: int  # 0 in a layer without softmax attention, as are `queries` and `keys`.
+    queries: int
     keys: int
     gates: int  # What attention's output is multiplied by, in a model that gates it.
-    recurrent_inputs: int  # Linear attention's queries, keys and values together.
+    recurrent_inputs: int  # The queries, keys and values of linear attention or Mamba, together.
     recurrent_values: int
     normalized: int  # The inputs of all its norms.
     inner: int  # The MLP's intermediate layer, or those of the chosen experts.
@@ -34,22 +35,26 @@ class BlockSize:
 
     @classmethod
     def of(cls, block: nn.Module, text: Any, layer_type: str) -> Self:
+        """`text` is this layer's own config. It only fills in what the block's modules do not say."""
         hidden = text.hidden_size
-        heads = getattr(text, "num_attention_heads", None) or 1
-        queries = heads * _head_size(text)
-        keys = (getattr(text, "num_key_value_heads", None) or heads) * _head_size(text)
-        projected = [module.out_features for name, module in block.named_modules() if name.endswith(".q_proj")]
-        gates = queries if projected == [2 * queries] else 0
-        in_mixer = hidden * (2 * queries + 2 * keys + gates)
-        recurrent = linear_attention_of(block)
-        if recurrent:
-            queries = keys = 0
-            in_mixer = sum(map(_count, recurrent))
-        recurrent_values = sum(layer.value_dim for layer in recurrent)
+        # Gated DeltaNet and Mamba both put a convolution before their recurrence.
+        recurrent: list[Any] = [module for module in block.children() if hasattr(module, "conv_dim")]
+        attention = _attention_of(block)
+        head_size = queries = keys = gates = 0
+        in_mixer = sum(map(_count, recurrent))
+        if attention is not None:
+            heads = getattr(text, "num_attention_heads", None) or 1
+            head_size = _head_size(attention) or hidden // heads
+            queries = heads * head_size
+            keys = (getattr(text, "num_key_value_heads", None) or heads) * head_size
+            projected = getattr(getattr(attention, "q_proj", None), "out_features", None)
+            gates = queries if projected == 2 * queries else 0
+            in_mixer += _count(attention)
+        recurrent_values = sum(layer.out_proj.in_features for layer in recurrent)
 
         stacks = experts_of(block)
         in_experts = sum(map(_count, stacks))
-        chosen = (getattr(text, "num_experts_per_tok", None) or 1) if stacks else 0
+        chosen = _chosen_experts(block, hidden) if stacks else 0
         in_use = _count(block) - in_experts + sum(chosen * _count(stack) // stack.num_experts for stack in stacks)
         norm_widths = {"q_norm": queries, "k_norm": keys, "norm": recurrent_values or hidden}
         norms = [name.rpartition(".")[2] for name, module in block.named_modules() if "Norm" in type(module).__name__]
@@ -58,6 +63,7 @@ class BlockSize:
             in_experts=in_experts,
             in_use=in_use,
             window=(getattr(text, "sliding_window", None) or None) if layer_type == "sliding_attention" else None,
+            head_size=head_size,
             queries=queries,
             keys=keys,
             gates=gates,
@@ -76,7 +82,6 @@ class ModelSize:
     weights: int
     blocks: tuple[BlockSize, ...]
     hidden: int
-    head_size: int
     vocabulary: int
     vision: int
     is_tied: bool
@@ -92,17 +97,17 @@ class ModelSize:
         blocks = blocks_of(model) or [model]
         layer_types = getattr(text, "layer_types", None) or ["sliding_attention"]
         linear_layers: dict[str, int] = {}
-        for block in blocks:
+        sizes = []
+        for index, block in enumerate(blocks):
+            layer_config = text.per_layer_config[index] if text.is_heterogeneous else text
+            sizes.append(BlockSize.of(block, layer_config, layer_types[index % len(layer_types)]))
             for name, module in block.named_modules():
                 if isinstance(module, nn.Linear):
                     linear_layers[name] = linear_layers.get(name, 0) + module.in_features + module.out_features
         return cls(
             weights=_count(model),
-            blocks=tuple(
-                BlockSize.of(block, text, layer_types[at % len(layer_types)]) for at, block in enumerate(blocks)
-            ),
+            blocks=tuple(sizes),
             hidden=text.hidden_size,
-            head_size=_head_size(text),
             vocabulary=text.vocab_size,
             vision=_count(model.base_model) - _count(model.get_decoder()) if hasattr(config, "vision_config") else 0,
             is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
@@ -116,6 +121,11 @@ class ModelSize:
         return self.weights - sum(block.weights for block in self.blocks)
 
     @property
+    def head_size(self) -> int:
+        """The smallest of the layers' head sizes, or 0 for a model without softmax attention."""
+        return min((block.head_size for block in self.blocks if block.head_size), default=0)
+
+    @property
     def is_hybrid(self) -> bool:
         return any(block.recurrent_inputs for block in self.blocks)
 
@@ -127,8 +137,31 @@ class ModelSize:
         return lora.rank * sum(width for name, width in self.linear_layers.items() if lora.adapts(name))
 
 
-def _head_size(text: Any) -> int:
-    return int(getattr(text, "head_dim", None) or text.hidden_size // (getattr(text, "num_attention_heads", None) or 1))
+def _attention_of(block: nn.Module) -> nn.Module | None:
+    for module in block.modules():
+        if "Attention" in type(module).__name__ and module is not block and not hasattr(module, "conv_dim"):
+            return module
+    return None
+
+
+def _head_size(attention: nn.Module) -> int | None:
+    """Latent attention has `qk_head_dim`, to which the packed path pads its values."""
+    sizes = [getattr(attention, name, None) for name in ("qk_head_dim", "head_dim", "head_size")]
+    return next(filter(None, sizes), None)
+
+
+def _chosen_experts(block: nn.Module, hidden: int) -> int:
+    """Returns how many experts a token goes to. Configs have many names for that, so the router is asked."""
+    for module in block.modules():
+        top_k = getattr(module, "top_k", None)
+        if isinstance(top_k, int):
+            return top_k
+    for router in routers_of(block):
+        token = next(router.parameters()).new_empty(1, hidden)
+        for output in router(token):
+            if not output.is_floating_point():
+                return int(output.shape[-1])
+    return 1
 
 
 def _count(module: nn.Module) -> int:

@@ -1,0 +1,345 @@
+"""Tiny random copies of today's families, with the files, tensor names, shapes and dtypes of their real checkpoints.
+
+`save_pretrained` writes something else for most of them, so the tensors are laid out here.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+
+from tests.support import models, vision
+
+_SIZES = models.SIZES | {"pad_token_id": models.EOS}
+_HIDDEN = _SIZES["hidden_size"]
+_ROUTED = {
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+_ROUTER_BIAS = "e_score_correction_bias"
+_GEMMA_MARKS = {
+    "boi_token": "<|image>",
+    "eoi_token": "<image|>",
+    "image_token": "<|image|>",
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+    "audio_token": "<|audio|>",
+    "video_token": "<|video|>",
+}
+_PIXTRAL_MARKS = {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"}
+_TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 32}
+
+
+def tensors_in(folder):
+    """The tensors of the files that transformers reads."""
+    tensors = {}
+    for path in Path(folder).glob("model*.safetensors"):
+        tensors.update(safetensors.torch.load_file(path))
+    return tensors
+
+
+def _random_tensors(config):
+    """Under the names in memory. Norms, scales and biases differ from their start, or losing one would not show."""
+    torch.manual_seed(0)
+    has_tower = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    model = kind.from_config(config)
+    config.architectures = [type(model).__name__]
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        if name not in model.all_tied_weights_keys:
+            tensors[name] = tensor + 0.1 * torch.randn_like(tensor) if tensor.ndim == 1 else tensor
+    return tensors
+
+
+def _write(folder, config, tokenizer, tensors, float32=()):
+    """Writes two shards and their index. Tensors are bfloat16, unless their names end with one of `float32`."""
+    folder = Path(folder)
+    config.dtype = torch.bfloat16
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    files = {}
+    for number in (1, 2):
+        file = f"model-{number:05}-of-00002.safetensors"
+        shard = {}
+        for name in sorted(tensors)[number - 1 :: 2]:
+            dtype = torch.float32 if name.endswith(float32) else torch.bfloat16
+            shard[name] = tensors[name].to(dtype, copy=True).contiguous()
+            files[name] = file
+        safetensors.torch.save_file(shard, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return str(folder)
+
+
+def _renamed(tensors, pattern, replacement):
+    return {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+
+
+def _under(tensors, prefix, new_prefix):
+    """The tensors whose names begin with `prefix`, under `new_prefix`."""
+    chosen = {name: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    return _renamed(chosen, f"^{prefix}", new_prefix)
+
+
+def _with_separate_experts(tensors):
+    result = {}
+    for name, tensor in tensors.items():
+        owner, _, kind = name.rpartition(".")
+        if not owner.endswith(".experts"):
+            result[name] = tensor
+            continue
+        parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for number, expert in enumerate(tensor):
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                result[f"{owner}.{number}.{part}.weight"] = matrix
+    return result
+
+
+def _tokenizer_with(marks):
+    plain = models.tiny_tokenizer()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=plain.backend_tokenizer, **plain.special_tokens_map, **marks
+    )
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+        "{{ image_token if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}assistant: "
+    )
+    return tokenizer
+
+
+def _gemma4_parts(text_changes, tower_changes, audio):
+    tokenizer = _tokenizer_with(_GEMMA_MARKS)
+    ids = {f"{mark}_id": tokenizer.convert_tokens_to_ids(token) for mark, token in _GEMMA_MARKS.items()}
+    ids["eoa_token_index"] = ids["eoa_token_id"]
+    text = {"sliding_window": 8, "global_head_dim": 64, "final_logit_softcapping": 30.0}
+    tower = {"num_key_value_heads": 2, "position_embedding_size": 64, "default_output_length": 70}
+    config = transformers.Gemma4Config(
+        text_config=_SIZES | text | text_changes,
+        vision_config=_TOWER | tower | tower_changes,
+        audio_config=audio,
+        initializer_range=0.1,
+        **ids,
+    )
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(max_soft_tokens=70),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(),
+        tokenizer.chat_template,
+        image_seq_length=70,
+    )
+    return config, processor
+
+
+def _save_gemma4(folder):
+    """As E2B: it hears, each layer has its own embeddings, and the last layers share earlier keys and values."""
+    text = {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": models.VOCAB_SIZE,
+        "hidden_size_per_layer_input": 32,
+    }
+    audio = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 64}
+    config, processor = _gemma4_parts(text, {"use_clipped_linears": True}, audio)
+    tensors = _random_tensors(config)
+    for name, tensor in tensors.items():
+        if name.endswith(("put_min", "put_max")):
+            tensor.clamp_(-2, 2)
+    # The sharing layers have projections for keys and values too, which nothing reads.
+    attention = "model.language_model.layers.{}.self_attn.{}.weight"
+    for layer in (2, 3):
+        for part in ("k_proj", "v_proj", "k_norm"):
+            tensors[attention.format(layer, part)] = -tensors[attention.format(layer - 2, part)]
+    return _write(folder, config, processor, tensors)
+
+
+def _save_gemma4_moe(folder):
+    """As 26B-A4B: stacked experts beside each MLP, and full layers whose values come from the keys' projection."""
+    text = {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "use_bidirectional_attention": "vision",
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    }
+    config, processor = _gemma4_parts(text, {"standardize": True}, None)
+    return _write(folder, config, processor, _random_tensors(config))
+
+
+def _save_with_next_token_layer(config, folder):
+    """DeepSeek and GLM store their layer for multi-token prediction as one more after the last."""
+    tensors = _with_separate_experts(_random_tensors(config))
+    extra = f"model.layers.{config.num_hidden_layers}."
+    tensors |= _under(tensors, f"model.layers.{config.num_hidden_layers - 1}.", extra)
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"{extra}{norm}.weight"] = torch.rand(_HIDDEN)
+    tensors[f"{extra}eh_proj.weight"] = torch.randn(_HIDDEN, 2 * _HIDDEN)
+    tensors[f"{extra}embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+    tensors[f"{extra}shared_head.head.weight"] = tensors["lm_head.weight"]
+    return _write(folder, config, models.tiny_tokenizer(), tensors, float32=(_ROUTER_BIAS,))
+
+
+def _save_glm4_moe(folder):
+    own = {"first_k_dense_replace": 1, "attention_bias": True, "use_qk_norm": True, "partial_rotary_factor": 0.5}
+    return _save_with_next_token_layer(transformers.Glm4MoeConfig(**_SIZES | _ROUTED | own), folder)
+
+
+def _save_deepseek_v3(folder):
+    """As the bfloat16 conversion that people train. The heads have their real sizes, which vLLM's kernels need."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1}
+    own = {
+        "first_k_dense_replace": 1,
+        "n_group": 2,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "num_key_value_heads": _SIZES["num_attention_heads"],
+        "head_dim": 64,
+        "q_lora_rank": 32,
+        "rope_parameters": yarn | {"rope_theta": 10000.0, "original_max_position_embeddings": models.CONTEXT // 4},
+    }
+    return _save_with_next_token_layer(transformers.DeepseekV3Config(**_SIZES | _ROUTED | own), folder)
+
+
+def _save_nemotron_h(folder):
+    """Each layer is one of Mamba, experts, attention and an MLP. Nemotron 3 has the experts, and the `mtp` tensors."""
+    mamba = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
+    own = {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "moe_shared_expert_intermediate_size": 64}
+    config = transformers.NemotronHConfig(**_SIZES | _ROUTED | mamba | own)
+    tensors = _renamed(_with_separate_experts(_random_tensors(config)), r"^model\.", "backbone.")
+    tensors |= _under(tensors, "backbone.layers.2.", "mtp.layers.0.")
+    tensors |= _under(tensors, "backbone.layers.1.", "mtp.layers.1.")
+    tensors["mtp.layers.0.eh_proj.weight"] = torch.randn(_HIDDEN, 2 * _HIDDEN)
+    _write(folder, config, models.tiny_tokenizer(), tensors, float32=(_ROUTER_BIAS, ".A_log", ".D"))
+    # The published config names its layers by a pattern, which transformers reads and never writes.
+    path = Path(folder) / "config.json"
+    saved = json.loads(path.read_text())
+    del saved["layers_block_type"], saved["mtp_layers_block_type"]
+    path.write_text(json.dumps(saved | own | {"mtp_hybrid_override_pattern": "*E"}))
+    return str(folder)
+
+
+_MISTRAL_NAMES = {
+    "model.embed_tokens": "tok_embeddings",
+    "model.": "",
+    "lm_head": "output",
+    "post_attention_layernorm": "ffn_norm",
+    "input_layernorm": "attention_norm",
+    r"self_attn\.(.)_proj": r"attention.w\1",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+}
+
+
+def _save_mistral(folder):
+    """Mistral's repositories hold each model twice. vLLM prefers the copy in Mistral's own format."""
+    config = transformers.MistralConfig(**_SIZES | {"sliding_window": None})
+    tensors = _random_tensors(config)
+    _write(folder, config, models.tiny_tokenizer(), tensors)
+    own = {}
+    for name, tensor in tensors.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # There, the pairs that RoPE rotates are neighbours.
+            tensor = tensor.view(-1, 2, config.head_dim // 2, _HIDDEN).transpose(1, 2).flatten(0, 2)
+        own[name] = tensor.bfloat16()
+    for pattern, replacement in _MISTRAL_NAMES.items():
+        own = _renamed(own, pattern, replacement)
+    safetensors.torch.save_file(own, Path(folder) / "consolidated.safetensors")
+    parameters = {
+        "dim": _HIDDEN,
+        "n_layers": config.num_hidden_layers,
+        "head_dim": config.head_dim,
+        "hidden_dim": config.intermediate_size,
+        "n_heads": config.num_attention_heads,
+        "n_kv_heads": config.num_key_value_heads,
+        "norm_eps": config.rms_norm_eps,
+        "vocab_size": config.vocab_size,
+        "rope_theta": config.rope_parameters["rope_theta"],
+    }
+    (Path(folder) / "params.json").write_text(json.dumps(parameters))
+    return str(folder)
+
+
+def _save_mistral3(folder):
+    """As Mistral Small 3.1, with Pixtral's tower."""
+    tokenizer = _tokenizer_with(_PIXTRAL_MARKS)
+    config = transformers.Mistral3Config(
+        text_config=_SIZES | {"model_type": "mistral", "sliding_window": None},
+        vision_config=_TOWER | {"model_type": "pixtral", "image_size": 112, "patch_size": 14},
+        image_token_index=tokenizer.image_token_id,
+        tie_word_embeddings=False,
+    )
+    tensors = _renamed(_random_tensors(config), "^lm_head", "language_model.lm_head")
+    tensors = _renamed(tensors, r"^model\.language_model", "language_model.model")
+    tensors = _renamed(tensors, r"^model\.", "")
+    images = transformers.PixtralImageProcessor(size={"longest_edge": 112}, patch_size=14)
+    processor = transformers.PixtralProcessor(
+        images, tokenizer, patch_size=14, spatial_merge_size=2, chat_template=tokenizer.chat_template
+    )
+    return _write(folder, config, processor, tensors)
+
+
+def _save_qwen3_vl_moe(folder):
+    """Its experts are stacked as [experts, in, out]. No matrix is square, or transformers could not tell."""
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
+    text = experts | {"rope_parameters": rope}
+    config, processor = vision.tiny_qwen_parts("qwen3_vl_moe", text, {"deepstack_visual_indexes": [0]})
+    tensors = _random_tensors(config)
+    for name, tensor in tensors.items():
+        if ".experts." in name:
+            tensors[name] = tensor.mT
+    return _write(folder, config, processor, tensors)
+
+
+def _save_qwen3_5_moe(folder):
+    """Its experts are stacked as [experts, out, in], but those for multi-token prediction are separate."""
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5}
+    text = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "rope_parameters": rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 96,
+        "shared_expert_intermediate_size": 32,
+        "mtp_num_hidden_layers": 1,
+    }
+    config, processor = vision.tiny_qwen_parts("qwen3_5_moe", text, {})
+    tensors = _random_tensors(config)
+    tensors |= _with_separate_experts(_under(tensors, "model.language_model.layers.1.", "mtp.layers.0."))
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        tensors[f"mtp.{norm}.weight"] = torch.rand(_HIDDEN)
+    tensors["mtp.fc.weight"] = torch.randn(_HIDDEN, 2 * _HIDDEN)
+    return _write(folder, config, processor, tensors, float32=(".A_log", "linear_attn.norm.weight"))
+
+
+PUBLISHED: dict[str, Callable[[Path], str]] = {
+    "gemma4": _save_gemma4,
+    "gemma4_moe": _save_gemma4_moe,
+    "glm4_moe": _save_glm4_moe,
+    "deepseek_v3": _save_deepseek_v3,
+    "nemotron_h": _save_nemotron_h,
+    "mistral": _save_mistral,
+    "mistral3": _save_mistral3,
+    "qwen3_vl_moe": _save_qwen3_vl_moe,
+    "qwen3_5_moe": _save_qwen3_5_moe,
+}

@@ -20,6 +20,8 @@ from baton.runtime.device import has_fast_bfloat16, has_gpu
 from baton.types import ModelSource
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Where vLLM is installed, transformers would otherwise read Mistral's own tokenizer file, which has no chat template.
+_STANDARD_TOKENIZER = {"mistral_format": False}
 
 # Model classes that `load_config` imported under `trust_remote_code`, keyed by the config's type and model name.
 # They cannot be imported later, since a config records neither that permission nor the revision.
@@ -95,7 +97,7 @@ def _merge(target: Any, changes: dict[str, Any]) -> None:
 def load_tokenizer(model: str | ModelSource) -> Any:
     source = ModelSource.of(model)
     with reading(source, "tokenizer") as options:
-        return transformers.AutoTokenizer.from_pretrained(source.name, **options)
+        return transformers.AutoTokenizer.from_pretrained(source.name, **options, **_STANDARD_TOKENIZER)
 
 
 def require_same_tokens(model: ModelSource, other: ModelSource, setting: str) -> None:
@@ -160,13 +162,25 @@ def load_model(model: str | ModelSource, dtype: torch.dtype | str = "auto", kind
         )
     if missing := sorted(report["missing_keys"]):  # transformers would initialize missing weights randomly.
         raise ValueError(f"model {source.name!r}: its weights lack {missing[0]}")
+    restore_time_step_limits(loaded)
     return loaded
+
+
+def restore_time_step_limits(model: Any) -> None:
+    """Gives Mamba layers the limits that the config has, which the model was trained with and which vLLM uses.
+
+    transformers gives Nemotron-H's time steps a floor instead, so its slowest states would fade too soon.
+    """
+    limits = getattr(model.config.get_text_config(), "time_step_limit", None)
+    for module in model.modules():
+        if limits and hasattr(module, "time_step_limit"):
+            module.time_step_limit = tuple(limits)
 
 
 def load_processor(model: str | ModelSource) -> Any:
     source = ModelSource.of(model)
     with reading(source, "image processor (is the `vision` extra installed?)") as options:
-        return transformers.AutoProcessor.from_pretrained(source.name, **options)
+        return transformers.AutoProcessor.from_pretrained(source.name, **options, **_STANDARD_TOKENIZER)
 
 
 def _remote_class(config: Any) -> Any:

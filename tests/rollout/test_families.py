@@ -23,19 +23,11 @@ def _no_second_try(monkeypatch):
     monkeypatch.setattr("baton.serving.dispatcher.MAX_FAILED_ATTEMPTS", 1)
 
 
-@torch.no_grad()
-def _gap(response, model):
-    logits = model(torch.tensor([response.prompt_ids + response.token_ids[:-1]])).logits[0, -len(response.token_ids) :]
-    logits[:, vision.placeholder_ids(model.config)] = -torch.inf
-    expected = logits.log_softmax(-1)[range(len(logits)), response.token_ids]
-    return float((expected - torch.tensor(response.log_probs)).abs().max())
-
-
 async def _largest_gap(lone, model, **processor_options):
     early = [asyncio.create_task(lone.generate(each, max_tokens=12 + len(each))) for each in PROMPTS]
     await asyncio.wait(early, return_when=asyncio.FIRST_COMPLETED)
     late = await lone.generate([0, 7, 8], max_tokens=12)  # It joins a running batch.
-    gaps = [_gap(response, model) for response in [late, *await asyncio.gather(*early)]]
+    gaps = [vision.text_gap(response, model) for response in [late, *await asyncio.gather(*early)]]
     if processor := lone.served.prompts.processor:
         images = [vision.png(0), vision.png(1, 64, 64)]
         fields = {"messages": [{"role": "user", "content": "what?"}], "images": images}
@@ -50,7 +42,7 @@ async def _check(source, config, model, **processor_options):
         assert await _largest_gap(lone, model, **processor_options) < tolerance
         await lone.update(newer := models.perturbed(model, seed=1))
         assert await _largest_gap(lone, newer, **processor_options) < tolerance
-        assert _gap(await lone.generate(PROMPTS[1], max_tokens=24), model) > 3 * tolerance
+        assert vision.text_gap(await lone.generate(PROMPTS[1], max_tokens=24), model) > 3 * tolerance
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 `save_pretrained` writes something else for most of them, so the tensors are laid out here.
 """
 
+import base64
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -121,7 +123,7 @@ def _gemma4_parts(text_changes, tower_changes, audio):
     tokenizer = _tokenizer_with(_GEMMA_MARKS)
     ids = {f"{mark}_id": tokenizer.convert_tokens_to_ids(token) for mark, token in _GEMMA_MARKS.items()}
     ids["eoa_token_index"] = ids["eoa_token_id"]
-    text = {"sliding_window": 8, "global_head_dim": 64, "final_logit_softcapping": 30.0}
+    text = {"sliding_window": 8, "global_head_dim": 64, "final_logit_softcapping": 30.0, "pad_token_id": 0}
     tower = {"num_key_value_heads": 2, "position_embedding_size": 64, "default_output_length": 70}
     config = transformers.Gemma4Config(
         text_config=_SIZES | text | text_changes,
@@ -139,6 +141,18 @@ def _gemma4_parts(text_changes, tower_changes, audio):
         image_seq_length=70,
     )
     return config, processor
+
+
+def _write_gemma4(folder, config, processor, tensors):
+    """The published config has keys of its own for the full layers' heads, where transformers writes a table."""
+    _write(folder, config, processor, tensors)
+    full = config.text_config.per_layer_config[1]
+    path = Path(folder) / "config.json"
+    saved = json.loads(path.read_text())
+    del saved["text_config"]["per_layer_config"]
+    saved["text_config"] |= {"global_head_dim": full.head_dim, "num_global_key_value_heads": full.num_key_value_heads}
+    path.write_text(json.dumps(saved))
+    return str(folder)
 
 
 def _save_gemma4(folder):
@@ -162,7 +176,7 @@ def _save_gemma4(folder):
     for layer in (2, 3):
         for part in ("k_proj", "v_proj", "k_norm"):
             tensors[attention.format(layer, part)] = -tensors[attention.format(layer - 2, part)]
-    return _write(folder, config, processor, tensors)
+    return _write_gemma4(folder, config, processor, tensors)
 
 
 def _save_gemma4_moe(folder):
@@ -179,7 +193,7 @@ def _save_gemma4_moe(folder):
         "moe_intermediate_size": 32,
     }
     config, processor = _gemma4_parts(text, {"standardize": True}, None)
-    return _write(folder, config, processor, _random_tensors(config))
+    return _write_gemma4(folder, config, processor, _random_tensors(config))
 
 
 def _save_with_next_token_layer(config, folder):
@@ -216,27 +230,31 @@ def _save_deepseek_v3(folder):
     return _save_with_next_token_layer(transformers.DeepseekV3Config(**_SIZES | _ROUTED | own), folder)
 
 
-def _save_nemotron_h(folder):
-    """Each layer is one of Mamba, experts, attention and an MLP. Nemotron 3 has the experts, and the `mtp` tensors."""
+def _save_nemotron(pattern, folder):
+    """Each layer is one of Mamba (M), attention (*), an MLP (-) and experts (E)."""
     mamba = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
-    own = {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "moe_shared_expert_intermediate_size": 64}
-    config = transformers.NemotronHConfig(**_SIZES | _ROUTED | mamba | own)
+    own = {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    if "E" in pattern:
+        own |= _ROUTED | {"moe_shared_expert_intermediate_size": 64, "mtp_hybrid_override_pattern": "*E"}
+    config = transformers.NemotronHConfig(**_SIZES | mamba | own)
     tensors = _renamed(_with_separate_experts(_random_tensors(config)), r"^model\.", "backbone.")
-    tensors |= _under(tensors, "backbone.layers.2.", "mtp.layers.0.")
-    tensors |= _under(tensors, "backbone.layers.1.", "mtp.layers.1.")
-    tensors["mtp.layers.0.eh_proj.weight"] = torch.randn(_HIDDEN, 2 * _HIDDEN)
-    _write(folder, config, models.tiny_tokenizer(), tensors, float32=(_ROUTER_BIAS, ".A_log", ".D"))
+    if "E" in pattern:
+        tensors |= _under(tensors, f"backbone.layers.{pattern.index('*')}.", "mtp.layers.0.")
+        tensors |= _under(tensors, f"backbone.layers.{pattern.index('E')}.", "mtp.layers.1.")
+        tensors["mtp.layers.0.eh_proj.weight"] = torch.randn(_HIDDEN, 2 * _HIDDEN)
+    _write(folder, config, models.tiny_tokenizer(), tensors, float32=(_ROUTER_BIAS,))
     # The published config names its layers by a pattern, which transformers reads and never writes.
     path = Path(folder) / "config.json"
     saved = json.loads(path.read_text())
     del saved["layers_block_type"], saved["mtp_layers_block_type"]
-    path.write_text(json.dumps(saved | own | {"mtp_hybrid_override_pattern": "*E"}))
+    path.write_text(json.dumps(saved | own))
     return str(folder)
 
 
 _MISTRAL_NAMES = {
+    r"^language_model\.": "",
     "model.embed_tokens": "tok_embeddings",
-    "model.": "",
+    r"^model\.": "",
     "lm_head": "output",
     "post_attention_layernorm": "ffn_norm",
     "input_layernorm": "attention_norm",
@@ -244,35 +262,44 @@ _MISTRAL_NAMES = {
     "mlp.gate_proj": "feed_forward.w1",
     "mlp.down_proj": "feed_forward.w2",
     "mlp.up_proj": "feed_forward.w3",
+    "vision_tower": "vision_encoder",
 }
 
 
-def _save_mistral(folder):
-    """Mistral's repositories hold each model twice. vLLM prefers the copy in Mistral's own format."""
-    config = transformers.MistralConfig(**_SIZES | {"sliding_window": None})
-    tensors = _random_tensors(config)
-    _write(folder, config, models.tiny_tokenizer(), tensors)
-    own = {}
-    for name, tensor in tensors.items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # There, the pairs that RoPE rotates are neighbours.
-            tensor = tensor.view(-1, 2, config.head_dim // 2, _HIDDEN).transpose(1, 2).flatten(0, 2)
-        own[name] = tensor.bfloat16()
+def _add_mistrals_own_format(folder, config):
+    """Mistral's repositories hold weights, config and tokenizer twice, and the libraries prefer these copies.
+
+    The weights are zeros, so that it shows if they are used.
+    """
+    folder = Path(folder)
+    tensors = {name: torch.zeros_like(tensor) for name, tensor in tensors_in(folder).items()}
     for pattern, replacement in _MISTRAL_NAMES.items():
-        own = _renamed(own, pattern, replacement)
-    safetensors.torch.save_file(own, Path(folder) / "consolidated.safetensors")
+        tensors = _renamed(tensors, pattern, replacement)
+    safetensors.torch.save_file(tensors, folder / "consolidated.safetensors")
+    text = config.get_text_config()
     parameters = {
-        "dim": _HIDDEN,
-        "n_layers": config.num_hidden_layers,
-        "head_dim": config.head_dim,
-        "hidden_dim": config.intermediate_size,
-        "n_heads": config.num_attention_heads,
-        "n_kv_heads": config.num_key_value_heads,
-        "norm_eps": config.rms_norm_eps,
-        "vocab_size": config.vocab_size,
-        "rope_theta": config.rope_parameters["rope_theta"],
+        "dim": text.hidden_size,
+        "n_layers": text.num_hidden_layers,
+        "head_dim": text.head_dim,
+        "hidden_dim": text.intermediate_size,
+        "n_heads": text.num_attention_heads,
+        "n_kv_heads": text.num_key_value_heads,
+        "norm_eps": text.rms_norm_eps,
+        "vocab_size": text.vocab_size,
     }
-    (Path(folder) / "params.json").write_text(json.dumps(parameters))
+    (folder / "params.json").write_text(json.dumps(parameters))
+    vocabulary = []
+    for byte in range(256):
+        vocabulary.append({"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None})
+    settings = {"pattern": r"\S+|\s+", "default_vocab_size": 320, "default_num_special_tokens": 64, "version": "v7"}
+    (folder / "tekken.json").write_text(json.dumps({"config": settings, "vocab": vocabulary}))
     return str(folder)
+
+
+def _save_mistral(folder):
+    config = transformers.MistralConfig(**_SIZES | {"sliding_window": None})
+    _write(folder, config, models.tiny_tokenizer(), _random_tensors(config))
+    return _add_mistrals_own_format(folder, config)
 
 
 def _save_mistral3(folder):
@@ -291,7 +318,8 @@ def _save_mistral3(folder):
     processor = transformers.PixtralProcessor(
         images, tokenizer, patch_size=14, spatial_merge_size=2, chat_template=tokenizer.chat_template
     )
-    return _write(folder, config, processor, tensors)
+    _write(folder, config, processor, tensors)
+    return _add_mistrals_own_format(folder, config)
 
 
 def _save_qwen3_vl_moe(folder):
@@ -337,7 +365,8 @@ PUBLISHED: dict[str, Callable[[Path], str]] = {
     "gemma4_moe": _save_gemma4_moe,
     "glm4_moe": _save_glm4_moe,
     "deepseek_v3": _save_deepseek_v3,
-    "nemotron_h": _save_nemotron_h,
+    "nemotron_h": functools.partial(_save_nemotron, "M-*-"),
+    "nemotron_h_moe": functools.partial(_save_nemotron, "ME*E"),
     "mistral": _save_mistral,
     "mistral3": _save_mistral3,
     "qwen3_vl_moe": _save_qwen3_vl_moe,

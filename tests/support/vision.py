@@ -73,6 +73,14 @@ def placeholder_ids(config):
 
 
 @torch.no_grad()
+def text_gap(response, model):
+    logits = model(torch.tensor([response.prompt_ids + response.token_ids[:-1]])).logits[0, -len(response.token_ids) :]
+    logits[:, placeholder_ids(model.config)] = -torch.inf
+    expected = logits.log_softmax(-1)[range(len(logits)), response.token_ids]
+    return float((expected - torch.tensor(response.log_probs)).abs().max())
+
+
+@torch.no_grad()
 def gap(response, model_of, processor, text, images, **options):
     """The largest over all spans. The prompt is built the plain way, from a chat with the images first."""
     parts = [{"type": "image"}] * len(images) + [{"type": "text", "text": text}]

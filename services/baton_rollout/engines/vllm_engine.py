@@ -224,6 +224,10 @@ class VllmEngine:
             "max_num_seqs": None if has_gpu() else _CPU_BATCH,
             # vLLM's default seed is fixed, so all replicas would draw the same samples.
             "seed": int.from_bytes(os.urandom(3)),
+            # vLLM would prefer the copies in Mistral's own format, which the trainer does not read.
+            "config_format": "hf",
+            "load_format": "hf",
+            "tokenizer_mode": "hf",
             **lora_options,
             **self._config.vllm_options,
             **_model_options(self._served, self._config),

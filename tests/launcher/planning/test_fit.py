@@ -15,7 +15,7 @@ from baton_launcher.planning.suggestions import smallest_change
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.memory import ReplicaMemory
 from baton_trainer import train
-from tests.support import families, models, real_sizes
+from tests.support import families, models, published, real_sizes
 from tests.support.forks import WITH_TORCH
 from tests.support.runs import Launch, write_config
 from tests.support.services import ROOT
@@ -146,10 +146,10 @@ def test_a_small_host_is_named(plan):
     assert re.fullmatch(r"a host needs \d+\.\d GB of memory, and has 32\.0 GB", shortage.finding)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma3", "gemma4", "gemma4_moe"])
 def test_the_kv_cache_is_as_large_as_the_one_that_transformers_fills(family, tmp_path):
-    families.FAMILIES[family](tmp_path)
-    model = models.load(tmp_path)
+    (families.FAMILIES | published.PUBLISHED)[family](tmp_path)
+    model = families.load(tmp_path)
     layers = model(torch.ones(1, 100, dtype=torch.long), use_cache=True).past_key_values.layers
     estimate = ReplicaMemory.of(model.config, ReplicaConfig(dtype="float32")).cache_for(100)
     # transformers keeps one token less than the window.

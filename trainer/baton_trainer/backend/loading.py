@@ -49,6 +49,7 @@ def load_sharded(
             add_lora(plain, config.lora)
         pack_linear_attention(plain)
         route_in_float32(plain)
+        pretrained.restore_time_step_limits(plain)
         model = TrainedModel(plain, prompts.placeholder_ids, critic=role == "critic")
     frozen = model.vision_parameters() if config.freeze_vision else ()
     for parameter in model.parameters() if role in FROZEN_ROLES else frozen:

@@ -50,7 +50,7 @@ class BlockSize:
             projected = getattr(getattr(attention, "q_proj", None), "out_features", None)
             gates = queries if projected == 2 * queries else 0
             in_mixer += _count(attention)
-        recurrent_values = sum(layer.out_proj.in_features for layer in recurrent)
+        recurrent_values = sum(map(_recurrent_values, recurrent))
 
         stacks = experts_of(block)
         in_experts = sum(map(_count, stacks))
@@ -139,9 +139,15 @@ class ModelSize:
 
 def _attention_of(block: nn.Module) -> nn.Module | None:
     for module in block.modules():
-        if "Attention" in type(module).__name__ and module is not block and not hasattr(module, "conv_dim"):
+        attends = "Attention" in type(module).__name__ or hasattr(module, "qk_head_dim")
+        if attends and module is not block and not hasattr(module, "conv_dim"):
             return module
     return None
+
+
+def _recurrent_values(layer: nn.Module) -> int:
+    output = getattr(layer, "out_proj", None) or getattr(layer, "o_proj", None)
+    return int(getattr(output, "in_features", 0))
 
 
 def _head_size(attention: nn.Module) -> int | None:

@@ -3,17 +3,22 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from baton.errors import writing
 from baton.model import pretrained
+from baton.model.adapter import base_of, read_layers
 from baton.types import ModelSource
+from baton.weights.capturing.base_check import require_same_as_stored
 from baton.weights.capturing.lora import MergeLoss
 from baton.weights.capturing.sources import TensorReader
-from baton_trainer.backend import saving
+from baton_trainer.backend import saving, starting_adapter
 from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, replacing
 from baton_trainer.backend.model import TrainedModel, add_lora
+from baton_trainer.backend.model_writer import ModelWriter, save_tensors
+from baton_trainer.config import LoraConfig
 from baton_trainer.data.templates import keep_chat_template
 from baton_trainer.run.checkpoints import RunCheckpoints
 
@@ -45,7 +50,7 @@ def better_steps(run_dir: Path, checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool) -> str | None:
-    """If a LoRA adapter was merged, returns a message on how much of its weight change was lost to rounding."""
+    """If a LoRA adapter was merged in a dtype that was asked for, returns a message on how much of it was lost."""
     # A new file system's lost+found and a killed export's temporary folder do not count as content.
     if output.exists() and {each.name for each in output.iterdir()} - {"lost+found", PARTIAL_SUFFIX}:
         raise ValueError(f"{output} is not empty")
@@ -55,17 +60,21 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
         raise ValueError(f"--dtype must be auto, {', '.join(pretrained.DTYPES)}, not {dtype_name!r}")
     config = checkpoint.run_config
     overrides = config.get("rollout", {}).get("vllm", {}).get("hf_overrides") or {}
-    base_model = ModelSource(
+    source = ModelSource(
         checkpoint.models["policy"], config.get("revision"), config.get("trust_remote_code", False), overrides
     )
+    base_model = base_of(source)
     dtype = (
         pretrained.DTYPES.get(dtype_name)
         or _served_dtype(checkpoint)
         or pretrained.load_config(base_model).dtype
         or torch.float32
     )
-    model = pretrained.load_model(base_model, torch.float32)
-    settings = add_lora(model, checkpoint.lora) if checkpoint.lora.rank else None
+    writer = ModelWriter(source)
+    model = pretrained.load_model(base_model, torch.float32, dequantize=True)
+    if writer.is_comparable:
+        require_same_as_stored(model, writer.names, writer.stored, dtype)
+    settings = _as_at_the_start(model, source, writer, checkpoint.lora)
     saving.load_weights(
         dict(TrainedModel(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy"
     )
@@ -77,15 +86,33 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool)
                 for name, each in model.named_parameters()
                 if ".lora_" in name
             }
-            saving.save_tensors(tensors, folder / "adapter_model.safetensors")
+            save_tensors(tensors, folder / "adapter_model.safetensors")
             origin = {"base_model_name_or_path": base_model.name, "revision": base_model.revision}
             dataclasses.replace(settings, **origin).save_pretrained(str(folder))
         else:
-            saving.save_model(TensorReader().read(model, loss=loss), folder, base_model, dtype)
+            reader = TensorReader(names=writer.names)
+            if dtype_name == "auto":
+                writer.write(reader.read(model), folder, dtype, in_float32=reader.adapted_names(model))
+            else:
+                writer.write(reader.read(model, loss=loss), folder, dtype)
         keep_chat_template(folder, config.get("data", {}).get("chat_template"))
     if loss.share is None:
         return None
-    return f"the adapter is merged, and {loss}" + (f"; {saving.HOW_TO_KEEP_AN_ADAPTER}" if loss.matters else "")
+    advice = "; without --dtype, or with --adapter, all of it is kept" if loss.matters else ""
+    return f"the adapter is merged, and {loss}{advice}"
+
+
+def _as_at_the_start(model: Any, source: ModelSource, writer: ModelWriter, lora: LoraConfig) -> Any:
+    """Gives the base model the adapter that the run began with. Returns peft's config if the run trained one."""
+    layers = read_layers(source, writer.names.linear_layers())
+    if not lora.rank:
+        starting_adapter.merge(model, layers)
+        return None
+    if not layers:
+        return add_lora(model, lora)
+    settings = starting_adapter.add_beside(model, source, layers)
+    starting_adapter.fill(model, layers)
+    return settings
 
 
 def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:

@@ -36,7 +36,8 @@ class LoneReplica:
 
     async def update(self, model):
         version = self.replica.jobs.version + 1
-        await asyncio.to_thread(snapshots.stage, self.replica.store, TensorReader().read(model), version)
+        reader = TensorReader({spec.name: spec.shape for spec in self.served.layout.specs})
+        await asyncio.to_thread(snapshots.stage, self.replica.store, reader.read(model), version)
         await self.replica.commit(version, Interrupt.ABORT)
 
 

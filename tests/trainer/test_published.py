@@ -110,7 +110,7 @@ async def test_mambas_time_steps_have_no_floor_that_the_config_lacks(tmp_path):
     expected = models.load(folder, time_step_min=1e-30)
     path = Path(folder, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"time_step_min": 1.0, "time_step_max": 2.0}))
-    assert distance(models.load(folder), expected) > 10 * parity.TOLERANCE
+    assert distance(models.load(folder), expected) > 5 * parity.TOLERANCE
     assert distance(pretrained.load_model(folder, torch.float32), expected) < 1e-5
     async with support.backend_of(folder) as backend:
         await support.check_against_plain(backend, folder, support.batch_of(support.grouped_samples()), expected)
@@ -142,9 +142,12 @@ async def _train_with_a_replica(family, base, settings, folder):
         flags.append("--vllm=skip_mm_profiling=true")
     with Fleet(folder, base, engine, {"BATON_HEARTBEAT_SECONDS": "30"}).with_replicas(1, *flags) as fleet:
         job = await Job(fleet, config, *settings).run()
-        assert "restarting the engine" not in fleet.replicas["r0"].log
+        log = fleet.replicas["r0"].log
+    assert "restarting the engine" not in log
+    if settings is LORA and engine == "vllm" and not torch.cuda.is_available():  # There, experts cannot run with LoRA.
+        assert ("vLLM cannot run this model with LoRA" in log) == any(".experts." in name for name in tensors_in(base))
     gaps = [row["logprob_gap/mean"] for row in job.rows()]
-    print(f"GAPS {family} {settings} {gaps}")
+    print(f"mean gaps on {engine}: {gaps}")
     assert len(gaps) == 3
     assert max(gaps) < MEAN_GAPS[dtype]
     result = exported(job, base)

@@ -141,7 +141,7 @@ async def _train_with_a_replica(family, base, settings, folder):
     if has_tower:
         flags.append("--vllm=skip_mm_profiling=true")
     with Fleet(folder, base, engine, {"BATON_HEARTBEAT_SECONDS": "30"}).with_replicas(1, *flags) as fleet:
-        job = await Job(fleet, config, *settings).run()
+        job = await Job(fleet, config, *settings, f"update.lossy_merge={dtype == 'bfloat16'}").run()
         log = fleet.replicas["r0"].log
     assert "restarting the engine" not in log
     if settings is LORA and engine == "vllm" and not torch.cuda.is_available():  # There, experts cannot run with LoRA.

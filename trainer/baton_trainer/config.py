@@ -270,7 +270,7 @@ class OptimizerConfig(Section):
 class LoraConfig(Section):
     rank: NonNegativeInt = 0  # 0 turns LoRA off.
     alpha: PositiveFloat | None = None  # Default: twice the rank.
-    # Names of linear layers. Default: all those of the language model's blocks.
+    # Names of linear layers. Default: all those of the language model's blocks that peft can adapt.
     targets: Annotated[list[str], ONE_OR_MANY] | None = None
 
     def adapts(self, layer: str) -> bool:

@@ -15,7 +15,7 @@ from baton_launcher.planning.suggestions import smallest_change
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.memory import ReplicaMemory
 from baton_trainer import train
-from tests.support import families, models, published, real_sizes
+from tests.support import families, published, real_sizes
 from tests.support.forks import WITH_TORCH
 from tests.support.runs import Launch, write_config
 from tests.support.services import ROOT

@@ -171,6 +171,7 @@ def load_model(
     config = load_config(source)
     if dequantize and quantization_of(config):
         require_trainable(source, config)
+        _require_whole_blocks(source, quantization_of(config).get("weight_block_size"))
         config.quantization_config = quantization_of(config) | {"dequantize": True}
     model_type = kind or model_class(config)
     with reading(source, "weights") as options:
@@ -208,6 +209,24 @@ def require_trainable(source: ModelSource, config: Any) -> None:
             f"model {source.name!r} is quantized with {method}, which cannot be trained; "
             "set model to a copy that is not quantized"
         )
+
+
+def _require_whole_blocks(source: ModelSource, block: list[int] | None) -> None:
+    """transformers spreads a matrix's scales evenly over it, which is wrong where the last block is smaller."""
+    if not block:
+        return
+    files = safetensors_files(source)
+    for path in sorted(set(files.values())):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118  The file is not iterable.
+                if f"{name}_scale_inv" not in files or file.get_slice(name).get_dtype() != "F8_E4M3":
+                    continue
+                shape = file.get_slice(name).get_shape()[-2:]
+                if any(size > step and size % step for size, step in zip(shape, block, strict=True)):
+                    raise ValueError(
+                        f"model {source.name!r}: transformers cannot dequantize {name}, whose shape {shape} is not "
+                        f"made of whole blocks of {block}; set model to a bfloat16 copy"
+                    )
 
 
 def restore_time_step_limits(model: Any) -> None:

@@ -1,10 +1,12 @@
 """Today's families as they are published: each trains, updates with parity and exports, in full and with LoRA."""
 
 import json
+import math
 from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 
 from baton import Sample
@@ -23,12 +25,17 @@ from tests.support.services import Fleet
 
 TOKENS = list(range(40, 70))
 FULL = ["optimizer.learning_rate=3e-3"]
-LORA = ["optimizer.learning_rate=1e-2", "trainer.lora.rank=4"]
+LORA = ["optimizer.learning_rate=2e-2", "trainer.lora.rank=4"]
 MEAN_GAPS = {"float32": parity.TOLERANCE, "bfloat16": 0.05}
 
 
 def distance(model, other):
     return (parity.log_probs(model, [0], TOKENS) - parity.log_probs(other, [0], TOKENS)).abs().mean()
+
+
+def change_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def exported(job, base):
@@ -108,12 +115,26 @@ async def test_mambas_time_steps_have_no_floor_that_the_config_lacks(tmp_path):
     """With a floor of 1 the plain model is far off. Without one, it computes what vLLM does."""
     folder = PUBLISHED["nemotron_h"](tmp_path)
     expected = models.load(folder, time_step_min=1e-30)
-    path = Path(folder, "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"time_step_min": 1.0, "time_step_max": 2.0}))
+    change_config(folder, time_step_min=1.0, time_step_max=2.0)
     assert distance(models.load(folder), expected) > 5 * parity.TOLERANCE
     assert distance(pretrained.load_model(folder, torch.float32), expected) < 1e-5
     async with support.backend_of(folder) as backend:
         await support.check_against_plain(backend, folder, support.batch_of(support.grouped_samples()), expected)
+
+
+@pytest.mark.parametrize("rows", [576, 192])
+def test_fp8_weights_with_a_smaller_last_block_are_refused(rows, tmp_path):
+    """DeepSeek-V3 has 576. With 192, transformers would scale a quarter of a block wrongly, and say nothing."""
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = models.save_tiny("qwen3", tmp_path, intermediate_size=rows)
+    tensors = {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
+    name = "model.layers.0.mlp.up_proj.weight"
+    tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    tensors[f"{name}_scale_inv"] = torch.rand(math.ceil(rows / 128), 1)
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    change_config(folder, quantization_config=quantization)
+    with pytest.raises(ValueError, match=rf"cannot dequantize {name}, whose shape \[{rows}, 64\].*a bfloat16 copy"):
+        pretrained.load_model(folder, dequantize=True)
 
 
 def test_the_placeholders_of_every_medium_are_never_sampled(tmp_path):

@@ -7,6 +7,8 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 1 << 30  # Ray's object store can be small: it holds token batches, never weights.
 
@@ -33,7 +35,7 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
         if address is None:
             import torch
 
-            with no_api_server():
+            with no_api_server(), _stop_signals_blocked():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -52,7 +54,31 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
         signal.signal(signal.SIGTERM, handler)  # This restores our handler, since Ray's exits without a checkpoint.
         yield LOOPBACK if address is None else ray.util.get_node_ip_address()
     finally:
+        if address is None:
+            _kill_monitors()
         ray.shutdown()
+
+
+def _kill_monitors() -> None:
+    """Ray would send SIGTERM to its two monitors, which have it blocked, and wait a second for each."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any("/ray/" in word and word.endswith("monitor.py") for word in child.cmdline()):
+                child.kill()
+
+
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Processes that start in this block, and their children, inherit SIGTERM and SIGHUP as blocked.
+
+    systemd, Slurm and a closing terminal signal every process of a run, whose checkpoint then still needs Ray and the
+    ranks. They end with the process that started them, and Ray itself blocks SIGINT in this way.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager

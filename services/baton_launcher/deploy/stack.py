@@ -15,6 +15,7 @@ from baton.cluster import ResourcePool, WorkerGroup, connect
 from baton.cluster.pool import per_node
 from baton.errors import BatonError
 from baton.runtime import addresses, tasks
+from baton.runtime.access import without_keys
 from baton.runtime.allocator import rank_allocator_environment
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy.lifetime import own_environment
@@ -94,7 +95,7 @@ class Stack:
         async def start_one(name: str, model: HelperModelConfig) -> ModelPool:
             self._join_ray()
             pool = await tasks.in_daemon_thread(lambda: ResourcePool([1] * model.replicas, gpus=model.gpu))
-            env = own_environment() | ({} if model.gpu else {"CUDA_VISIBLE_DEVICES": ""})
+            env = without_keys(own_environment()) | ({} if model.gpu else {"CUDA_VISIBLE_DEVICES": ""})
             worker, pieces = "baton_trainer.rollouts.helper_models.pool:ModelWorker", pool.split(1)
             replicas = ModelPool(
                 name,
@@ -154,7 +155,7 @@ class Stack:
         http = config.listen.balancer_http or addresses.join(self._host, 0)
         arguments = (f"--coordinator={coordinator}", f"--http={http}", f"--tool-parser={config.tool_parser}")
         balancer = await self._start_service("balancer", config.listen.balancer_grpc, *arguments)
-        command = [*_rollout_command(config, placement), f"--coordinator={coordinator}"]
+        command = [*rollout_command(config, placement), f"--coordinator={coordinator}"]
         self._replicas = [
             PlacedReplica(f"r{index}", self._pool.part(places), command, self._env, config.run_dir / "logs")
             for index, places in enumerate(placement.replicas)
@@ -219,7 +220,7 @@ async def stack(config: RunConfig, longest_prompt: int = 0) -> AsyncIterator[Sta
         yield Stack(config, longest_prompt, exits)
 
 
-def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
+def rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
     changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
@@ -228,7 +229,10 @@ def _rollout_command(config: RunConfig, placement: Placement) -> list[str]:
     if "lora_rank" not in rollout.model_fields_set:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
     replica = rollout.model_copy(update=changes)
-    flags = as_flags(model=config.model, revision=config.revision, trust_remote_code=config.trust_remote_code)
+    revision = config.backend_spec().source_of("policy").revision
+    if config.revision is None and "revision" in rollout.vllm:  # The flag would override that option.
+        revision = None
+    flags = as_flags(model=config.model, revision=revision, trust_remote_code=config.trust_remote_code)
     return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), *replica.as_flags()]
 
 

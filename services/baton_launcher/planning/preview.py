@@ -32,8 +32,8 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     used = {file.resolve() for table in tables for file in table.files}
     if unused := sorted({file for table in tables for file in table.folder_files if file.resolve() not in used}):
         yield f"files that no split uses: {_listed(unused)}"
-    held_out = [digest for tasks in inputs.held_out.values() for digest in tasks.prompt_digests]
-    trained = set(held_out).intersection(itertools.chain(*(tasks.prompt_digests for tasks in inputs.train.values())))
+    held_out = [digest for tasks in inputs.held_out.values() for digest in tasks.contents.prompts]
+    trained = set(held_out).intersection(itertools.chain(*(tasks.contents.prompts for tasks in inputs.train.values())))
     if count := sum(each in trained for each in held_out):
         yield f"warning: {count} of the held-out prompts are also in the training data"
     for name, dataset in config.sources.items():
@@ -117,13 +117,11 @@ async def _check_gold_answers(tasks: Tasks, inputs: Inputs, dataset: str) -> str
 
 
 def _describe_parser(formatter: PromptFormatter) -> str:
-    own, chosen = formatter.own_format.tool_parser, formatter.format.tool_parser
+    chosen = formatter.format.tool_parser
     if not formatter.shows_tools:
         return "the chat template shows no tools"
     if chosen is None:
         return "no tool_parser reads the calls that the chat template teaches"
-    if own not in (None, chosen):
-        return f"warning: tool_parser is {chosen}, but the chat template teaches {own}"
     return f"they are read as {chosen}"
 
 

@@ -52,6 +52,18 @@ async def test_it_has_the_plain_gradient_and_compiles_nothing_as_lengths_change(
             await check_against_plain(backend, folder, batch_of(MIXED), entropy_bonus=0.1)
 
 
+@pytest.mark.long
+async def test_a_mixtures_layers_share_their_graphs(tmp_path):
+    counts = []
+    for layers in (2, 4):
+        folder = models.save_tiny("qwen3_moe", tmp_path / str(layers), num_hidden_layers=layers)
+        with compiling("eager") as graphs:
+            before = graphs()
+            async with backend_of(folder, compile=True):
+                counts.append(graphs() - before)
+    assert counts[0] == counts[1] > 0
+
+
 async def test_an_adapter_can_be_turned_off_and_on_in_compiled_blocks(qwen3):
     batch = batch_of(support.conversation())
     with compiling("aot_eager"):

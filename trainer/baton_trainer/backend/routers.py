@@ -4,7 +4,6 @@ vLLM always turns a router's logits into weights in float32. For some families i
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +20,8 @@ _FLOAT32_LOGITS = ("afmoe", "gemma4", "minimax_m2", "step3p")
 def route_in_float32(model: Any) -> None:
     float32_logits = model.config.get_text_config().model_type.startswith(_FLOAT32_LOGITS)
     for router in routers_of(model):
-        router.forward = functools.partial(_route, router.forward, float32_logits)
+        plain: Any = type(router)
+        router.__class__ = _precise_class(plain, float32_logits)
 
 
 def routers_of(model: nn.Module) -> list[nn.Module]:
@@ -30,9 +30,15 @@ def routers_of(model: nn.Module) -> list[nn.Module]:
     return [child for parent in parents for child in parent.children() if type(child).__name__.endswith("Router")]
 
 
-def _route(forward: Callable[..., Any], float32_logits: bool, /, *arguments: Any, **keywords: Any) -> Any:
-    with _Float32Linear(float32_logits):
-        return forward(*arguments, **keywords)
+@functools.cache
+def _precise_class(plain: Any, float32_logits: bool) -> Any:
+    """All layers share this subclass. With a `forward` set on each router, torch would compile each layer anew."""
+
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        with _Float32Linear(float32_logits):
+            return plain.forward(self, *arguments, **keywords)
+
+    return type(plain.__name__, (plain,), {"forward": forward})
 
 
 class _Float32Linear(TorchFunctionMode):

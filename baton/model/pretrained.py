@@ -22,6 +22,8 @@ from baton.runtime.device import has_fast_bfloat16, has_gpu
 from baton.types import ModelSource
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Where vLLM is installed, transformers would otherwise read Mistral's own tokenizer file, which has no chat template.
+_STANDARD_TOKENIZER = {"mistral_format": False}
 
 # Model classes that `load_config` imported under `trust_remote_code`, keyed by the config's type and model name.
 # They cannot be imported later, since a config records neither that permission nor the revision.
@@ -105,7 +107,7 @@ def _merge(target: Any, changes: dict[str, Any]) -> None:
 def load_tokenizer(model: str | ModelSource) -> Any:
     source = holder_of(ModelSource.of(model), "tokenizer_config.json")
     with reading(source, "tokenizer") as options:
-        return transformers.AutoTokenizer.from_pretrained(source.name, **options)
+        return transformers.AutoTokenizer.from_pretrained(source.name, **options, **_STANDARD_TOKENIZER)
 
 
 def require_same_tokens(model: ModelSource, other: ModelSource, setting: str) -> None:
@@ -169,6 +171,7 @@ def load_model(
     config = load_config(source)
     if dequantize and quantization_of(config):
         require_trainable(source, config)
+        _require_whole_blocks(source, quantization_of(config).get("weight_block_size"))
         config.quantization_config = quantization_of(config) | {"dequantize": True}
     model_type = kind or model_class(config)
     with reading(source, "weights") as options:
@@ -177,6 +180,7 @@ def load_model(
         )
     if missing := sorted(report["missing_keys"]):  # transformers would initialize missing weights randomly.
         raise ValueError(f"model {source.name!r}: its weights lack {missing[0]}")
+    restore_time_step_limits(loaded)
     if given.is_adapter:
         with reading(given, "adapter"):
             loaded.load_adapter(given.name)
@@ -207,10 +211,39 @@ def require_trainable(source: ModelSource, config: Any) -> None:
         )
 
 
+def _require_whole_blocks(source: ModelSource, block: list[int] | None) -> None:
+    """transformers spreads a matrix's scales evenly over it, which is wrong where the last block is smaller."""
+    if not block:
+        return
+    files = safetensors_files(source)
+    for path in sorted(set(files.values())):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118  The file is not iterable.
+                if f"{name}_scale_inv" not in files or file.get_slice(name).get_dtype() != "F8_E4M3":
+                    continue
+                shape = file.get_slice(name).get_shape()[-2:]
+                if any(size > step and size % step for size, step in zip(shape, block, strict=True)):
+                    raise ValueError(
+                        f"model {source.name!r}: transformers cannot dequantize {name}, whose shape {shape} is not "
+                        f"made of whole blocks of {block}; set model to a bfloat16 copy"
+                    )
+
+
+def restore_time_step_limits(model: Any) -> None:
+    """Gives Mamba layers the limits that the config has, which the model was trained with and which vLLM uses.
+
+    transformers gives Nemotron-H's time steps a floor instead, so its slowest states would fade too soon.
+    """
+    limits = getattr(model.config.get_text_config(), "time_step_limit", None)
+    for module in model.modules():
+        if limits and hasattr(module, "time_step_limit"):
+            module.time_step_limit = tuple(limits)
+
+
 def load_processor(model: str | ModelSource) -> Any:
     source = holder_of(ModelSource.of(model), "processor_config.json", "preprocessor_config.json")
     with reading(source, "image processor (is the `vision` extra installed?)") as options:
-        return transformers.AutoProcessor.from_pretrained(source.name, **options)
+        return transformers.AutoProcessor.from_pretrained(source.name, **options, **_STANDARD_TOKENIZER)
 
 
 def _remote_class(config: Any) -> Any:

@@ -49,7 +49,7 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """Unset, twice the rank."""
     targets: Annotated[list[str], ONE_OR_MANY] | None = None
-    """Names such as `[q_proj, v_proj]`. Unset, every linear layer of the blocks that can be adapted."""
+    """Names such as `[q_proj, v_proj]`. Unset, every linear layer of the blocks that peft can adapt."""
 
     def adapts(self, layer: str) -> bool:
         return not self.targets or f".{layer}".endswith(tuple(f".{each}" for each in self.targets))

@@ -1,4 +1,4 @@
-"""The registries of losses and advantage estimators, and what their classes have in common.
+"""The registries of losses, advantage estimators and methods, and what the first two have in common.
 
 A built-in name stands for a reference such as a user would write. So a part is imported only when it is used.
 """
@@ -25,6 +25,11 @@ ADVANTAGES = {
     "reinforce_plus_plus": "baton_trainer.algorithms.advantages.reinforce_plus_plus:ReinforcePlusPlus",
     "remax": "baton_trainer.algorithms.advantages.remax:ReMax",
     "gae": "baton_trainer.algorithms.advantages.gae:Gae",
+}
+METHODS = {
+    "rl": "baton_trainer.algorithms.policy_gradient:PolicyGradient",
+    "sft": "baton_trainer.algorithms.supervised:Supervised",
+    "distill": "baton_trainer.algorithms.distillation:Distillation",
 }
 CROSS_ENTROPY = "cross_entropy"  # The loss of supervised fine-tuning.
 

@@ -11,10 +11,6 @@ from baton.clients.coordinator import ReplicaControl
 from baton.errors import Code
 from baton.model import pretrained
 from baton.runtime import tasks
-from baton_trainer.algorithms.distillation import Distillation
-from baton_trainer.algorithms.method import Method
-from baton_trainer.algorithms.policy_gradient import PolicyGradient
-from baton_trainer.algorithms.supervised import Supervised
 from baton_trainer.backend.probe import require_packing
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.starting_adapter import require_continuable
@@ -29,7 +25,6 @@ from baton_trainer.run.trackers import require_installed, tracking
 from baton_trainer.run.updates import Clock, Colocation
 from baton_trainer.types import Backend
 
-METHODS: dict[str, type[Method]] = {"rl": PolicyGradient, "sft": Supervised, "distill": Distillation}
 MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
 
 # A coroutine function that runs until some service has failed for good, and then raises.
@@ -65,7 +60,7 @@ async def train(
             environments = fleet.client and inputs.environments(config, fleet.client, fleet.helper_models)
             while True:
                 source = Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
-                method = METHODS[config.method](config, fleet.backend, source.total_steps)
+                method = config.method_class(config, fleet.backend, source.total_steps)
                 loop = TrainingLoop(
                     config, source, method, fleet.backend, fleet.control, fleet.colocation, track, clock
                 )

@@ -88,7 +88,7 @@ async def _evaluate(config: RunConfig) -> None:
 
 async def serve(config: RunConfig, advertise: str | None = None) -> None:
     """Runs all services until cancelled, or only a trainer if `config.coordinator` is set."""
-    if config.method == "sft":  # SFT starts no replicas, but `baton up` should, so the config is treated as one for RL.
+    if not config.generates:  # SFT starts no replicas, but `baton up` should, so the config is treated as one for RL.
         config = config.model_copy(update={"method": "rl"})
     spec = await pin_models(config)
     await tasks.in_daemon_thread(lambda: pretrained.model_class(pretrained.load_config(spec.source_of("policy"))))

@@ -16,7 +16,7 @@ from baton_launcher.cli.flags import settings_from, with_flags_of
 from baton_launcher.config.overrides import validated
 from baton_launcher.deploy import lifetime, service_set
 from baton_launcher.deploy.supervisor import as_flags
-from baton_launcher.doctor import preflight
+from baton_launcher.machine import preflight
 from baton_rollout.config import ReplicaConfig
 
 commands = typer.Typer()
@@ -91,7 +91,7 @@ def rollout(
     **config_flags: Any,
 ) -> None:
     """Run a replica, or several."""
-    from baton_launcher.doctor.machine import Machine
+    from baton_launcher.machine.hardware import Machine
 
     config = validated(ReplicaConfig, json.loads(config_json) if config_json else settings_from(config_flags))
     source = ModelSource(model, revision, trust_remote_code)

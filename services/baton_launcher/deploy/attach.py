@@ -37,7 +37,7 @@ async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> Async
             backend = remote = await exits.enter_async_context(contextlib.aclosing(RemoteBackend(trainers[0])))
             lock = config.run_dir / run_files.LOCK_NAME
             watches.append(await exits.enter_async_context(remote.claimed(config.backend_spec(), lock)))
-        client = None if config.method == "sft" else await exits.enter_async_context(RolloutClient(balancers))
+        client = await exits.enter_async_context(RolloutClient(balancers)) if config.generates else None
         yield Fleet(client, backend, models, watches, services.colocation, ReplicaControl(coordinator))
 
 

@@ -16,7 +16,7 @@ from baton.runtime import tasks
 from baton.runtime.limits import timeouts
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy.lifetime import own_environment
-from baton_launcher.doctor.machine import FORWARDED
+from baton_launcher.machine.hardware import FORWARDED
 
 _IS_PLACED = "BATON_DRIVER_IS_PLACED"
 _PREFIXES = (*FORWARDED, "WANDB_", "MLFLOW_", "PYTHONPATH")

@@ -10,7 +10,7 @@ from baton.errors import BatonError
 from baton.runtime import addresses, tasks
 from baton.runtime.events import announce
 from baton_launcher.deploy.supervisor import Supervisor
-from baton_launcher.doctor import preflight
+from baton_launcher.machine import preflight
 
 log = logging.getLogger(__name__)
 

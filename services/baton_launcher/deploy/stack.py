@@ -23,8 +23,8 @@ from baton_launcher.deploy.placed_replica import PlacedReplica
 from baton_launcher.deploy.readiness import show_progress, until_serving
 from baton_launcher.deploy.run_files import Addresses, require_keys
 from baton_launcher.deploy.supervisor import Supervisor, as_flags
-from baton_launcher.doctor import preflight
-from baton_launcher.doctor.machine import FORWARDED, Machine
+from baton_launcher.machine import preflight
+from baton_launcher.machine.hardware import FORWARDED, Machine
 from baton_launcher.planning.placement import Placement, place
 from baton_launcher.planning.plan import check_machines
 from baton_rollout.config import LORA_RANKS

@@ -1,1 +1,1 @@
-"""Checks of the machine, both those that run before every launch and those that `baton doctor` runs."""
+"""`baton doctor`: the checks of a machine, and a small trial run on it."""

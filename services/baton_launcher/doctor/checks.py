@@ -10,9 +10,9 @@ from baton.runtime.access import Keys
 from baton.runtime.device import visible_gpus
 from baton.types import GB
 from baton_launcher.config.run_config import ListenConfig, RunConfig
-from baton_launcher.doctor import preflight
-from baton_launcher.doctor.machine import Machine
 from baton_launcher.doctor.trial_run import trial_run
+from baton_launcher.machine import preflight
+from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from baton_launcher.planning.plan import check_machines
 from baton_rollout.config import ReplicaConfig

@@ -19,7 +19,7 @@ from baton import Generation, Sample
 from baton.errors import BatonError, one_line
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy.attach import attach
-from baton_launcher.doctor import preflight
+from baton_launcher.machine import preflight
 from baton_trainer.config import LossConfig
 from baton_trainer.train import Fleet
 from baton_trainer.types import Array, Loss, TokenBatch

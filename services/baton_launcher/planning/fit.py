@@ -9,7 +9,7 @@ from typing import Any, Self
 from baton.model import pretrained
 from baton.types import GB
 from baton_launcher.config.run_config import RunConfig
-from baton_launcher.doctor.machine import Machine
+from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
 from baton_rollout.served_model import served_length
@@ -69,7 +69,7 @@ class Workload:
 
     def samples(self, config: RunConfig) -> Samples:
         prompts = config.batch.mini_batch_prompts or config.batch.prompts
-        if config.method == "sft":  # Under SFT, `longest_prompt` is a whole conversation.
+        if not config.generates:  # Under SFT, `longest_prompt` is a whole conversation.
             return Samples(1, max(self.longest_prompt - 1, 1), 1, prompts)
         multi_turn = any(each.environment.function != "single_turn" for each in config.sources.values())
         response = self.context(config) - self.longest_prompt if multi_turn else config.sampling.max_tokens

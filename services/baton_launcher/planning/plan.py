@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 
 from baton_launcher.config.run_config import RunConfig
-from baton_launcher.doctor import preflight
-from baton_launcher.doctor.machine import Machine
+from baton_launcher.machine import preflight
+from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.fit import Fit, Hardware, Workload
 from baton_launcher.planning.placement import Placement, place
 from baton_launcher.planning.preview import describe_data, describe_trained_weights
@@ -27,12 +27,12 @@ def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     yield from describe_data(config, inputs)
     yield describe_trained_weights(config)
     optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))
-    samples = batch.prompts if config.method == "sft" else batch.prompts * batch.group_size
+    samples = batch.prompts * batch.group_size if config.generates else batch.prompts
     yield (
         f"steps: {Mixture(config, inputs.sizes).total_steps}, each of {batch.prompts} prompts, "
         f"{samples} samples and {optimizer_steps} optimizer step{'s' if optimizer_steps > 1 else ''}"
     )
-    yield _describe_method(config)
+    yield config.method_class.describe(config)
     yield f"run_dir: {config.run_dir}"
     if config.coordinator is None or config.rollout.max_model_len:
         served_length(config.model, inputs.encoder.config, config.rollout)
@@ -94,15 +94,6 @@ def check_fit(config: RunConfig, work: Workload, hardware: Hardware) -> None:
         if any(each.is_certain for each in shortages):
             raise ValueError(explanation)
         log.warning("with samples of full length, %s", explanation)
-
-
-def _describe_method(config: RunConfig) -> str:
-    if config.method == "sft":
-        return "method: sft, with cross-entropy on the assistant's tokens of every turn"
-    signals = [f"advantage: {config.advantage.function}"] if config.has_reward else ["no reward"]
-    if config.method == "distill":
-        signals.insert(0, f"method: distill, from {config.distill.teacher}")
-    return "; ".join([*signals, f"loss: {config.loss.function}", f"max_staleness: {config.max_staleness}"])
 
 
 def _describe_placement(placement: Placement) -> str:

@@ -13,7 +13,7 @@ from baton.cluster.group import bind_gloo_to
 from baton.runtime.allocator import rank_allocator_environment
 from baton_launcher.config.run_config import load_config
 from baton_launcher.deploy.stack import rank_environment, worker_environment
-from baton_launcher.doctor.machine import Machine
+from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from tests.support.runs import write_config
 

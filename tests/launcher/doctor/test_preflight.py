@@ -13,8 +13,9 @@ import pytest
 from baton.types import ModelSource
 from baton_launcher.config.run_config import load_config
 from baton_launcher.deploy import service_set
-from baton_launcher.doctor import checks, preflight
-from baton_launcher.doctor.machine import Machine
+from baton_launcher.doctor import checks
+from baton_launcher.machine import preflight
+from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from baton_rollout.config import ReplicaConfig
 from tests.support import real_sizes

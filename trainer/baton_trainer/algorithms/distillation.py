@@ -10,13 +10,24 @@ import numpy as np
 from baton_trainer.algorithms.method import PreparedStep, table_of
 from baton_trainer.algorithms.objectives import anchor_of
 from baton_trainer.algorithms.policy_gradient import PolicyGradient
+from baton_trainer.config import TrainingConfig
 from baton_trainer.types import Array, Group, StepGroups, TokenBatch
 
 
 class Distillation(PolicyGradient):
+    """A token's advantage is -coefficient (log p - log p of the teacher), as in arXiv:2306.13649."""
+
+    needs_reward = False
+    needs_teacher = True
+
+    @classmethod
+    def describe(cls, config: TrainingConfig) -> str:
+        return f"method: distill, from {config.distill.teacher}; {super().describe(config)}"
+
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
         prepared = await super().prepare(step, groups)
-        batch, mask = prepared.batch, prepared.batch.columns["loss_mask"]
+        batch = prepared.batch
+        mask = batch.columns["loss_mask"]
         divergence = await self._reverse_kl(batch, anchor_of(batch.columns))
         advantages = batch.columns["advantages"] - self._config.distill.coefficient * np.where(mask, divergence, 0)
         prepared.batch = batch.with_columns(advantages=advantages.astype(np.float32))

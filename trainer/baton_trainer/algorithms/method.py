@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -87,6 +87,19 @@ def table_of(groups: Iterable[Group]) -> TokenTable:
 
 
 class Method(ABC):
+    """Turns a step's groups into mini-batches. Its class variables say what a run must provide for it."""
+
+    # If true, replicas sample the responses. Otherwise they are in the data, and the run has no replicas.
+    generates: ClassVar[bool] = True
+    # If false, `reward.function` is optional, and validation reports `held_out_loss`.
+    needs_reward: ClassVar[bool] = True
+    needs_teacher: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, config: TrainingConfig) -> str:
+        """Returns one line for the run's plan."""
+
     def __init__(self, config: TrainingConfig, backend: Backend, total_steps: int) -> None:
         self.total_steps = total_steps  # The step at which the learning rate's schedule ends.
         self._config = config

@@ -23,6 +23,11 @@ from baton_trainer.types import Array, Backend, Group, Loss, Metrics, StepGroups
 class PolicyGradient(Method):
     """Trains on the advantages that the config's estimator gives, with the config's loss."""
 
+    @classmethod
+    def describe(cls, config: TrainingConfig) -> str:
+        signal = f"advantage: {config.advantage.function}" if config.has_reward else "no reward"
+        return f"{signal}; loss: {config.loss.function}; max_staleness: {config.max_staleness}"
+
     def __init__(self, config: TrainingConfig, backend: Backend, total_steps: int) -> None:
         super().__init__(config, backend, total_steps)
         self._rewards = {name: dataset.reward for name, dataset in config.sources.items()}

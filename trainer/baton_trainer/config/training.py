@@ -12,8 +12,9 @@ from baton_trainer.config.objective import AdvantageConfig, DistillConfig, KlCon
 from baton_trainer.config.records import CheckpointConfig, LoggingConfig, ValidationConfig
 from baton_trainer.config.section import Section
 from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
-from baton_trainer.parts import CROSS_ENTROPY
+from baton_trainer.parts import CROSS_ENTROPY, METHODS, load_part
 
+_METHOD_NAMES = tuple(METHODS)
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -30,7 +31,7 @@ class TrainingConfig(Section):
     """Runs the code that comes with the model."""
     run_dir: LocalPath
     """Set it to be able to resume. Unset, `runs/NAME-TIME`. It is a local path; a URL is refused."""
-    method: Literal["rl", "sft", "distill"] = "rl"
+    method: Literal[_METHOD_NAMES] = "rl"  # type: ignore[valid-type]
     """See [methods](methods.md)."""
     steps: PositiveInt | None = None
     """The run ends at `steps` or `epochs`, whichever comes first. With neither, after one pass over the data."""
@@ -75,30 +76,31 @@ class TrainingConfig(Section):
 
     @model_validator(mode="after")
     def _fits_its_method(self) -> Self:
-        if (self.method == "distill") != (self.distill.teacher is not None):
+        method = self.method_class
+        if method.needs_teacher != (self.distill.teacher is not None):
             raise ValueError("distill.teacher must be set with method: distill, and only then")
-        if self.method != "sft" and self.loss.function == CROSS_ENTROPY:
+        if method.generates and self.loss.function == CROSS_ENTROPY:
             raise ValueError("loss.function: cross_entropy ignores rewards; for supervised training, set method: sft")
-        if self.method == "sft" and (self.kl.coefficient or self._estimator_is_for_rl_alone()):
-            raise ValueError("method: sft has no reference and no critic; leave out kl and advantage")
-        if self.method != "rl" and "function" not in self.reward.model_fields_set:
+        if not method.generates and (self.kl.coefficient or self._estimator_is_for_rl_alone()):
+            raise ValueError(f"method: {self.method} has no reference and no critic; leave out kl and advantage")
+        if not method.needs_reward and "function" not in self.reward.model_fields_set:
             self.reward = self.reward.model_copy(update={"function": []})
-        if self.method == "distill" and "temperature" not in self.validation.model_fields_set:
+        if method.needs_teacher and "temperature" not in self.validation.model_fields_set:
             # Distillation validates on sampled responses, since greedy ones would bias its estimate of the KL to the
             # teacher.
             self.validation = self.validation.model_copy(update={"temperature": self.sampling.temperature})
-        for reward in (each.reward for each in self.sources.values()):
+        for reward in (dataset.reward for dataset in self.sources.values()):
             if reward.weights is not None and len(reward.weights) != len(reward.functions):
                 raise ValueError(f"reward.weights: got {len(reward.weights)} for {len(reward.functions)} functions")
-            if self.method == "rl" and not reward.functions:
+            if method.needs_reward and not reward.functions:
                 raise ValueError("reward.function: reinforcement learning needs at least one")
         return self
 
     @model_validator(mode="after")
     def _fits_its_loss(self) -> Self:
-        function = CROSS_ENTROPY if self.method == "sft" else self.loss.function
+        function = self.loss.function if self.generates else CROSS_ENTROPY
         if "function" in self.loss.model_fields_set and self.loss.function != function:
-            raise ValueError(f"loss.function: method: sft trains with {CROSS_ENTROPY}; leave this key out")
+            raise ValueError(f"loss.function: method: {self.method} trains with {CROSS_ENTROPY}; leave this key out")
         if self.loss.is_built_in:
             LossConfig(function=function).require_read(self.loss.model_fields_set)
             self._take_defaults_of_loss()
@@ -151,18 +153,22 @@ class TrainingConfig(Section):
         return bool(is_asked_for or self.kl.coefficient)
 
     @property
+    def method_class(self) -> Any:
+        return load_part(METHODS[self.method])
+
+    @property
     def generates(self) -> bool:
         """Whether the run samples responses, and so needs replicas."""
-        return self.method != "sft"
+        return bool(self.method_class.generates)
 
     @property
     def has_reward(self) -> bool:
         scores = (each.reward.functions or not each.environment.always_uses_reward for each in self.sources.values())
-        return self.method != "sft" and any(scores)
+        return self.generates and any(scores)
 
     @property
     def has_held_out_loss(self) -> bool:
-        return self.method != "rl"
+        return not self.method_class.needs_reward
 
     @property
     def passes(self) -> int | None:

@@ -86,7 +86,7 @@ class Inputs:
 
         def open_split(split: str, response_tokens: int) -> dict[str, Tasks]:
             return {
-                name: _open(dataset, split, formatters[name], None if config.method == "sft" else response_tokens)
+                name: _open(dataset, split, formatters[name], response_tokens if config.generates else None)
                 for name, dataset in sources.items()
                 if getattr(dataset.data, split) is not None
             }

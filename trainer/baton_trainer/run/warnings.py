@@ -58,7 +58,7 @@ def _rules(config: TrainingConfig, colocated: bool) -> list[_Rule]:
             "in another form than data.chat_template teaches and tool_parser reads",
         ),
     ]
-    if config.method == "rl" and config.advantage.part_class.compares_samples:
+    if config.method_class.needs_reward and config.advantage.part_class.compares_samples:
         remedy = "raise batch.group_size, or give reward.function partial credit"
         remedy += "" if config.filter.equal_rewards else "; filter.equal_rewards replaces such groups"
         advice = f"{{:.0%}} of groups have equal rewards, and so teach nothing; {remedy}"

@@ -1,6 +1,7 @@
 """The built-in environments and a user's own, on a real replica."""
 
 import asyncio
+import shutil
 import threading
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from baton import BatonError
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.rollouts import summaries
-from baton_trainer.rollouts.environments import runner
+from baton_trainer.rollouts.environments import runner, tools
 from tests.support import models, parity
 from tests.support.waiting import until
 
@@ -200,12 +201,16 @@ async def test_an_environment_that_always_fails_stops_the_run_with_its_traceback
     assert 'mine.py", line 1' in failure.value.__notes__[0]
 
 
-async def test_a_template_without_tools_gets_an_instruction_and_results_as_the_users(up, environment):
+@pytest.mark.parametrize("function", ["tools", "my_tools.py:Tools"], ids=["built in", "a user's copy"])
+async def test_a_template_without_tools_gets_an_instruction_and_results_as_the_users(
+    up, environment, tmp_path, function
+):
+    shutil.copy(tools.__file__, tmp_path / "my_tools.py")
     plain = {
         "train": "train.jsonl",
         "chat_template": "{{ messages[-1].role }}: {{ messages[-2:] | map(attribute='content') | join }}",
     }
-    settings = {"function": "tools", "arguments": {"tools": ["mine.py:add"], "max_turns": 2}}
+    settings = {"function": function, "arguments": {"tools": ["mine.py:add"], "max_turns": 2}}
     async with environment(settings, TOOL, data=plain) as play:
         opening = (await play(temperature=0)).trajectories[0].segments[0].prompt_ids
         up.publish(models.taught(up.base, {tuple(opening): CALL}))

@@ -15,7 +15,7 @@ from pydantic import Field, PositiveInt, model_validator
 from baton.runtime.access import environment_without_keys
 from baton.runtime.user_code import split_reference
 from baton_trainer.config import Arguments
-from baton_trainer.rollouts.environments.policy import BuiltInPolicy
+from baton_trainer.rollouts.environments.policy import Policy
 from baton_trainer.rollouts.environments.recorder import recording
 from baton_trainer.types import Task, question_of
 
@@ -54,7 +54,7 @@ class Agent:
         if self._command[0] == "python":
             self._command = [sys.executable, *self._command[1:]]
 
-    async def __call__(self, task: Task, policy: BuiltInPolicy) -> Any:
+    async def __call__(self, task: Task, policy: Policy) -> Any:
         prompt = question_of(task.prompt)
         async with recording(policy, self._settings.max_calls) as base_url:
             env = environment_without_keys()

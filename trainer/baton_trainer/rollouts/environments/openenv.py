@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from baton_trainer.config import Arguments
-from baton_trainer.rollouts.environments.policy import BuiltInPolicy
+from baton_trainer.rollouts.environments.policy import Policy
 from baton_trainer.types import Task
 
 
@@ -33,7 +33,7 @@ class OpenEnv:
 
         self._client_class = GenericEnvClient
 
-    async def __call__(self, task: Task, policy: BuiltInPolicy) -> float:
+    async def __call__(self, task: Task, policy: Policy) -> float:
         settings, total = self._settings, 0.0
         # The samples of a group are compared with each other, so they must all play the same episode.
         keywords = {"seed": task.row_number} | {name: task.row[name] for name in settings.reset_columns}

@@ -47,7 +47,7 @@ class Conversation:
         self._unread.append({"role": role, "content": str(content), **fields})
 
     async def reply(self, *, max_tokens: int | None = None, stop: Sequence[str] | None = None) -> Generation:
-        reply = await self._generate(self._next_prompt(), max_tokens=max_tokens, stop=stop)
+        reply = await self.generate_structured(self._next_prompt(), max_tokens=max_tokens, stop=stop)
         self._token_ids, self._unread = reply.prompt_ids + reply.token_ids, []
         self.replies.append(reply)
         return reply
@@ -60,6 +60,8 @@ Reward = float | Mapping[str, float]
 
 
 class Policy:
+    """What an environment plays one sample with, whether it is built in or a user's own. It keeps every reply."""
+
     def __init__(
         self,
         services: RolloutServices,
@@ -99,7 +101,7 @@ class Policy:
         """
         return await self._generate(prompt, images, max_tokens, stop, structure=None)
 
-    async def _generate(
+    async def generate_structured(
         self,
         prompt: str | Chat | Sequence[int] | None,
         images: Sequence[bytes] | None,
@@ -153,7 +155,7 @@ class Policy:
 
         If the function fails, `overall` follows `reward.on_timeout` or `reward.on_error`; `worst` is -inf.
         """
-        score = await self._score(response)
+        score = await self.score_or_failure(response)
         rule = self._services.rewards.config.rule_for(score.timed_out)
         if score.failure and rule != "skip":
             stand_in = -math.inf if rule == "worst" else float(rule)
@@ -161,7 +163,7 @@ class Policy:
             return {"overall": stand_in}
         return None if score.overall is None else score.others | {"overall": score.overall}
 
-    async def _score(self, response: Generation | str) -> Score:
+    async def score_or_failure(self, response: Generation | str) -> Score:
         if isinstance(response, str):
             length = len(self._services.formatter.encoder.tokenizer.encode(response, add_special_tokens=False))
             case = self._services.case_of(self._task, response, length, None)
@@ -220,14 +222,9 @@ class Policy:
         default = self._task.images if prompt is None else ()
         return default if images is None else images
 
-
-class BuiltInPolicy(Policy):
     @property
     def formatter(self) -> PromptFormatter:
         return self._services.formatter
-
-    generate_structured = Policy._generate
-    score_or_failure = Policy._score
 
     def offer(self, tools: Tools) -> None:
         """Declares the tools that the model may call, so that the metrics count its calls of them."""

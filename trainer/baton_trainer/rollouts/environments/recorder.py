@@ -24,13 +24,13 @@ from baton.serving.http.listener import http_listener
 from baton.serving.http.replies import EVENT_STREAM, json_response
 from baton.serving.http.v1_routes import V1_ROUTER, ModelCard
 from baton.v1 import rollout_pb2
-from baton_trainer.rollouts.environments.policy import BuiltInPolicy
+from baton_trainer.rollouts.environments.policy import Policy
 
 _MODEL = "policy"
 
 
 @contextlib.asynccontextmanager
-async def recording(policy: BuiltInPolicy, max_calls: int) -> AsyncIterator[str]:
+async def recording(policy: Policy, max_calls: int) -> AsyncIterator[str]:
     """Serves one episode's API and yields its base URL, whose random path keeps other local programs out."""
     base = f"/{secrets.token_hex(16)}"
     app = create_app("Baton recorder", [], keys=Keys(), responder=_Recorder(policy, max_calls))
@@ -42,7 +42,7 @@ async def recording(policy: BuiltInPolicy, max_calls: int) -> AsyncIterator[str]
 class _Recorder:
     """Answers an agent's calls through the episode's policy, which keeps their tokens."""
 
-    def __init__(self, policy: BuiltInPolicy, max_calls: int) -> None:
+    def __init__(self, policy: Policy, max_calls: int) -> None:
         self._policy = policy
         self._calls_left = max_calls
 

@@ -14,10 +14,10 @@ from baton import BatonError
 from baton.errors import Code, invalid, one_line
 from baton.runtime import tasks
 from baton.runtime.user_code import load_function
-from baton_trainer.config import ENVIRONMENTS, EnvironmentConfig, TrainingConfig
+from baton_trainer.config import EnvironmentConfig, TrainingConfig
 from baton_trainer.rollouts.environments.isolation import Failure, LoopBridge, TimedOut, isolated
 from baton_trainer.rollouts.environments.overruns import Overrun
-from baton_trainer.rollouts.environments.policy import BuiltInPolicy, Policy
+from baton_trainer.rollouts.environments.policy import Policy
 from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.rollouts.rewards import failures
 from baton_trainer.types import Group, Score, Task, Trajectory
@@ -118,8 +118,7 @@ class Environment:
         self, task: Task, sampling: Mapping[str, Any], min_version: int, training: bool
     ) -> list[Trajectory] | Overrun:
         bridge = LoopBridge()
-        kind = BuiltInPolicy if self._config.function in ENVIRONMENTS else Policy
-        policy = kind(self._services, bridge, task, sampling, min_version, training)
+        policy = Policy(self._services, bridge, task, sampling, min_version, training)
 
         async def play(own: Task) -> list[Trajectory]:
             return _as_trajectories(await self._play(own, policy), policy)

@@ -14,9 +14,10 @@ from baton.runtime.access import environment_without_keys
 from baton.runtime.user_code import load_function
 from baton.runtime.workers import WorkerLost, WorkerPool, WorkerProcess
 from baton_trainer.config import Arguments
-from baton_trainer.rollouts.environments.policy import BuiltInPolicy
+from baton_trainer.rollouts.environments.policy import Policy
 from baton_trainer.types import Task
 
+_WORKER = "baton_trainer.rollouts.environments.tool_worker:ToolWorker"
 _INSTRUCTION = (
     "You can use these tools:\n{tools}\n"
     'To use one, write <tool_call>{{"name": "its name", "arguments": {{...}}}}</tool_call> and wait for the result.'
@@ -34,20 +35,23 @@ class _Settings(Arguments):
 
 
 class Tools:
+    """Lets the policy call Python functions, which run in a pool of processes, until it replies without a call."""
+
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         self._schemas = [get_json_schema(load_function(reference)) for reference in settings.tools]
         self._workers = WorkerPool(
-            lambda: WorkerProcess(f"{__package__}.tool_worker:ToolWorker", environment_without_keys()),
-            settings.workers,
-            settings.tools,
+            lambda: WorkerProcess(_WORKER, environment_without_keys()), settings.workers, settings.tools
         )
 
-    async def __call__(self, task: Task, policy: BuiltInPolicy) -> None:
-        settings, deadline = self._settings, time.monotonic() + self._settings.max_seconds
+    async def __call__(self, task: Task, policy: Policy) -> None:
+        settings = self._settings
+        deadline = time.monotonic() + settings.max_seconds
         formatter = policy.formatter
-        if knows_tools := formatter.shows_tools:
-            chat, chat_format = policy.chat(tools=self._schemas), formatter.format
+        knows_tools = formatter.shows_tools
+        if knows_tools:
+            chat = policy.chat(tools=self._schemas)
+            chat_format = formatter.format
         else:
             chat = policy.chat(self._with_instruction(task.prompt), images=task.images)
             chat_format = formatter.format.with_parser("hermes")
@@ -76,7 +80,7 @@ class Tools:
 
     def _with_instruction(self, prompt: str | Chat) -> str | Chat:
         """Describes the tools in the prompt, for a chat template that does not render them."""
-        instruction = _INSTRUCTION.format(tools="\n".join(json.dumps(each["function"]) for each in self._schemas))
+        instruction = _INSTRUCTION.format(tools="\n".join(json.dumps(tool["function"]) for tool in self._schemas))
         if isinstance(prompt, str):
             return f"{instruction}\n\n{prompt}"
         if prompt[0]["role"] == "system":

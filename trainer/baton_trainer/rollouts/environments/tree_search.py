@@ -15,7 +15,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from baton import Generation
 from baton.runtime.user_code import load_function
 from baton_trainer.config import Arguments
-from baton_trainer.rollouts.environments.policy import BuiltInPolicy, Reward
+from baton_trainer.rollouts.environments.policy import Policy, Reward
 from baton_trainer.types import Score, Task, Trajectory
 
 
@@ -76,7 +76,7 @@ class TreeSearch:
             load_function(settings.should_stop) if settings.should_stop else lambda *_: False
         )
 
-    async def __call__(self, task: Task, policy: BuiltInPolicy) -> list[Trajectory]:
+    async def __call__(self, task: Task, policy: Policy) -> list[Trajectory]:
         root, paths = Node(), dict[Node, Path]()
         unscored: dict[Node, Unscored] = {}
         for _ in range(self._settings.iterations):
@@ -118,7 +118,7 @@ class TreeSearch:
             node = max(open_children, key=lambda child: child.total / child.visits + bonus / math.sqrt(child.visits))
         return node
 
-    async def _expand(self, node: Node, task: Task, policy: BuiltInPolicy) -> Node:
+    async def _expand(self, node: Node, task: Task, policy: Policy) -> Node:
         """Samples the rest of a response from `node`, adds its steps to the tree, and returns its last step's node."""
         node.expansions += 1
         so_far = [token for each in node.lineage() if each.step for token in each.step.token_ids]
@@ -129,7 +129,7 @@ class TreeSearch:
         node.ends_response = True
         return node
 
-    def _steps_of(self, reply: Generation, policy: BuiltInPolicy) -> Iterator[Generation]:
+    def _steps_of(self, reply: Generation, policy: Policy) -> Iterator[Generation]:
         edges, decode = [0], policy.formatter.decode
         for end, token in enumerate(reply.token_ids[:-1], 1):
             separates = self._settings.separator and self._settings.separator in decode([token])
@@ -154,7 +154,7 @@ def _part(reply: Generation, start: int, end: int) -> Generation:
     )
 
 
-async def _scored(leaf: Node, policy: BuiltInPolicy) -> Path | Unscored:
+async def _scored(leaf: Node, policy: Policy) -> Path | Unscored:
     steps = [each.step for each in leaf.lineage() if each.step]
     token_ids = [token for step in steps for token in step.token_ids]
     text = policy.formatter.decode(token_ids)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from baton_launcher.doctor.machine import Machine
+from baton_launcher.machine.hardware import Machine
 from tests.support.services import BATON
 
 H100S = Machine("dgx", ("NVIDIA H100 80GB HBM3",) * 8, "580.65.06", torch_cuda="13.0", torch_has_gpus=True)

@@ -11,7 +11,7 @@ from baton.runtime import access, addresses
 from baton.runtime.access import Keys, Scope
 from baton.types import GB, ModelSource
 from baton.weights.transports import needs_gpu
-from baton_launcher.doctor.machine import Machine
+from baton_launcher.machine.hardware import Machine
 
 if TYPE_CHECKING:
     from baton_launcher.config.run_config import ListenConfig, RunConfig

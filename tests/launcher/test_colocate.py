@@ -89,6 +89,7 @@ async def test_ranks_that_fail_in_the_replicas_turn_start_again_only_in_their_ow
 @pytest.mark.vllm
 def test_a_colocated_run_learns_with_tensor_parallelism_and_carries_responses_into_the_next_turn(llama, tmp_path):
     overrides = ["colocate=true", "rollout.engine=vllm", "rollout.tensor_parallel_size=2", "trainer.ranks=2"]
+    overrides.append("rollout.vllm.max_num_seqs=4")  # Otherwise the next batch ends while the replicas are compared.
     run = train(write_config(tmp_path, llama), *overrides, "steps=32", "max_staleness=1", "checkpoint.every=16")
     assert "replicas and trainer take turns" in run.log
     assert reward_gain(run.rows()) > 0.3

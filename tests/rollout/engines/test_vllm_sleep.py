@@ -26,7 +26,8 @@ LOAD = ["collective_rpc", "update_weight_version"]
 async def test_weights_are_discarded_only_if_a_load_follows_and_the_cache_wakes_last(
     before, after, lora_rank, level, between
 ):
-    engine = VllmEngine(SimpleNamespace(prompts=SimpleNamespace(processor=None)), ReplicaConfig(sleep_mode=True), None)
+    served = SimpleNamespace(prompts=SimpleNamespace(processor=None), own_adapter=list)
+    engine = VllmEngine(served, ReplicaConfig(sleep_mode=True), None)
     engine._llm = llm = mock.AsyncMock(**{"collective_rpc.return_value": []})
     engine._version, engine._max_lora_rank = before, lora_rank
     snapshot = SimpleNamespace(info=SimpleNamespace(version=after), layout=Layout([]), slot=SimpleNamespace(path=""))

@@ -47,7 +47,7 @@ class Conversation:
         self._unread.append({"role": role, "content": str(content), **fields})
 
     async def reply(self, *, max_tokens: int | None = None, stop: Sequence[str] | None = None) -> Generation:
-        reply = await self.generate_structured(self._next_prompt(), max_tokens=max_tokens, stop=stop)
+        reply = await self._generate(self._next_prompt(), max_tokens=max_tokens, stop=stop)
         self._token_ids, self._unread = reply.prompt_ids + reply.token_ids, []
         self.replies.append(reply)
         return reply
@@ -99,7 +99,7 @@ class Policy:
 
         The temperature is the run's, since the trainer must score the same distribution that was sampled.
         """
-        return await self._generate(prompt, images, max_tokens, stop, structure=None)
+        return await self.generate_structured(prompt, images, max_tokens, stop, structure=None)
 
     async def generate_structured(
         self,

@@ -62,7 +62,7 @@ def test_the_driver_leaves_a_head_without_cpus_and_still_saves_when_interrupted(
         raylet = cluster.descendant(f"--node_id={cluster.node_ids[1]}")
         assert raylet in cluster.descendant("baton_launcher train").parents()
         replica = cluster.descendant("baton_launcher rollout")
-        assert "--vllm=gpu_memory_utilization=0.35" in replica.cmdline()
+        assert '"gpu_memory_utilization":0.35' in " ".join(replica.cmdline())
         assert replica.environ()["CUDA_VISIBLE_DEVICES"] == "0"
         run.signal(signal.SIGINT)
         assert "saving a checkpoint first" in run.finish(128 + signal.SIGINT).log

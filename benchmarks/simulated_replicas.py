@@ -94,7 +94,9 @@ class Replica:
         self.status.version = request.version
         return weights_pb2.LoadResponse(status=self.status)
 
-    Generate = Abort = Status = Describe = Expect = Join = Put = Offer = Attach = Rest = Fetch = Verify  # Never called.
+    # These are never called.
+    Generate = Abort = Status = Describe = Expect = Join = Put = Offer = Attach = Rest = Fetch = Verify
+    Score = Quarantine = Verify
 
     async def serve(self, coordinator):
         async with grpc_listener("127.0.0.1:0", {"Rollout": self, "Weights": self}) as self.status.address:

@@ -173,7 +173,8 @@ def without_keys(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def server_files() -> tuple[str, str] | None:
-    certificate, key = os.environ.get(_CERTIFICATE), environment_with_keys().get(_KEY)
+    certificate = os.environ.get(_CERTIFICATE)
+    key = environment_with_keys().get(_KEY)
     if not certificate and not key:
         return None
     if not certificate or not key:

@@ -32,10 +32,9 @@ def _save(folder, *parts):
     return str(folder)
 
 
-def _save_qwen3_5(folder):
-    """Every real Qwen3.5 checkpoint has a vision tower. vLLM's CPU kernel refuses linear heads of size 32."""
+def qwen3_5_text_settings():
     rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5}
-    text = {
+    return {
         "layer_types": ["linear_attention", "full_attention"],
         "linear_num_key_heads": 1,
         "linear_num_value_heads": 2,
@@ -43,7 +42,11 @@ def _save_qwen3_5(folder):
         "linear_value_head_dim": 128,
         "rope_parameters": rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
     }
-    return vision.save_tiny_qwen("qwen3_5", folder, text, {})
+
+
+def _save_qwen3_5(folder):
+    """Every real Qwen3.5 checkpoint has a vision tower. vLLM's CPU kernel refuses linear heads of size 32."""
+    return vision.save_tiny_qwen("qwen3_5", folder, qwen3_5_text_settings(), {})
 
 
 def _save_gemma3(folder):

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.support import models, vision
+from tests.support import families, models, vision
 
 _SIZES = models.SIZES | {"pad_token_id": models.EOS}
 _HIDDEN = _SIZES["hidden_size"]
@@ -337,14 +337,7 @@ def _save_qwen3_vl_moe(folder):
 
 def _save_qwen3_5_moe(folder):
     """Its experts are stacked as [experts, out, in], but those for multi-token prediction are separate."""
-    rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5}
-    text = {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "rope_parameters": rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+    text = families.qwen3_5_text_settings() | {
         "num_experts": 4,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 96,

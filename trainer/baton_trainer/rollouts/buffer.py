@@ -98,7 +98,8 @@ class Buffer:
 
     def take_idle_seconds(self) -> float:
         self._count_idleness()
-        seconds, self._idle_seconds = self._idle_seconds, 0.0
+        seconds = self._idle_seconds
+        self._idle_seconds = 0.0
         return seconds
 
     async def close(self) -> None:

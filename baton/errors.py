@@ -103,7 +103,8 @@ class WriteError(OSError):
 def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
     lines = []
     for problem in list(problems)[:3]:
-        path, message = list(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        path = list(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             message = "unknown key"
         else:  # Drop the union member names, such as `list[int]`, that pydantic adds to a field's path.

@@ -46,10 +46,12 @@ def image_bytes(image: object) -> object:
 
 def plain_json(value: Any) -> Any:
     """Rejects JSON that is too deep, too large, not finite or not UTF-8, which could break a template or parser."""
-    level, count = [value], 0
+    level = [value]
+    count = 0
     for _ in range(limits.JSON_DEPTH):
         nested = [each for each in level if isinstance(each, dict | list)]
-        if (count := count + sum(map(len, nested))) > limits.JSON_VALUES:
+        count = count + sum(map(len, nested))
+        if count > limits.JSON_VALUES:
             raise ValueError(f"has more than {limits.JSON_VALUES} values")
         level = [item for each in nested for item in (each.values() if isinstance(each, dict) else each)]
         if not level:
@@ -83,7 +85,7 @@ TokenIds = Annotated[Many[Count], Field(max_length=limits.TOKENS), WrapValidator
 JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
 
 
-class Closed(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -118,7 +120,7 @@ LogitBias = Annotated[
 ]
 
 
-class StructuredOutputs(Closed):
+class StructuredOutputs(StrictModel):
     """Constrains a response to JSON that fits `json_schema`, or to one call of one of `tools`."""
 
     json_schema: JsonObject | None = None
@@ -133,7 +135,7 @@ class StructuredOutputs(Closed):
         return self
 
 
-class SamplingParams(Closed):
+class SamplingParams(StrictModel):
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -167,7 +169,7 @@ class SamplingParams(Closed):
         return bool(truncates or penalizes or self.min_tokens or self.logit_bias or self.structured_outputs)
 
 
-class ChatMessage(Closed):
+class ChatMessage(StrictModel):
     role: Text
     content: Text
     # The fields below reach the chat template unchanged.
@@ -177,7 +179,7 @@ class ChatMessage(Closed):
     tool_call_id: Text | None = None
 
 
-class GenerateRequest(Closed):
+class GenerateRequest(StrictModel):
     request_id: Name | None = None
     session_id: Name | None = None
     prompt_ids: TokenIds | None = None

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from baton.errors import invalid
 from baton.model.chat_format import ChatFormat, Markers
-from baton.request import Closed, GenerateRequest
+from baton.request import GenerateRequest, StrictModel
 from baton.runtime import limits
 from baton.types import Generation, ReplicaOutcome, Span, UpdateReport
 from baton.v1 import common_pb2, rollout_pb2
@@ -61,10 +61,12 @@ def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
     fields = _given(request)
     fields["sampling_params"] = _given(request.sampling_params)
     message = rollout_pb2.GenerateRequest(**fields)
-    if structure := request.sampling_params.structured_outputs:
+    structure = request.sampling_params.structured_outputs
+    if structure:
         message.sampling_params.structured_outputs_json = json.dumps(structure.model_dump())
     for name in _AS_JSON:
-        if value := getattr(request, name):
+        value = getattr(request, name)
+        if value:
             setattr(message, f"{name}_json", json.dumps(value))
     for each in request.messages or ():
         calls = json.dumps(each.tool_calls) if each.tool_calls else None
@@ -126,7 +128,7 @@ def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
         limits.check_json_size("".join(texts).encode(), is_chat=True)
 
 
-def _given(model: Closed) -> dict[str, Any]:
+def _given(model: StrictModel) -> dict[str, Any]:
     return {name: getattr(model, name) for name in model.model_fields_set - _NOT_COPIED}
 
 
@@ -135,7 +137,8 @@ def _as_given(fields: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in fields.items() if value is not None}
     for name in [name for name in given if name.endswith("_json")]:
         try:
-            if text := given.pop(name):
+            text = given.pop(name)
+            if text:
                 given[name.removesuffix("_json")] = json.loads(text)
         except (ValueError, RecursionError):
             raise invalid(f"{name}: it is not JSON, or is nested too deeply") from None

@@ -25,9 +25,11 @@ def main() -> None:
     parser.add_argument("--rounds", default=3, type=int)
     parser.add_argument("--trl", default="vllm", choices=["vllm", "continuous", "generate"], help="How TRL generates.")
     options = vars(parser.parse_args())
-    names, setting = options.pop("names"), Setting(**options)
+    names = options.pop("names")
+    setting = Setting(**options)
     names = names or (DEFAULT if setting.device == "cpu" else ON_A_GPU)
-    if unknown := set(names) - {*DEFAULT, *ON_REQUEST}:
+    unknown = set(names) - {*DEFAULT, *ON_REQUEST}
+    if unknown:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

@@ -22,7 +22,8 @@ from benchmarks.load import module
 from tests.support.runs import write_config
 from tests.support.services import Fleet
 
-PROMPTS, GROUP_SIZE = 8, 8
+PROMPTS = 8
+GROUP_SIZE = 8
 # Each is `sampling.max_tokens`, `max_staleness` and `slow_groups`. The first is the baseline of those with its length.
 SETTINGS = [
     *((256, staleness, "wait") for staleness in (0, 1, 2, 4)),
@@ -50,8 +51,10 @@ def run(setting, folder):
 
 
 def rounds_of(setting, folder, fleet, max_tokens, staleness, slow_groups):
-    size, edge = 3 + 3 * staleness, staleness + 1
-    steps, run_dir = edge + size * setting.rounds + staleness, folder / f"run-{max_tokens}-{staleness}-{slow_groups}"
+    size = 3 + 3 * staleness
+    edge = staleness + 1
+    steps = edge + size * setting.rounds + staleness
+    run_dir = folder / f"run-{max_tokens}-{staleness}-{slow_groups}"
     config = write_config(
         folder,
         setting.model,

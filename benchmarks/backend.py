@@ -19,7 +19,8 @@ from baton_trainer.backend.device import keep_freed_memory
 from benchmarks.figures import compare, in_turns
 from tests.support.backend import backend_of, batch_of, unclipped
 
-PROMPT_TOKENS, RESPONSE_TOKENS = 512, (40, 70, 100, 120, 150, 200, 270, 384)
+PROMPT_TOKENS = 512
+RESPONSE_TOKENS = (40, 70, 100, 120, 150, 200, 270, 384)
 RATE = 1e-6
 
 

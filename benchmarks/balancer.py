@@ -15,7 +15,9 @@ from benchmarks.figures import compare, in_turns, show
 from benchmarks.load import closed_loop, simulated_fleet
 from benchmarks.peer_router import peer_router
 
-STREAMS, STREAM_TOKENS, STREAM_PACE = 1000, 60, 0.05
+STREAMS = 1000
+STREAM_TOKENS = 60
+STREAM_PACE = 0.05
 GROUP = 8
 GRPC_REQUESTS = 4000
 _first_tokens = itertools.count(10_000)
@@ -34,7 +36,8 @@ def requests_a_second(target):
 
 
 def requests_a_cpu_second(target):
-    requests, before = new_requests(target, 10_000, 256), target.cpu_seconds()
+    requests = new_requests(target, 10_000, 256)
+    before = target.cpu_seconds()
     return len(uvloop.run(closed_loop(target, 256, requests))) / (target.cpu_seconds() - before)
 
 
@@ -61,7 +64,8 @@ def median_milliseconds(target):
 
 
 def tokens_a_cpu_second(target):
-    requests, before = new_requests(target, STREAMS, STREAM_TOKENS, stream=True), target.cpu_seconds()
+    requests = new_requests(target, STREAMS, STREAM_TOKENS, stream=True)
+    before = target.cpu_seconds()
     uvloop.run(closed_loop(target, STREAMS, requests))
     return STREAMS * STREAM_TOKENS / (target.cpu_seconds() - before)
 

@@ -33,7 +33,8 @@ def measure(path: Path) -> tuple[float, float]:
 
     datasets.config.HF_DATASETS_CACHE = path.parent / "cache"
     formatter = PromptFormatter(PromptEncoder(MODEL), DataConfig(), context=8192)
-    began, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    began = time.process_time()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     Tasks(str(path), "train", DataConfig(), formatter, max_tokens=1024)
     return time.process_time() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 

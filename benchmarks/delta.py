@@ -44,7 +44,8 @@ def run(setting, folder):
 
     def fleet_on(link):
         fleet = exits.enter_context(Fleet(folder, folder / "model", env={"BATON_HEARTBEAT_SECONDS": "30"}))
-        [port], flags = free_ports(1), ["--dtype", "bfloat16"]
+        [port] = free_ports(1)
+        flags = ["--dtype", "bfloat16"]
         if link == "1 Gbit/s":
             fleet.processes.append(module(folder, "slow_link", port, LINK_BYTES_A_SECOND))
             flags += ["--grpc", f"127.0.0.1:{port}", "--advertise", slow_link.HOST]
@@ -56,7 +57,8 @@ def run(setting, folder):
         seconds[into].append(time.perf_counter() - began)
 
     for link, transport in {"1 Gbit/s": "grpc", "loopback": setting.transport}.items():
-        megabytes, seconds = defaultdict(list), defaultdict(list)
+        megabytes = defaultdict(list)
+        seconds = defaultdict(list)
         with contextlib.ExitStack() as exits:
             address = fleet_on(link).address
             with WeightPublisher(address, transport, delta=True) as delta:

@@ -31,7 +31,8 @@ def spread(values: Sequence[float]) -> str:
 
 
 def show(name: str, values: Sequence[float], at_least: float | None = None, at_most: float | None = None) -> None:
-    middle, verdict = statistics.median(values), ""
+    middle = statistics.median(values)
+    verdict = ""
     if at_least is not None:
         verdict = f"; target at least {at_least:g}: {'met' if middle >= at_least else 'MISSED'}"
     if at_most is not None:

@@ -18,7 +18,8 @@ def save_large(setting, folder):
     """Returns the model, which it has saved in `folder`. Layer n is a copy of layer n modulo the given depth."""
     # A copy, because weights that are still mapped from their file would be read from there when first used.
     model = copy.deepcopy(pretrained.load_model(setting.model, torch.bfloat16))
-    layers, config = model.model.layers, model.config
+    layers = model.model.layers
+    config = model.config
     for source in itertools.takewhile(lambda _: size_of(model) < MODEL_BYTES, itertools.count()):
         layers.append(copy.deepcopy(layers[source]))
         if getattr(config, "layer_types", None):

@@ -53,14 +53,17 @@ class _Caller(asyncio.Protocol):
     """It shares the cores with what it measures, so it wakes a task only when an answer is complete."""
 
     def connection_made(self, transport):
-        self.transport, self.answered = transport, None
+        self.transport = transport
+        self.answered = None
 
     def connection_lost(self, _):
         if self.answered and not self.answered.done():
             self.answered.set_exception(ConnectionError("the server closed the connection"))
 
     async def call(self, request):
-        self.head, self.body, self.answered = b"", bytearray(), asyncio.get_running_loop().create_future()
+        self.head = b""
+        self.body = bytearray()
+        self.answered = asyncio.get_running_loop().create_future()
         self.transport.write(request)
         await self.answered
         assert self.head.startswith(b"HTTP/1.1 200") and b'{"error"' not in self.body[-1000:], self.body[-1000:]
@@ -80,7 +83,8 @@ class _Caller(asyncio.Protocol):
 
 async def closed_loop(target, clients, requests):
     """Each client sends its next request when the last is answered. Returns how long each one took."""
-    waiting, latencies = iter(requests), []
+    waiting = iter(requests)
+    latencies = []
 
     async def client():
         async with target.connection() as call:

@@ -91,7 +91,8 @@ def worker_of(model, **settings):
 
 
 def loading(folder, **settings):
-    spec, prompts = spec_of(folder, **settings), PromptEncoder(str(folder))
+    spec = spec_of(folder, **settings)
+    prompts = PromptEncoder(str(folder))
     (model, _), peak = growth(lambda: load_sharded("policy", spec, prompts, torch.float32, torch.device("cpu")))
     share = sum(each.to_local().nbytes for each in model.parameters())
     layer = sum(4 * each.numel() for each in model.model.model.layers[0].parameters())

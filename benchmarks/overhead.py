@@ -16,7 +16,9 @@ from baton_rollout.engines import vllm_engine
 from benchmarks.figures import compare, in_turns
 from benchmarks.streams import MAX_TOKENS, PATIENCE_SECONDS, PROMPT_TOKENS, random_prompts, vllm_fleet
 
-REQUESTS, TOKENS_IN, TOKENS_OUT = 64, 32, 48
+REQUESTS = 64
+TOKENS_IN = 32
+TOKENS_OUT = 48
 SAMPLING = {"max_tokens": TOKENS_OUT, "ignore_eos": True}
 
 
@@ -45,7 +47,8 @@ async def ask_baton(http, prompt_ids):
 
 
 async def tokens_a_second(ask, server, seed):
-    prompts, began = random_prompts(REQUESTS, TOKENS_IN, seed), time.perf_counter()
+    prompts = random_prompts(REQUESTS, TOKENS_IN, seed)
+    began = time.perf_counter()
     answers = await asyncio.wait_for(asyncio.gather(*(ask(server, each) for each in prompts)), PATIENCE_SECONDS)
     return sum(map(len, answers)) / (time.perf_counter() - began)
 

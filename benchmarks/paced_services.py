@@ -20,16 +20,23 @@ from baton.v1.rollout_pb2 import Progress
 from baton.weights.sending.session import UpdateSession
 from benchmarks.simulated_replicas import Replica
 
-REPLICAS, SLOTS = 2, 16
-MEDIAN_TOKENS, SIGMA = 24, 0.8  # Lengths are log-normal.
+REPLICAS = 2
+SLOTS = 16
+MEDIAN_TOKENS = 24
+SIGMA = 0.8  # Lengths are log-normal.
 # In seconds. With these, the two sides are about as fast as each other, which is the hardest case.
-TICK, TRAIN_A_TOKEN, CAPTURE, TRANSFER, LOAD = 0.01, 0.00028, 0.02, 0.03, 0.02
+TICK = 0.01
+TRAIN_A_TOKEN = 0.00028
+CAPTURE = 0.02
+TRANSFER = 0.03
+LOAD = 0.02
 
 
 class PacedReplica(Replica):
     def __init__(self, name):
         super().__init__(name, TICK, 0)
-        self.chance, self.clock = random.Random(name), time.monotonic()
+        self.chance = random.Random(name)
+        self.clock = time.monotonic()
 
     async def Stream(self, frames, context):
         left = {}  # Tokens, by attempt, in the order of arrival.
@@ -69,7 +76,8 @@ class PacedReplica(Replica):
 
 class PacedTrainer:
     def __init__(self, coordinator):
-        self.coordinator, self.channel = coordinator, rpc.blocking_channel(coordinator)
+        self.coordinator = coordinator
+        self.channel = rpc.blocking_channel(coordinator)
 
     async def ForwardBackward(self, requests, _):
         tokens = sum([len(sample.response_ids) async for request in requests for sample in request.part.samples])

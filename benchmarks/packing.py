@@ -16,8 +16,14 @@ from benchmarks.figures import show
 from tests.support import models
 from tests.support.backend import backend_of, batch_of, unclipped
 
-GROUPS, GROUP_SIZE, PROMPT_TOKENS, MEDIAN_TOKENS, SIGMA, MAX_TOKENS = 16, 8, 1000, 1000, 0.8, 15_000
-BUDGET, HIDDEN_SIZE = 16_384, 4096
+GROUPS = 16
+GROUP_SIZE = 8
+PROMPT_TOKENS = 1000
+MEDIAN_TOKENS = 1000
+SIGMA = 0.8
+MAX_TOKENS = 15_000
+BUDGET = 16_384
+HIDDEN_SIZE = 4096
 
 
 def run(setting, folder):

@@ -26,15 +26,19 @@ from baton_trainer.backend.device import keep_freed_memory
 
 class Stopwatch(transformers.TrainerCallback):
     def __init__(self, result):
-        self.result, self.rows, self.tokens = result, [], 0
+        self.result = result
+        self.rows = []
+        self.tokens = 0
 
     def on_train_begin(self, *_, **__):
         self.last = time.monotonic()
 
     def on_log(self, args, state, control, logs, **_):
         if "reward" in logs:
-            began, self.last = self.last, time.monotonic()
-            before, self.tokens = self.tokens, logs["num_tokens"]
+            began = self.last
+            self.last = time.monotonic()
+            before = self.tokens
+            self.tokens = logs["num_tokens"]
             row = {"time/step": self.last - began, "reward/mean": logs["reward"], "tokens/total": self.tokens - before}
             self.rows.append(row | {"response/length": logs["completions/mean_length"]})
             self.result.write_text(json.dumps(self.rows))
@@ -68,12 +72,14 @@ def run_vllm_on_the_cpu(dtype):
             runner.reload_weights(weights_iterator=iter(self.model.state_dict().items()), is_checkpoint_format=True)
         self.llm.reset_prefix_cache()
 
-    vllm_generation.LLM, vllm_generation.VLLMGeneration.sync_weights = start, sync_weights
+    vllm_generation.LLM = start
+    vllm_generation.VLLMGeneration.sync_weights = sync_weights
 
 
 def main(result, device, generation, config_file, *overrides):
     config = load_config(config_file, overrides)
-    model, tokenizer = pretrained.load_model(config.model, torch.float32), pretrained.load_tokenizer(config.model)
+    model = pretrained.load_model(config.model, torch.float32)
+    tokenizer = pretrained.load_tokenizer(config.model)
     model.set_attn_implementation(config.trainer.attention or "sdpa")
     dtype = pretrained.compute_dtype(config.trainer.dtype, pretrained.load_config(config.model))
     if device == "cpu":
@@ -106,7 +112,8 @@ def main(result, device, generation, config_file, *overrides):
         **generation_settings(generation, config),
     )
     prompts = datasets.Dataset.from_list([json.loads(row) for row in Path(config.data.train).read_text().splitlines()])
-    reward, stopwatch = load_function(config.reward.function), Stopwatch(Path(result))
+    reward = load_function(config.reward.function)
+    stopwatch = Stopwatch(Path(result))
     trl.GRPOTrainer(model, reward, arguments, prompts, processing_class=tokenizer, callbacks=[stopwatch]).train()
 
 

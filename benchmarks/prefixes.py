@@ -13,12 +13,16 @@ from benchmarks.load import Target, closed_loop, module, simulated_fleet
 from tests.support.services import HTTP, parse_announcement
 from tests.support.waiting import wait_until
 
-GROUPS, PROMPT_TOKENS, CLIENTS = 48, 512, 128
-PACE, PREFILL = 0.01, 1 / 50_000
+GROUPS = 48
+PROMPT_TOKENS = 512
+CLIENTS = 128
+PACE = 0.01
+PREFILL = 1 / 50_000
 
 
 def run(setting, folder):
-    chance, found = random.Random(0), {"tokens": {}, "seconds": {}}
+    chance = random.Random(0)
+    found = {"tokens": {}, "seconds": {}}
     with simulated_fleet(folder, 4, PACE, PREFILL) as fleet:
         fleet.processes.append(plain := module(folder, "prefixes", "balancer", "--coordinator", fleet.address))
         address = wait_until(lambda: parse_announcement(plain.log))["http"]
@@ -31,7 +35,8 @@ def run(setting, folder):
         for _, (name, target) in itertools.product(range(setting.rounds), targets.items()):
             prompts = [chance.choices(range(50_000), k=PROMPT_TOKENS) for _ in range(GROUPS)]
             requests = [target.request(prompt, chance.randint(20, 100)) for prompt in prompts for _ in range(8)]
-            before, began = computed(), time.perf_counter()
+            before = computed()
+            began = time.perf_counter()
             uvloop.run(closed_loop(target, CLIENTS, requests))
             found["seconds"].setdefault(name, []).append(time.perf_counter() - began)
             found["tokens"].setdefault(name, []).append(computed() - before)

@@ -26,9 +26,13 @@ class InstantCore:
         from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
         self.resources = SimpleNamespace(engine_dead=False)
-        self._encoder, self._decoder = MsgpackEncoder(), MsgpackDecoder(EngineCoreOutputs)
-        self._step_of, self._step, self._has_work = EngineCoreOutputs, 0, asyncio.Event()
-        self._running, self._ending = {}, {}
+        self._encoder = MsgpackEncoder()
+        self._decoder = MsgpackDecoder(EngineCoreOutputs)
+        self._step_of = EngineCoreOutputs
+        self._step = 0
+        self._has_work = asyncio.Event()
+        self._running = {}
+        self._ending = {}
 
     def __getattr__(self, name):
         return mock.AsyncMock(return_value=[]) if name.endswith("_async") else mock.Mock()

@@ -28,7 +28,8 @@ def seconds_to_coordinate(fleet):
 
 def cpu_milliseconds_a_request(fleet):
     """All that the balancer spends, its heartbeats included."""
-    requests, before = new_requests(fleet.target, 3000, 256), fleet.target.cpu_seconds()
+    requests = new_requests(fleet.target, 3000, 256)
+    before = fleet.target.cpu_seconds()
     uvloop.run(closed_loop(fleet.target, 64, requests))
     return 1000 * (fleet.target.cpu_seconds() - before) / len(requests)
 

@@ -30,7 +30,8 @@ from tests.support.services import Fleet, torchrun
 
 
 def run(setting, folder):
-    size, verified = size_of(save_large(setting, folder / "model")), {}
+    size = size_of(save_large(setting, folder / "model"))
+    verified = {}
     with Fleet(folder, folder / "model", env={"BATON_HEARTBEAT_SECONDS": "30"}) as fleet:
         for count in (1, 4):
             fleet.with_replicas(count - len(fleet.replicas), "--dtype", "bfloat16")

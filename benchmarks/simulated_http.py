@@ -41,7 +41,8 @@ streams = {}  # The tokens that each still gets.
 
 class Backend(asyncio.Protocol):
     def connection_made(self, transport):
-        self.transport, self.unread = transport, b""
+        self.transport = transport
+        self.unread = b""
 
     def connection_lost(self, _):
         streams.pop(self.transport, None)

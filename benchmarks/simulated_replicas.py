@@ -23,23 +23,30 @@ BLOCK = 16
 @functools.cache
 def tokens(count):
     """A response like a real one: ids of five digits, and log-probabilities that are no round numbers."""
-    ids, log_probs = range(20_000, 20_000 + count), [-(index + 1) / 97 for index in range(count)]
+    ids = range(20_000, 20_000 + count)
+    log_probs = [-(index + 1) / 97 for index in range(count)]
     return Progress(token_ids=ids, log_probs=log_probs, text="word" * count)
 
 
 class Replica:
     def __init__(self, name, pace, prefill):
         self.status = common_pb2.ReplicaStatus(id=name, state="serving", model="simulated", max_requests=20_000)
-        self.pace, self.prefill, self.cache = pace, prefill, set()
+        self.pace = pace
+        self.prefill = prefill
+        self.cache = set()
 
     async def Stream(self, frames, context):
-        left, outbox, has_output, unread = {}, rollout_pb2.ReplicaFrame(), asyncio.Event(), []
+        left = {}
+        outbox = rollout_pb2.ReplicaFrame()
+        has_output = asyncio.Event()
+        unread = []
 
         def emit(attempt, count):
             left[attempt] -= count
             progress = outbox.progress.add()
             progress.CopyFrom(tokens(count))
-            progress.attempt, progress.version = attempt, self.status.version
+            progress.attempt = attempt
+            progress.version = self.status.version
             if not left[attempt]:
                 progress.end = Progress.LENGTH
                 del left[attempt]
@@ -69,14 +76,16 @@ class Replica:
             nonlocal outbox
             while await has_output.wait():
                 has_output.clear()
-                frame, outbox = outbox, rollout_pb2.ReplicaFrame()
+                frame = outbox
+                outbox = rollout_pb2.ReplicaFrame()
                 frame.status.CopyFrom(self.status)
                 await context.write(frame)
 
         await tasks.race(read(), step(), write())
 
     def compute(self, prompt_ids):
-        key, computed = 0, len(prompt_ids) % BLOCK
+        key = 0
+        computed = len(prompt_ids) % BLOCK
         for end in range(BLOCK, len(prompt_ids) + 1, BLOCK):
             key = hash((key, *prompt_ids[end - BLOCK : end]))
             computed += BLOCK * (key not in self.cache)

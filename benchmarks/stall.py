@@ -28,7 +28,8 @@ async def measure(fleet, found):
     """One round. The order lets most measurements find their prompts in the prefix cache."""
 
     async def stop_the_world(streams):
-        outcome, resumed_at = await fleet.stop_the_world(streams), time.perf_counter()
+        outcome = await fleet.stop_the_world(streams)
+        resumed_at = time.perf_counter()
         await advance(streams, 1)
         found["transfer"].append(outcome.stage_seconds)
         found["load"].append(outcome.pause_seconds)

@@ -14,7 +14,9 @@ from baton.model import pretrained
 from tests.support.services import Fleet
 from tests.support.waiting import until
 
-REQUESTS, PROMPT_TOKENS, MAX_TOKENS = 16, 512, 7000
+REQUESTS = 16
+PROMPT_TOKENS = 512
+MAX_TOKENS = 7000
 BUCKET_MEGABYTES = 32
 PATIENCE_SECONDS = 600
 
@@ -34,8 +36,11 @@ class Stream:
     """One request, which can be stopped and continued. `arrivals` has the time of each token."""
 
     def __init__(self, http, prompt_ids):
-        self.token_ids, self.arrivals = [], []
-        self._http, self._prompt_ids, self._id = http, prompt_ids, uuid.uuid4().hex
+        self.token_ids = []
+        self.arrivals = []
+        self._http = http
+        self._prompt_ids = prompt_ids
+        self._id = uuid.uuid4().hex
         self.start()
 
     def start(self):
@@ -68,7 +73,9 @@ async def advance(streams, tokens):
 
 class Updater:
     def __init__(self, url, publisher, model):
-        self._url, self._publisher, self._tensors = url, publisher, dict(model.named_parameters())
+        self._url = url
+        self._publisher = publisher
+        self._tensors = dict(model.named_parameters())
         self.nbytes = sum(tensor.nbytes for tensor in self._tensors.values())
 
     @contextlib.asynccontextmanager

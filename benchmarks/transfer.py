@@ -37,8 +37,10 @@ def broadcast(group, payload):
 
 
 def measure(setting, folder, model, fleet):
-    count, size = len(fleet.replicas), size_of(model)
-    store, payload = host_store("127.0.0.1", 120), torch.ones(size, dtype=torch.uint8, device=setting.device)
+    count = len(fleet.replicas)
+    size = size_of(model)
+    store = host_store("127.0.0.1", 120)
+    payload = torch.ones(size, dtype=torch.uint8, device=setting.device)
     for rank in range(1, count + 1):
         arguments = [f"127.0.0.1:{store.port}", rank, count + 1, size, setting.rounds + 1, setting.device]
         fleet.processes.append(module(folder, "transfer", *arguments))

@@ -8,11 +8,13 @@ from benchmarks.figures import compare, show
 from benchmarks.large_model import save_large
 from benchmarks.streams import updater
 
-PERIOD_SECONDS, PERIODS = 5, 2
+PERIOD_SECONDS = 5
+PERIODS = 2
 
 
 async def measure(fleet, rounds):
-    found, outcomes = {"no updates": [], "keep": []}, []
+    found = {"no updates": [], "keep": []}
+    outcomes = []
     async with fleet.streams() as streams:
         for way in [*found] * rounds:
             began = time.perf_counter()

@@ -11,8 +11,10 @@ from pydoc_data.topics import topics
 
 import yaml
 
-PASSAGE_TOKENS, MAX_TOKENS = 480, 384
-PROMPTS, GROUP_SIZE = 2, 8
+PASSAGE_TOKENS = 480
+MAX_TOKENS = 384
+PROMPTS = 2
+GROUP_SIZE = 8
 REQUEST = "Give the three main points of this text, briefly, as a numbered list."
 
 

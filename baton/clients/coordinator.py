@@ -60,7 +60,8 @@ async def watch_fleet(
 
     Each heartbeat tells the coordinator `floor()`: the oldest weight version that the caller still serves.
     """
-    revision, reachable = 0, True
+    revision = 0
+    reachable = True
     watch = functools.partial(coordinator_pb2.WatchRequest, role=role, address=address, worker=worker)
     async with rpc.channel(coordinator) as channel:
         stub = coordinator_pb2_grpc.CoordinatorStub(rpc.keyed(channel))
@@ -76,7 +77,8 @@ async def watch_fleet(
                     reachable = False
                     await asyncio.sleep(timeouts().heartbeat_interval / 2)
                     continue
-                revision, reachable = fleet.revision, True
+                revision = fleet.revision
+                reachable = True
                 yield fleet
         except asyncio.CancelledError:
             with contextlib.suppress(grpc.RpcError):

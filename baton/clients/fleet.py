@@ -18,7 +18,8 @@ class FleetClient:
 
     def __init__(self, coordinator: str, *, key: str | None = None) -> None:
         addresses.split(coordinator)
-        self._address, self._keys = coordinator, Keys.of_caller(key)
+        self._address = coordinator
+        self._keys = Keys.of_caller(key)
 
     def sleep(self, seconds: float = 3600) -> None:
         """Returns when every replica has freed its memory. Replicas wake by themselves after `seconds`."""
@@ -51,7 +52,8 @@ class SleepLease:
     """Keeps all replicas asleep: a thread renews the sleep request each time before it expires."""
 
     def __init__(self, fleet: FleetClient) -> None:
-        self._fleet, self._has_ended = fleet, threading.Event()
+        self._fleet = fleet
+        self._has_ended = threading.Event()
         self._renewing = threading.Thread(target=self._renew, name="baton-sleep", daemon=True)
 
     @property
@@ -101,6 +103,8 @@ class SleepOrders:
         return order
 
     def adopt(self, order: common_pb2.SleepOrder) -> bool:
-        if is_newer := order.number > self.number:
-            self.number, self._ends_at = order.number, time.monotonic() + order.seconds
+        is_newer = order.number > self.number
+        if is_newer:
+            self.number = order.number
+            self._ends_at = time.monotonic() + order.seconds
         return is_newer

@@ -132,21 +132,28 @@ class RolloutClient:
 
     async def _send(self, request: rollout_pb2.GenerateRequest) -> rollout_pb2.GenerateResponse:
         self._turn += 1
-        turn, failures, outages, sent_at, give_up_at = self._turn, 0, 0, 0.0, 0.0
+        turn = self._turn
+        failures = 0
+        outages = 0
+        sent_at = 0.0
+        give_up_at = 0.0
 
         async def attempt() -> rollout_pb2.GenerateResponse:
             nonlocal sent_at
             if failures and failures % len(self._addresses) == 0:
                 await asyncio.sleep(_RETRY_PAUSE_SECONDS)
-            address, sent_at = self._addresses[(turn + failures) % len(self._addresses)], time.monotonic()
+            address = self._addresses[(turn + failures) % len(self._addresses)]
+            sent_at = time.monotonic()
             with rpc.calling(f"balancer {address}"):
                 return await self._stub(address).Generate(request)
 
         def should_retry(error: BatonError) -> bool:
             nonlocal failures, outages, give_up_at
-            failures, now = failures + 1, time.monotonic()
+            failures = failures + 1
+            now = time.monotonic()
             if failures == 1 or now - sent_at > _ACCEPTED_SECONDS:
-                outages, give_up_at = outages + 1, now + timeouts().reconnect
+                outages = outages + 1
+                give_up_at = now + timeouts().reconnect
             # A retry may be refused as a duplicate while the balancer still runs the earlier attempt.
             own_duplicate = failures > 1 and error.code is Code.DUPLICATE_REQUEST
             return (error.code is Code.UNREACHABLE or own_duplicate) and now <= give_up_at and outages <= _MAX_OUTAGES

@@ -92,7 +92,8 @@ def no_api_server() -> Iterator[None]:
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise ValueError("Ray was imported before `connect`, and can no longer be confined to loopback")
     kind: Any = node.Node
-    original, kind.start_api_server = kind.start_api_server, lambda *_, **__: None
+    original = kind.start_api_server
+    kind.start_api_server = lambda *_, **__: None
     try:
         yield
     finally:

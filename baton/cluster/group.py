@@ -112,7 +112,8 @@ class WorkerGroup:
     ) -> Pending[T]:
         from ray.exceptions import RayActorError
 
-        futures, seconds = [call.future() for call in calls], seconds or timeouts().trainer
+        futures = [call.future() for call in calls]
+        seconds = seconds or timeouts().trainer
 
         def wait() -> T:
             done, pending = concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_EXCEPTION)

@@ -76,7 +76,8 @@ class ResourcePool:
     def part(self, places: Sequence[int]) -> Self:
         """Returns a sub-pool of the GPU or CPU slots at these indices. Two such sub-pools may overlap."""
         piece = copy.copy(self)
-        piece.places, piece._groups = [self.places[index] for index in places], []
+        piece.places = [self.places[index] for index in places]
+        piece._groups = []
         return piece
 
     def release(self) -> None:

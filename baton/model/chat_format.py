@@ -42,7 +42,9 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 # These messages are rendered to probe a chat template, so they use words that no template contains.
 QUESTION = {"role": "user", "content": "BatonQuestion"}
-ANSWER, _THOUGHT, _TOOL_NAME = "BatonAnswer", "BatonThought", "baton_tool"
+ANSWER = "BatonAnswer"
+_THOUGHT = "BatonThought"
+_TOOL_NAME = "baton_tool"
 _PARAMETERS = {
     "type": "object",
     "properties": {"word": {"type": "string", "description": "Any."}},
@@ -147,7 +149,8 @@ def _find_markers(reasoned: str, source: str, added_tokens: Collection[str]) -> 
     between, answer, _ = after.partition(ANSWER)
     if thought and answer and between.strip():
         known = (each for each in _KNOWN_MARKERS if each.closing + each.before_answer == between.strip())
-        if opening := re.search(r"(?:<[^<>]*>|\[[^\[\]]*\]|[^\s<>\[\]]+)$", before.rstrip()):
+        opening = re.search(r"(?:<[^<>]*>|\[[^\[\]]*\]|[^\s<>\[\]]+)$", before.rstrip())
+        if opening:
             return next(known, Markers(opening[0], between.strip()))
     for each in _KNOWN_MARKERS:
         if each.opening in source or (not each.before_answer and each.closing in source):

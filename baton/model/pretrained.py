@@ -113,7 +113,8 @@ def load_tokenizer(model: str | ModelSource) -> Any:
 def require_same_tokens(model: ModelSource, other: ModelSource, setting: str) -> None:
     """Raises ValueError unless `other` can score every token of `model`, and each id means the same to both."""
     own, others = (load_tokenizer(each).get_vocab() for each in (model, other))
-    if differing := [token for token, number in own.items() if others.get(token) != number]:
+    differing = [token for token, number in own.items() if others.get(token) != number]
+    if differing:
         raise ValueError(
             f"{setting}: {other.name!r} has another tokenizer than {model.name!r}; "
             f"{len(differing)} tokens differ, such as {min(differing, key=own.__getitem__)!r}"
@@ -178,7 +179,8 @@ def load_model(
         loaded, report = model_type.from_pretrained(
             source.name, config=config, dtype=dtype, output_loading_info=True, **options
         )
-    if missing := sorted(report["missing_keys"]):  # transformers would initialize missing weights randomly.
+    missing = sorted(report["missing_keys"])
+    if missing:  # transformers would initialize missing weights randomly.
         raise ValueError(f"model {source.name!r}: its weights lack {missing[0]}")
     restore_time_step_limits(loaded)
     if given.is_adapter:
@@ -258,7 +260,8 @@ def sees_images(config: Any) -> bool:
 
 def model_class(config: Any) -> Any:
     """Returns the transformers class for `config`, even one that the user registered with an Auto class."""
-    if own := _remote_class(config):
+    own = _remote_class(config)
+    if own:
         return own
     if sees_images(config):
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
@@ -304,7 +307,8 @@ def safetensors_files(source: ModelSource, download: bool = True) -> dict[str, s
     find = functools.partial(cached_file, source.name, revision=source.revision, local_files_only=not download)
     optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": download}
     with reading(source, "weights"):
-        if single := find(SAFE_WEIGHTS_NAME, **optional):
+        single = find(SAFE_WEIGHTS_NAME, **optional)
+        if single:
             with safe_open(single, "pt") as file:
                 return dict.fromkeys(file.keys(), single)
         index = find(SAFE_WEIGHTS_INDEX_NAME, **optional)

@@ -109,7 +109,8 @@ class PromptEncoder:
         """Refuses `chat_template_kwargs` that would replace the template or change how it is applied."""
         taken = {"messages", "conversations", "self", "prompt", "images"}
         taken |= inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - _ALLOWED_KWARGS
-        if reserved := sorted(taken.intersection(names)):
+        reserved = sorted(taken.intersection(names))
+        if reserved:
             raise ValueError(f"chat_template_kwargs: {reserved[0]} cannot be set")
 
     def render(self, prompt: str | Chat, images: int = 0, chat_template: str | None = None, **arguments: Any) -> str:
@@ -140,7 +141,8 @@ class PromptEncoder:
         pictures = [_open_image(index, data) for index, data in enumerate(images)]
         # The processor gets only the image placeholders, separated by EOS, since tokenizing the whole prompt again
         # could change its ids.
-        end, end_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
+        end = self.tokenizer.eos_token
+        end_id = self.tokenizer.eos_token_id
         text = (self._image_token + end) * len(images)
         inputs = self.processor(
             text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt", **self.image_options
@@ -188,7 +190,8 @@ class PromptEncoder:
         named = self.tokenizer.convert_tokens_to_ids(str(getattr(self.processor, "image_token", "")))
         for token in dict.fromkeys([*written, getattr(self.config, "boi_token_id", named), named]):
             with contextlib.suppress(Exception):
-                text, picture = self.tokenizer.convert_ids_to_tokens(token), PIL.Image.new("RGB", (224, 224))
+                text = self.tokenizer.convert_ids_to_tokens(token)
+                picture = PIL.Image.new("RGB", (224, 224))
                 if self.image_id in self.processor(text=[text], images=[[picture]])["input_ids"][0]:
                     return int(token)
         return self.image_id

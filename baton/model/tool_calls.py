@@ -54,7 +54,8 @@ class Parser:
         # Tool calls inside <think> tags are ignored. Any model may be prompted to write these tags.
         thought, mark, said = text.rpartition("</think>")
         left, *blocks = [said] if said.lstrip().startswith("<think>") else said.split(self.opening)
-        left, calls = thought + mark + left, []
+        left = thought + mark + left
+        calls = []
         for block in blocks:
             inside, _, after = block.partition(self.closing) if self.closing else (block, "", "")
             found = self._checked(inside.strip(), schemas)
@@ -135,7 +136,8 @@ def _read_harmony(text: str, schemas: Schemas) -> list[ToolCall]:
 
 def _typed(tool: str, values: Mapping[str, str], schemas: Schemas) -> ToolCall:
     """Converts arguments that the model wrote as bare text, using the tool's schema to tell which are strings."""
-    properties, arguments = schemas.get(tool, {}).get("properties"), {}
+    properties = schemas.get(tool, {}).get("properties")
+    arguments = {}
     for name, value in values.items():
         schema = properties.get(name) if isinstance(properties, dict) else None
         is_text = not isinstance(schema, dict) or '"string"' in json.dumps([schema.get("type"), schema.get("anyOf")])

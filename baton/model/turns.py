@@ -15,7 +15,10 @@ _REPLY = {"role": "assistant", "content": ANSWER}
 
 class Turns:
     def __init__(self, render: Render, chat_format: ChatFormat, tokenizer: Any, end_ids: Collection[int]) -> None:
-        self._render, self._format, self._tokenizer, self._end_ids = render, chat_format, tokenizer, end_ids
+        self._render = render
+        self._format = chat_format
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
         self._added = frozenset(tokenizer.added_tokens_decoder)
 
     def bridge(self, last_id: int, messages: Chat) -> list[int]:

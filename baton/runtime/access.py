@@ -68,7 +68,8 @@ class Keys:
 
     def check(self, scope: Scope, authorization: bytes) -> None:
         """Raises if `scope` requires an API key and the Authorization header does not hold that key."""
-        if not (accepted := self._accepted[scope]):
+        accepted = self._accepted[scope]
+        if not accepted:
             return
         kind, _, given = authorization.partition(b" ")
         matches = [key for key in self._accepted[Scope.WATCH] if hmac.compare_digest(key.encode(), given.strip())]
@@ -130,7 +131,9 @@ def _checked(key: str | None, name: str) -> str | None:
     return key or None
 
 
-_CERTIFICATE, _KEY, _ROOTS = "BATON_TLS_CERT", "BATON_TLS_KEY", "BATON_TLS_CA"
+_CERTIFICATE = "BATON_TLS_CERT"
+_KEY = "BATON_TLS_KEY"
+_ROOTS = "BATON_TLS_CA"
 _SECRET_PREFIXES = (*VARIABLES.values(), _KEY)
 _withheld: dict[str, str] | None = None  # While keys are withheld, this holds their variables.
 
@@ -187,7 +190,8 @@ def server_files() -> tuple[str, str] | None:
 
 
 def server_credentials() -> grpc.ServerCredentials | None:
-    if (files := server_files()) is None:
+    files = server_files()
+    if files is None:
         return None
     certificate, key = (Path(each).read_bytes() for each in files)
     return grpc.ssl_server_credentials([(key, certificate)])
@@ -196,7 +200,8 @@ def server_credentials() -> grpc.ServerCredentials | None:
 def channel_credentials() -> grpc.ChannelCredentials | None:
     """Without a CA, a process trusts its own certificate, so a fleet can share one certificate."""
     variable = _ROOTS if os.environ.get(_ROOTS) else _CERTIFICATE
-    if not (roots := os.environ.get(variable)):
+    roots = os.environ.get(variable)
+    if not roots:
         return None
     try:
         return grpc.ssl_channel_credentials(None if roots == "system" else Path(roots).read_bytes())

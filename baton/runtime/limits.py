@@ -17,7 +17,8 @@ def with_environment(defaults: Table, pattern: str, meaning: str) -> Table:
     table: Any = defaults
     for field in dataclasses.fields(table):
         variable = pattern.format(field.name.upper())
-        if text := os.environ.get(variable):
+        text = os.environ.get(variable)
+        if text:
             try:
                 number = float(text)
             except ValueError:

@@ -80,7 +80,8 @@ def _reap(mark: str) -> None:
         signal.signal(ignored, signal.SIG_IGN)
     sys.stdin.buffer.read()  # This blocks until the parent exits and its end of the pipe closes.
     for number, spare_tracker in ((signal.SIGTERM, True), (signal.SIGKILL, True), (signal.SIGKILL, False)):
-        deadline, signalled = time.monotonic() + _GRACE_SECONDS, set[psutil.Process]()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        signalled = set[psutil.Process]()
         while (survivors := _marked(mark)) and time.monotonic() < deadline:
             for process in set(survivors) - signalled:
                 with contextlib.suppress(psutil.Error):

@@ -60,14 +60,16 @@ def options(shares_port: bool = False) -> list[tuple[str, int]]:
 
 def channel(address: str) -> grpc.aio.Channel:
     addresses.split(address)
-    if credentials := access.channel_credentials():
+    credentials = access.channel_credentials()
+    if credentials:
         return grpc.aio.secure_channel(address, credentials, options())
     return grpc.aio.insecure_channel(address, options())
 
 
 def blocking_channel(address: str) -> grpc.Channel:
     addresses.split(address)
-    if credentials := access.channel_credentials():
+    credentials = access.channel_credentials()
+    if credentials:
         return grpc.secure_channel(address, credentials, options())
     return grpc.insecure_channel(address, options())
 
@@ -85,7 +87,8 @@ class _KeyedChannel:
 
     def __getattr__(self, kind: str) -> Any:
         def bind(path: str, **options: Any) -> Any:
-            method, key = getattr(self.channel, kind)(path, **options), self.keys.for_scope(scope_of_rpc(path))
+            method = getattr(self.channel, kind)(path, **options)
+            key = self.keys.for_scope(scope_of_rpc(path))
             return _KeyedMethod(method, (("authorization", f"Bearer {key}"),)) if key else method
 
         return bind

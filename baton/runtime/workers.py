@@ -105,7 +105,8 @@ class WorkerPool:
     """
 
     def __init__(self, create: Callable[[], Worker], size: int, *settings: Any) -> None:
-        self._create, self._settings = create, settings
+        self._create = create
+        self._settings = settings
         self._workers: set[Worker] = set()
         self._idle: list[Worker] = []
         self._threads = ThreadPoolExecutor(size, "baton-worker")

@@ -45,7 +45,8 @@ class Call:
         self.failed_attempts = 0  # This counts the failed attempts since the request's last token.
         self.suspicion: Suspicion | None = None  # This is set once a replica has died under the request.
         self.so_far = rollout_pb2.GenerateResponse(request_id=request.request_id, prompt_ids=request.prompt_ids)
-        self.token_ids, self.log_probs = self.so_far.token_ids, self.so_far.log_probs
+        self.token_ids = self.so_far.token_ids
+        self.log_probs = self.so_far.log_probs
         self.spans: list[dict[str, Any]] = []
         self.texts: list[str] = []
         self.taken = self.ended = False
@@ -61,7 +62,8 @@ class Call:
         """Builds an ended Call from a finished response, so that it can be formatted as an HTTP API response."""
         call = cls(rollout_pb2.GenerateRequest())
         call.so_far.MergeFrom(response)
-        call.spans, call.ended = [wire.to_dict(span) for span in response.spans], True
+        call.spans = [wire.to_dict(span) for span in response.spans]
+        call.ended = True
         call.chat_format = chat_format
         return call
 
@@ -99,16 +101,16 @@ class Call:
     def add_progress(self, progress: rollout_pb2.Progress, replica: str) -> None:
         self.last_global_steps = progress.global_steps if progress.HasField("global_steps") else None
         if not self.taken:
-            self.taken, self.first_global_steps, self._is_constrained = (
-                True,
-                self.last_global_steps,
-                progress.constrained,
-            )
+            self.taken = True
+            self.first_global_steps = self.last_global_steps
+            self._is_constrained = progress.constrained
             self.so_far.prompt_ids.extend(progress.prompt_ids)
             if self._keeps_markup:
                 self.chat_format = wire.decode_chat_format(progress.chat_format)
-        if token_ids := progress.token_ids:
-            if (source := (progress.version, replica, progress.stale_kv)) != self._source:
+        token_ids = progress.token_ids
+        if token_ids:
+            source = (progress.version, replica, progress.stale_kv)
+            if source != self._source:
                 self._begin_span(source)
             self.failed_attempts = 0
             self.token_ids.extend(token_ids)
@@ -125,8 +127,10 @@ class Call:
             self.texts = ["".join(self.texts)[: -progress.trim]]
 
     def response(self, stop_reason: StopReason) -> rollout_pb2.GenerateResponse:
-        response, self.ended = self.so_far, True
-        response.text, response.stop_reason = "".join(self.texts), stop_reason
+        response = self.so_far
+        self.ended = True
+        response.text = "".join(self.texts)
+        response.stop_reason = stop_reason
         if self.first_global_steps is not None:
             response.min_global_steps = self.first_global_steps
         if self.last_global_steps is not None:
@@ -201,13 +205,15 @@ class DeltaReader:
         self._held = ""
 
     def take(self) -> Delta | None:
-        call, start = self._call, self._tokens
+        call = self._call
+        start = self._tokens
         end = self._tokens = len(call.token_ids)
         if call.ended:
             return Delta(call, start, end, call.so_far.text[self._characters :], is_last=True)
         if start == end:
             return None
-        text, self._texts = "".join(call.texts[self._texts :]), len(call.texts)
+        text = "".join(call.texts[self._texts :])
+        self._texts = len(call.texts)
         if self._stop:
             text = self._held + text
             certain = len(text) - partial_match(text, self._stop)

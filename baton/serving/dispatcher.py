@@ -28,7 +28,7 @@ _STOP_REASONS: dict[int, StopReason] = {Progress.STOP: "stop", Progress.LENGTH: 
 Result = asyncio.Future[rollout_pb2.GenerateResponse]
 
 
-class Backend(Protocol):
+class DispatchTarget(Protocol):
     """A replica as the dispatcher sees it. `start` and `cancel` must not call back into the dispatcher."""
 
     @property
@@ -40,7 +40,7 @@ class Backend(Protocol):
 
 
 class Router(Protocol):
-    def choose(self, call: Call) -> Backend | None:
+    def choose(self, call: Call) -> DispatchTarget | None:
         """Returns a replica that the call may run on, with new enough weights, or None to queue the call.
 
         Raises to refuse it.
@@ -68,7 +68,7 @@ class IdClaims(Protocol):
 class _ActiveCall:
     call: Call
     result: Result
-    backend: Backend | None = None
+    backend: DispatchTarget | None = None
     attempt: int = 0
     taken: bool = False
     tokens_before: int = 0  # The call's tokens when its attempt began.
@@ -79,7 +79,8 @@ class Dispatcher:
     def __init__(
         self, router: Router, loop: asyncio.AbstractEventLoop | None = None, ids: IdClaims | None = None
     ) -> None:
-        self._router, self._ids = router, ids
+        self._router = router
+        self._ids = ids
         self._loop = loop or asyncio.get_running_loop()
         self._active: dict[str, _ActiveCall] = {}
         self._attempts: dict[int, _ActiveCall] = {}
@@ -130,7 +131,8 @@ class Dispatcher:
 
     def withdraw(self, call: Call) -> None:
         """Aborts this call if it still runs, but never a later call that has reused its id."""
-        if (active := self._active.get(call.id)) and active.call is call:
+        active = self._active.get(call.id)
+        if active and active.call is call:
             self.abort(call.id)
 
     def abort_all(self) -> None:
@@ -166,7 +168,7 @@ class Dispatcher:
                     return
                 self._waiting.put(call, Lane.STRANDED)
 
-    def on_backend_lost(self, backend: Backend, cause: str) -> None:
+    def on_backend_lost(self, backend: DispatchTarget, cause: str) -> None:
         for active in [active for active in self._attempts.values() if active.backend is backend]:
             self._on_death(active, cause, is_likely_cause=False)
         self.on_backends_changed()
@@ -176,8 +178,9 @@ class Dispatcher:
             self._wait(self._active[call.id])
         self.on_room()
 
-    def _on_attempt_end(self, active: _ActiveCall, progress: Progress, backend: Backend) -> None:
-        if stop_reason := _STOP_REASONS.get(progress.end):
+    def _on_attempt_end(self, active: _ActiveCall, progress: Progress, backend: DispatchTarget) -> None:
+        stop_reason = _STOP_REASONS.get(progress.end)
+        if stop_reason:
             self._finish(active, stop_reason)
             return
         match progress.end:
@@ -271,7 +274,8 @@ class Dispatcher:
         if needs_trial:
             self._on_trial = active
         active.tokens_before = len(active.call.token_ids)
-        active.backend, active.attempt = backend, next(self._attempt_ids)
+        active.backend = backend
+        active.attempt = next(self._attempt_ids)
         self._attempts[active.attempt] = active
         backend.start(active.call.next_attempt(active.attempt))
         return True
@@ -317,7 +321,8 @@ class Dispatcher:
 
     def _end_attempt(self, active: _ActiveCall) -> None:
         self._attempts.pop(active.attempt, None)
-        active.backend, active.taken = None, False
+        active.backend = None
+        active.taken = False
         if active is self._on_trial:
             self._end_trial()
 

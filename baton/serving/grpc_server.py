@@ -29,7 +29,8 @@ async def grpc_listener(
     """Serves `baton.v1` services, given by name, with health and reflection. Yields the bound address."""
     # The port is bound once as a test, because gRPC does not say why a bind failed.
     addresses.listen(address, shared).close()
-    keys, credentials = Keys.from_environment(), access.server_credentials()
+    keys = Keys.from_environment()
+    credentials = access.server_credentials()
     server = grpc.aio.server(options=rpc.options(shared), interceptors=[_KeyCheck(keys)] if keys != Keys() else [])
     for name, servicer in servicers.items():
         stubs = importlib.import_module(f"baton.v1.{name.lower()}_pb2_grpc")

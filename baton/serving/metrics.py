@@ -30,8 +30,10 @@ class Durations(Collector):
     """A single-threaded histogram, ten times as fast as prometheus_client's."""
 
     def __init__(self, name: str, meaning: str) -> None:
-        self._name, self._meaning = name, meaning
-        self._counts, self._sum = [0] * (len(SECONDS) + 1), 0.0
+        self._name = name
+        self._meaning = meaning
+        self._counts = [0] * (len(SECONDS) + 1)
+        self._sum = 0.0
         REGISTRY.register(self)
 
     def observe(self, seconds: float) -> None:

@@ -66,7 +66,8 @@ class CallQueue:
         self._bytes += entry.size
 
     def discard(self, call: Call) -> None:
-        if entry := self._entries.pop(call, None):
+        entry = self._entries.pop(call, None)
+        if entry:
             self._leave_lane(call, entry)
 
     def _leave_lane(self, call: Call, entry: _Entry) -> None:

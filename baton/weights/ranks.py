@@ -47,9 +47,11 @@ def on_each(work: Callable[[], Any], group: Group = None) -> list[Any]:
     try:
         outcome = {"result": work()}
     except BatonError as error:
-        failure, outcome = error, {"error": str(error), "code": error.code}
+        failure = error
+        outcome = {"error": str(error), "code": error.code}
     except Exception as error:
-        failure, outcome = error, {"error": f"rank {rank()} failed: {one_line(error)}", "code": Code.REFUSED}
+        failure = error
+        outcome = {"error": f"rank {rank()} failed: {one_line(error)}", "code": Code.REFUSED}
     outcomes = all_gather(outcome, group)
     if failure and is_leader():
         raise failure

@@ -16,5 +16,6 @@ def multiply(a: int, b: int) -> int:
 
 def score(case: dict[str, Any]) -> dict[str, float]:
     """The answer is the last number. A guess with the right length earns a little, so that a weak model can begin."""
-    guess, answer = (re.findall(r"\d+", case["response"].replace(",", "")) or [""])[-1], case["ground_truth"]
+    guess = (re.findall(r"\d+", case["response"].replace(",", "")) or [""])[-1]
+    answer = case["ground_truth"]
     return {"overall": max(guess == answer, 0.2 * (len(guess) == len(answer))), "accuracy": float(guess == answer)}

@@ -4,7 +4,8 @@ import re
 
 
 async def play(task, policy, tries=3):
-    chat, answer = policy.chat(), int(task.ground_truth)
+    chat = policy.chat()
+    answer = int(task.ground_truth)
     for attempt in range(tries):
         reply = await chat.reply()
         numbers = re.findall(r"\d+", reply.text)

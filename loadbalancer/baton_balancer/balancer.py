@@ -14,11 +14,11 @@ from baton.types import ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2
 from baton_balancer.link import Link
 from baton_balancer.routing import Routing
-from baton_balancer.workers import SharedIds, Siblings, Worker
+from baton_balancer.workers import BalancerWorker, SharedIds, Siblings
 
 
 class Balancer:
-    def __init__(self, worker: Worker | None = None) -> None:
+    def __init__(self, worker: BalancerWorker | None = None) -> None:
         self.dispatcher = Dispatcher(self, ids=SharedIds(worker.folder) if worker else None)
         self.siblings = Siblings(worker) if worker else None
         self._worker_index = worker.index if worker else 0
@@ -32,8 +32,10 @@ class Balancer:
         role = coordinator_pb2.WatchRequest.BALANCER
         try:
             async for fleet in watch_fleet(coordinator, role, own_address, lambda: self._floor, self._worker_index):
-                before, self._floor = self._floor, max(self._floor, fleet.version)
-                awaited, self._fleet = self._fleet.awaits_unheard, fleet
+                before = self._floor
+                self._floor = max(self._floor, fleet.version)
+                awaited = self._fleet.awaits_unheard
+                self._fleet = fleet
                 self._link_members()
                 if before <= self._newest < self._floor or awaited != fleet.awaits_unheard:
                     self.dispatcher.on_backends_changed()
@@ -92,7 +94,8 @@ class Balancer:
             replicas=[link.status for link in self._links],
         )
         for replica, link in zip(status.replicas, self._links, strict=True):
-            replica.in_flight, replica.load_tokens = link.requests, link.tokens
+            replica.in_flight = link.requests
+            replica.load_tokens = link.tokens
         return status
 
     def _link_members(self) -> None:
@@ -109,7 +112,8 @@ class Balancer:
         """Rereads the replicas' states. Returns whether that changes which weight versions can be served."""
         self._routing.set_replicas([link for link in self._links if link.serving])
         versions = [link.version for link in self._links if link.serving or link.sleeping]
-        old_newest, old_floor = self._newest, self._floor
+        old_newest = self._newest
+        old_floor = self._floor
         self._newest = max(versions, default=-1)
         self._floor = max([self._floor, *(link.status.floor for link in self._links)])
         return old_newest != self._newest or old_floor <= self._newest < self._floor

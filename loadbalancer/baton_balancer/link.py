@@ -46,7 +46,10 @@ class Link:
         # This is False once the coordinator drops the replica. Its stream then stays open, but is never reopened.
         self.listed = True
         self.status = common_pb2.ReplicaStatus(id=self.id, address=self.address, state=ReplicaState.STARTING)
-        self.serving, self.version, self.paused, self.max_requests = False, 0, False, 0
+        self.serving = False
+        self.version = 0
+        self.paused = False
+        self.max_requests = 0
         self.sleeping = False
         self._listener = listener
         self._refresh_routing = refresh_routing
@@ -83,10 +86,12 @@ class Link:
         self._open_frame(0).cancels.append(attempt_id)
 
     def on_frame(self, frame: rollout_pb2.ReplicaFrame) -> None:
-        room, before = self.room, (self.serving, self.version, self.paused)
+        room = self.room
+        before = (self.serving, self.version, self.paused)
         # Update the replica's state first, so that a request which it returns unfinished is not routed to it again.
         matters = self._take_status(frame.status)
-        self._other_requests, self._other_tokens = frame.other_requests, frame.other_tokens
+        self._other_requests = frame.other_requests
+        self._other_tokens = frame.other_tokens
         for progress in frame.progress:
             if progress.end:
                 self._own.end(progress.attempt)
@@ -116,10 +121,13 @@ class Link:
 
     def _take_status(self, status: common_pb2.ReplicaStatus) -> bool:
         """Returns whether the new status changes which weight versions the fleet can serve."""
-        before, self.status = (self.serving, self.sleeping, self.version, self.status.floor), status
-        self.serving, self.version = status.state == ReplicaState.SERVING, status.version
+        before = (self.serving, self.sleeping, self.version, self.status.floor)
+        self.status = status
+        self.serving = status.state == ReplicaState.SERVING
+        self.version = status.version
         self.sleeping = status.state == ReplicaState.SLEEPING
-        self.paused, self.max_requests = status.paused, status.max_requests
+        self.paused = status.paused
+        self.max_requests = status.max_requests
         return before != (self.serving, self.sleeping, self.version, status.floor) and self._refresh_routing()
 
     def _open_frame(self, more_bytes: int) -> rollout_pb2.BalancerFrame:
@@ -158,6 +166,8 @@ class Link:
         log.warning("lost replica %s with %d requests: %s", self.id, len(self._own), cause)
         self.status.state = ReplicaState.LOST
         self._take_status(self.status)
-        self._own, self._other_requests, self._other_tokens = Load(), 0, 0
+        self._own = Load()
+        self._other_requests = 0
+        self._other_tokens = 0
         self._outbox.clear()
         self._listener.on_backend_lost(self, f"replica {self.id} was lost: {cause}")

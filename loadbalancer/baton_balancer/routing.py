@@ -55,7 +55,8 @@ class Prefixes:
     """
 
     def __init__(self, request: rollout_pb2.GenerateRequest) -> None:
-        self._data, self._seed = memoryview(_as_bytes(request)), 0
+        self._data = memoryview(_as_bytes(request))
+        self._seed = 0
         for image in request.images[:]:  # Images seed the hash, since other images mean another KV cache.
             self._seed = xxh3_64_intdigest(image, self._seed)
         self.whole = xxh3_64_intdigest(self._data, self._seed) if len(self._data) >= _CUTS[0] else None
@@ -66,14 +67,16 @@ class Prefixes:
             return
         yield self.whole, 1.0
         if self._shorter is None:
-            data, size = self._data, len(self._data)
+            data = self._data
+            size = len(self._data)
             ends = reversed(_CUTS[: bisect.bisect_left(_CUTS, size)])
             self._shorter = [(xxh3_64_intdigest(data[:end], self._seed), end / size) for end in ends]
         yield from self._shorter
 
 
 def _as_bytes(request: rollout_pb2.GenerateRequest) -> bytes:
-    if prompt_ids := request.prompt_ids:
+    prompt_ids = request.prompt_ids
+    if prompt_ids:
         # Serializing the ids is faster than reading them into Python. Protobuf's header (a tag byte and a varint
         # length) is cut off, so that prompts of different lengths can share a prefix.
         field = rollout_pb2.GenerateRequest(prompt_ids=prompt_ids).SerializeToString()
@@ -93,7 +96,8 @@ class _Holders:
         return self._ids.get(key, ())
 
     def note(self, keys: Iterable[int], replica_id: str) -> None:
-        ids, alone = self._ids, (replica_id,)
+        ids = self._ids
+        alone = (replica_id,)
         for key in keys:
             earlier = ids.pop(key, alone)
             if earlier[0] == replica_id:
@@ -119,11 +123,13 @@ class Routing(Generic[C]):
 
     def pick(self, request: rollout_pb2.GenerateRequest, min_version: int) -> C | None:
         """Returns None if no replica has room. A nearly full replica takes only prompts that it has cached."""
-        if not (running := self._candidates(min_version)):
+        running = self._candidates(min_version)
+        if not running:
             return None
         if self._last is None or self._last[0] is not request:
             self._last = request, Prefixes(request)
-        session, prefixes = hash(request.session_id or request.request_id), self._last[1]
+        session = hash(request.session_id or request.request_id)
+        prefixes = self._last[1]
         cached = self._best_cached(running, session, prefixes, load_of(request), min_version)
         choice = cached or self._least_loaded(running)
         if choice is not None:
@@ -153,7 +159,8 @@ class Routing(Generic[C]):
     def _best_cached(
         self, running: list[C], session: int, prefixes: Prefixes, weight: int, min_version: int
     ) -> C | None:
-        least, all_paused = min(map(_load, running)), running[0].paused
+        least = min(map(_load, running))
+        all_paused = running[0].paused
         for ids, share in self._cached(session, prefixes):
             bound = least + share * (STICKY_REQUESTS * weight + STICKY_SHARE * least)
             fit = [
@@ -168,10 +175,12 @@ class Routing(Generic[C]):
 
     def _cached(self, session: int, prefixes: Prefixes) -> Iterator[tuple[tuple[str, ...], float]]:
         """Yields (ids of replicas that likely cache a prefix, its fraction of the prompt), longest first."""
-        if ids := self._sessions.of(session):
+        ids = self._sessions.of(session)
+        if ids:
             yield ids, 1.0
         for key, share in prefixes:
-            if ids := self._prefixes.of(key):
+            ids = self._prefixes.of(key)
+            if ids:
                 yield ids, share
 
     def _least_loaded(self, running: list[C]) -> C | None:

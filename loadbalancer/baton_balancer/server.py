@@ -18,7 +18,7 @@ from baton.serving.http.v1_routes import V1_ROUTER
 from baton_balancer.balancer import Balancer
 from baton_balancer.live import LIVE_ROUTERS, LiveData
 from baton_balancer.responder import FleetResponder
-from baton_balancer.workers import Worker
+from baton_balancer.workers import BalancerWorker
 
 
 async def serve(
@@ -27,7 +27,7 @@ async def serve(
     http: str,
     advertise: str | None,
     tool_parser: str,
-    worker: Worker | None = None,
+    worker: BalancerWorker | None = None,
     insecure: bool = False,
 ) -> None:
     """`worker` is given when the balancer runs as several processes, which share the gRPC and HTTP ports."""

@@ -41,7 +41,7 @@ async def abort_here(body: AbortRequest, request: Request) -> bool:
 
 
 @dataclass(frozen=True)
-class Worker:
+class BalancerWorker:
     """One of a balancer's processes."""
 
     index: int
@@ -76,7 +76,7 @@ class SharedIds:
 class Siblings:
     """One worker's link to all the workers of its balancer, itself included."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: BalancerWorker) -> None:
         self._worker = worker
         # No TLS is spoken here, but without a context of ours httpx would load the system's certificates for each call.
         self._unused_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

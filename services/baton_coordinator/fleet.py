@@ -41,7 +41,7 @@ class Member:
 
 
 @dataclass
-class Replica(Member):
+class ReplicaRecord(Member):
     status: common_pb2.ReplicaStatus
     channel: grpc.aio.Channel
 
@@ -74,9 +74,9 @@ def watcher_name(request: coordinator_pb2.WatchRequest) -> str:
     return f"{request.address} (worker {request.worker})" if request.worker else request.address
 
 
-class Fleet:
+class Roster:
     def __init__(self, ledger: Ledger) -> None:
-        self.replicas: dict[str, Replica] = {}
+        self.replicas: dict[str, ReplicaRecord] = {}
         self.watchers: dict[str, Watcher] = {}
         self.changed = tasks.Signal()
         # This rises at each change of the fleet. It starts at random, so a restarted coordinator repeats no value.
@@ -97,9 +97,10 @@ class Fleet:
             for other in list(self.replicas.values()):
                 if other.status.id == status.id or other.status.address == status.address:
                     self.remove_replica(other.status.id)
-            known = self.replicas[status.id] = Replica(common_pb2.ReplicaStatus(), rpc.channel(status.address))
+            known = self.replicas[status.id] = ReplicaRecord(common_pb2.ReplicaStatus(), rpc.channel(status.address))
             log.info("replica %s joined from %s", status.id, status.address)
-        before, order_before = (known.state, known.status.version, known.status.asleep), known.status.sleep_order
+        before = (known.state, known.status.version, known.status.asleep)
+        order_before = known.status.sleep_order
         known.silent_intervals = 0
         if status.version >= known.status.version:  # A late heartbeat must not roll the weight version back.
             known.status = status
@@ -112,7 +113,8 @@ class Fleet:
             self.changed.notify()
 
     def remove_replica(self, replica_id: str) -> None:
-        if replica := self.replicas.pop(replica_id, None):
+        replica = self.replicas.pop(replica_id, None)
+        if replica:
             replica.lose()
             self._retired.append(replica.channel)
             self.note_change()
@@ -177,7 +179,7 @@ class Fleet:
             listed.state = replica.state
         return status
 
-    async def ask(self, replica: Replica, call: Awaitable[T]) -> T:
+    async def ask(self, replica: ReplicaRecord, call: Awaitable[T]) -> T:
         async def loss() -> T:
             await replica.lost.until(lambda: not replica.alive, None)
             raise BatonError("it stopped sending heartbeats", Code.UNREACHABLE)

@@ -54,7 +54,8 @@ class Ledger:
         self._highest = max(self._highest, committed, heard_of)
 
     def begin(self) -> Update:
-        if running := self.update:
+        running = self.update
+        if running:
             age = self._clock() - running.began_at
             message = f"busy: another publisher's update (version {running.version}) has run for {age:.1f} s"
             raise BatonError(message, Code.BUSY)
@@ -107,7 +108,8 @@ class UnheardReplicas:
 
     def on_replica_heartbeat(self, request: coordinator_pb2.HeartbeatRequest) -> None:
         if self._is_first(request.status.id) and request.fleet_size:
-            self._returned, self._expected = self._returned + 1, max(self._expected, request.fleet_size)
+            self._returned = self._returned + 1
+            self._expected = max(self._expected, request.fleet_size)
             self._knows_floor = not request.was_cut_off
 
     def on_balancer(self, request: coordinator_pb2.WatchRequest) -> None:

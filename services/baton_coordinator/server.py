@@ -16,7 +16,7 @@ from baton.serving.http.service_routes import SERVICE_ROUTERS, Monitor
 from baton.serving.metrics import fleet_gauges
 from baton.types import Interrupt
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
-from baton_coordinator.fleet import Fleet, Replica, watcher_name
+from baton_coordinator.fleet import ReplicaRecord, Roster, watcher_name
 from baton_coordinator.ledger import Ledger
 from baton_coordinator.sleep import FleetSleep
 from baton_coordinator.updates import Updates
@@ -25,7 +25,7 @@ from baton_coordinator.updates import Updates
 class CoordinatorService:
     def __init__(self) -> None:
         self._ledger = Ledger()
-        self._fleet = Fleet(self._ledger)
+        self._fleet = Roster(self._ledger)
         self._updates = Updates(self._ledger, self._fleet)
         self._sleep = FleetSleep(self._fleet)
         # This event is set once replicas have had time to report their weight versions to a new coordinator.
@@ -133,7 +133,7 @@ class CoordinatorService:
 
     @rpc.unary
     async def Score(self, request: weights_pb2.ScoreRequest) -> coordinator_pb2.FleetScores:
-        async def ask(replica: Replica) -> weights_pb2.Scores:
+        async def ask(replica: ReplicaRecord) -> weights_pb2.Scores:
             try:
                 return await self._fleet.ask(replica, replica.weights.Score(request, timeout=timeouts().score))
             except BatonError as error:

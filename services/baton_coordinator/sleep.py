@@ -9,11 +9,11 @@ from baton.errors import BatonError, Code, invalid
 from baton.runtime.limits import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2
-from baton_coordinator.fleet import Fleet, Replica
+from baton_coordinator.fleet import ReplicaRecord, Roster
 
 
 class FleetSleep:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Roster) -> None:
         self.orders = SleepOrders()
         self._fleet = fleet
 
@@ -32,9 +32,10 @@ class FleetSleep:
         await self._execute(self.orders.give(0))
 
     async def _execute(self, order: common_pb2.SleepOrder) -> None:
-        fleet, to_sleep = self._fleet, order.seconds > 0
+        fleet = self._fleet
+        to_sleep = order.seconds > 0
 
-        async def tell(replica: Replica) -> None:
+        async def tell(replica: ReplicaRecord) -> None:
             """Sends the sleep or wake order now, since waiting for the next heartbeat would leave the GPU idle."""
             with contextlib.suppress(BatonError):
                 await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
@@ -54,5 +55,6 @@ class FleetSleep:
         verb = "sleep" if to_sleep else "wake"
         if is_overruled():
             raise BatonError(f"the order to {verb} ran out or was overruled before it was followed", Code.SUPERSEDED)
-        if late := pending():
+        late = pending()
+        if late:
             raise BatonError(f"replica {late[0]} did not {verb} within {timeouts().startup:g} s", Code.NO_REPLICA)

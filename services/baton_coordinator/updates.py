@@ -17,14 +17,14 @@ from baton.errors import BatonError, Code
 from baton.runtime.limits import timeouts
 from baton.serving.metrics import REGISTRY, SECONDS
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
-from baton_coordinator.fleet import Fleet, Replica
+from baton_coordinator.fleet import ReplicaRecord, Roster
 from baton_coordinator.ledger import Ledger, Update
 
 log = logging.getLogger(__name__)
 
 
 class Updates:
-    def __init__(self, ledger: Ledger, fleet: Fleet) -> None:
+    def __init__(self, ledger: Ledger, fleet: Roster) -> None:
         self.history = History()
         self._ledger = ledger
         self._fleet = fleet
@@ -42,7 +42,7 @@ class Updates:
         plan = coordinator_pb2.UpdatePlan(version=version, layout_digest=digest)
         request = weights_pb2.PrepareRequest(version=version, layout_digest=digest)
 
-        async def prepare_one(replica: Replica) -> None:
+        async def prepare_one(replica: ReplicaRecord) -> None:
             try:
                 if not replica.can_update:
                     raise BatonError(f"it is {replica.state}")
@@ -117,7 +117,8 @@ class Updates:
             may_have_loaded = phase == "load" and error.code is Code.UNREACHABLE
             return outcome, Code.OUTCOME_UNKNOWN if may_have_loaded else error.code
         self._fleet.on_replica_heartbeat(loaded.status)
-        outcome.outcome, outcome.pause_seconds = "committed", loaded.pause_seconds
+        outcome.outcome = "committed"
+        outcome.pause_seconds = loaded.pause_seconds
         return outcome, None
 
 

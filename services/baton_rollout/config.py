@@ -54,7 +54,8 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     @field_validator("vllm")
     @classmethod
     def _not_reserved(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if reserved := sorted(options.keys() & _RESERVED_OPTIONS):
+        reserved = sorted(options.keys() & _RESERVED_OPTIONS)
+        if reserved:
             raise ValueError(f"{reserved[0]} is set by Baton")
         if not isinstance(options.get("hf_overrides", {}), dict):
             raise ValueError("hf_overrides must be a mapping")

@@ -80,7 +80,8 @@ class ReplicaRolloutService(RolloutService):
         self._replica = replica
 
     async def Stream(self, frames: AsyncIterator[rollout_pb2.BalancerFrame], context: rpc.Context) -> None:
-        replica, outbox = self._replica, list[rollout_pb2.Progress]()
+        replica = self._replica
+        outbox = list[rollout_pb2.Progress]()
         has_output = asyncio.Event()
 
         def sink(progress: rollout_pb2.Progress) -> None:

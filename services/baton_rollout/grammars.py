@@ -21,7 +21,9 @@ _ANY_TEXT = r"/(.|\n)*/"
 
 class Grammars:
     def __init__(self, tokenizer: Any, vocab_size: int, end_ids: Collection[int]) -> None:
-        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, sorted(end_ids)
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = sorted(end_ids)
         self._trials = SchemaTrials()
 
     @functools.cached_property
@@ -40,7 +42,8 @@ class Grammars:
 
     def write(self, structure: StructuredOutputs, chat_format: ChatFormat, is_reasoning_open: bool) -> str:
         """Returns a Lark grammar. `is_reasoning_open` means that the prompt ends with a marker such as `<think>`."""
-        parser, calls = chat_format.parser, [_call_schema(tool["function"]) for tool in structure.tools]
+        parser = chat_format.parser
+        calls = [_call_schema(tool["function"]) for tool in structure.tools]
         schemas = {"answer": [] if structure.json_schema is None else [structure.json_schema], "call": calls}
         # If a format has no tag like `<tool_call>`, calls and JSON answers both begin with a brace, so llguidance needs
         # them in one rule.

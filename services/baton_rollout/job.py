@@ -40,7 +40,8 @@ class Job:
         self.tokenized_here = not request.prompt_ids
         self.prompt_ids = request.prompt_ids or _encode_prompt(request, model)
         self._top_logprobs = min(attempt.top_logprobs, limits.TOP_LOGPROBS)
-        self._token_bytes, self._has_details = model.token_bytes, attempt.HasField("top_logprobs")
+        self._token_bytes = model.token_bytes
+        self._has_details = attempt.HasField("top_logprobs")
         self._prompt_logprobs = attempt.prompt_logprobs if attempt.HasField("prompt_logprobs") else None
         # Prompt log-probs are held until the first response tokens are sent, so both share one weight version.
         self.prompt_scores: Sequence[PromptScore] = ()
@@ -64,7 +65,8 @@ class Job:
         if self.chat_format and self.chat_format.reasoning and not self._resumed:
             self._opening = model.prompts.opened_by(self.prompt_ids, self.chat_format)
         self._grammar = self._matcher = None
-        if structure := params.structured_outputs:
+        structure = params.structured_outputs
+        if structure:
             chat_format = model.prompts.chat_format
             is_opened = bool(model.prompts.opened_by(self.prompt_ids, chat_format))
             self._grammar = model.grammars.write(structure, chat_format, is_opened)
@@ -80,7 +82,8 @@ class Job:
 
     def engine_request(self, engine_id: int) -> EngineRequest:
         assert not self.has_tokens
-        params, seed = self._params, self._params.seed
+        params = self._params
+        seed = self._params.seed
         # A resumed response needs a new seed, or it would reuse the random numbers of its first tokens.
         if seed is not None and self._resumed:
             seed = xxhash.xxh3_64_intdigest(f"{seed}/{self._count}".encode())
@@ -108,11 +111,13 @@ class Job:
 
     def advance(self, token_ids: list[int], log_probs: list[float], likeliest: TopLogprobs, progress: Progress) -> None:
         """Appends tokens to the outgoing message `progress`, up to the first token that ends the response."""
-        self.has_tokens, earlier = True, self._count
+        self.has_tokens = True
+        earlier = self._count
         texts = [] if earlier else [self._opening]
         for token, log_prob in zip(token_ids, log_probs, strict=True):
             if not math.isfinite(log_prob):
-                progress.end, progress.error = Progress.HANDED_BACK, "the model's logits are not finite"
+                progress.end = Progress.HANDED_BACK
+                progress.error = "the model's logits are not finite"
                 break
             if self._matcher and not self._fits_grammar(token):
                 progress.end = Progress.INVALID
@@ -122,7 +127,9 @@ class Job:
             text, trim = self._text.feed(token)
             texts.append(text)
             if trim and self._count > self._params.min_tokens:
-                progress.end, progress.trim, progress.stop_string = Progress.STOP, trim, self._text.stop_string
+                progress.end = Progress.STOP
+                progress.trim = trim
+                progress.stop_string = self._text.stop_string
                 break
             if token in self._stop_ids or self._count >= self._max_tokens:
                 progress.end = Progress.STOP if token in self._stop_ids else Progress.LENGTH
@@ -151,7 +158,9 @@ class Job:
         return self._matcher.is_accepting() if token in self._stop_ids else self._matcher.consume_token(token)
 
     def _add_prompt_details(self, progress: Progress) -> None:
-        scores, self.prompt_scores, piece = self.prompt_scores, (), self._token_bytes
+        scores = self.prompt_scores
+        self.prompt_scores = ()
+        piece = self._token_bytes
         for token, (log_prob, rank, likeliest) in zip(self.prompt_ids[1:], scores, strict=True):
             detail = progress.prompt_details.add(piece=piece(token), log_prob=log_prob, token_id=token, rank=rank)
             for place, (other, value) in enumerate(likeliest, 1):
@@ -174,7 +183,8 @@ def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: Serv
     params = request.sampling_params
     fields = {"prompt_ids": prompt_ids, "generated_ids": request.generated_ids, "stop_token_ids": params.stop_token_ids}
     for field, token_ids in (fields | {"logit_bias": list(params.logit_bias)}).items():
-        if (largest := max(token_ids, default=0)) >= model.vocab_size:
+        largest = max(token_ids, default=0)
+        if largest >= model.vocab_size:
             raise ValueError(f"{field}: token id {largest} is outside the vocabulary of {model.vocab_size}")
     if model.prompts.placeholder_ids.intersection(request.generated_ids):
         raise ValueError("generated_ids: a response cannot hold an image placeholder")

@@ -70,7 +70,8 @@ class Jobs:
     def start(self, attempt: rollout_pb2.Attempt, sink: Sink) -> None:
         self.cancel(attempt.id, sink)
         # A replica that takes no requests says so before parsing, so that the retry on another one is not delayed.
-        if cause := self._refusal(attempt.is_comparison):
+        cause = self._refusal(attempt.is_comparison)
+        if cause:
             self._send_end(sink, attempt.request.request_id, _handed_back(attempt.id, cause))
             return
         self.loads.setdefault(sink, Load()).start(attempt)
@@ -93,9 +94,11 @@ class Jobs:
     def cancel(self, attempt_id: int, sink: Sink) -> None:
         if sink in self.loads:
             self.loads[sink].end(attempt_id)
-        if reading := self._reading.pop((sink, attempt_id), None):
+        reading = self._reading.pop((sink, attempt_id), None)
+        if reading:
             reading.cancel()
-        if job := self._jobs.pop((sink, attempt_id), None):
+        job = self._jobs.pop((sink, attempt_id), None)
+        if job:
             self._withdraw(job)
 
     def cancel_all(self, sink: Sink) -> None:
@@ -107,11 +110,13 @@ class Jobs:
         self._engine = None
 
     def open_admission(self, engine: Engine) -> None:
-        self._engine, self.last_progress = engine, time.monotonic()
+        self._engine = engine
+        self.last_progress = time.monotonic()
         self._admit_held()
 
     def take_version(self, version: int, global_steps: int | None) -> None:
-        self.version, self._labels[version] = version, global_steps
+        self.version = version
+        self._labels[version] = global_steps
         if len(self._labels) > _VERSIONS_KEPT:
             self._labels.popitem(last=False)
 
@@ -181,7 +186,8 @@ class Jobs:
             return
         self._jobs[sink, attempt_id] = job
         # The replica may have stopped taking requests while the prompt was encoded.
-        if cause := self._refusal(job.is_comparison):
+        cause = self._refusal(job.is_comparison)
+        if cause:
             self._hand_back(job, cause)
         elif self._engine is not None:
             self._admit(job, self._engine)
@@ -215,7 +221,8 @@ class Jobs:
             self._starting_suspect = job
         if not self._running:
             self.last_progress = time.monotonic()
-        job.engine_id, job.cache_version = next(self._engine_ids), self.version
+        job.engine_id = next(self._engine_ids)
+        job.cache_version = self.version
         self._running[job.engine_id] = job, engine
         engine.submit(job.engine_request(job.engine_id))
         job.sink(taken)
@@ -231,7 +238,8 @@ class Jobs:
         self._send_end(job.sink, job.request_id, progress)
 
     def _send_end(self, sink: Sink, request_id: str, ending: Progress) -> None:
-        how, cause = Progress.End.Name(ending.end).lower(), f" {ending.error!r}" if ending.error else ""
+        how = Progress.End.Name(ending.end).lower()
+        cause = f" {ending.error!r}" if ending.error else ""
         log.info("%s left=%s version=%d%s", tag(request_id), how, self.version, cause)
         sink(ending)
 

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 async def stay_member(coordinator: str, replica: Replica, weights: WeightsService) -> None:
-    fleet_size, was_cut_off, heard_at, reachable = 0, False, time.monotonic(), True
+    fleet_size = 0
+    was_cut_off = False
+    heard_at = time.monotonic()
+    reachable = True
 
     def is_overdue() -> bool:
         """Whether the coordinator has stopped answering without refusing connections, as in a network split."""
@@ -45,10 +48,14 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
         try:
             while True:
                 was_cut_off |= is_overdue()
-                request, sent_at = heartbeat(), time.monotonic()
+                request = heartbeat()
+                sent_at = time.monotonic()
                 try:
                     weights.follow(directive := await stub.Heartbeat(request, timeout=timeouts().control))
-                    fleet_size, was_cut_off, heard_at, reachable = directive.fleet_size, False, sent_at, True
+                    fleet_size = directive.fleet_size
+                    was_cut_off = False
+                    heard_at = sent_at
+                    reachable = True
                 except grpc.RpcError as error:
                     was_cut_off |= is_overdue()
                     if reachable:

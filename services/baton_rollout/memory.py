@@ -13,7 +13,8 @@ DEFAULT_SHARE = 0.92  # vLLM's default `gpu_memory_utilization`.
 # On a GPU of at least this size, vLLM runs 1,024 requests at once and not 256.
 _LARGE_CARD = 70 * GB
 # Allowances for the CUDA context, graphs and activations, and for the sampler's copies of each request's logits.
-_CONTEXT, _LOGIT_COPIES = 1.5 * GB, 8
+_CONTEXT = 1.5 * GB
+_LOGIT_COPIES = 8
 _CACHE_SIZES = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
 _CACHING_KINDS = ("full_attention", "chunked_attention", "sliding_attention")
 
@@ -41,9 +42,11 @@ class ReplicaMemory:
     def of(cls, model: Any, settings: ReplicaConfig, weights: int | None = None) -> Self:
         """`model` is a transformers config, and `weights` is its parameter count, if known."""
         weights = weights or SavedNames(model).layout(torch.bfloat16).nbytes // 2
-        text, options = model.get_text_config(), settings.vllm_options
+        text = model.get_text_config()
+        options = settings.vllm_options
         itemsize = 4 if settings.dtype == "float32" else 2
-        tensor, pipeline = options["tensor_parallel_size"], options.get("pipeline_parallel_size", 1)
+        tensor = options["tensor_parallel_size"]
+        pipeline = options.get("pipeline_parallel_size", 1)
         cache_itemsize = 1 if str(options.get("kv_cache_dtype")).startswith("fp8") else itemsize
         kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
         # A model's last layers may read the caches of earlier ones.

@@ -54,7 +54,9 @@ class Replica:
         self._quarantine = ""
         # The digest of the files that are version 0 to the fleet. It is None for a replica that stands alone.
         self._fleet_base: str | None = "" if floor is None else None
-        self._model, self._make_engine, self._must_check_reload = model, make_engine, check_reload
+        self._model = model
+        self._make_engine = make_engine
+        self._must_check_reload = check_reload
         self._engine: Engine | None = None
         self._has_started = False
         self._batch_size = 0
@@ -163,25 +165,29 @@ class Replica:
 
     async def close(self) -> None:
         if self._engine is not None:
-            engine, self._engine = self._engine, None
+            engine = self._engine
+            self._engine = None
             await engine.close()
 
     async def adapter_obstacle(self, adapter: Layout) -> str | None:
         if not adapter.base_checksum:
             return None
-        ranks, engine = lora.ranks_in(adapter, self.store.layout), self._engine
+        ranks = lora.ranks_in(adapter, self.store.layout)
+        engine = self._engine
         if engine is None and self._phase is ReplicaState.SLEEPING:
             return None  # With no engine to ask, the LoRA adapter is accepted now, and checked when the replica wakes.
         if engine is None or not self._has_started:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
-        if obstacle := engine.adapter_obstacle(ranks) or engine.base_weights.obstacle:
+        obstacle = engine.adapter_obstacle(ranks) or engine.base_weights.obstacle
+        if obstacle:
             return obstacle
         if await engine.base_weights.checksum != adapter.base_checksum:
             return f"the weights under the adapter are not those of its model, {self._model.source.name!r}"
         return None
 
     async def require_servable(self, layout: Layout) -> None:
-        if obstacle := await self.adapter_obstacle(layout):
+        obstacle = await self.adapter_obstacle(layout)
+        if obstacle:
             raise BatonError(f"it cannot apply the adapter: {obstacle}", Code.REFUSED)
 
     async def commit(self, version: int, interrupt: Interrupt) -> float:
@@ -251,7 +257,8 @@ class Replica:
                     await engine.resume()
         except TimeoutError:
             raise BatonError(f"the engine did not start within {timeouts().startup:g} s") from None
-        self._phase, self._batch_size = ReplicaState.SERVING, engine.batch_size
+        self._phase = ReplicaState.SERVING
+        self._batch_size = engine.batch_size
         self._admit_to(engine)
         log.info("engine %s is ready on version %d", self.identity.engine, self.store.version)
         events.report("engine_ready")
@@ -280,7 +287,8 @@ class Replica:
 
     async def _check_reload(self, engine: Engine) -> None:
         self._must_check_reload = False
-        if obstacle := engine.base_weights.obstacle:
+        obstacle = engine.base_weights.obstacle
+        if obstacle:
             log.info("a reload cannot be tried before the first update: %s", obstacle)
             return
         try:
@@ -303,7 +311,9 @@ class Replica:
 
     async def _watch_engine(self) -> None:
         assert self._engine is not None
-        interval, stalled_for, seen = timeouts().heartbeat_interval / 2, 0.0, 0.0
+        interval = timeouts().heartbeat_interval / 2
+        stalled_for = 0.0
+        seen = 0.0
         while self._phase is ReplicaState.SERVING:
             if await self.changed.until(self._must_stop, interval):
                 await self._sleep_and_wake(self._engine)
@@ -328,7 +338,8 @@ class Replica:
             async with self.engine_lock, asyncio.timeout(timeouts().load):
                 if self._phase is not ReplicaState.SERVING:
                     return
-                self._phase, cause = ReplicaState.SLEEPING, f"replica {self.identity.id} went to sleep"
+                self._phase = ReplicaState.SLEEPING
+                cause = f"replica {self.identity.id} went to sleep"
                 self.jobs.close_admission()
                 self.jobs.interrupt_running(cause)
                 self.jobs.hand_back_all(cause)

@@ -108,7 +108,8 @@ class _Document:
         """Returns the alternatives of a union and of the unions in it, or else the schema itself."""
         if depth < _MAX_PROOF_DEPTH:
             for part in self._parts([schema]):
-                if alternatives := _alternatives(part):
+                alternatives = _alternatives(part)
+                if alternatives:
                     return [leaf for alternative in alternatives for leaf in self._leaves(alternative, depth + 1)]
         return [schema]
 
@@ -142,7 +143,8 @@ class _Document:
                 if self._excludes([_property(part, key) for part in parts], [], depth + 1):
                     return True
         for union in parts:
-            if alternatives := _alternatives(union):
+            alternatives = _alternatives(union)
+            if alternatives:
                 rest = [_without_applicators(part) for part in parts if part is union or not _alternatives(part)]
                 if all(self._excludes([alternative], rest, depth + 1) for alternative in alternatives):
                     return True

@@ -30,7 +30,8 @@ class BaseWeights:
     """The model's weight files. They stay mapped, so replacing or removing their folder changes nothing."""
 
     def __init__(self, layout: Layout, files: Mapping[str, str]) -> None:
-        self.files, self._layout = dict(files), layout
+        self.files = dict(files)
+        self._layout = layout
         self._opened: dict[str, Any] = {path: safe_open(path, "pt") for path in set(files.values())}
         self._names = [next(filter(files.__contains__, (each.name, *each.aliases)), "") for each in layout.specs]
 
@@ -77,7 +78,8 @@ class ServedModel:
     def read(cls, model: str | ModelSource, settings: ReplicaConfig) -> Self:
         source = settings.model_source(model)
         prompts = PromptEncoder(source, settings.image_options)
-        config, tokenizer = prompts.config, prompts.tokenizer
+        config = prompts.config
+        tokenizer = prompts.tokenizer
         dtype = pretrained.compute_dtype(settings.dtype, config)
         max_len = served_length(source.name, config, settings)
         stored = StoredTensors.of(source, download=settings.vllm.get("load_format", "auto") in _FROM_SAFETENSORS)

@@ -70,7 +70,8 @@ class WeightsService:
     async def Expect(self, request: weights_pb2.ExpectRequest) -> weights_pb2.ExpectResponse:
         self._store.require_open(request.version)
         layout = self._layout_of(request)
-        if obstacle := await self._replica.adapter_obstacle(layout):
+        obstacle = await self._replica.adapter_obstacle(layout)
+        if obstacle:
             return weights_pb2.ExpectResponse(obstacle=obstacle)
         await self._replica.in_store_thread(self._store.expect, request.version, layout)
         return weights_pb2.ExpectResponse()
@@ -111,7 +112,8 @@ class WeightsService:
         else:
             write = self._replica.in_store_thread(self._store.write, bucket, _inline_bytes(bucket))
         # This call awaits only the previous bucket's write, so the next bucket can arrive while this one is written.
-        earlier, self._last_write = self._last_write, write
+        earlier = self._last_write
+        self._last_write = write
         if earlier is not None:
             await earlier
         return common_pb2.Empty()
@@ -181,7 +183,8 @@ class WeightsService:
             with rpc.calling(f"peer {holder}"):
                 async for part in weights_pb2_grpc.WeightsStub(rpc.keyed(channel)).Fetch(common_pb2.Empty()):
                     if part.HasField("info"):
-                        info, layout = part.info, self._layout_of(part)
+                        info = part.info
+                        layout = self._layout_of(part)
                         await self._replica.require_servable(layout)
                         await self._open(info.version)
                         await self._replica.in_store_thread(self._store.expect, info.version, layout)
@@ -203,7 +206,8 @@ class WeightsService:
             await self._replica.in_store_thread(self._store.open, version)
 
     async def _finish_writing(self) -> None:
-        write, self._last_write = self._last_write, None
+        write = self._last_write
+        self._last_write = None
         if write is not None:
             await write
 

@@ -63,7 +63,9 @@ class SnapshotStore:
     def open(self, version: int) -> None:
         if version <= self.version:
             raise BatonError(f"version {version} is not newer than the served {self.version}", Code.SUPERSEDED)
-        self._open_for, self.sealed, self.staged_layout = 0, None, self.layout
+        self._open_for = 0
+        self.sealed = None
+        self.staged_layout = self.layout
         if self._unfinished:  # An NCCL receiver process may still write to the old buffer, so use a new one.
             self._set_spare(self._new_slot())
         self._spare.unlock()
@@ -93,7 +95,8 @@ class SnapshotStore:
     def write(self, bucket: weights_pb2.Bucket, payload: Bytes) -> None:
         self._start_writing(bucket)
         for piece in bucket.pieces:
-            extent, data = Extent.of(piece), payload[piece.bucket_offset :]
+            extent = Extent.of(piece)
+            data = payload[piece.bucket_offset :]
             try:
                 if piece.HasField("delta_bytes"):
                     self._patch(extent, data[: piece.delta_bytes], bucket.base_digest, piece.digest)
@@ -103,7 +106,7 @@ class SnapshotStore:
             except ValueError as error:
                 raise self._damaged(piece.tensor, str(error)) from None
 
-    def begin_write(self, bucket: weights_pb2.Bucket) -> tuple[SharedBuffer, list[packing.Run]]:
+    def begin_write(self, bucket: weights_pb2.Bucket) -> tuple[SharedBuffer, list[packing.ByteRun]]:
         """Returns where the NCCL receiver process must write the bucket. Call `finish_write` afterwards."""
         if any(piece.HasField("delta_bytes") for piece in bucket.pieces):
             raise BatonError("a delta must come inside its `Put` call", Code.TRANSFER_FAILED)
@@ -127,7 +130,8 @@ class SnapshotStore:
         return self._spare
 
     def seal(self, info: weights_pb2.SnapshotInfo) -> Snapshot:
-        slot, layout = self.stop_writing(info.version), self.staged_layout
+        slot = self.stop_writing(info.version)
+        layout = self.staged_layout
         expected = layout.digests_in(info)
         fits = info.layout_digest == layout.digest and len(slot.array) == self._slot_bytes
         if not fits or not all(map(layout.holds, expected)) or layout.gaps(expected):
@@ -147,7 +151,8 @@ class SnapshotStore:
         return self.sealed
 
     def promote(self, version: int) -> None:
-        self.served, self.sealed = self.require_sealed(version), None
+        self.served = self.require_sealed(version)
+        self.sealed = None
         self._spare.unlock()
 
     def discard_served(self) -> None:
@@ -179,14 +184,18 @@ class SnapshotStore:
         try:
             return SharedBuffer.create(self.staged_layout.nbytes, self._folder)
         except OSError as error:
-            size, place = self.staged_layout.nbytes, self._folder or "memory"
+            size = self.staged_layout.nbytes
+            place = self._folder or "memory"
             raise ValueError(f"cannot keep 2 x {size} bytes in {place}: {error.strerror}") from None
 
     def _set_spare(self, slot: SharedBuffer) -> None:
         if slot is not self._spare and not self._unfinished:
             self._spare.close()  # A traceback's reference could otherwise keep the old buffer allocated.
         self.slots[self.slots.index(self._spare)] = slot
-        self._is_writable, self._unfinished, self._digests, self._changes = False, 0, defaultdict(dict), {}
+        self._is_writable = False
+        self._unfinished = 0
+        self._digests = defaultdict(dict)
+        self._changes = {}
 
     def _require_idle(self, version: int) -> None:
         self.require_open(version)
@@ -222,7 +231,8 @@ class SnapshotStore:
         The spare buffer usually holds the version before the served one, so the previous update's delta is applied
         first.
         """
-        layout, served = self.staged_layout, self.served
+        layout = self.staged_layout
+        served = self.served
         if served is None or served.digest != base_digest or served.layout.digest != layout.digest:
             raise ValueError("its delta is against a snapshot that this replica does not hold")
         target = layout.bytes_of(self._spare.array, extent)

@@ -18,7 +18,8 @@ class TextStream:
     def __init__(self, tokenizer: Any, stop: Sequence[str], left_out: Collection[int] | None = None) -> None:
         """The decoded text omits the token ids in `left_out`, or all special tokens if `left_out` is None."""
         self._tokenizer = tokenizer.backend_tokenizer
-        self._left_out, self._skips_special = left_out or (), left_out is None
+        self._left_out = left_out or ()
+        self._skips_special = left_out is None
         self._stream = DecodeStream(skip_special_tokens=self._skips_special)
         self._pending: list[int] = []
         self._stop = stop

@@ -6,7 +6,7 @@ from baton.runtime import tasks
 from baton.runtime.limits import Timeouts
 from baton.v1.common_pb2 import ReplicaStatus
 from baton.v1.coordinator_pb2 import HeartbeatRequest, WatchRequest
-from baton_coordinator.fleet import Fleet
+from baton_coordinator.fleet import Roster
 from baton_coordinator.ledger import Ledger, UnheardReplicas
 from tests.support.waiting import until
 
@@ -17,7 +17,7 @@ def status(version, incarnation=1, layout="a"):
 
 
 async def test_a_late_heartbeat_is_ignored_but_a_restart_under_the_same_name_is_seen():
-    fleet = Fleet(Ledger())
+    fleet = Roster(Ledger())
     for each in (status(7), status(6)):
         fleet.on_replica_heartbeat(each)
     assert (fleet.holders("a"), fleet.holders("b"), fleet.status().needs_publish) == (["127.0.0.1:1"], [], False)
@@ -49,7 +49,7 @@ def test_a_new_coordinator_doubts_its_floor_until_a_member_can_vouch_for_it(meth
 
 async def test_a_silent_balancer_is_listed_until_its_address_refuses(monkeypatch):
     monkeypatch.setattr("baton_coordinator.fleet.timeouts", lambda: Timeouts(heartbeat=0.05))
-    fleet = Fleet(Ledger())
+    fleet = Roster(Ledger())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         watcher = fleet.on_watcher_heartbeat(
             WatchRequest(address=(address := f"127.0.0.1:{listener.getsockname()[1]}"))

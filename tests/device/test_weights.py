@@ -14,7 +14,7 @@ import torch.distributed as dist
 from baton import BatonError
 from baton.weights.capturing.saved_names import SavedNames
 from baton.weights.snapshot.buffers import Mappings, SharedBuffer
-from baton.weights.snapshot.packing import Run
+from baton.weights.snapshot.packing import ByteRun
 from baton.weights.transports.collective import _Helper
 from tests.support import models
 from tests.support.snapshots import Sender
@@ -76,10 +76,10 @@ def start_helper() -> Iterator[Callable[[str, int], _Helper]]:
         yield start
 
 
-def halves_of(bucket: int, size: int) -> list[Run]:
+def halves_of(bucket: int, size: int) -> list[ByteRun]:
     """A bucket in two runs, since gloo would send a single run straight from the slot, past the helper's buffer."""
     half = size // 2
-    return [Run(bucket * size, half, half), Run(bucket * size + half, 0, half)]
+    return [ByteRun(bucket * size, half, half), ByteRun(bucket * size + half, 0, half)]
 
 
 def test_a_group_of_one_carries_a_slot_into_another_and_so_does_the_next_group(

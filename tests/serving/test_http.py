@@ -9,7 +9,7 @@ import pytest
 from fastapi import Response
 
 from baton import BatonError, wire
-from baton.request import Closed
+from baton.request import StrictModel
 from baton.runtime import addresses, limits
 from baton.runtime.access import Keys, Scope
 from baton.runtime.limits import Timeouts
@@ -19,7 +19,7 @@ from baton.v1.rollout_pb2 import GenerateRequest
 from tests.support.waiting import until
 
 
-class Text(Closed):
+class Text(StrictModel):
     text: str
 
 

@@ -13,7 +13,7 @@ import msgspec
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, model_validator
 
 from baton.errors import BatonError
-from baton.request import Closed, GenerateRequest, Int64, Name
+from baton.request import GenerateRequest, Int64, Name, StrictModel
 from baton.serving.api.errors import error_body
 from baton.serving.call import Call, Delta, Extras
 
@@ -38,7 +38,7 @@ Empty = Annotated[Any, only({}, [], "")]
 Hint = Any  # The type of a field that is accepted and ignored, since it cannot affect the tokens.
 
 
-class Part(Closed):
+class ApiObject(StrictModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, fields: Any) -> Any:
@@ -46,7 +46,7 @@ class Part(Closed):
         return {key: value for key, value in fields.items() if value is not None} if is_object else fields
 
 
-class Echoed(Part):
+class Echoed(ApiObject):
     """A message that a client sends back from an earlier reply. Fields that the client has added are ignored."""
 
     model_config = ConfigDict(extra="ignore")
@@ -94,7 +94,7 @@ class Answer(ABC):
         return lines
 
 
-class ApiRequest(Part, ABC):
+class ApiRequest(ApiObject, ABC):
     ID_PREFIX: ClassVar[str] = ""
 
     model: str = ""  # Any model name is accepted, so that an existing agent works without a change.

@@ -11,24 +11,24 @@ from baton.model.chat_format import Tools
 from baton.model.tool_calls import ToolCall
 from baton.request import IMAGE_MARK, Count, Functions, GenerateRequest, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import TEXT_IS_ONE_PART, Echoed, Empty, Hint, Json, Off, Part, Reply, only
+from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Empty, Hint, Json, Off, Reply, only
 from baton.serving.api.choices import ChoicesAnswer, ChoicesRequest, TopCount, token_text
 from baton.serving.api.message_stream import MessageStream
 from baton.serving.call import Call, Delta, Extras
 from baton.v1.rollout_pb2 import TokenDetail
 
 
-class TextPart(Part):
+class TextPart(ApiObject):
     type: Literal["text"]
     text: Text
 
 
-class ImageUrl(Part):
+class ImageUrl(ApiObject):
     url: Text
     detail: Text = "auto"
 
 
-class ImagePart(Part):
+class ImagePart(ApiObject):
     type: Literal["image_url"]
     image_url: ImageUrl
 
@@ -52,7 +52,7 @@ class EarlierCall(Echoed):
     function: FunctionCall
 
 
-class Message(Part):
+class Message(ApiObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]], TEXT_IS_ONE_PART] = Field(
         default_factory=list
@@ -78,11 +78,11 @@ class Message(Part):
         }
 
 
-class FunctionName(Part):
+class FunctionName(ApiObject):
     name: Text
 
 
-class NamedTool(Part):
+class NamedTool(ApiObject):
     type: Literal["function"]
     function: FunctionName
 
@@ -177,7 +177,8 @@ class ChatRequest(ChoicesRequest):
 
 
 class ChatAnswer(ChoicesAnswer):
-    WHOLE, CHUNK = "chat.completion", "chat.completion.chunk"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
     _request: ChatRequest
 
     def __init__(self, request: ChatRequest, reply: Reply) -> None:

@@ -10,26 +10,26 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from baton.errors import invalid
 from baton.request import Count, GenerateRequest, Int64, JsonObject, LogitBias, Many, Name, SamplingParams, Text
 from baton.runtime import limits
-from baton.serving.api.base import Answer, ApiRequest, Hint, Json, Off, Part, Reply, token_fields
+from baton.serving.api.base import Answer, ApiObject, ApiRequest, Hint, Json, Off, Reply, token_fields
 from baton.serving.call import Call, Delta
 from baton.v1.rollout_pb2 import TokenDetail
 
 TopCount = Annotated[Count, Field(le=limits.TOP_LOGPROBS)]
 
 
-class StreamOptions(Part):
+class StreamOptions(ApiObject):
     include_usage: bool = False
     include_obfuscation: Off = False
 
 
-class NamedSchema(Part):
+class NamedSchema(ApiObject):
     json_schema: JsonObject = Field(alias="schema", default_factory=dict)
     name: Hint = None
     description: Hint = None
     strict: Hint = None
 
 
-class ResponseFormat(Part):
+class ResponseFormat(ApiObject):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
@@ -103,7 +103,8 @@ class ChoicesAnswer(Answer):
     CHUNK: str
 
     def __init__(self, request: ChoicesRequest, reply: Reply) -> None:
-        self._request, self._reply = request, reply
+        self._request = request
+        self._reply = reply
         self._head = {"id": reply.id, "created": int(time.time())}
 
     @abstractmethod

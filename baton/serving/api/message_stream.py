@@ -15,7 +15,8 @@ class MessageStream:
         is_continuation: bool = False,
     ) -> None:
         self._reasoning = ReasoningStream(chat_format, is_continuation)
-        self._calls, self._max_calls = ToolStream(parser, tools), max_calls
+        self._calls = ToolStream(parser, tools)
+        self._max_calls = max_calls
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str, list[ToolCall]]:
         """Returns (reasoning, content, tool calls) that are now safe to stream. Calls come only if `is_last`."""
@@ -28,16 +29,20 @@ class ReasoningStream:
     """Recognises reasoning only at the start of a reply, since text already streamed as content cannot be recalled."""
 
     def __init__(self, chat_format: ChatFormat, is_continuation: bool) -> None:
-        self._markers, self._is_continuation = chat_format.markers, is_continuation
+        self._markers = chat_format.markers
+        self._is_continuation = is_continuation
         self._phase = "start" if chat_format.reasoning else "answer"
-        self._held, self._has_reasoned = "", False
+        self._held = ""
+        self._has_reasoned = False
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
-        markers, reasoning = self._markers, ""
+        markers = self._markers
+        reasoning = ""
         self._held += text
         if self._phase == "start":
             if self._held.lstrip().startswith(markers.opening):
-                self._phase, self._held = "reasoning", self._held.lstrip().removeprefix(markers.opening)
+                self._phase = "reasoning"
+                self._held = self._held.lstrip().removeprefix(markers.opening)
             elif is_last or not markers.opening.startswith(self._held.lstrip()):
                 self._phase = "answer" if self._is_continuation else "between"
         if self._phase == "reasoning":
@@ -45,10 +50,12 @@ class ReasoningStream:
         if self._phase == "between":
             said = self._held.lstrip()
             if is_last or (said and not (markers.before_answer.startswith(said) and said != markers.before_answer)):
-                self._phase, self._held = "answer", said.removeprefix(markers.before_answer)
+                self._phase = "answer"
+                self._held = said.removeprefix(markers.before_answer)
         if self._phase != "answer":
             return reasoning, ""
-        said, self._held = self._held, ""
+        said = self._held
+        self._held = ""
         return reasoning, said
 
     def _take_reasoning(self, is_last: bool) -> str:
@@ -82,7 +89,8 @@ class ToolStream:
         return certain, []
 
     def _certain(self, unsent: str) -> str:
-        if beginnings := self._parser.beginnings:
+        beginnings = self._parser.beginnings
+        if beginnings:
             start = unsent.lstrip()
             may_be_calls = any(each.startswith(start) or start.startswith(each) for each in beginnings)
             return unsent if self._sent or not may_be_calls else ""

@@ -9,7 +9,7 @@ from pydantic import Field
 from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import TEXT_IS_ONE_PART, Echoed, Hint, Json, Part, Reply, token_fields
+from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, Reply, token_fields
 from baton.serving.api.chat import new_call_id
 from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
 from baton.serving.call import Delta
@@ -59,7 +59,7 @@ class ToolResultBlock(Echoed):
 Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
 
 
-class Turn(Part):
+class Turn(ApiObject):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[Block], TEXT_IS_ONE_PART]
 
@@ -93,7 +93,7 @@ class Tool(Echoed):
         return {"type": "function", "function": described | {"parameters": self.input_schema}}
 
 
-class ToolChoice(Part):
+class ToolChoice(ApiObject):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: Text = ""
     disable_parallel_tool_use: bool = False
@@ -104,18 +104,18 @@ class ToolChoice(Part):
         return "required" if self.type == "any" else self.type
 
 
-class Thinking(Part):
+class Thinking(ApiObject):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Hint = None  # A reasoning budget is ignored: only `max_tokens` limits a reply.
     display: Hint = None
 
 
-class OutputFormat(Part):
+class OutputFormat(ApiObject):
     type: Literal["json_schema"]
     json_schema: JsonObject = Field(alias="schema")
 
 
-class OutputConfig(Part):
+class OutputConfig(ApiObject):
     effort: Name | None = None
     format: OutputFormat | None = None
 
@@ -144,7 +144,8 @@ class MessagesRequest(TranslatedRequest):
         system = "\n\n".join(block.text for block in self.system)
         messages = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.as_chat()]
-        output_format, switch = self.output_config.format, {}
+        output_format = self.output_config.format
+        switch = {}
         schema = {"schema": output_format.json_schema} if output_format else None
         if self.thinking is not None:
             switch["enable_thinking"] = self.thinking.type != "disabled"

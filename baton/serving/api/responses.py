@@ -12,7 +12,7 @@ from baton.errors import BatonError
 from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import TEXT_IS_ONE_PART, Echoed, Hint, Json, Off, Part, Reply, only, token_fields
+from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, Off, Reply, only, token_fields
 from baton.serving.api.chat import new_call_id
 from baton.serving.api.choices import NamedSchema
 from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
@@ -75,7 +75,7 @@ class FunctionTool(Echoed):
     parameters: JsonObject | None = None
 
 
-class NamedFunction(Part):
+class NamedFunction(ApiObject):
     type: Literal["function"]
     name: Text
 
@@ -84,7 +84,7 @@ class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
-class TextOptions(Part):
+class TextOptions(ApiObject):
     format: TextFormat = Field(default_factory=TextFormat)
     verbosity: Hint = None
 
@@ -134,7 +134,8 @@ class ResponsesRequest(TranslatedRequest):
 
     def _chat_fields(self) -> Json:
         functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in self.tools]
-        choice, text_format = self.tool_choice, self.text.format
+        choice = self.tool_choice
+        text_format = self.text.format
         schema = {"schema": text_format.json_schema} if text_format.type == "json_schema" else None
         return {
             "messages": self._messages(),
@@ -175,7 +176,8 @@ class ResponsesRequest(TranslatedRequest):
 class ResponsesAnswer(BlockAnswer):
     def __init__(self, request: ResponsesRequest, reply: Reply) -> None:
         super().__init__(request.chat, reply)
-        self._request, self._created_at = request, int(time.time())
+        self._request = request
+        self._created_at = int(time.time())
         self._sequence = itertools.count()
 
     def opening_events(self) -> Iterable[Json]:
@@ -225,7 +227,8 @@ class ResponsesAnswer(BlockAnswer):
         if not is_over:
             return document
         response = self._call.so_far
-        prompt, output = len(response.prompt_ids), len(response.token_ids)
+        prompt = len(response.prompt_ids)
+        output = len(response.token_ids)
         usage = {
             "input_tokens": prompt,
             "output_tokens": output,

@@ -42,7 +42,8 @@ class BlockAnswer(Answer):
     NAMES_EVENTS = True
 
     def __init__(self, chat: ChatRequest, reply: Reply) -> None:
-        self._chat, self._reply = chat, reply
+        self._chat = chat
+        self._reply = reply
         [self._call] = reply.calls
         self._blocks: list[Json] = []
         self._message: MessageStream | None = None
@@ -91,4 +92,5 @@ class BlockAnswer(Answer):
     def _close(self) -> Iterator[Json]:
         if self._open is not None:
             yield from self._end(self._open, "".join(self._texts))
-        self._open, self._texts = None, []
+        self._open = None
+        self._texts = []

@@ -12,7 +12,7 @@ from prometheus_client import Metric
 from pydantic import BaseModel
 
 from baton import wire
-from baton.request import Closed, GenerateRequest, Name
+from baton.request import GenerateRequest, Name, StrictModel
 from baton.runtime.access import Scope
 from baton.serving import metrics
 from baton.serving.api.native import NativeAnswer
@@ -33,7 +33,7 @@ _EXAMPLES = [
 ]
 
 
-class AbortRequest(Closed):
+class AbortRequest(StrictModel):
     request_id: Name
 
 

@@ -111,7 +111,9 @@ class Capturer:
         self, size: int, owners: list[int], writes: bool, keep_latest: bool
     ) -> tuple[SharedBuffer | None, Bytes]:
         mappings = self._mappings = self._mappings or Mappings(lock_pages=torch.cuda.is_initialized())
-        owner, slot, array = owners[ranks.rank()], None, np.empty(0, np.uint8)
+        owner = owners[ranks.rank()]
+        slot = None
+        array = np.empty(0, np.uint8)
 
         def take() -> str:
             nonlocal slot

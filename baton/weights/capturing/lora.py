@@ -16,7 +16,8 @@ from baton.model.adapter import AdaptedLayer
 from baton.weights.snapshot.layout import Layout, TensorSpec
 
 _PART = re.compile(r"(.*)\.(base_layer|lora_A|lora_B)\.")
-_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_DOWN = ".lora_A.weight"
+_UP = ".lora_B.weight"
 
 Scales = dict[str, dict[str, float]]
 Tensors = dict[str, torch.Tensor]
@@ -100,7 +101,8 @@ def adapter_of(tensors: Tensors, layers: Scales, saved_names: Mapping[str, str])
             raise MustMerge("several adapters are active")
         if f"{owner}.weight" not in saved_names:
             raise MustMerge(f"{owner} is not saved as a layer of its own")
-        [(name, scale)], saved = layers[owner].items(), saved_names[f"{owner}.weight"].removesuffix(".weight")
+        [(name, scale)] = layers[owner].items()
+        saved = saved_names[f"{owner}.weight"].removesuffix(".weight")
         result[saved + _DOWN] = tensors[f"{owner}.lora_A.{name}.weight"]
         result[saved + _UP] = tensors[f"{owner}.lora_B.{name}.weight"].detach().float() * scale
     return result
@@ -126,9 +128,11 @@ def pairs(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tens
 
 
 def ranks_in(adapter: Layout, served: Layout) -> dict[str, int]:
-    shapes, found = {spec.name: spec.shape for spec in adapter.specs}, {}
+    shapes = {spec.name: spec.shape for spec in adapter.specs}
+    found = {}
     for layer in dict.fromkeys(map(owner_of, shapes)):
-        down, up = shapes.get(layer + _DOWN, ()), shapes.get(layer + _UP, ())
+        down = shapes.get(layer + _DOWN, ())
+        up = shapes.get(layer + _UP, ())
         weight = served.specs[served.index[name]].shape if (name := f"{layer}.weight") in served.index else ()
         if not (len(down) == len(up) == 2 and down[0] == up[1] and (up[0], down[1]) == weight):
             raise BatonError(f"the adapter of {layer!r} does not fit the served model", Code.REFUSED)

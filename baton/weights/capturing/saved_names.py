@@ -123,7 +123,8 @@ class SavedNames:
 
     def linear_layers(self) -> dict[str, str]:
         """Maps the saved name of each layer that LoRA can adapt to its module path."""
-        saved, head = self.renamings(self._skeleton.state_dict()), self._skeleton.get_output_embeddings()
+        saved = self.renamings(self._skeleton.state_dict())
+        head = self._skeleton.get_output_embeddings()
         return {
             saved[f"{path}.weight"].removesuffix(".weight"): path
             for path, module in self._skeleton.named_modules()

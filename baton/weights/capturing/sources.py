@@ -216,7 +216,8 @@ def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) 
     `saved_name` is None for a stack of MoE experts that is stored transposed, or with a tensor for each expert.
     """
     with torch.no_grad():
-        first, local = own_rows(tensor).start, tensor.to_local().detach()
+        first = own_rows(tensor).start
+        local = tensor.to_local().detach()
     if saved_name is not None:
         yield Shard(saved_name, local, tuple(tensor.shape), first)
     elif names.swaps_within_rows(name):

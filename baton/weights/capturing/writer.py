@@ -11,19 +11,23 @@ from baton.weights.snapshot.buffers import Bytes
 from baton.weights.snapshot.layout import Extent, Layout
 
 # Tensors are copied in pieces, so that a NaN check reads from the CPU's cache and a dtype cast takes little GPU memory.
-_CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 2 << 20, 256 << 20
+_CPU_PIECE_BYTES = 2 << 20
+_GPU_PIECE_BYTES = 256 << 20
 
 
 class ShardWriter:
     def __init__(self, layout: Layout, slot: Bytes) -> None:
         self.written: dict[int, Extent] = {}
-        self._layout, self._slot, self._names = layout, slot, TensorNames(layout)
+        self._layout = layout
+        self._slot = slot
+        self._names = TensorNames(layout)
         self._gpus: dict[torch.device, _GpuCopies] = {}
         self._ties: list[tuple[Shard, torch.Tensor]] = []
 
     def write(self, shard: Shard) -> None:
         """A copy from a GPU is asynchronous: `close` waits for it."""
-        index, source = self._names.admit(shard.name, shard.values, shard.shape), shard.values
+        index = self._names.admit(shard.name, shard.values, shard.shape)
+        source = shard.values
         source = source if source.ndim else source[None]
         dtype = self._layout.specs[index].dtype
         row_bytes = math.prod(source.shape[1:]) * dtype.itemsize
@@ -120,7 +124,8 @@ class TensorNames:
 
 
 def require_all(layout: Layout, extents: Iterable[Extent]) -> None:
-    if missing := [layout.specs[index].name for index in layout.gaps(extents)]:
+    missing = [layout.specs[index].name for index in layout.gaps(extents)]
+    if missing:
         raise _refusal(missing[0], f"is missing, and {len(missing) - 1} more" if len(missing) > 1 else "is missing")
 
 

@@ -22,7 +22,8 @@ class SnapshotContents:
     def __init__(self, base_is_frozen: bool, warn: Callable[[str], None], lossy_merge: bool = False) -> None:
         self.served = self.layout = Layout([])
         self._reader = TensorReader()
-        self._base_is_frozen, self._warn = base_is_frozen, warn
+        self._base_is_frozen = base_is_frozen
+        self._warn = warn
         self._lossy_merge = lossy_merge
         self._base_checksum = ""
         self._why_merged = self._warned_of = ""
@@ -35,10 +36,12 @@ class SnapshotContents:
         if not self._base_is_frozen or self.served.digest != served.digest:
             self._base_checksum = ""
         try:
-            self.layout, self._why_merged = self._agreed_adapter(model, sending) or served, ""
+            self.layout = self._agreed_adapter(model, sending) or served
+            self._why_merged = ""
         except lora.MustMerge as cause:
             self._require_merge_allowed(model, served, cause)
-            self.layout, self._why_merged = served, str(cause)
+            self.layout = served
+            self._why_merged = str(cause)
         self.served = served
 
     def shards_of(self, model: Weights) -> ShardsFor:
@@ -72,7 +75,8 @@ class SnapshotContents:
                 )
 
     def _agreed_adapter(self, model: Weights, sending: UpdateSender) -> Layout | None:
-        if not (adapter := self._reader.read_adapter(model)):
+        adapter = self._reader.read_adapter(model)
+        if not adapter:
             return None
         self._base_checksum = self._base_checksum or self._checksum_of_base(model, sending)
         layout = lora.adapter_layout(adapter, sending.served, self._base_checksum)

@@ -17,14 +17,17 @@ _RETRY_AFTER = 20
 
 def delta_buckets(capture: Capture, base: Capture, whole: list[Extent]) -> Iterator[weights_pb2.Bucket]:
     """Yields this rank's changes since the snapshot `base`. Adds to `whole` the byte ranges to send in full."""
-    layout, digests, base_digests = capture.layout, capture.own_digests, base.own_digests
+    layout = capture.layout
+    digests = capture.own_digests
+    base_digests = base.own_digests
 
     def changes_in(extent: Extent) -> bytes | None:
         if extent not in base_digests:
             return None
         if digests[extent] == base_digests[extent]:
             return b""
-        old, new = layout.bytes_of(base.array, extent), layout.bytes_of(capture.array, extent)
+        old = layout.bytes_of(base.array, extent)
+        new = layout.bytes_of(capture.array, extent)
         return delta.encode(old, new, layout.specs[extent.tensor].dtype.itemsize)
 
     def bucket_of(found: dict[Extent, bytes]) -> weights_pb2.Bucket:
@@ -36,16 +39,20 @@ def delta_buckets(capture: Capture, base: Capture, whole: list[Extent]) -> Itera
             bucket.size += len(changes)
         return bucket
 
-    threads, found, covered = ThreadPoolExecutor(THREADS, "baton-delta"), dict[Extent, bytes](), 0
+    threads = ThreadPoolExecutor(THREADS, "baton-delta")
+    found = dict[Extent, bytes]()
+    covered = 0
     try:
         for extent, changes in zip(digests, threads.map(changes_in, digests), strict=True):
             if changes is None:
                 whole.append(extent)
                 continue
-            found[extent], covered = changes, covered + extent.length
+            found[extent] = changes
+            covered = covered + extent.length
             if covered >= _COVERED_BYTES:
                 yield bucket_of(found)
-                found, covered = {}, 0
+                found = {}
+                covered = 0
         if found:
             yield bucket_of(found)
     finally:
@@ -63,10 +70,12 @@ class DeltaChoice:
 
     @property
     def wants_delta(self) -> bool:
-        own, other = self._seconds[self._last], self._seconds[not self._last]
+        own = self._seconds[self._last]
+        other = self._seconds[not self._last]
         switch = other < own or self._streak > _RETRY_AFTER * other
         return not self._last if switch else self._last
 
     def record(self, as_delta: bool, seconds: float) -> None:
         self._streak = seconds + (self._streak if as_delta == self._last else 0)
-        self._seconds[as_delta], self._last = seconds, as_delta
+        self._seconds[as_delta] = seconds
+        self._last = as_delta

@@ -88,7 +88,8 @@ class UpdatePipeline:
     def _capture(self, model: Weights, note_progress: Callable[[], None]) -> None:
         self._base = self._latest if self._delta else None
         self._latest = None
-        layout, shards_for = self._contents.layout, self._contents.shards_of(model)
+        layout = self._contents.layout
+        shards_for = self._contents.shards_of(model)
         self._latest = self._capturer.capture(layout, shards_for, self._base is not None, note_progress)
 
     def _announce_latest(self) -> None:
@@ -102,7 +103,9 @@ class UpdatePipeline:
     def _with_retries(
         self, group: ranks.Group, prepare: Callable[[], None], global_steps: int | None, interrupt: str
     ) -> UpdateReport:
-        sender, failures, failed_transports = self._sender, list[BatonError](), list[str]()
+        sender = self._sender
+        failures = list[BatonError]()
+        failed_transports = list[str]()
 
         def attempt() -> UpdateReport:
             with sender.begun(group, is_first=not failures, is_last=len(failures) == _TRIES - 1):

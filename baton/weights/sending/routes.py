@@ -11,7 +11,7 @@ from baton.weights.transports import TRANSPORTS, transport_class
 
 
 @dataclass(frozen=True)
-class Route:
+class DeliveryPlan:
     """Which replicas receive a snapshot over which transport, and which map another process's memory."""
 
     transport: str
@@ -23,11 +23,11 @@ class Route:
 
 def choose_route(
     transport: str, senders: Sequence[RankLocation], receivers: Sequence[Receiver], avoided: Collection[str] = ()
-) -> Route:
+) -> DeliveryPlan:
     own_node = senders[0].node if len(senders) == 1 else ""
     if transport == "shared":
         _refuse(transport, sharing.why_unshared(own_node, receivers))
-        return Route(transport, list(receivers), [], {})
+        return DeliveryPlan(transport, list(receivers), [], {})
     local: list[Receiver] = []
     nodes: dict[tuple[str, str], list[Receiver]] = {}
     for receiver in receivers:
@@ -54,7 +54,7 @@ def choose_route(
         transport = _first_usable(senders, heads, avoided)
     else:
         transport = "shared"
-    return Route(transport, local, heads, {head.id: others for head, *others in ranked if others})
+    return DeliveryPlan(transport, local, heads, {head.id: others for head, *others in ranked if others})
 
 
 def _first_usable(senders: Sequence[RankLocation], heads: Sequence[Receiver], avoided: Collection[str]) -> str:

@@ -20,7 +20,7 @@ from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
 from baton.weights import ranks
 from baton.weights.capturing.capture import Capture
 from baton.weights.sending.delta_plan import DeltaChoice, delta_buckets
-from baton.weights.sending.routes import Route, choose_route
+from baton.weights.sending.routes import DeliveryPlan, choose_route
 from baton.weights.sending.session import Renewals, UpdateSession
 from baton.weights.snapshot import sharing
 from baton.weights.snapshot.layout import Digests, Extent, Layout
@@ -141,7 +141,7 @@ class UpdateSender:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}
 
-    def _route(self, capture: Capture) -> Route:
+    def _route(self, capture: Capture) -> DeliveryPlan:
         live = self._receivers.live
         addresses = {receiver.address for receiver in live}
         avoided = {name for name, fleet in self._given_up.items() if fleet == addresses}
@@ -150,7 +150,7 @@ class UpdateSender:
             avoided = {"shared", *others}  # The transport, or the sharing, may have been at fault.
         return choose_route(self._asked, [capture.locations[rank] for rank in capture.senders], live, avoided)
 
-    def _transfer(self, capture: Capture, base: Capture | None, route: Route) -> int:
+    def _transfer(self, capture: Capture, base: Capture | None, route: DeliveryPlan) -> int:
         """Brings the snapshot to the heads, and returns how many bytes all ranks sent."""
         phases.reach("transfer", capture)
         transfer = Transfer(
@@ -170,7 +170,7 @@ class UpdateSender:
         self._delta_choice.record(base is not None, seconds)
         return sum(ranks.all_gather(transfer.bytes_sent, self._group))
 
-    def _base_for_deltas(self, capture: Capture, base: Capture | None, route: Route) -> Capture | None:
+    def _base_for_deltas(self, capture: Capture, base: Capture | None, route: DeliveryPlan) -> Capture | None:
         """All heads get the same bytes, so deltas are sent only if they all hold the base."""
         held = {head.snapshot_digest for head in route.heads}
         if not (base and base.digest and held == {base.digest} and base.layout.digest == capture.layout.digest):
@@ -190,7 +190,7 @@ class UpdateSender:
 
         return [[Extent(*extent) for extent in of_rank] for of_rank in self._on_each(send)]
 
-    def _attach(self, capture: Capture, route: Route) -> None:
+    def _attach(self, capture: Capture, route: DeliveryPlan) -> None:
         receivers = self._receivers
         seconds = timeouts().transfer
         offer = weights_pb2.OfferRequest(version=receivers.version)

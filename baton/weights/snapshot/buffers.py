@@ -66,14 +66,16 @@ class Mappings:
 
     def __init__(self, lock_pages: bool, read_only: bool = False) -> None:
         """With `read_only`, writing to a mapped buffer crashes the process with a segmentation fault."""
-        self._lock_pages, self._read_only = lock_pages, read_only
+        self._lock_pages = lock_pages
+        self._read_only = read_only
         self._arrays: dict[tuple[int, int], Bytes] = {}
 
     def of(self, path_or_fd: str | int) -> Bytes:
         """Maps the file. A file descriptor that is passed in is closed."""
         with open(path_or_fd, "r+b") as file:  # noqa: PTH123
             status = os.fstat(file.fileno())
-            if (array := self._arrays.pop(key := (status.st_dev, status.st_ino), None)) is None:
+            array = self._arrays.pop(key := (status.st_dev, status.st_ino), None)
+            if array is None:
                 self.keep(1)
                 array = map_bytes(file.fileno())
                 if self._lock_pages:
@@ -105,6 +107,7 @@ def page_lock(array: Bytes) -> None:
 
 
 def _forbid_writes(array: Bytes) -> None:
-    address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+    address = ctypes.c_void_p(array.ctypes.data)
+    size = ctypes.c_size_t(array.nbytes)
     if ctypes.CDLL(None, use_errno=True).mprotect(address, size, mmap.PROT_READ):
         raise OSError(ctypes.get_errno(), "cannot make the snapshot read-only")

@@ -27,10 +27,12 @@ class Changes(NamedTuple):
 
 
 def encode(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
-    element, word = _element(itemsize), _element(math.gcd(len(new), 8))
+    element = _element(itemsize)
+    word = _element(math.gcd(len(new), 8))
     limit = MAX_CHANGED_SHARE * len(new) / element.itemsize
     # Changes are sparse, so comparing words of up to 8 bytes first is faster.
-    before, after = old.view(word), new.view(word)
+    before = old.view(word)
+    after = new.view(word)
     changed = np.flatnonzero(before != after)
     if len(changed) == 0:
         return b""
@@ -41,7 +43,8 @@ def encode(old: Bytes, new: Bytes, itemsize: int) -> bytes | None:
     if len(found) > limit:
         return None
     per_word = word.itemsize // element.itemsize
-    indices, xors = changed[found // per_word] * per_word + found % per_word, word_xors.view(element)[found]
+    indices = changed[found // per_word] * per_word + found % per_word
+    xors = word_xors.view(element)[found]
     encoded = zstandard.compress(_planes(np.diff(indices, prepend=0).astype(_GAP)) + _planes(xors), 1)
     return encoded if len(encoded) < len(new) else None
 
@@ -51,7 +54,8 @@ def decode(encoded: Bytes, length: int, itemsize: int) -> Changes:
     element = _element(itemsize)
     if len(encoded) == 0:
         return Changes(np.empty(0, np.uint32), np.empty(0, element))
-    count, stride = length // element.itemsize, _GAP.itemsize + element.itemsize
+    count = length // element.itemsize
+    stride = _GAP.itemsize + element.itemsize
     try:
         if not 0 < zstandard.frame_content_size(encoded.data) <= count * stride:
             raise ValueError("its delta is larger than the tensor")

@@ -68,7 +68,8 @@ def cut(extents: Iterable[Extent], most: int = PIECE_BYTES) -> list[Extent]:
 class Layout:
     def __init__(self, specs: Iterable[TensorSpec], base_checksum: str = "") -> None:
         """With a `base_checksum`, the tensors are a LoRA adapter for the weights that have that checksum."""
-        self.specs, self.base_checksum = list(specs), base_checksum
+        self.specs = list(specs)
+        self.base_checksum = base_checksum
         self.index = {name: i for i, spec in enumerate(self.specs) for name in (spec.name, *spec.aliases)}
         self._offsets = [0, *itertools.accumulate(align(spec.nbytes) for spec in self.specs)]
         self.nbytes = self._offsets[-1]
@@ -114,7 +115,8 @@ class Layout:
         return [index for index, spec in enumerate(self.specs) if covered[index] != spec.nbytes]
 
     def tensor_of(self, snapshot: Bytes, tensor: int) -> torch.Tensor:
-        spec, start = self.specs[tensor], self._offsets[tensor]
+        spec = self.specs[tensor]
+        start = self._offsets[tensor]
         return torch.from_numpy(snapshot)[start : start + spec.nbytes].view(spec.dtype).view(spec.shape)
 
     def digest_of(self, snapshot: Bytes, extent: Extent) -> int:

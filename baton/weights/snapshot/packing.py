@@ -11,7 +11,7 @@ from baton.weights.snapshot.layout import Extent, Layout
 MAX_MESSAGE_BYTES = 8 << 20
 
 
-class Run(NamedTuple):
+class ByteRun(NamedTuple):
     """A contiguous byte range, with its offsets in a snapshot's buffer and in a broadcast bucket."""
 
     slot_offset: int
@@ -21,21 +21,24 @@ class Run(NamedTuple):
 
 def buckets(layout: Layout, extents: Iterable[Extent], bucket_bytes: int) -> Iterator[weights_pb2.Bucket]:
     """Groups byte ranges into buckets, keeping the padding between tensors so that no repacking is needed."""
-    bucket, last = weights_pb2.Bucket(), None
+    bucket = weights_pb2.Bucket()
+    last = None
     for extent in extents:
         padding = layout.padding_between(last, extent) if last else None
         offset = bucket.size + (padding or 0)
         if bucket.pieces and offset + extent.length > bucket_bytes:
             yield bucket
-            bucket, offset = weights_pb2.Bucket(), 0
+            bucket = weights_pb2.Bucket()
+            offset = 0
         bucket.pieces.add(**extent._asdict(), bucket_offset=offset)
-        bucket.size, last = offset + extent.length, extent
+        bucket.size = offset + extent.length
+        last = extent
     if bucket.pieces:
         yield bucket
 
 
-def runs_of(layout: Layout, bucket: weights_pb2.Bucket) -> list[Run]:
-    runs: list[Run] = []
+def runs_of(layout: Layout, bucket: weights_pb2.Bucket) -> list[ByteRun]:
+    runs: list[ByteRun] = []
     last = None
     for piece in bucket.pieces:
         extent = Extent.of(piece)
@@ -43,7 +46,7 @@ def runs_of(layout: Layout, bucket: weights_pb2.Bucket) -> list[Run]:
         if last and layout.padding_between(last, extent) == piece.bucket_offset - end:
             runs[-1] = runs[-1]._replace(length=piece.bucket_offset + piece.length - runs[-1].bucket_offset)
         else:
-            runs.append(Run(layout.offset_of(extent), piece.bucket_offset, piece.length))
+            runs.append(ByteRun(layout.offset_of(extent), piece.bucket_offset, piece.length))
         last = extent
     return runs
 

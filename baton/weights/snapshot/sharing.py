@@ -58,7 +58,8 @@ class Slots:
         for each in free:
             each.unlock()
         fitting = (each for each in reversed(free) if len(each.array) == max(size, 1))
-        if (slot := next((each for each in fitting if each.try_lock(writing=True)), None)) is None:
+        slot = next((each for each in fitting if each.try_lock(writing=True)), None)
+        if slot is None:
             slot = SharedBuffer.create(size)
             slot.try_lock(writing=True)
         self._slots = [*(each for each in self._slots if each is not slot), slot][-2:]
@@ -73,7 +74,8 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
     With `with_lock`, the fetching process shares this process's lock on the buffer.
     """
     _remove_dead_sockets()
-    name, secret = secrets.token_hex(8), secrets.token_hex(16)
+    name = secrets.token_hex(8)
+    secret = secrets.token_hex(16)
 
     def hand_over(connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
@@ -105,7 +107,8 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
 
 def fetch_slot(ticket: str) -> int:
     """Returns a file descriptor for the shared buffer that `ticket` names. The caller must close it."""
-    if not (parts := re.fullmatch(r"([0-9a-f]+)/([0-9a-f]+)", ticket)):
+    parts = re.fullmatch(r"([0-9a-f]+)/([0-9a-f]+)", ticket)
+    if not parts:
         raise invalid("the ticket is not one that a publisher gave")
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:

@@ -73,7 +73,7 @@ class Transport(ABC):
         """The replica's side of a `Join` call that `connect` makes."""
         raise BatonError("this transport forms no groups", Code.TRANSFER_FAILED)
 
-    async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[packing.Run]) -> None:
+    async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[packing.ByteRun]) -> None:
         """Writes a bucket's bytes into the replica's slot, at the places that `runs` give."""
         raise BatonError("this transport's buckets must hold their bytes", Code.TRANSFER_FAILED)
 

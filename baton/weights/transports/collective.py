@@ -24,7 +24,7 @@ from baton.weights.capturing.capture import Capture, RankLocation
 from baton.weights.snapshot import packing
 from baton.weights.snapshot.buffers import SharedBuffer
 from baton.weights.snapshot.layout import Extent
-from baton.weights.snapshot.packing import Run
+from baton.weights.snapshot.packing import ByteRun
 from baton.weights.transports.base import Transfer, Transport
 
 
@@ -53,7 +53,7 @@ class _Broadcast(Transport):
     async def join(self, request: weights_pb2.JoinRequest) -> None:
         await self._receiver.join(request)
 
-    async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[Run]) -> None:
+    async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[ByteRun]) -> None:
         await self._receiver.receive(bucket, slot, runs)
 
     @property
@@ -108,7 +108,7 @@ class _Helper:
         self.process.call("join", *self.kind, *args, timeout=timeouts().rendezvous)
         self.group = group
 
-    def broadcast(self, slot: SharedBuffer, runs: list[Run], size: int, is_sender: bool) -> None:
+    def broadcast(self, slot: SharedBuffer, runs: list[ByteRun], size: int, is_sender: bool) -> None:
         self.process.call("broadcast", runs, size, is_sender, timeout=timeouts().transfer, fd=slot.fd)
 
 
@@ -208,7 +208,7 @@ class _Receiver:
             args = (request.group, request.address, request.rank, request.world_size)
             await self._run(sender, lambda: helper.join(*args))
 
-    async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[Run]) -> None:
+    async def receive(self, bucket: weights_pb2.Bucket, slot: SharedBuffer, runs: list[ByteRun]) -> None:
         """Receives a broadcast bucket into `slot`.
 
         After a failure, the receiving subprocess may keep writing to `slot` until it has died.

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from baton.runtime.device import connect_store, host_store
 from baton.runtime.limits import timeouts
 from baton.weights.snapshot.buffers import Mappings
-from baton.weights.snapshot.packing import Run
+from baton.weights.snapshot.packing import ByteRun
 
 
-class Member:
+class BroadcastMember:
     def __init__(self) -> None:
         self._store: dist.TCPStore | None = None
         self._slots = Mappings(lock_pages=False)
@@ -49,12 +49,14 @@ class Member:
             device_id=self._buffer.device if self._buffer.is_cuda else None,
         )
 
-    def broadcast(self, slot_fd: int, runs: list[Run], size: int, is_sender: bool) -> None:
+    def broadcast(self, slot_fd: int, runs: list[ByteRun], size: int, is_sender: bool) -> None:
         """Rank 0 is the sender of these byte ranges of its snapshot buffer. The others receive them into theirs."""
-        slot, wire = torch.from_numpy(self._slots.of(slot_fd)), self._buffer[:size]
+        slot = torch.from_numpy(self._slots.of(slot_fd))
+        wire = self._buffer[:size]
         pairs = [(slot[start : start + length], wire[at : at + length]) for start, at, length in runs]
         if wire.is_cpu and [run.length for run in runs] == [size]:
-            wire, pairs = pairs[0][0], []
+            wire = pairs[0][0]
+            pairs = []
         if is_sender:
             for in_slot, on_wire in pairs:
                 on_wire.copy_(in_slot, non_blocking=True)

@@ -32,7 +32,9 @@ class Receivers:
         return [each for each in receivers if each.id not in self.dropped]
 
     def start(self, version: int, receivers: Iterable[weights_pb2.Receiver], is_last_try: bool) -> None:
-        self.version, self._all, self.is_last_try = version, list(receivers), is_last_try
+        self.version = version
+        self._all = list(receivers)
+        self.is_last_try = is_last_try
         wanted = {receiver.address for receiver in self.live}
         for address in self._channels.keys() - wanted:
             self._channels.pop(address).close()
@@ -54,9 +56,11 @@ class Receivers:
 
     def call_each(self, method: str, calls: Calls, timeout: float) -> dict[str, Any]:
         """Calls the replicas and returns their answers by id. Drops failed replicas; raises if none is left."""
-        answers, retry_cause = {}, None
+        answers = {}
+        retry_cause = None
         for receiver, call in self._start_calls(method, calls, timeout):
-            if (error := call.exception()) is None:
+            error = call.exception()
+            if error is None:
                 answers[receiver.id] = call.result()
             elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
                 # A failed transfer may be the sender's fault, so the update is retried and this replica is not dropped.

@@ -79,7 +79,8 @@ def status(
     print(f"version {fleet['version']}, global_steps {json.dumps(fleet['global_steps'])}")
     if fleet["needs_publish"]:
         print("no replica holds this version; nothing is served until weights are published again")
-    if unheard := fleet["unheard_replicas"]:
+    unheard = fleet["unheard_replicas"]
+    if unheard:
         print(f"{unheard} replicas have not reported since the coordinator started, and may hold a later version")
     for role in ("balancers", "trainers"):
         print(printable(f"{role}: {', '.join(fleet[role]) or 'none'}"))

@@ -117,7 +117,8 @@ def export(
         for line in exporting.better_steps(run, checkpoint):
             typer.echo(line, err=True)
     output = output or run / "export" / (checkpoint.folder.name + ("-adapter" if adapter else ""))
-    if remark := exporting.export(checkpoint, output, dtype, adapter, str(base.resolve()) if base else None):
+    remark = exporting.export(checkpoint, output, dtype, adapter, str(base.resolve()) if base else None)
+    if remark:
         typer.echo(remark, err=True)
     print(output)
 

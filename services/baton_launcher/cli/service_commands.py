@@ -66,9 +66,9 @@ def balancer(
     import uvloop
 
     from baton_balancer.server import serve
-    from baton_balancer.workers import Worker
+    from baton_balancer.workers import BalancerWorker
 
-    worker = Worker(int(worker_of.name), workers, worker_of.parent) if worker_of else None
+    worker = BalancerWorker(int(worker_of.name), workers, worker_of.parent) if worker_of else None
     serving = serve(coordinator, grpc, http, advertise, tool_parser, worker, insecure)
     return lifetime.run(serving, new_loop=uvloop.new_event_loop)
 

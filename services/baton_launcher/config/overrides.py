@@ -14,7 +14,8 @@ Model = TypeVar("Model", bound=BaseModel)
 _YES_OR_NO = r"(?i:yes|no|on|off)"
 # Settings under these keys have no declared type, so an unquoted `no` could mean either text or false.
 _UNTYPED = {"chat_template_arguments", "image_options", "vllm", "arguments"}
-_MAX_DEPTH, _MAX_VALUES = 64, 200_000
+_MAX_DEPTH = 64
+_MAX_VALUES = 200_000
 
 
 class _YesOrNo(str):

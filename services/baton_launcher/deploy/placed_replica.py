@@ -20,7 +20,11 @@ class PlacedReplica:
     def __init__(
         self, name: str, places: ResourcePool, command: Sequence[str], env: Mapping[str, str], logs: Path
     ) -> None:
-        self._name, self._places, self._command, self._env, self._logs = name, places, command, env, logs
+        self._name = name
+        self._places = places
+        self._command = command
+        self._env = env
+        self._logs = logs
         self._group: WorkerGroup | None = None
         self._starts = itertools.count(1)
         self._restarting: asyncio.Task[None] | None = None
@@ -29,7 +33,8 @@ class PlacedReplica:
 
     async def start(self) -> None:
         """Starts a Ray worker on each of the replica's GPUs to reserve them. The first one launches the replica."""
-        self._group, seconds = None, 2 * timeouts().control
+        self._group = None
+        seconds = 2 * timeouts().control
         group = WorkerGroup(self._places, Supervisor, name=f"replica {self._name}", distributed=False, env=self._env)
         try:
             await group.ready

@@ -11,7 +11,8 @@ from baton.runtime import tasks
 from baton.runtime.limits import timeouts
 from baton.types import ReplicaState
 
-_POLL_SECONDS, _REMINDER_SECONDS = 0.25, 15
+_POLL_SECONDS = 0.25
+_REMINDER_SECONDS = 15
 
 
 async def until_serving(address: str, count: int, failure: Callable[[], Awaitable[str | None]]) -> None:
@@ -19,7 +20,8 @@ async def until_serving(address: str, count: int, failure: Callable[[], Awaitabl
     seconds = 2 * timeouts().startup  # The wait is doubled so that a replica's own, clearer timeout error comes first.
 
     async def check() -> None:
-        if cause := await failure():
+        cause = await failure()
+        if cause:
             raise BatonError(cause)
         replicas = (await client.status())["replicas"]
         for replica in replicas:

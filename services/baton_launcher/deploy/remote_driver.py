@@ -25,7 +25,8 @@ _POLL_SECONDS = 0.2
 
 class Driver:
     def __init__(self, arguments: list[str], folder: Path) -> None:
-        self._output, self._read = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._read = 0
         command = [sys.executable, "-P", "-m", "baton_launcher", *arguments]
         self._process = subprocess.Popen(
             command, cwd=folder, stdin=subprocess.DEVNULL, stdout=self._output, stderr=self._output
@@ -33,7 +34,8 @@ class Driver:
 
     def poll(self) -> tuple[bytes, int | None]:
         """Returns new output, and the exit status once all output is read."""
-        status, output = self._process.poll(), os.pread(self._output.fileno(), 1 << 20, self._read)
+        status = self._process.poll()
+        output = os.pread(self._output.fileno(), 1 << 20, self._read)
         self._read += len(output)
         return output, None if output else status
 

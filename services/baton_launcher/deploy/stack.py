@@ -56,7 +56,8 @@ class Stack:
 
         `for_run` means that they serve only the run in this process.
         """
-        config, self._for_run = self._config, for_run
+        config = self._config
+        self._for_run = for_run
         preflight.check_configured_listeners(config.listen)
         if config.colocate and trainer and not for_run:
             raise ValueError("colocate: only `baton train` takes turns by itself; for your own loop, see `baton sleep`")
@@ -76,13 +77,15 @@ class Stack:
             return await self._start_trainer(coordinator, placement, advertise, for_run) if trainer else {}
 
         if placement.colocated:
-            balancer, self.colocation = await self._start_fleet(coordinator, placement), Colocation(coordinator)
+            balancer = await self._start_fleet(coordinator, placement)
+            self.colocation = Colocation(coordinator)
             self._exits.callback(self.colocation.close)
             await self.colocation.to_trainer()
             own = await start_trainer()
         # The trainer starts after the replicas on shared GPUs, since vLLM measures free memory as it starts.
         elif placement.shared:
-            balancer, own = await self._start_fleet(coordinator, placement), await start_trainer()
+            balancer = await self._start_fleet(coordinator, placement)
+            own = await start_trainer()
         else:
             balancer, own = await tasks.all_of([self._start_fleet(coordinator, placement), start_trainer()])
         return Addresses(
@@ -96,7 +99,8 @@ class Stack:
             self._join_ray()
             pool = await tasks.in_daemon_thread(lambda: ResourcePool([1] * model.replicas, gpus=model.gpu))
             env = without_keys(own_environment()) | ({} if model.gpu else {"CUDA_VISIBLE_DEVICES": ""})
-            worker, pieces = "baton_trainer.rollouts.helper_models.pool:ModelWorker", pool.split(1)
+            worker = "baton_trainer.rollouts.helper_models.pool:ModelWorker"
+            pieces = pool.split(1)
             replicas = ModelPool(
                 name,
                 model,
@@ -131,7 +135,8 @@ class Stack:
             log.warning("%s", restart.message)
 
     def _check(self, placement: Placement, machines: Sequence[Machine]) -> None:
-        if warning := next((each.warning for each in machines if each.warning), None):
+        warning = next((each.warning for each in machines if each.warning), None)
+        if warning:
             log.warning("%s", warning)
         gpus = [count for count in per_node("GPU") if count]
         check_machines(self._config, placement, machines, gpus, self._longest_prompt)
@@ -194,8 +199,10 @@ class Stack:
             return on_ray(pools, coordinator, env)(role, spec)
 
         self.backend = backend = RankBackend(self._config.backend_spec(), launch)
-        listen, anywhere = self._config.listen, addresses.join(self._host, 0)
-        grpc, http = listen.trainer or anywhere, listen.trainer_http or anywhere
+        listen = self._config.listen
+        anywhere = addresses.join(self._host, 0)
+        grpc = listen.trainer or anywhere
+        http = listen.trainer_http or anywhere
         async with show_progress("the trainer"):
             service = trainer_service(backend, coordinator, grpc, http, advertise, claimed, listen.insecure)
             return await self._exits.enter_async_context(service)

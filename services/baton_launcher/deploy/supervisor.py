@@ -60,7 +60,9 @@ class Supervisor:
 
     def start(self, name: str, arguments: Sequence[str], env: Mapping[str, str | None], logs: Path | None) -> None:
         """Without `logs`, the service writes to this process's output. None in `env` unsets a variable."""
-        self._name, self._arguments, self._env = name, list(arguments), env
+        self._name = name
+        self._arguments = list(arguments)
+        self._env = env
         self._log = logs and logs / f"{name}.log"
         if logs is not None:
             logs.mkdir(parents=True, exist_ok=True)
@@ -82,12 +84,14 @@ class Supervisor:
     def restarts(self) -> list[Restart]:
         """Returns a record of each restart of the service or its engine since the last call."""
         with self._lock:
-            found, self._restarts = self._restarts, []
+            found = self._restarts
+            self._restarts = []
         return found
 
     def stop(self) -> None:
         with self._lock:
-            self._is_stopped, process = True, self._process
+            self._is_stopped = True
+            process = self._process
         if process is not None:
             process.send_signal(signal.SIGTERM)
             try:
@@ -121,7 +125,8 @@ class Supervisor:
     def _keep_running(self, process: "subprocess.Popen[bytes]", pipe: int) -> None:
         quick_deaths = 0
         for restarts in itertools.count(1):
-            began, cause = time.monotonic(), self._follow(process, pipe)
+            began = time.monotonic()
+            cause = self._follow(process, pipe)
             quick_deaths = quick_deaths + 1 if time.monotonic() - began < _QUICK_SECONDS else 1
             if not self._may_restart or quick_deaths > MAX_QUICK_DEATHS:
                 self._failure = cause

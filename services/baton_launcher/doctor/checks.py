@@ -42,7 +42,8 @@ def examine(config: RunConfig | None) -> bool:
     healthy = True
     for name, check in checks.items():
         try:
-            if finding := check():
+            finding = check()
+            if finding:
                 say(name, finding)
         except Notice as warning:
             say(name, str(warning), "note")
@@ -65,7 +66,8 @@ def _gpus(config: RunConfig | None, machine: Machine) -> str:
 
 def _vllm(rollout: ReplicaConfig) -> str:
     choose_engine(rollout)
-    if obstacle := vllm_obstacle():
+    obstacle = vllm_obstacle()
+    if obstacle:
         raise Notice(f"{obstacle}, so the embedded engine is used")
     return ", ".join(
         f"{name} {importlib.metadata.version(name)}" for name in importlib.metadata.packages_distributions()["vllm"]
@@ -98,7 +100,9 @@ def _ports(listen: ListenConfig | None) -> str:
 
 
 def _access() -> str:
-    keys, secured = Keys.from_environment(), access.server_files()
-    if unset := keys.unset():
+    keys = Keys.from_environment()
+    secured = access.server_files()
+    unset = keys.unset()
+    if unset:
         raise Notice(f"without {' and '.join(unset)}, services stay on loopback")
     return f"both keys are set, and TLS is {'on' if secured else 'off'}"

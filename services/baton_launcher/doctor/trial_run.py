@@ -26,9 +26,12 @@ from baton_trainer.types import Array, Loss, TokenBatch
 
 Report = Callable[[str, str], None]
 
-_VOCABULARY, _PROMPT, _GROUP_SIZE = 256, list(range(5, 45)), 4
+_VOCABULARY = 256
+_PROMPT = list(range(5, 45))
+_GROUP_SIZE = 4
 # The trainer's and the replica's log-probs may differ by this much on average. GPUs round to bfloat16.
-_GPU_TOLERANCE, _CPU_TOLERANCE = 0.05, 1e-3
+_GPU_TOLERANCE = 0.05
+_CPU_TOLERANCE = 1e-3
 _LEARNING_RATE = 0.02  # One step at this rate changes the log-probs by far more than the tolerances above.
 
 
@@ -39,7 +42,8 @@ def trial_run(like: RunConfig | None, report: Report) -> None:
     _save_tiny_model(folder / "model")
     config = RunConfig(model=str(folder / "model"), run_dir=folder)
     if like is not None:
-        config.rollout.engine, config.update.transport = like.rollout.engine, like.update.transport
+        config.rollout.engine = like.rollout.engine
+        config.update.transport = like.update.transport
         config.colocate = like.colocate
     gpus = preflight.count_gpus()
     trainer_gpus = gpus if config.colocate else gpus - 1
@@ -58,7 +62,9 @@ def trial_run(like: RunConfig | None, report: Report) -> None:
 
 
 async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: Report) -> None:
-    backend, client, colocation = fleet.backend, fleet.client, fleet.colocation
+    backend = fleet.backend
+    client = fleet.client
+    colocation = fleet.colocation
     assert backend is not None and client is not None
 
     async def generate() -> tuple[list[Generation], TokenBatch, Array]:
@@ -81,7 +87,8 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
     # The trainer computes a shared prompt twice only if packed attention failed its start-up check.
     if metrics["tokens/computed"] > metrics["tokens/total"] - len(_PROMPT):
         raise BatonError("the trainer's packed attention disagrees with the model's own")
-    if not (gap := metrics["logprob_gap/mean"]) < tolerance:
+    gap = metrics["logprob_gap/mean"]
+    if not gap < tolerance:
         raise BatonError(f"the trainer's log-probabilities are {gap:.2g} from the replica's, for the same weights")
     if (await backend.optim_step(_LEARNING_RATE))["skipped"]:
         raise BatonError("the trainer's gradient is not finite")

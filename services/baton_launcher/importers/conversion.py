@@ -37,7 +37,8 @@ class Conversion(ABC):
             self.result[new_prefix + new] = self.take(old_prefix + old, default)
 
     def choose(self, key: str, default: str, choices: Mapping[str, str]) -> str | None:
-        if (value := str(self.take(key, default))) not in choices:
+        value = str(self.take(key, default))
+        if value not in choices:
             self.refusals.append(f"{key}: Baton has no counterpart of {value!r}; it has {', '.join(choices)}")
         return choices.get(value)
 

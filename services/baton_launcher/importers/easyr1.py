@@ -116,7 +116,8 @@ class _EasyR1Conversion(Conversion):
 
     def _sampling(self) -> None:
         """Validation inherits the sampling settings that it does not override."""
-        result, top_p = self.result, self.take("worker.rollout.top_p", 1.0)
+        result = self.result
+        top_p = self.take("worker.rollout.top_p", 1.0)
         inherited = {
             "temperature": result["sampling.temperature"],
             "top_p": top_p,
@@ -146,7 +147,8 @@ class _EasyR1Conversion(Conversion):
         epochs = self.take("trainer.total_epochs") or self.take("trainer.total_episodes", 15)
         result["epochs"] = None if result["steps"] else epochs
         self.take_schedule("trainer.val_freq", "trainer.save_limit")
-        project, name = (self.take("trainer.project_name", "easy_r1"), self.take("trainer.experiment_name", "demo"))
+        project = self.take("trainer.project_name", "easy_r1")
+        name = self.take("trainer.experiment_name", "demo")
         result["run_dir"] = self.take("trainer.save_checkpoint_path", f"checkpoints/{project}/{name}")
         self.take_loggers(project)
 

@@ -102,7 +102,8 @@ class Machine:
     def _why_unusable(self) -> str:
         if self.torch_cuda is None:
             return "this torch is built without CUDA; install its CUDA build"
-        oldest, major = OLDEST_DRIVERS.get(int(self.torch_cuda.partition(".")[0]), 0), self.driver.partition(".")[0]
+        oldest = OLDEST_DRIVERS.get(int(self.torch_cuda.partition(".")[0]), 0)
+        major = self.driver.partition(".")[0]
         if major.isdigit() and int(major) < oldest:
             return (
                 f"it is built for CUDA {self.torch_cuda}, which needs driver {oldest} or later, and this is "

@@ -40,10 +40,12 @@ def check_configured_listeners(listen: "ListenConfig") -> None:
 
 
 def listed_gpus() -> list[str] | None:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
         return None
     gpus = [each.strip() for each in listed.split(",") if each.strip()]
-    if twice := [gpu for gpu, count in Counter(gpus).items() if count > 1]:
+    twice = [gpu for gpu, count in Counter(gpus).items() if count > 1]
+    if twice:
         raise ValueError(
             f"CUDA_VISIBLE_DEVICES names GPU {twice[0]} twice, and NCCL cannot have two ranks on one GPU; "
             "name each once, and lower the number of ranks to match"
@@ -72,7 +74,8 @@ def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machin
     if not (machine.gpu_memory and machine.has_vllm and wants_vllm):
         return
     config = pretrained.load_config(replica.model_source(source))
-    memory, context = ReplicaMemory.of(config, replica), served_length(source.name, config, replica)
+    memory = ReplicaMemory.of(config, replica)
+    context = served_length(source.name, config, replica)
     share = replica.vllm.get("gpu_memory_utilization") or DEFAULT_SHARE
     if memory.minimum(context) > share * machine.gpu_memory and not memory.is_manual:
         raise ValueError(

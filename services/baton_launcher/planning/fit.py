@@ -19,7 +19,9 @@ from baton_trainer.backend.sizes import ModelSize
 
 # These allowances are for a CUDA context with NCCL's buffers, a sleeping vLLM's CUDA graphs, and one process's host
 # RAM.
-_PROCESS, _SLEEPING_REPLICA, _HOST_PROCESS = 1 * GB, 2 * GB, 2 * GB
+_PROCESS = 1 * GB
+_SLEEPING_REPLICA = 2 * GB
+_HOST_PROCESS = 2 * GB
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Hardware:
 
     @classmethod
     def of(cls, machines: Sequence[Machine], gpus_per_node: Sequence[int]) -> Self | None:
-        if not (cards := [each.gpu_memory for each in machines if each.gpu_memory]):
+        cards = [each.gpu_memory for each in machines if each.gpu_memory]
+        if not cards:
             return None
         host_memory = min(each.host_memory for each in machines)
         return cls(gpus_per_node, min(cards), host_memory, all(each.has_vllm for each in machines))
@@ -85,8 +88,11 @@ class Shortage:
 
 class Fit:
     def __init__(self, config: RunConfig, work: Workload, hardware: Hardware | None) -> None:
-        self._config, self._work, self._hardware = config, work, hardware
-        self._spec, self._samples = config.backend_spec(), work.samples(config)
+        self._config = config
+        self._work = work
+        self._hardware = hardware
+        self._spec = config.backend_spec()
+        self._samples = work.samples(config)
         self._placement = place(config, hardware.gpus_per_node if hardware else [], work.replicas, work.trainer)
         itemsize = 4 if config.trainer.dtype == "float32" else 2
         self._passes = {
@@ -108,12 +114,14 @@ class Fit:
         if self._hardware is None:
             return []
         found = []
-        if peaks := self._gpu_peaks(certain=False):
+        peaks = self._gpu_peaks(certain=False)
+        if peaks:
             [(fullest, peak)], least = peaks.most_common(1), max(self._gpu_peaks(certain=True).values())
             finding = f"GPU {fullest} needs {_gb(peak)} for {self._users_of(fullest)}"
             found.append(Shortage(finding, peak - self._capacity, least > self._capacity))
         if self._replica_gpus and self._takes_share and not self._replica.is_manual:
-            context, given = self._work.context(self._config), self._share * self._capacity
+            context = self._work.context(self._config)
+            given = self._share * self._capacity
             bare = self._replica.minimum(context)
             needed = bare + self._replica.working(self._capacity)
             finding = (
@@ -121,7 +129,8 @@ class Fit:
                 f"and gets {_gb(given)}"
             )
             found.append(Shortage(finding, needed - given, bare > given))
-        host, available = self._host_peak(), self._hardware.host_memory
+        host = self._host_peak()
+        available = self._hardware.host_memory
         found.append(Shortage(f"a host needs {_gb(host)} of memory, and has {_gb(available)}", host - available, False))
         return [each for each in found if each.missing > 0]
 
@@ -138,7 +147,8 @@ class Fit:
                 yield f"    it uses spare memory too, and then recomputes about {recomputed} of {layers} layers"
         if self._replica_gpus:
             yield from self._describe_replica(length)
-        if peaks := self._hardware and self._gpu_peaks(certain=False):
+        peaks = self._hardware and self._gpu_peaks(certain=False)
+        if peaks:
             yield f"  the fullest GPU: {_gb(max(peaks.values()))} of {_gb(self._capacity)}"
         yield f"  host memory: {_gb(self._host_peak())} on the fullest node"
         checkpoint = self._checkpoint_bytes()
@@ -148,7 +158,8 @@ class Fit:
         yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + 2 * self._weights)} at most"
 
     def _describe_replica(self, length: int) -> Iterator[str]:
-        replica, width = self._replica, self._config.rollout.gpus
+        replica = self._replica
+        width = self._config.rollout.gpus
         parts = {"weights": replica.weights, "working": replica.working(self._capacity)}
         if self._hardware is None:
             yield f"  GPU memory, replica: {_itemized(parts, width)}, and {_gb(replica.cache_for(length))} a sample"
@@ -206,7 +217,9 @@ class Fit:
 
     def _host_peak(self) -> float:
         """Returns the fullest node's host memory while a checkpoint is being written."""
-        config, placement, by_gpu = self._config, self._placement, Counter[int]()
+        config = self._config
+        placement = self._placement
+        by_gpu = Counter[int]()
         for role, memory in self._ranks.items():
             # Two thirds of `memory.optimizer` are Adam's moments, which are offloaded. The gradients are freed.
             offloaded = memory.weights + memory.optimizer * 2 / 3 if placement.colocated else 0

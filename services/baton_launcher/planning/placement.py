@@ -58,17 +58,21 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
     count = config.rollout.replicas if replicas else 0
     own = {role: each.ranks for role, each in config.backend_spec().roles.items()} if trainer else {}
     sizes = [size for size in own.values() if size]
-    for_replicas, for_trainer, available = count * width, sum(sizes), sum(gpus_per_node)
+    for_replicas = count * width
+    for_trainer = sum(sizes)
+    available = sum(gpus_per_node)
     colocated = config.colocate and bool(for_replicas and for_trainer)
     could_share = max(for_replicas, for_trainer) <= available
     if colocated and (could_share or not available):
-        start, more = 0, max(for_trainer - for_replicas, 0)
+        start = 0
+        more = max(for_trainer - for_replicas, 0)
         nodes = _pieces(list(gpus_per_node) or [for_replicas + more], count, width, [more])
     elif not available or for_replicas + for_trainer <= available:
         start = for_replicas
         nodes = _pieces(list(gpus_per_node) or [for_replicas + for_trainer], count, width, sizes)
     elif len(gpus_per_node) == 1 and could_share:
-        start, nodes = available - for_trainer, [available]
+        start = available - for_trainer
+        nodes = [available]
     else:
         raise ValueError(
             f"the replicas need {for_replicas} GPUs and the trainer {for_trainer}, but there are {available}; "
@@ -84,7 +88,8 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
 
 
 def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int]:
-    left, wanted = sorted(gpus_per_node), sum(each.replicas for each in config.models.values() if each.gpu)
+    left = sorted(gpus_per_node)
+    wanted = sum(each.replicas for each in config.models.values() if each.gpu)
     if wanted and wanted >= sum(left):
         raise ValueError(f"models: they need {wanted} GPUs of their own, but there are {sum(left)} for everything")
     for _ in range(wanted):
@@ -94,9 +99,11 @@ def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int
 
 def _pieces(free: list[int], replicas: int, width: int, role_sizes: list[int]) -> list[int]:
     """Returns placement group sizes: one group for each replica, and one for each node that a trainer model uses."""
-    largest, pieces = max(free), [width] * replicas
+    largest = max(free)
+    pieces = [width] * replicas
     for _ in range(replicas):
-        if not (fitting := [count for count in free if count >= width]):
+        fitting = [count for count in free if count >= width]
+        if not fitting:
             raise ValueError(
                 f"a replica needs {width} GPUs on one node, but the largest node has {largest}, with {max(free)} left"
             )

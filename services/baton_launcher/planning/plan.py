@@ -56,7 +56,8 @@ def describe_start(config: RunConfig) -> Iterator[str]:
 
 def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware | None) -> Iterator[str]:
     """Yields the placement and memory estimates, for the hardware `elsewhere` or else for this machine."""
-    hardware, work = elsewhere, Workload.of(config, longest_prompt, trainer=config.trainer.ranks > 0)
+    hardware = elsewhere
+    work = Workload.of(config, longest_prompt, trainer=config.trainer.ranks > 0)
     if elsewhere is not None:
         yield _describe_placement(place(config, elsewhere.gpus_per_node, work.replicas, work.trainer))
     else:
@@ -80,7 +81,8 @@ def check_machines(
 ) -> None:
     """Raises ValueError if the run cannot start on these machines. `gpus` has each node's number of GPUs."""
     preflight.check_placement(config, placement, machines)
-    if hardware := Hardware.of(machines, gpus):
+    hardware = Hardware.of(machines, gpus)
+    if hardware:
         check_fit(config, Workload.of(config, longest_prompt, bool(placement.roles)), hardware)
 
 
@@ -89,7 +91,8 @@ def check_fit(config: RunConfig, work: Workload, hardware: Hardware) -> None:
 
     Logs a warning if it falls short only with them.
     """
-    if shortages := Fit(config, work, hardware).shortages:
+    shortages = Fit(config, work, hardware).shortages
+    if shortages:
         explanation = explain_shortage(config, work, hardware)
         if any(each.is_certain for each in shortages):
             raise ValueError(explanation)

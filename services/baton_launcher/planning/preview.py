@@ -30,11 +30,13 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
             yield from _describe_unused(tasks)
     tables = [tasks.table for datasets in splits.values() for tasks in datasets.values()]
     used = {file.resolve() for table in tables for file in table.files}
-    if unused := sorted({file for table in tables for file in table.folder_files if file.resolve() not in used}):
+    unused = sorted({file for table in tables for file in table.folder_files if file.resolve() not in used})
+    if unused:
         yield f"files that no split uses: {_listed(unused)}"
     held_out = [digest for tasks in inputs.held_out.values() for digest in tasks.contents.prompts]
     trained = set(held_out).intersection(itertools.chain(*(tasks.contents.prompts for tasks in inputs.train.values())))
-    if count := sum(each in trained for each in held_out):
+    count = sum(each in trained for each in held_out)
+    if count:
         yield f"warning: {count} of the held-out prompts are also in the training data"
     for name, dataset in config.sources.items():
         if config.generates and offers_tools(dataset, inputs.train[name]):
@@ -42,7 +44,8 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
 
 
 def describe_trained_weights(config: RunConfig) -> str:
-    trainer, size = config.trainer, ModelSize.of(pretrained.load_config(config.backend_spec().source_of("policy")))
+    trainer = config.trainer
+    size = ModelSize.of(pretrained.load_config(config.backend_spec().source_of("policy")))
     if trainer.lora.rank:
         targets = trainer.lora.targets or dict.fromkeys(name.rpartition(".")[2] for name in size.linear_layers)
         experts = ", with its experts, which LoRA does not adapt" if size.experts else ""
@@ -58,7 +61,9 @@ def describe_trained_weights(config: RunConfig) -> str:
 async def describe_prompts(config: RunConfig, inputs: Inputs) -> list[str]:
     lines: list[str] = []
     for name, tasks in inputs.train.items():
-        formatter, task, dataset = inputs.formatters[name], tasks[0], config.sources[name]
+        formatter = inputs.formatters[name]
+        task = tasks[0]
+        dataset = config.sources[name]
         if isinstance(tasks, Demonstrations):
             lines += _describe_demonstration(tasks, formatter, name)
             continue
@@ -83,7 +88,9 @@ def _describe_demonstration(rows: Demonstrations, formatter: PromptFormatter, da
     decode = formatter.encoder.tokenizer.decode
     yield f"{_titled('the first conversation', dataset)}: the loss is on the tokens between «« and »»"
     for segment in rows.segments(rows[0]):
-        text, done, token_ids = decode(segment.prompt_ids), 0, segment.response_ids
+        text = decode(segment.prompt_ids)
+        done = 0
+        token_ids = segment.response_ids
         for span in segment.spans:
             text += f"{decode(token_ids[done : span.start])}««{decode(token_ids[span.start : span.end])}»»"
             done = span.end

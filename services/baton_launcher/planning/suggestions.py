@@ -15,13 +15,15 @@ from baton_launcher.planning.fit import Fit, Hardware, Workload
 
 Change = dict[str, Any]
 
-_BEAM_WIDTH, _MAX_CHANGES = 6, 6
+_BEAM_WIDTH = 6
+_MAX_CHANGES = 6
 _POWERS = (2, 4, 8, 16)
 
 
 def explain_shortage(config: RunConfig, work: Workload, hardware: Hardware) -> str:
     findings = "; ".join(each.finding for each in Fit(config, work, hardware).shortages)
-    if (change := smallest_change(config, work, hardware)) is None:
+    change = smallest_change(config, work, hardware)
+    if change is None:
         return f"this does not fit {hardware}: {findings}. No setting helps enough; take more GPUs or a smaller model"
     settings = " ".join(f"{key}={json.dumps(value)}" for key, value in change.items())
     return f"this does not fit {hardware}: {findings}. It would with {settings}"
@@ -44,7 +46,8 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
         for _ in range(_MAX_CHANGES):
             tried: dict[frozenset[Any], tuple[float, Change]] = {}
             for change in (chosen | option for chosen in beam for option in options if not option.keys() & chosen):
-                if (key := frozenset(change.items())) not in tried:
+                key = frozenset(change.items())
+                if key not in tried:
                     tried[key] = missing(change), change
                     if not tried[key][0]:
                         return _completed(config, change)
@@ -57,8 +60,10 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
 
 def _completed(config: RunConfig, change: Change) -> Change:
     """Adds fewer `rollout.replicas` to a config change that widens tensor parallelism, to use as many GPUs."""
-    rollout, change = config.rollout, dict(change)
-    if width := change.get("rollout.tensor_parallel_size"):
+    rollout = config.rollout
+    change = dict(change)
+    width = change.get("rollout.tensor_parallel_size")
+    if width:
         gpus = change.get("rollout.replicas", rollout.replicas) * rollout.tensor_parallel_size
         change["rollout.replicas"] = max(gpus // width, 1)
     present = {"rollout.replicas": rollout.replicas, "trainer.ranks": config.trainer.ranks}
@@ -66,8 +71,11 @@ def _completed(config: RunConfig, change: Change) -> Change:
 
 
 def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Iterator[Change]:
-    trainer, rollout, samples = config.trainer, config.rollout, work.samples(config)
-    gpus, width = sum(hardware.gpus_per_node), rollout.gpus
+    trainer = config.trainer
+    rollout = config.rollout
+    samples = work.samples(config)
+    gpus = sum(hardware.gpus_per_node)
+    width = rollout.gpus
     longest = samples.prompt + max(samples.response, config.validation.max_tokens or 0)
     # The longest prompt's length is an estimate, so `max_model_len` gets 1024 to 2048 spare tokens.
     if work.replicas and samples.prompt and (context := 1024 * (longest // 1024 + 2)) < work.context(config):
@@ -79,7 +87,8 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
             yield {"trainer.gradient_checkpointing": "auto"}
         if trainer.shard_size:
             yield {"trainer.shard_size": None}
-        if experts := work.sizes["policy"].experts:
+        experts = work.sizes["policy"].experts
+        if experts:
             sizes = (size for size in _POWERS if size > trainer.expert_parallel)
             yield from ({"trainer.expert_parallel": size} for size in sizes if experts % size == 0)
         reserved = width if work.replicas and not config.colocate else 0
@@ -108,7 +117,9 @@ def _changes_to_learning(config: RunConfig, work: Workload, _: Hardware) -> Iter
     if work.trainer and not config.trainer.lora.rank:
         yield {"trainer.lora.rank": 32}
     for divisor in _POWERS:
-        if (tokens := config.sampling.max_tokens // divisor) >= 256:
+        tokens = config.sampling.max_tokens // divisor
+        if tokens >= 256:
             yield {"sampling.max_tokens": tokens}
-        if (context := work.context(config) // divisor) > work.longest_prompt + config.sampling.max_tokens:
+        context = work.context(config) // divisor
+        if context > work.longest_prompt + config.sampling.max_tokens:
             yield {"rollout.max_model_len": context}

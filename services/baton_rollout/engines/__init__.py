@@ -179,7 +179,8 @@ def unrestored_parameters(model: torch.nn.Module, load_base_weights: Callable[[]
             parameter.data.fill_(torch.nan)
         else:
             parameter.data.bitwise_not_()
-    if missed := load_base_weights():
+    missed = load_base_weights()
+    if missed:
         return missed
     after = _digests(model)
     return [name for name, digest in before.items() if after.get(name) != digest]

@@ -39,7 +39,8 @@ class KvBatch:
         return logits[rows]
 
     def add_with_images(self, prompt: Expanded, encoder: PromptEncoder) -> torch.Tensor:
-        token_ids, cache = self._mask.new_tensor([prompt.token_ids]), self._empty_cache()
+        token_ids = self._mask.new_tensor([prompt.token_ids])
+        cache = self._empty_cache()
         mask = torch.ones_like(token_ids)
         logits = self._forward(token_ids, mask, cache, **encoder.image_inputs([prompt], token_ids))
         shift = getattr(self._model.base_model, "rope_deltas", None)
@@ -48,12 +49,15 @@ class KvBatch:
 
     @sdpa_kernel(_ATTENTION_KERNELS)
     def score(self, prompt: Sequence[int], top: int) -> list[PromptScore]:
-        token_ids, cache, scores = self._mask.new_tensor(prompt), self._empty_cache(), list[PromptScore]()
+        token_ids = self._mask.new_tensor(prompt)
+        cache = self._empty_cache()
+        scores = list[PromptScore]()
         for start in range(0, len(prompt) - 1, _SCORE_CHUNK):
             targets = token_ids[start + 1 : start + 1 + _SCORE_CHUNK, None]
             inputs = token_ids[None, start : start + len(targets)]
             log_probs = self._model(inputs, past_key_values=cache, use_cache=True).logits[0].float().log_softmax(-1)
-            own, best = log_probs.gather(1, targets), log_probs.topk(top)
+            own = log_probs.gather(1, targets)
+            best = log_probs.topk(top)
             likeliest = [list(zip(*each, strict=True)) for each in zip(best[1].tolist(), best[0].tolist(), strict=True)]
             scores += map(PromptScore, own[:, 0].tolist(), (log_probs >= own).sum(1).tolist(), likeliest)
         return scores
@@ -62,7 +66,8 @@ class KvBatch:
         if len(self._mask):
             for old, new in zip(self._cache.layers, cache.layers, strict=True):
                 _prepend_rows(old, new)
-        self._cache, self._mask = cache, _stack(self._mask, mask, -1)
+        self._cache = cache
+        self._mask = _stack(self._mask, mask, -1)
         self._shifts = torch.cat([self._shifts, shifts])
 
     def step(self, last_tokens: Sequence[int]) -> torch.Tensor:
@@ -73,15 +78,19 @@ class KvBatch:
 
     def keep(self, rows: Sequence[int]) -> None:
         if not rows:
-            self._cache, self._mask, self._shifts = self._empty_cache(), self._mask[:0, :0], self._shifts[:0]
+            self._cache = self._empty_cache()
+            self._mask = self._mask[:0, :0]
+            self._shifts = self._shifts[:0]
             return
         index = self._mask.new_tensor(rows)
         width = int(self._mask[index].sum(-1).max())
-        self._mask, self._shifts = self._mask[index, -width:], self._shifts[index]
+        self._mask = self._mask[index, -width:]
+        self._shifts = self._shifts[index]
         self._cache.reorder_cache(index)
         for layer in self._cache.layers:
             if _has_keys(layer):
-                layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
+                layer.keys = layer.keys[:, :, -width:]
+                layer.values = layer.values[:, :, -width:]
 
     def _empty_cache(self) -> Any:
         """Returns a cache in which sliding-window layers also keep every position, so all lengths match."""
@@ -106,7 +115,8 @@ def _has_keys(layer: Any) -> bool:
 
 def _prepend_rows(old: Any, new: Any) -> None:
     if _has_keys(new):
-        new.keys, new.values = _stack(old.keys, new.keys, -2), _stack(old.values, new.values, -2)
+        new.keys = _stack(old.keys, new.keys, -2)
+        new.values = _stack(old.values, new.values, -2)
     if isinstance(new, LinearAttentionLayer):  # Linear-attention states have a fixed size and need no padding.
         for before, states in ((old.conv_states, new.conv_states), (old.recurrent_states, new.recurrent_states)):
             states.update({key: torch.cat([before[key], state]) for key, state in states.items() if state is not None})

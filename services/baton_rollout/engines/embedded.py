@@ -137,14 +137,16 @@ class EmbeddedEngine:
             self._rows = [self._rows[index] for index in running]
         if self._rows:
             self._emit(self._rows, self._batch.step([row.sampled[-1] for row in self._rows]))
-        if joining := self._take_waiting():
+        joining = self._take_waiting()
+        if joining:
             self._rows += joining
             self._live.update(row.request.id for row in joining)
             for request in (row.request for row in joining):
                 if request.prompt_logprobs is not None:
                     scores = self._batch.score(request.token_ids, request.prompt_logprobs)
                     self._loop.call_soon_threadsafe(self._listener.on_prompt_scored, request.id, scores)
-            if prompt := joining[0].request.with_images:
+            prompt = joining[0].request.with_images
+            if prompt:
                 self._emit(joining, self._batch.add_with_images(prompt, self._served.prompts))
             else:
                 self._emit(joining, self._batch.add([row.request.token_ids for row in joining]))
@@ -204,7 +206,9 @@ class EmbeddedEngine:
             own[name].data = stored.read(saved).to(own[name].device, copy=True)
 
     def _free_memory(self) -> None:
-        self._batch, self._rows, self._has_base_weights = None, [], False
+        self._batch = None
+        self._rows = []
+        self._has_base_weights = False
         self._shapes = [each.shape for each in self._model.parameters()]
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
@@ -243,13 +247,15 @@ class EmbeddedEngine:
         tensors = dict(snapshot.layout.tensors(self._slots.of(os.dup(snapshot.slot.fd)), aliases=False))
         while self._adapter_hooks:
             self._adapter_hooks.pop().remove()
-        if is_adapter := bool(snapshot.layout.base_checksum):
+        is_adapter = bool(snapshot.layout.base_checksum)
+        if is_adapter:
             self._restore_base_weights()
             for layer, down, up in lora.pairs(tensors):
                 self._adapt(self._model.get_submodule(self._served.linear_layers[layer]), down, up)
         else:
             require_all_loaded(self._served, self._replace_weights(tensors))
-        self._version, self._has_base_weights = snapshot.info.version, is_adapter
+        self._version = snapshot.info.version
+        self._has_base_weights = is_adapter
 
     def _adapt(self, layer: torch.nn.Linear, down: torch.Tensor, up: torch.Tensor) -> None:
         down, up = (each.to(layer.weight, copy=True) for each in (down, up))

@@ -36,13 +36,15 @@ class RuleState:
         self._rules = rules
         self._matcher = grammars.matcher(rules.grammar) if grammars and rules.grammar else None
         start = len(prompt_ids) - rules.earlier
-        self._prompt_ids, self._unread = list(prompt_ids[:start]), list(prompt_ids[start:])
+        self._prompt_ids = list(prompt_ids[:start])
+        self._unread = list(prompt_ids[start:])
         self._history: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def apply(self, logits: torch.Tensor, new_ids: Sequence[int]) -> None:
         """Changes one row of logits in place. `new_ids` are the tokens that were sampled since the last call."""
         self.sampled += len(new_ids)
-        unread, self._unread = [*self._unread, *new_ids], []
+        unread = [*self._unread, *new_ids]
+        self._unread = []
         if self.sampled < len(self._rules.forced_ids):
             _force(logits, self._rules.forced_ids[self.sampled])
         if self._rules.penalizes:
@@ -56,7 +58,8 @@ class RuleState:
         if self._history is None:
             self._history = torch.zeros_like(logits, dtype=torch.bool), torch.zeros_like(logits)
             self._history[0][self._prompt_ids] = True
-        rules, (in_prompt, counts) = self._rules, self._history
+        rules = self._rules
+        (in_prompt, counts) = self._history
         counts.index_add_(0, logits.new_tensor(unread, dtype=torch.long), logits.new_ones(len(unread)))
         scaled = torch.where(logits > 0, logits / rules.repetition_penalty, logits * rules.repetition_penalty)
         logits.copy_(scaled.where(in_prompt | (counts > 0), logits))

@@ -40,7 +40,8 @@ def _unwrapped(layer: torch.nn.Module) -> torch.nn.Module:
 
 class Adapter:
     def __init__(self, manager: Any, layout: Layout, linear_layers: Iterable[str]) -> None:
-        self._manager, wrapped = manager, manager._adapter_manager
+        self._manager = manager
+        wrapped = manager._adapter_manager
         mapper = getattr(wrapped.model, "hf_to_vllm_mapper", None)
         self._mapper = mapper and mapper.get_rename_mapper()
         # vLLM silently ignores adapter layers that it has not wrapped.

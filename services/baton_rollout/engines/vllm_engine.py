@@ -65,7 +65,9 @@ class VllmEngine:
         self._lora_request: Any = None
         self._version = 0
         self._has_base_weights = True
-        self._max_lora_rank, self._adaptable, self._without_lora = 0, set[str](), ""
+        self._max_lora_rank = 0
+        self._adaptable = set[str]()
+        self._without_lora = ""
         self._requests: dict[int, asyncio.Task[None]] = {}
         self._flushing: list[asyncio.Task[None]] = []
 
@@ -121,7 +123,8 @@ class VllmEngine:
 
     def cancel(self, request_id: int) -> None:
         self._outputs.forget(request_id)
-        if task := self._requests.get(request_id):
+        task = self._requests.get(request_id)
+        if task:
             task.cancel()
 
     async def pause(self) -> None:
@@ -168,7 +171,8 @@ class VllmEngine:
         await self._llm.wake_up(["kv_cache"])
 
     async def close(self) -> None:
-        llm, self._llm = self._llm, None
+        llm = self._llm
+        self._llm = None
         processes = _engine_processes()
         gc.unfreeze()
         await tasks.cancel(*self._requests.values(), *self._flushing)
@@ -184,14 +188,16 @@ class VllmEngine:
         await self._llm.update_weight_version("0")
         self._outputs = Outputs(self._llm.output_processor, self._listener)
         self._flushing = [asyncio.create_task(self._outputs.run())]
-        served, options = self._served, self._config.vllm
+        served = self._served
+        options = self._config.vllm
         # With quantization or dummy weights, vLLM's parameters differ from those in the model's files.
         is_plain = not options.get("quantization") and options.get("load_format") != "dummy"
         self.base_weights = (
             await asyncio.to_thread(served.open_base_weights) if is_plain else BaseWeights(served.layout, {})
         )
         self.weight_files = await asyncio.to_thread(WeightFiles.of, served.source)
-        manifest, lock_pages = served.layout.to_manifest().SerializeToString(), self._config.store_dir is None
+        manifest = served.layout.to_manifest().SerializeToString()
+        lock_pages = self._config.store_dir is None
         setup = (manifest, lock_pages, self.base_weights.files, list(served.linear_layers))
         self._adaptable = {
             name for names in await self._llm.collective_rpc("baton_attach", args=setup) for name in names
@@ -239,7 +245,8 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
-        if unknown := sorted(self._config.vllm.keys() - known):
+        unknown = sorted(self._config.vllm.keys() - known)
+        if unknown:
             raise ValueError(f"vLLM has no option {unknown[0]!r}")
         options = {
             "enforce_eager": not has_gpu(),
@@ -262,7 +269,8 @@ class VllmEngine:
             "worker_extension_cls": "baton_rollout.engines.vllm_worker.SnapshotLoader",
         }
         # Only with OPENAI_API_SERVER does vLLM choose its batch limits by GPU size, as `vllm serve` does.
-        usage, arguments = UsageContext.OPENAI_API_SERVER, AsyncEngineArgs(**options)
+        usage = UsageContext.OPENAI_API_SERVER
+        arguments = AsyncEngineArgs(**options)
         config = arguments.create_engine_config(usage)
         # A model's own config can turn speculation on, and the CPU build can be installed beside a GPU.
         if config.speculative_config and config.device_config.device_type == "cpu":
@@ -276,7 +284,9 @@ class VllmEngine:
     async def _generate(self, request: EngineRequest, version: int) -> None:
         from vllm.exceptions import VLLMClientError
 
-        llm, name, finished = self._llm, self._outputs.expect(request), False
+        llm = self._llm
+        name = self._outputs.expect(request)
+        finished = False
         prompt: dict[str, Any] = {"prompt_token_ids": request.token_ids, "cache_salt": f"v{version}"}
         if request.with_images:
             prompt["multi_modal_data"] = {"image": request.with_images.images}
@@ -289,7 +299,8 @@ class VllmEngine:
                 self._listener.on_request_failed(request.id, cause, True)
                 return
             outputs = await llm.add_request(name, prompt, sampling, lora_request=self._lora_request)
-            [completion], finished = (await outputs.get()).outputs, True
+            [completion] = (await outputs.get()).outputs
+            finished = True
             if completion.finish_reason not in ("stop", "length"):
                 self._listener.on_request_failed(request.id, f"vLLM ended it with {completion.finish_reason!r}", False)
         except Exception as error:

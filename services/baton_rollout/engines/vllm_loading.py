@@ -48,7 +48,8 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
     }
     # A tied LM head needs no load, since it is the same tensor as the embeddings.
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
-    load_weights, unloaded = model.load_weights, list[str]()
+    load_weights = model.load_weights
+    unloaded = list[str]()
 
     def load_and_count(weights: Tensors) -> Any:
         loaded = load_weights(weights)

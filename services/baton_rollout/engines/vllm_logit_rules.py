@@ -33,7 +33,8 @@ class _StateMaker:
         self._grammars: Grammars | None = None
 
     def __call__(self, sampling_params: Any, prompt_ids: Sequence[int]) -> RuleState:
-        rules, model = LogitRules(**sampling_params.extra_args[_KEY]), self._model
+        rules = LogitRules(**sampling_params.extra_args[_KEY])
+        model = self._model
         if rules.grammar and self._grammars is None:
             tokenizer = pretrained.load_tokenizer(ModelSource(model.model, model.revision, model.trust_remote_code))
             self._grammars = Grammars(tokenizer, model.get_vocab_size(), sampling_params.extra_args["baton_end_ids"])
@@ -70,7 +71,8 @@ class SlotProcessor(LogitsProcessor):  # type: ignore[misc]
     """Applies penalties and grammars in vLLM's V2 model runner, which keeps each request's tokens on the GPU."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
-        self._make_state, self._requests = _StateMaker(vllm_config), req_states
+        self._make_state = _StateMaker(vllm_config)
+        self._requests = req_states
         self._params: dict[int, Any] = {}
         self._states: dict[int, RuleState] = {}
 

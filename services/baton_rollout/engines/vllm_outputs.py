@@ -17,7 +17,8 @@ from baton.errors import one_line
 from baton_rollout.engines import EngineListener, EngineRequest, PromptScore
 
 # Each token delivery is followed by a pause of `_PAUSE_FACTOR` times its CPU time, at most `_MAX_PAUSE` seconds.
-_PAUSE_FACTOR, _MAX_PAUSE = 3, 0.1
+_PAUSE_FACTOR = 3
+_MAX_PAUSE = 0.1
 
 
 @dataclass(slots=True)
@@ -29,8 +30,10 @@ class _NewTokens:
 
 class Outputs:
     def __init__(self, processor: Any, listener: EngineListener) -> None:
-        self._processor, self._listener = processor, listener
-        self._vllm_process, processor.process_outputs = processor.process_outputs, self._on_step
+        self._processor = processor
+        self._listener = listener
+        self._vllm_process = processor.process_outputs
+        processor.process_outputs = self._on_step
         self._unstarted: dict[str, EngineRequest] = {}
         self._started: dict[str, EngineRequest] = {}
         self._vllm_ids: dict[int, str] = {}
@@ -56,7 +59,9 @@ class Outputs:
 
     def flush(self) -> None:
         """Delivers the buffered tokens of all requests together, whether they have finished or not."""
-        gained, self._new_tokens, version = self._new_tokens, {}, int(self._version)
+        gained = self._new_tokens
+        self._new_tokens = {}
+        version = int(self._version)
         for request_id, each in gained.items():
             try:
                 self._listener.on_tokens(request_id, each.token_ids, each.log_probs, version, each.likeliest)
@@ -72,7 +77,8 @@ class Outputs:
             request = self._started.get(output.request_id)
             if request is None or output.finish_reason is not None or statistics is not None:
                 for_vllm.append(output)
-            if (request := request or self._start(output.request_id)) and output.new_token_ids:
+            request = request or self._start(output.request_id)
+            if request and output.new_token_ids:
                 if request.prompt_logprobs is not None and output.new_prompt_logprobs_tensors is not None:
                     self._listener.on_prompt_scored(request.id, _prompt_scores(output.new_prompt_logprobs_tensors))
                 self._buffer(request, output.new_token_ids, output.new_logprobs)
@@ -81,8 +87,10 @@ class Outputs:
 
     def _start(self, vllm_id: str) -> EngineRequest | None:
         state = self._processor.request_states.get(vllm_id)
-        if request := self._unstarted.pop(state.external_req_id, None) if state else None:
-            self._started[vllm_id], self._vllm_ids[request.id] = request, vllm_id
+        request = self._unstarted.pop(state.external_req_id, None) if state else None
+        if request:
+            self._started[vllm_id] = request
+            self._vllm_ids[request.id] = vllm_id
         return request
 
     def _buffer(self, request: EngineRequest, token_ids: list[int], scores: Any) -> None:
@@ -91,7 +99,8 @@ class Outputs:
         rows = scores.logprobs.tolist()
         for row in rows:
             gained.log_probs.append(row[0])
-        if top := request.top_logprobs:
+        top = request.top_logprobs
+        if top:
             for ids, row in zip(scores.logprob_token_ids.tolist(), rows, strict=True):
                 gained.likeliest.append(list(zip(ids[1 : top + 1], row[1 : top + 1], strict=True)))
 

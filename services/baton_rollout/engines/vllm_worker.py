@@ -35,7 +35,8 @@ def _skip_seeds_in_prefill(runner: Any) -> None:
     sample_tokens = runner.sample_tokens
 
     def sample(*args: Any, **kwargs: Any) -> Any:
-        generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+        generators = runner.input_batch.generators
+        unfinished = runner.discard_request_mask.np
         skipped = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
         try:
             return sample_tokens(*args, **kwargs)
@@ -64,7 +65,8 @@ class SnapshotLoader:
             _skip_seeds_in_prefill(self.model_runner)
         # Weights are mapped read-only: some loaders modify their input, and the node's replicas share this memory.
         self._baton_slots = Mappings(lock_pages and has_gpu(), read_only=True)
-        self._baton_base_weights, self._baton_has_base_weights = BaseWeights(self._baton_layout, files), True
+        self._baton_base_weights = BaseWeights(self._baton_layout, files)
+        self._baton_has_base_weights = True
         manager = getattr(self.model_runner, "lora_manager", None)
         self._baton_adapter = Adapter(manager, self._baton_layout, linear) if manager else None
         return self._baton_adapter.layers if self._baton_adapter else []
@@ -82,7 +84,8 @@ class SnapshotLoader:
 
         If the file holds a LoRA adapter, `adapter` is its serialized tensor layout.
         """
-        snapshot, tensors = self._baton_slots.of(slot), {}
+        snapshot = self._baton_slots.of(slot)
+        tensors = {}
         if adapter:
             tensors = dict(Layout.from_manifest(weights_pb2.Manifest.FromString(adapter)).tensors(snapshot))
             unloaded = [] if self._baton_has_base_weights else self._baton_reload(self._baton_base_weights.tensors())

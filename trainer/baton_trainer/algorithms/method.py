@@ -118,7 +118,8 @@ class Method(ABC):
 
     def finish(self, step: PreparedStep) -> Metrics:
         """Returns the step's metrics. `optimizer/steps` is 0 if the policy did not change."""
-        policy, critic = step.reported["policy"], step.reported["critic"]
+        policy = step.reported["policy"]
+        critic = step.reported["critic"]
         skipped = sum(policy["skipped"])
         metrics = _means(policy, "") | _means(critic, "critic/") | step.metrics
         metrics |= {"optimizer/steps": len(policy["skipped"]) - skipped, "optimizer/skipped": skipped}
@@ -144,8 +145,11 @@ class Method(ABC):
 
     def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
         """Yields (mini-batch, each sequence's trajectory index). No prompt group is split between batches."""
-        config, order, rows = self._config, np.unique(step.groups).tolist(), step.table.rows
-        size, shuffler = config.batch.mini_batch_prompts or len(order), random.Random(f"{config.seed}/{step.number}")
+        config = self._config
+        order = np.unique(step.groups).tolist()
+        rows = step.table.rows
+        size = config.batch.mini_batch_prompts or len(order)
+        shuffler = random.Random(f"{config.seed}/{step.number}")
         for _ in range(config.batch.ppo_epochs):
             shuffler.shuffle(order)
             for start in range(0, len(order), size):

@@ -111,7 +111,8 @@ def _sdpa_by_sequence(
         mask = layout.mask(queries.shape[2], keys.shape[2], window, sink, queries)
         if sink:
             sink_key = pad(keys.new_ones(*keys.shape[:2], 1, 1), (keys.shape[3] - 1, 0))
-            keys, values = torch.cat([sink_key, keys], 2), pad(values, (0, 0, 1, 0))
+            keys = torch.cat([sink_key, keys], 2)
+            values = pad(values, (0, 0, 1, 0))
         return scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
 
     outputs = []

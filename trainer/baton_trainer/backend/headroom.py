@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from baton.model import pretrained
 from baton_trainer.backend.memory import PassMemory
-from baton_trainer.backend.micro_batch import Layout
+from baton_trainer.backend.micro_batch import ModelInput
 from baton_trainer.backend.recomputation import Recomputation, plans
 from baton_trainer.backend.sizes import ModelSize
 from baton_trainer.backend.spec import BackendSpec
@@ -62,7 +62,7 @@ class Headroom:
         self._capacity = min(self._capacity, free + torch.cuda.memory_reserved(self._device))
         return float(self._capacity - max(state, allocated) - RESERVE * total)
 
-    def plan(self, layout: Layout, room: float) -> Recomputation:
+    def plan(self, layout: ModelInput, room: float) -> Recomputation:
         """Returns the fastest plan that fits `room`. All ranks must call this together."""
         packed = layout.inputs.get("packed_layout")
         tokens = len(layout.positions)

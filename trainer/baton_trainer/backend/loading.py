@@ -75,7 +75,8 @@ def load_sharded(
         parameter.requires_grad_(False)
     if role == "policy" and config.expert_parallel > 1 and not experts_of(model):
         raise ValueError(f"trainer.expert_parallel: model {spec.model!r} has no stacked experts to spread")
-    mesh, offload = Mesh(config, device, bool(experts_of(model))), spec.roles[role].cpu_offload
+    mesh = Mesh(config, device, bool(experts_of(model)))
+    offload = spec.roles[role].cpu_offload
     parallelize(model, model.blocks, mesh, dtype, offload, precise)
     register_fsdp_forward_method(model, "with_weights")
     _allocate(model, torch.device("cpu") if offload else device, device)
@@ -120,7 +121,8 @@ def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
     for name, weight in model.named_parameters():
         if ".lora_A." in name:
             # The bound, 1 / sqrt(in_features), matches peft's initialization of lora_A.
-            bound, rows = weight.shape[1] ** -0.5, own_rows(weight)
+            bound = weight.shape[1] ** -0.5
+            rows = own_rows(weight)
             local_shard(weight).copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)[rows])
         elif ".lora_B." in name or name.startswith("value_head."):
             local_shard(weight).zero_()
@@ -146,7 +148,8 @@ class _SavedWeights:
     """A model's weight files, read with transformers' own conversion rules."""
 
     def __init__(self, source: ModelSource, model: Any) -> None:
-        self._name, self._model = source.name, model
+        self._name = source.name
+        self._model = model
         stored = StoredTensors.of(source)
         self._files = {} if pretrained.quantization_of(model.config) else stored.files
         self._read = stored.read
@@ -155,12 +158,14 @@ class _SavedWeights:
         renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        known, prefix = model.state_dict(), model.base_model_prefix
+        known = model.state_dict()
+        prefix = model.base_model_prefix
         self._conversions: dict[str, _Conversion] = {}
         for saved in sorted(self._files, key=conversion.dot_natural_key):
             name, pattern = conversion.rename_source_key(saved, renamings, converters, prefix, known)
             if name not in known and saved in known:
-                name, pattern = saved, None
+                name = saved
+                pattern = None
             if name in known:
                 plan = self._conversions.setdefault(name, _Conversion(by_pattern.get(pattern)))
                 plan.sources.setdefault(pattern or saved, []).append(saved)
@@ -189,7 +194,8 @@ class _SavedWeights:
             whole = pretrained.load_model(self._source, dequantize=True).state_dict()
             yield from ((name, _rows_of(whole[name], tensor)) for name, tensor in tensors.items())
         for name in tensors:
-            if (plan := self._conversions.get(name)) is None:
+            plan = self._conversions.get(name)
+            if plan is None:
                 continue
             if plan.converter is None:
                 [[saved]] = plan.sources.values()

@@ -33,7 +33,8 @@ class Samples:
 
         A shared prompt counts once as tokens, but once per sample as attention keys.
         """
-        longest, shared = self.prompt + self.response, self.prompt + self.group_size * self.response
+        longest = self.prompt + self.response
+        shared = self.prompt + self.group_size * self.response
         if longest > budget:
             # A sample over the token budget gets an oversized micro-batch, to which samples of the same prompt may add
             # `GROWTH` times its length.

@@ -23,7 +23,7 @@ from baton_trainer.types import Array, SegmentTokens, TokenBatch
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelInput:
     inputs: dict[str, Any]
     paths: list[Array]  # For each sequence, its tokens' indices in the flattened input.
     positions: range  # With context parallelism, this rank computes only this range of the flattened input.
@@ -33,11 +33,15 @@ class LayoutBuilder:
     def __init__(
         self, model: TrainedModel, prompts: PromptEncoder, device: torch.device, context_group: dist.ProcessGroup | None
     ) -> None:
-        self.model, self.prompts, self.device, self.context_group = model, prompts, device, context_group
+        self.model = model
+        self.prompts = prompts
+        self.device = device
+        self.context_group = context_group
 
-    def build(self, segments: Sequence[SegmentTokens], packed: bool) -> Layout:
+    def build(self, segments: Sequence[SegmentTokens], packed: bool) -> ModelInput:
         expanded: dict[tuple[bytes, ...], Expanded] = {}
-        sequences, prompts = [], []
+        sequences = []
+        prompts = []
         for each in segments:
             key = (each.prompt_ids.tobytes(), *each.images)
             if key not in expanded:
@@ -47,9 +51,11 @@ class LayoutBuilder:
             sequences.append(TokenSequence.of(prompt_ids, each.response_ids, each.images, self.prompts.image_id))
         return self._packed(sequences, prompts) if packed else self._in_rows(sequences, prompts)
 
-    def _packed(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> Layout:
+    def _packed(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> ModelInput:
         shared = [0, *(later.shared_with(earlier) for earlier, later in itertools.pairwise(sequences))]
-        paths, size, with_images = [np.arange(0)], 0, []
+        paths = [np.arange(0)]
+        size = 0
+        with_images = []
         for sequence, prompt, start in zip(sequences, prompts, shared, strict=True):
             paths.append(np.concatenate([paths[-1][:start], np.arange(size, size + len(sequence) - start)]))
             size += len(sequence) - start
@@ -73,14 +79,16 @@ class LayoutBuilder:
         with_dummy = [*paths[1:], np.arange(size, size + extra)]
         compiles = self.model.blocks.compiles
         inputs["packed_layout"] = PackedLayout(with_dummy, query_counts, self.device, self.context_group, compiles)
-        return Layout(inputs, paths[1:], own)
+        return ModelInput(inputs, paths[1:], own)
 
-    def _in_rows(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> Layout:
+    def _in_rows(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> ModelInput:
         """Puts each sequence in its own row. The model is causal, so padding on the right needs no mask."""
         width = max(map(len, sequences))
         token_ids = np.stack([np.pad(each.tokens, (0, width - len(each))) for each in sequences])
         paths = [row * width + np.arange(len(each)) for row, each in enumerate(sequences)]
-        return Layout(self._inputs(token_ids, [each for each in prompts if each.images]), paths, range(token_ids.size))
+        return ModelInput(
+            self._inputs(token_ids, [each for each in prompts if each.images]), paths, range(token_ids.size)
+        )
 
     def _inputs(self, token_ids: Array, with_images: list[Expanded]) -> dict[str, Any]:
         inputs = {"input_ids": torch.from_numpy(token_ids).long()}
@@ -104,7 +112,8 @@ class MicroBatch:
         """If the batch has a `loss_mask`, no log-probs are computed for the tokens that it masks."""
         self.size = int(batch.offsets[-1])
         self._batch = batch = batch if len(batch) else _filler(batch)
-        self._device, self._context_group = builder.device, builder.context_group
+        self._device = builder.device
+        self._context_group = builder.context_group
         self.layout = layout = builder.build(batch.segments, packed)
         counts = np.diff(batch.offsets)
         # The position before a response token predicts it.

@@ -80,7 +80,8 @@ class TrainedModel(nn.Module):
         return head.final_logits(raw, self._logit_scale, self._logit_cap)
 
     def vision_parameters(self) -> Iterator[nn.Parameter]:
-        base, decoder = self.model.base_model, self.model.get_decoder()
+        base = self.model.base_model
+        decoder = self.model.get_decoder()
         if hasattr(self.model.config, "vision_config"):
             for child in base.children():
                 if child is not decoder:

@@ -107,7 +107,8 @@ def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
     numbers: dict[tuple[bytes, ...], int] = {}
 
     def key(index: int) -> bytes:
-        tokens, images = sequences[index].tokens, sequences[index].images
+        tokens = sequences[index].tokens
+        images = sequences[index].images
         if images:
             tokens = np.insert(tokens, sequences[index].image_tokens.start, ~numbers.setdefault(images, len(numbers)))
         return tokens.astype(">i4").tobytes()
@@ -122,7 +123,8 @@ def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
     for order in (range(count), range(count - 1, -1, -1)):
         shortest = math.inf
         for here, onward in itertools.pairwise(order):
-            shortest, border = min(shortest, prompt_lengths[here]), max(here, onward)
+            shortest = min(shortest, prompt_lengths[here])
+            border = max(here, onward)
             if shared[border] >= shortest:
                 joined[border] = True
             else:
@@ -132,9 +134,14 @@ def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
 
 def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: int, keys_per_token: int) -> list[range]:
     """Splits one prompt's sequences into ranges that fit a micro-batch, and that leave every rank some work."""
-    starts, tokens, keys, longest = [], math.inf, 0, 0
+    starts = []
+    tokens = math.inf
+    keys = 0
+    longest = 0
     for at in group:
-        tokens, keys, longest = tokens + lengths[at] - shared[at], keys + lengths[at], max(longest, lengths[at])
+        tokens = tokens + lengths[at] - shared[at]
+        keys = keys + lengths[at]
+        longest = max(longest, lengths[at])
         grown = longest * (1 + GROWTH)
         limit = min(max(fair_share, grown), budget) if longest <= budget else grown
         if tokens > limit or keys > keys_per_token * max(budget, longest):
@@ -145,10 +152,13 @@ def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: i
 
 def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> Array:
     """Returns the length of the prefix that each range of sequences shares with the range `pieces[number]`."""
-    piece, result = pieces[number], np.zeros(len(pieces), int)
-    if before := [piece.start - each.stop for each in pieces[:number]]:
+    piece = pieces[number]
+    result = np.zeros(len(pieces), int)
+    before = [piece.start - each.stop for each in pieces[:number]]
+    if before:
         result[:number] = np.minimum.accumulate(shared[piece.start : 0 : -1])[before]
-    if after := [each.start - piece.stop for each in pieces[number + 1 :]]:
+    after = [each.start - piece.stop for each in pieces[number + 1 :]]
+    if after:
         result[number + 1 :] = np.minimum.accumulate(shared[piece.stop :])[after]
     return result
 
@@ -167,7 +177,8 @@ class _Bins:
 
     def longest_prefixes(self, shared_with_pieces: Array) -> Array:
         """Returns the length of the longest prefix that each micro-batch shares with the sequences to add."""
-        saved, placed = np.zeros(len(self.work), int), self._bin_of >= 0
+        saved = np.zeros(len(self.work), int)
+        placed = self._bin_of >= 0
         np.maximum.at(saved, self._bin_of[placed], shared_with_pieces[placed])
         return saved
 

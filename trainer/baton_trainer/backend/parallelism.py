@@ -27,7 +27,8 @@ from baton_trainer.config import TrainerConfig
 
 class Mesh:
     def __init__(self, config: TrainerConfig, device: torch.device, has_experts: bool) -> None:
-        self.device, self.ranks = device, dist.get_world_size()
+        self.device = device
+        self.ranks = dist.get_world_size()
         self.shard, self.context, expert = config.mesh_sizes(self.ranks)
         self.replicate = self.ranks // self.shard
         self.expert = expert if has_experts else 1

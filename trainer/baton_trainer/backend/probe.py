@@ -20,7 +20,7 @@ from baton.weights import ranks
 from baton_trainer.backend import attention
 from baton_trainer.backend.device import sum_of_squares
 from baton_trainer.backend.linear_attention import linear_attention_of, pack_linear_attention
-from baton_trainer.backend.micro_batch import Layout, LayoutBuilder, MicroBatch
+from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch, ModelInput
 from baton_trainer.backend.packed_layout import PackedLayout
 from baton_trainer.types import SegmentTokens, TokenBatch
 
@@ -114,7 +114,7 @@ class Probe:
         return self._verdict(train)
 
     def _compare(
-        self, states: torch.Tensor, layout: Layout, segments: Sequence[SegmentTokens], paths: Sequence[Any]
+        self, states: torch.Tensor, layout: ModelInput, segments: Sequence[SegmentTokens], paths: Sequence[Any]
     ) -> str | None:
         """Compares this rank's packed `states` with a plain pass over each of the sequences."""
         self._model.use_packed_attention(False)
@@ -133,7 +133,8 @@ class Probe:
         return f"its hidden states are off by {max(errors):.2g} of their size when packed"
 
     def _segments(self, images: bool) -> Sequence[SegmentTokens]:
-        ids, pictures = self._ids, (_image(),) if images else ()
+        ids = self._ids
+        pictures = (_image(),) if images else ()
         prompt = np.insert(ids[:5], 1, self._builder.prompts.placeholder_id or 0) if images else ids[:5]
         return [
             SegmentTokens(prompt, ids[5:10], pictures),
@@ -236,7 +237,8 @@ def _as_obstacle(error: Exception) -> str:
 
 
 def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    found, expected = found.float(), expected.float()
+    found = found.float()
+    expected = expected.float()
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)).mean())
 
 

@@ -65,7 +65,9 @@ class RankBackend:
         self.close()
         await tasks.in_daemon_thread(self._name_bases)
         await self._require_bases_unchanged(self.bases)
-        spec, self._is_offloaded, self._failed_while_offloaded = self.spec, False, None
+        spec = self.spec
+        self._is_offloaded = False
+        self._failed_while_offloaded = None
         sources = {spec.model_of(role): spec.source_of(role) for role in spec.roles}
         self._prompts = await tasks.in_daemon_thread(
             lambda: {name: PromptEncoder(source, spec.image_options) for name, source in sources.items()}
@@ -82,7 +84,8 @@ class RankBackend:
         except BatonError:
             self.close()  # No later call may train or save what these ranks loaded.
             raise
-        self.optimizer_steps, self._last_version = 0, None
+        self.optimizer_steps = 0
+        self._last_version = None
         self._tokens.clear()
 
     async def start_from_scratch(self, spec: BackendSpec) -> None:
@@ -90,7 +93,9 @@ class RankBackend:
         async with self._one_at_a_time:
             if self.is_fresh and spec == self.spec and self.bases == await asyncio.to_thread(bases.identify_all, spec):
                 return
-            earlier, self.spec, self.is_fresh = self.spec, spec, True
+            earlier = self.spec
+            self.spec = spec
+            self.is_fresh = True
             self._last_checkpoint = self._unreported = None
             try:
                 self.bases = {}
@@ -109,7 +114,8 @@ class RankBackend:
         adapter_off = role == "reference" and role not in self._roles and bool(self.spec.trainer.lora.rank)
 
         async def work() -> Array:
-            ranks, column = self._roles["policy" if adapter_off else role], np.zeros(batch.offsets[-1], np.float32)
+            ranks = self._roles["policy" if adapter_off else role]
+            column = np.zeros(batch.offsets[-1], np.float32)
             for segments, values in await ranks.on_shares(
                 "forward", TokenBatch(batch.segments), temperature, adapter_off
             ):
@@ -236,7 +242,8 @@ class RankBackend:
             return self._roles["policy"]
 
         async with self._one_update_at_a_time:
-            if isinstance(outcome := await self._run(capture), UpdateReport):
+            outcome = await self._run(capture)
+            if isinstance(outcome, UpdateReport):
                 return outcome
             captured.set()
             return await self._send(outcome, interrupt)
@@ -294,15 +301,18 @@ class RankBackend:
         self.is_fresh = False
         self._tokens.clear()
         steps = {role: await self._roles[role].on_all("load_state", folder / role) for role in self.spec.trained_roles}
-        self.optimizer_steps, self._last_checkpoint = steps["policy"][0], folder
+        self.optimizer_steps = steps["policy"][0]
+        self._last_checkpoint = folder
 
     async def _run(self, work: Callable[[], Awaitable[T]]) -> T:
         async def on_loaded_ranks() -> T:
-            unreported, self._unreported = self._unreported, None
+            unreported = self._unreported
+            self._unreported = None
             if unreported:
                 raise unreported
             try:
-                if failed := self._failed_while_offloaded:
+                failed = self._failed_while_offloaded
+                if failed:
                     raise failed
                 if self._is_offloaded:
                     await tasks.all_of(each.on_all("onload") for each in self._roles.values())
@@ -368,7 +378,8 @@ def _rank0_result(outcomes: list[Any]) -> Any:
 
 
 def _check_written(folder: Path, outcomes: list[Any]) -> None:
-    if failure := next((each for each in outcomes if isinstance(each, OSError)), None):
+    failure = next((each for each in outcomes if isinstance(each, OSError)), None)
+    if failure:
         raise BatonError(_cannot_write(folder, failure), Code.REFUSED)
 
 

@@ -49,7 +49,9 @@ def start_worker(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
 class RoleRanks:
     def __init__(self, role: str, group: WorkerGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
         self.group = group
-        self._role, self._prompts, self._budget = role, prompts, micro_batch_tokens
+        self._role = role
+        self._prompts = prompts
+        self._budget = micro_batch_tokens
         # This caches what the model supports, such as packing. The key is whether the batch has images.
         self._capabilities: dict[bool, Capabilities] = {}
         self._image_lengths: dict[tuple[int, int], int] = {}  # An image's token count, by its width and height.
@@ -94,16 +96,19 @@ class RoleRanks:
     def _plan(self, batch: TokenBatch, caps: Capabilities) -> packing.Plan:
         """Context-parallel ranks split each micro-batch, so its token budget is multiplied by their number."""
         sequences = [self._sequence(segment) for segment in batch.segments]
-        ranks, budget = len(self.group) // caps.context_ranks, self._budget * caps.context_ranks
+        ranks = len(self.group) // caps.context_ranks
+        budget = self._budget * caps.context_ranks
         if caps.packs:
             return packing.plan_packed(sequences, ranks, budget, caps.hidden_size, caps.keys_per_token)
         return packing.plan_rows([len(each) for each in sequences], ranks, budget)
 
     def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:
         """Repeats each image placeholder to the image's token count, so that planning sees the true length."""
-        prompt, placeholder_id = segment.prompt_ids, self._prompts.placeholder_id
+        prompt = segment.prompt_ids
+        placeholder_id = self._prompts.placeholder_id
         if segment.images:
-            lengths, repeats = [self._image_length(image) for image in segment.images], np.ones(len(prompt), int)
+            lengths = [self._image_length(image) for image in segment.images]
+            repeats = np.ones(len(prompt), int)
             repeats[prompt == placeholder_id] = lengths
             prompt = prompt.repeat(repeats)
         return packing.TokenSequence.of(prompt, segment.response_ids, segment.images, placeholder_id)
@@ -127,7 +132,8 @@ def _in_calls(plan: packing.Plan, batch: TokenBatch, copies: int) -> Iterator[pa
         size += sum(map(len, {image for each in segments for image in each.images}))
         if size * copies >= _BYTES_PER_CALL or end == len(plan[0]):
             yield [share[start:end] for share in plan]
-            start, size = end, 0
+            start = end
+            size = 0
 
 
 CALLS = Histogram("baton_trainer_call_seconds", "Work on the ranks.", ["call"], buckets=SECONDS, registry=REGISTRY)

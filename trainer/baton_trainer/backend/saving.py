@@ -44,12 +44,14 @@ def start_saving_state(
 
     The future returns a write error instead of raising it, since the ranks stay in sync and need no restart.
     """
-    state, rank = _state(parameters, optimizer), dist.get_rank()
+    state = _state(parameters, optimizer)
+    rank = dist.get_rank()
     written = dcp.async_save(state, storage_writer=_Writer(folder), process_group=side_group("saving"))
     assert isinstance(written, Future)
 
     def digests() -> Files | OSError:
-        if (error := written.exception()) is not None:
+        error = written.exception()
+        if error is not None:
             return OSError(_first_cause(error) if isinstance(error, dcp.CheckpointException) else one_line(error))
         own = [*folder.glob(f"__{rank}_*"), *folder.glob(".metadata" if rank == 0 else f"__{rank}.metadata")]
         try:

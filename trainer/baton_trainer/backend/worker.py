@@ -55,7 +55,9 @@ class Capabilities:
 
 class RankWorker:
     def __init__(self, role: str, spec: BackendSpec, coordinator: str, load: Callable[..., Any] = load_sharded) -> None:
-        self._role, self._spec, self._device = role, spec, own_device()
+        self._role = role
+        self._spec = spec
+        self._device = own_device()
         prompts = PromptEncoder(spec.source_of(role), spec.image_options)
         self._dtype = pretrained.compute_dtype(spec.trainer.dtype, prompts.config)
         if role == "policy":
@@ -79,7 +81,8 @@ class RankWorker:
             name: each for name, each in self.model.named_parameters() if each.requires_grad
         }
         if self._trained:
-            settings, by_mesh = spec.optimizer_of(role), dict[Any, list[Any]]()
+            settings = spec.optimizer_of(role)
+            by_mesh = dict[Any, list[Any]]()
             # Parameters are grouped by device mesh, since one fused AdamW call cannot mix meshes.
             for each in self._trained.values():
                 by_mesh.setdefault(each.device_mesh, []).append(each)
@@ -228,7 +231,8 @@ class RankWorker:
 
     def take_warnings(self) -> list[str]:
         """Returns and clears the warnings. The caller logs them, because users do not see a rank's log."""
-        taken, self._warnings[:] = list(self._warnings), []
+        taken = list(self._warnings)
+        self._warnings[:] = []
         return taken
 
     def start_saving(self, folder: Path) -> None:

@@ -125,7 +125,8 @@ class TrainerConfig(Section):
         for name in ("shard_size", "context_parallel"):
             if self.ranks % (getattr(self, name) or 1):
                 raise ValueError(f"{name} is {getattr(self, name)}, which does not divide ranks, {self.ranks}")
-        if (shard_size := self.shard_size or self.ranks) % self.expert_parallel:
+        shard_size = self.shard_size or self.ranks
+        if shard_size % self.expert_parallel:
             whole = "shard_size" if self.shard_size else "ranks"
             raise ValueError(f"expert_parallel is {self.expert_parallel}, which does not divide {whole}, {shard_size}")
         if self.context_parallel > 1 and self.packing is False:

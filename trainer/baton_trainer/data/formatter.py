@@ -73,7 +73,8 @@ class PromptFormatter:
         return self.decode_whole([token for token in token_ids if token not in self._unmarked])
 
     def read(self, reply: Generation) -> ReplyText:
-        token_ids, opening = reply.token_ids, self.encoder.opened_by(reply.prompt_ids, self.format)
+        token_ids = reply.token_ids
+        opening = self.encoder.opened_by(reply.prompt_ids, self.format)
         raw = self.decode_whole(token_ids)
         last = token_ids[-1:]
         if self._special.isdisjoint(token_ids[:-1]) and (

@@ -14,7 +14,7 @@ _CHAT_COLUMNS = ("messages", *_SHAREGPT)
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowColumns:
     prompt: str
     response: str
     # These columns are optional in each row. The inputs are what an Alpaca row's instruction is about.

@@ -138,7 +138,8 @@ class Mixture:
 
     def quota(self, after_step: int, steps: int) -> dict[str, int]:
         """Returns how many prompts each dataset gives to the `steps` steps after `after_step`."""
-        start, end = after_step * self._step_size, (after_step + steps) * self._step_size
+        start = after_step * self._step_size
+        end = (after_step + steps) * self._step_size
         return {name: self._count(name, end) - self._count(name, start) for name in self._ratios}
 
     def state(self) -> dict[str, Any]:

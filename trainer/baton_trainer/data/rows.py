@@ -9,7 +9,7 @@ from baton.model.chat_format import Chat, Tools
 from baton.request import IMAGE_MARK, image_bytes
 from baton_trainer.config import DataConfig
 from baton_trainer.data.chats import read_chat, read_tools
-from baton_trainer.data.layouts import Layout
+from baton_trainer.data.layouts import RowColumns
 from baton_trainer.data.tables import Table, column, has_column
 from baton_trainer.data.templates import is_missing, prompt_template, variables_of
 from baton_trainer.data.text_files import Decimal, Row, normal_name
@@ -21,12 +21,14 @@ class RowReader:
     def __init__(self, table: Table, config: DataConfig, chats: bool, sees_images: bool, has_responses: bool) -> None:
         """If `chats` is true, a text prompt becomes a user message."""
         self._config = config
-        self._chats, self._sees_images = chats, sees_images
-        self._path_of, self._has_filler_nulls = table.path_of, table.is_arrow
+        self._chats = chats
+        self._sees_images = sees_images
+        self._path_of = table.path_of
+        self._has_filler_nulls = table.is_arrow
         self._template = prompt_template(config.prompt_template)
         _, first_row = table[0]
         self._has_responses = has_responses
-        self._layout = Layout.of(first_row, config, has_responses)
+        self._layout = RowColumns.of(first_row, config, has_responses)
         self._answer_key = config.answer_key or ("answer" if has_column(first_row, "answer") else None)
 
     def unused_columns(self, names: Iterable[str]) -> list[str]:
@@ -181,7 +183,8 @@ class RowReader:
                 return self._path_of(value).read_bytes()
             except OSError as error:
                 raise ValueError(f"image {value[:200]!r}: {error.strerror}") from None
-        if not isinstance(data := image_bytes(value), bytes):
+        data = image_bytes(value)
+        if not isinstance(data, bytes):
             raise ValueError("an image must be a path, a data: URL or bytes")
         return data
 

@@ -160,7 +160,8 @@ def files_of(folder: Path, files: Sequence[Path], split: str | None, default_spl
     else:
         kinds = [wanted, "test"] if split is None and wanted == "validation" else [wanted]
         chosen = next(filter(None, ([file for file in files if kind in splits[file]] for kind in kinds)), [])
-        if unclear := next((file for file in chosen if "train" in splits[file] and len(splits[file]) > 1), None):
+        unclear = next((file for file in chosen if "train" in splits[file] and len(splits[file]) > 1), None)
+        if unclear:
             names = " and ".join(sorted(splits[unclear]))
             raise ValueError(f"{unclear} is named after {names}; name the file itself, or rename it")
     if not chosen:

@@ -31,7 +31,8 @@ class Tasks:
         # tokenized.
         self.longest_prompt = 0
         self.contents = Contents()
-        self._config, self._formatter = config, formatter
+        self._config = config
+        self._formatter = formatter
         self._max_tokens = max_tokens
         self._drops_overlong = config.overlong == "drop"
         sees_images = bool(formatter.encoder.processor)
@@ -74,7 +75,8 @@ class Tasks:
         return sorted({key for _, key in self._is_key_shown} - shown)
 
     def _read(self, number: int, row: Row) -> Task:
-        (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
+        (prompt, images) = self._reader.prompt(row)
+        tools = self._reader.tools(row)
         prompt_ids = self._formatter.encode_task(prompt, len(images), tools)
         return Task(
             number, self._reader.with_prompt_key(row), prompt, prompt_ids, images, self._reader.answer(row), tools
@@ -102,7 +104,8 @@ class Tasks:
 
     def _measure(self, number: int, row: Row) -> tuple[Task, int]:
         """Returns the task and its token count, or 0 if the prompt is so short that it was not tokenized."""
-        (prompt, images), tools = self._reader.prompt(row), self._reader.tools(row)
+        (prompt, images) = self._reader.prompt(row)
+        tools = self._reader.tools(row)
         text = self._formatter.render_task(prompt, len(images), tools)
         if isinstance(prompt, str):
             self._require_no_tools(tools)

@@ -52,6 +52,7 @@ def _not_missing(value: Any) -> Any:
 
 def keep_chat_template(folder: Path, setting: str | None) -> None:
     """Writes the run's template beside a trained model, so that prompts to it look as they did in training."""
-    if template := template_text(setting):
+    template = template_text(setting)
+    if template:
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         (folder / "chat_template.json").unlink(missing_ok=True)  # This is the base model's, in an older format.

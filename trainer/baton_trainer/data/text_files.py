@@ -37,7 +37,8 @@ def read_rows(path: Path, prompt_key: str) -> Iterator[tuple[str, Row]]:
     if path.suffix.lower() in (".csv", ".tsv"):
         return delimited.read_rows(path, text, lambda name: normal_name(name) == normal_name(prompt_key))
     text = _without_fences(text)
-    if (rows := _whole_document(text, path, prompt_key)) is not None:
+    rows = _whole_document(text, path, prompt_key)
+    if rows is not None:
         return (_object(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     # `splitlines` would also split at characters that a JSON string may contain.
     lines = enumerate(io.StringIO(text, newline=None), 1)
@@ -104,6 +105,7 @@ def _object(location: str, row: Any) -> tuple[str, Row]:
     level: list[Any] = [row]
     for _ in range(JSON_DEPTH):  # A row's depth is limited, since copying and pickling it are recursive.
         values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
+        level = [value for value in values if isinstance(value, dict | list)]
+        if not level:
             return location, row
     raise ValueError(f"{location}: it is nested more than {JSON_DEPTH} deep")

@@ -69,7 +69,8 @@ class Buffer:
     def advance(self, version: int, step: int) -> None:
         """Records that the replicas serve the weights of `step` as weight version `version`, and starts more groups."""
         self.versions.record(version, step)
-        self._published, self._taken = step, max(self._taken, step)
+        self._published = step
+        self._taken = max(self._taken, step)
         self._fill()
         self._changed.notify()
 
@@ -199,7 +200,8 @@ class Buffer:
         index, _ = self._playing.pop(task)
         if task.cancelled():
             return
-        if error := task.exception():
+        error = task.exception()
+        if error:
             self._failure = self._failure or error
         else:
             self._admit(index, task.result())

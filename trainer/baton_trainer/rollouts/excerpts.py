@@ -50,7 +50,8 @@ def samples(
 
 
 def _describe(group: Group, trajectory: Trajectory, formatter: PromptFormatter) -> dict[str, Any]:
-    task, score = group.task, trajectory.score
+    task = group.task
+    score = trajectory.score
     prompt_ids = trajectory.segments[-1].prompt_ids if trajectory.segments else task.prompt_ids
     optional = {"dataset": group.dataset, "role": trajectory.role, "failure": score and score.failure}
     return {name: value for name, value in optional.items() if value} | {

@@ -157,7 +157,8 @@ def _require_disjoint(train: Tasks, held_out: Tasks) -> None:
 
 def _open(dataset: DatasetConfig, split: str, formatter: PromptFormatter, response_tokens: int | None) -> Tasks:
     """If `response_tokens` is None, the rows are demonstrations that hold their own responses."""
-    data, context = dataset.data, formatter.context
+    data = dataset.data
+    context = formatter.context
     if response_tokens is None:
         return Demonstrations(
             getattr(data, split), split, data, formatter, min(data.max_prompt_tokens or context, context)

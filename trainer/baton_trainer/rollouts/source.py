@@ -179,7 +179,8 @@ class Rollouts(Source):
         def on_commit(_: object) -> None:
             if committed.cancelled():
                 return
-            if error := committed.exception():
+            error = committed.exception()
+            if error:
                 self._buffer.fail(error)
             else:
                 self._buffer.advance(committed.result(), step)
@@ -206,7 +207,8 @@ class Rollouts(Source):
     def consume(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
         metrics = summaries.step_metrics(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
         metrics = metrics if self._config.has_reward else summaries.without_rewards(metrics)
-        trained, count = list(groups.trained.values()), self._config.logging.samples
+        trained = list(groups.trained.values())
+        count = self._config.logging.samples
         samples = excerpts.samples(trained, advantages, count, self._inputs.formatters, self._buffer.versions.step_of)
         return StepRecord(metrics, self._consume_prompts(groups), samples)
 
@@ -218,7 +220,8 @@ class Rollouts(Source):
         if self._step == 0:
             reasons = ", ".join(sorted({reason for _, reason in leftovers.dropped.values()}))
             raise BatonError(f"every group was dropped ({reasons}): there is nothing to learn from")
-        if (count := self._buffer.unscored_in_a_row) >= max(self._config.batch.prompts, _MIN_UNSCORED_GROUPS):
+        count = self._buffer.unscored_in_a_row
+        if count >= max(self._config.batch.prompts, _MIN_UNSCORED_GROUPS):
             raise BatonError(f"the last {count} groups had no reward but None or NaN: there is nothing to learn from")
 
     def _task_at(self, index: PromptIndex) -> Task:
@@ -243,7 +246,8 @@ class DemonstrationSource(Source):
 
     async def validate(self, version: int) -> Validation:
         def read() -> list[Group]:
-            limit, held_out = self._config.validation.limit, self._inputs.held_out
+            limit = self._config.validation.limit
+            held_out = self._inputs.held_out
             return [_group(name, own, index) for name, own in held_out.items() for index in range(len(own))[:limit]]
 
         return Validation(version, {}, [], await asyncio.to_thread(read))

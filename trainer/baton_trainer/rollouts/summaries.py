@@ -55,7 +55,8 @@ def step_metrics(step: StepGroups) -> Metrics:
         "groups/dropped": len(dropped),
         "groups/equal_rewards": statistics.fmean(group.has_equal_rewards() for group in counted if group.scored),
     }
-    if lengths := [each.length for group in dropped for each in group.trajectories if not each.has_failed]:
+    lengths = [each.length for group in dropped for each in group.trajectories if not each.has_failed]
+    if lengths:
         metrics["dropped/response/length"] = statistics.fmean(lengths)
     return metrics
 

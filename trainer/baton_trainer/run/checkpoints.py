@@ -110,6 +110,7 @@ def _remove(folder: Path) -> None:
 
 
 def config_changes(saved: dict[str, Any], config: BaseModel) -> list[str]:
-    before, now = dict(flattened(saved)), dict(flattened(config.model_dump(mode="json")))
+    before = dict(flattened(saved))
+    now = dict(flattened(config.model_dump(mode="json")))
     # A setting that the checkpoint lacks was added in a later release, so it is not reported as changed.
     return [f"{key}: {before[key]} -> {value}" for key, value in now.items() if before.get(key, value) != value]

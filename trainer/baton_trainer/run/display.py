@@ -78,7 +78,8 @@ class Display:
         self.say(f"{title}: " + "  ".join(f"{name} {value:.3f}" for name, value in shown.items()))
         for each in result.examples:
             # The texts are printed as reprs, so that control characters are escaped.
-            prompt, response = each["prompt"][-_EXCERPT_CHARACTERS:], each["response"][-_EXCERPT_CHARACTERS:]
+            prompt = each["prompt"][-_EXCERPT_CHARACTERS:]
+            response = each["response"][-_EXCERPT_CHARACTERS:]
             reward = "none" if each["reward"] is None else f"{each['reward']:.2f}"
             suffix = f"  (reward {reward})" if "reward/mean" in result.metrics else ""
             self.say(f"  {prompt!r} -> {response!r}{suffix}")

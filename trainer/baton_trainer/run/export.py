@@ -26,10 +26,12 @@ from baton_trainer.run.checkpoints import RunCheckpoints
 def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
     """Raises if the chosen checkpoint is damaged, rather than falling back on another."""
     checkpoints = RunCheckpoints(run_dir)
-    if not (folders := {str(number): folder for number, folder in checkpoints.folders().items()}):
+    folders = {str(number): folder for number, folder in checkpoints.folders().items()}
+    if not folders:
         raise ValueError(f"{run_dir} has no checkpoints")
     if step == "best":
-        if (found := checkpoints.best()) is None:
+        found = checkpoints.best()
+        if found is None:
             raise ValueError(f"no checkpoint of {run_dir} was validated, so none is best; use --step last")
     elif step == "last" or step in folders:
         found = Checkpoint.read(folders.get(step) or [*folders.values()][-1])

@@ -108,12 +108,14 @@ class Records:
                     shutil.copyfileobj(kept, file)
 
     def _lines(self, name: str) -> Iterator[tuple[bytes, Row | None]]:
-        if not (path := self._path(name)).exists():
+        path = self._path(name)
+        if not path.exists():
             return
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if line.endswith(b"\n"):  # A killed run may leave a partial last line.
-                    if (row := _parsed(line)) is None and line.strip():
+                    row = _parsed(line)
+                    if row is None and line.strip():
                         _warn_once(f"{path}, line {number} is damaged, and is left out")
                     yield line, row
 

@@ -20,7 +20,8 @@ class _Rule:
 
 class RunWarnings:
     def __init__(self, config: TrainingConfig, colocated: bool, say: Callable[[str], None]) -> None:
-        self._say, self._rules = say, _rules(config, colocated)
+        self._say = say
+        self._rules = _rules(config, colocated)
         self._rows: deque[Metrics] = deque(maxlen=_STEPS)
 
     def observe(self, row: Metrics) -> None:

@@ -124,7 +124,8 @@ def checked_claim(request: trainer_pb2.ClaimRequest, own: BackendSpec) -> Backen
     except ValidationError as error:
         raise invalid(f"trainer, on the fleet's ranks: {describe_invalid(error.errors())}") from None
     # If the run leaves these vLLM settings unset, it inherits those that this trainer was started with.
-    overrides, max_model_len = spec.config_overrides or own.config_overrides, spec.max_model_len or own.max_model_len
+    overrides = spec.config_overrides or own.config_overrides
+    max_model_len = spec.max_model_len or own.max_model_len
     return dataclasses.replace(
         spec, trainer=trainer, config_overrides=overrides, max_model_len=max_model_len, commits=commits
     )

@@ -14,7 +14,8 @@ from pathlib import Path
 
 def main(reference: str) -> None:
     file, _, name = reference.rpartition(":")
-    prompt, answer = sys.stdin.buffer.read().decode(), os.fdopen(os.dup(1), "w")
+    prompt = sys.stdin.buffer.read().decode()
+    answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The agent's prints go to stderr, so that stdout carries only its answer.
     sys.path.insert(0, str(Path(file).parent))
     sys.argv = [file]

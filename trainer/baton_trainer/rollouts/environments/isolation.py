@@ -35,10 +35,12 @@ class TimedOut(Failure):
 
 
 async def isolated(work: Callable[[], Awaitable[T]], seconds: float) -> T:
-    outcome, give_up = Pending[T](), Pending[None]()
+    outcome = Pending[T]()
+    give_up = Pending[None]()
 
     async def main() -> None:
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        loop = asyncio.get_running_loop()
+        task = asyncio.current_task()
         assert task is not None
 
         def cancel(_: object) -> None:

@@ -34,7 +34,8 @@ class OpenEnv:
         self._client_class = GenericEnvClient
 
     async def __call__(self, task: Task, policy: Policy) -> float:
-        settings, total = self._settings, 0.0
+        settings = self._settings
+        total = 0.0
         # The samples of a group are compared with each other, so they must all play the same episode.
         keywords = {"seed": task.row_number} | {name: task.row[name] for name in settings.reset_columns}
         async with self._client_class(settings.url, message_timeout_s=settings.step_timeout) as session:
@@ -51,7 +52,8 @@ class OpenEnv:
                     return total
 
     def _shown(self, result: Any) -> str:
-        observation, name = result.observation, self._settings.observation_field
+        observation = result.observation
+        name = self._settings.observation_field
         if name is not None and name not in observation:
             raise ValueError(f"observation_field: the observation has {', '.join(observation)}, not {name!r}")
         shown = observation if name is None else observation[name]

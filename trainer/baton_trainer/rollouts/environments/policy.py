@@ -48,7 +48,8 @@ class Conversation:
 
     async def reply(self, *, max_tokens: int | None = None, stop: Sequence[str] | None = None) -> Generation:
         reply = await self._generate(self._next_prompt(), max_tokens=max_tokens, stop=stop)
-        self._token_ids, self._unread = reply.prompt_ids + reply.token_ids, []
+        self._token_ids = reply.prompt_ids + reply.token_ids
+        self._unread = []
         self.replies.append(reply)
         return reply
 
@@ -109,7 +110,8 @@ class Policy:
         stop: Sequence[str] | None,
         structure: StructuredOutputs | None,
     ) -> Generation:
-        formatter, images = self._services.formatter, self._images_for(prompt, images)
+        formatter = self._services.formatter
+        images = self._images_for(prompt, images)
         prompt_ids = self._task.prompt_ids if prompt is None else self._as_ids(prompt, len(images))
         # The task's prompt was already checked against the context length.
         room = formatter.context if prompt is None else formatter.room_after(prompt_ids, images)
@@ -138,7 +140,8 @@ class Policy:
         self, prompt: str | Chat | None = None, *, tools: Tools = (), images: Sequence[bytes] | None = None
     ) -> Conversation:
         """Starts a conversation that keeps exact token ids between turns, by default from the task's prompt."""
-        formatter, images = self._services.formatter, self._images_for(prompt, images)
+        formatter = self._services.formatter
+        images = self._images_for(prompt, images)
         if prompt is None:
             formatter.require_shown(tools)
             tools = tools or self._task.tools
@@ -176,7 +179,8 @@ class Policy:
 
         With `sticky`, all of this sample's calls go to the same copy of that model.
         """
-        if (pool := self._services.models.get(model)) is None:
+        pool = self._services.models.get(model)
+        if pool is None:
             raise ValueError(f"there is no model {model!r}; the config has {list(self._services.models)}")
 
         async def ask() -> Any:
@@ -209,7 +213,8 @@ class Policy:
         if score is not None and score.overall in self._failed_scores:
             score = replace(self._failed_scores[score.overall], others=score.others)
         text = replies[-1].text if text is None else text
-        formatter, calls = self._services.formatter, None
+        formatter = self._services.formatter
+        calls = None
         if self._tools:
             calls = sum(len(formatter.format.calls_in(formatter.read(each).to_parse, self._tools)) for each in replies)
         return Trajectory(segments, replies[-1], score, text, role, len(replies), calls)

@@ -42,7 +42,8 @@ _BUILT_IN = {
 
 def load_environment(config: EnvironmentConfig) -> EnvironmentFunction:
     """Loads the environment. `config.arguments` go to a class's constructor or to each call of a function."""
-    name, arguments = config.function, config.arguments
+    name = config.function
+    arguments = config.arguments
     found: Any = load_function(f"{__package__}.{_BUILT_IN[name]}" if name in _BUILT_IN else name)
     try:
         play: Any = found(**arguments) if inspect.isclass(found) else functools.partial(found, **arguments)
@@ -75,7 +76,8 @@ class Environment:
         self._successes = self._failures = self._failures_in_a_row = 0
 
     async def training_group(self, config: TrainingConfig, task: Task, position: int, min_version: int) -> Group:
-        base, size = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"}), config.batch.group_size
+        base = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"})
+        size = config.batch.group_size
         # Only a synchronous run seeds its requests: other runs are not reproducible, and seeds slow vLLM's sampler.
         first_seed = (config.seed * 2**31 + position * size) % 2**62
         settings = [base | {"seed": None if config.max_staleness else first_seed + index} for index in range(size)]
@@ -136,7 +138,8 @@ class Environment:
             async with self._slots:
                 successes = self._successes
                 found = await isolated(lambda: play(copy.deepcopy(task)), self._config.timeout)
-            self._successes, self._failures_in_a_row = self._successes + 1, 0
+            self._successes = self._successes + 1
+            self._failures_in_a_row = 0
         except Failure as failure:
             found = self._overrun(failure, policy, bridge) or [Trajectory.failed(str(failure))]
             if bridge.fatal is None:

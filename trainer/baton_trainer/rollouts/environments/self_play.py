@@ -29,11 +29,13 @@ class SelfPlay:
         self._settings = settings = _Settings.of(arguments)
         self._game = load_function(settings.game)
         game = self._game(**settings.game_arguments)
-        if missing := [name for name in _GAME if not hasattr(game, name)]:
+        missing = [name for name in _GAME if not hasattr(game, name)]
+        if missing:
             raise ValueError(f"the game {settings.game} lacks {', '.join(missing)}")
 
     async def __call__(self, task: Task, policy: Policy) -> list[Trajectory]:
-        game, moves = self._game(**self._settings.game_arguments), defaultdict[str, list[Generation]](list)
+        game = self._game(**self._settings.game_arguments)
+        moves = defaultdict[str, list[Generation]](list)
         await resolved(game.reset(task))
         own = game.roles if policy.training or not hasattr(game, "opponent") else [policy.random.choice(game.roles)]
         for turn in range(self._settings.max_turns):

@@ -77,7 +77,8 @@ class TreeSearch:
         )
 
     async def __call__(self, task: Task, policy: Policy) -> list[Trajectory]:
-        root, paths = Node(), dict[Node, Path]()
+        root = Node()
+        paths = dict[Node, Path]()
         unscored: dict[Node, Unscored] = {}
         for _ in range(self._settings.iterations):
             rewards = [path.reward for path in paths.values()]
@@ -112,7 +113,8 @@ class TreeSearch:
         The descent stops at a node that has few expansions for its number of visits (progressive widening).
         """
         while node.expansions + 1 > self._settings.widening * math.sqrt(node.visits):
-            if not (open_children := [child for child in node.children.values() if not child.ends_response]):
+            open_children = [child for child in node.children.values() if not child.ends_response]
+            if not open_children:
                 break
             bonus = self._settings.exploration * (reward_range or 1) * math.sqrt(math.log(node.visits))
             node = max(open_children, key=lambda child: child.total / child.visits + bonus / math.sqrt(child.visits))
@@ -130,7 +132,8 @@ class TreeSearch:
         return node
 
     def _steps_of(self, reply: Generation, policy: Policy) -> Iterator[Generation]:
-        edges, decode = [0], policy.formatter.decode
+        edges = [0]
+        decode = policy.formatter.decode
         for end, token in enumerate(reply.token_ids[:-1], 1):
             separates = self._settings.separator and self._settings.separator in decode([token])
             if separates or end - edges[-1] >= self._settings.step_tokens:

@@ -85,7 +85,8 @@ class ModelPool:
             return pickle.loads(await request.answer)
 
     async def _serve(self, index: int) -> None:
-        own, size = self._own[index], self._config.batch_size
+        own = self._own[index]
+        size = self._config.batch_size
         while True:
             self._free += 1
             await self._changed.until(lambda: own or self._shared, None)
@@ -96,12 +97,14 @@ class ModelPool:
             self._free -= 1
             if await self._run(index, batch):
                 for request in batch:
-                    if failure := await self._run(index, [request]):
+                    failure = await self._run(index, [request])
+                    if failure:
                         self._resolve(request, None, failure)
 
     async def _run(self, index: int, batch: list[_Request]) -> str | None:
         """Runs a batch on one replica of the model. Returns an error message if that replica died or hung."""
-        if not (wanted := [request for request in batch if not request.answer.done()]):
+        wanted = [request for request in batch if not request.answer.done()]
+        if not wanted:
             return None
         try:
             items = [request.item for request in wanted]

@@ -30,16 +30,24 @@ class RewardFunction:
         function = load_function(f"{__package__}.{built_in}:score" if built_in else reference)
         self.name = reference.rpartition(":")[2]
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-        self._function, self._signature, self._data = function, inspect.signature(function), dataset.data
+        self._function = function
+        self._signature = inspect.signature(function)
+        self._data = dataset.data
         self.arguments = self._accepted(dataset.reward.arguments)
         self.call: Callable[[list[Case]], Any]
         names = self._signature.parameters.keys()
         if names & {"completions", "completion_ids"}:
-            self.call, self.is_batched, given = self._call_trl, True, (*_TRL, *columns)
+            self.call = self._call_trl
+            self.is_batched = True
+            given = (*_TRL, *columns)
         elif "solution_strs" in names:
-            self.call, self.is_batched, given = self._call_verl, True, _VERL_MANY
+            self.call = self._call_verl
+            self.is_batched = True
+            given = _VERL_MANY
         elif "solution_str" in names:
-            self.call, self.is_batched, given = self._call_verl, False, _VERL_ONE
+            self.call = self._call_verl
+            self.is_batched = False
+            given = _VERL_ONE
         else:
             self.call, self.is_batched, given = self._call_baton, not built_in and self._takes_lists(dataset), ()
         try:
@@ -79,9 +87,11 @@ class RewardFunction:
         return [_with_overall(result) for result in results]
 
     async def _call_trl(self, cases: list[Case]) -> list[Any]:
-        data, logged = self._data, dict[str, Any]()
+        data = self._data
+        logged = dict[str, Any]()
         names = dict.fromkeys([*self._columns, *cases[0]["row"]]).keys() - {"prompt", "completion"}
-        prompts, completions = [case["prompt"] for case in cases], [case["plain_response"] for case in cases]
+        prompts = [case["prompt"] for case in cases]
+        completions = [case["plain_response"] for case in cases]
         # As in TRL, the reward function gets strings for a plain-text dataset, even if Baton made chats of its prompts.
         is_chat = data.chat or data.system_prompt or isinstance(column(cases[0]["row"], data.prompt_key), list)
         if is_chat and not isinstance(prompts[0], str):

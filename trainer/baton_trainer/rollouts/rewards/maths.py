@@ -9,7 +9,8 @@ def score(case: dict[str, Any]) -> dict[str, float]:
     """Only the text after the reasoning is scored, so a guess in the reasoning earns nothing."""
     if case["ground_truth"] is None:
         raise ValueError("the math reward needs an answer column; set data.answer_key")
-    truth, content = _gold_answer(case["ground_truth"]), case.get("content", case["response"])
+    truth = _gold_answer(case["ground_truth"])
+    content = case.get("content", case["response"])
     # A dollar sign in the ground truth may open a formula or mark a price, so it is parsed both ways.
     readings: list[Any] = [parse(f"\\boxed{{{truth}}}"), parse(truth) if "$" in truth or "\\boxed" in truth else []]
     found = parse(content)

@@ -36,7 +36,8 @@ class RewardPool:
     @contextlib.asynccontextmanager
     async def running(cls, dataset: DatasetConfig, columns: Collection[str] = ()) -> AsyncIterator["RewardPool"]:
         """Raises ValueError if a function cannot be loaded, or needs a column that the data does not have."""
-        pool, config = cls(dataset, columns), dataset.reward
+        pool = cls(dataset, columns)
+        config = dataset.reward
         # With a custom environment, the default `math` reward is loaded only on first use, as it may never be called.
         needed = config.functions and (dataset.environment.always_uses_reward or config.function != "math")
         with contextlib.closing(pool._workers):

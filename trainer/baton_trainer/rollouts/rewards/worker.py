@@ -23,9 +23,11 @@ class RewardWorker:
         """Loads the reward functions, and returns how they are to be called."""
         self._config = config = dataset.reward
         self._functions = functions = [RewardFunction(each, dataset, columns) for each in config.functions]
-        if unused := [name for name in config.arguments if not any(name in each.arguments for each in functions)]:
+        unused = [name for name in config.arguments if not any(name in each.arguments for each in functions)]
+        if unused:
             raise ValueError(f"{config.function} cannot be called with reward.arguments: nothing takes {unused[0]!r}")
-        if twice := [name for name, count in Counter(each.name for each in functions).items() if count > 1]:
+        twice = [name for name, count in Counter(each.name for each in functions).items() if count > 1]
+        if twice:
             raise ValueError(f"two functions are named {twice[0]}, so their metrics could not be told apart")
         self._runner = asyncio.Runner()  # The loop is kept between calls, so that a user's async client stays usable.
         is_batched = any(function.is_batched for function in functions)
@@ -62,7 +64,8 @@ class RewardWorker:
         failed = [score for score in scores if score.failure]
         if failed:
             return max(failed, key=lambda score: score.timed_out)
-        weights, parts = self._config.weights or [1.0] * len(scores), dict[str, float]()
+        weights = self._config.weights or [1.0] * len(scores)
+        parts = dict[str, float]()
         for function, score in zip(self._functions, scores, strict=True):
             parts |= {f"{function.name}/{key}": value for key, value in score.others.items()}
             if score.overall is not None and math.isfinite(score.overall):

@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 488, 10, 170
+LEFT = 52
+RIGHT = 488
+TOP = 10
+BOTTOM = 170
 _MAX_POINTS = 1000
 
 
@@ -24,7 +27,8 @@ def line_chart(title: str, rows: Sequence[Mapping[str, Any]], keys: Sequence[str
     if not series:
         return None
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
-    xs, ys = _ticks(min(steps), max(steps), least=1), _ticks(min(0, *values), max(0, *values), least=0)
+    xs = _ticks(min(steps), max(steps), least=1)
+    ys = _ticks(min(0, *values), max(0, *values), least=0)
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * (step - xs[0]) / (xs[-1] - xs[0]), 1)

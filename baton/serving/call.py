@@ -29,10 +29,14 @@ class Extras(NamedTuple):
 
 
 class Call:
+    """A request, with the tokens, text and spans that its attempts have produced so far."""
+
     def __init__(self, request: rollout_pb2.GenerateRequest, extras: Extras | None = None, part_of: str = "") -> None:
         """If an HTTP request asks for several completions, `part_of` is its id, so `/abort` can end them all."""
         self.part_of = part_of
-        self.id = request.request_id = request.request_id or os.urandom(16).hex()
+        if not request.request_id:
+            request.request_id = os.urandom(16).hex()
+        self.id = request.request_id
         self.request = request
         self.arrived_at = time.monotonic()
         self.first_token_at: float | None = None
@@ -49,7 +53,8 @@ class Call:
         self.log_probs = self.so_far.log_probs
         self.spans: list[dict[str, Any]] = []
         self.texts: list[str] = []
-        self.taken = self.ended = False
+        self.taken = False
+        self.ended = False
         self.first_global_steps: int | None = None
         self.last_global_steps: int | None = None
         self._source: tuple[int, str, bool] | None = None
@@ -134,13 +139,15 @@ class Call:
         if self.first_global_steps is not None:
             response.min_global_steps = self.first_global_steps
         if self.last_global_steps is not None:
-            response.global_steps = response.max_global_steps = self.last_global_steps
+            response.global_steps = self.last_global_steps
+            response.max_global_steps = self.last_global_steps
         for span in self.spans:
             response.spans.add(**span)
         return response
 
     def _begin_span(self, source: tuple[int, str, bool]) -> None:
-        version, replica, stale_kv = self._source = source
+        self._source = source
+        version, replica, stale_kv = source
         self.min_version = max(self.min_version, version)
         self.first_token_at = self.first_token_at or time.monotonic()
         start = len(self.token_ids)
@@ -188,26 +195,33 @@ class Delta(msgspec.Struct):
         spans = self.call.spans
         if spans and spans[-1]["start"] <= self.start < self.end:
             return [{**spans[-1], "start": self.start, "end": self.end}]
-        return [
-            span | {"start": start, "end": end}
-            for span in spans
-            if (start := max(span["start"], self.start)) < (end := min(span["end"], self.end))
-        ]
+        overlapping = []
+        for span in spans:
+            start = max(span["start"], self.start)
+            end = min(span["end"], self.end)
+            if start < end:
+                overlapping.append(span | {"start": start, "end": end})
+        return overlapping
 
 
 class DeltaReader:
+    """Takes what a call has gained since the last look, holding back text that may begin a stop string."""
+
     __slots__ = ("_call", "_characters", "_held", "_stop", "_texts", "_tokens")
 
     def __init__(self, call: Call) -> None:
         self._call = call
         self._stop = tuple(call.request.sampling_params.stop[:])
-        self._tokens = self._texts = self._characters = 0
+        self._tokens = 0
+        self._texts = 0
+        self._characters = 0
         self._held = ""
 
     def take(self) -> Delta | None:
         call = self._call
         start = self._tokens
-        end = self._tokens = len(call.token_ids)
+        end = len(call.token_ids)
+        self._tokens = end
         if call.ended:
             return Delta(call, start, end, call.so_far.text[self._characters :], is_last=True)
         if start == end:
@@ -217,7 +231,8 @@ class DeltaReader:
         if self._stop:
             text = self._held + text
             certain = len(text) - partial_match(text, self._stop)
-            text, self._held = text[:certain], text[certain:]
+            self._held = text[certain:]
+            text = text[:certain]
         self._characters += len(text)
         return Delta(call, start, end, text, is_last=False)
 

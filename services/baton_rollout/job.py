@@ -27,6 +27,8 @@ _MIN_TOP_P = 1e-7
 
 
 class Job:
+    """Checks an attempt, makes the engine's request of it, and turns the engine's tokens into messages."""
+
     def __init__(self, attempt: Attempt, model: ServedModel, sink: Sink) -> None:
         request = wire.decode_request(attempt.request)
         self.attempt = attempt.id
@@ -51,7 +53,8 @@ class Job:
         self.engine_id: int | None = None
         self.cache_version = 0  # The weight version that computed the prompt's KV cache.
         self.has_tokens = False
-        self._params = params = request.sampling_params
+        params = request.sampling_params
+        self._params = params
         self.constrained = params.constrains
         self._resumed = request.generated_ids
         self._count = len(self._resumed)
@@ -64,7 +67,8 @@ class Job:
         self._opening = ""
         if self.chat_format and self.chat_format.reasoning and not self._resumed:
             self._opening = model.prompts.opened_by(self.prompt_ids, self.chat_format)
-        self._grammar = self._matcher = None
+        self._grammar = None
+        self._matcher = None
         structure = params.structured_outputs
         if structure:
             chat_format = model.prompts.chat_format
@@ -83,18 +87,19 @@ class Job:
     def engine_request(self, engine_id: int) -> EngineRequest:
         assert not self.has_tokens
         params = self._params
-        seed = self._params.seed
+        seed = params.seed
         # A resumed response needs a new seed, or it would reuse the random numbers of its first tokens.
         if seed is not None and self._resumed:
             seed = xxhash.xxh3_64_intdigest(f"{seed}/{self._count}".encode())
         penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
         rules = LogitRules(*penalties, self._grammar, earlier=self._count, forced_ids=self._forced_ids)
+        with_images = None
+        if self._expanded.images:
+            with_images = replace(self._expanded, token_ids=self._expanded.token_ids + self._resumed)
         return EngineRequest(
             id=engine_id,
             token_ids=self.prompt_ids + self._resumed,
-            with_images=replace(self._expanded, token_ids=self._expanded.token_ids + self._resumed)
-            if self._expanded.images
-            else None,
+            with_images=with_images,
             max_tokens=self._max_tokens - self._count,
             min_tokens=max(params.min_tokens - self._count, 0),
             stop_ids=self._stop_ids,
@@ -181,8 +186,13 @@ def _encode_prompt(request: GenerateRequest, model: ServedModel) -> list[int]:
 
 def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: ServedModel) -> int:
     params = request.sampling_params
-    fields = {"prompt_ids": prompt_ids, "generated_ids": request.generated_ids, "stop_token_ids": params.stop_token_ids}
-    for field, token_ids in (fields | {"logit_bias": list(params.logit_bias)}).items():
+    fields = {
+        "prompt_ids": prompt_ids,
+        "generated_ids": request.generated_ids,
+        "stop_token_ids": params.stop_token_ids,
+        "logit_bias": list(params.logit_bias),
+    }
+    for field, token_ids in fields.items():
         largest = max(token_ids, default=0)
         if largest >= model.vocab_size:
             raise ValueError(f"{field}: token id {largest} is outside the vocabulary of {model.vocab_size}")

@@ -32,6 +32,8 @@ _INLINE_BYTES = 32_768
 
 
 class Jobs:
+    """All the attempts on this replica: those being parsed, those held back, and those in the engine."""
+
     def __init__(self, model: ServedModel, refusal: Callable[[bool], str | None]) -> None:
         """`refusal(is_comparison)` returns why the replica refuses such attempts, or None if it accepts them."""
         self.version = 0

@@ -32,6 +32,8 @@ TopLogprobs = Sequence[Sequence[tuple[int, float]]]
 
 @dataclass(frozen=True)
 class EngineRequest:
+    """What an engine needs to sample one attempt at a response."""
+
     id: int
     token_ids: list[int]
     # For a prompt with images, this is the prompt with each image placeholder expanded to the image's tokens.
@@ -75,6 +77,8 @@ class EngineListener(Protocol):
 
 
 class Engine(Protocol):
+    """Samples tokens from one model, whose weights can be replaced while it is paused."""
+
     base_weights: "BaseWeights"
     weight_files: "WeightFiles"
 
@@ -131,7 +135,8 @@ class Engine(Protocol):
 def require_all_loaded(served: "ServedModel", unloaded: Collection[str]) -> None:
     """Raises if any parameter was not loaded, since the engine would then serve a mix of two weight versions."""
     if unloaded:
-        others = f" and {count - 1} more" if (count := len(set(unloaded))) > 1 else ""
+        count = len(set(unloaded))
+        others = f" and {count - 1} more" if count > 1 else ""
         raise BatonError(cannot_update(served, f"it did not load {min(unloaded)}{others}"), Code.REFUSED)
 
 
@@ -143,7 +148,7 @@ def vllm_obstacle() -> str | None:
     builds = importlib.metadata.packages_distributions().get("vllm", [])
     if not builds:
         return "vLLM is not installed (it comes with the `vllm` extra)"
-    if not has_gpu() and not any("cpu" in b + importlib.metadata.version(b) for b in builds):
+    if not has_gpu() and not any("cpu" in build + importlib.metadata.version(build) for build in builds):
         return "this vLLM is built for CUDA, and no GPU is visible"
     return None
 
@@ -187,8 +192,9 @@ def unrestored_parameters(model: torch.nn.Module, load_base_weights: Callable[[]
 
 
 def _digests(model: torch.nn.Module) -> dict[str, int]:
-    return {
-        name: xxhash.xxh3_64_intdigest(each.data.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
-        for name, each in model.named_parameters()
-        if each.numel()
-    }
+    digests = {}
+    for name, parameter in model.named_parameters():
+        if parameter.numel():
+            raw_bytes = parameter.data.contiguous().view(-1).view(torch.uint8)
+            digests[name] = xxhash.xxh3_64_intdigest(raw_bytes.cpu().numpy().data)
+    return digests

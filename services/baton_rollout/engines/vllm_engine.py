@@ -54,6 +54,8 @@ def prepare_environment() -> None:
 
 
 class VllmEngine:
+    """An `Engine` that drives vLLM's engine core, whose workers read snapshots from the replica's shared memory."""
+
     def __init__(self, served: ServedModel, config: ReplicaConfig, listener: EngineListener) -> None:
         self._served = served
         # A model that is an adapter's folder needs room for that adapter.
@@ -225,15 +227,17 @@ class VllmEngine:
         token_ids = self._served.tokenizer.encode("A trial")[: self._served.max_len - 1]
         prompt = {"prompt_token_ids": token_ids, "cache_salt": name}
         sampling = SamplingParams(max_tokens=1, logprobs=5, temperature=0, detokenize=False)
-        outputs = [each async for each in self._llm.generate(prompt, sampling, name, lora_request=self._lora_request)]
-        return torch.tensor(sorted(each.logprob for each in outputs[-1].outputs[0].logprobs[0].values()))
+        stream = self._llm.generate(prompt, sampling, name, lora_request=self._lora_request)
+        outputs = [output async for output in stream]
+        likeliest = outputs[-1].outputs[0].logprobs[0]
+        return torch.tensor(sorted(token.logprob for token in likeliest.values()))
 
     def _lora_options(self) -> dict[str, Any]:
         if not self._config.lora_rank:
             return {}
         return {
             "enable_lora": True,
-            "max_lora_rank": next(each for each in LORA_RANKS if each >= self._config.lora_rank),
+            "max_lora_rank": next(rank for rank in LORA_RANKS if rank >= self._config.lora_rank),
             # By default vLLM also adds LoRA to the experts, embeddings and LM head, which costs memory and time.
             "lora_target_modules": sorted({name.rpartition(".")[2] for name in self._served.linear_layers}),
         }
@@ -317,7 +321,8 @@ def _model_options(served: ServedModel, config: ReplicaConfig) -> dict[str, Any]
     overrides = dict(source.overrides)
     # vLLM would complete partial RoPE overrides from its own defaults, and then differ from the trainer.
     rope_keys = overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}
-    if rope_keys and (rope := getattr(served.config, "rope_parameters", None)):
+    rope = getattr(served.config, "rope_parameters", None)
+    if rope_keys and rope:
         overrides = {key: overrides[key] for key in overrides.keys() - rope_keys} | {"rope_parameters": dict(rope)}
     # An `auto_map` entry "repo--Class" names code in another repository, where the model's revision does not exist.
     code_is_elsewhere = "--" in str(getattr(served.config, "auto_map", ""))

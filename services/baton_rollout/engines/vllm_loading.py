@@ -41,11 +41,10 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
         tensors = _for_gpt_oss(tensors)
     # vLLM does not track writes to its `SKIP_TENSORS`, so they are filled with NaN here. Any that still holds NaN after
     # the load was missed.
-    in_place = {
-        name: each.data.fill_(torch.nan)
-        for name, each in model.named_parameters()
-        if name.rpartition(".")[2] in meta.SKIP_TENSORS and each.is_floating_point()
-    }
+    in_place = {}
+    for name, parameter in model.named_parameters():
+        if name.rpartition(".")[2] in meta.SKIP_TENSORS and parameter.is_floating_point():
+            in_place[name] = parameter.data.fill_(torch.nan)
     # A tied LM head needs no load, since it is the same tensor as the embeddings.
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     load_weights = model.load_weights
@@ -62,7 +61,7 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
         reload_weights(weights_iterator=tensors, is_checkpoint_format=True)
     finally:
         del model.load_weights
-    flags = torch.stack([each.isnan().any() for each in in_place.values()]).tolist() if in_place else []
+    flags = torch.stack([tensor.isnan().any() for tensor in in_place.values()]).tolist() if in_place else []
     return unloaded + [name for name, has_nan in zip(in_place, flags, strict=True) if has_nan]
 
 

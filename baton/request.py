@@ -49,11 +49,13 @@ def plain_json(value: Any) -> Any:
     level = [value]
     count = 0
     for _ in range(limits.JSON_DEPTH):
-        nested = [each for each in level if isinstance(each, dict | list)]
-        count = count + sum(map(len, nested))
+        containers = [item for item in level if isinstance(item, dict | list)]
+        count += sum(map(len, containers))
         if count > limits.JSON_VALUES:
             raise ValueError(f"has more than {limits.JSON_VALUES} values")
-        level = [item for each in nested for item in (each.values() if isinstance(each, dict) else each)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
         if not level:
             try:
                 _encodable(json.dumps(value, allow_nan=False, ensure_ascii=False))
@@ -64,6 +66,8 @@ def plain_json(value: Any) -> Any:
 
 
 class _Ids(msgspec.Struct, array_like=True):
+    """A list of token ids with its bounds, in the form that msgspec checks."""
+
     ids: Annotated[list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]], msgspec.Meta(max_length=limits.TOKENS)]
 
 
@@ -86,6 +90,8 @@ JsonObject = Annotated[dict[str, Any], AfterValidator(plain_json)]
 
 
 class StrictModel(BaseModel):
+    """A request or a part of one, which refuses unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -136,6 +142,8 @@ class StructuredOutputs(StrictModel):
 
 
 class SamplingParams(StrictModel):
+    """How a response's tokens are sampled, and where it ends."""
+
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -156,7 +164,9 @@ class SamplingParams(StrictModel):
 
     @model_validator(mode="after")
     def _only_the_grammar_ends_it(self) -> Self:
-        for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos") if self.structured_outputs else ():
+        if not self.structured_outputs:
+            return self
+        for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos"):
             if getattr(self, name):
                 raise ValueError(f"{name}: it cannot be used with structured output, whose end the schema decides")
         return self
@@ -170,6 +180,8 @@ class SamplingParams(StrictModel):
 
 
 class ChatMessage(StrictModel):
+    """One message of a conversation, as the chat template gets it."""
+
     role: Text
     content: Text
     # The fields below reach the chat template unchanged.
@@ -180,6 +192,8 @@ class ChatMessage(StrictModel):
 
 
 class GenerateRequest(StrictModel):
+    """A request for one response to a prompt, which is given as token ids, as text or as messages."""
+
     request_id: Name | None = None
     session_id: Name | None = None
     prompt_ids: TokenIds | None = None

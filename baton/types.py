@@ -29,6 +29,8 @@ class Interrupt(StrEnum):
 
 
 class ReplicaState(StrEnum):
+    """Where a replica stands, as `status` reports it. Only a serving one is given requests."""
+
     STARTING = "starting"
     SERVING = "serving"
     SLEEPING = "sleeping"
@@ -75,6 +77,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Generation:
+    """A whole response, with the spans that say which weights sampled each token."""
+
     request_id: str
     token_ids: list[int]
     log_probs: list[float]
@@ -106,6 +110,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class ReplicaOutcome:
+    """How a weight update ended on one replica, and how long its two phases took there."""
+
     id: str
     outcome: Literal["committed", "failed"]
     error: str
@@ -115,6 +121,8 @@ class ReplicaOutcome:
 
 @dataclass(frozen=True)
 class UpdateReport:
+    """The result of a weight update: the new version, how it travelled, and each replica's outcome."""
+
     version: int
     global_steps: int | None
     bytes_sent: int

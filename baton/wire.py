@@ -34,7 +34,7 @@ def to_dict(message: Message) -> dict[str, Any]:
 @functools.cache
 def _fields_of(kind: Descriptor) -> list[tuple[str, bool, Callable[[Any], Any] | None]]:
     converters: dict[tuple[bool, bool], Callable[[Any], Any]] = {
-        (True, True): lambda messages: [to_dict(each) for each in messages[:]],
+        (True, True): lambda messages: [to_dict(message) for message in messages[:]],
         (True, False): lambda values: values[:],
         (False, True): to_dict,
     }
@@ -68,9 +68,9 @@ def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
         value = getattr(request, name)
         if value:
             setattr(message, f"{name}_json", json.dumps(value))
-    for each in request.messages or ():
-        calls = json.dumps(each.tool_calls) if each.tool_calls else None
-        message.messages.add(**each.model_dump(exclude={"tool_calls"}), tool_calls_json=calls)
+    for chat_message in request.messages or ():
+        calls = json.dumps(chat_message.tool_calls) if chat_message.tool_calls else None
+        message.messages.add(**chat_message.model_dump(exclude={"tool_calls"}), tool_calls_json=calls)
     return message
 
 
@@ -78,7 +78,7 @@ def decode_request(message: rollout_pb2.GenerateRequest) -> GenerateRequest:
     _check_counts(message)
     fields = _as_given(to_dict(message))
     fields["sampling_params"] = _as_given(fields.get("sampling_params", {}))
-    fields["messages"] = [_as_given(each) for each in fields["messages"]]
+    fields["messages"] = [_as_given(chat_message) for chat_message in fields["messages"]]
     return GenerateRequest.parse(fields)
 
 
@@ -112,8 +112,9 @@ def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
         "messages": message.messages,
         "images": message.images,
         "sampling_params.stop": sampling.stop,
+        "sampling_params.stop_token_ids": sampling.stop_token_ids,
+        "logit_bias": sampling.logit_bias,
     }
-    short |= {"sampling_params.stop_token_ids": sampling.stop_token_ids, "logit_bias": sampling.logit_bias}
     for fields, limit in ((lists, limits.TOKENS), (short, limits.MESSAGES)):
         for name, items in fields.items():
             if len(items) > limit:
@@ -123,7 +124,7 @@ def _check_counts(message: rollout_pb2.GenerateRequest) -> None:
             sampling.structured_outputs_json,
             message.tools_json,
             message.chat_template_kwargs_json,
-            *(each.tool_calls_json for each in message.messages),
+            *(chat_message.tool_calls_json for chat_message in message.messages),
         ]
         limits.check_json_size("".join(texts).encode(), is_chat=True)
 

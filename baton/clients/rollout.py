@@ -39,8 +39,8 @@ class RolloutClient:
         self._addresses = [address] if isinstance(address, str) else list(address)
         if not self._addresses:
             raise ValueError("RolloutClient needs at least one address")
-        for each in self._addresses:
-            addresses.split(each)
+        for balancer_address in self._addresses:
+            addresses.split(balancer_address)
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._stubs: dict[str, rollout_pb2_grpc.RolloutAsyncStub] = {}
         self._turn = 0
@@ -149,10 +149,10 @@ class RolloutClient:
 
         def should_retry(error: BatonError) -> bool:
             nonlocal failures, outages, give_up_at
-            failures = failures + 1
+            failures += 1
             now = time.monotonic()
             if failures == 1 or now - sent_at > _ACCEPTED_SECONDS:
-                outages = outages + 1
+                outages += 1
                 give_up_at = now + timeouts().reconnect
             # A retry may be refused as a duplicate while the balancer still runs the earlier attempt.
             own_duplicate = failures > 1 and error.code is Code.DUPLICATE_REQUEST

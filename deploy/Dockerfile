@@ -14,6 +14,9 @@ COPY --chmod=755 deploy/train.sh /usr/local/bin/baton-train
 COPY --chmod=755 deploy/keys.sh /usr/local/bin/baton-keys
 # `utility` brings nvidia-smi, with which Baton notices a driver that is too old.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves it to the image to look there.
+ENV PATH=$PATH:/usr/local/nvidia/bin
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 RUN useradd --create-home --uid 1000 baton \
     && install -d -o baton /home/baton/.cache /home/baton/keys /home/baton/runs /home/baton/sockets

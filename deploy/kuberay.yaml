@@ -1,5 +1,5 @@
 # A run on four nodes of eight GPUs: sixteen replicas, and a trainer of sixteen ranks with a sharded copy on each node.
-# It needs the KubeRay operator, a ReadWriteMany claim `baton-shared`, and an image in a registry that the cluster can
+# It needs KubeRay 1.6 or later, a ReadWriteMany claim `baton-shared`, and an image in a registry that the cluster can
 # pull from. The secret `baton-keys` holds BATON_API_KEY, BATON_CONTROL_KEY and, for a gated model, HF_TOKEN.
 #
 #   export BATON_IMAGE=YOUR_REGISTRY/baton-rl:0.1.0
@@ -19,6 +19,7 @@ spec:
   backoffLimit: 3  # A new try resumes from the last checkpoint.
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray does not start without a token. KubeRay makes one, and gives it to every pod.
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:
@@ -60,7 +61,7 @@ spec:
               - {name: shared, persistentVolumeClaim: {claimName: baton-shared}}
               - {name: shared-memory, emptyDir: {medium: Memory}}
 ---
-# Ray and NCCL have no keys, so only the run's own pods may reach the workers.
+# NCCL has no key, and Ray's token travels in the clear, so only the run's own pods may reach the workers.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -70,9 +71,9 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from: [{podSelector: {matchLabels: {app: baton}}}]
-    # The operator and the job's submitter call the head.
+    # The job's submitter and the operator call the head. Helm and kustomize both give the operator this label.
     - ports: [{port: 8265}]
       from:
         - podSelector: {matchLabels: {job-name: baton}}
         - namespaceSelector: {}
-          podSelector: {matchLabels: {app.kubernetes.io/name: kuberay-operator}}
+          podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}

@@ -11,6 +11,10 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 1 << 30  # Ray's object store can be small: it holds token batches, never weights.
+_WRONG_TOKEN = (
+    "ray.address: Ray has no token that the cluster at {} accepts; set RAY_AUTH_TOKEN to what `ray get-auth-token` "
+    "prints on its head, or RAY_AUTH_MODE=disabled if the cluster was started so"
+)
 
 
 @contextlib.contextmanager
@@ -49,6 +53,8 @@ def connect(address: str | None = None, *, local_gpus: int | None = None) -> Ite
         else:
             try:
                 ray.init(address=address, **quiet)
+            except ray.exceptions.AuthenticationError:
+                raise ValueError(_WRONG_TOKEN.format(address)) from None
             except ConnectionError as error:
                 raise ValueError(f"ray.address: no cluster answered at {address}: {error}") from None
         signal.signal(signal.SIGTERM, handler)  # This restores our handler, since Ray's exits without a checkpoint.

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -45,6 +46,33 @@ def test_a_rank_on_a_cluster_gets_its_gpus_share_of_the_cores(kuberay):
     nodes = [{"Alive": True, "Resources": {"CPU": int(limits["cpu"]), "GPU": count}} for count in gpus]
     with mock.patch.dict(sys.modules, ray=mock.Mock(nodes=lambda: [{"Alive": True, "Resources": {}}, *nodes])):
         assert worker_environment(config, place(config, gpus, True, True), [])["OMP_NUM_THREADS"] == "8"
+
+
+def test_kuberay_is_told_to_make_the_token_that_ray_wants():
+    job, _ = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
+    assert job["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+
+
+@pytest.mark.parametrize(("name", "installer"), [("kuberay-operator", "helm"), ("kuberay", "kustomize")])
+def test_the_network_policy_admits_the_operator_from_any_namespace(name, installer):
+    labels = {"app.kubernetes.io/name": name, "app.kubernetes.io/component": "kuberay-operator"}
+    _, policy = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
+    [rule] = [rule for rule in policy["spec"]["ingress"] if {"port": 8265} in rule.get("ports", [])]
+    [peer] = [peer for peer in rule["from"] if peer.get("namespaceSelector") == {}]
+    assert peer["podSelector"]["matchLabels"].items() <= labels.items(), installer
+
+
+@pytest.mark.long
+def test_a_cluster_is_joined_with_its_token_and_the_variable_is_named_without(tmp_path):
+    def join(address, token):
+        script = f"from baton.cluster.connection import connect\nwith connect({address!r}): print('joined')"
+        env = os.environ | ENV | {"RAY_AUTH_TOKEN": token, "HOME": str(tmp_path)}
+        return subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120)
+
+    with ray_nodes(tmp_path, (1, 0)) as cluster:
+        assert "joined" in join(cluster.address, ENV["RAY_AUTH_TOKEN"]).stdout
+        assert "set RAY_AUTH_TOKEN" in join(cluster.address, "").stderr
+        assert "set RAY_AUTH_TOKEN" in join(cluster.address, "another").stderr
 
 
 @pytest.mark.long

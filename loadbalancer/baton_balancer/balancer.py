@@ -7,7 +7,7 @@ import asyncio
 
 from baton import wire
 from baton.clients.coordinator import watch_fleet
-from baton.runtime import tasks
+from baton.runtime import phases, tasks
 from baton.serving.call import Call
 from baton.serving.dispatcher import Dispatcher
 from baton.types import ReplicaState
@@ -36,6 +36,7 @@ class Balancer:
                 self._floor = max(self._floor, fleet.version)
                 awaited = self._fleet.awaits_unheard
                 self._fleet = fleet
+                phases.reach("fleet status", self._floor)
                 self._link_members()
                 if before <= self._newest < self._floor or awaited != fleet.awaits_unheard:
                     self.dispatcher.on_backends_changed()

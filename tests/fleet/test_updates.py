@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 
 from baton import BatonError, WeightPublisher
 from baton.errors import Code
-from baton.weights.snapshot import sharing
 from baton.weights.transports import collective
 from tests.support import models
 from tests.support.checks import COLLECTIVE, IN_BUCKETS, TRANSPORTS, assert_serves, generate, outcomes
 from tests.support.parity import assert_no_parity
+from tests.support.phases import acting_at
 from tests.support.services import BATON, Fleet, assert_same_bits, held_tensors, torchrun
 
 pytestmark = pytest.mark.slow
@@ -131,16 +131,14 @@ def test_a_bad_tensor_is_refused_by_name_and_the_old_version_serves(fleet, publi
 
 @in_buckets
 @pytest.mark.parametrize("share", [1, 0.01], ids=["whole", "delta"])
-def test_bytes_altered_on_the_way_are_refused_by_name(fleet, publisher, base, monkeypatch, share):
+def test_bytes_altered_on_the_way_are_refused_by_name(fleet, publisher, base, share):
     before = publisher.update_weights(base)
 
-    def alter(phase, capture):
-        if phase == "transfer":
-            assert capture.own_digests  # They are of the right bytes.
-            capture.layout.tensor_of(capture.array, capture.layout.index[Q_PROJ])[0, 0] += 1
+    def alter(capture):
+        assert capture.own_digests  # They are of the right bytes.
+        capture.layout.tensor_of(capture.array, capture.layout.index[Q_PROJ])[0, 0] += 1
 
-    monkeypatch.setattr("baton.runtime.phases.listeners", [alter])
-    with pytest.raises(BatonError, match=f"{Q_PROJ}' did not arrive whole"):
+    with acting_at("transfer", alter), pytest.raises(BatonError, match=f"{Q_PROJ}' did not arrive whole"):
         publisher.update_weights(models.perturbed(base, 9, share=share))
     assert_all_serve(fleet, before, base)
 
@@ -197,16 +195,16 @@ def test_nccl_without_gpus_is_refused_with_the_fix(fleet, base):
         publisher.update_weights(base)
 
 
-def test_auto_falls_back_to_grpc_and_does_not_try_a_failed_transport_again(fleet, base, monkeypatch):
+def test_auto_falls_back_to_grpc_and_does_not_try_a_failed_transport_again(fleet, base, tmp_path, monkeypatch):
     tries = []
 
-    def broken(self, transfer):
-        tries.append(transfer.receivers.version)
-        raise BatonError("no route", Code.TRANSFER_FAILED)
+    def break_gloo(transport):
+        if isinstance(transport, collective.Gloo):
+            tries.append(transport)
+            raise BatonError("no route", Code.TRANSFER_FAILED)
 
-    monkeypatch.setattr(collective.Gloo, "connect", broken)
-    monkeypatch.setattr(sharing, "own_node", lambda: "another node")
-    with WeightPublisher(fleet.address) as publisher:
+    monkeypatch.setenv("BATON_SOCKET_DIR", str(tmp_path))  # The publisher is on another node.
+    with acting_at("connect", break_gloo), WeightPublisher(fleet.address) as publisher:
         assert [publisher.update_weights(base).transport for _ in range(3)] == ["grpc"] * 3
     assert len(tries) == 2
 

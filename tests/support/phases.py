@@ -6,7 +6,24 @@ import socketserver
 import threading
 from pathlib import Path
 
+from baton.runtime import phases
+
 PHASES = ("begin", "capture", "stage", "verify", "load", "return")
+
+
+@contextlib.contextmanager
+def acting_at(phase, action):
+    """Calls `action(subject)` whenever the test's own process reaches this point of `baton.runtime.phases`."""
+
+    def listen(reached, subject):
+        if reached == phase:
+            action(subject)
+
+    phases.listeners.append(listen)
+    try:
+        yield
+    finally:
+        phases.listeners.remove(listen)
 
 
 class Phases(socketserver.ThreadingTCPServer):

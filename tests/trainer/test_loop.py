@@ -11,7 +11,6 @@ import torch
 
 from baton import BatonError, TrainerClient
 from baton.errors import Code
-from baton.weights.sending.sender import UpdateSender
 from baton_trainer.backend.service.remote import RemoteBackend
 from baton_trainer.backend.service.server import trainer_service
 from baton_trainer.run.checkpoints import RunCheckpoints
@@ -20,6 +19,7 @@ from tests.support import models, parity
 from tests.support.backend import weights_of
 from tests.support.checks import PROMPT, assert_serves
 from tests.support.in_process import Job, before_call, own_backend
+from tests.support.phases import acting_at
 from tests.support.runs import REWARD, reward_gain, write_config
 from tests.support.services import Fleet
 from tests.support.waiting import wait_until
@@ -134,21 +134,18 @@ async def test_a_crash_costs_only_the_steps_since_the_clock_last_asked_for_a_sav
         await Job(fleet, config, f"model={job.run_dir / 'model'}").run()
 
 
-async def test_a_step_is_trained_while_the_update_before_it_is_on_its_way(fleet, llama, tmp_path, monkeypatch):
+async def test_a_step_is_trained_while_the_update_before_it_is_on_its_way(fleet, llama, tmp_path):
     """Each update stops before its commit until the next optimizer step is over, if that step can have a batch."""
-    job, commit, overlaps = (
-        Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1"),
-        UpdateSender.commit,
-        [],
-    )
+    job = Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1")
+    overlaps = []
 
-    def late_commit(self, capture, global_steps, interrupt):
+    def wait_for_next_step(update):
+        _, global_steps = update
         if 0 < global_steps < 4:
             overlaps.append(wait_until(lambda: job.backend.optimizer_steps == global_steps + 1))
-        return commit(self, capture, global_steps, interrupt)
 
-    monkeypatch.setattr(UpdateSender, "commit", late_commit)
-    rows = (await job.run()).rows()
+    with acting_at("commit", wait_for_next_step):
+        rows = (await job.run()).rows()
     assert overlaps == [True] * 3
     assert [row["staleness/max"] for row in rows] == [0, 1, 1, 1]
     assert [row["version"] for row in rows] == sorted({row["version"] for row in rows})
@@ -159,26 +156,25 @@ async def test_a_step_is_trained_while_the_update_before_it_is_on_its_way(fleet,
 
 
 @pytest.mark.parametrize("code", [Code.OUTCOME_UNKNOWN, Code.REFUSED])
-async def test_an_update_that_fails_behind_the_loop_is_sent_again_or_stops_it(
-    fleet, llama, tmp_path, monkeypatch, code
-):
-    job, commit, sent = Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1"), UpdateSender.commit, []
+async def test_an_update_that_fails_behind_the_loop_is_sent_again_or_stops_it(fleet, llama, tmp_path, code):
+    job = Job(fleet, write_config(tmp_path, llama), "steps=4", "max_staleness=1")
+    sent = []
 
-    def failing_once(self, capture, global_steps, interrupt):
+    def fail_once(update):
+        capture, global_steps = update
         if global_steps == 2:
             wait_until(lambda: job.backend.optimizer_steps == 3)
             sent.append(capture.array.tobytes())
             if len(sent) == 1:
                 raise BatonError("the commit broke", code)
-        return commit(self, capture, global_steps, interrupt)
 
-    monkeypatch.setattr(UpdateSender, "commit", failing_once)
     if code is Code.REFUSED:
-        with pytest.raises(BatonError, match="the commit broke"):
+        with acting_at("commit", fail_once), pytest.raises(BatonError, match="the commit broke"):
             await job.run()
         assert (saved_steps(job), [row["update/bytes"] > 0 for row in job.rows()]) == ([3], [True, False, False])
     else:
-        assert len((await job.run()).rows()) == 4
+        with acting_at("commit", fail_once):
+            assert len((await job.run()).rows()) == 4
         assert "will be tried again: the commit broke" in job.log
         assert sent == [sent[0]] * 2
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from baton.runtime import phases
 from baton.runtime.device import has_gpu
 from baton.weights import ranks
 from baton.weights.capturing.sources import Shard
@@ -91,6 +92,7 @@ class Capturer:
         def write() -> list[Extent]:
             with ranks.reading(shards_for(writers), note_progress) as shards, contextlib.closing(writer):
                 for shard in shards:
+                    phases.reach("shard", (len(writer.written), len(layout.specs)))
                     writer.write(shard)
             return sorted(writer.written.values())
 

@@ -83,6 +83,7 @@ class UpdateSender:
             if self.served.digest != plan.layout_digest:
                 describe = functools.partial(receivers.ask_any, "Describe", common_pb2.Empty(), timeouts().control)
                 self.served = Layout.from_manifest(self._from_leader(weights_pb2.Manifest, describe))
+            phases.reach("begun")
             yield
 
     def expect(self, layout: Layout) -> dict[str, str]:
@@ -114,6 +115,7 @@ class UpdateSender:
         self._on_each(lambda: self._attach(capture, route) if ranks.is_leader() else None)
 
     def commit(self, capture: Capture, global_steps: int | None, interrupt: str) -> common_pb2.UpdateReport:
+        phases.reach("commit", (capture, global_steps))
         by_rank = ranks.on_each(lambda: list(capture.own_digests.values()), self._group)
         unordered: Digests = {}
         for rank_extents, rank_digests in zip(capture.extents, by_rank, strict=True):
@@ -163,6 +165,7 @@ class UpdateSender:
         if any(whole):
             transport = self._current.named(route.transport)
             own = transport.share_of(capture, whole)
+            phases.reach("connect", transport)
             self._on_each(lambda: transport.connect(transfer) if own else None)
             began = time.monotonic()
             self._on_each(lambda: transport.send(transfer, own) if own else None)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import xxhash
 
+from baton.runtime import phases
 from baton.v1 import weights_pb2
 from baton.weights.snapshot.buffers import Bytes
 
@@ -146,6 +147,9 @@ class Layout:
 
     def tensors(self, snapshot: Bytes, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields (name, tensor view) pairs. A tied tensor is yielded once per name: an engine may not tie it."""
+        return phases.altered("snapshot tensors", self._views(snapshot, aliases))
+
+    def _views(self, snapshot: Bytes, aliases: bool) -> Iterator[tuple[str, torch.Tensor]]:
         for index, spec in enumerate(self.specs):
             tensor = self.tensor_of(snapshot, index)
             for name in (spec.name, *spec.aliases) if aliases else (spec.name,):

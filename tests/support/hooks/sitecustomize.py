@@ -31,45 +31,53 @@ def _before(owner, method, phase, when=lambda *_: True):
     setattr(owner, method, hooked)
 
 
-def _hook_load(module):
-    """Between q_proj and k_proj, with the first already in the engine."""
-    original = module.Layout.tensors
-
-    def tensors(self, *arguments, **options):
-        ordered = sorted(original(self, *arguments, **options), key=lambda item: "k_proj" in item[0])
-        reached = False
-        for name, tensor in ordered:
-            if "k_proj" in name and not reached:
-                reached = True
-                _reach("load")
-            try:
-                if name == os.environ.get("PHASES_SKIPPED_TENSOR"):
-                    _reach("skip")
-            except RuntimeError:  # A failure here is a loader that drops this tensor in silence.
-                continue
-            yield name, tensor
-
-    module.Layout.tensors = tensors
+def _stop_in_load(tensors):
+    """`load` is between q_proj and k_proj, with the first already in the engine."""
+    reached = False
+    for name, tensor in sorted(tensors, key=lambda item: "k_proj" in item[0]):
+        if "k_proj" in name and not reached:
+            reached = True
+            _reach("load")
+        try:
+            if name == os.environ.get("PHASES_SKIPPED_TENSOR"):
+                _reach("skip")
+        except RuntimeError:  # A failure here is a loader that drops this tensor in silence.
+            continue
+        yield name, tensor
 
 
-def _hook_capture(module):
-    """It is the last rank that waits, with half of its tensors written."""
+def _listen_to_publisher(phase, subject):
+    """`stage` is after the first raw bucket, before any deltas, or before the replicas attach the publisher's slot.
 
-    def is_halfway(writer, _):
+    In `capture` it is the last rank that waits, with half of its tensors written.
+    """
+    if phase == "begun":
+        _reach("begin")
+    elif phase == "shard":
+        written, total = subject
         ranks = sys.modules["baton.weights.ranks"]
-        return ranks.rank() == ranks.world_size() - 1 and len(writer.written) == len(writer._layout.specs) // 2
+        if ranks.rank() == ranks.world_size() - 1 and written == total // 2:
+            _reach("capture")
+    elif phase in ("deltas", "attach") or (phase == "bucket" and subject == 1):
+        _reach("stage")
 
-    _before(module.ShardWriter, "write", "capture", is_halfway)
+
+def _balancer_listener():
+    """`return` is when a balancer hears of a new floor, before it acknowledges it."""
+    floors = []
+
+    def listen(phase, floor):
+        if phase == "fleet status" and floor not in floors:
+            floors.append(floor)
+            if len(floors) > 1:
+                _reach("return")
+
+    return listen
 
 
-def _hook_sending(module):
-    """`stage` is after the first raw bucket, before any deltas, or before the replicas attach the publisher's slot."""
-
-    def listen(phase, subject):
-        if phase in ("deltas", "attach") or (phase == "bucket" and subject == 1):
-            _reach("stage")
-
-    module.listeners.append(listen)
+def _hook_phases(phases):
+    phases.listeners += [_listen_to_publisher, _balancer_listener()]
+    phases.alterations["snapshot tensors"] = _stop_in_load
 
 
 def _swap_own_weights(module):
@@ -82,16 +90,15 @@ def _swap_own_weights(module):
     module.BaseWeights.tensors = tensors
 
 
-def _spoil_loads(module):
+def _spoil_loads(phases):
     """While the file exists, the engine gets one tensor upside down, though the snapshot is whole."""
-    original = module.Layout.tensors
 
-    def tensors(*arguments, **options):
+    def spoiled(tensors):
         spoils = Path(os.environ["PHASES_SPOILS_WHILE"]).exists()
-        for name, tensor in original(*arguments, **options):
+        for name, tensor in tensors:
             yield name, tensor.flip(0) if spoils and "layers.0.mlp.down_proj" in name else tensor
 
-    module.Layout.tensors = tensors
+    phases.alterations["snapshot tensors"] = spoiled
 
 
 def _forget_absorbed_layers(module):
@@ -118,20 +125,11 @@ def _hook_step(module):
         _before(module.KvBatch, "step", None, lambda *_: time.sleep(seconds))
 
 
-def _new_floor(balancer):
-    floor, balancer.hooked_floor = getattr(balancer, "hooked_floor", None), balancer._floor
-    return floor not in (None, balancer._floor)
-
-
 _HOOKS = {
-    "baton.runtime.phases": _hook_sending,
-    "baton.weights.sending.contents": lambda module: _before(module.SnapshotContents, "negotiate", "begin"),
-    "baton.weights.capturing.writer": _hook_capture,
+    "baton.runtime.phases": _hook_phases,
     "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
     "baton_rollout.replica": _hook_floor,
     "baton_rollout.engines.batch": _hook_step,
-    "baton.weights.snapshot.layout": _hook_load,
-    "baton_balancer.balancer": lambda module: _before(module.Balancer, "_link_members", "return", _new_floor),
 }
 
 
@@ -153,7 +151,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 if "PHASES_SWAPS_OWN_WEIGHTS" in os.environ:
     _HOOKS = {"baton_rollout.served_model": _swap_own_weights}
 if "PHASES_SPOILS_WHILE" in os.environ:
-    _HOOKS = {"baton.weights.snapshot.layout": _spoil_loads}
+    _HOOKS = {"baton.runtime.phases": _spoil_loads}
 if "PHASES_ADAPTS_ABSORBED_LAYERS" in os.environ:
     _HOOKS = {"baton_rollout.engines.vllm_adapter": _forget_absorbed_layers}
 _SWITCHES = {"PHASES_PORT", "PHASES_SWAPS_OWN_WEIGHTS", "PHASES_SPOILS_WHILE", "PHASES_ADAPTS_ABSORBED_LAYERS"}

@@ -18,25 +18,27 @@ from baton_trainer.types import Group, Trajectory
 from tests.support.groups import TASK, config, group, trajectory
 
 
-def buffer_of(settings, play, size=1000):
-    """`play` gets the position in its dataset. Prompts have lengths 0, 7, 4, 1, 8 and so on."""
+def buffer_of(settings, generate_group, size=1000):
+    """`generate_group` gets the position in its dataset. Prompts have lengths 0, 7, 4, 1, 8 and so on."""
     settings.steps = 100
     mixture = Mixture(settings, dict.fromkeys(settings.sources, size))
-    return Buffer(settings, mixture, lambda place, version: play(place[1], version), lambda place: place[1] * 7 % 10)
+    return Buffer(
+        settings, mixture, lambda place, version: generate_group(place[1], version), lambda place: place[1] * 7 % 10
+    )
 
 
 @pytest.mark.parametrize("max_staleness", [1, 3])
 async def test_steps_go_on_within_the_bound_when_most_groups_are_filtered_and_one_is_slow(max_staleness):
     release = asyncio.Event()
 
-    async def play(position, version):
+    async def generate_group(position, version):
         await (release.wait() if position == 0 else asyncio.sleep(0))
         return group(1, position % 10 > 0, versions=(version, buffer.versions.latest))
 
     settings = config(
         max_staleness=max_staleness, slow_groups="drop", batch={"prompts": 2}, filter={"equal_rewards": True}
     )
-    buffer, dropped = buffer_of(settings, play), {}
+    buffer, dropped = buffer_of(settings, generate_group), {}
     for step in range(12):
         buffer.advance(version=100 + step, step=step)
         if step == 6:
@@ -53,13 +55,13 @@ async def steps_with_random_delays(seed, **settings):
     """Twelve steps. A group takes a log-normal number of turns of the event loop, and has as many tokens."""
     chance = random.Random(seed)
 
-    async def play(place, version):
+    async def generate_group(place, version):
         for _ in range(length := 1 + int(chance.lognormvariate(3, 1.5))):
             await asyncio.sleep(0)
         return group(1, chance.random() < 0.2, versions=(version,), token_ids=[5] * length)
 
     settings, steps = config(steps=12, **settings), []
-    buffer = Buffer(settings, Mixture(settings, dict.fromkeys(settings.sources, 1000)), play, None)
+    buffer = Buffer(settings, Mixture(settings, dict.fromkeys(settings.sources, 1000)), generate_group, None)
     for step in range(12):
         buffer.advance(100 + step, step)
         steps.append(await asyncio.wait_for(buffer.take(), 10))
@@ -85,10 +87,10 @@ async def test_dropping_loses_the_long_responses_and_the_metrics_show_it():
 
 
 async def test_a_group_that_grew_old_in_the_buffer_is_dropped_when_it_is_taken():
-    async def play(position, version):
+    async def generate_group(position, version):
         return group(1, 0, versions=(version,))
 
-    buffer = buffer_of(config(max_staleness=1, batch={"prompts": 1}), play)
+    buffer = buffer_of(config(max_staleness=1, batch={"prompts": 1}), generate_group)
     buffer.advance(100, 0)
     assert (await buffer.take()).ages == [0]
     buffer.advance(102, 2)
@@ -100,29 +102,29 @@ async def test_a_group_that_grew_old_in_the_buffer_is_dropped_when_it_is_taken()
 async def test_a_slow_group_is_trained_on_before_younger_ones_that_arrived_earlier():
     release = asyncio.Event()
 
-    async def play(position, version):
+    async def generate_group(position, version):
         if position == 1:
             await release.wait()
         return group(1, 0, versions=(version,))
 
-    buffer = buffer_of(config(max_staleness=2, batch={"prompts": 1}), play)
+    buffer = buffer_of(config(max_staleness=2, batch={"prompts": 1}), generate_group)
     for step in range(2):
         buffer.advance(100 + step, step)
         await buffer.take()
     await asyncio.sleep(0)  # Position 3 has run, on version 101.
     release.set()
     buffer.advance(102, 2)
-    await asyncio.wait_for(buffer._changed.until(lambda: not buffer._playing, None), 10)
+    await asyncio.wait_for(buffer._changed.until(lambda: not buffer._generating, None), 10)
     batch = await buffer.take()
     assert (list(batch.trained), batch.ages) == ([("", 1)], [2])
     await buffer.close()
 
 
 async def test_if_every_group_is_filtered_the_run_stops_and_says_why():
-    async def play(position, version):
+    async def generate_group(position, version):
         return group(0, 0)
 
-    buffer = buffer_of(config(filter={"low": 0.01}), play)
+    buffer = buffer_of(config(filter={"low": 0.01}), generate_group)
     buffer.advance(1, 0)
     with pytest.raises(BatonError, match=r"in a row were dropped, the last as filtered with rewards \[0, 0\]"):
         await asyncio.wait_for(buffer.take(), 10)
@@ -130,12 +132,12 @@ async def test_if_every_group_is_filtered_the_run_stops_and_says_why():
 
 
 async def test_each_step_keeps_the_ratio_although_one_dataset_is_mostly_filtered():
-    async def play(place, version):
+    async def generate_group(place, version):
         return group(1, place[0] == "b" and place[1] % 4 > 0, versions=(version,))
 
     datasets = {"a": {"ratio": 3}, "b": {"ratio": 2}}
     settings = config(datasets=datasets, steps=10, batch={"prompts": 4}, filter={"equal_rewards": True})
-    buffer, counts = Buffer(settings, Mixture(settings, {"a": 7, "b": 3}), play, None), []
+    buffer, counts = Buffer(settings, Mixture(settings, {"a": 7, "b": 3}), generate_group, None), []
     for step in range(10):
         buffer.advance(100 + step, step)
         names = [name for name, _ in (await buffer.take()).trained]
@@ -153,11 +155,11 @@ def test_a_mixture_runs_until_its_last_dataset_has_made_its_passes():
 async def test_the_longest_prompts_of_each_step_start_first():
     started = []
 
-    async def play(position, version):
+    async def generate_group(position, version):
         started.append(position * 7 % 10)
         return group(1, 0)
 
-    buffer = buffer_of(config(batch={"prompts": 3, "longest_first": True}), play)
+    buffer = buffer_of(config(batch={"prompts": 3, "longest_first": True}), generate_group)
     buffer.advance(1, 0)
     await buffer.take()
     await buffer.close()
@@ -167,12 +169,12 @@ async def test_the_longest_prompts_of_each_step_start_first():
 async def test_a_validation_that_met_two_versions_is_run_again():
     versions = iter([1, 2, 2, 2])
 
-    async def play(task, settings, min_version):
+    async def generate_group(task, settings, min_version):
         version = next(versions)
         return group(1, 0, 0, 0, versions=(version,))
 
     result = await validate(
-        config(validation={"samples": 4}), {"": [TASK, TASK]}, {"": SimpleNamespace(validation_group=play)}, 1
+        config(validation={"samples": 4}), {"": [TASK, TASK]}, {"": SimpleNamespace(validation_group=generate_group)}, 1
     )
     assert result.version == 2
     assert [result.metrics[f"pass@{k}"] for k in (1, 2, 4)] == [0.25, 1 - math.comb(3, 2) / math.comb(4, 2), 1]
@@ -188,7 +190,7 @@ def test_a_held_out_sample_without_a_reward_counts_as_the_worst(wrong, mean):
 async def test_the_replicas_get_a_turn_only_when_a_batch_is_not_whole():
     has_turn, turns = asyncio.Event(), []
 
-    async def play(position, version):
+    async def generate_group(position, version):
         await has_turn.wait()
         return group(1, 0, versions=(version,))
 
@@ -196,7 +198,7 @@ async def test_the_replicas_get_a_turn_only_when_a_batch_is_not_whole():
         turns.append(step)
         has_turn.set()
 
-    buffer = buffer_of(config(max_staleness=1, batch={"prompts": 2}), play)
+    buffer = buffer_of(config(max_staleness=1, batch={"prompts": 2}), generate_group)
     for step in range(4):
         buffer.advance(100 + step, step)
         assert len((await asyncio.wait_for(buffer.take(give_turn), 10)).trained) == 2

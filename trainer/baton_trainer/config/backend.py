@@ -52,7 +52,7 @@ class LoraConfig(Section):
     """Names such as `[q_proj, v_proj]`. Unset, every linear layer of the blocks that peft can adapt."""
 
     def adapts(self, layer: str) -> bool:
-        return not self.targets or f".{layer}".endswith(tuple(f".{each}" for each in self.targets))
+        return not self.targets or f".{layer}".endswith(tuple(f".{target}" for target in self.targets))
 
 
 class RoleConfig(Section):

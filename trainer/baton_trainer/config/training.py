@@ -110,11 +110,11 @@ class TrainingConfig(Section):
     def _consistent(self) -> Self:
         if self.advantage.is_built_in:
             self._require_groups_to_compare()
-        if any(each.reward.overlong_tokens > self.sampling.max_tokens for each in self.sources.values()):
+        if any(source.reward.overlong_tokens > self.sampling.max_tokens for source in self.sources.values()):
             raise ValueError("reward.overlong_tokens is more than sampling.max_tokens")
         if self.kl.target and not self.kl.coefficient:
             raise ValueError("kl.target needs a kl.coefficient above 0 to start from")
-        if self.trainer.context_parallel > 1 and any(each.data.image_key for each in self.sources.values()):
+        if self.trainer.context_parallel > 1 and any(source.data.image_key for source in self.sources.values()):
             raise ValueError("trainer.context_parallel: it cannot be used with images (data.image_key)")
         return self
 
@@ -163,7 +163,8 @@ class TrainingConfig(Section):
 
     @property
     def has_reward(self) -> bool:
-        scores = (each.reward.functions or not each.environment.always_uses_reward for each in self.sources.values())
+        sources = self.sources.values()
+        scores = (source.reward.functions or not source.environment.always_uses_reward for source in sources)
         return self.generates and any(scores)
 
     @property

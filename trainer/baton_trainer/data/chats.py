@@ -91,9 +91,9 @@ def _add_calls(reply: dict[str, Any], calling: dict[str, Any]) -> None:
 def read_tools(value: Any, has_filler_nulls: bool) -> list[dict[str, Any]]:
     """Returns the tools in OpenAI's format. Bare function schemas are accepted too."""
     tools = _objects(_from_json(value or [], "tools"), "tools")
-    tools = [_without_nulls(each, kept=() if has_filler_nulls else ("default", "const")) for each in tools]
-    tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
-    if not all(isinstance(each["function"], dict) and isinstance(each["function"].get("name"), str) for each in tools):
+    tools = [_without_nulls(tool, kept=() if has_filler_nulls else ("default", "const")) for tool in tools]
+    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    if not all(isinstance(tool["function"], dict) and isinstance(tool["function"].get("name"), str) for tool in tools):
         raise ValueError("each tool needs a name; if the column holds something else, set data.tools_key to ''")
     return tools
 
@@ -139,13 +139,13 @@ def _from_json(value: Any, name: str) -> Any:
 
 
 def _objects(value: Any, name: str) -> list[dict[str, Any]]:
-    items = [_from_json(each, name) for each in value] if isinstance(value, list) else [value]
-    if not all(isinstance(each, dict) for each in items):
+    items = [_from_json(item, name) for item in value] if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in items):
         raise ValueError(f"{name} must be a list of objects")
     return items
 
 
 def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(each, kept) for key, each in value.items() if each is not None or key in kept}
-    return [_without_nulls(each, kept) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item, kept) for key, item in value.items() if item is not None or key in kept}
+    return [_without_nulls(item, kept) for item in value] if isinstance(value, list) else value

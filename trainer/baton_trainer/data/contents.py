@@ -28,12 +28,16 @@ Digests = NDArray[np.uint64]
 
 @dataclass(frozen=True)
 class Change:
+    """How a dataset differs from the one that a checkpoint was trained on."""
+
     description: str = ""  # This is empty if nothing changed.
     old_rows: NDArray[np.int64] | None = None  # Each row's earlier index, or -1. None if that is unchanged or unknown.
     has_same_prompts: bool = True
 
 
 class Contents:
+    """The digests of a dataset, gathered row by row as it is read."""
+
     def __init__(self) -> None:
         self.prompts = array("Q")  # Each row's digest of what the model is shown.
         self._rows = array("Q")  # Each row's digest of all its cells, since a reward may read any.

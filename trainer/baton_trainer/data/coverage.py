@@ -30,6 +30,8 @@ _Shape = tuple[tuple[str, bool, int], ...]
 
 
 class Coverage:
+    """Finds the parts of a chat that the chat template leaves out of the tokens."""
+
     def __init__(self, formatter: PromptFormatter) -> None:
         self._formatter = formatter
         switches = {IMAGE_MARK, *_SWITCH.findall(formatter.template_source)}

@@ -15,6 +15,8 @@ from baton_trainer.data.templates import template_text
 
 @dataclass(frozen=True)
 class ReplyText:
+    """One reply, decoded in the three ways that its readers need."""
+
     raw: str  # This is the decoded reply, with every special token.
     marked: str  # This is the decoded reply, with no special tokens except reasoning and tool-call markers.
     # Tool calls are parsed from this text: `marked`, with a line break wherever a special token was dropped. It begins
@@ -23,6 +25,8 @@ class ReplyText:
 
 
 class PromptFormatter:
+    """Turns one dataset's prompts into token ids, and the replies to them into text."""
+
     def __init__(self, encoder: PromptEncoder, data: DataConfig, context: int, tool_parser: str = "auto") -> None:
         self.encoder = encoder
         self.context = context
@@ -36,7 +40,7 @@ class PromptFormatter:
         self._turns = Turns(encoder.renderer(**self._arguments), self.own_format, encoder.tokenizer, encoder.end_ids)
         self._unmarked = encoder.unmarked_ids(self.format)
         self._special = frozenset(
-            token for token, each in encoder.tokenizer.added_tokens_decoder.items() if each.special
+            token for token, added in encoder.tokenizer.added_tokens_decoder.items() if added.special
         )
 
     @property
@@ -82,9 +86,8 @@ class PromptFormatter:
         ):
             return ReplyText(raw, reply.text, opening + reply.text)
         runs = [list(run) for skipped, run in itertools.groupby(token_ids, self._unmarked.__contains__) if not skipped]
-        stop_string = self.decode_whole([each for each in token_ids if each not in self._special]).removeprefix(
-            reply.text
-        )
+        ordinary_ids = [token for token in token_ids if token not in self._special]
+        stop_string = self.decode_whole(ordinary_ids).removeprefix(reply.text)
         marked = self.decode(token_ids)
         parted = "\n".join(map(self.decode_whole, runs))
         return ReplyText(raw, marked.removesuffix(stop_string), opening + parted.removesuffix(stop_string))
@@ -96,7 +99,7 @@ class PromptFormatter:
         """Returns token ids that put `messages` between a reply ending in the token `last_id` and the next reply."""
         if self.chats:
             return self._turns.bridge(last_id, messages)
-        text = "".join(f"\n{each['content']}" for each in messages) + "\n"
+        text = "".join(f"\n{message['content']}" for message in messages) + "\n"
         return list(self.encoder.tokenizer.encode(text, add_special_tokens=False))
 
     def _with(self, tools: Tools) -> dict[str, Any]:

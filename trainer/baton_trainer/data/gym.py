@@ -33,5 +33,5 @@ def generate_rows(source: str, split: str) -> list[tuple[str, Row]]:
         raise ValueError(f"{source}: {one_line(error)}") from error
     task = {"gym_task": name, "gym_settings": json.dumps(settings)}
     # Some generators accept many answers and state none, so the rows have no `answer` column.
-    rows = ({"prompt": each["question"], "gym_entry": each, **task} for each in entries)
+    rows = ({"prompt": entry["question"], "gym_entry": entry, **task} for entry in entries)
     return [(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)]

@@ -15,6 +15,8 @@ _CHAT_COLUMNS = ("messages", *_SHAREGPT)
 
 @dataclass(frozen=True)
 class RowColumns:
+    """The names of the columns that hold the parts of a row's conversation."""
+
     prompt: str
     response: str
     # These columns are optional in each row. The inputs are what an Alpaca row's instruction is about.

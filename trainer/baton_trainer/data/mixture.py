@@ -41,6 +41,11 @@ class Cursor:
         self._next += 1
         return self._next - 1
 
+    def take_up_to(self, count: int) -> list[int]:
+        """Returns the next `count` positions, or fewer if the last epoch ends first."""
+        positions = [self.take() for _ in range(count)]
+        return [position for position in positions if position is not None]
+
     def consume(self, position: int) -> None:
         self._pending.remove(position)
 
@@ -121,6 +126,8 @@ class Cursor:
 
 
 class Mixture:
+    """Holds a cursor for each dataset, and says how many prompts each gives to a step."""
+
     def __init__(self, config: TrainingConfig, sizes: Mapping[str, int]) -> None:
         self._ratios = {name: dataset.ratio for name, dataset in config.sources.items()}
         self._step_size = config.batch.prompts

@@ -18,6 +18,8 @@ _FEW_REPLIES = 4
 
 
 class Replies:
+    """Tokenizes the assistant's replies of one conversation, as the model would have sampled them."""
+
     def __init__(self, formatter: PromptFormatter, chat: Chat, images: Sequence[bytes], tools: Tools) -> None:
         self._formatter = formatter
         self._encoder = formatter.encoder

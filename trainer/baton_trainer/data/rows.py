@@ -18,6 +18,8 @@ _USUAL_IMAGE_KEYS = ("images", "image")
 
 
 class RowReader:
+    """Reads the cells of one table's rows, by the column names in the config or the usual ones."""
+
     def __init__(self, table: Table, config: DataConfig, chats: bool, sees_images: bool, has_responses: bool) -> None:
         """If `chats` is true, a text prompt becomes a user message."""
         self._config = config
@@ -65,8 +67,8 @@ class RowReader:
                 raise ValueError(f"{key!r} ends with its response; take that out, or train on it with method: sft")
         else:
             prompt = self._text_prompt(value, row)
-        texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
-        return prompt, self._images(row, images, marks=sum(each.count(IMAGE_MARK) for each in texts))
+        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+        return prompt, self._images(row, images, marks=sum(text.count(IMAGE_MARK) for text in texts))
 
     def conversation(self, row: Row) -> tuple[Chat, list[bytes]]:
         prompt, images = self.prompt(row)
@@ -78,8 +80,10 @@ class RowReader:
                 messages, later_images = read_chat(response, self._has_filler_nulls)
                 chat += messages
                 images += map(self._image, later_images)
-            elif isinstance(text := _as_text(response), str) and text.strip():
-                chat.append({"role": "assistant", "content": text})
+            else:
+                text = _as_text(response)
+                if isinstance(text, str) and text.strip():
+                    chat.append({"role": "assistant", "content": text})
         if len(chat) < 2 or chat[-1]["role"] != "assistant":
             raise ValueError(f"{key!r} holds no response, and the prompt does not end with one of the assistant")
         if chat[-2]["role"] == "assistant":
@@ -159,9 +163,8 @@ class RowReader:
     def _images(self, row: Row, in_messages: list[Any], marks: int) -> list[bytes]:
         key = self._image_key(row)
         value = _cell(row, key, "data.image_key") if key else None
-        images = in_messages or [
-            each for each in (value if isinstance(value, list) else [value]) if not _is_empty(each)
-        ]
+        in_column = value if isinstance(value, list) else [value]
+        images = in_messages or [image for image in in_column if not _is_empty(image)]
         if marks and marks != len(images) and self._config.image_key != "":
             if self._sees_images:
                 where = f"{key!r} has {len(images)}" if key else "the row has no column `images` or `image`"
@@ -169,11 +172,11 @@ class RowReader:
                     f"the prompt has {marks} x {IMAGE_MARK}, but {where}; name the column in data.image_key, "
                     "or set that to '' if the mark is only text"
                 )
-            if any(has_column(row, each) and column(row, each) for each in _USUAL_IMAGE_KEYS):
+            if any(has_column(row, usual) and column(row, usual) for usual in _USUAL_IMAGE_KEYS):
                 raise ValueError(
                     "the row has images, but the model takes none; to train without, set data.image_key to ''"
                 )
-        return [self._image(each) for each in images]
+        return [self._image(image) for image in images]
 
     def _image(self, value: Any) -> bytes:
         if isinstance(value, dict):  # `datasets` stores an image as a dict.

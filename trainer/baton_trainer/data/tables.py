@@ -16,6 +16,8 @@ _SUFFIXES = (*text_files.SUFFIXES, ".parquet")
 
 
 class _Part(Protocol):
+    """The rows of one file or source. Each comes with its location, for error messages."""
+
     def __len__(self) -> int: ...
 
     def __iter__(self) -> Iterator[tuple[str, Row]]: ...
@@ -24,6 +26,8 @@ class _Part(Protocol):
 
 
 class Table:
+    """The rows of several sources as one sequence."""
+
     def __init__(self, sources: str | Sequence[str], default_split: str, prompt_key: str) -> None:
         """A source is a file, a reasoning-gym task, a folder or a hub name; the last two may end in `@split`."""
         # `files` are the files that are read. `folder_files` are all the data files in the source folders.
@@ -36,7 +40,7 @@ class Table:
             if not any(map(len, parts)):
                 raise ValueError(f"{source} has no rows")
             self._parts += parts
-        self.is_arrow = any(isinstance(each, _Arrow) for each in self._parts)
+        self.is_arrow = any(isinstance(part, _Arrow) for part in self._parts)
         self._starts = list(itertools.accumulate(map(len, self._parts), initial=0))
 
     def path_of(self, name: str) -> Path:
@@ -55,7 +59,8 @@ class Table:
         if path.is_file():
             files = [path]
         elif path.is_dir():
-            self.folder_files += (offered := _data_files(path))
+            offered = _data_files(path)
+            self.folder_files += offered
             files = files_of(path, offered, split, default_split)
         elif path.suffix.lower() in _SUFFIXES or name.startswith((".", "/", "~")):
             raise ValueError(f"{name}: no such file or folder")
@@ -85,8 +90,10 @@ def column(row: Row, key: str) -> Any:
         if normal_name(name) == normal_name(key):
             return value
     outer, dot, inner = key.partition(".")
-    if dot and isinstance(nested := column(row, outer), dict):
-        return column(nested, inner)
+    if dot:
+        nested = column(row, outer)
+        if isinstance(nested, dict):
+            return column(nested, inner)
     raise KeyError(key)
 
 
@@ -107,8 +114,8 @@ def _read_file(path: Path, prompt_key: str) -> _Part:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    visible = (each for each in sorted(folder.rglob("*")) if "/." not in f"/{each.relative_to(folder)}")
-    return [each for each in visible if each.suffix.lower() in _SUFFIXES and each.is_file()]
+    visible = (path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder)}")
+    return [path for path in visible if path.suffix.lower() in _SUFFIXES and path.is_file()]
 
 
 class _Arrow:
@@ -151,7 +158,7 @@ def files_of(folder: Path, files: Sequence[Path], split: str | None, default_spl
     If no split is asked for and no file names one, all files are returned.
     """
     words = {file: _words_in(str(file.relative_to(folder))) for file in files}
-    splits = {file: _splits_in(each) for file, each in words.items()}
+    splits = {file: _splits_in(file_words) for file, file_words in words.items()}
     if split is None and not any(splits.values()):
         return list(files)
     wanted = split or default_split

@@ -16,6 +16,8 @@ from baton_trainer.types import Task
 
 
 class Tasks:
+    """A dataset's rows as a sequence of tasks."""
+
     KIND = "prompt"
     HAS_RESPONSES = False
     # Baton itself reads these keys of a message. Any other is of use only if the chat template reads it.

@@ -66,8 +66,9 @@ def _whole_document(text: str, path: Path, prompt_key: str) -> list[Any] | None:
     text = text.rstrip()
     if text.lstrip().startswith("["):
         return list(_parse(text, path, 1))
+    text = text.lstrip()
     try:
-        document, end = _DECODER.raw_decode(text := text.lstrip())
+        document, end = _DECODER.raw_decode(text)
     except (ValueError, RecursionError):
         # A first line of only `{` means indented JSON. Parsing it whole gives an error that names the broken line.
         return _parse(text, path, 1) if text.partition("\n")[0].strip() == "{" else None
@@ -75,7 +76,9 @@ def _whole_document(text: str, path: Path, prompt_key: str) -> list[Any] | None:
         return None
     if normal_name(prompt_key).partition(".")[0] in {normal_name(name).partition(".")[0] for name in document}:
         return [document] if "\n" in text else None
-    lists = [name for name, each in document.items() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    lists = [
+        name for name, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
     if len(lists) > 1:
         raise ValueError(
             f"{path}: it is one object around the lists {', '.join(lists)}; save each as a file of its own"
@@ -104,7 +107,9 @@ def _object(location: str, row: Any) -> tuple[str, Row]:
         raise ValueError(f"{location}: a row must be a JSON object, not {type(row).__name__}")
     level: list[Any] = [row]
     for _ in range(JSON_DEPTH):  # A row's depth is limited, since copying and pickling it are recursive.
-        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        values: list[Any] = []
+        for container in level:
+            values += container.values() if isinstance(container, dict) else container
         level = [value for value in values if isinstance(value, dict | list)]
         if not level:
             return location, row

@@ -15,6 +15,8 @@ from baton_trainer.types import Segment
 
 @dataclass(frozen=True)
 class Windows:
+    """Builds the sequences of one chat's replies from its blocks."""
+
     chat: Chat
     prompt_after: Callable[[Chat], list[int]]
     last_reply_of: Callable[[Chat], Segment]

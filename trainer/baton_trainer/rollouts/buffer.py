@@ -19,6 +19,8 @@ from baton_trainer.types import Group, PromptIndex, ReplicaCheck, StepGroups
 
 
 class VersionSteps:
+    """Which training step made each weight version."""
+
     def __init__(self) -> None:
         self._versions: list[int] = []
         self._steps: list[int] = []
@@ -39,24 +41,26 @@ class VersionSteps:
 
 
 class Buffer:
+    """Starts groups as far ahead as staleness allows, filters them, and hands each step its share."""
+
     def __init__(
         self,
         config: TrainingConfig,
         mixture: Mixture,
-        play: Callable[[PromptIndex, int], Awaitable[Group]],
+        generate_group: Callable[[PromptIndex, int], Awaitable[Group]],
         prompt_length: Callable[[PromptIndex], int],
     ) -> None:
-        """`play(index, min_version)` generates the group of one prompt."""
+        """`generate_group(index, min_version)` returns the scored group of one prompt."""
         self.versions = VersionSteps()
         self.unscored_in_a_row = 0
         self._config = config
         self._mixture = mixture
-        self._play = play
+        self._generate_group = generate_group
         self._prompt_length = prompt_length
         # `_published` is the step whose weights the replicas serve; `_taken`, the last step whose batch was taken.
         self._published = self._taken = 0
         # Each running group maps to its prompt and the weight version at which it started.
-        self._playing: dict[asyncio.Task[Group], tuple[PromptIndex, int]] = {}
+        self._generating: dict[asyncio.Task[Group], tuple[PromptIndex, int]] = {}
         self._ready = {name: list[tuple[PromptIndex, Group]]() for name in mixture.cursors}
         self._held: Counter[str] = Counter()  # This counts each dataset's running and ready groups.
         self._dropped: dict[PromptIndex, tuple[Group, str]] = {}
@@ -105,7 +109,7 @@ class Buffer:
 
     async def close(self) -> None:
         self._failure = self._failure or asyncio.CancelledError()
-        await tasks.cancel(*self._playing)
+        await tasks.cancel(*self._generating)
 
     async def _wait_for(self, quota: Mapping[str, int], before_waiting: Callable[[], Awaitable[None]] | None) -> None:
         self._fill()
@@ -117,7 +121,7 @@ class Buffer:
 
         def is_exhausted() -> bool:
             # The data has not run out while a weight update is pending, since more groups start when that ends.
-            return not self._playing and self._published == self._taken
+            return not self._generating and self._published == self._taken
 
         if before_waiting is not None and not is_full():
             await before_waiting()
@@ -148,7 +152,7 @@ class Buffer:
     def _count_idleness(self) -> None:
         now = time.monotonic()
         self._idle_seconds += now - (self._idle_since or now)
-        self._idle_since = None if self._playing else now
+        self._idle_since = None if self._generating else now
 
     def _age(self, group: Group) -> int:
         """Returns how many steps old the group's oldest token will be in the next batch."""
@@ -162,7 +166,7 @@ class Buffer:
         if self._config.slow_groups == "drop":
             return True
         versions = [min(group.versions) for _, group in self._ready[name][taken:]]
-        versions += [version for index, version in self._playing.values() if index[0] == name]
+        versions += [version for index, version in self._generating.values() if index[0] == name]
         left = 0
         for version, count in sorted(Counter(versions).items()):
             left += count
@@ -177,17 +181,15 @@ class Buffer:
     def _fill(self) -> None:
         last_step = int(min(self._published + self._config.max_staleness + 1, self._mixture.last_step))
         for steps in range(1, 0 if self._failure else last_step - self._taken + 1):
-            indices = [
-                (name, position)
-                for name, count in self._mixture.quota(self._taken, steps).items()
-                for _ in range(count - self._held[name])
-                if (position := self._mixture.cursors[name].take()) is not None
-            ]
+            indices = []
+            for name, count in self._mixture.quota(self._taken, steps).items():
+                positions = self._mixture.cursors[name].take_up_to(count - self._held[name])
+                indices += [(name, position) for position in positions]
             if self._config.batch.longest_first:
                 indices.sort(key=self._prompt_length, reverse=True)
             for index in indices:
-                task = asyncio.ensure_future(self._play(index, self.versions.latest))
-                self._playing[task] = index, self.versions.latest
+                task = asyncio.ensure_future(self._generate_group(index, self.versions.latest))
+                self._generating[task] = index, self.versions.latest
                 self._held[index[0]] += 1
                 task.add_done_callback(self._on_done)
         self._count_idleness()
@@ -197,7 +199,7 @@ class Buffer:
         self._held[index[0]] -= 1
 
     def _on_done(self, task: "asyncio.Task[Group]") -> None:
-        index, _ = self._playing.pop(task)
+        index, _ = self._generating.pop(task)
         if task.cancelled():
             return
         error = task.exception()
@@ -213,14 +215,14 @@ class Buffer:
         self.unscored_in_a_row = self.unscored_in_a_row + 1 if reason == "unscored" else 0
         if reason is None:
             # Groups are sorted by weight version, or a slow group would wait behind newer ones until it was stale.
-            bisect.insort(self._ready[index[0]], (index, group), key=lambda each: min(each[1].versions))
+            bisect.insort(self._ready[index[0]], (index, group), key=lambda ready: min(ready[1].versions))
             self._drops_in_a_row = 0
             return
         self._drop(index, group, reason)
         if reason != "stale":
             self._drops_in_a_row += 1
         if self._drops_in_a_row >= self._config.filter.patience * self._config.batch.prompts:
-            scores = [each.reward for each in group.trajectories]
+            scores = [trajectory.reward for trajectory in group.trajectories]
             message = f"{self._drops_in_a_row} groups in a row were dropped, the last as {reason} with rewards {scores}"
             self._failure = self._failure or BatonError(f"{message}: there is nothing to learn from (filter.patience)")
 
@@ -232,7 +234,7 @@ class Buffer:
             return "unscored"
         if not rule.equal_rewards and rule.low is None and rule.high is None:
             return None
-        values = [each.rewards[rule.key] for each in group.scored if rule.key in each.rewards]
+        values = [trajectory.rewards[rule.key] for trajectory in group.scored if rule.key in trajectory.rewards]
         if not values:
             return f"without the key {rule.key!r}"
         mean = sum(values) / len(values)

@@ -20,8 +20,8 @@ def example(group: Group) -> dict[str, Any]:
 
 def responses(groups: Iterable[Group], formatters: Mapping[str, PromptFormatter]) -> Iterator[dict[str, Any]]:
     for group in groups:
-        for each in group.trajectories:
-            yield _describe(group, each, formatters[group.dataset]) | {"response": each.text}
+        for trajectory in group.trajectories:
+            yield _describe(group, trajectory, formatters[group.dataset]) | {"response": trajectory.text}
 
 
 def samples(
@@ -35,18 +35,23 @@ def samples(
 
     `advantages` has a value for each scored trajectory of `groups`.
     """
-    advantage_of = dict(zip((id(each) for group in groups for each in group.scored), advantages, strict=True))
+    scored = [trajectory for group in groups for trajectory in group.scored]
+    advantage_of = dict(zip(map(id, scored), advantages, strict=True))
 
     def interest(group: Group) -> tuple[bool, int]:
-        return not group.has_equal_rewards(), max(len({span.version for span in each.spans}) for each in group.scored)
+        version_counts = [len({span.version for span in trajectory.spans}) for trajectory in group.scored]
+        return not group.has_equal_rewards(), max(version_counts)
 
-    return [
-        _describe(group, each, formatters[group.dataset])
-        | {"group": number, "advantage": advantage_of.get(id(each))}
-        | {"pieces": _pieces(each.segments[-1], formatters[group.dataset], step_of) if each.segments else []}
-        for number, group in enumerate(sorted(groups, key=interest, reverse=True)[:count])
-        for each in group.trajectories
-    ]
+    rows = []
+    for number, group in enumerate(sorted(groups, key=interest, reverse=True)[:count]):
+        formatter = formatters[group.dataset]
+        for trajectory in group.trajectories:
+            row = _describe(group, trajectory, formatter)
+            row["group"] = number
+            row["advantage"] = advantage_of.get(id(trajectory))
+            row["pieces"] = _pieces(trajectory.segments[-1], formatter, step_of) if trajectory.segments else []
+            rows.append(row)
+    return rows
 
 
 def _describe(group: Group, trajectory: Trajectory, formatter: PromptFormatter) -> dict[str, Any]:

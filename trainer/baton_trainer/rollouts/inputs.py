@@ -31,7 +31,7 @@ class Inputs:
     encoder: PromptEncoder
     train: dict[str, Tasks]
     held_out: dict[str, Tasks]
-    plays: dict[str, EnvironmentFunction]
+    environment_functions: dict[str, EnvironmentFunction]
     formatters: dict[str, PromptFormatter]
     rewards: dict[str, RewardPool] = field(default_factory=dict)
 
@@ -57,8 +57,8 @@ class Inputs:
             return RolloutServices(client, self.rewards[name], helpers, self.formatters[name])
 
         return {
-            name: Environment(name, each.environment, self.plays[name], services(name))
-            for name, each in config.sources.items()
+            name: Environment(name, source.environment, self.environment_functions[name], services(name))
+            for name, source in config.sources.items()
             if name in self.rewards
         }
 
@@ -71,7 +71,7 @@ class Inputs:
                 raise ValueError(f"{prefix}data.train: it is not set")
         if not training and not any(dataset.data.validation for dataset in sources.values()):
             raise ValueError("data.validation: it is not set")
-        plays = {name: load_environment(dataset.environment) for name, dataset in sources.items()}
+        environment_functions = {name: load_environment(dataset.environment) for name, dataset in sources.items()}
         for name, model in config.models.items():
             find_model(name, model)
             if model.function == "reference":
@@ -95,7 +95,7 @@ class Inputs:
             encoder,
             open_split("train", config.sampling.max_tokens) if training else {},
             open_split("validation", config.validation.max_tokens or config.sampling.max_tokens),
-            plays,
+            environment_functions,
             formatters,
         )
         for train, held_out in itertools.product(inputs.train.values(), inputs.held_out.values()):
@@ -147,7 +147,9 @@ def _require_questions(rows: Tasks) -> None:
 
 def _require_disjoint(train: Tasks, held_out: Tasks) -> None:
     """Refuses a file that is both trained on and held out, unless both settings name it explicitly."""
-    shared = sorted({each.resolve() for each in train.table.files} & {each.resolve() for each in held_out.table.files})
+    train_files = {file.resolve() for file in train.table.files}
+    held_out_files = {file.resolve() for file in held_out.table.files}
+    shared = sorted(train_files & held_out_files)
     if shared and (train.table.folder_files or held_out.table.folder_files):
         raise ValueError(
             f"{shared[0]} would be both trained on and held out; name the files of data.train and data.validation, "

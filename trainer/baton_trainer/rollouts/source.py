@@ -156,7 +156,7 @@ class Source(ABC):
         return {
             "trained": [entry(index, group) for index, group in groups.trained.items()],
             "dropped": [
-                entry(index, group) | {"reason": reason, "lengths": [each.length for each in group.trajectories]}
+                entry(index, group) | {"reason": reason, "lengths": [sample.length for sample in group.trajectories]}
                 for index, (group, reason) in groups.dropped.items()
             ],
         }
@@ -168,7 +168,9 @@ class Rollouts(Source):
     def __init__(self, config: TrainingConfig, inputs: Inputs, environments: Mapping[str, Environment]) -> None:
         super().__init__(config, inputs)
         self._environments = environments
-        self._buffer = Buffer(config, self._mixture, self._play, lambda index: len(self._task_at(index).prompt_ids))
+        self._buffer = Buffer(
+            config, self._mixture, self._generate_group, lambda index: len(self._task_at(index).prompt_ids)
+        )
 
     async def aclose(self) -> None:
         await self._buffer.close()
@@ -228,16 +230,21 @@ class Rollouts(Source):
         name, position = index
         return self._inputs.train[name][self._mixture.cursors[name].locate(position)[1]]
 
-    async def _play(self, index: PromptIndex, min_version: int) -> Group:
+    async def _generate_group(self, index: PromptIndex, min_version: int) -> Group:
         name, position = index
         return await self._environments[name].training_group(self._config, self._task_at(index), position, min_version)
 
 
 class DemonstrationSource(Source):
+    """Gives each step responses that the dataset holds, so nothing is generated."""
+
     async def batches(
         self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck
     ) -> AsyncIterator[StepGroups]:
-        while self._step < self._mixture.last_step and (groups := await asyncio.to_thread(self._take)).trained:
+        while self._step < self._mixture.last_step:
+            groups = await asyncio.to_thread(self._take)
+            if not groups.trained:
+                return
             yield groups
 
     def consume(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
@@ -256,7 +263,7 @@ class DemonstrationSource(Source):
         groups = StepGroups(ages=[0])
         for name, count in self._mixture.quota(self._step, 1).items():
             cursor = self._mixture.cursors[name]
-            for position in [each for _ in range(count) if (each := cursor.take()) is not None]:
+            for position in cursor.take_up_to(count):
                 groups.trained[name, position] = _group(name, self._inputs.train[name], cursor.locate(position)[1])
         return groups
 

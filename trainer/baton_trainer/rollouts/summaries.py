@@ -12,24 +12,26 @@ _UNCOUNTED = ("stale", "faulty replica")
 
 
 def summarize(groups: Collection[Group]) -> Metrics:
-    trajectories = [each for group in groups for each in group.trajectories]
-    played = [each for each in trajectories if not each.has_failed]
+    trajectories = [sample for group in groups for sample in group.trajectories]
+    completed = [sample for sample in trajectories if not sample.has_failed]
     columns: defaultdict[str, list[float]] = defaultdict(list)
-    for each in played:
-        for key, value in each.rewards.items():
+    for sample in completed:
+        for key, value in sample.rewards.items():
             columns[_mean_name(key)].append(value)
-        if each.role and each.reward is not None:
-            columns[f"roles/{each.role}/reward/mean"].append(each.reward)
-        columns["response/length"].append(each.length)
-        columns["response/replies"].append(each.replies)
-        columns["response/truncated"].append(bool(each.last_reply and each.last_reply.stop_reason == "length"))
-        columns["response/resumed"].append(len(each.spans) > each.replies)
-        if each.tool_calls is not None:
-            columns["tools/calls"].append(each.tool_calls)
-            columns["tools/used"].append(each.tool_calls > 0)
+        if sample.role and sample.reward is not None:
+            columns[f"roles/{sample.role}/reward/mean"].append(sample.reward)
+        columns["response/length"].append(sample.length)
+        columns["response/replies"].append(sample.replies)
+        columns["response/truncated"].append(bool(sample.last_reply and sample.last_reply.stop_reason == "length"))
+        columns["response/resumed"].append(len(sample.spans) > sample.replies)
+        if sample.tool_calls is not None:
+            columns["tools/calls"].append(sample.tool_calls)
+            columns["tools/used"].append(sample.tool_calls > 0)
     return {name: statistics.fmean(values) for name, values in sorted(columns.items())} | {
-        "reward/unscored": sum(each.reward is None for each in played),
-        "reward/failed": sum(bool(each.score and each.score.failure) and not each.is_cut_short for each in played),
+        "reward/unscored": sum(sample.reward is None for sample in completed),
+        "reward/failed": sum(
+            bool(sample.score and sample.score.failure) and not sample.is_cut_short for sample in completed
+        ),
         "environment/failed": sum(map(_has_no_result, trajectories)),
     }
 
@@ -46,7 +48,7 @@ def step_metrics(step: StepGroups) -> Metrics:
     """The reward metrics include filtered-out groups, or the filter would hide how the policy is doing."""
     dropped = [group for group, _ in step.dropped.values()]
     counted = [*step.trained.values(), *(group for group, reason in step.dropped.values() if reason not in _UNCOUNTED)]
-    every = [each for group in (*step.trained.values(), *dropped) for each in group.trajectories]
+    every = [sample for group in (*step.trained.values(), *dropped) for sample in group.trajectories]
     metrics = with_each_dataset(counted, summarize) | {
         "environment/failed": sum(map(_has_no_result, every)),
         "staleness/max": max(step.ages),
@@ -55,7 +57,7 @@ def step_metrics(step: StepGroups) -> Metrics:
         "groups/dropped": len(dropped),
         "groups/equal_rewards": statistics.fmean(group.has_equal_rewards() for group in counted if group.scored),
     }
-    lengths = [each.length for group in dropped for each in group.trajectories if not each.has_failed]
+    lengths = [sample.length for group in dropped for sample in group.trajectories if not sample.has_failed]
     if lengths:
         metrics["dropped/response/length"] = statistics.fmean(lengths)
     return metrics
@@ -66,13 +68,13 @@ def validation_metrics(groups: Collection[Group]) -> Metrics:
 
     The worst value of each reward component is 0, or the lowest that any sample got if that is less.
     """
-    trajectories = [each for group in groups for each in group.trajectories]
-    missing = [each for each in trajectories if each.reward is None]
+    trajectories = [sample for group in groups for sample in group.trajectories]
+    missing = [sample for sample in trajectories if sample.reward is None]
     metrics = summarize(groups) | pass_at_k(groups)
-    for key in sorted({"overall"}.union(*(each.rewards for each in trajectories))):
-        values = [each.rewards[key] for each in trajectories if key in each.rewards]
+    for key in sorted({"overall"}.union(*(sample.rewards for sample in trajectories))):
+        values = [sample.rewards[key] for sample in trajectories if key in sample.rewards]
         worst = min([0.0, *values])
-        metrics[_mean_name(key)] = statistics.fmean(values + [worst for each in missing if key not in each.rewards])
+        metrics[_mean_name(key)] = statistics.fmean(values + [worst for sample in missing if key not in sample.rewards])
         if key == "overall":
             metrics |= {"reward/worst": worst, "reward/missing": len(missing) / len(trajectories)}
     return metrics
@@ -80,7 +82,10 @@ def validation_metrics(groups: Collection[Group]) -> Metrics:
 
 def pass_at_k(groups: Collection[Group]) -> Metrics:
     """Returns the unbiased estimate of pass@k, for k = 1, 2, 4, ... and the smallest group's size."""
-    counts = [(len(group.trajectories), sum(not _passes(each) for each in group.trajectories)) for group in groups]
+    counts = []
+    for group in groups:
+        wrong = sum(not _passes(sample) for sample in group.trajectories)
+        counts.append((len(group.trajectories), wrong))
     size, _ = min(counts)
     ks = sorted({2**power for power in range(size.bit_length())} | {size})
     return {

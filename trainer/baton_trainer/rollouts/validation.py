@@ -24,7 +24,7 @@ async def validate(
     base |= {"max_tokens": rules.max_tokens or config.sampling.max_tokens, "stop": config.sampling.stop}
     slots = asyncio.Semaphore(max(_REQUESTS_AT_ONCE // rules.samples, 1))
 
-    async def play(name: str, index: int) -> Group:
+    async def generate_group(name: str, index: int) -> Group:
         async with slots:
             seeds = range(index * rules.samples, (index + 1) * rules.samples)
             settings = [base | {"seed": config.seed * 2**31 + seed} for seed in seeds]
@@ -33,7 +33,7 @@ async def validate(
     # The datasets are interleaved, since the first few responses are printed as examples.
     order = sorted((index, name) for name, rows in held_out.items() for index in range(len(rows))[: rules.limit])
     for _ in range(_TRIES):
-        groups = await tasks.all_of(play(name, index) for index, name in order)
+        groups = await tasks.all_of(generate_group(name, index) for index, name in order)
         versions = set[int]().union(*(group.versions for group in groups)) or {min_version}
         if len(versions) == 1:
             examples = [excerpts.example(group) for group in groups[: rules.show]]

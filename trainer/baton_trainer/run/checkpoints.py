@@ -15,6 +15,8 @@ from baton_trainer.run.records import Records
 
 
 class RunCheckpoints:
+    """The checkpoint folders of one run, by step."""
+
     def __init__(self, run_dir: Path) -> None:
         self._root = run_dir / "checkpoints"
         self._records = Records(run_dir)
@@ -23,8 +25,8 @@ class RunCheckpoints:
         return self._root / f"step-{step:06}"
 
     def folders(self) -> dict[int, Path]:
-        found = (each for each in self._root.glob("step-*") if re.fullmatch(r"step-\d+", each.name))
-        return dict(sorted((int(each.name.removeprefix("step-")), each) for each in found))
+        found = (path for path in self._root.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+        return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
 
     def all(self) -> list[Checkpoint]:
         readable = []
@@ -44,7 +46,8 @@ class RunCheckpoints:
         damaged: dict[Path, str] = {}
         for folder in reversed(self.folders().values()):
             try:
-                (checkpoint := Checkpoint.read(folder)).verify()
+                checkpoint = Checkpoint.read(folder)
+                checkpoint.verify()
                 return checkpoint, damaged
             except CorruptCheckpoint as error:
                 damaged[folder] = str(error)
@@ -57,7 +60,7 @@ class RunCheckpoints:
     def set_aside(self, folder: Path) -> Path:
         """Renames a damaged checkpoint, so that it is not overwritten when its step is saved again."""
         names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in itertools.count(1))
-        return folder.rename(next(each for each in names if not each.exists()))
+        return folder.rename(next(name for name in names if not name.exists()))
 
     def best(self) -> Checkpoint | None:
         """Returns the checkpoint with the best validation. The later checkpoint wins a tie."""

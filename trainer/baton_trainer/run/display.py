@@ -28,12 +28,16 @@ _STEP_LINE = {
 
 
 class _Console(Console):
+    """A console that goes quiet when its reader has gone."""
+
     def on_broken_pipe(self) -> None:
         """rich would exit here. But a signal that stops a run also ends its `tee`, and the run has yet to save."""
         self.quiet = True
 
 
 class Display:
+    """Prints a run's progress: a line for each step and validation, and a bar on a terminal."""
+
     def __init__(self, shows_loss: bool = False) -> None:
         self._shows_loss = shows_loss
         self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -76,10 +80,10 @@ class Display:
             if name.endswith("/mean") or name.startswith(("pass@", "loss")) or (name == "environment/failed" and value)
         }
         self.say(f"{title}: " + "  ".join(f"{name} {value:.3f}" for name, value in shown.items()))
-        for each in result.examples:
+        for example in result.examples:
             # The texts are printed as reprs, so that control characters are escaped.
-            prompt = each["prompt"][-_EXCERPT_CHARACTERS:]
-            response = each["response"][-_EXCERPT_CHARACTERS:]
-            reward = "none" if each["reward"] is None else f"{each['reward']:.2f}"
+            prompt = example["prompt"][-_EXCERPT_CHARACTERS:]
+            response = example["response"][-_EXCERPT_CHARACTERS:]
+            reward = "none" if example["reward"] is None else f"{example['reward']:.2f}"
             suffix = f"  (reward {reward})" if "reward/mean" in result.metrics else ""
             self.say(f"  {prompt!r} -> {response!r}{suffix}")

@@ -54,7 +54,7 @@ def better_steps(run_dir: Path, checkpoint: Checkpoint) -> Iterator[str]:
 def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool, base: str | None = None) -> str | None:
     """If a LoRA adapter was merged in a dtype that was asked for, returns a message on how much of it was lost."""
     # A new file system's lost+found and a killed export's temporary folder do not count as content.
-    if output.exists() and {each.name for each in output.iterdir()} - {"lost+found", PARTIAL_SUFFIX}:
+    if output.exists() and {entry.name for entry in output.iterdir()} - {"lost+found", PARTIAL_SUFFIX}:
         raise ValueError(f"{output} is not empty")
     if adapter and not checkpoint.lora.rank:
         raise ValueError("--adapter: the run did not use LoRA")
@@ -81,8 +81,8 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool,
     with replacing(output) as folder, writing(output):
         if settings is not None and adapter:
             tensors = {
-                f"base_model.model.{name.replace('.default.', '.')}": each.detach().contiguous()
-                for name, each in model.named_parameters()
+                f"base_model.model.{name.replace('.default.', '.')}": parameter.detach().contiguous()
+                for name, parameter in model.named_parameters()
                 if ".lora_" in name
             }
             save_tensors(tensors, folder / "adapter_model.safetensors")

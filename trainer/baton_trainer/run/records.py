@@ -26,6 +26,8 @@ Row = dict[str, Any]
 
 
 class Records:
+    """Appends rows to a run's JSONL files, and reads them. A row that cannot be written stays queued."""
+
     def __init__(self, run_dir: Path) -> None:
         # These (file name, row) pairs are not on disk yet. A checkpoint saves them.
         self.unwritten: list[tuple[str, Row]] = []
@@ -43,7 +45,8 @@ class Records:
         """Appends the queued rows to their files. If a write fails, removes the partial row and raises."""
         while self.unwritten:
             name, row = self.unwritten[0]
-            with writing(path := self._path(name)):
+            path = self._path(name)
+            with writing(path):
                 size = path.stat().st_size if path.exists() else 0
                 try:
                     with path.open("a", encoding="utf-8") as file:
@@ -143,9 +146,9 @@ def _starts_as_records(path: Path, key: str, resuming: bool) -> bool:
 def finite(value: Any) -> Any:
     """Replaces NaN and infinities, which JSON lacks, with None."""
     if isinstance(value, dict):
-        return {key: finite(each) for key, each in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [finite(each) for each in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

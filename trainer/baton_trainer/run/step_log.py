@@ -14,6 +14,8 @@ from baton_trainer.types import Metrics, Prompts, StepRecord, Validation
 
 @dataclass(frozen=True)
 class _TrainedStep:
+    """What is known of a step once it is trained, kept until its row is written."""
+
     metrics: Metrics
     waiting_since: float
     learned_at: float

@@ -15,13 +15,13 @@ class Validations:
         self,
         config: TrainingConfig,
         weights: FleetUpdates,
-        play: Callable[[int], Awaitable[Validation]],
+        validate: Callable[[int], Awaitable[Validation]],
         held_out_loss: Callable[[Sequence[Group]], Awaitable[float]],
     ) -> None:
-        """`play` runs the held-out tasks on the given version."""
+        """`validate` runs the held-out tasks on the given version."""
         self._config = config
         self._weights = weights
-        self._play = play
+        self._validate = validate
         self._held_out_loss = held_out_loss
         self._done: set[int] = set()
 
@@ -41,7 +41,7 @@ class Validations:
     async def run(self, step: int) -> Validation:
         version = await self._weights.committed_version()
         await self._weights.wake_replicas()
-        result = await self._play(version)
+        result = await self._validate(version)
         if self._config.has_held_out_loss and any(group.scored for group in result.groups):
             await self._weights.give_turn_to_trainer()
             result.metrics["loss"] = await self._held_out_loss(result.groups)

@@ -13,12 +13,16 @@ _STEPS = 3  # Warnings test a metric's mean over this many steps, or over all st
 
 @dataclass(frozen=True)
 class _Rule:
+    """Advice to give if a metric's mean over the last steps meets a condition."""
+
     metric: str
     holds: Callable[[float], bool]
     advice: str
 
 
 class RunWarnings:
+    """Watches the steps' metrics, and gives each rule's advice at most once."""
+
     def __init__(self, config: TrainingConfig, colocated: bool, say: Callable[[str], None]) -> None:
         self._say = say
         self._rules = _rules(config, colocated)
@@ -34,7 +38,10 @@ class RunWarnings:
             values = [row[rule.metric] for row in self._rows if rule.metric in row]
             # The first step always waits for rollouts, so timings are judged only after `_STEPS` steps.
             is_early = rule.metric.startswith("time/") and len(values) < _STEPS
-            if values and not is_early and rule.holds(mean := statistics.fmean(values)):
+            if not values or is_early:
+                continue
+            mean = statistics.fmean(values)
+            if rule.holds(mean):
                 self._rules.remove(rule)
                 self._say(f"warning: {rule.advice.format(mean)} ({rule.metric})")
 

@@ -29,6 +29,8 @@ _CLIENT_ENV = {
 
 
 class _Settings(Arguments):
+    """The arguments of the `agent` environment."""
+
     # The function takes the task's prompt and returns the answer.
     function: str | None = None
     # The command reads the prompt from stdin and prints the answer.
@@ -43,6 +45,8 @@ class _Settings(Arguments):
 
 
 class Agent:
+    """The environment in which a user's own program calls the policy through an API."""
+
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         if settings.function is not None:

@@ -12,6 +12,8 @@ from baton_trainer.types import Task
 
 
 class _Settings(Arguments):
+    """The arguments of the `openenv` environment."""
+
     url: str
     # The server gets the `action` dict below, with the policy's reply added under the key `action_field`.
     action_field: str = "message"
@@ -25,6 +27,8 @@ class _Settings(Arguments):
 
 
 class OpenEnv:
+    """The environment in which each reply is an action on an OpenEnv server, which gives the reward."""
+
     def __init__(self, **arguments: Any) -> None:
         self._settings = _Settings.of(arguments)
         if importlib.util.find_spec("openenv") is None:

@@ -21,6 +21,8 @@ from baton_trainer.types import Score, Segment, Task, Trajectory, stitch_segment
 
 
 class Conversation:
+    """A chat with the policy, kept as token ids, so that no earlier turn is tokenized again."""
+
     def __init__(
         self,
         generate: Callable[..., Awaitable[Generation]],
@@ -61,7 +63,7 @@ Reward = float | Mapping[str, float]
 
 
 class Policy:
-    """What an environment plays one sample with, whether it is built in or a user's own. It keeps every reply."""
+    """What an environment runs one sample with, whether it is built in or a user's own. It keeps every reply."""
 
     def __init__(
         self,
@@ -207,7 +209,7 @@ class Policy:
                 "every token of the trajectory was sampled under a schema or a forced tool call, and such tokens "
                 "are not the policy's own choice, so there is nothing to train on"
             )
-        segments = stitch_segments(Segment.of(each, self._images[each.request_id]) for each in replies)
+        segments = stitch_segments(Segment.of(reply, self._images[reply.request_id]) for reply in replies)
         score = None if reward is None else as_score(reward)
         # The failure is passed on, so that it is counted, and a group in which every sample timed out is skipped.
         if score is not None and score.overall in self._failed_scores:
@@ -216,11 +218,13 @@ class Policy:
         formatter = self._services.formatter
         calls = None
         if self._tools:
-            calls = sum(len(formatter.format.calls_in(formatter.read(each).to_parse, self._tools)) for each in replies)
+            calls = sum(
+                len(formatter.format.calls_in(formatter.read(reply).to_parse, self._tools)) for reply in replies
+            )
         return Trajectory(segments, replies[-1], score, text, role, len(replies), calls)
 
     def _as_ids(self, prompt: Any, images: int) -> list[int]:
-        is_ids = not isinstance(prompt, str) and all(isinstance(each, int) for each in prompt)
+        is_ids = not isinstance(prompt, str) and all(isinstance(item, int) for item in prompt)
         return list(prompt) if is_ids else self._services.formatter.encode(prompt, images)
 
     def _images_for(self, prompt: object, images: Sequence[bytes] | None) -> Sequence[bytes]:

@@ -46,15 +46,15 @@ def load_environment(config: EnvironmentConfig) -> EnvironmentFunction:
     arguments = config.arguments
     found: Any = load_function(f"{__package__}.{_BUILT_IN[name]}" if name in _BUILT_IN else name)
     try:
-        play: Any = found(**arguments) if inspect.isclass(found) else functools.partial(found, **arguments)
-        inspect.signature(play).bind("task", "policy")
+        function: Any = found(**arguments) if inspect.isclass(found) else functools.partial(found, **arguments)
+        inspect.signature(function).bind("task", "policy")
     except Exception as error:
         raise ValueError(
             f"environment {name} cannot take (task, policy) with its arguments: {one_line(error)}"
         ) from error
     if not inspect.iscoroutinefunction(found.__call__ if inspect.isclass(found) else found):
         raise ValueError(f"environment {name} must be an `async def`, or a class whose `__call__` is one")
-    return cast(EnvironmentFunction, play)
+    return cast(EnvironmentFunction, function)
 
 
 log = logging.getLogger(__name__)
@@ -65,12 +65,14 @@ _FAILURES_SHOWN = 3
 
 
 class Environment:
+    """Runs one dataset's environment function for each sample of a group, and has the results scored."""
+
     def __init__(
-        self, dataset: str, config: EnvironmentConfig, play: EnvironmentFunction, services: RolloutServices
+        self, dataset: str, config: EnvironmentConfig, function: EnvironmentFunction, services: RolloutServices
     ) -> None:
         self._dataset = dataset
         self._config = config
-        self._play = play
+        self._function = function
         self._services = services
         self._slots = asyncio.Semaphore(config.concurrency)
         self._successes = self._failures = self._failures_in_a_row = 0
@@ -83,52 +85,56 @@ class Environment:
         settings = [base | {"seed": None if config.max_staleness else first_seed + index} for index in range(size)]
         if config.advantage.part_class.needs_greedy_baseline:
             settings.append(base | {"temperature": 0})
-        samples = await self._play_all(task, settings, min_version, training=True)
+        samples = await self._run_samples(task, settings, min_version, training=True)
         sampled = [trajectory for sample in samples[:size] for trajectory in sample]
-        played = [trajectory for sample in samples for trajectory in sample]
+        trajectories = [trajectory for sample in samples for trajectory in sample]
         rules = self._services.rewards.config
-        greedy = failures.for_training(played, rules)[len(sampled) :]
+        greedy = failures.for_training(trajectories, rules)[len(sampled) :]
         greedy = [trajectory for trajectory in greedy if trajectory.reward is not None]
-        baselines = {
-            role: statistics.fmean(each.reward or 0 for each in greedy if each.role == role)
-            for role in {each.role for each in greedy}
-        }
+        baselines = {}
+        for role in {trajectory.role for trajectory in greedy}:
+            rewards = [trajectory.reward or 0 for trajectory in greedy if trajectory.role == role]
+            baselines[role] = statistics.fmean(rewards)
         return Group(task, failures.for_training(sampled, rules), baselines, self._dataset)
 
     async def validation_group(self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int) -> Group:
-        samples = await self._play_all(task, settings, min_version, training=False)
-        played = [trajectory for sample in samples for trajectory in sample]
-        return Group(task, failures.for_validation(played), dataset=self._dataset)
+        samples = await self._run_samples(task, settings, min_version, training=False)
+        trajectories = [trajectory for sample in samples for trajectory in sample]
+        return Group(task, failures.for_validation(trajectories), dataset=self._dataset)
 
-    async def _play_all(
+    async def _run_samples(
         self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int, training: bool
     ) -> list[list[Trajectory]]:
         """Runs a sample for each set of sampling parameters, then scores all unscored trajectories together."""
-        outcomes = await tasks.all_of(self._play_one(task, each, min_version, training) for each in settings)
+        outcomes = await tasks.all_of(self._run_sample(task, sampling, min_version, training) for sampling in settings)
         finished = [outcome for outcome in outcomes if isinstance(outcome, list) and not outcome[0].has_failed]
         samples = [[outcome.settled(finished)] if isinstance(outcome, Overrun) else outcome for outcome in outcomes]
         cases = [
-            self._services.case_of(task, each.text, each.length, each.last_reply)
+            self._services.case_of(task, trajectory.text, trajectory.length, trajectory.last_reply)
             for sample in samples
-            for each in sample
-            if each.score is None and each.last_reply
+            for trajectory in sample
+            if trajectory.score is None and trajectory.last_reply
         ]
         scores = iter(await self._services.rewards.score(cases) if cases else ())
-        return [[each if each.score else replace(each, score=next(scores)) for each in sample] for sample in samples]
 
-    async def _play_one(
+        def with_score(trajectory: Trajectory) -> Trajectory:
+            return trajectory if trajectory.score else replace(trajectory, score=next(scores))
+
+        return [list(map(with_score, sample)) for sample in samples]
+
+    async def _run_sample(
         self, task: Task, sampling: Mapping[str, Any], min_version: int, training: bool
     ) -> list[Trajectory] | Overrun:
         bridge = LoopBridge()
         policy = Policy(self._services, bridge, task, sampling, min_version, training)
 
-        async def play(own: Task) -> list[Trajectory]:
-            return _as_trajectories(await self._play(own, policy), policy)
+        async def run(own: Task) -> list[Trajectory]:
+            return _as_trajectories(await self._function(own, policy), policy)
 
         # The built-in `single_turn` runs no user code, so it needs no thread of its own.
         if self._config.function == "single_turn":
             try:
-                return await play(task)
+                return await run(task)
             except BatonError as error:
                 if error.code is not Code.INVALID_REQUEST:
                     raise
@@ -137,7 +143,7 @@ class Environment:
         try:
             async with self._slots:
                 successes = self._successes
-                found = await isolated(lambda: play(copy.deepcopy(task)), self._config.timeout)
+                found = await isolated(lambda: run(copy.deepcopy(task)), self._config.timeout)
             self._successes = self._successes + 1
             self._failures_in_a_row = 0
         except Failure as failure:
@@ -187,7 +193,7 @@ def _as_trajectories(result: Any, policy: Policy) -> list[Trajectory]:
     if isinstance(result, Trajectory):
         return [result]
     if isinstance(result, list | tuple):
-        if not result or not all(isinstance(each, Trajectory) for each in result):
+        if not result or not all(isinstance(item, Trajectory) for item in result):
             raise ValueError("a list that an environment returns must hold trajectories, and at least one")
         return list(result)
     if isinstance(result, str):

@@ -19,12 +19,16 @@ _GAME = ("roles", "reset", "observe", "act", "should_stop", "rewards")
 
 
 class _Settings(Arguments):
+    """The arguments of the `self_play` environment."""
+
     game: str
     game_arguments: dict[str, Any] = Field(default_factory=dict)
     max_turns: PositiveInt = 64
 
 
 class SelfPlay:
+    """The environment in which the policy takes turns against itself in a user's game."""
+
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         self._game = load_function(settings.game)

@@ -20,6 +20,8 @@ _RETRIED_CODES = (Code.NO_REPLICA, Code.OVERLOADED)
 
 @dataclass(frozen=True)
 class RolloutServices:
+    """What one dataset's samples share: the fleet, the rewards, the helper models and the formatter."""
+
     rollouts: RolloutClient
     rewards: RewardPool
     models: Mapping[str, ModelPool]

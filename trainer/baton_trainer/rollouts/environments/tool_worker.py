@@ -12,8 +12,10 @@ from baton.runtime.user_code import ending_forks, load_function
 
 
 class ToolWorker:
+    """Checks a call's arguments and runs the user's tool, inside a worker process."""
+
     def load(self, references: Sequence[str]) -> None:
-        self._functions = {each.__name__: validate_call(each) for each in map(load_function, references)}
+        self._functions = {tool.__name__: validate_call(tool) for tool in map(load_function, references)}
         self._runner = asyncio.Runner()  # The loop is reused, so that a tool can keep an async client.
 
     def run(self, name: str, arguments: dict[str, Any]) -> str:

@@ -25,6 +25,8 @@ _INSTRUCTION = (
 
 
 class _Settings(Arguments):
+    """The arguments of the `tools` environment."""
+
     tools: list[str] = Field(min_length=1)
     max_turns: PositiveInt = 8
     # After this long no new turn begins, and the last reply is scored as it is.

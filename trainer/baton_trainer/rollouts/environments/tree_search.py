@@ -20,6 +20,8 @@ from baton_trainer.types import Score, Task, Trajectory
 
 
 class _Settings(Arguments):
+    """The arguments of the `tree_search` environment."""
+
     iterations: PositiveInt = 16
     # The search cuts a response into steps, at each token that contains `separator` or after `step_tokens` tokens.
     separator: str = "\n"
@@ -33,6 +35,8 @@ class _Settings(Arguments):
 
 @dataclass(eq=False)
 class Node:
+    """One step of a response in the tree, with the rewards found below it. The root has no step."""
+
     step: Generation | None = None
     parent: "Node | None" = None
     children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
@@ -70,6 +74,8 @@ class Unscored:
 
 
 class TreeSearch:
+    """The environment in which each sample searches a tree of responses."""
+
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         self._should_stop: Callable[..., Any] = (
@@ -123,7 +129,7 @@ class TreeSearch:
     async def _expand(self, node: Node, task: Task, policy: Policy) -> Node:
         """Samples the rest of a response from `node`, adds its steps to the tree, and returns its last step's node."""
         node.expansions += 1
-        so_far = [token for each in node.lineage() if each.step for token in each.step.token_ids]
+        so_far = [token for ancestor in node.lineage() if ancestor.step for token in ancestor.step.token_ids]
         budget = policy.max_tokens - len(so_far)
         reply = await policy.generate(task.prompt_ids + so_far, images=task.images, max_tokens=budget)
         for step in self._steps_of(reply, policy):
@@ -144,9 +150,9 @@ class TreeSearch:
 def _part(reply: Generation, start: int, end: int) -> Generation:
     """Returns tokens `start:end` as a reply whose prompt is everything before them."""
     spans = [
-        replace(each, start=max(each.start, start) - start, end=min(each.end, end) - start)
-        for each in reply.spans
-        if each.start < end and start < each.end
+        replace(span, start=max(span.start, start) - start, end=min(span.end, end) - start)
+        for span in reply.spans
+        if span.start < end and start < span.end
     ]
     return replace(
         reply,
@@ -158,7 +164,7 @@ def _part(reply: Generation, start: int, end: int) -> Generation:
 
 
 async def _scored(leaf: Node, policy: Policy) -> Path | Unscored:
-    steps = [each.step for each in leaf.lineage() if each.step]
+    steps = [node.step for node in leaf.lineage() if node.step]
     token_ids = [token for step in steps for token in step.token_ids]
     text = policy.formatter.decode(token_ids)
     whole = replace(steps[-1], prompt_ids=steps[0].prompt_ids, token_ids=token_ids, text=text)

@@ -13,6 +13,8 @@ from baton.runtime.device import own_device
 
 
 class _HFModel:
+    """What the built-in helper models share: a transformers model on this worker's device, and its tokenizer."""
+
     def __init__(self, name: str, network: Any) -> None:
         self._tokenizer = pretrained.load_tokenizer(name)
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
@@ -25,7 +27,7 @@ class _HFModel:
             templated = not isinstance(item, str) and bool(self._tokenizer.chat_template)
             if templated:
                 item = self._tokenizer.apply_chat_template(item, tokenize=False, add_generation_prompt=answering)
-            text = item if isinstance(item, str) else "\n".join(each["content"] for each in item)
+            text = item if isinstance(item, str) else "\n".join(message["content"] for message in item)
             rows.append(self._tokenizer.encode(text, add_special_tokens=not templated, **options))
         side = "left" if answering else "right"
         return self._tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt").to(self._device)
@@ -75,7 +77,7 @@ class Reference(_HFModel):
 
     @torch.no_grad()
     def __call__(self, replies: list[Generation]) -> list[list[float]]:
-        rows: Mapping[str, Any] = {"input_ids": [each.prompt_ids + each.token_ids for each in replies]}
+        rows: Mapping[str, Any] = {"input_ids": [reply.prompt_ids + reply.token_ids for reply in replies]}
         inputs = self._tokenizer.pad(rows, padding_side="right", return_tensors="pt").to(self._device)
         found = []
         for reply, logits in zip(replies, self._model(**inputs).logits, strict=True):

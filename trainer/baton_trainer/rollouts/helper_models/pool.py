@@ -31,11 +31,15 @@ _BATCHING_SECONDS = 0.005  # A group's samples end almost together, so a short w
 
 @dataclass(frozen=True)
 class _Request:
+    """One pickled item in a queue, and the future on which its caller waits."""
+
     item: bytes
     answer: "asyncio.Future[Any]"
 
 
 class _RayWorker:
+    """One replica's Ray worker, in the form that `WorkerPool` calls and kills."""
+
     def __init__(self, start: Callable[[int], WorkerGroup], index: int) -> None:
         self._group = start(index)
         self.kill = self._group.kill
@@ -48,6 +52,8 @@ class _RayWorker:
 
 
 class ModelPool:
+    """Queues the calls to one helper model, and hands them to its replicas in batches."""
+
     def __init__(self, name: str, config: HelperModelConfig, start_replica: Callable[[int], WorkerGroup]) -> None:
         self._name = name
         self._config = config
@@ -140,6 +146,8 @@ def find_model(name: str, config: HelperModelConfig) -> Callable[..., Any]:
 
 
 class ModelWorker:
+    """Holds a helper model inside a replica's process, and runs batches on it."""
+
     def load(self, name: str, config: HelperModelConfig) -> None:
         self._model = find_model(name, config)(**config.arguments)
 

@@ -49,7 +49,9 @@ class RewardFunction:
             self.is_batched = False
             given = _VERL_ONE
         else:
-            self.call, self.is_batched, given = self._call_baton, not built_in and self._takes_lists(dataset), ()
+            self.call = self._call_baton
+            self.is_batched = not built_in and self._takes_lists(dataset)
+            given = ()
         try:
             keywords = self._accepted(dict.fromkeys(given)) | self.arguments
             positional: list[Case] = [] if given else [{}]
@@ -68,7 +70,7 @@ class RewardFunction:
 
     def _accepted(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         parameters = self._signature.parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         return {name: value for name, value in keywords.items() if takes_any or name in parameters}
 
     async def _results(self, *positional: Any, **keywords: Any) -> list[Any]:

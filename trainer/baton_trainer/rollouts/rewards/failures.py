@@ -16,10 +16,10 @@ def for_training(group: Sequence[Trajectory], config: RewardConfig) -> list[Traj
 
     If every sample timed out, the grader is more likely at fault than the responses, so none gets a reward.
     """
-    played = [trajectory for trajectory in group if not trajectory.has_failed]
-    if all(trajectory.score and trajectory.score.timed_out for trajectory in played):
+    completed = [trajectory for trajectory in group if not trajectory.has_failed]
+    if all(trajectory.score and trajectory.score.timed_out for trajectory in completed):
         return list(group)
-    worst = _worst_rewards(played)
+    worst = _worst_rewards(completed)
     worst_overall = worst.pop("overall")
     settled = []
     for trajectory in group:

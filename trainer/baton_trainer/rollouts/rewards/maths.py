@@ -14,7 +14,7 @@ def score(case: dict[str, Any]) -> dict[str, float]:
     # A dollar sign in the ground truth may open a formula or mark a price, so it is parsed both ways.
     readings: list[Any] = [parse(f"\\boxed{{{truth}}}"), parse(truth) if "$" in truth or "\\boxed" in truth else []]
     found = parse(content)
-    correct = float(_is_spelled_alike(truth, content) or any(verify(each, found) for each in readings if each))
+    correct = float(_is_spelled_alike(truth, content) or any(verify(reading, found) for reading in readings if reading))
     return {"overall": correct, "accuracy": correct}
 
 
@@ -29,7 +29,8 @@ def _gold_answer(ground_truth: Any) -> str:
 
 def _is_spelled_alike(truth: str, content: str) -> bool:
     """Compares the answers as text, since math-verify cannot parse some units and escapes in public datasets."""
-    truth, content = ("".join(each.split()) for each in (truth, content))
+    truth = "".join(truth.split())
+    content = "".join(content.split())
     _, box, boxed = content.rpartition("\\boxed{")
     if not truth:  # Otherwise an empty reply, such as reasoning that never ends, would be right.
         return False

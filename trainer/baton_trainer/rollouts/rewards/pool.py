@@ -24,6 +24,8 @@ _GRACE_SECONDS = 1
 
 
 class RewardPool:
+    """Scores one dataset's responses with its reward functions, in worker processes."""
+
     def __init__(self, dataset: DatasetConfig, columns: Collection[str]) -> None:
         self.progress = {"step": 0, "total_steps": 0}
         self.config = config = dataset.reward
@@ -120,6 +122,8 @@ def _any_timed_out(scores: Sequence[Score]) -> bool:
 
 
 class RewardBroken(BatonError):
+    """A reward function has failed so many times in a row that the run must stop."""
+
     def __init__(self, function: str, how_many: str, failure: str) -> None:
         cause = failure.strip().splitlines()[-1]
         super().__init__(f"reward {function} failed on {how_many} in a row: {cause}")

@@ -14,19 +14,23 @@ from baton_trainer.types import Score
 
 
 class Calling(NamedTuple):
+    """How the pool is to hand responses to its workers."""
+
     takes_groups: bool = False  # Whether a worker should get a whole group per call.
     is_batched: bool = False  # Whether a function gets it whole too, and so fails on all of its responses or on none.
 
 
 class RewardWorker:
+    """Calls a dataset's reward functions, inside a worker process."""
+
     def load(self, dataset: DatasetConfig, columns: Collection[str]) -> Calling:
         """Loads the reward functions, and returns how they are to be called."""
         self._config = config = dataset.reward
-        self._functions = functions = [RewardFunction(each, dataset, columns) for each in config.functions]
-        unused = [name for name in config.arguments if not any(name in each.arguments for each in functions)]
+        self._functions = functions = [RewardFunction(name, dataset, columns) for name in config.functions]
+        unused = [name for name in config.arguments if not any(name in function.arguments for function in functions)]
         if unused:
             raise ValueError(f"{config.function} cannot be called with reward.arguments: nothing takes {unused[0]!r}")
-        twice = [name for name, count in Counter(each.name for each in functions).items() if count > 1]
+        twice = [name for name, count in Counter(function.name for function in functions).items() if count > 1]
         if twice:
             raise ValueError(f"two functions are named {twice[0]}, so their metrics could not be told apart")
         self._runner = asyncio.Runner()  # The loop is kept between calls, so that a user's async client stays usable.
@@ -39,7 +43,7 @@ class RewardWorker:
     async def _score(self, cases: list[Case]) -> list[Score]:
         async def run(function: RewardFunction) -> list[Score]:
             calls = [cases] if function.is_batched else [[case] for case in cases]
-            parts = await asyncio.gather(*(self._call(function, each) for each in calls))
+            parts = await asyncio.gather(*(self._call(function, call) for call in calls))
             return [score for part in parts for score in part]
 
         return [self._total(scores) for scores in zip(*await asyncio.gather(*map(run, self._functions)), strict=True)]
@@ -52,7 +56,7 @@ class RewardWorker:
                     results = await function.call(cases)
             if len(results) != len(cases):
                 raise ValueError(f"{function.name} returned {len(results)} scores for {len(cases)} cases")
-            return [as_score(each) for each in results]
+            return [as_score(result) for result in results]
         except Exception:
             if limit.expired():
                 failure = f"{function.name} did not finish within {self._config.timeout:g} s"

@@ -14,6 +14,8 @@ _MAX_POINTS = 1000
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart, laid out for the page to draw."""
+
     title: str
     lines: dict[str, list[tuple[float, float]]]
     colours: dict[str, int]  # A series keeps its palette index even when other series have no data.
@@ -54,7 +56,7 @@ def _downsample(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     """Keeps the lowest and highest point of each interval of steps, so that spikes still show."""
     size = math.ceil(2 * len(points) / _MAX_POINTS)
     buckets = (points[start : start + size] for start in range(0, len(points), size))
-    return sorted({pick(each, key=lambda point: point[1]) for each in buckets for pick in (min, max)})
+    return sorted({pick(bucket, key=lambda point: point[1]) for bucket in buckets for pick in (min, max)})
 
 
 def _ticks(low: float, high: float, least: float) -> list[float]:

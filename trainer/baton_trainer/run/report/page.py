@@ -75,9 +75,13 @@ def require_replaceable(path: Path) -> None:
 def render_comparison(run_dirs: Sequence[Path]) -> str:
     if len(run_dirs) > _LINES:
         raise ValueError(f"at most {_LINES} runs can be compared, not {len(run_dirs)}")
-    names = [each.resolve().name for each in run_dirs]
-    names = names if len(set(names)) == len(names) else [f"{at}: {each}" for at, each in enumerate(run_dirs, 1)]
-    steps, validations = (dict(zip(names, each, strict=True)) for each in zip(*map(_read, run_dirs), strict=True))
+    names = [run_dir.resolve().name for run_dir in run_dirs]
+    if len(set(names)) < len(names):
+        names = [f"{at}: {run_dir}" for at, run_dir in enumerate(run_dirs, 1)]
+    steps: dict[str, Rows] = {}
+    validations: dict[str, Rows] = {}
+    for name, run_dir in zip(names, run_dirs, strict=True):
+        steps[name], validations[name] = _read(run_dir)
 
     def chart(title: str, runs: Mapping[str, Rows], key: str) -> charts.Chart | None:
         rows = [{"step": row["step"], f"{name} ": row.get(key)} for name, rows in runs.items() for row in rows]
@@ -103,8 +107,8 @@ def render_comparison(run_dirs: Sequence[Path]) -> str:
 
 def _differences(run_dirs: Sequence[Path]) -> dict[str, list[Any]]:
     """A run's config is read from its last checkpoint, so a run without one shows no settings."""
-    saved = (RunCheckpoints(each).last() for each in run_dirs)
-    configs = [dict(flattened(each.run_config)) if each else {} for each in saved]
+    saved = (RunCheckpoints(run_dir).last() for run_dir in run_dirs)
+    configs = [dict(flattened(checkpoint.run_config)) if checkpoint else {} for checkpoint in saved]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
     differing = [key for key in keys if len({json.dumps(config[key]) for config in configs if key in config}) > 1]
     return {key: [json.dumps(config[key]) if key in config else "" for config in configs] for key in differing}
@@ -140,7 +144,9 @@ def _groups(run_dir: Path) -> list[tuple[int, Rows]]:
     missing["reward_parts"] = {}
     numbers = set(_spread([row["step"] for row in Records(run_dir).rows("samples")]))
     groups: dict[tuple[int, int], list[Mapping[str, Any]]] = {}
-    for row in (each for each in Records(run_dir).rows("samples") if each["step"] in numbers):
+    for row in Records(run_dir).rows("samples"):
+        if row["step"] not in numbers:
+            continue
         for at, sample in enumerate(row["samples"]):
             groups.setdefault((row["step"], sample.get("group", at)), []).append(missing | sample)
     return [(step, samples) for (step, _), samples in groups.items()]

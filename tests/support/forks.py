@@ -54,7 +54,7 @@ def _choose(words, env):
             return "vllm"
         case ["-m", "baton_launcher", command, *_]:
             return _COMMANDS.get(command)
-        case ["-m", "baton.runtime.workers", "baton.weights.transports.member:Member", *_]:
+        case ["-m", "baton.runtime.workers", "baton.weights.transports.member:BroadcastMember", *_]:
             return "torch"
         case ["-m", "torch.distributed.run" | "tests.support.publisher_process", *_]:
             return "torch"

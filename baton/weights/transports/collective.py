@@ -97,7 +97,7 @@ class _Helper:
     def __init__(self, backend: str, device: int, bucket_bytes: int) -> None:
         self.kind = (backend, device, bucket_bytes)
         self.group = ""
-        self.process = WorkerProcess("baton.weights.transports.member:Member")
+        self.process = WorkerProcess("baton.weights.transports.member:BroadcastMember")
 
     def open_store(self, host: str) -> str:
         return addresses.join(host, self.process.call("open_store", host, timeout=timeouts().rendezvous))

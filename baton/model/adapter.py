@@ -1,4 +1,4 @@
-"""A peft adapter's folder as a model: a base model, and low-rank changes to some of its linear layers."""
+"""A peft adapter's folder as a model: a base model, and low-rank changes to some of its linear layers and experts."""
 
 import dataclasses
 import json
@@ -14,6 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from baton.errors import one_line
+from baton.model import expert_lora
+from baton.model.expert_lora import ExpertMatrix
 from baton.types import ModelSource
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -25,12 +27,20 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 @dataclass(frozen=True)
 class AdaptedLayer:
-    """The layer's weight changes by `scale * up @ down`."""
+    """The layer's weight changes by `scale * up @ down`. For a matrix of experts, both factors are stacked."""
 
     saved_name: str
     down: torch.Tensor
     up: torch.Tensor
     scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.up.shape[-1]
+
+    @property
+    def is_of_experts(self) -> bool:
+        return self.up.ndim == 3
 
 
 def base_of(source: ModelSource) -> ModelSource:
@@ -71,8 +81,10 @@ def settings_of(source: ModelSource) -> dict[str, Any]:
     return settings
 
 
-def read_layers(source: ModelSource, linear_layers: Mapping[str, str]) -> dict[str, AdaptedLayer]:
-    """Returns the adapted layers by module path, or none if `source` is no adapter.
+def read_layers(
+    source: ModelSource, linear_layers: Mapping[str, str], expert_matrices: Mapping[str, ExpertMatrix]
+) -> dict[str, AdaptedLayer]:
+    """Returns the adapted linear layers and matrices of experts by path, or none if `source` is no adapter.
 
     `linear_layers` maps the saved names of the base model's layers to their paths. An adapter may use either.
     """
@@ -80,22 +92,41 @@ def read_layers(source: ModelSource, linear_layers: Mapping[str, str]) -> dict[s
         return {}
     settings = settings_of(source)
     saved_names = {path: saved for saved, path in linear_layers.items()}
+    endings = tuple(f".{target}" for target in settings.get("target_parameters") or ())
+    targeted = [path for path in expert_matrices if f".{path}".endswith(endings)]
+    wrapped = {layer: path for path, layer in expert_lora.peft_layers(targeted).items()}
+    known = {*saved_names, *linear_layers, *wrapped}
     matrices: dict[str, dict[str, torch.Tensor]] = {}
     for name, tensor in _read_tensors(source).items():
         match = _TENSOR_NAME.fullmatch(name)
-        if match is None or (match[1] not in saved_names and match[1] not in linear_layers):
+        if match is None or match[1] not in known or tensor.ndim != 2:
             raise _not_plain(source, f"has tensor {name!r}")
         matrices.setdefault(match[1], {})[match[2]] = tensor.float()
     layers = {}
     for name, pair in matrices.items():
         if len(pair) < 2:
             raise ValueError(f"model {source.name!r}: its adapter lacks one of the two matrices of {name}")
-        path = name if name in saved_names else linear_layers[name]
-        scale = _scale(settings, name, rank=len(pair["A"]))
-        layers[path] = AdaptedLayer(saved_names[path], pair["A"], pair["B"], scale)
+        if name in wrapped:
+            path = wrapped[name]
+            down, up = _stacked(source, path, expert_matrices[path], pair["A"], pair["B"])
+            layers[path] = AdaptedLayer(path, down, up, _scale(settings, path, rank=up.shape[-1]))
+        else:
+            path = name if name in saved_names else linear_layers[name]
+            scale = _scale(settings, name, rank=len(pair["A"]))
+            layers[path] = AdaptedLayer(saved_names[path], pair["A"], pair["B"], scale)
     if not layers:
         raise ValueError(f"model {source.name!r}: its adapter has no tensors")
     return layers
+
+
+def _stacked(
+    source: ModelSource, path: str, matrix: ExpertMatrix, down: torch.Tensor, up: torch.Tensor
+) -> expert_lora.Factors:
+    if up.shape != (matrix.outputs, len(down)) or down.shape[1] != matrix.inputs or len(down) % matrix.experts:
+        raise ValueError(
+            f"model {source.name!r}: the adapter of {path} does not fit the base model that adapter_config.json names"
+        )
+    return expert_lora.from_peft(down, up, matrix.experts)
 
 
 def _read_tensors(source: ModelSource) -> dict[str, torch.Tensor]:
@@ -119,6 +150,6 @@ def _scale(settings: Mapping[str, Any], layer: str, rank: int) -> float:
 
 def _not_plain(source: ModelSource, why: str) -> ValueError:
     return ValueError(
-        f"model {source.name!r}: its adapter {why}, and only plain LoRA on the base model's linear layers can be "
-        "used; merge it with peft's merge_and_unload, and set model to the result"
+        f"model {source.name!r}: its adapter {why}, and only plain LoRA on the base model's linear layers and "
+        "stacked experts can be used; merge it with peft's merge_and_unload, and set model to the result"
     )

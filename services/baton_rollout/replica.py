@@ -172,7 +172,7 @@ class Replica:
     async def adapter_obstacle(self, adapter: Layout) -> str | None:
         if not adapter.base_checksum:
             return None
-        ranks = lora.ranks_in(adapter, self.store.layout)
+        ranks = lora.ranks_in(adapter, self.store.layout, self._model.expert_matrices)
         engine = self._engine
         if engine is None and self._phase is ReplicaState.SLEEPING:
             return None  # With no engine to ask, the LoRA adapter is accepted now, and checked when the replica wakes.

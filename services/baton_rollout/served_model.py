@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 
 from baton.model import adapter, pretrained
+from baton.model.expert_lora import ExpertMatrix
 from baton.model.prompts import PromptEncoder
 from baton.model.stored import StoredTensors
 from baton.runtime import tasks
@@ -66,6 +67,7 @@ class ServedModel:
     dtype: torch.dtype
     layout: Layout
     linear_layers: dict[str, str]  # Maps a layer's saved name to its path in a transformers model.
+    expert_matrices: dict[str, ExpertMatrix]  # By their paths in a transformers model.
     float32_constants: dict[str, str]  # Such as a router's bias. Maps a transformers model's names to saved ones.
     vocab_size: int
     eos_ids: frozenset[int]
@@ -94,6 +96,7 @@ class ServedModel:
             dtype=dtype,
             layout=names.layout(dtype, stored.precise),
             linear_layers=names.linear_layers(),
+            expert_matrices=names.expert_matrices(),
             float32_constants=names.float32_constants(stored.precise),
             vocab_size=config.get_text_config().vocab_size,
             eos_ids=prompts.end_ids,
@@ -104,7 +107,7 @@ class ServedModel:
 
     def own_adapter(self) -> dict[str, torch.Tensor]:
         """If the model is a peft adapter's folder, returns what version 0 applies, in the form of a snapshot."""
-        return lora.snapshot_of(adapter.read_layers(self.source, self.linear_layers).values())
+        return lora.snapshot_of(adapter.read_layers(self.source, self.linear_layers, self.expert_matrices).values())
 
     def open_base_weights(self) -> BaseWeights:
         is_quantized = getattr(self.config, "quantization_config", None)

@@ -13,8 +13,11 @@ import torch
 from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from baton.model import expert_lora
+from baton.model.adapter import AdaptedLayer, read_layers
 from baton.model.pretrained import model_class
 from baton.model.stored import Shapes
+from baton.types import ModelSource
 from baton.weights.snapshot.layout import Layout, TensorSpec
 
 Tensors = dict[str, torch.Tensor]
@@ -122,7 +125,7 @@ class SavedNames:
                 yield _renumbered(saved, first), tensor
 
     def linear_layers(self) -> dict[str, str]:
-        """Maps the saved name of each layer that LoRA can adapt to its module path."""
+        """Maps the saved name of each linear layer that LoRA can adapt to its module path."""
         saved = self.renamings(self._skeleton.state_dict())
         head = self._skeleton.get_output_embeddings()
         return {
@@ -130,6 +133,13 @@ class SavedNames:
             for path, module in self._skeleton.named_modules()
             if isinstance(module, torch.nn.Linear) and module is not head and f"{path}.weight" in saved
         }
+
+    def expert_matrices(self) -> dict[str, expert_lora.ExpertMatrix]:
+        return expert_lora.matrices_of(self._skeleton)
+
+    def read_adapter(self, source: ModelSource) -> dict[str, AdaptedLayer]:
+        """Returns the layers of an adapter's folder for this model, or none if `source` is no adapter."""
+        return read_layers(source, self.linear_layers(), self.expert_matrices()) if source.is_adapter else {}
 
     def float32_tensors(self, precise: Collection[str]) -> list[str]:
         """Returns the in-memory names of the tensors that `layout` keeps in float32, whatever its dtype."""

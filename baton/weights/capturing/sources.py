@@ -77,11 +77,15 @@ class TensorReader:
 
     def read_adapter(self, weights: Weights) -> dict[str, torch.Tensor]:
         found: dict[str, torch.Tensor] = {}
-        if isinstance(weights, nn.Module) and any(lora.scales(_unwrap(weights).named_modules(), _plain_name).values()):
-            for layer, names, adapters in self._layers_of(weights):
-                base = lora.base_of(layer, adapters)
-                saved_names = names.renamings(base) if names else {name: name for name in base}
-                found |= lora.adapter_of(layer, adapters, saved_names)
+        if not isinstance(weights, nn.Module):
+            return found
+        adapted = lora.adapters_in(_unwrap(weights).named_modules(), _plain_name)
+        if not any(weight.changes for weight in adapted.values()):
+            return found
+        for layer, names, adapters in self._layers_of(weights):
+            base = lora.base_of(layer, adapters)
+            saved_names = names.renamings(base) if names else {name: name for name in base}
+            found |= lora.adapter_of(layer, adapters, saved_names, functools.partial(_whole, dtype=None))
         return found
 
     def adapted_names(self, model: nn.Module) -> set[str]:
@@ -91,12 +95,15 @@ class TensorReader:
             weights = {}
             for name, tensor in lora.base_of(layer, adapters).items():
                 weights[name] = torch.empty(tensor.shape, device="meta")
-            adapted = {name for name in weights if name.endswith(".weight") and adapters.get(lora.owner_of(name))}
+            adapted = lora.changed(weights, adapters)
             if not adapted:
                 continue
+            stacks = {name: weights[name] for name, weight in adapted.items() if weight.experts}
+            found.update(names.convert(stacks))
+            linear = adapted.keys() - stacks.keys()
             renamed = names.renamings(weights)
-            if adapted <= renamed.keys():
-                found.update(renamed[name] for name in adapted)
+            if linear <= renamed.keys():
+                found.update(renamed[name] for name in linear)
             else:  # An adapted tensor is split or joined, so it may be in any tensor of its layer.
                 found.update(names.convert(weights))
         return found
@@ -114,7 +121,7 @@ class TensorReader:
         layers = _fsdp1_layers(module) if has_fsdp1 else _layers(module)
         config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
         names = self._names or (self._saved_names(config) if config else None)
-        adapters = lora.scales(parts.items(), _plain_name)
+        adapters = lora.adapters_in(parts.items(), _plain_name)
         for layer in layers:
             yield {_plain_name(name): tensor for name, tensor in layer}, names, adapters
 

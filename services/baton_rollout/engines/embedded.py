@@ -15,7 +15,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from baton.errors import BatonError, one_line
 from baton.model import pretrained
@@ -23,10 +22,10 @@ from baton.model.adapter import base_of
 from baton.model.stored import StoredTensors
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu, own_device
-from baton.weights.capturing import lora
 from baton.weights.snapshot.buffers import Mappings
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded, unrestored_parameters
 from baton_rollout.engines.batch import KvBatch, speed_up_decoding
+from baton_rollout.engines.embedded_adapter import EmbeddedAdapter
 from baton_rollout.engines.logit_rules import RuleState
 from baton_rollout.engines.sampling import Row, sample
 from baton_rollout.served_model import ServedModel
@@ -59,7 +58,7 @@ class EmbeddedEngine:
         self._slots = Mappings(lock_pages=False, read_only=True)
         self._has_base_weights = True
         self._shapes: list[torch.Size] = []
-        self._adapter_hooks: list[RemovableHandle] = []
+        self._adapter = EmbeddedAdapter(served.linear_layers)
         self._version = 0
         self._paused = False
         self._waiting: dict[int, Row] = {}
@@ -74,7 +73,7 @@ class EmbeddedEngine:
         return await self._call(lambda: unrestored_parameters(self._model, self._load_base_weights))
 
     def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
-        others = ranks.keys() - self._served.linear_layers.keys()
+        others = ranks.keys() - self._served.linear_layers.keys() - self._served.expert_matrices.keys()
         return f"its engine cannot adapt {min(others)}" if others else None
 
     def submit(self, request: EngineRequest) -> None:
@@ -185,8 +184,7 @@ class EmbeddedEngine:
         self.weight_files = WeightFiles.of(self._served.source)
         self._restore_float32_constants()
         speed_up_decoding(self._model)
-        for layer, down, up in lora.pairs(self._served.own_adapter()):
-            self._adapt(self._model.get_submodule(self._served.linear_layers[layer]), down, up)
+        self._adapter.replace(self._model, self._served.own_adapter())
         self._batch = KvBatch(self._model)
         try:
             self._batch.add([[0, 0]])
@@ -210,6 +208,7 @@ class EmbeddedEngine:
         self._rows = []
         self._has_base_weights = False
         self._shapes = [each.shape for each in self._model.parameters()]
+        self._adapter.replace(self._model, {})
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
         if has_gpu():
@@ -226,6 +225,7 @@ class EmbeddedEngine:
         self._batch = KvBatch(self._model)
         if snapshot is None:
             self._restore_base_weights()
+            self._adapter.replace(self._model, self._served.own_adapter())
         else:
             self._load_snapshot(snapshot)
 
@@ -245,22 +245,14 @@ class EmbeddedEngine:
 
     def _load_snapshot(self, snapshot: Snapshot) -> None:
         tensors = dict(snapshot.layout.tensors(self._slots.of(os.dup(snapshot.slot.fd)), aliases=False))
-        while self._adapter_hooks:
-            self._adapter_hooks.pop().remove()
         is_adapter = bool(snapshot.layout.base_checksum)
         if is_adapter:
             self._restore_base_weights()
-            for layer, down, up in lora.pairs(tensors):
-                self._adapt(self._model.get_submodule(self._served.linear_layers[layer]), down, up)
         else:
             require_all_loaded(self._served, self._replace_weights(tensors))
+        self._adapter.replace(self._model, tensors if is_adapter else {})
         self._version = snapshot.info.version
         self._has_base_weights = is_adapter
-
-    def _adapt(self, layer: torch.nn.Linear, down: torch.Tensor, up: torch.Tensor) -> None:
-        down, up = (each.to(layer.weight, copy=True) for each in (down, up))
-        hook = layer.register_forward_hook(lambda _, inputs, output: output + inputs[0] @ down.T @ up.T)
-        self._adapter_hooks.append(hook)
 
     def _load_base_weights(self) -> list[str]:
         return self._replace_weights(dict(self.base_weights.tensors(aliases=False)))

@@ -2,7 +2,8 @@
 
     checkpoint.json     format_version, the base models' names, lora, freeze_vision, and the caller's metadata;
                         since format 2 also the rollout replicas' dtype, and each other file's size and digest;
-                        since format 3 also each base model's commit or digests, and a digest of all its other keys
+                        since format 3 also each base model's commit or digests, what LoRA adapts (lora_targets), and a
+                        digest of all its other keys
     policy/, critic/    torch.distributed.checkpoint: "weights.NAME" and "optimizer.NAME.*", for trained tensors
 
 A change to any of this needs a new FORMAT_VERSION, and `read` must still open the old ones.
@@ -25,6 +26,7 @@ from baton.errors import one_line, writing
 from baton.types import ModelSource
 from baton_trainer.backend.bases import Base, identify, identify_all
 from baton_trainer.backend.digests import READERS, digest_of
+from baton_trainer.backend.lora import targets_for
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import LoraConfig
 
@@ -46,6 +48,7 @@ class CheckpointFiles:
     files: Files = field(default_factory=dict)
     dtype: str | None = None
     bases: dict[str, Base] = field(default_factory=dict)
+    lora_targets: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Checkpoint:
     dtype: str | None  # `dtype` and `files` are None in a checkpoint of format version 1.
     files: Files | None
     bases: dict[str, Base]  # This has the policy's, the critic's and the teacher's. It is empty before format 3.
+    recorded_targets: list[str] | None = None  # See `lora_targets`. It is None before format 3.
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -79,6 +83,7 @@ class Checkpoint:
                     dtype=index.get("dtype"),
                     files={name: tuple(file) for name, file in index["files"].items()} if found > 1 else None,
                     bases=_BASES.validate_python(index.get("bases", {})),
+                    recorded_targets=index.get("lora_targets"),
                 )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise CorruptCheckpoint(
@@ -96,6 +101,7 @@ class Checkpoint:
                 "format_version": FORMAT_VERSION,
                 "models": {role: spec.model_of(role) for role in spec.trained_roles},
                 "lora": spec.trainer.lora.model_dump(),
+                "lora_targets": contents.lora_targets,
                 "freeze_vision": spec.trainer.freeze_vision,
                 "dtype": contents.dtype,
                 "bases": _BASES.dump_python(contents.bases),
@@ -138,6 +144,25 @@ class Checkpoint:
                 sizes[f"{role}/{piece.relative_path}"] = piece.offset + piece.length, None
         return sizes
 
+    def lora_targets(self) -> list[str]:
+        """Returns what the adapter is on, as a value of `trainer.lora.targets`.
+
+        Formats 1 and 2 did not record the default, which had no experts. The names of their tensors tell it.
+        """
+        from torch.distributed.checkpoint import FileSystemReader
+
+        if not self.lora.rank:
+            return []
+        named = self.recorded_targets or self.lora.targets
+        if named:
+            return named
+        try:
+            saved = FileSystemReader(self.folder / "policy").read_metadata().state_dict_metadata
+        except Exception as error:  # A truncated pickle can raise any exception.
+            raise CorruptCheckpoint(f"{self.folder / 'policy' / '.metadata'} is damaged: {one_line(error)}") from None
+        layers = [name.partition(".lora_A.")[0] for name in saved if ".lora_A." in name]
+        return list(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
+
     @property
     def run_config(self) -> dict[str, Any]:
         """Returns the config of the run that saved this checkpoint, or {} if a custom training loop saved it."""
@@ -177,11 +202,21 @@ class Checkpoint:
             self._require_same_bases(loaded or identify_all(spec))
         else:
             self._require_same_names(spec)
-        lora = spec.trainer.lora
-        if self.lora != lora and (self.lora.rank or lora.rank):
-            raise ValueError(f"{self.folder} was trained with trainer.lora {self.lora}, not {lora}")
+        self._require_same_adapter(spec)
         if self.freeze_vision != spec.trainer.freeze_vision:
             raise ValueError(f"{self.folder} was trained with trainer.freeze_vision {self.freeze_vision}")
+
+    def _require_same_adapter(self, spec: BackendSpec) -> None:
+        lora = spec.trainer.lora
+        if self.lora.rank != lora.rank or (lora.rank and self.lora.alpha != lora.alpha):
+            raise ValueError(f"{self.folder} was trained with trainer.lora {self.lora}, not {lora}")
+        saved = self.lora_targets()
+        wanted = targets_for(spec.source_of("policy"), lora)
+        if set(saved) != set(wanted):
+            raise ValueError(
+                f"{self.folder} has an adapter on other layers than {', '.join(wanted)}; "
+                f"set trainer.lora.targets to [{', '.join(saved)}]"
+            )
 
     def _require_same_bases(self, bases: Mapping[str, Base]) -> None:
         for role, found in bases.items():

@@ -11,22 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.functional import grouped_mm, pad
+from torch.nn.functional import pad
 
+from baton.model import expert_lora
 from baton_trainer.backend.blocks import Blocks
 from baton_trainer.backend.compiling import MIN_TOKENS, fused, uncompiled
 from baton_trainer.backend.device import local_shard
 from baton_trainer.backend.exchange import exchanged
 from baton_trainer.backend.recomputation import Kept, once
-
-
-def experts_of(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(module, "num_experts") and hasattr(module, "has_gate")]
-
-
-def can_group(device: torch.device) -> bool:
-    """Grouped products need Ampere or later on a GPU."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @dataclass(frozen=True)
@@ -126,15 +118,15 @@ class GroupedExperts:
         tokens = hidden_states.to(module.down_proj.dtype)
         rows, weights = _Dispatch.apply(tokens, top_k_weights.float(), routes)  # type: ignore[no-untyped-call]
 
-        first = "gate_up_proj" if module.has_gate else "up_proj"
-        inner = grouped_mm(rows, self._matrices(first), offs=routes.ends)
+        first, last = expert_lora.matrix_names(module)
+        inner = self._product(rows, first, routes.ends)
         if module.has_bias:
             # A product with this table adds each row's bias, and sums the bias's gradient in float32.
             owners = _owner_table(routes.ends, len(rows)).to(rows.dtype)
             inner = inner.addmm_(owners, self._local(f"{first}_bias"))
         # The routing weights come before the last product, so the backward pass needs none of the returned rows.
         inner = fused(_activate, routes.compiles)(inner, weights, module)
-        outputs = grouped_mm(inner, self._matrices("down_proj"), offs=routes.ends)
+        outputs = self._product(inner, last, routes.ends)
         if module.has_bias:
             outputs = outputs.addmm_((owners * weights).to(rows.dtype), self._local("down_proj_bias"))
         return _Combine.apply(outputs, routes).to(hidden_states.dtype)  # type: ignore[no-any-return,no-untyped-call]
@@ -142,9 +134,14 @@ class GroupedExperts:
     def _local(self, name: str) -> torch.Tensor:
         return local_shard(getattr(self._module, name))
 
-    def _matrices(self, name: str) -> torch.Tensor:
-        """Returns [experts, inputs, outputs]."""
-        return self._local(name) if self._module.is_transposed else self._local(name).mT
+    def _product(self, rows: torch.Tensor, matrix: str, ends: torch.Tensor) -> torch.Tensor:
+        weight = self._local(matrix)
+        result = expert_lora.grouped_product(rows, weight if self._module.is_transposed else weight.mT, ends)
+        scale = expert_lora.scales_of(self._module).get(matrix)
+        if scale:
+            down, up = expert_lora.factor_names(matrix)
+            result += expert_lora.low_rank_product(rows, (self._local(down), self._local(up)), ends, scale)
+        return result
 
     def _routes(self, top_k_index: torch.Tensor) -> _Routes:
         choices, order = top_k_index.flatten().sort(stable=True)

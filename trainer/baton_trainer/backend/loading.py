@@ -22,11 +22,11 @@ from baton.types import ModelSource
 from baton.weights.capturing.base_check import require_same_as_stored
 from baton.weights.capturing.saved_names import SavedNames
 from baton.weights.capturing.sources import own_rows
-from baton_trainer.backend import starting_adapter
+from baton_trainer.backend import lora, starting_adapter
 from baton_trainer.backend.device import local_shard
-from baton_trainer.backend.experts import experts_of
+from baton.model.mixtures import experts_of
 from baton_trainer.backend.linear_attention import pack_linear_attention
-from baton_trainer.backend.model import TrainedModel, add_lora
+from baton_trainer.backend.model import TrainedModel
 from baton_trainer.backend.parallelism import Mesh, parallelize
 from baton_trainer.backend.precision import hold_in_float32
 from baton_trainer.backend.routers import route_in_float32
@@ -59,13 +59,13 @@ def load_sharded(
         # LoRA renames weights and FSDP replaces them, so the module that owns each weight is noted first, by its
         # original name.
         holders = {name: plain.get_submodule(name.rpartition(".")[0]) for name in plain.state_dict()}
-        adapted = adapter.read_layers(prompts.source, names.linear_layers()) if prompts.source.is_adapter else {}
+        adapted = names.read_adapter(prompts.source)
         # An adapter is merged only into a model that is trained in full, and into that model's reference.
         is_beside = role == "teacher" or (role != "critic" and config.lora.rank > 0)
         if adapted and is_beside:
             starting_adapter.add_beside(plain, prompts.source, adapted)
         elif role == "policy" and config.lora.rank:
-            add_lora(plain, config.lora)
+            lora.add_adapter(plain, lora.AdapterShape.new(plain, config.lora))
         pack_linear_attention(plain)
         route_in_float32(plain)
         pretrained.restore_time_step_limits(plain)
@@ -119,12 +119,12 @@ def _initialize_new_weights(model: TrainedModel, seed: int) -> None:
     """Every rank draws the full LoRA matrices, so that their values do not depend on the number of ranks."""
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
-        if ".lora_A." in name:
+        if ".lora_A" in name:
             # The bound, 1 / sqrt(in_features), matches peft's initialization of lora_A.
-            bound = weight.shape[1] ** -0.5
+            bound = weight.shape[-1] ** -0.5
             rows = own_rows(weight)
             local_shard(weight).copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)[rows])
-        elif ".lora_B." in name or name.startswith("value_head."):
+        elif ".lora_B" in name or name.startswith("value_head."):
             local_shard(weight).zero_()
 
 

@@ -12,6 +12,7 @@ from baton_trainer.backend.packing import GROWTH
 from baton_trainer.backend.recomputation import Kept, Recomputation, plans
 from baton_trainer.backend.sizes import BlockSize, ModelSize
 from baton_trainer.backend.spec import FROZEN_ROLES, BackendSpec
+from baton_trainer.config import EXPERTS
 
 _FLOAT32 = 4
 # A trained weight has a float32 value, a gradient and two moments. A checkpoint leaves the gradient out.
@@ -115,7 +116,10 @@ class PassMemory:
         head = size.vocabulary * size.hidden
         dropped = head if self.role == "critic" and not size.is_tied else 0
         root = size.outside_blocks - dropped
-        block = max(layer.weights - layer.in_experts * (1 - 1 / expert) for layer in size.blocks)
+        in_adapter = self._adapter_of_a_stack / expert
+        block = max(layer.weights - layer.in_experts * (1 - 1 / expert) for layer in size.blocks) + in_adapter
+        # Under LoRA a block has few gradients, unless its experts are adapted.
+        block_gradients = block if self._trains_all else in_adapter
         frozen_vision = size.vision if self.spec.trainer.freeze_vision else 0
         trains_all = self._trains_all
         trained = size.weights - dropped - frozen_vision if trains_all else self._adapter
@@ -143,7 +147,7 @@ class PassMemory:
 
         def reduction(count: float) -> float:
             """Returns the bytes needed to reduce-scatter `count` gradients: the originals, a buffer and the result."""
-            return count * (itemsize + reducing + _FLOAT32 / shard) if trains_all else 0
+            return count * (itemsize + reducing + _FLOAT32 / shard)
 
         at_head = held + tokens * size.hidden * (2 * _FLOAT32 + 4 * itemsize)
         peaks = [
@@ -151,15 +155,24 @@ class PassMemory:
             # The remaining entries are the backward pass's peaks: at the LM head, in a block, and while gradients are
             # reduced.
             (resident - itemsize * block + lm_grad, at_head, logits),
-            (resident + lm_grad + (reducing * block if trains_all else 0), in_backward + temporary, 0),
-            (resident + lm_grad + reduction(block), held, 0),
-            (reduction(root), 0, 0),
+            (resident + lm_grad + reducing * block_gradients, in_backward + temporary, 0),
+            (resident + lm_grad + reduction(block_gradients), held, 0),
+            (reduction(root if trains_all else 0), 0, 0),
         ]
         return RankMemory(trained, weights, optimizer, *max(peaks, key=sum))
 
     @functools.cached_property
     def _adapter(self) -> int:
         return self.size.adapter(self.spec.trainer.lora) if self.role == "policy" else 0
+
+    @functools.cached_property
+    def _adapter_of_a_stack(self) -> float:
+        """The number of LoRA weights on the experts of one layer."""
+        lora = self.spec.trainer.lora
+        stacks = sum(block.in_experts > 0 for block in self.size.blocks)
+        if not (stacks and self._adapter and lora.adapts(EXPERTS)):
+            return 0
+        return lora.rank * self.size.lora_widths[EXPERTS] / stacks
 
     @property
     def _trains_all(self) -> bool:
@@ -192,7 +205,7 @@ class PassMemory:
         has_context = self.spec.trainer.mesh_sizes(self.spec.ranks_of(self.role))[1] > 1
         # Linear layers save their inputs, attention its queries and output, and a gate both of its factors.
         elements = 2 * hidden + (3 if has_context else 2) * block.queries + 2 * block.gates + 2 * block.recurrent_values
-        elements += block.routed if self._trains_all else 0
+        elements += block.routed if self._trains_all or self._adapter_of_a_stack else 0
         if self.compiles:
             # Fused kernels save only their inputs, and in the compute dtype.
             elements += block.normalized + hidden + 3 * block.inner

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from baton_trainer.backend import attention, head
-from baton_trainer.backend.blocks import Blocks, blocks_of
+from baton_trainer.backend.blocks import Blocks
 from baton_trainer.backend.head import Targets
-from baton_trainer.config import LoraConfig
 
 T = TypeVar("T")
 
@@ -95,41 +94,3 @@ class TrainedModel(nn.Module):
     @property
     def _logit_cap(self) -> float | None:
         return getattr(self.text_config, "final_logit_softcapping", None)
-
-
-def add_lora(model: Any, config: LoraConfig) -> Any:
-    """Adapts the model in place, freezes the rest of it, and returns peft's config."""
-    import peft
-
-    in_blocks = {id(module) for block in blocks_of(model) for module in block.modules()}
-    linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear) and id(each) in in_blocks]
-    for target in config.targets or ():
-        if not any(name.endswith(f".{target}") for name in linear):
-            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
-            raise ValueError(f"trainer.lora.targets: the model has no {target!r}; it has {known}")
-    chosen = [name for name in linear if config.adapts(name)]
-    refused = _refused_by_peft(model, {name.rpartition(".")[2] for name in chosen})
-    if refused and config.targets:
-        raise ValueError(f"trainer.lora.targets: peft cannot adapt this model's {min(refused)!r}; leave it out")
-    chosen = [name for name in chosen if name.rpartition(".")[2] not in refused]
-    settings = peft.LoraConfig(
-        r=config.rank, lora_alpha=config.alpha or 2 * config.rank, target_modules=chosen, task_type="CAUSAL_LM"
-    )
-    peft.inject_adapter_in_model(settings, model)
-    return settings
-
-
-def _refused_by_peft(model: Any, names: set[str]) -> set[str]:
-    """Tries each layer name on a stand-in. peft refuses those that a fused kernel would bypass, as Mamba's does."""
-    import peft
-
-    refused = set()
-    for name in names:
-        stand_in: Any = nn.Module()
-        stand_in.config = model.config
-        stand_in.add_module(name, nn.Linear(1, 1))
-        try:
-            peft.inject_adapter_in_model(peft.LoraConfig(r=1, target_modules=[name]), stand_in)
-        except ValueError:
-            refused.add(name)
-    return refused

@@ -21,7 +21,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from baton.runtime.limits import timeouts
 from baton_trainer.backend.blocks import Blocks
-from baton_trainer.backend.experts import GroupedExperts, can_group, experts_of
+from baton_trainer.backend.experts import GroupedExperts
+from baton.model.expert_lora import can_group, scales_of
+from baton.model.mixtures import experts_of
 from baton_trainer.config import TrainerConfig
 
 
@@ -78,7 +80,7 @@ def parallelize(
                 _spread_experts(experts, owners, mesh.shard)
                 experts.forward = GroupedExperts(experts, owners.get_group(), blocks).forward
                 fully_shard(experts, mesh=mesh.experts[tuple(mesh.experts.mesh_dim_names or ())[:-1]], **options)
-            elif can_group(mesh.device):
+            elif can_group(mesh.device) or scales_of(experts):
                 experts.forward = GroupedExperts(experts, None, blocks).forward
         fully_shard(block, mesh=mesh.weights, **options)
     fully_shard(root, mesh=mesh.weights, **options)

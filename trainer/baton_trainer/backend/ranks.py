@@ -28,6 +28,7 @@ from baton_trainer.algorithms import skipping
 from baton_trainer.backend import bases
 from baton_trainer.backend.checkpoint import Checkpoint, CheckpointFiles
 from baton_trainer.backend.role import RESTARTS, Launcher, RoleRanks, record_metrics
+from baton_trainer.backend.lora import targets_for
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, Role, SegmentTokens, TokenBatch
 
@@ -57,6 +58,7 @@ class RankBackend:
         self._last_version: int | None = None
         self._captured_steps: int | None = None
         self._one_update_at_a_time = asyncio.Lock()
+        self._lora_targets: list[str] = []
         self._one_save_at_a_time = asyncio.Lock()
         # When a rank fails in the background, all ranks restart. The next call raises this error to say so.
         self._unreported: BatonError | None = None
@@ -72,6 +74,8 @@ class RankBackend:
         self._prompts = await tasks.in_daemon_thread(
             lambda: {name: PromptEncoder(source, spec.image_options) for name, source in sources.items()}
         )
+        policy = spec.source_of("policy")
+        self._lora_targets = await tasks.in_daemon_thread(lambda: targets_for(policy, spec.trainer.lora))
         self._roles = {
             role: RoleRanks(
                 role, self._launch(role, spec), self._prompts[spec.model_of(role)], spec.trainer.micro_batch_tokens
@@ -271,6 +275,7 @@ class RankBackend:
 
         async def start(contents: CheckpointFiles) -> None:
             contents.bases = self.bases
+            contents.lora_targets = self._lora_targets
             contents.dtype = (await self._roles["policy"].group.on_all("served_dtype"))[0]
             for role in self.spec.trained_roles:
                 writers.append(self._roles[role])

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from baton_trainer.backend.experts import experts_of
+from baton.model.mixtures import experts_of
 
 # For these, vLLM has float32 logits and transformers has not. Where both have, as for GLM, nothing needs to change.
 _FLOAT32_LOGITS = ("afmoe", "gemma4", "minimax_m2", "step3p")

@@ -7,12 +7,12 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from baton.model import pretrained
+from baton.model import expert_lora, pretrained
 from baton_trainer.backend.blocks import blocks_of
-from baton_trainer.backend.experts import experts_of
+from baton.model.mixtures import experts_of
 from baton_trainer.backend.packing import KEYS_PER_TOKEN, KEYS_PER_TOKEN_OF_HYBRIDS
 from baton_trainer.backend.routers import routers_of
-from baton_trainer.config import LoraConfig
+from baton_trainer.config import EXPERTS, LoraConfig
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ class ModelSize:
     vision: int
     is_tied: bool
     experts: int
-    # For each linear layer's name, in_features + out_features summed over all blocks, which sizes a LoRA adapter.
-    linear_layers: dict[str, int]
+    # Inputs plus outputs, summed over all blocks, for each linear layer's name and for the experts. It sizes LoRA.
+    lora_widths: dict[str, int]
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -96,14 +96,16 @@ class ModelSize:
         text = config.get_text_config()
         blocks = blocks_of(model) or [model]
         layer_types = getattr(text, "layer_types", None) or ["sliding_attention"]
-        linear_layers: dict[str, int] = {}
+        lora_widths: dict[str, int] = {}
         sizes = []
         for index, block in enumerate(blocks):
             layer_config = text.per_layer_config[index] if text.is_heterogeneous else text
             sizes.append(BlockSize.of(block, layer_config, layer_types[index % len(layer_types)]))
             for name, module in block.named_modules():
                 if isinstance(module, nn.Linear):
-                    linear_layers[name] = linear_layers.get(name, 0) + module.in_features + module.out_features
+                    lora_widths[name] = lora_widths.get(name, 0) + module.in_features + module.out_features
+            for matrix in expert_lora.matrices_of(block).values():
+                lora_widths[EXPERTS] = lora_widths.get(EXPERTS, 0) + matrix.experts * (matrix.inputs + matrix.outputs)
         return cls(
             weights=_count(model),
             blocks=tuple(sizes),
@@ -112,7 +114,7 @@ class ModelSize:
             vision=_count(model.base_model) - _count(model.get_decoder()) if hasattr(config, "vision_config") else 0,
             is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
             experts=max((stack.num_experts for stack in experts_of(model)), default=0),
-            linear_layers=linear_layers,
+            lora_widths=lora_widths,
         )
 
     @property
@@ -134,7 +136,7 @@ class ModelSize:
         return KEYS_PER_TOKEN_OF_HYBRIDS if self.is_hybrid else KEYS_PER_TOKEN
 
     def adapter(self, lora: LoraConfig) -> int:
-        return lora.rank * sum(width for name, width in self.linear_layers.items() if lora.adapts(name))
+        return lora.rank * sum(width for name, width in self.lora_widths.items() if lora.adapts(name))
 
 
 def _attention_of(block: nn.Module) -> nn.Module | None:

@@ -23,7 +23,7 @@ from baton.weights.capturing.sources import TensorReader
 from baton.weights.sending.contents import SnapshotContents
 from baton.weights.sending.pipeline import UpdatePipeline
 from baton_trainer.algorithms import gaps, objectives
-from baton_trainer.backend import flash, saving
+from baton_trainer.backend import lora, flash, saving
 from baton_trainer.backend.checkpoint import Files
 from baton_trainer.backend.delta_rule import has_fused_kernel
 from baton_trainer.backend.device import Offload, side_group, sum_of_squares
@@ -137,7 +137,7 @@ class RankWorker:
         """Returns the response tokens' log-probs, or a critic's values, concatenated over micro-batches."""
         self.model.use_packed_attention(packed)
         columns = []
-        with self._without_adapter() if adapter_off else contextlib.nullcontext():
+        with lora.switched_off(self.model) if adapter_off else contextlib.nullcontext():
             for part in share:
                 batch = MicroBatch(part, self._builder, packed)
                 outputs, _ = self.model(batch.layout.inputs, batch.targets, temperature)
@@ -259,17 +259,6 @@ class RankWorker:
     def close(self) -> None:
         self._pipeline.close()
 
-    @contextlib.contextmanager
-    def _without_adapter(self) -> Iterator[None]:
-        # The LoRA scale is set to 0, because peft's own switch changes `requires_grad`, which FSDP has recorded.
-        layers = [each for each in self.model.modules() if hasattr(each, "lora_A")]
-        for layer in layers:
-            layer.set_scale("default", 0.0)
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.set_scale("default", 1.0)
 
 
 def _or_error(work: Callable[[], T]) -> T | BatonError:

@@ -8,6 +8,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from baton.weights.transports import TRANSPORT_CHOICES
 from baton_trainer.config.section import ONE_OR_MANY, Fraction, Section
 
+EXPERTS = "experts"  # As a target of LoRA, this stands for both matrices of every routed expert.
+# vLLM folds this layer of multi-head latent attention into its kernel's own weights, where an adapter may not reach.
+_ABSORBED = "kv_b_proj"
+
 
 class OptimizerConfig(Section):
     """AdamW and its schedule."""
@@ -49,10 +53,15 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """Unset, twice the rank."""
     targets: Annotated[list[str], ONE_OR_MANY] | None = None
-    """Names such as `[q_proj, v_proj]`. Unset, every linear layer of the blocks that peft can adapt."""
+    """Names such as `[q_proj, v_proj, experts]`. Unset, the blocks' linear layers and [a mixture's
+    experts](training.md#lora); a resumed run keeps those of its checkpoint.
+    """
 
     def adapts(self, layer: str) -> bool:
-        return not self.targets or f".{layer}".endswith(tuple(f".{target}" for target in self.targets))
+        """`layer` is the path of a linear layer, or `EXPERTS`."""
+        if not self.targets:
+            return layer.rpartition(".")[2] != _ABSORBED
+        return f".{layer}".endswith(tuple(f".{target}" for target in self.targets))
 
 
 class RoleConfig(Section):

@@ -1,6 +1,5 @@
 """Exports a checkpoint as a model that transformers and vLLM can load, using one CPU process."""
 
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,16 +8,15 @@ import torch
 
 from baton.errors import writing
 from baton.model import pretrained
-from baton.model.adapter import base_of, read_layers
+from baton.model.adapter import base_of
 from baton.types import ModelSource
 from baton.weights.capturing.base_check import require_same_as_stored
 from baton.weights.capturing.lora import MergeLoss
 from baton.weights.capturing.sources import TensorReader
-from baton_trainer.backend import saving, starting_adapter
+from baton_trainer.backend import lora, saving, starting_adapter
 from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, replacing
-from baton_trainer.backend.model import TrainedModel, add_lora
+from baton_trainer.backend.model import TrainedModel
 from baton_trainer.backend.model_writer import ModelWriter, save_tensors
-from baton_trainer.config import LoraConfig
 from baton_trainer.data.templates import keep_chat_template
 from baton_trainer.run.checkpoints import RunCheckpoints
 
@@ -73,21 +71,18 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool,
     model = pretrained.load_model(base_model, torch.float32, dequantize=True)
     if writer.is_comparable:
         require_same_as_stored(model, writer.names, writer.stored, dtype)
-    settings = _as_at_the_start(model, source, writer, checkpoint.lora)
+    shape = _as_at_the_start(model, source, writer, checkpoint)
     saving.load_weights(
         dict(TrainedModel(model, frozenset(), critic=False).named_parameters()), checkpoint.folder / "policy"
     )
     loss = MergeLoss(dtype)
     with replacing(output) as folder, writing(output):
-        if settings is not None and adapter:
-            tensors = {
-                f"base_model.model.{name.replace('.default.', '.')}": parameter.detach().contiguous()
-                for name, parameter in model.named_parameters()
-                if ".lora_" in name
-            }
+        if shape is not None and adapter:
+            settings, tensors = lora.for_peft(model, shape)
             save_tensors(tensors, folder / "adapter_model.safetensors")
-            origin = {"base_model_name_or_path": base_model.name, "revision": base_model.revision}
-            dataclasses.replace(settings, **origin).save_pretrained(str(folder))
+            settings.base_model_name_or_path = base_model.name
+            settings.revision = base_model.revision
+            settings.save_pretrained(str(folder))
         else:
             reader = TensorReader(names=writer.names)
             if dtype_name == "auto":
@@ -101,17 +96,21 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool,
     return f"the adapter is merged, and {loss}{advice}"
 
 
-def _as_at_the_start(model: Any, source: ModelSource, writer: ModelWriter, lora: LoraConfig) -> Any:
-    """Gives the base model the adapter that the run began with. Returns peft's config if the run trained one."""
-    layers = read_layers(source, writer.names.linear_layers())
-    if not lora.rank:
+def _as_at_the_start(
+    model: Any, source: ModelSource, writer: ModelWriter, checkpoint: Checkpoint
+) -> lora.AdapterShape | None:
+    """Gives the base model the adapter that the run began with. Returns its shape if the run trained one."""
+    layers = writer.names.read_adapter(source)
+    if not checkpoint.lora.rank:
         starting_adapter.merge(model, layers)
         return None
-    if not layers:
-        return add_lora(model, lora)
-    settings = starting_adapter.add_beside(model, source, layers)
-    starting_adapter.fill(model, layers)
-    return settings
+    if layers:
+        shape = starting_adapter.add_beside(model, source, layers)
+        starting_adapter.fill(model, layers)
+        return shape
+    shape = lora.AdapterShape.new(model, checkpoint.lora.model_copy(update={"targets": checkpoint.lora_targets()}))
+    lora.add_adapter(model, shape)
+    return shape
 
 
 def _served_dtype(checkpoint: Checkpoint) -> torch.dtype | None:

@@ -49,17 +49,14 @@ def measure(setting, folder, model, fleet):
         fleet.address, setting.transport, 256, False, Keys.of_caller(None), SnapshotContents(True, print)
     )
 
-    def speed(report):
-        return size / 1e6 / max(each.stage_seconds for each in report.replicas)
-
-    def after_the_capture():
-        publishing.capture(model)
-        return speed(publishing.send(None, None, "abort"))
+    def speed(begin_first):
+        report = publishing.send(publishing.capture(model, begin_first), None, "abort")
+        return size / 1e6 / max(replica.stage_seconds for replica in report.replicas)
 
     with contextlib.closing(publishing):
         speeds = {
-            "with the capture": lambda: speed(publishing.update(model, None, "abort")),
-            "after the capture": after_the_capture,
+            "with the capture": lambda: speed(begin_first=True),
+            "after the capture": lambda: speed(begin_first=False),
             "bare broadcast": lambda: size / 1e6 / broadcast(group, payload),
         }
         found = in_turns(setting, speeds)

@@ -152,7 +152,7 @@ def test_a_load_that_fails_halfway_restarts_the_engine_on_a_whole_version(scene)
 
 @on_the_embedded_engine
 async def test_a_load_that_fails_everywhere_leaves_the_old_version_and_loses_no_request(scene, monkeypatch):
-    monkeypatch.setattr(pipeline, "_TRIES", 1)
+    monkeypatch.setattr(pipeline, "TRIES", 1)
     scene.replicas[1].stop()
     before = scene.version
     async with scene.long_requests() as responses:

@@ -13,6 +13,10 @@ from safetensors.torch import load_file
 
 from baton import BatonError, WeightPublisher
 from baton.errors import Code
+from baton.runtime import rpc
+from baton.v1.coordinator_pb2 import UpdateId
+from baton.v1.coordinator_pb2_grpc import CoordinatorStub
+from baton.weights.sending.session import UpdateSession
 from baton.weights.transports import collective
 from tests.support import models
 from tests.support.checks import COLLECTIVE, IN_BUCKETS, TRANSPORTS, assert_serves, generate, outcomes
@@ -160,6 +164,37 @@ def test_a_second_publisher_is_told_busy_and_the_first_is_unharmed(fleet, publis
 
     assert_all_serve(fleet, publisher.update_weights(tensors()), model)
     assert [(error.code, error.retryable) for error in errors] == [("busy", True)]
+
+
+def test_a_busy_fleet_costs_no_capture(fleet, base):
+    shards = []
+    with WeightPublisher(fleet.address) as publisher, rpc.blocking_channel(fleet.address) as channel:
+        publisher.update_weights(base)
+        with (
+            UpdateSession(channel, fleet.address, ()),
+            acting_at("shard", shards.append),
+            pytest.raises(BatonError, match="busy"),
+        ):
+            publisher.update_weights(base)
+    assert not shards
+
+
+def test_an_update_that_ends_during_the_capture_is_begun_again_for_the_same_capture(fleet, base, caplog):
+    model = models.perturbed(base, 14)
+    versions = []
+
+    def tensors_that_can_be_read_once():
+        for name, tensor in model.named_parameters():
+            if name == Q_PROJ:
+                with rpc.blocking_channel(fleet.address) as channel:
+                    CoordinatorStub(channel).Cancel(UpdateId(version=versions[0]), timeout=60)
+            yield name, tensor
+
+    with WeightPublisher(fleet.address) as publisher, acting_at("begun", versions.append):
+        report = publisher.update_weights(tensors_that_can_be_read_once())
+    assert versions[1:] == [report.version]
+    assert "2 more tries" in caplog.text
+    assert_all_serve(fleet, report, model)
 
 
 def test_a_receiver_that_is_five_seconds_late_succeeds(fleet, base, caplog):

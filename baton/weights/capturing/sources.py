@@ -40,10 +40,6 @@ class Shard(NamedTuple):
         return cls(name, tensor, tuple(tensor.shape), 0)
 
 
-def is_one_shot(weights: Weights) -> bool:
-    return isinstance(weights, Iterator)
-
-
 class TensorReader:
     def __init__(self, stored: Mapping[str, tuple[int, ...]] | None = None, names: Any = None) -> None:
         """Tensors get the names and shapes in `stored`, or those that `names`, a `SavedNames`, gives them."""

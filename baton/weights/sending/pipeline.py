@@ -1,11 +1,11 @@
-"""Runs a weight update, with retries. Every trainer rank must make the same calls.
+"""A weight update has one path: `send(capture(model))`. Every trainer rank must make the same calls.
 
-`update` copies the weights and sends them. To keep training during the send, call `capture`, and then `send` on another
-thread.
+Only `capture` reads the model. To keep training during the rest, call `send` on another thread.
 """
 
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -16,18 +16,21 @@ from baton.runtime.access import Keys
 from baton.types import UpdateReport
 from baton.weights import ranks
 from baton.weights.capturing.capture import Capture, Capturer
-from baton.weights.capturing.sources import Weights, is_one_shot
+from baton.weights.capturing.sources import Weights
 from baton.weights.sending.contents import SnapshotContents
 from baton.weights.sending.sender import UpdateSender
 from baton.weights.snapshot.layout import PIECE_BYTES, align
 from baton.weights.transports import needs_gpu
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-_TRIES = 3
+TRIES = 3
 
 
 class UpdatePipeline:
+    """Copies a model to host memory, and sends that copy to the replicas until they have it or the tries run out."""
+
     def __init__(
         self,
         coordinator: str,
@@ -42,77 +45,87 @@ class UpdatePipeline:
         self._capturer = Capturer(min(PIECE_BYTES, bucket_bytes), transport == "shared", needs_gpu(transport))
         self._contents = contents
         self._delta = delta
-        self._latest: Capture | None = None
+        # Only this capture can be sent, since a new one may take the memory of an earlier one.
+        self.latest: Capture | None = None
         self._base: Capture | None = None
 
     def close(self) -> None:
-        self._latest = self._base = None
+        self.latest = None
+        self._base = None
         self._sender.close()
         self._capturer.close()
 
-    def update(self, model: Weights, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Gets a version from the coordinator, copies the model to host memory and sends it. Retries reuse the copy."""
-        was_read = is_captured = False
-
-        def capture_once() -> None:
-            nonlocal was_read, is_captured
-            if is_captured:
-                self._announce_latest()
-                return
-            if was_read and is_one_shot(model):
-                message = "stage: the update ended while the weights were read; call again with a fresh iterator"
-                raise BatonError(message, Code.SUPERSEDED)
-            self._contents.negotiate(model, self._sender)
-            was_read = True
-            self._capture(model, self._sender.note_progress)
-            is_captured = True
-
-        return self._with_retries(None, capture_once, global_steps, interrupt)
-
-    @property
-    def knows_fleet(self) -> bool:
-        """Whether an `update` has learned which tensors the replicas serve, which `capture` and `send` need."""
-        return self._latest is not None
-
     @property
     def served_dtype(self) -> torch.dtype | None:
-        return max(self._contents.served.specs, key=lambda spec: spec.nbytes).dtype if self.knows_fleet else None
+        if self.latest is None:
+            return None
+        return max(self._contents.served.specs, key=lambda spec: spec.nbytes).dtype
 
-    def capture(self, model: Weights) -> None:
-        self._capture(model, lambda: None)
+    def capture(self, model: Weights, begin_first: bool = False) -> Capture:
+        """Copies the model to host memory, as the tensors that were last agreed on with the replicas.
 
-    def send(self, group: ranks.Group, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Sends the snapshot that `capture` took. It uses no GPU, and runs collectives only on `group`."""
-        return self._with_retries(group, self._announce_latest, global_steps, interrupt)
+        With `begin_first`, or without an earlier capture, it first begins the update and agrees on the tensors anew.
+        So a fleet that refuses the update costs no copy. The update is then held open, and `send` must follow.
+        """
+        sender = self._sender
+        sender.end()
+        if begin_first or self.latest is None:
+            self._with_retries(None, lambda _: self._contents.negotiate(model, sender))
+        self._base = self.latest if self._delta else None
+        self.latest = None
+        with sender.ending_on_failure():
+            shards_for = self._contents.shards_of(model)
+            keeps_base = self._base is not None
+            self.latest = self._capturer.capture(self._contents.layout, shards_for, keeps_base, sender.keep_open)
+        return self.latest
 
-    def _capture(self, model: Weights, note_progress: Callable[[], None]) -> None:
-        self._base = self._latest if self._delta else None
-        self._latest = None
-        layout = self._contents.layout
-        shards_for = self._contents.shards_of(model)
-        self._latest = self._capturer.capture(layout, shards_for, self._base is not None, note_progress)
+    def send(
+        self, capture: Capture, global_steps: int | None, interrupt: str, group: ranks.Group = None
+    ) -> UpdateReport:
+        """Returns when the replicas serve `capture`. It uses no GPU, and runs collectives only on `group`.
 
-    def _announce_latest(self) -> None:
+        After a failure it may be called again with the same capture.
+        """
+        if capture is not self.latest:
+            raise ValueError("only the latest capture can be sent")
+        sender = self._sender
+        failed_transports: list[str] = []
+
+        def attempt(is_first: bool) -> UpdateReport:
+            try:
+                self._announce(capture)
+                sender.stage(capture, self._base if is_first else None)
+                return wire.decode_report(sender.commit(capture, global_steps, interrupt))
+            except BatonError as error:
+                if error.code is Code.TRANSFER_FAILED:
+                    failed_transports.append(sender.transport)
+                raise
+
+        report = self._with_retries(group, attempt)
+        sender.end()
+        for transport in set(failed_transports) - {report.transport}:
+            if failed_transports.count(transport) > 1:
+                sender.give_up(transport)
+        return report
+
+    def _announce(self, capture: Capture) -> None:
         """Checks that the current replicas can load the snapshot, since the fleet may have changed meanwhile."""
         if self._contents.served.digest != self._sender.served.digest:
             raise BatonError("the fleet has changed to another architecture or dtype", Code.REFUSED)
-        if self._latest and self._latest.layout.base_checksum:
-            obstacles = self._sender.expect(self._latest.layout)
-            self._sender.leave_out({name: f"it cannot apply the adapter: {why}" for name, why in obstacles.items()})
+        if capture.layout.base_checksum:
+            refusals = self._sender.expect(capture.layout)
+            self._sender.leave_out({name: f"it cannot apply the adapter: {why}" for name, why in refusals.items()})
 
-    def _with_retries(
-        self, group: ranks.Group, prepare: Callable[[], None], global_steps: int | None, interrupt: str
-    ) -> UpdateReport:
+    def _with_retries(self, group: ranks.Group, work: Callable[[bool], T]) -> T:
+        """Runs `work(is_first)` inside an update, which a success leaves open. Each retry begins a new update."""
         sender = self._sender
-        failures = list[BatonError]()
-        failed_transports = list[str]()
+        failures: list[BatonError] = []
 
-        def attempt() -> UpdateReport:
-            with sender.begun(group, is_first=not failures, is_last=len(failures) == _TRIES - 1):
-                prepare()
-                assert self._latest is not None
-                sender.stage(self._latest, None if failures else self._base)
-                return wire.decode_report(sender.commit(self._latest, global_steps, interrupt))
+        def attempt() -> T:
+            is_first = not failures
+            with sender.ending_on_failure():
+                sender.open(group, is_first, is_last=len(failures) == TRIES - 1)
+                return work(is_first)
 
         def should_retry(error: BatonError) -> bool:
             if error.code is Code.NO_REPLICA and failures:
@@ -120,14 +133,8 @@ class UpdatePipeline:
             if error.code not in (Code.TRANSFER_FAILED, Code.SUPERSEDED):
                 return False
             failures.append(error)
-            if error.code is Code.TRANSFER_FAILED:
-                failed_transports.append(sender.transport)
             if ranks.is_leader():
-                log.warning("the update failed, %d more tries: %s", _TRIES - len(failures), error)
-            return len(failures) < _TRIES
+                log.warning("the update failed, %d more tries: %s", TRIES - len(failures), error)
+            return len(failures) < TRIES
 
-        report = tasks.retried(attempt, when=should_retry, pause=0)
-        for transport in set(failed_transports) - {report.transport}:
-            if failed_transports.count(transport) > 1:
-                sender.give_up(transport)
-        return report
+        return tasks.retried(attempt, when=should_retry, pause=0)

@@ -71,6 +71,7 @@ class WeightPublisher:
             raise BatonError("busy: another thread is publishing through this WeightPublisher", Code.BUSY)
         try:
             self._pipeline = self._pipeline or self._start()
-            return self._pipeline.update(model, global_steps, interrupt)
+            capture = self._pipeline.capture(model, begin_first=True)
+            return self._pipeline.send(capture, global_steps, interrupt)
         finally:
             self._one_at_a_time.release()

@@ -49,9 +49,9 @@ class UpdateSender:
         self._delta_choice = DeltaChoice()
         self._given_up: dict[str, set[str]] = {}  # For each failed transport, the replica addresses that it failed on.
         # The attributes below are reset at each attempt.
-        self.note_progress: Callable[[], None] = lambda: None
         self._group: ranks.Group = None
-        self._session: UpdateSession | None = None
+        self._session: UpdateSession | None = None  # Only rank 0 has one.
+        self._lease: UpdateSession | Renewals | None = None  # Every rank has one while an update is open.
         self._bytes_sent = 0
 
     def close(self) -> None:
@@ -59,32 +59,41 @@ class UpdateSender:
         self._receivers.close()
         self._channel.close()
 
-    @contextlib.contextmanager
-    def begun(self, group: ranks.Group, is_first: bool, is_last: bool) -> Iterator[None]:
-        """Begins a weight update, skipping replicas that failed earlier attempts.
-
-        Leaving the block before the commit cancels the update.
-        """
+    def open(self, group: ranks.Group, is_first: bool, is_last: bool) -> None:
+        """Goes on with the update that is open, or else begins one without the replicas that failed earlier tries."""
         self._group = group
         self.transport = ""
-        receivers = self._receivers
-        if is_first:
-            receivers.dropped.clear()
+        if self._lease is None:
+            self._begin(is_first, is_last)
+        else:
+            self._receivers.is_last_try = is_last
+            self._on_each(self.note_progress)  # This raises if the update has ended meanwhile.
 
-        def begin() -> coordinator_pb2.UpdatePlan:
-            self._session = exits.enter_context(UpdateSession(self._keyed, self._address, receivers.dropped))
-            return self._session.plan
+    def end(self) -> None:
+        """Ends the open update, if any. Before its commit, that cancels it."""
+        session = self._session
+        self._session = None
+        self._lease = None
+        if session is not None:
+            session.close()
 
-        with contextlib.ExitStack() as exits:
-            plan = self._from_leader(coordinator_pb2.UpdatePlan, begin)
-            self.note_progress = (self._session or Renewals(self._keyed, plan.version)).note_progress
-            receivers.dropped.update({replica.id: replica.error for replica in plan.absent})
-            receivers.start(plan.version, plan.receivers, is_last)
-            if self.served.digest != plan.layout_digest:
-                describe = functools.partial(receivers.ask_any, "Describe", common_pb2.Empty(), timeouts().control)
-                self.served = Layout.from_manifest(self._from_leader(weights_pb2.Manifest, describe))
-            phases.reach("begun")
+    @contextlib.contextmanager
+    def ending_on_failure(self) -> Iterator[None]:
+        try:
             yield
+        except BaseException:
+            self.end()
+            raise
+
+    def note_progress(self) -> None:
+        """Keeps the coordinator from cancelling the open update as idle. On rank 0, it raises if that is too late."""
+        if self._lease is not None:
+            self._lease.note_progress()
+
+    def keep_open(self) -> None:
+        """Notes the progress of work that is worth finishing even if the update has ended, since a retry uses it."""
+        with contextlib.suppress(BatonError):
+            self.note_progress()
 
     def expect(self, layout: Layout) -> dict[str, str]:
         """Tells the replicas which tensors will come. Returns, by replica id, why any cannot apply a LoRA adapter."""
@@ -93,7 +102,8 @@ class UpdateSender:
         request = weights_pb2.ExpectRequest(version=receivers.version, adapter=adapter)
 
         def ask() -> dict[str, str]:
-            answers = receivers.call_each("Expect", [(each, request) for each in receivers.live], timeouts().load)
+            calls = [(receiver, request) for receiver in receivers.live]
+            answers = receivers.call_each("Expect", calls, timeouts().load)
             return {name: answer.obstacle for name, answer in answers.items() if answer.obstacle}
 
         return dict(self._on_each(lambda: ask() if ranks.is_leader() else None)[0])
@@ -142,6 +152,24 @@ class UpdateSender:
         if not self._receivers.dropped:
             log.warning("transport %s keeps failing, and will not be tried again on these replicas", transport)
             self._given_up[transport] = {receiver.address for receiver in self._receivers.live}
+
+    def _begin(self, is_first: bool, is_last: bool) -> None:
+        receivers = self._receivers
+        if is_first:
+            receivers.dropped.clear()
+
+        def begin() -> coordinator_pb2.UpdatePlan:
+            self._session = UpdateSession(self._keyed, self._address, receivers.dropped)
+            return self._session.plan
+
+        plan = self._from_leader(coordinator_pb2.UpdatePlan, begin)
+        self._lease = self._session or Renewals(self._keyed, plan.version)
+        receivers.dropped.update({replica.id: replica.error for replica in plan.absent})
+        receivers.start(plan.version, plan.receivers, is_last)
+        if self.served.digest != plan.layout_digest:
+            describe = functools.partial(receivers.ask_any, "Describe", common_pb2.Empty(), timeouts().control)
+            self.served = Layout.from_manifest(self._from_leader(weights_pb2.Manifest, describe))
+        phases.reach("begun", plan.version)
 
     def _route(self, capture: Capture) -> DeliveryPlan:
         live = self._receivers.live
@@ -197,15 +225,18 @@ class UpdateSender:
         receivers = self._receivers
         seconds = timeouts().transfer
         offer = weights_pb2.OfferRequest(version=receivers.version)
-        offers = receivers.call_each("Offer", [(h, offer) for h in route.heads if h.id in route.neighbours], seconds)
+        sharing_heads = [head for head in route.heads if head.id in route.neighbours]
+        offers = receivers.call_each("Offer", [(head, offer) for head in sharing_heads], seconds)
         receivers.require(route.neighbours)
-        calls = [(each, offers[head]) for head, others in route.neighbours.items() for each in others]
+        calls = []
+        for head_id, neighbours in route.neighbours.items():
+            calls += [(neighbour, offers[head_id]) for neighbour in neighbours]
         with contextlib.ExitStack() as exits:
             if route.local:
                 assert capture.slot is not None
                 ticket = exits.enter_context(sharing.offering(capture.slot))
                 request = weights_pb2.AttachRequest(version=receivers.version, ticket=ticket)
-                calls += [(each, request) for each in route.local]
+                calls += [(receiver, request) for receiver in route.local]
             receivers.call_each("Attach", calls, seconds)
 
     def _on_each(self, work: Callable[[], Any]) -> list[Any]:

@@ -31,7 +31,7 @@ class Renewals:
 
 
 class UpdateSession:
-    """Leaving the `with` block before the commit cancels the update."""
+    """Rank 0's lease on one update. Closing it before the commit cancels the update."""
 
     def __init__(self, channel: grpc.Channel, address: str, exclude: Iterable[str]) -> None:
         self._stub = coordinator_pb2_grpc.CoordinatorStub(channel)
@@ -65,6 +65,9 @@ class UpdateSession:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if not self._committed:
             # Closing the Begin stream would cancel the update too, but an immediate retry could arrive before that.
             with contextlib.suppress(grpc.RpcError):

@@ -96,7 +96,7 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
     report("trainer", f"{ranks} took a step with packed attention, {gap:.1g} from the replica's log-probabilities")
 
     moved = np.abs(await backend.forward(batch) - sampled).mean()
-    # The first weight update takes a different code path from later ones, so two are sent.
+    # The first weight update also negotiates with the replicas, so two are sent.
     await (await backend.publish(0, "abort"))
     update = await (await backend.publish(1, "abort"))
     responses, batch, sampled = await generate()

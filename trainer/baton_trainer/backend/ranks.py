@@ -138,14 +138,34 @@ class RankBackend:
 
         return await self._run(work)
 
-    async def update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport:
-        """Sends the weights, and blocks all other calls until the replicas serve them."""
-        async with self._one_update_at_a_time:
-            return await self._run(lambda: self._update_weights(global_steps, interrupt))
-
-    async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
+    async def publish(
+        self, global_steps: int | None, interrupt: str, again: bool = False, begin_first: bool = False
+    ) -> Awaitable[UpdateReport]:
+        """With `begin_first`, the replicas are asked before the capture, so a refused update costs none."""
         captured = asyncio.Event()
-        return await tasks.detached_after(captured, self._publish(global_steps, interrupt, again, captured))
+
+        async def capture() -> RoleRanks:
+            if not (again and await self._has_capture()):
+                _rank0_result(await self._on_policy("capture", begin_first))
+            self._captured_steps = global_steps
+            return self._roles["policy"]
+
+        async def update() -> UpdateReport:
+            async with self._one_update_at_a_time:
+                policy = await self._run(capture)
+                captured.set()
+                return await self._send(policy, interrupt)
+
+        return await tasks.detached_after(captured, update())
+
+    async def wait_for(self, background_work: Awaitable[T]) -> T:
+        """If the ranks restart during the work, this raises, and so the next call does not report it again."""
+        try:
+            return await background_work
+        except BatonError as error:
+            if error is self._unreported:
+                self._unreported = None
+            raise
 
     async def republish(self, lost_version: int) -> None:
         """Sends the latest weight snapshot again, after every replica that had it was lost."""
@@ -153,7 +173,7 @@ class RankBackend:
             try:
                 if self._last_version is not None and self._last_version <= lost_version:
                     policy = self._roles["policy"]
-                    if (await self._run_background(lambda: policy.on_all("capture", True)))[0]:
+                    if await self._run_background(self._has_capture):
                         log.warning("no replica holds version %d any more; publishing again", lost_version)
                         await self._send(policy, "abort")
             except BatonError as error:
@@ -228,25 +248,8 @@ class RankBackend:
                 log.warning("%s", warning)
         return outcomes
 
-    async def _update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport:
-        self._captured_steps = global_steps
-        return self._record_update(await self._on_policy("update_weights", global_steps, interrupt))
-
-    async def _publish(
-        self, global_steps: int | None, interrupt: str, again: bool, captured: asyncio.Event
-    ) -> UpdateReport:
-        async def capture() -> RoleRanks | UpdateReport:
-            if not _rank0_result(await self._on_policy("capture", again)):
-                return await self._update_weights(global_steps, interrupt)
-            self._captured_steps = global_steps
-            return self._roles["policy"]
-
-        async with self._one_update_at_a_time:
-            outcome = await self._run(capture)
-            if isinstance(outcome, UpdateReport):
-                return outcome
-            captured.set()
-            return await self._send(outcome, interrupt)
+    async def _has_capture(self) -> bool:
+        return all(await self._roles["policy"].on_all("has_capture"))
 
     async def _send(self, policy: RoleRanks, interrupt: str) -> UpdateReport:
         """The ranks send their weight snapshot on background threads, so that training can continue."""
@@ -255,15 +258,12 @@ class RankBackend:
         async def outcome() -> UpdateReport:
             if policy is not self._roles["policy"]:
                 raise BatonError("the trainer restarted before its update was committed", Code.TRAINER_RESTARTED)
-            return self._record_update(sent.result())
+            report: UpdateReport = _rank0_result(sent.result())
+            self._last_version = report.version
+            return report
 
         await asyncio.wait([sent])
         return await (self._run_background(outcome) if sent.exception() else outcome())
-
-    def _record_update(self, outcomes: list[Any]) -> UpdateReport:
-        report: UpdateReport = _rank0_result(outcomes)
-        self._last_version = report.version
-        return report
 
     async def _save(self, folder: Path, notes: Mapping[str, Any], copied: asyncio.Event) -> None:
         """The ranks write on background threads. The checkpoint is renamed into place when all have finished."""

@@ -190,23 +190,23 @@ class RankWorker:
         self._optimizer.zero_grad()
         return norm
 
-    def update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
-        """A failed update is returned, not raised, because the ranks are still in sync and need no restart."""
-        return _or_error(lambda: self._pipeline.update(self.model.model, global_steps, interrupt))
+    def capture(self, begin_first: bool) -> BatonError | None:
+        """Copies the weights to host memory for `send`.
 
-    def capture(self, again: bool) -> bool | BatonError:
-        """Copies the weights to host memory for `send`. With `again`, the previous copy is kept instead.
-
-        Returns False until a first `update_weights` has learned the replicas' tensor layout.
+        Both return a failure and do not raise it, because the ranks are still in sync and need no restart.
         """
         self._sending_group = side_group("sending")
-        if self._pipeline.knows_fleet and not again:
-            return _or_error(lambda: self._pipeline.capture(self.model.model)) or True
-        return self._pipeline.knows_fleet
+        outcome = _or_error(lambda: self._pipeline.capture(self.model.model, begin_first))
+        return outcome if isinstance(outcome, BatonError) else None
+
+    def has_capture(self) -> bool:
+        return self._pipeline.latest is not None
 
     def send(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
-        """Sends the weight snapshot to the replicas. It may overlap any call except `update_weights` and `capture`."""
-        return _or_error(lambda: self._pipeline.send(self._sending_group, global_steps, interrupt))
+        """Sends the latest capture to the replicas. It may overlap any call except `capture`."""
+        capture = self._pipeline.latest
+        assert capture is not None
+        return _or_error(lambda: self._pipeline.send(capture, global_steps, interrupt, self._sending_group))
 
     def save_model(self, folder: Path) -> OSError | None:
         """Saves in the compute dtype, or in float32 if the replicas serve that, so that no precision is lost.

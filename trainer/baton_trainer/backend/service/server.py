@@ -19,7 +19,7 @@ from baton.serving.http.app import create_app
 from baton.serving.http.listener import http_listener
 from baton.serving.http.service_routes import SERVICE_ROUTERS, Monitor
 from baton.serving.metrics import gauge
-from baton.types import Interrupt
+from baton.types import Interrupt, UpdateReport
 from baton.v1 import common_pb2, coordinator_pb2, trainer_pb2
 from baton_trainer.backend.checkpoint import Checkpoint
 from baton_trainer.backend.ranks import RankBackend
@@ -78,9 +78,12 @@ class TrainerService:
     @rpc.unary
     async def UpdateWeights(self, request: trainer_pb2.UpdateWeightsRequest) -> common_pb2.UpdateReport:
         interrupt = Interrupt.parse(request.interrupt)
-        report = await self._in_turn(
-            lambda: self._backend.update_weights(wire.global_steps_of(request), interrupt.value)
-        )
+
+        async def update() -> UpdateReport:
+            committed = await self._backend.publish(wire.global_steps_of(request), interrupt.value, begin_first=True)
+            return await self._backend.wait_for(committed)
+
+        report = await self._in_turn(update)
         return common_pb2.UpdateReport(**dataclasses.asdict(report))
 
     async def StartUpdate(self, request: trainer_pb2.UpdateWeightsRequest, context: rpc.Context) -> None:

@@ -76,7 +76,7 @@ def lone_rank(spec: BackendSpec) -> Iterator[RankWorker]:
             exits.enter_context(mock.patch.object(dist, name, _keep_own_shard, create=True))
         rank = exits.enter_context(contextlib.closing(RankWorker("policy", spec, NO_COORDINATOR)))
         capabilities = rank.capabilities(images=False)
-        for remark in filter(None, [capabilities.obstacle, *capabilities.remarks]):
+        for remark in filter(None, [capabilities.why_not_packed, *capabilities.remarks]):
             print(f"    warning: {remark}")
         for module in rank.model.modules():
             if hasattr(module, "has_gate"):

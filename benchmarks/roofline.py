@@ -102,8 +102,8 @@ def count(spec: BackendSpec, batch: TokenBatch) -> Estimate:
     remarks = capabilities.remarks
     if any(segment.images for segment in batch.segments):
         capabilities = rank.capabilities(images=True)
-    if capabilities.obstacle:
-        remarks += (f"takes the plain path, because {capabilities.obstacle}",)
+    if capabilities.why_not_packed:
+        remarks += (f"takes the plain path, because {capabilities.why_not_packed}",)
     packs = capabilities.packs
     loss = Loss(spec.loss, "policy", 1.0)
     rank.forward_backward([batch], packs, loss)

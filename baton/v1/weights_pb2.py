@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from baton.v1 import common_pb2 as baton_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/weights.proto\x12\x08\x62\x61ton.v1\x1a\x15\x62\x61ton/v1/common.proto\"I\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0f\n\x07\x61liases\x18\x04 \x03(\t\"H\n\x08Manifest\x12%\n\x07tensors\x18\x01 \x03(\x0b\x32\x14.baton.v1.TensorSpec\x12\x15\n\rbase_checksum\x18\x02 \x01(\t\"8\n\x0ePrepareRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x15\n\rlayout_digest\x18\x02 \x01(\t\"l\n\x08Receiver\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04gpus\x18\x03 \x03(\t\x12\x17\n\x0fsnapshot_digest\x18\x04 \x01(\t\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x0c\n\x04node\x18\x06 \x01(\t\"E\n\rExpectRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12#\n\x07\x61\x64\x61pter\x18\x02 \x01(\x0b\x32\x12.baton.v1.Manifest\"\"\n\x0e\x45xpectResponse\x12\x10\n\x08obstacle\x18\x01 \x01(\t\"\x1f\n\x0cOfferRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\"0\n\rAttachRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"\x99\x01\n\x0bJoinRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\r\n\x05group\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\r\x12\x12\n\nworld_size\x18\x06 \x01(\r\x12\x14\n\x0c\x62ucket_bytes\x18\x07 \x01(\x04\x12\x0e\n\x06sender\x18\x08 \x01(\r\"\x87\x01\n\x05Piece\x12\x0e\n\x06tensor\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\x12\x15\n\rbucket_offset\x18\x04 \x01(\x04\x12\x18\n\x0b\x64\x65lta_bytes\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06\x64igest\x18\x06 \x01(\x06\x42\x0e\n\x0c_delta_bytes\"\x9f\x01\n\x06\x42ucket\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x1f\n\x06pieces\x18\x02 \x03(\x0b\x32\x0f.baton.v1.Piece\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x11\n\x07payload\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x05group\x18\x05 \x01(\tH\x00\x12\x13\n\x0b\x62\x61se_digest\x18\x06 \x01(\t\x12\x11\n\ttransport\x18\x07 \x01(\tB\t\n\x07\x63\x61rrier\"\x89\x01\n\x0cSnapshotInfo\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x19\n\x0cglobal_steps\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x15\n\rlayout_digest\x18\x04 \x01(\t\x12\x1f\n\x06pieces\x18\x05 \x03(\x0b\x32\x0f.baton.v1.PieceB\x0f\n\r_global_stepsJ\x04\x08\x03\x10\x04\"1\n\x0bLoadRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x11\n\tinterrupt\x18\x02 \x01(\t\"N\n\x0cLoadResponse\x12\x15\n\rpause_seconds\x18\x01 \x01(\x01\x12\'\n\x06status\x18\x02 \x01(\x0b\x32\x17.baton.v1.ReplicaStatus\"\x87\x01\n\x0cSnapshotPart\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x16.baton.v1.SnapshotInfoH\x00\x12\"\n\x06\x62ucket\x18\x02 \x01(\x0b\x32\x10.baton.v1.BucketH\x00\x12#\n\x07\x61\x64\x61pter\x18\x03 \x01(\x0b\x32\x12.baton.v1.ManifestB\x06\n\x04part\"u\n\x0cScoreRequest\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\x32\n\tresponses\x18\x02 \x03(\x0b\x32\x1f.baton.v1.ScoreRequest.Response\x1a\x1d\n\x08Response\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"b\n\x06Scores\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.baton.v1.ReplicaStatus\x12\x11\n\tlog_probs\x18\x02 \x03(\x02\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"3\n\x11QuarantineRequest\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t2\xb4\x05\n\x07Weights\x12/\n\x08\x44\x65scribe\x12\x0f.baton.v1.Empty\x1a\x12.baton.v1.Manifest\x12\x37\n\x07Prepare\x12\x18.baton.v1.PrepareRequest\x1a\x12.baton.v1.Receiver\x12;\n\x06\x45xpect\x12\x17.baton.v1.ExpectRequest\x1a\x18.baton.v1.ExpectResponse\x12.\n\x04Join\x12\x15.baton.v1.JoinRequest\x1a\x0f.baton.v1.Empty\x12(\n\x03Put\x12\x10.baton.v1.Bucket\x1a\x0f.baton.v1.Empty\x12\x38\n\x05Offer\x12\x16.baton.v1.OfferRequest\x1a\x17.baton.v1.AttachRequest\x12\x32\n\x06\x41ttach\x12\x17.baton.v1.AttachRequest\x1a\x0f.baton.v1.Empty\x12\x31\n\x06Verify\x12\x16.baton.v1.SnapshotInfo\x1a\x0f.baton.v1.Empty\x12\x35\n\x04Load\x12\x15.baton.v1.LoadRequest\x1a\x16.baton.v1.LoadResponse\x12-\n\x04Rest\x12\x14.baton.v1.SleepOrder\x1a\x0f.baton.v1.Empty\x12\x32\n\x05\x46\x65tch\x12\x0f.baton.v1.Empty\x1a\x16.baton.v1.SnapshotPart0\x01\x12\x31\n\x05Score\x12\x16.baton.v1.ScoreRequest\x1a\x10.baton.v1.Scores\x12:\n\nQuarantine\x12\x1b.baton.v1.QuarantineRequest\x1a\x0f.baton.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/weights.proto\x12\x08\x62\x61ton.v1\x1a\x15\x62\x61ton/v1/common.proto\"I\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0f\n\x07\x61liases\x18\x04 \x03(\t\"H\n\x08Manifest\x12%\n\x07tensors\x18\x01 \x03(\x0b\x32\x14.baton.v1.TensorSpec\x12\x15\n\rbase_checksum\x18\x02 \x01(\t\"8\n\x0ePrepareRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x15\n\rlayout_digest\x18\x02 \x01(\t\"l\n\x08Receiver\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04gpus\x18\x03 \x03(\t\x12\x17\n\x0fsnapshot_digest\x18\x04 \x01(\t\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x0c\n\x04node\x18\x06 \x01(\t\"E\n\rExpectRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12#\n\x07\x61\x64\x61pter\x18\x02 \x01(\x0b\x32\x12.baton.v1.Manifest\"!\n\x0e\x45xpectResponse\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"\x1f\n\x0cOfferRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\"0\n\rAttachRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"\x99\x01\n\x0bJoinRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\r\n\x05group\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\r\x12\x12\n\nworld_size\x18\x06 \x01(\r\x12\x14\n\x0c\x62ucket_bytes\x18\x07 \x01(\x04\x12\x0e\n\x06sender\x18\x08 \x01(\r\"\x87\x01\n\x05Piece\x12\x0e\n\x06tensor\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\x12\x15\n\rbucket_offset\x18\x04 \x01(\x04\x12\x18\n\x0b\x64\x65lta_bytes\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06\x64igest\x18\x06 \x01(\x06\x42\x0e\n\x0c_delta_bytes\"\x9f\x01\n\x06\x42ucket\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x1f\n\x06pieces\x18\x02 \x03(\x0b\x32\x0f.baton.v1.Piece\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x11\n\x07payload\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x05group\x18\x05 \x01(\tH\x00\x12\x13\n\x0b\x62\x61se_digest\x18\x06 \x01(\t\x12\x11\n\ttransport\x18\x07 \x01(\tB\t\n\x07\x63\x61rrier\"\x89\x01\n\x0cSnapshotInfo\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x19\n\x0cglobal_steps\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x15\n\rlayout_digest\x18\x04 \x01(\t\x12\x1f\n\x06pieces\x18\x05 \x03(\x0b\x32\x0f.baton.v1.PieceB\x0f\n\r_global_stepsJ\x04\x08\x03\x10\x04\"1\n\x0bLoadRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x11\n\tinterrupt\x18\x02 \x01(\t\"N\n\x0cLoadResponse\x12\x15\n\rpause_seconds\x18\x01 \x01(\x01\x12\'\n\x06status\x18\x02 \x01(\x0b\x32\x17.baton.v1.ReplicaStatus\"\x87\x01\n\x0cSnapshotPart\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x16.baton.v1.SnapshotInfoH\x00\x12\"\n\x06\x62ucket\x18\x02 \x01(\x0b\x32\x10.baton.v1.BucketH\x00\x12#\n\x07\x61\x64\x61pter\x18\x03 \x01(\x0b\x32\x12.baton.v1.ManifestB\x06\n\x04part\"u\n\x0cScoreRequest\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\x32\n\tresponses\x18\x02 \x03(\x0b\x32\x1f.baton.v1.ScoreRequest.Response\x1a\x1d\n\x08Response\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"b\n\x06Scores\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.baton.v1.ReplicaStatus\x12\x11\n\tlog_probs\x18\x02 \x03(\x02\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"3\n\x11QuarantineRequest\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t2\xb4\x05\n\x07Weights\x12/\n\x08\x44\x65scribe\x12\x0f.baton.v1.Empty\x1a\x12.baton.v1.Manifest\x12\x37\n\x07Prepare\x12\x18.baton.v1.PrepareRequest\x1a\x12.baton.v1.Receiver\x12;\n\x06\x45xpect\x12\x17.baton.v1.ExpectRequest\x1a\x18.baton.v1.ExpectResponse\x12.\n\x04Join\x12\x15.baton.v1.JoinRequest\x1a\x0f.baton.v1.Empty\x12(\n\x03Put\x12\x10.baton.v1.Bucket\x1a\x0f.baton.v1.Empty\x12\x38\n\x05Offer\x12\x16.baton.v1.OfferRequest\x1a\x17.baton.v1.AttachRequest\x12\x32\n\x06\x41ttach\x12\x17.baton.v1.AttachRequest\x1a\x0f.baton.v1.Empty\x12\x31\n\x06Verify\x12\x16.baton.v1.SnapshotInfo\x1a\x0f.baton.v1.Empty\x12\x35\n\x04Load\x12\x15.baton.v1.LoadRequest\x1a\x16.baton.v1.LoadResponse\x12-\n\x04Rest\x12\x14.baton.v1.SleepOrder\x1a\x0f.baton.v1.Empty\x12\x32\n\x05\x46\x65tch\x12\x0f.baton.v1.Empty\x1a\x16.baton.v1.SnapshotPart0\x01\x12\x31\n\x05Score\x12\x16.baton.v1.ScoreRequest\x1a\x10.baton.v1.Scores\x12:\n\nQuarantine\x12\x1b.baton.v1.QuarantineRequest\x1a\x0f.baton.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,33 +43,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXPECTREQUEST']._serialized_start=376
   _globals['_EXPECTREQUEST']._serialized_end=445
   _globals['_EXPECTRESPONSE']._serialized_start=447
-  _globals['_EXPECTRESPONSE']._serialized_end=481
-  _globals['_OFFERREQUEST']._serialized_start=483
-  _globals['_OFFERREQUEST']._serialized_end=514
-  _globals['_ATTACHREQUEST']._serialized_start=516
-  _globals['_ATTACHREQUEST']._serialized_end=564
-  _globals['_JOINREQUEST']._serialized_start=567
-  _globals['_JOINREQUEST']._serialized_end=720
-  _globals['_PIECE']._serialized_start=723
-  _globals['_PIECE']._serialized_end=858
-  _globals['_BUCKET']._serialized_start=861
-  _globals['_BUCKET']._serialized_end=1020
-  _globals['_SNAPSHOTINFO']._serialized_start=1023
-  _globals['_SNAPSHOTINFO']._serialized_end=1160
-  _globals['_LOADREQUEST']._serialized_start=1162
-  _globals['_LOADREQUEST']._serialized_end=1211
-  _globals['_LOADRESPONSE']._serialized_start=1213
-  _globals['_LOADRESPONSE']._serialized_end=1291
-  _globals['_SNAPSHOTPART']._serialized_start=1294
-  _globals['_SNAPSHOTPART']._serialized_end=1429
-  _globals['_SCOREREQUEST']._serialized_start=1431
-  _globals['_SCOREREQUEST']._serialized_end=1548
-  _globals['_SCOREREQUEST_RESPONSE']._serialized_start=1519
-  _globals['_SCOREREQUEST_RESPONSE']._serialized_end=1548
-  _globals['_SCORES']._serialized_start=1550
-  _globals['_SCORES']._serialized_end=1648
-  _globals['_QUARANTINEREQUEST']._serialized_start=1650
-  _globals['_QUARANTINEREQUEST']._serialized_end=1701
-  _globals['_WEIGHTS']._serialized_start=1704
-  _globals['_WEIGHTS']._serialized_end=2396
+  _globals['_EXPECTRESPONSE']._serialized_end=480
+  _globals['_OFFERREQUEST']._serialized_start=482
+  _globals['_OFFERREQUEST']._serialized_end=513
+  _globals['_ATTACHREQUEST']._serialized_start=515
+  _globals['_ATTACHREQUEST']._serialized_end=563
+  _globals['_JOINREQUEST']._serialized_start=566
+  _globals['_JOINREQUEST']._serialized_end=719
+  _globals['_PIECE']._serialized_start=722
+  _globals['_PIECE']._serialized_end=857
+  _globals['_BUCKET']._serialized_start=860
+  _globals['_BUCKET']._serialized_end=1019
+  _globals['_SNAPSHOTINFO']._serialized_start=1022
+  _globals['_SNAPSHOTINFO']._serialized_end=1159
+  _globals['_LOADREQUEST']._serialized_start=1161
+  _globals['_LOADREQUEST']._serialized_end=1210
+  _globals['_LOADRESPONSE']._serialized_start=1212
+  _globals['_LOADRESPONSE']._serialized_end=1290
+  _globals['_SNAPSHOTPART']._serialized_start=1293
+  _globals['_SNAPSHOTPART']._serialized_end=1428
+  _globals['_SCOREREQUEST']._serialized_start=1430
+  _globals['_SCOREREQUEST']._serialized_end=1547
+  _globals['_SCOREREQUEST_RESPONSE']._serialized_start=1518
+  _globals['_SCOREREQUEST_RESPONSE']._serialized_end=1547
+  _globals['_SCORES']._serialized_start=1549
+  _globals['_SCORES']._serialized_end=1647
+  _globals['_QUARANTINEREQUEST']._serialized_start=1649
+  _globals['_QUARANTINEREQUEST']._serialized_end=1700
+  _globals['_WEIGHTS']._serialized_start=1703
+  _globals['_WEIGHTS']._serialized_end=2395
 # @@protoc_insertion_point(module_scope)

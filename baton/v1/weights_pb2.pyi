@@ -175,17 +175,17 @@ Global___ExpectRequest: _TypeAlias = ExpectRequest  # noqa: Y015
 class ExpectResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    OBSTACLE_FIELD_NUMBER: _builtins.int
-    obstacle: _builtins.str
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    refusal: _builtins.str
     """Why the replica cannot apply the adapter; empty if it can."""
     def __init__(
         self,
         *,
-        obstacle: _builtins.str = ...,
+        refusal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["obstacle", b"obstacle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -169,7 +169,7 @@ class Replica:
             self._engine = None
             await engine.close()
 
-    async def adapter_obstacle(self, adapter: Layout) -> str | None:
+    async def why_adapter_is_refused(self, adapter: Layout) -> str | None:
         if not adapter.base_checksum:
             return None
         ranks = lora.ranks_in(adapter, self.store.layout)
@@ -178,17 +178,17 @@ class Replica:
             return None  # With no engine to ask, the LoRA adapter is accepted now, and checked when the replica wakes.
         if engine is None or not self._has_started:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
-        obstacle = engine.adapter_obstacle(ranks) or engine.base_weights.obstacle
-        if obstacle:
-            return obstacle
+        reason = engine.why_adapter_is_refused(ranks) or engine.base_weights.why_unreadable
+        if reason:
+            return reason
         if await engine.base_weights.checksum != adapter.base_checksum:
             return f"the weights under the adapter are not those of its model, {self._model.source.name!r}"
         return None
 
     async def require_servable(self, layout: Layout) -> None:
-        obstacle = await self.adapter_obstacle(layout)
-        if obstacle:
-            raise BatonError(f"it cannot apply the adapter: {obstacle}", Code.REFUSED)
+        reason = await self.why_adapter_is_refused(layout)
+        if reason:
+            raise BatonError(f"it cannot apply the adapter: {reason}", Code.REFUSED)
 
     async def commit(self, version: int, interrupt: Interrupt) -> float:
         """Switches to the received and verified weights. Returns the seconds that the engine was paused."""
@@ -287,9 +287,9 @@ class Replica:
 
     async def _check_reload(self, engine: Engine) -> None:
         self._must_check_reload = False
-        obstacle = engine.base_weights.obstacle
-        if obstacle:
-            log.info("a reload cannot be tried before the first update: %s", obstacle)
+        reason = engine.base_weights.why_unreadable
+        if reason:
+            log.info("a reload cannot be tried before the first update: %s", reason)
             return
         try:
             require_all_loaded(self._model, await engine.check_reload())

@@ -36,7 +36,7 @@ class BaseWeights:
         self._names = [next(filter(files.__contains__, (each.name, *each.aliases)), "") for each in layout.specs]
 
     @functools.cached_property
-    def obstacle(self) -> str | None:
+    def why_unreadable(self) -> str | None:
         for spec, name in zip(self._layout.specs, self._names, strict=True):
             if not name or tuple(self._opened[self.files[name]].get_slice(name).get_shape()) != spec.shape:
                 return f"the model's own files do not hold {spec.name} as safetensors, under that name and shape"

@@ -70,9 +70,9 @@ class WeightsService:
     async def Expect(self, request: weights_pb2.ExpectRequest) -> weights_pb2.ExpectResponse:
         self._store.require_open(request.version)
         layout = self._layout_of(request)
-        obstacle = await self._replica.adapter_obstacle(layout)
-        if obstacle:
-            return weights_pb2.ExpectResponse(obstacle=obstacle)
+        reason = await self._replica.why_adapter_is_refused(layout)
+        if reason:
+            return weights_pb2.ExpectResponse(refusal=reason)
         await self._replica.in_store_thread(self._store.expect, request.version, layout)
         return weights_pb2.ExpectResponse()
 

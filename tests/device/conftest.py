@@ -57,7 +57,7 @@ def rank_of(device):
             spec = BackendSpec(folder, TrainerConfig(dtype=device.dtype, **settings))
             rank = exits.enter_context(contextlib.closing(RankWorker("policy", spec, NO_COORDINATOR)))
             capabilities = rank.capabilities(images=False)
-            assert capabilities.obstacle is None
+            assert capabilities.why_not_packed is None
             assert rank.model.blocks.compiles == (capabilities.packs and spec.trainer.compiles(device.is_gpu))
             return rank
 

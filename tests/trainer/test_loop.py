@@ -11,14 +11,18 @@ import torch
 
 from baton import BatonError, TrainerClient
 from baton.errors import Code
+from baton_trainer.backend.ranks import RankBackend
 from baton_trainer.backend.service.remote import RemoteBackend
 from baton_trainer.backend.service.server import trainer_service
+from baton_trainer.backend.spec import BackendSpec
+from baton_trainer.config import TrainerConfig
 from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.export import export, find_checkpoint
 from tests.support import models, parity
 from tests.support.backend import weights_of
 from tests.support.checks import PROMPT, assert_serves
 from tests.support.in_process import Job, before_call, own_backend
+from tests.support.local_rank import in_process
 from tests.support.phases import acting_at
 from tests.support.runs import REWARD, reward_gain, write_config
 from tests.support.services import Fleet
@@ -177,6 +181,20 @@ async def test_an_update_that_fails_behind_the_loop_is_sent_again_or_stops_it(fl
             assert len((await job.run()).rows()) == 4
         assert "will be tried again: the commit broke" in job.log
         assert sent == [sent[0]] * 2
+
+
+async def test_a_rank_that_fails_in_update_weights_is_reported_by_that_call_alone(fleet, llama):
+    def break_the_rank(_):
+        raise RuntimeError("the rank broke")
+
+    backend = RankBackend(BackendSpec(llama, TrainerConfig(dtype="float32")), in_process(fleet.address))
+    async with (
+        trainer_service(backend, fleet.address, "127.0.0.1:0", "127.0.0.1:0") as addresses,
+        TrainerClient(addresses["grpc"]) as trainer,
+    ):
+        with acting_at("commit", break_the_rank), pytest.raises(BatonError, match="broke; the trainer started again"):
+            await trainer.update_weights(1)
+        assert (await trainer.update_weights(2)).global_steps == 2
 
 
 async def test_a_start_without_a_checkpoint_keeps_the_earlier_records(fleet, llama, tmp_path):

@@ -80,9 +80,9 @@ class SnapshotContents:
             return None
         self._base_checksum = self._base_checksum or self._checksum_of_base(model, sending)
         layout = lora.adapter_layout(adapter, sending.served, self._base_checksum)
-        for replica, obstacle in sending.expect(layout).items():
+        for replica, reason in sending.expect(layout).items():
             sending.expect(sending.served)
-            raise lora.MustMerge(f"replica {replica} cannot apply it: {obstacle}")
+            raise lora.MustMerge(f"replica {replica} cannot apply it: {reason}")
         return layout
 
     def _checksum_of_base(self, model: Weights, sending: UpdateSender) -> str:

@@ -104,7 +104,7 @@ class UpdateSender:
         def ask() -> dict[str, str]:
             calls = [(receiver, request) for receiver in receivers.live]
             answers = receivers.call_each("Expect", calls, timeouts().load)
-            return {name: answer.obstacle for name, answer in answers.items() if answer.obstacle}
+            return {name: answer.refusal for name, answer in answers.items() if answer.refusal}
 
         return dict(self._on_each(lambda: ask() if ranks.is_leader() else None)[0])
 

@@ -16,7 +16,7 @@ from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from baton_launcher.planning.plan import check_machines
 from baton_rollout.config import ReplicaConfig
-from baton_rollout.engines import choose_engine, vllm_obstacle
+from baton_rollout.engines import choose_engine, why_vllm_cannot_run
 
 COMPOSE_PORTS = (7000, 7001, 7003, 8000)
 
@@ -66,9 +66,9 @@ def _gpus(config: RunConfig | None, machine: Machine) -> str:
 
 def _vllm(rollout: ReplicaConfig) -> str:
     choose_engine(rollout)
-    obstacle = vllm_obstacle()
-    if obstacle:
-        raise Notice(f"{obstacle}, so the embedded engine is used")
+    reason = why_vllm_cannot_run()
+    if reason:
+        raise Notice(f"{reason}, so the embedded engine is used")
     return ", ".join(
         f"{name} {importlib.metadata.version(name)}" for name in importlib.metadata.packages_distributions()["vllm"]
     )

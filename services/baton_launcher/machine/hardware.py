@@ -47,7 +47,7 @@ class Machine:
         import torch
 
         from baton.runtime.device import visible_gpus
-        from baton_rollout.engines import vllm_obstacle
+        from baton_rollout.engines import why_vllm_cannot_run
 
         rows = [line.rpartition(", ") for line in _query_driver("name,driver_version")]
         compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
@@ -60,7 +60,7 @@ class Machine:
             visible=os.environ.get("CUDA_VISIBLE_DEVICES"),
             torch_cuda=torch.version.cuda,
             torch_has_gpus=bool(gpus),
-            has_vllm=vllm_obstacle() is None,
+            has_vllm=why_vllm_cannot_run() is None,
             has_compiler=any(map(shutil.which, compilers)),
             has_python_headers=Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists(),
             gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),

@@ -100,7 +100,7 @@ class Engine(Protocol):
     async def check_reload(self) -> list[str]:
         """Tests reloading: corrupts the parameters, loads `base_weights`, and names those not restored."""
 
-    def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
+    def why_adapter_is_refused(self, ranks: Mapping[str, int]) -> str | None:
         """Returns why the engine cannot apply a LoRA adapter, or None. `ranks` maps each layer to its LoRA rank."""
 
     def submit(self, request: EngineRequest) -> None:
@@ -144,7 +144,7 @@ def cannot_update(served: "ServedModel", cause: str) -> str:
     return f"the engine cannot update model {served.source.name!r} ({served.config.model_type}): {cause}"
 
 
-def vllm_obstacle() -> str | None:
+def why_vllm_cannot_run() -> str | None:
     builds = importlib.metadata.packages_distributions().get("vllm", [])
     if not builds:
         return "vLLM is not installed (it comes with the `vllm` extra)"
@@ -154,14 +154,14 @@ def vllm_obstacle() -> str | None:
 
 
 def choose_engine(config: ReplicaConfig) -> str:
-    obstacle = None if config.engine == "transformers" else vllm_obstacle()
-    if config.engine == "vllm" and obstacle:
-        raise ValueError(f"engine vllm cannot run: {obstacle}")
-    engine = "transformers" if obstacle or config.engine == "transformers" else "vllm"
+    reason = None if config.engine == "transformers" else why_vllm_cannot_run()
+    if config.engine == "vllm" and reason:
+        raise ValueError(f"engine vllm cannot run: {reason}")
+    engine = "transformers" if reason or config.engine == "transformers" else "vllm"
     if engine == "transformers" and config.gpus > 1:
         raise ValueError("tensor_parallel_size above 1 needs engine vllm")
     if config.engine == "auto":
-        log.info("engine auto picked %s%s", engine, f": {obstacle}" if obstacle else "")
+        log.info("engine auto picked %s%s", engine, f": {reason}" if reason else "")
     return engine
 
 

@@ -73,7 +73,7 @@ class EmbeddedEngine:
     async def check_reload(self) -> list[str]:
         return await self._call(lambda: unrestored_parameters(self._model, self._load_base_weights))
 
-    def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
+    def why_adapter_is_refused(self, ranks: Mapping[str, int]) -> str | None:
         others = ranks.keys() - self._served.linear_layers.keys()
         return f"its engine cannot adapt {min(others)}" if others else None
 
@@ -218,7 +218,7 @@ class EmbeddedEngine:
             ctypes.CDLL(None).malloc_trim(0)
 
     def _wake(self, snapshot: Snapshot | None) -> None:
-        if snapshot is None and self.base_weights.obstacle:
+        if snapshot is None and self.base_weights.why_unreadable:
             self._read_model_again()
             return
         for parameter, shape in zip(self._model.parameters(), self._shapes, strict=True):

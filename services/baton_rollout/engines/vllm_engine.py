@@ -113,7 +113,7 @@ class VllmEngine:
             return unrestored
         return ["its matrices rightly: the model's output changed"]
 
-    def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
+    def why_adapter_is_refused(self, ranks: Mapping[str, int]) -> str | None:
         if self._max_lora_rank < max(ranks.values()):
             return self._without_lora or f"its lora_rank is below the adapter's, {max(ranks.values())}"
         others = ranks.keys() - self._adaptable
@@ -215,9 +215,9 @@ class VllmEngine:
         gc.freeze()  # This keeps the garbage collector from rescanning the objects that vLLM's imports made.
 
     async def _apply_own_adapter(self) -> None:
-        obstacle = self.adapter_obstacle(self._own_ranks)
-        if obstacle:
-            raise ValueError(obstacle)
+        reason = self.why_adapter_is_refused(self._own_ranks)
+        if reason:
+            raise ValueError(reason)
         await self._llm.collective_rpc("baton_adapt", args=(self._served.source.name, self._served.linear_layers))
 
     async def _probe(self, name: str) -> torch.Tensor:

@@ -16,7 +16,7 @@ from baton import BatonError, Sample
 from baton.cluster.group import WorkerFailure
 from baton_trainer.backend import attention, delta_rule, head, linear_attention, role
 from baton_trainer.backend.checkpoint import Checkpoint
-from baton_trainer.backend.probe import packing_obstacle
+from baton_trainer.backend.probe import why_unpackable
 from baton_trainer.types import TokenBatch
 from tests.support import backend as support
 from tests.support import families, models, vision
@@ -122,7 +122,7 @@ async def test_the_probe_packs_only_models_that_agree_and_says_so(kind, tmp_path
     """A dry run, which has no weights, comes to the same verdict."""
     packs = families.ODD_MODELS[kind][1]
     plain = models.load(families.save_odd(kind, tmp_path))
-    assert (packing_obstacle(plain.config) is None) == packs
+    assert (why_unpackable(plain.config) is None) == packs
     samples = support.grouped_samples()
     with caplog.at_level(logging.WARNING, "baton_trainer"):
         async with backend_of(tmp_path, packing=True) as backend:
@@ -133,7 +133,7 @@ async def test_the_probe_packs_only_models_that_agree_and_says_so(kind, tmp_path
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_moe", "qwen3_5"])
 async def test_rounding_in_bfloat16_does_not_fail_the_probe(family, tmp_path):
     async with backend_of(families.FAMILIES[family](tmp_path), dtype="bfloat16") as backend:
-        assert backend.worker().capabilities(images=False).obstacle is None
+        assert backend.worker().capabilities(images=False).why_not_packed is None
 
 
 async def test_the_probe_sees_state_that_passes_from_one_sample_to_the_next(tmp_path, monkeypatch):
@@ -143,7 +143,7 @@ async def test_the_probe_sees_state_that_passes_from_one_sample_to_the_next(tmp_
 
     async with backend_of(families.FAMILIES["qwen3_5"](tmp_path)) as backend:
         monkeypatch.setattr(linear_attention, "delta_rule", as_one_sequence)
-        assert "hidden states are off" in backend.worker().capabilities(images=False).obstacle
+        assert "hidden states are off" in backend.worker().capabilities(images=False).why_not_packed
 
 
 @pytest.mark.parametrize(
@@ -167,13 +167,13 @@ async def test_the_probe_sees_a_gradient_that_is_not_finite(llama):
     async with backend_of(llama) as backend:
         norm = backend.worker().model.model.model.norm
         norm.register_full_backward_hook(lambda _, of_inputs, __: (of_inputs[0] * torch.nan,))
-        assert backend.worker().capabilities(images=False).obstacle == "its gradient is not finite"
+        assert backend.worker().capabilities(images=False).why_not_packed == "its gradient is not finite"
 
 
 async def test_the_probe_sees_a_window_that_only_the_mask_would_apply(llama):
     async with backend_of(llama) as backend:
         backend.worker().model.text_config.sliding_window = 4096
-        assert "sliding window" in backend.worker().capabilities(images=False).obstacle
+        assert "sliding window" in backend.worker().capabilities(images=False).why_not_packed
 
 
 class HostWaits(TorchDispatchMode):

@@ -102,7 +102,7 @@ class Call:
 @dataclass
 class Observed:
     packs: bool
-    obstacle: str | None
+    why_not_packed: str | None
     remarks: tuple[str, ...]
     weights_device: str
     calls: dict[str, Call] = field(default_factory=dict)
@@ -126,7 +126,9 @@ def run_rank(case, folder, fault):
     remarks = capabilities.remarks
     if case.images:
         capabilities = rank.capabilities(images=True)
-    observed = Observed(capabilities.packs, capabilities.obstacle, remarks, next(rank.model.parameters()).device.type)
+    observed = Observed(
+        capabilities.packs, capabilities.why_not_packed, remarks, next(rank.model.parameters()).device.type
+    )
 
     def observe(method, *arguments):
         card.start_recording()
@@ -161,7 +163,7 @@ def check(tmp_path_factory):
 
 
 def assert_fast_path(case, observed):
-    assert observed.packs == case.packs, f"it fell to the plain path, because {observed.obstacle}"
+    assert observed.packs == case.packs, f"it fell to the plain path, because {observed.why_not_packed}"
     assert observed.remarks == ()
     if not case.packs:
         return

@@ -62,9 +62,9 @@ class Probe:
     def check_packing(self, images: bool) -> str | None:
         """Checks that packed sequences get the hidden states that each gets alone."""
         config = self._model.text_config
-        obstacle = _unknown_layers(self._model, config)
-        if obstacle:
-            return obstacle
+        reason = _unknown_layers(self._model, config)
+        if reason:
+            return reason
 
         def compare() -> str | None:
             segments = self._segments(images)
@@ -75,8 +75,8 @@ class Probe:
                 return "the tokens of an image attend to each other in both directions"
             self._model.use_packed_attention(True)
             states = self._model.hidden_states(layout.inputs)
-            obstacle = _unreported_layers(config, layout.inputs["packed_layout"])
-            return obstacle or self._compare(states, layout, segments, layout.paths)
+            reason = _unreported_layers(config, layout.inputs["packed_layout"])
+            return reason or self._compare(states, layout, segments, layout.paths)
 
         return self._verdict(lambda: self._without_gradients(compare))
 
@@ -159,7 +159,7 @@ class Probe:
         except Exception as error:
             if _is_about_the_machine(error):
                 raise
-            failure = _as_obstacle(error)
+            failure = _as_reason(error)
             self._model.reset_iter_state()
             self._model.zero_grad()
         # Other code builds models from this config, and one with attention code of its own knows no packed kind.
@@ -170,19 +170,19 @@ class Probe:
 
 def require_packing(config: Any) -> None:
     """Refuses context parallelism before any weights load, for a model that the ranks would refuse it for."""
-    obstacle = packing_obstacle(config)
-    if obstacle:
-        raise ValueError(cannot_split_context(obstacle))
+    reason = why_unpackable(config)
+    if reason:
+        raise ValueError(cannot_split_context(reason))
 
 
-def packing_obstacle(config: Any) -> str | None:
+def why_unpackable(config: Any) -> str | None:
     """Returns why a model cannot be packed, as far as a pass without weights shows it."""
     with torch.device("meta"):
         model = pretrained.model_class(config)._from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
         text = model.config.get_text_config()
-        obstacle = _unknown_layers(model, text)
-        if obstacle:
-            return obstacle
+        reason = _unknown_layers(model, text)
+        if reason:
+            return reason
         pack_linear_attention(model)
         text._attn_implementation = attention.IMPLEMENTATION
         positions = torch.arange(8)[None]
@@ -193,12 +193,12 @@ def packing_obstacle(config: Any) -> str | None:
     except RuntimeError:  # The model reads a value, which a tensor without storage does not have.
         return None
     except Exception as error:
-        return _as_obstacle(error)
+        return _as_reason(error)
     return _unreported_layers(text, layout)
 
 
-def cannot_split_context(obstacle: str) -> str:
-    return f"trainer.context_parallel: it needs a model that can be packed, but {obstacle}"
+def cannot_split_context(reason: str) -> str:
+    return f"trainer.context_parallel: it needs a model that can be packed, but {reason}"
 
 
 def _unknown_layers(model: Any, config: Any) -> str | None:
@@ -232,7 +232,7 @@ def _is_about_the_machine(error: Exception) -> bool:
     )
 
 
-def _as_obstacle(error: Exception) -> str:
+def _as_reason(error: Exception) -> str:
     return str(error) if isinstance(error, attention.UnsupportedAttention) else f"it raised {one_line(error)}"
 
 

@@ -86,10 +86,10 @@ class RoleRanks:
             caps = self._capabilities[images] = (await self.group.on_all("capabilities", images))[0]
             for remark in caps.remarks:
                 log.warning("the %s %s", self._role, remark)
-            if caps.obstacle:
+            if caps.why_not_packed:
                 log.warning(
                     "the %s takes the plain path%s, one sample a row and no shared prefixes, because %s",
-                    *(self._role, " for images" if images else "", caps.obstacle),
+                    *(self._role, " for images" if images else "", caps.why_not_packed),
                 )
         return self._capabilities[images]
 

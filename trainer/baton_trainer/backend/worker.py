@@ -48,7 +48,7 @@ class Capabilities:
     keys_per_token: int
     packs: bool
     # Why the model failed the start-up check for sequence packing, if it did.
-    obstacle: str | None = None
+    why_not_packed: str | None = None
     # What else makes the model slower than it could be. The caller logs it, because users do not see a rank's log.
     remarks: tuple[str, ...] = ()
 
@@ -105,12 +105,12 @@ class RankWorker:
         if self._spec.trainer.packing is False:
             return Capabilities(*sizes, packs=False)
         remarks: list[str] = []
-        obstacle = self._probe.check_packing(images)
-        if obstacle is None and not images:
-            obstacle = self._prepare_packed_path(remarks)
-        if obstacle and self._mesh.context > 1:
-            raise ValueError(cannot_split_context(obstacle))
-        return Capabilities(*sizes, obstacle is None, obstacle, tuple(remarks))
+        reason = self._probe.check_packing(images)
+        if reason is None and not images:
+            reason = self._prepare_packed_path(remarks)
+        if reason and self._mesh.context > 1:
+            raise ValueError(cannot_split_context(reason))
+        return Capabilities(*sizes, reason is None, reason, tuple(remarks))
 
     def _prepare_packed_path(self, remarks: list[str]) -> str | None:
         """Compiles and checks the pass that training will run. Returns why it fails even uncompiled, if it does."""

@@ -10,6 +10,14 @@ from baton.types import ModelSource
 # Users may not set these vLLM options: Baton either depends on their values or has its own keys for them.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these LoRA ranks.
+# vLLM adapts experts only with these values of its options. The first is the default.
+_NEEDED_TO_ADAPT_EXPERTS: dict[str, tuple[object, ...]] = {
+    "moe_backend": ("auto", "triton"),
+    "all2all_backend": ("allgather_reducescatter",),
+    "expert_placement_strategy": ("linear",),
+    "enable_eplb": (False,),
+    "enable_moe_shared_loras": (False,),
+}
 _SPECULATION_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 NO_SPECULATION_ON_CPU = (
     "with speculative decoding, vLLM's CPU build samples from the wrong distribution; "
@@ -46,6 +54,10 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """The largest adapter that vLLM makes room for, up to 512. 0 makes it take merged weights. In a run, the default is
     `trainer.lora.rank`.
     """
+    lora_experts: bool = True
+    """Whether vLLM also makes room for an adapter on a mixture's experts. In a run, the default is whether the run
+    adapts them.
+    """
     check_reload: bool = True
     """Proves at the start that an update replaces every weight, which reads the model once more."""
     sleep_mode: bool = False
@@ -75,6 +87,21 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     @property
     def vllm_options(self) -> dict[str, Any]:
         return {"tensor_parallel_size": self.tensor_parallel_size, **self.vllm}
+
+    def vllm_experts_obstacle(self, on_gpu: bool) -> str | None:
+        """Returns why vLLM cannot apply an adapter to experts with these settings, or None."""
+        options = self.vllm_options
+        if not on_gpu:
+            return "vLLM cannot adapt experts on a CPU"
+        if not self.lora_experts:
+            return "rollout.lora_experts is false"
+        for name, allowed in _NEEDED_TO_ADAPT_EXPERTS.items():
+            if options.get(name, allowed[0]) not in allowed:
+                return f"vLLM cannot adapt experts with rollout.vllm.{name}: {options[name]}"
+        widths = options["tensor_parallel_size"], options.get("data_parallel_size", 1)
+        if options.get("enable_expert_parallel") and min(widths) > 1:
+            return "vLLM cannot adapt experts that are spread over both tensor and data parallelism"
+        return None
 
     @property
     def speculates(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from baton import Sample
+from baton.model import expert_lora
 from baton.model.prompts import PromptEncoder
 from baton.weights.capturing.sources import TensorReader
 from baton_trainer.algorithms.objectives import loss_weights
@@ -136,7 +137,20 @@ def plain_gradients(model, folder, batch, entropy_bonus=0.0, value_head=None):
             losses = -ratio * own["advantages"][mask] + entropy_bonus * (scores.exp() * scores).sum(-1)[mask]
         (losses * own["loss_weights"][mask]).sum().backward()
     trained = {name: each for name, each in root.named_parameters() if each.requires_grad}
-    return {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in trained.items()}
+    found = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in trained.items()}
+    for own_names, peft_names, experts in expert_factors(root):
+        factors = expert_lora.from_peft(*map(found.pop, peft_names), experts)
+        found.update(zip(own_names, factors, strict=True))
+    return found
+
+
+def expert_factors(model):
+    """For each matrix of experts that peft adapts: its factors' names in the trainer and in peft, and the experts."""
+    for path, wrapper in model.named_modules():
+        if hasattr(wrapper, "parameter_name"):
+            stack = path.replace(".base_layer", "")
+            own_names = [f"{stack}.{name}" for name in expert_lora.factor_names(wrapper.parameter_name)]
+            yield own_names, [f"{path}.lora_{part}.default.weight" for part in "AB"], wrapper.num_experts
 
 
 def take_gradients(worker):
@@ -185,10 +199,13 @@ def shake_new_weights(worker, model):
         head = torch.nn.Linear(whole["value_head.weight"].shape[1], 1)
         head.load_state_dict({name.removeprefix("value_head."): each for name, each in whole.items()})
         return model, head
-    targets = {name.removeprefix("model.").partition(".lora_")[0] for name in whole}
-    rank = len(next(iter(whole.values())))
-    adapted = peft.inject_adapter_in_model(
-        peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets), copy.deepcopy(model)
-    )
-    adapted.load_state_dict({name.removeprefix("model."): each for name, each in whole.items()}, strict=False)
+    whole = {name.removeprefix("model."): tensor for name, tensor in whole.items()}
+    modules = [name.partition(".lora_A.")[0] for name in whole if ".lora_A." in name]
+    parameters = [name.replace(".lora_A_", ".") for name in whole if ".lora_A_" in name]
+    rank = next(tensor.shape[-1] for name, tensor in whole.items() if ".lora_B" in name)
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=modules, target_parameters=parameters)
+    adapted = peft.inject_adapter_in_model(config, copy.deepcopy(model))
+    for own_names, peft_names, _ in expert_factors(adapted):
+        whole.update(zip(peft_names, expert_lora.to_peft(*map(whole.pop, own_names)), strict=True))
+    assert not adapted.load_state_dict(whole, strict=False).unexpected_keys
     return adapted, None

@@ -59,6 +59,7 @@ class EmbeddedEngine:
         self._has_base_weights = True
         self._shapes: list[torch.Size] = []
         self._adapter = EmbeddedAdapter(served.linear_layers)
+        self._own_adapter: dict[str, torch.Tensor] = {}  # That of version 0, kept for a wake until an update comes.
         self._version = 0
         self._paused = False
         self._waiting: dict[int, Row] = {}
@@ -72,7 +73,7 @@ class EmbeddedEngine:
     async def check_reload(self) -> list[str]:
         return await self._call(lambda: unrestored_parameters(self._model, self._load_base_weights))
 
-    def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
+    def why_adapter_is_refused(self, ranks: Mapping[str, int]) -> str | None:
         others = ranks.keys() - self._served.linear_layers.keys() - self._served.expert_matrices.keys()
         return f"its engine cannot adapt {min(others)}" if others else None
 
@@ -184,7 +185,8 @@ class EmbeddedEngine:
         self.weight_files = WeightFiles.of(self._served.source)
         self._restore_float32_constants()
         speed_up_decoding(self._model)
-        self._adapter.replace(self._model, self._served.own_adapter())
+        self._own_adapter = self._served.own_adapter()
+        self._adapter.replace(self._model, self._own_adapter)
         self._batch = KvBatch(self._model)
         try:
             self._batch.add([[0, 0]])
@@ -217,7 +219,7 @@ class EmbeddedEngine:
             ctypes.CDLL(None).malloc_trim(0)
 
     def _wake(self, snapshot: Snapshot | None) -> None:
-        if snapshot is None and self.base_weights.obstacle:
+        if snapshot is None and self.base_weights.why_unreadable:
             self._read_model_again()
             return
         for parameter, shape in zip(self._model.parameters(), self._shapes, strict=True):
@@ -225,7 +227,7 @@ class EmbeddedEngine:
         self._batch = KvBatch(self._model)
         if snapshot is None:
             self._restore_base_weights()
-            self._adapter.replace(self._model, self._served.own_adapter())
+            self._adapter.replace(self._model, self._own_adapter)
         else:
             self._load_snapshot(snapshot)
 
@@ -251,6 +253,7 @@ class EmbeddedEngine:
         else:
             require_all_loaded(self._served, self._replace_weights(tensors))
         self._adapter.replace(self._model, tensors if is_adapter else {})
+        self._own_adapter = {}
         self._version = snapshot.info.version
         self._has_base_weights = is_adapter
 

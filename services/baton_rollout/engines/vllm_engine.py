@@ -59,7 +59,7 @@ class VllmEngine:
     def __init__(self, served: ServedModel, config: ReplicaConfig, listener: EngineListener) -> None:
         self._served = served
         # A model that is an adapter's folder needs room for that adapter.
-        self._own_ranks = {layer: len(down) for layer, down, _ in lora.pairs(served.own_adapter())}
+        self._own_ranks = {layer: up.shape[-1] for layer, _, up in lora.pairs(served.own_adapter())}
         rank = min(max([config.lora_rank, *self._own_ranks.values()]), LORA_RANKS[-1])
         self._config = config.model_copy(update={"lora_rank": rank})
         self._listener = listener
@@ -70,6 +70,7 @@ class VllmEngine:
         self._max_lora_rank = 0
         self._adaptable = set[str]()
         self._without_lora = ""
+        self._without_experts = config.vllm_experts_obstacle(has_gpu())
         self._requests: dict[int, asyncio.Task[None]] = {}
         self._flushing: list[asyncio.Task[None]] = []
 
@@ -90,7 +91,7 @@ class VllmEngine:
         if not has_gpu() and self._config.speculates:
             raise ValueError(NO_SPECULATION_ON_CPU)
         try:
-            await self._start(self._lora_options())
+            await self._start_with_lora()
         except Exception as error:
             if self._own_ranks:
                 raise ValueError(_CANNOT_ADAPT.format(self._served.source.name, one_line(error))) from error
@@ -113,10 +114,13 @@ class VllmEngine:
             return unrestored
         return ["its matrices rightly: the model's output changed"]
 
-    def adapter_obstacle(self, ranks: Mapping[str, int]) -> str | None:
+    def why_adapter_is_refused(self, ranks: Mapping[str, int]) -> str | None:
         if self._max_lora_rank < max(ranks.values()):
             return self._without_lora or f"its lora_rank is below the adapter's, {max(ranks.values())}"
         others = ranks.keys() - self._adaptable
+        if others & self._served.expert_matrices.keys():
+            cause = self._without_experts or f"vLLM cannot adapt {min(others)}"
+            return f"{cause} (a new run can leave experts out of trainer.lora.targets)"
         return f"vLLM cannot adapt {min(others)}" if others else None
 
     def submit(self, request: EngineRequest) -> None:
@@ -185,6 +189,22 @@ class VllmEngine:
                 process.kill()
         await asyncio.to_thread(psutil.wait_procs, processes, 10 * _SHUTDOWN_SECONDS)
 
+    async def _start_with_lora(self) -> None:
+        """If vLLM cannot wrap the model's experts, it may still adapt its linear layers."""
+        if self._adapts_experts:
+            try:
+                await self._start(self._lora_options())
+                return
+            except Exception as error:
+                log.warning("vLLM cannot adapt this model's experts, and is tried without: %s", one_line(error))
+                await self.close()
+                self._without_experts = "vLLM cannot adapt this model's experts, and the replica's log says why"
+        await self._start(self._lora_options())
+
+    @property
+    def _adapts_experts(self) -> bool:
+        return bool(self._config.lora_rank and self._served.expert_matrices and not self._without_experts)
+
     async def _start(self, lora_options: dict[str, Any]) -> None:
         self._llm = await tasks.in_daemon_thread(lambda: self._build(lora_options))
         await self._llm.update_weight_version("0")
@@ -200,7 +220,7 @@ class VllmEngine:
         self.weight_files = await asyncio.to_thread(WeightFiles.of, served.source)
         manifest = served.layout.to_manifest().SerializeToString()
         lock_pages = self._config.store_dir is None
-        setup = (manifest, lock_pages, self.base_weights.files, list(served.linear_layers))
+        setup = (manifest, lock_pages, self.base_weights.files, served.linear_layers, served.expert_matrices)
         self._adaptable = {
             name for names in await self._llm.collective_rpc("baton_attach", args=setup) for name in names
         }
@@ -215,10 +235,10 @@ class VllmEngine:
         gc.freeze()  # This keeps the garbage collector from rescanning the objects that vLLM's imports made.
 
     async def _apply_own_adapter(self) -> None:
-        obstacle = self.adapter_obstacle(self._own_ranks)
-        if obstacle:
-            raise ValueError(obstacle)
-        await self._llm.collective_rpc("baton_adapt", args=(self._served.source.name, self._served.linear_layers))
+        reason = self.why_adapter_is_refused(self._own_ranks)
+        if reason:
+            raise ValueError(reason)
+        await self._llm.collective_rpc("baton_adapt", args=(self._served.source.name,))
 
     async def _probe(self, name: str) -> torch.Tensor:
         """Returns the top log-probs after a short prompt, computed with no prefix cache."""
@@ -235,11 +255,14 @@ class VllmEngine:
     def _lora_options(self) -> dict[str, Any]:
         if not self._config.lora_rank:
             return {}
+        targets = {name.rpartition(".")[2] for name in self._served.linear_layers}
+        if self._adapts_experts:
+            targets.add("experts")
         return {
             "enable_lora": True,
             "max_lora_rank": next(rank for rank in LORA_RANKS if rank >= self._config.lora_rank),
             # By default vLLM also adds LoRA to the experts, embeddings and LM head, which costs memory and time.
-            "lora_target_modules": sorted({name.rpartition(".")[2] for name in self._served.linear_layers}),
+            "lora_target_modules": sorted(targets),
         }
 
     def _build(self, lora_options: dict[str, Any]) -> Any:

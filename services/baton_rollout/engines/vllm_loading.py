@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from vllm.lora.layers import FusedMoEWithLoRA
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import layerwise, meta
@@ -24,7 +25,7 @@ def without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
         (parent, name, child)
         for parent in model.modules()
         for name, child in parent.named_children()
-        if isinstance(child, BaseLinearLayerWithLoRA)
+        if isinstance(child, BaseLinearLayerWithLoRA | FusedMoEWithLoRA)
     ]
     for parent, name, wrapper in wrapped:
         setattr(parent, name, wrapper.base_layer)

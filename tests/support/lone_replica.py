@@ -11,6 +11,7 @@ from baton.request import GenerateRequest
 from baton.runtime import tasks
 from baton.types import Interrupt
 from baton.v1 import common_pb2
+from baton.weights.capturing import lora
 from baton.weights.capturing.sources import TensorReader
 from baton_rollout.engines import create_engine
 from baton_rollout.frontend import DirectFrontend
@@ -38,6 +39,15 @@ class LoneReplica:
         version = self.replica.jobs.version + 1
         reader = TensorReader({spec.name: spec.shape for spec in self.served.layout.specs})
         await asyncio.to_thread(snapshots.stage, self.replica.store, reader.read(model), version)
+        await self.replica.commit(version, Interrupt.ABORT)
+
+    async def adapt(self, model):
+        """Sends the LoRA adapter of `model` alone."""
+        version = self.replica.jobs.version + 1
+        reader = TensorReader({spec.name: spec.shape for spec in self.served.layout.specs})
+        adapter = reader.read_adapter(model)
+        layout = lora.adapter_layout(adapter, self.served.layout, await self.served.open_base_weights().checksum)
+        await asyncio.to_thread(snapshots.stage, self.replica.store, adapter, version, layout=layout)
         await self.replica.commit(version, Interrupt.ABORT)
 
 

@@ -115,7 +115,9 @@ def _adapted_by_peft(layer: Any, prefix: str) -> tuple[str, AdaptedWeight]:
     changes = []
     for name in active:
         if name in layer.lora_A:
-            changes.append(Change(f"{prefix}lora_A.{name}.weight", f"{prefix}lora_B.{name}.weight", layer.scaling[name]))
+            changes.append(
+                Change(f"{prefix}lora_A.{name}.weight", f"{prefix}lora_B.{name}.weight", layer.scaling[name])
+            )
     if is_linear:
         return f"{prefix}weight", AdaptedWeight(changes)
     return _WRAPPER.sub("", f"{prefix}{parameter}"), AdaptedWeight(changes, base.num_experts, base.is_transposed)

@@ -55,7 +55,9 @@ class SnapshotLoader:
     model_runner: Any
     use_v2_model_runner: bool
 
-    def baton_attach(self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: dict[str, str], experts: dict[str, Any]) -> list[str]:
+    def baton_attach(
+        self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: dict[str, str], experts: dict[str, Any]
+    ) -> list[str]:
         """Prepares the worker for weight updates. Returns those of `linear` and `experts` that can take an adapter."""
         self._baton_linear = linear
         self._baton_experts = {path: ExpertMatrix(*form) for path, form in experts.items()}

@@ -16,6 +16,7 @@ from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from baton.model import adapter, pretrained
+from baton.model.mixtures import experts_of
 from baton.model.prompts import PromptEncoder
 from baton.model.stored import Shapes, StoredTensors
 from baton.types import ModelSource
@@ -24,7 +25,6 @@ from baton.weights.capturing.saved_names import SavedNames
 from baton.weights.capturing.sources import own_rows
 from baton_trainer.backend import lora, starting_adapter
 from baton_trainer.backend.device import local_shard
-from baton.model.mixtures import experts_of
 from baton_trainer.backend.linear_attention import pack_linear_attention
 from baton_trainer.backend.model import TrainedModel
 from baton_trainer.backend.parallelism import Mesh, parallelize

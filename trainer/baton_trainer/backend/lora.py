@@ -41,12 +41,13 @@ class AdapterShape:
     def peft_config(self, modules: list[str], parameters: list[str] | None = None) -> Any:
         import peft
 
+        paths = {*modules, *(parameters or ())}
         return peft.LoraConfig(
             r=self.rank,
             lora_alpha=self.alpha,
             use_rslora=self.is_stabilized,
-            rank_pattern=dict(self.ranks),
-            alpha_pattern=dict(self.alphas),
+            rank_pattern={path: rank for path, rank in self.ranks.items() if path in paths},
+            alpha_pattern={path: alpha for path, alpha in self.alphas.items() if path in paths},
             target_modules=modules,
             target_parameters=parameters or None,
             task_type="CAUSAL_LM",
@@ -140,7 +141,7 @@ def factors_of(model: nn.Module, path: str) -> expert_lora.Factors:
 def for_peft(model: Any, shape: AdapterShape) -> tuple[Any, dict[str, torch.Tensor]]:
     """Returns the config and the tensors of the adapter's folder. The model must not be sharded.
 
-    The config names every layer in full: peft takes a bare `down_proj` to mean the experts too, at a rank of its choice.
+    The config names every layer in full: peft takes a bare `down_proj` to mean the experts too, at twice the rank.
     """
     linear, matrices = _by_kind(model, shape)
     wrappers = expert_lora.peft_layers(matrices)

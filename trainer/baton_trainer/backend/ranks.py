@@ -27,8 +27,8 @@ from baton.types import UpdateReport
 from baton_trainer.algorithms import skipping
 from baton_trainer.backend import bases
 from baton_trainer.backend.checkpoint import Checkpoint, CheckpointFiles
-from baton_trainer.backend.role import RESTARTS, Launcher, RoleRanks, record_metrics
 from baton_trainer.backend.lora import targets_for
+from baton_trainer.backend.role import RESTARTS, Launcher, RoleRanks, record_metrics
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, Role, SegmentTokens, TokenBatch
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from baton.weights.capturing.sources import TensorReader
 from baton.weights.sending.contents import SnapshotContents
 from baton.weights.sending.pipeline import UpdatePipeline
 from baton_trainer.algorithms import gaps, objectives
-from baton_trainer.backend import lora, flash, saving
+from baton_trainer.backend import flash, lora, saving
 from baton_trainer.backend.checkpoint import Files
 from baton_trainer.backend.delta_rule import has_fused_kernel
 from baton_trainer.backend.device import Offload, side_group, sum_of_squares
@@ -258,7 +258,6 @@ class RankWorker:
 
     def close(self) -> None:
         self._pipeline.close()
-
 
 
 def _or_error(work: Callable[[], T]) -> T | BatonError:

@@ -1,7 +1,8 @@
 """The settings of a training run. Each is declared once, as a field whose docstring goes into the manual."""
 
 from baton_trainer.config.backend import (
-    EXPERTS, CriticConfig,
+    EXPERTS,
+    CriticConfig,
     LoraConfig,
     OptimizerConfig,
     RoleConfig,
@@ -27,8 +28,8 @@ from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
 from baton_trainer.config.training import TrainingConfig
 
 __all__ = [
-    "EXPERTS",
     "ENVIRONMENTS",
+    "EXPERTS",
     "HELPER_MODELS",
     "ONE_OR_MANY",
     "REWARDS",

@@ -50,6 +50,13 @@ class LoneReplica:
         await asyncio.to_thread(snapshots.stage, self.replica.store, adapter, version, layout=layout)
         await self.replica.commit(version, Interrupt.ABORT)
 
+    async def sleep_and_wake(self):
+        number = self.replica.sleep_orders.number
+        self.replica.on_sleep_order(common_pb2.SleepOrder(number=number + 1, seconds=600))
+        assert await self.replica.changed.until(lambda: self.replica.is_asleep, 300)
+        self.replica.on_sleep_order(common_pb2.SleepOrder(number=number + 2))
+        assert await self.replica.changed.until(self.front.can_serve, 300)
+
 
 @contextlib.asynccontextmanager
 async def lone_replica(model, config):

@@ -30,6 +30,7 @@ CASES = {
     "sinks": ("openai/gpt-oss-20b", "policy", _LONG, {"ranks": 8, **_RECOMPUTING}),
     "hybrid": ("Qwen/Qwen3.5-9B", "policy", _LONG, {"ranks": 8, **_RECOMPUTING}),
     "LoRA": ("Qwen/Qwen3-4B", "policy", _LONG, {"lora": {"rank": 32}, **_RECOMPUTING}),
+    "LoRA on experts": ("Qwen/Qwen3-30B-A3B", "policy", _LONG, {"ranks": 4, "lora": {"rank": 32}, **_RECOMPUTING}),
     "context parallel": ("Qwen/Qwen3-8B", "policy", _LONG, {"ranks": 8, "context_parallel": 4}),
     "critic": ("Qwen/Qwen3-8B", "critic", _LONG, {"ranks": 8, **_RECOMPUTING}),
     "reference": ("Qwen/Qwen3-8B", "reference", _LONG, {"ranks": 8, **_RECOMPUTING}),

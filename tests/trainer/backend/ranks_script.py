@@ -21,6 +21,7 @@ from baton_trainer.backend.worker import RankWorker
 from baton_trainer.types import Loss
 from tests.support import backend as support
 from tests.support import families, vision
+from tests.support.adapters import with_adapted_experts
 from tests.support.backend import TEMPERATURE, batch_of, unclipped
 from tests.support.compiling import compiling
 from tests.support.flash import flash_on_the_cpu
@@ -245,6 +246,32 @@ def same_capture(name, most, elsewhere=(), transport="auto", **settings):
     return check
 
 
+def starts_from_pefts_adapter(name, rank, **settings):
+    """With a `rank` the adapter stays beside the experts, and the ranks' shards of it make up peft's own snapshot."""
+
+    async def check():
+        start = with_adapted_experts(families.load(ROOT / name), 0)
+        if dist.get_rank() == 0:
+            start.save_pretrained(ROOT / f"adapter-of-{name}")
+        dist.barrier()
+        batch = batch_of(MIXED)
+        async with backend_of(f"adapter-of-{name}", lora={"rank": rank}, **settings) as backend:
+            scores = await backend.forward(batch, "policy", TEMPERATURE)
+            reader = TensorReader()
+            adapter = reader.read_adapter(backend.worker().model.model)
+            own = list(reader.read_shards(adapter, None, range(dist.get_world_size())))
+        np.testing.assert_allclose(scores, support.plain_log_probs(start, ROOT / name, batch), atol=1e-4)
+        expected = TensorReader().read_adapter(start) if rank else {}
+        found = {key: torch.zeros(tensor.shape) for key, tensor in expected.items()}
+        for shard in own:
+            found[shard.name][shard.first_row : shard.first_row + len(shard.values)] = shard.values
+        for tensor in found.values():
+            dist.all_reduce(tensor)
+        torch.testing.assert_close(found, expected)
+
+    return check
+
+
 RECOMPUTED = {"gradient_checkpointing": True}
 CHECKS = {
     4: {
@@ -257,6 +284,12 @@ CHECKS = {
         "a hybrid with experts, over more ranks than key heads": same_gradient(
             "hybrid_experts", ranks=4, context_parallel=4, expert_parallel=2, **RECOMPUTED
         ),
+        "LoRA on spread experts that are sharded too": same_gradient(
+            "gpt_oss", ranks=4, expert_parallel=2, lora={"rank": 3}, **RECOMPUTED
+        ),
+        "an adapter on spread experts": starts_from_pefts_adapter("qwen3_moe", 3, ranks=4, expert_parallel=2),
+        "an adapter on fewer experts than ranks": starts_from_pefts_adapter("three_experts", 3, ranks=4),
+        "an adapter merged into spread experts": starts_from_pefts_adapter("gpt_oss", 0, ranks=4, expert_parallel=2),
         "timeouts": every_subgroup_has_the_trainers_timeout,
         "capture of spread experts": same_capture("qwen3_moe", 0.26, expert_parallel=2),
         "capture by the first copy": same_capture("gpt_oss", 0.51, [2, 3], "shared", shard_size=2, expert_parallel=2),
@@ -296,6 +329,7 @@ CHECKS = {
         "capture of uneven shards": same_capture("three_experts", 0.6),
         "capture of a vision model": same_capture("qwen3_vl", 0.51, cpu_offload=True),
         "capture of a merged adapter": same_capture("qwen3", 1, lora={"rank": 3}),
+        "capture of an adapter merged into experts": same_capture("qwen3_moe", 1, expert_parallel=2, lora={"rank": 3}),
         "images on one rank": images_on_one_rank_only,
         "a step that is not finite": a_step_that_is_not_finite_or_is_empty_changes_nothing_on_any_rank,
         "refusals": what_cannot_be_spread_is_refused,

@@ -24,7 +24,7 @@ from baton_trainer.config import LoraConfig, TrainerConfig, TrainingConfig
 from baton_trainer.run.export import export
 from baton_trainer.run.resumed_defaults import keep_adapted_layers
 from tests.support import backend as support
-from tests.support import families, models, parity
+from tests.support import families, models, parity, vision
 from tests.support.adapters import MIXTURES, with_adapted_experts
 from tests.support.backend import TEMPERATURE, backend_of, unclipped
 from tests.support.checks import PROMPT
@@ -60,7 +60,7 @@ async def test_the_trainer_its_exports_and_a_replica_agree_with_peft(kind, tmp_p
         checkpoint = await save_checkpoint(backend, tmp_path / "checkpoint")
         await replica.adapt(backend.worker().model.model)
         response = await replica.generate(PROMPT, max_tokens=6)
-        assert max(parity.gaps(response, lambda _: in_peft)) < parity.TOLERANCE
+        assert vision.text_gap(response, in_peft) < parity.TOLERANCE
         trained = sum(weight.numel() for weight in backend.worker().model.parameters() if weight.requires_grad)
     layers = LoraConfig(rank=3, targets=checkpoint.lora_targets())
     assert ModelSize.of(base.config).adapter(layers) == trained
@@ -120,8 +120,7 @@ async def test_a_replica_serves_pefts_adapters_on_experts_through_sleep_and_upda
     first.save_pretrained(tmp_path)
     second = with_adapted_experts(base, 1, matrices=["down_proj"], linear=[])
     async with lone_replica(str(tmp_path), EMBEDDED) as lone:
-        await lone.replica.sleep()
-        await lone.replica.wake()
+        await lone.sleep_and_wake()
         parity.assert_parity(await lone.generate(PROMPT, max_tokens=6), {0: first})
         await lone.adapt(second)
         response = await lone.generate(PROMPT, max_tokens=6)
@@ -194,13 +193,12 @@ def test_the_default_is_every_layer_that_vllm_can_adapt(qwen3_moe, tmp_path):
     assert "kv_b_proj" not in latent
 
 
-async def test_experts_are_refused_as_a_target_of_a_dense_model(llama):
+def test_experts_are_refused_as_a_target_of_a_dense_model(llama):
     with pytest.raises(ValueError, match=r"trainer\.lora\.targets: the model has no 'experts'; it has q_proj"):
-        async with backend_of(llama, lora={"rank": 2, "targets": ["experts"]}):
-            pass
+        targets_for(ModelSource(llama), LoraConfig(rank=2, targets=["experts"]))
 
 
-@pytest.mark.parametrize("format_version", [1, 2, 3])
+@pytest.mark.parametrize("format_version", [pytest.param(1, marks=pytest.mark.long), 2, 3])
 async def test_a_checkpoint_keeps_layers_that_are_not_the_default(format_version, tmp_path):
     """Formats 1 and 2 took every linear layer and no experts, and recorded only that the key was unset."""
     folder = PUBLISHED["deepseek_v3"](tmp_path / "base")

@@ -67,6 +67,7 @@ CASES = {
     "experts and context, sinks": Case("gpt_oss", {**_SPREAD, "context_parallel": 2}, forward_syncs=_EXCHANGE_SIZES),
     "offload": Case(settings={"ranks": 2, "cpu_offload": True}, backward_syncs=_GRADIENT_COPIES),
     "LoRA": Case(settings={"lora": {"rank": 8}, **_RECOMPUTING}),
+    "LoRA on experts": Case("gpt_oss", {"lora": {"rank": 4}, **_SPREAD, **_RECOMPUTING}, forward_syncs=_EXCHANGE_SIZES),
     "packing off": Case(settings={"packing": False}, packs=False, forward_syncs=_PLAIN_MASK),
     "critic": Case("qwen3_moe", {"ranks": 2}, role="critic"),
     "reference": Case("gemma3_vision", {"ranks": 2}, role="reference"),

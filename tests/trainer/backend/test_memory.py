@@ -30,7 +30,13 @@ def test_it_is_within_15_percent_at_real_widths(names, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [("qwen3", {}), ("qwen3", {"gradient_checkpointing": True}), ("llama", {"lora": {"rank": 8}}), ("qwen3_moe", {})],
+    [
+        ("qwen3", {}),
+        ("qwen3", {"gradient_checkpointing": True}),
+        ("llama", {"lora": {"rank": 8}}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"lora": {"rank": 32}}),
+    ],
 )
 async def test_it_is_within_15_percent_of_a_real_small_run(kind, settings, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_hidden_layers": 4}

@@ -55,18 +55,20 @@ class AdapterShape:
 
 
 def targets_for(source: ModelSource, config: LoraConfig) -> list[str]:
-    """Returns what a run on this model adapts, as a value of `trainer.lora.targets`. It reads no base weights."""
+    """Returns what a run on this model adapts, as a value of `trainer.lora.targets`. It reads no base weights.
+
+    Raises ValueError if `config` names a layer that cannot be adapted.
+    """
     if not config.rank:
         return []
-    if config.targets and not source.is_adapter:
-        return config.targets
     model_config = pretrained.load_config(source)
     if source.is_adapter:
         names = SavedNames(model_config)
         return _targets_of(list(names.read_adapter(source)), names.expert_matrices())
     with torch.device("meta"):
         model = pretrained.model_class(model_config)._from_config(copy.deepcopy(model_config))
-    return _targets_of(_chosen_paths(model, config), expert_lora.matrices_of(model))
+    paths = _chosen_paths(model, config)
+    return config.targets or _targets_of(paths, expert_lora.matrices_of(model))
 
 
 def _targets_of(paths: list[str], expert_matrices: Mapping[str, object]) -> list[str]:

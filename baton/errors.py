@@ -10,6 +10,8 @@ from typing import Any
 
 
 class Code(StrEnum):
+    """The stable name of a kind of failure, which also says whether a retry can help."""
+
     INVALID_REQUEST = "invalid_request"
     DUPLICATE_REQUEST = "duplicate_request"
     TOO_LARGE = "too_large"

@@ -12,13 +12,13 @@ def run(setting, folder):
     model = save_large(setting, folder / "model")
     whole = dict(model.named_parameters())
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    adapter_bytes = 2 * sum(each.numel() for name, each in adapted.named_parameters() if ".lora_" in name)
+    adapter_bytes = 2 * sum(tensor.numel() for name, tensor in adapted.named_parameters() if ".lora_" in name)
     with (
         Fleet(folder, folder / "model", env={"BATON_HEARTBEAT_SECONDS": "30"}) as fleet,
         WeightPublisher(fleet.with_replicas(1, "--dtype", "bfloat16").address, setting.transport) as publisher,
     ):
         for name, weights in {"the whole model": whole, "the adapter": adapted}.items():
             reports = [publisher.update_weights(weights) for _ in range(2 + setting.rounds)][2:]
-            show(f"MB sent, {name}", [each.bytes_sent / 1e6 for each in reports])
-            show("  seconds of pause", [each.replicas[0].pause_seconds for each in reports])
-    show("over the adapter's bytes in bfloat16", [each.bytes_sent / adapter_bytes for each in reports], at_most=2)
+            show(f"MB sent, {name}", [report.bytes_sent / 1e6 for report in reports])
+            show("  seconds of pause", [report.replicas[0].pause_seconds for report in reports])
+    show("over the adapter's bytes in bfloat16", [report.bytes_sent / adapter_bytes for report in reports], at_most=2)

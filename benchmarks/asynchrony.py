@@ -35,9 +35,11 @@ SETTINGS = [
 def run(setting, folder):
     with Fleet(folder, None, env={"BATON_HEARTBEAT_SECONDS": "10"}) as fleet:
         fleet.processes.append(module(folder, "paced_services", fleet.address))
-        runs = {each: rounds_of(setting, folder, fleet, *each) for each in SETTINGS}
+        runs = {case: rounds_of(setting, folder, fleet, *case) for case in SETTINGS}
     # The same lengths cannot be dealt to each run, so times are compared for as many tokens.
-    pace = {each: [total(rows, seconds) / total(rows, tokens) for rows in runs[each]] for each in runs}
+    pace = {}
+    for case, rounds in runs.items():
+        pace[case] = [total(rows, seconds) / total(rows, tokens) for rows in rounds]
     for (max_tokens, staleness, slow_groups), rounds in runs.items():
         print(f"  max_tokens={max_tokens} max_staleness={staleness} slow_groups={slow_groups}, simulated")
         show("  seconds a step", [total(rows, seconds) / len(rows) for rows in rounds])

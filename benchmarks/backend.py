@@ -31,7 +31,7 @@ def samples_of(prompts, lengths):
 
 
 def plain_step(model, optimizer, samples, dtype):
-    total = sum(len(each.response_ids) for each in samples)
+    total = sum(len(sample.response_ids) for sample in samples)
     for sample in samples:
         token_ids = torch.tensor([sample.prompt_ids + sample.response_ids], device=model.device)
         length = len(sample.response_ids)
@@ -59,7 +59,8 @@ def run(setting, folder):
     def tokens_a_second(step, samples):
         began = time.perf_counter()
         step(samples)
-        return sum(len(each.prompt_ids) + len(each.response_ids) for each in samples) / (time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        return sum(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples) / seconds
 
     with asyncio.Runner() as loop:
         exits = contextlib.AsyncExitStack()

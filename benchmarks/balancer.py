@@ -86,7 +86,7 @@ def run(setting, folder):
 
     def both(measure, **others):
         targets = {"Baton": fleet.target, "vllm-router": router, **others}
-        return in_turns(setting, {name: functools.partial(measure, each) for name, each in targets.items()})
+        return in_turns(setting, {name: functools.partial(measure, target) for name, target in targets.items()})
 
     with simulated_fleet(folder, 1, pace=0) as fleet, peer_router(folder, 0) as (router, backend):
         compare("requests a second, 256 clients", both(requests_a_second), "Baton", "vllm-router")

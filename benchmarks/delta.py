@@ -32,7 +32,7 @@ LINK_BYTES_A_SECOND = 1e9 / 8
 def run(setting, folder):
     names = [name for name, _ in save_large(setting, folder / "model").named_parameters()]
     model = pretrained.load_model(setting.model, torch.float32).to(setting.device)
-    for matrix in (each.data for each in model.parameters() if each.ndim == 2):
+    for matrix in (parameter.data for parameter in model.parameters() if parameter.ndim == 2):
         matrix *= ROOT_MEAN_SQUARE / matrix.square().mean().sqrt()
     text = pretrained.load_tokenizer(setting.model).encode((ROOT / "docs/training.md").read_text(), verbose=False)
     batches = torch.tensor([text], device=setting.device).split(TOKENS_A_STEP, dim=1)[: setting.rounds + 2]
@@ -72,6 +72,7 @@ def run(setting, folder):
                 for _ in batches:
                     publish(full, "full")
         # The first two of each kind write to new memory, or form a group.
-        megabytes, seconds = ({name: each[name][2:] for name in ("delta", "full")} for each in (megabytes, seconds))
+        megabytes = {name: megabytes[name][2:] for name in ("delta", "full")}
+        seconds = {name: seconds[name][2:] for name in ("delta", "full")}
         compare("MB sent", megabytes, "full", "delta")
         compare(f"seconds over {link}", seconds, "delta", "full", **({"at_most": 0.2} if transport == "grpc" else {}))

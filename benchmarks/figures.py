@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Setting:
+    """The command line's choices, which every benchmark is given."""
+
     model: str
     device: str
     transport: str
@@ -19,7 +21,7 @@ def in_turns(
 ) -> dict[str, list[float]]:
     """After one round to warm up. They alternate, so that a machine's drift touches all alike."""
     rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(warm_up + setting.rounds)]
-    return {name: [each[name] for each in rounds[warm_up:]] for name in contenders}
+    return {name: [figures[name] for figures in rounds[warm_up:]] for name in contenders}
 
 
 def spread(values: Sequence[float]) -> str:
@@ -42,6 +44,6 @@ def show(name: str, values: Sequence[float], at_least: float | None = None, at_m
 
 def compare(name: str, found: Mapping[str, Sequence[float]], ours: str, theirs: str, **target: float) -> None:
     """Each round gives one ratio."""
-    for each in (ours, theirs):
-        show(f"{name}, {each}", found[each])
+    for contender in (ours, theirs):
+        show(f"{name}, {contender}", found[contender])
     show("  ratio", [a / b for a, b in zip(found[ours], found[theirs], strict=True)], **target)

@@ -11,7 +11,7 @@ MODEL_BYTES = 1e9
 
 
 def size_of(model):
-    return sum(each.nbytes for each in model.parameters())
+    return sum(parameter.nbytes for parameter in model.parameters())
 
 
 def save_large(setting, folder):

@@ -20,6 +20,8 @@ _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Target:
+    """A server to put load on: its address, its route for generation, and its process."""
+
     address: str
     path: str
     process: Process
@@ -36,7 +38,7 @@ class Target:
 
     def cpu_seconds(self):
         own = psutil.Process(self.process.pid)
-        return sum(sum(each.cpu_times()[:2]) for each in [own, *own.children()])
+        return sum(sum(process.cpu_times()[:2]) for process in [own, *own.children()])
 
     @contextlib.asynccontextmanager
     async def connection(self):
@@ -112,7 +114,8 @@ def simulated_fleet(folder, replicas, pace, prefill=0, workers=1):
             fleet.balancer = fleet.start("balancer", "--coordinator", fleet.address, "--workers", workers)
         fleet.processes.append(module(folder, "simulated_replicas", fleet.address, replicas, pace, prefill))
         wait_until(
-            lambda: [each["state"] for each in fleet.replica_statuses().values()] == ["serving"] * replicas, pause=0.5
+            lambda: [status["state"] for status in fleet.replica_statuses().values()] == ["serving"] * replicas,
+            pause=0.5,
         )
         fleet.target = Target(fleet.balancer.url.removeprefix("http://"), "/generate", fleet.balancer)
         yield fleet

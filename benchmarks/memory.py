@@ -50,16 +50,16 @@ def run(setting, folder):
         del os.environ["MALLOC_MMAP_THRESHOLD_"]
     for name in ("dense", "experts"):
         for ranks in (2, 4):
-            own = [each[name] for each in found[ranks]]
-            show(f"loading {name} on {ranks} ranks, each rank's peak in MB", [each["peak"] / 1e6 for each in own])
-            show("  over its share plus one layer", [each["peak"] / each["allowed"] for each in own], at_most=1.3)
-            show("  the same with the probe's forward pass", [each["with probe"] / each["allowed"] for each in own])
-    [alone] = [each["activations"] for each in found[1]]
+            own = [rank[name] for rank in found[ranks]]
+            show(f"loading {name} on {ranks} ranks, each rank's peak in MB", [rank["peak"] / 1e6 for rank in own])
+            show("  over its share plus one layer", [rank["peak"] / rank["allowed"] for rank in own], at_most=1.3)
+            show("  the same with the probe's forward pass", [rank["with probe"] / rank["allowed"] for rank in own])
+    [alone] = [rank["activations"] for rank in found[1]]
     show("activations of 1 rank, MB", [alone / 1e6])
     for ranks, target in ((2, {"at_most": 0.6}), (4, {})):
         show(
             f"  each of {ranks} context ranks, over that",
-            [each["activations"] / alone for each in found[ranks]],
+            [rank["activations"] / alone for rank in found[ranks]],
             **target,
         )
 
@@ -94,8 +94,8 @@ def loading(folder, **settings):
     spec = spec_of(folder, **settings)
     prompts = PromptEncoder(str(folder))
     (model, _), peak = growth(lambda: load_sharded("policy", spec, prompts, torch.float32, torch.device("cpu")))
-    share = sum(each.to_local().nbytes for each in model.parameters())
-    layer = sum(4 * each.numel() for each in model.model.model.layers[0].parameters())
+    share = sum(parameter.to_local().nbytes for parameter in model.parameters())
+    layer = sum(4 * parameter.numel() for parameter in model.model.model.layers[0].parameters())
     return {"peak": peak, "allowed": share + layer, "with probe": growth(lambda: worker_of(folder, **settings))[1]}
 
 

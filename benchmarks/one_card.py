@@ -28,6 +28,8 @@ from tests.support.backend import NO_COORDINATOR
 
 @dataclass(frozen=True)
 class Measured:
+    """The times and the memory of a few training steps on one card."""
+
     seconds: list[float]
     seconds_at_peak: float
     peak_bytes: int

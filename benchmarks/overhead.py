@@ -37,7 +37,7 @@ async def ask_vllm(llm, prompt_ids):
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     sampling = SamplingParams(**SAMPLING, logprobs=0, output_kind=RequestOutputKind.FINAL_ONLY)
-    [answer] = [each async for each in llm.generate({"prompt_token_ids": prompt_ids}, sampling, uuid.uuid4().hex)]
+    [answer] = [output async for output in llm.generate({"prompt_token_ids": prompt_ids}, sampling, uuid.uuid4().hex)]
     return answer.outputs[0].token_ids
 
 
@@ -49,7 +49,7 @@ async def ask_baton(http, prompt_ids):
 async def tokens_a_second(ask, server, seed):
     prompts = random_prompts(REQUESTS, TOKENS_IN, seed)
     began = time.perf_counter()
-    answers = await asyncio.wait_for(asyncio.gather(*(ask(server, each) for each in prompts)), PATIENCE_SECONDS)
+    answers = await asyncio.wait_for(asyncio.gather(*(ask(server, prompt) for prompt in prompts)), PATIENCE_SECONDS)
     return sum(map(len, answers)) / (time.perf_counter() - began)
 
 

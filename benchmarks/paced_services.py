@@ -33,6 +33,8 @@ LOAD = 0.02
 
 
 class PacedReplica(Replica):
+    """A simulated replica that generates at a set pace, with responses of random lengths."""
+
     def __init__(self, name):
         super().__init__(name, TICK, 0)
         self.chance = random.Random(name)
@@ -75,6 +77,8 @@ class PacedReplica(Replica):
 
 
 class PacedTrainer:
+    """A simulated trainer, whose steps and updates take set times and compute nothing."""
+
     def __init__(self, coordinator):
         self.coordinator = coordinator
         self.channel = rpc.blocking_channel(coordinator)

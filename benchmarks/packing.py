@@ -31,10 +31,10 @@ def run(setting, folder):
     distinct = [distinct_tokens(samples) for samples in batches]
     small = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
     found = asyncio.run(on_the_backend(models.save_tiny("llama", folder, **small), batches))
-    show("tokens/total over distinct tokens", np.array([each["tokens/total"] for each in found]) / distinct)
+    show("tokens/total over distinct tokens", np.array([metrics["tokens/total"] for metrics in found]) / distinct)
     show(
         "tokens/computed over them, 1 rank",
-        np.array([each["tokens/computed"] for each in found]) / distinct,
+        np.array([metrics["tokens/computed"] for metrics in found]) / distinct,
         at_most=1.1,
     )
     for ranks in (4, 8):
@@ -49,11 +49,14 @@ def samples_of(chance):
 
     lengths = np.minimum(chance.lognormal(np.log(MEDIAN_TOKENS), SIGMA, (GROUPS, GROUP_SIZE)), MAX_TOKENS)
     prompts = [tokens(PROMPT_TOKENS) for _ in range(GROUPS)]
-    return [Sample(prompt, tokens(1 + int(each))) for prompt, own in zip(prompts, lengths, strict=True) for each in own]
+    samples = []
+    for prompt, group_lengths in zip(prompts, lengths, strict=True):
+        samples += [Sample(prompt, tokens(1 + int(length))) for length in group_lengths]
+    return samples
 
 
 def distinct_tokens(samples):
-    return GROUPS * PROMPT_TOKENS + sum(len(each.response_ids) for each in samples)
+    return GROUPS * PROMPT_TOKENS + sum(len(sample.response_ids) for sample in samples)
 
 
 async def on_the_backend(model, batches):
@@ -62,7 +65,9 @@ async def on_the_backend(model, batches):
 
 
 def planned_tokens(samples, ranks):
-    sequences = [TokenSequence.of(np.array(each.prompt_ids), np.array(each.response_ids), (), None) for each in samples]
+    sequences = [
+        TokenSequence.of(np.array(sample.prompt_ids), np.array(sample.response_ids), (), None) for sample in samples
+    ]
 
     def tokens(micro_batch):
         own = [sequences[index] for index in micro_batch]

@@ -31,9 +31,12 @@ def peer_router(folder, pace):
             return HTTP.get(f"http://127.0.0.1:{port}/health").is_success
 
     with contextlib.ExitStack() as exits:
-        exits.callback((backend := module(folder, "simulated_http", backend_port, pace)).stop)
-        exits.callback((router := Process(command, folder, {"NO_PROXY": "*", "no_proxy": "*"})).kill)
+        backend = module(folder, "simulated_http", backend_port, pace)
+        exits.callback(backend.stop)
+        router = Process(command, folder, {"NO_PROXY": "*", "no_proxy": "*"})
+        exits.callback(router.kill)
         wait_until(is_up, pause=0.2)
         yield [
-            Target(f"127.0.0.1:{at}", "/v1/completions", each) for at, each in ((port, router), (backend_port, backend))
+            Target(f"127.0.0.1:{port}", "/v1/completions", router),
+            Target(f"127.0.0.1:{backend_port}", "/v1/completions", backend),
         ]

@@ -25,6 +25,8 @@ from baton_trainer.backend.device import keep_freed_memory
 
 
 class Stopwatch(transformers.TrainerCallback):
+    """Records the time and the tokens of each of the peer's steps."""
+
     def __init__(self, result):
         self.result = result
         self.rows = []

@@ -24,13 +24,14 @@ def run(setting, folder):
     chance = random.Random(0)
     found = {"tokens": {}, "seconds": {}}
     with simulated_fleet(folder, 4, PACE, PREFILL) as fleet:
-        fleet.processes.append(plain := module(folder, "prefixes", "balancer", "--coordinator", fleet.address))
+        plain = module(folder, "prefixes", "balancer", "--coordinator", fleet.address)
+        fleet.processes.append(plain)
         address = wait_until(lambda: parse_announcement(plain.log))["http"]
         wait_until(lambda: HTTP.get(f"http://{address}/health").is_success)
         targets = {"Baton": fleet.target, "fewest requests": Target(address, "/generate", plain)}
 
         def computed():
-            return sum(each["tokens_generated"] for each in fleet.replica_statuses().values())
+            return sum(status["tokens_generated"] for status in fleet.replica_statuses().values())
 
         for _, (name, target) in itertools.product(range(setting.rounds), targets.items()):
             prompts = [chance.choices(range(50_000), k=PROMPT_TOKENS) for _ in range(GROUPS)]
@@ -45,7 +46,7 @@ def run(setting, folder):
 
 
 def fewest_requests(routing, _, min_version):
-    return min(routing._candidates(min_version), key=lambda each: each.requests, default=None)
+    return min(routing._candidates(min_version), key=lambda link: link.requests, default=None)
 
 
 if __name__ == "__main__":  # The baseline: the same balancer, with the plain rule.

@@ -21,6 +21,8 @@ TOKENS = 1000
 
 
 class InstantCore:
+    """Stands in for vLLM's engine core and answers at once, so that only the replica's own work is timed."""
+
     def __init__(self, **_):
         from vllm.v1.engine import EngineCoreOutputs
         from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
@@ -75,7 +77,7 @@ def run(setting, folder):
         options = [f"--model={setting.model}", "--engine=vllm", "--vllm=max_num_seqs=1024", "--no-check-reload"]
         replica = module(folder, "replica", "rollout", f"--coordinator={fleet.address}", *options)
         fleet.processes.append(replica)
-        wait_until(lambda: [each["state"] for each in fleet.replica_statuses().values()] == ["serving"], pause=0.5)
+        wait_until(lambda: [status["state"] for status in fleet.replica_statuses().values()] == ["serving"], pause=0.5)
         target = Target(fleet.balancer.url.removeprefix("http://"), "/generate", replica)
         request = target.request([5, 6, 7], TOKENS)
 

@@ -35,6 +35,8 @@ LINK_BYTES_A_SECOND = {Kind.ALL_TO_ALL: 310e9, Kind.HOST_COPY: 50e9, Kind.COLLEC
 
 @dataclass
 class Total:
+    """The summed counts and estimated time of some kernels."""
+
     kernels: int = 0
     flops: int = 0
     bytes: int = 0

@@ -22,7 +22,7 @@ def seconds_to_coordinate(fleet):
                 coordinator_pb2.CommitRequest(snapshot={"version": session.plan.version}, staged=staged)
             )
         seconds = time.perf_counter() - began
-    assert [each.outcome for each in report.replicas] == ["committed"] * len(fleet.replica_statuses())
+    assert [replica.outcome for replica in report.replicas] == ["committed"] * len(fleet.replica_statuses())
     return seconds
 
 

@@ -51,7 +51,7 @@ def run(setting, folder):
 
 def store_bytes(fleet):
     """Pages that several replicas map count once."""
-    mappings = "".join(Path(f"/proc/{each.pid}/smaps").read_text() for each in fleet.replicas.values())
+    mappings = "".join(Path(f"/proc/{replica.pid}/smaps").read_text() for replica in fleet.replicas.values())
     return 1024 * sum(map(int, re.findall(r"memfd:baton.*?\nPss:\s*(\d+)", mappings, re.DOTALL)))
 
 
@@ -59,7 +59,7 @@ def publish(coordinator, folder, rounds, replica):
     model = pretrained.load_model(str(folder / "model"), torch.float32)
     for layer in [*model.model.layers, model]:
         fully_shard(layer)
-    count = sum(each.numel() for each in model.parameters())
+    count = sum(parameter.numel() for parameter in model.parameters())
     source, target = np.ones((2, count), np.uint16) if dist.get_rank() == 0 else np.ones((2, 1))
     publishing = UpdatePipeline(coordinator, "shared", 256, False, Keys.of_caller(None), SnapshotContents(True, print))
     found = defaultdict(list)
@@ -82,7 +82,8 @@ def publish(coordinator, folder, rounds, replica):
         publishing.send(publishing.latest, None, "abort")
     publishing.close()
     own = sum(shard.values.numel() for shard in TensorReader().read_shards(model, None, [0, 1]))
-    dist.all_gather_object(shares := [None, None], own / count)
+    shares = [None, None]
+    dist.all_gather_object(shares, own / count)
     if dist.get_rank() == 0:
         figures = {name: values[2:] for name, values in found.items()} | {"shares": shares}
         (folder / "figures.json").write_text(json.dumps(figures))

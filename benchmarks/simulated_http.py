@@ -40,6 +40,8 @@ streams = {}  # The tokens that each still gets.
 
 
 class Backend(asyncio.Protocol):
+    """One connection to the simulated HTTP server that stands behind the peer router."""
+
     def connection_made(self, transport):
         self.transport = transport
         self.unread = b""

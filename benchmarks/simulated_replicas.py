@@ -29,6 +29,8 @@ def tokens(count):
 
 
 class Replica:
+    """A simulated replica: it speaks a replica's RPCs, and makes up tokens at a set pace."""
+
     def __init__(self, name, pace, prefill):
         self.status = common_pb2.ReplicaStatus(id=name, state="serving", model="simulated", max_requests=20_000)
         self.pace = pace

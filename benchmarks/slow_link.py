@@ -13,7 +13,7 @@ BURST_SECONDS = 0.005
 def pump(source, target, bytes_a_second):
     due = time.monotonic()
     with contextlib.suppress(OSError):
-        while data := source.recv(1 << 18):
+        for data in iter(lambda: source.recv(1 << 18), b""):
             due = max(due, time.monotonic() - BURST_SECONDS) + len(data) / bytes_a_second
             time.sleep(max(due - time.monotonic(), 0))
             target.sendall(data)

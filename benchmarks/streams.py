@@ -72,6 +72,8 @@ async def advance(streams, tokens):
 
 
 class Updater:
+    """Publishes weights in several ways while responses are being streamed."""
+
     def __init__(self, url, publisher, model):
         self._url = url
         self._publisher = publisher

@@ -25,8 +25,8 @@ async def measure(fleet, rounds):
             tokens = sum(began < arrival for stream in streams for arrival in stream.arrivals)
             found[way].append(tokens / (time.perf_counter() - began))
     compare("tokens a second", found, "keep", "no updates", at_least=0.8)
-    show("seconds of staging", [each.stage_seconds for each in outcomes])
-    show("seconds of pause", [each.pause_seconds for each in outcomes])
+    show("seconds of staging", [outcome.stage_seconds for outcome in outcomes])
+    show("seconds of pause", [outcome.pause_seconds for outcome in outcomes])
 
 
 def run(setting, folder):

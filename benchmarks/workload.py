@@ -20,7 +20,7 @@ REQUEST = "Give the three main points of this text, briefly, as a numbered list.
 
 def reward(completions, **_):
     """TRL and Baton both call this function as it is."""
-    responses = [[line for line in each[0]["content"].splitlines() if line.strip()] for each in completions]
+    responses = [[line for line in completion[0]["content"].splitlines() if line.strip()] for completion in completions]
     return [sum(bool(re.match(r"\s*\d+\. ", line)) for line in lines) / max(len(lines), 1) for lines in responses]
 
 
@@ -33,7 +33,7 @@ def prompts(tokenizer):
 
 def write_config(folder, setting, tokenizer, steps):
     """A GPU gets eight times as many prompts a step, since it would otherwise stand mostly idle."""
-    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts(tokenizer)))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts(tokenizer)))
     config = {
         "model": setting.model,
         "run_dir": str(folder / "run"),

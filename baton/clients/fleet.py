@@ -81,6 +81,8 @@ class SleepLease:
 
 
 class SleepOrders:
+    """The latest order for the replicas to sleep or wake: its number, and when the sleep ends."""
+
     def __init__(self) -> None:
         self.number = 0
         self._ends_at = 0.0

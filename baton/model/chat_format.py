@@ -64,6 +64,8 @@ def calling(names: Sequence[str]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """How a model's chat template shows tools and reasoning, and so how its replies are parsed."""
+
     shows_tools: bool = False
     tool_parser: str | None = None
     reasoning: Markers | None = None
@@ -108,7 +110,7 @@ class ChatFormat:
     def is_markup(self, token: str) -> bool:
         """Returns whether decoding must keep this special token, so that reasoning and calls can be parsed."""
         markers = self.markers
-        return any(token in each for each in (*vars(markers).values(), *self.parser.markup))
+        return any(token in tag for tag in (*vars(markers).values(), *self.parser.markup))
 
     def opened_by(self, prompt_end: str) -> str:
         """Returns the tag that opens reasoning, such as `<think>`, if the prompt ends with it. Otherwise returns ""."""
@@ -148,11 +150,11 @@ def _find_markers(reasoned: str, source: str, added_tokens: Collection[str]) -> 
     before, thought, after = reasoned.partition(_THOUGHT)
     between, answer, _ = after.partition(ANSWER)
     if thought and answer and between.strip():
-        known = (each for each in _KNOWN_MARKERS if each.closing + each.before_answer == between.strip())
+        known = (markers for markers in _KNOWN_MARKERS if markers.closing + markers.before_answer == between.strip())
         opening = re.search(r"(?:<[^<>]*>|\[[^\[\]]*\]|[^\s<>\[\]]+)$", before.rstrip())
         if opening:
             return next(known, Markers(opening[0], between.strip()))
-    for each in _KNOWN_MARKERS:
-        if each.opening in source or (not each.before_answer and each.closing in source):
-            return each
-    return next((each for each in _KNOWN_MARKERS if each.closing in added_tokens), None)
+    for markers in _KNOWN_MARKERS:
+        if markers.opening in source or (not markers.before_answer and markers.closing in source):
+            return markers
+    return next((markers for markers in _KNOWN_MARKERS if markers.closing in added_tokens), None)

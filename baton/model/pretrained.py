@@ -112,14 +112,16 @@ def load_tokenizer(model: str | ModelSource) -> Any:
 
 def require_same_tokens(model: ModelSource, other: ModelSource, setting: str) -> None:
     """Raises ValueError unless `other` can score every token of `model`, and each id means the same to both."""
-    own, others = (load_tokenizer(each).get_vocab() for each in (model, other))
+    own = load_tokenizer(model).get_vocab()
+    others = load_tokenizer(other).get_vocab()
     differing = [token for token, number in own.items() if others.get(token) != number]
     if differing:
         raise ValueError(
             f"{setting}: {other.name!r} has another tokenizer than {model.name!r}; "
             f"{len(differing)} tokens differ, such as {min(differing, key=own.__getitem__)!r}"
         )
-    own_rows, other_rows = (load_config(each).get_text_config().vocab_size for each in (model, other))
+    own_rows = load_config(model).get_text_config().vocab_size
+    other_rows = load_config(other).get_text_config().vocab_size
     if other_rows < own_rows:
         raise ValueError(
             f"{setting}: {other.name!r} scores {other_rows} token ids, but the policy can sample {own_rows}"
@@ -279,7 +281,7 @@ def eos_token_ids(model: str | ModelSource, config: Any, tokenizer: Any) -> froz
     except OSError:
         listed = getattr(config.get_text_config(), "eos_token_id", None)
     ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
-    return frozenset(each for each in ids if each is not None)
+    return frozenset(token_id for token_id in ids if token_id is not None)
 
 
 def context_length(config: Any) -> int | None:
@@ -314,4 +316,9 @@ def safetensors_files(source: ModelSource, download: bool = True) -> dict[str, s
         index = find(SAFE_WEIGHTS_INDEX_NAME, **optional)
         names: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
         paths = {name: find(name, **({} if download else optional)) for name in set(names.values())}
-    return {tensor: path for tensor, name in names.items() if (path := paths[name])}
+    files = {}
+    for tensor, name in names.items():
+        path = paths[name]
+        if path:
+            files[tensor] = path
+    return files

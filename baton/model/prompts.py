@@ -39,6 +39,8 @@ class Expanded:
 
 
 class PromptEncoder:
+    """Turns text, messages and images into a model's token ids, with its own tokenizer and chat template."""
+
     def __init__(self, model: str | ModelSource, image_options: Mapping[str, Any] | None = None) -> None:
         self.source = ModelSource.of(model)
         self.config = pretrained.load_config(model)
@@ -85,8 +87,8 @@ class PromptEncoder:
         added = self.tokenizer.added_tokens_decoder.items()
         return frozenset(
             token
-            for token, each in added
-            if each.special and (token in self.end_ids or not chat_format.is_markup(each.content))
+            for token, added_token in added
+            if added_token.special and (token in self.end_ids or not chat_format.is_markup(added_token.content))
         )
 
     def opened_by(self, prompt_ids: Sequence[int], chat_format: ChatFormat) -> str:
@@ -219,8 +221,8 @@ def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:
     Each image goes where `<image>` stands, or else before the first user text.
     """
     messages = [dict(message) for message in chat]
-    if images and not any(IMAGE_MARK in each["content"] for each in messages):
-        first = next((each for each in messages if each["role"] == "user"), messages[0])
+    if images and not any(IMAGE_MARK in message["content"] for message in messages):
+        first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] = IMAGE_MARK * images + first["content"]
     for message in messages:
         pieces = message["content"].split(IMAGE_MARK) if images else [message["content"]]

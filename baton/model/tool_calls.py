@@ -21,12 +21,16 @@ _PARSE_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that a model wrote: the tool's name and its arguments."""
+
     name: str
     arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Parser:
+    """Finds and reads the tool calls of one format in a response."""
+
     read: Callable[[str, Schemas], list[ToolCall]]
     # These tags enclose each call. Without a closing tag, a call runs up to the next opening tag.
     opening: str = "<tool_call>"
@@ -47,7 +51,7 @@ class Parser:
 
     def split(self, text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[ToolCall]]:
         """Returns the text without its tool calls, and those calls. `tools` are in OpenAI's form."""
-        schemas = {each["function"]["name"]: each["function"].get("parameters") or {} for each in tools}
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
         if self.beginnings:
             calls = self._checked(text.strip(), schemas) if text.lstrip().startswith(self.beginnings) else []
             return "" if calls else text, calls
@@ -66,7 +70,7 @@ class Parser:
     def _checked(self, text: str, schemas: Schemas) -> list[ToolCall]:
         try:
             calls = self.read(text, schemas)
-            fit = all(each.name in schemas and isinstance(plain_json(each.arguments), dict) for each in calls)
+            fit = all(call.name in schemas and isinstance(plain_json(call.arguments), dict) for call in calls)
         except _PARSE_ERRORS:
             return []
         return calls if fit else []
@@ -77,12 +81,12 @@ def _read_json(text: str, _: Schemas) -> list[ToolCall]:
     calls = []
     while text:
         value, end = json.JSONDecoder().raw_decode(text)
-        for each in value if isinstance(value, list) else [value]:
-            if not isinstance(each, dict):
+        for call in value if isinstance(value, list) else [value]:
+            if not isinstance(call, dict):
                 raise ValueError("a call is an object")
-            arguments: Any = each.get("arguments", each.get("parameters", {}))
+            arguments: Any = call.get("arguments", call.get("parameters", {}))
             calls.append(
-                ToolCall(each.get("name", ""), json.loads(arguments) if isinstance(arguments, str) else arguments)
+                ToolCall(call.get("name", ""), json.loads(arguments) if isinstance(arguments, str) else arguments)
             )
         text = text[end:].lstrip("; \n")
     return calls
@@ -158,11 +162,11 @@ def _read_python(text: str, _: Schemas) -> list[ToolCall]:
     """Reads `[f(a=1), g(b="x")]` without running it."""
     listed = ast.parse(text, mode="eval").body
     calls = []
-    for each in listed.elts if isinstance(listed, ast.List) else ():
-        if not isinstance(each, ast.Call) or each.args or any(word.arg is None for word in each.keywords):
+    for node in listed.elts if isinstance(listed, ast.List) else ():
+        if not isinstance(node, ast.Call) or node.args or any(word.arg is None for word in node.keywords):
             raise ValueError("a call has named arguments only")
-        arguments = {str(word.arg): ast.literal_eval(word.value) for word in each.keywords}
-        calls.append(ToolCall(ast.unparse(each.func), arguments))
+        arguments = {str(word.arg): ast.literal_eval(word.value) for word in node.keywords}
+        calls.append(ToolCall(ast.unparse(node.func), arguments))
     return calls
 
 

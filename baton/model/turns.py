@@ -14,6 +14,8 @@ _REPLY = {"role": "assistant", "content": ANSWER}
 
 
 class Turns:
+    """Gives the tokens between a model's reply and its next turn, so that earlier tokens are never rendered again."""
+
     def __init__(self, render: Render, chat_format: ChatFormat, tokenizer: Any, end_ids: Collection[int]) -> None:
         self._render = render
         self._format = chat_format
@@ -44,18 +46,22 @@ class Turns:
         if messages and text == self._render([QUESTION, _REPLY]).partition(ANSWER)[2]:
             raise ValueError(f"the chat template leaves out messages of the role {messages[0]['role']!r}")
         ending = self._render([QUESTION, _REPLY], opens_reply=False).partition(ANSWER)[2]
-        return text, all(self._added.intersection(self._encode(each)[:1]) for each in (ending, text))
+        return text, all(self._added.intersection(self._encode(piece)[:1]) for piece in (ending, text))
 
     def _after_calls(self, messages: Chat) -> tuple[str, bool] | None:
         """Renders tool results after a dummy tool call, which some templates need, and cuts the call off."""
-        names = [each.get("name") or "tool" for each in messages if each["role"] == "tool"]
+        names = [message.get("name") or "tool" for message in messages if message["role"] == "tool"]
         if not names or messages[0]["role"] != "tool":
             return None
         for reply in (calling(names), calling(names[:1])):  # Llama's template allows one tool call per turn.
             ids = iter([call["id"] for call in reply["tool_calls"]] * len(names))
-            results = [{**each, "tool_call_id": next(ids)} if each["role"] == "tool" else each for each in messages]
+            results = [dict(message) for message in messages]
+            for result in results:
+                if result["role"] == "tool":
+                    result["tool_call_id"] = next(ids)
             with contextlib.suppress(ValueError):
-                alone, text = (self._render([QUESTION, reply, *more]) for more in ([], results))
+                alone = self._render([QUESTION, reply])
+                text = self._render([QUESTION, reply, *results])
                 if ANSWER in text and text != alone:
                     return self._past_the_call(text.rpartition(ANSWER)[2])
         return None
@@ -65,8 +71,8 @@ class Turns:
 
         Returns the remaining text, and whether it starts with an end-of-turn token.
         """
-        ends = [self._tokenizer.convert_ids_to_tokens(each) for each in self._end_ids]
-        turn_end = min((at for each in ends if each and (at := text.find(each)) >= 0), default=-1)
+        ends = [self._tokenizer.convert_ids_to_tokens(token_id) for token_id in self._end_ids]
+        turn_end = min((text.index(end) for end in ends if end and end in text), default=-1)
         call, closing, rest = text.partition(self._format.parser.closing or text)
         if self._format.parser.closing and closing and not 0 <= turn_end < len(call):
             return rest, bool(self._added.intersection(self._encode(rest)[:1]))

@@ -38,7 +38,7 @@ def all_gather(value: Any, group: Group = None) -> list[Any]:
     text = json.dumps(value).encode()
     longest = max(int(size) for size in _gather(torch.tensor([len(text)]), group))
     texts = _gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8), group)
-    return [json.loads(each.cpu().numpy().tobytes()) for each in texts]
+    return [json.loads(padded.cpu().numpy().tobytes()) for padded in texts]
 
 
 def on_each(work: Callable[[], Any], group: Group = None) -> list[Any]:
@@ -55,10 +55,10 @@ def on_each(work: Callable[[], Any], group: Group = None) -> list[Any]:
     outcomes = all_gather(outcome, group)
     if failure and is_leader():
         raise failure
-    for each in outcomes:
-        if "error" in each:
-            raise BatonError(each["error"], Code(each["code"])) from failure
-    return [each["result"] for each in outcomes]
+    for rank_outcome in outcomes:
+        if "error" in rank_outcome:
+            raise BatonError(rank_outcome["error"], Code(rank_outcome["code"])) from failure
+    return [rank_outcome["result"] for rank_outcome in outcomes]
 
 
 def on_leader(work: Callable[[], Any], group: Group = None) -> Any:
@@ -84,6 +84,7 @@ def reading(items: Iterator[T], note_progress: Callable[[], None]) -> Iterator[I
 def _gather(tensor: torch.Tensor, group: Group) -> list[torch.Tensor]:
     tensor = tensor if "cpu:" in dist.get_backend_config(group) else tensor.cuda()
     parts = [torch.empty_like(tensor) for _ in range(world_size())]
-    _latest.append(work := dist.all_gather(parts, tensor, group, async_op=True))
+    work = dist.all_gather(parts, tensor, group, async_op=True)
+    _latest.append(work)
     work.wait()
     return parts

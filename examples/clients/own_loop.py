@@ -16,7 +16,7 @@ with WeightPublisher(os.environ.get("BATON_COORDINATOR", "127.0.0.1:7000")) as p
     publisher.update_weights(model, global_steps=0)
     for step in range(1, 4):
         responses = rollouts.generate_batch(["My favourite number is"] * 8, {"max_tokens": 8})
-        rewards = torch.tensor([float(any(map(str.isdigit, each.text))) for each in responses])
+        rewards = torch.tensor([float(any(map(str.isdigit, response.text))) for response in responses])
         for response, advantage in zip(responses, rewards - rewards.mean(), strict=True):
             logits = model(torch.tensor([response.prompt_ids + response.token_ids[:-1]])).logits[0]
             sampled = torch.tensor(response.token_ids)

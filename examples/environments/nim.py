@@ -6,6 +6,8 @@ from typing import Any
 
 
 class Nim:
+    """The game of Nim, for two roles that take turns."""
+
     roles = ("first", "second")
 
     def __init__(self, prompt: str = "You may take 1 or 2. You take 1. You take 2. Left: {}. You take") -> None:

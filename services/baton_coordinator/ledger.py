@@ -15,6 +15,8 @@ from baton.v1 import coordinator_pb2
 
 @dataclass
 class Update:
+    """The update that is running, from its begin to the end of its commit."""
+
     version: int
     began_at: float
     renewed_at: float
@@ -22,6 +24,8 @@ class Update:
 
 
 class Ledger:
+    """Hands out versions that only rise, and lets one update run at a time."""
+
     def __init__(self, unix_time: Callable[[], float] = time.time, clock: Callable[[], float] = time.monotonic) -> None:
         self._unix_time = unix_time
         self._clock = clock
@@ -94,7 +98,8 @@ class UnheardReplicas:
         self._knows_floor = False
         # These replicas and balancers have reported since the restart, and must not be counted as returned twice.
         self._seen: set[str] = set()
-        self._expected = self._returned = 0
+        self._expected = 0
+        self._returned = 0
         self._deadline = time.monotonic() + timeouts().reconnect
 
     @property
@@ -108,7 +113,7 @@ class UnheardReplicas:
 
     def on_replica_heartbeat(self, request: coordinator_pb2.HeartbeatRequest) -> None:
         if self._is_first(request.status.id) and request.fleet_size:
-            self._returned = self._returned + 1
+            self._returned += 1
             self._expected = max(self._expected, request.fleet_size)
             self._knows_floor = not request.was_cut_off
 

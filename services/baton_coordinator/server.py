@@ -16,27 +16,29 @@ from baton.serving.http.service_routes import SERVICE_ROUTERS, Monitor
 from baton.serving.metrics import fleet_gauges
 from baton.types import Interrupt
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2
-from baton_coordinator.fleet import ReplicaRecord, Roster, watcher_name
 from baton_coordinator.ledger import Ledger
+from baton_coordinator.roster import ReplicaRecord, Roster, watcher_name
 from baton_coordinator.sleep import FleetSleep
 from baton_coordinator.updates import Updates
 
 
 class CoordinatorService:
+    """Answers the coordinator's RPCs. After a start, most wait until the replicas have had time to report."""
+
     def __init__(self) -> None:
         self._ledger = Ledger()
-        self._fleet = Roster(self._ledger)
-        self._updates = Updates(self._ledger, self._fleet)
-        self._sleep = FleetSleep(self._fleet)
+        self._roster = Roster(self._ledger)
+        self._updates = Updates(self._ledger, self._roster)
+        self._sleep = FleetSleep(self._roster)
         # This event is set once replicas have had time to report their weight versions to a new coordinator.
         self._settled = asyncio.Event()
 
     async def run(self) -> None:
         asyncio.get_running_loop().call_later(timeouts().settle, self._settled.set)
-        await self._fleet.count_silence()
+        await self._roster.count_silence()
 
     def gauges(self) -> Iterable[Metric]:
-        return fleet_gauges(self._fleet.status())
+        return fleet_gauges(self._roster.status())
 
     @rpc.unary
     async def Heartbeat(self, request: coordinator_pb2.HeartbeatRequest) -> coordinator_pb2.Directive:
@@ -47,44 +49,44 @@ class CoordinatorService:
         self._ledger.learn(request.floor, request.highest_version)
         self._sleep.orders.adopt(request.sleep)
         if request.leaving:
-            self._fleet.remove_replica(request.status.id)
+            self._roster.remove_replica(request.status.id)
         else:
-            self._fleet.unheard.on_replica_heartbeat(request)
-            self._fleet.on_replica_heartbeat(request.status)
+            self._roster.unheard.on_replica_heartbeat(request)
+            self._roster.on_replica_heartbeat(request.status)
         await self._settled.wait()
         return coordinator_pb2.Directive(
             floor=self._ledger.floor,
-            holders=self._fleet.holders(request.status.layout_digest)
+            holders=self._roster.holders(request.status.layout_digest)
             if request.status.version < self._ledger.floor
             else (),
             settled_version=self._ledger.settled,
             sleep=self._sleep.orders.latest,
-            fleet_size=sum(each.alive for each in self._fleet.replicas.values()),
-            base_digest=self._fleet.base_digest(),
+            fleet_size=sum(replica.alive for replica in self._roster.replicas.values()),
+            base_digest=self._roster.base_digest(),
         )
 
     @rpc.unary
     async def Watch(self, request: coordinator_pb2.WatchRequest) -> common_pb2.FleetStatus:
-        fleet = self._fleet
-        watcher = fleet.on_watcher_heartbeat(request)
+        roster = self._roster
+        watcher = roster.on_watcher_heartbeat(request)
         if request.leaving:
-            del fleet.watchers[watcher_name(request)]
-            fleet.note_change()
+            del roster.watchers[watcher_name(request)]
+            roster.note_change()
             return common_pb2.FleetStatus()
         try:
             await self._settled.wait()
-            await fleet.changed.until(lambda: fleet.revision != request.revision, timeouts().heartbeat_interval)
+            await roster.changed.until(lambda: roster.revision != request.revision, timeouts().heartbeat_interval)
         # The calling balancer or trainer is gone, so weight updates must not wait for it.
         except asyncio.CancelledError:
             watcher.lose()
-            fleet.note_change()
+            roster.note_change()
             raise
-        return fleet.status()
+        return roster.status()
 
     @rpc.unary
     async def Status(self, _: common_pb2.Empty) -> common_pb2.FleetStatus:
         await self._settled.wait()
-        return self._fleet.status()
+        return self._roster.status()
 
     @rpc.unary
     async def History(self, _: common_pb2.Empty) -> coordinator_pb2.UpdateHistory:
@@ -135,20 +137,20 @@ class CoordinatorService:
     async def Score(self, request: weights_pb2.ScoreRequest) -> coordinator_pb2.FleetScores:
         async def ask(replica: ReplicaRecord) -> weights_pb2.Scores:
             try:
-                return await self._fleet.ask(replica, replica.weights.Score(request, timeout=timeouts().score))
+                return await self._roster.ask(replica, replica.weights.Score(request, timeout=timeouts().score))
             except BatonError as error:
                 return weights_pb2.Scores(status=replica.status, error=str(error))
 
         await self._settled.wait()
-        asked = [replica for replica in self._fleet.replicas.values() if replica.can_score]
+        asked = [replica for replica in self._roster.replicas.values() if replica.can_score]
         return coordinator_pb2.FleetScores(replicas=await asyncio.gather(*map(ask, asked)))
 
     @rpc.unary
     async def Quarantine(self, request: weights_pb2.QuarantineRequest) -> common_pb2.Empty:
-        replica = self._fleet.replicas.get(request.replica)
+        replica = self._roster.replicas.get(request.replica)
         if replica is None:
             raise BatonError(f"the fleet has no replica {request.replica!r}", Code.NO_REPLICA)
-        return await self._fleet.ask(replica, replica.weights.Quarantine(request, timeout=timeouts().control))
+        return await self._roster.ask(replica, replica.weights.Quarantine(request, timeout=timeouts().control))
 
 
 async def serve(grpc: str, http: str, insecure: bool = False) -> None:

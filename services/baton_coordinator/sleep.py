@@ -9,13 +9,15 @@ from baton.errors import BatonError, Code, invalid
 from baton.runtime.limits import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2
-from baton_coordinator.fleet import ReplicaRecord, Roster
+from baton_coordinator.roster import ReplicaRecord, Roster
 
 
 class FleetSleep:
-    def __init__(self, fleet: Roster) -> None:
+    """Gives the replicas each order to sleep or wake, and waits for them to follow it."""
+
+    def __init__(self, roster: Roster) -> None:
         self.orders = SleepOrders()
-        self._fleet = fleet
+        self._roster = roster
 
     async def sleep(self, seconds: float, is_renewal: bool) -> None:
         """Orders the replicas to sleep, and waits for them unless the order is a renewal.
@@ -32,16 +34,17 @@ class FleetSleep:
         await self._execute(self.orders.give(0))
 
     async def _execute(self, order: common_pb2.SleepOrder) -> None:
-        fleet = self._fleet
+        roster = self._roster
         to_sleep = order.seconds > 0
 
         async def tell(replica: ReplicaRecord) -> None:
             """Sends the sleep or wake order now, since waiting for the next heartbeat would leave the GPU idle."""
             with contextlib.suppress(BatonError):
-                await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
+                await roster.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
 
         def pending() -> list[str]:
-            return [name for name, each in fleet.replicas.items() if each.alive and not has_followed(each.status)]
+            replicas = roster.replicas.items()
+            return [name for name, replica in replicas if replica.alive and not has_followed(replica.status)]
 
         def has_followed(status: common_pb2.ReplicaStatus) -> bool:
             is_done = status.asleep if to_sleep else not status.asleep and status.state != ReplicaState.SLEEPING
@@ -50,8 +53,8 @@ class FleetSleep:
         def is_overruled() -> bool:
             return self.orders.is_asleep != to_sleep
 
-        await asyncio.gather(*map(tell, fleet.replicas.values()))
-        await fleet.changed.until(lambda: not pending() or is_overruled(), timeouts().startup)
+        await asyncio.gather(*map(tell, roster.replicas.values()))
+        await roster.changed.until(lambda: not pending() or is_overruled(), timeouts().startup)
         verb = "sleep" if to_sleep else "wake"
         if is_overruled():
             raise BatonError(f"the order to {verb} ran out or was overruled before it was followed", Code.SUPERSEDED)

@@ -6,8 +6,8 @@ from baton.runtime import tasks
 from baton.runtime.limits import Timeouts
 from baton.v1.common_pb2 import ReplicaStatus
 from baton.v1.coordinator_pb2 import HeartbeatRequest, WatchRequest
-from baton_coordinator.fleet import Roster
 from baton_coordinator.ledger import Ledger, UnheardReplicas
+from baton_coordinator.roster import Roster
 from tests.support.waiting import until
 
 
@@ -48,7 +48,7 @@ def test_a_new_coordinator_doubts_its_floor_until_a_member_can_vouch_for_it(meth
 
 
 async def test_a_silent_balancer_is_listed_until_its_address_refuses(monkeypatch):
-    monkeypatch.setattr("baton_coordinator.fleet.timeouts", lambda: Timeouts(heartbeat=0.05))
+    monkeypatch.setattr("baton_coordinator.roster.timeouts", lambda: Timeouts(heartbeat=0.05))
     fleet = Roster(Ledger())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         watcher = fleet.on_watcher_heartbeat(

@@ -5,6 +5,7 @@ Each trainer node has a slot: a shared-memory buffer that its lowest rank owns a
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ ShardsFor = Callable[[Collection[int]], Iterator[Shard]]
 
 
 class RankLocation(NamedTuple):
+    """Where a rank runs: its node, and its GPU's UUID and index if it has one."""
+
     node: str
     gpu: str | None
     device: int
@@ -47,7 +50,7 @@ class Capture:
 
     @functools.cached_property
     def extents(self) -> list[list[Extent]]:
-        return [cut(each, self.piece_bytes) for each in self.written]
+        return [cut(extents, self.piece_bytes) for extents in self.written]
 
     @functools.cached_property
     def own_digests(self) -> Digests:
@@ -82,7 +85,7 @@ class Capturer:
 
         Unless `keep_latest` is set, the copy may overwrite the previous snapshot.
         """
-        locations = [RankLocation(*each) for each in ranks.on_each(self._own_location)]
+        locations = [RankLocation(*fields) for fields in ranks.on_each(self._own_location)]
         nodes = [location.node for location in locations]
         owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
         writers = [rank for rank, owner in enumerate(owners) if owner == 0 or not self._in_one_slot]
@@ -96,9 +99,11 @@ class Capturer:
                     writer.write(shard)
             return sorted(writer.written.values())
 
-        written = [[Extent(*extent) for extent in each] for each in ranks.on_each(write)]
+        written = []
+        for rank_extents in ranks.on_each(write):
+            written.append([Extent(*extent) for extent in rank_extents])
         ranks.on_each(writer.check)
-        require_all(layout, sorted(extent for each in written for extent in each))
+        require_all(layout, sorted(itertools.chain.from_iterable(written)))
         if slot is not None:
             slot.try_lock(writing=False)
         return Capture(layout, array, slot, self._piece_bytes, locations, owners, written)
@@ -112,7 +117,8 @@ class Capturer:
     def _open_slot(
         self, size: int, owners: list[int], writes: bool, keep_latest: bool
     ) -> tuple[SharedBuffer | None, Bytes]:
-        mappings = self._mappings = self._mappings or Mappings(lock_pages=torch.cuda.is_initialized())
+        mappings = self._mappings or Mappings(lock_pages=torch.cuda.is_initialized())
+        self._mappings = mappings
         owner = owners[ranks.rank()]
         slot = None
         array = np.empty(0, np.uint8)

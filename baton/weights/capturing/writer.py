@@ -16,6 +16,8 @@ _GPU_PIECE_BYTES = 256 << 20
 
 
 class ShardWriter:
+    """Writes one rank's shards into a slot, and records which byte ranges it wrote."""
+
     def __init__(self, layout: Layout, slot: Bytes) -> None:
         self.written: dict[int, Extent] = {}
         self._layout = layout
@@ -98,6 +100,8 @@ class _GpuCopies:
 
 
 class TensorNames:
+    """Admits only the tensors of the served model, and each name once."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._given: dict[str, int] = {}
@@ -108,7 +112,8 @@ class TensorNames:
             raise _refusal(name, f"is not in the served model, whose names are like {self._layout.specs[0].name!r}")
         if name in self._given:
             raise _refusal(name, "was given twice")
-        index = self._given[name] = self._layout.index[name]
+        index = self._layout.index[name]
+        self._given[name] = index
         spec = self._layout.specs[index]
         if shape != spec.shape:
             raise _refusal(name, f"has shape {list(shape)}, but the served model has {list(spec.shape)}")

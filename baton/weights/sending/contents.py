@@ -19,14 +19,18 @@ from baton.weights.snapshot.layout import Layout
 
 
 class SnapshotContents:
+    """Agrees with the replicas on a snapshot's tensors, and reads those tensors from the model."""
+
     def __init__(self, base_is_frozen: bool, warn: Callable[[str], None], lossy_merge: bool = False) -> None:
-        self.served = self.layout = Layout([])
+        self.served = Layout([])  # The tensors of the model that the replicas serve.
+        self.layout = self.served  # The tensors to send: the same, or an adapter's.
         self._reader = TensorReader()
         self._base_is_frozen = base_is_frozen
         self._warn = warn
         self._lossy_merge = lossy_merge
         self._base_checksum = ""
-        self._why_merged = self._warned_of = ""
+        self._why_merged = ""
+        self._warned_of = ""
 
     def negotiate(self, model: Weights, sending: UpdateSender) -> None:
         """Chooses the tensors to send: only the LoRA adapter if every replica can apply it, else the whole model."""

@@ -74,7 +74,8 @@ class Mappings:
         """Maps the file. A file descriptor that is passed in is closed."""
         with open(path_or_fd, "r+b") as file:  # noqa: PTH123
             status = os.fstat(file.fileno())
-            array = self._arrays.pop(key := (status.st_dev, status.st_ino), None)
+            key = (status.st_dev, status.st_ino)
+            array = self._arrays.pop(key, None)
             if array is None:
                 self.keep(1)
                 array = map_bytes(file.fileno())

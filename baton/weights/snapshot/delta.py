@@ -19,6 +19,8 @@ _GAP = np.dtype("<u4")
 
 
 class Changes(NamedTuple):
+    """The elements of a piece that changed: their indices, and the XOR of their old and new bits."""
+
     indices: npt.NDArray[np.uint32]
     xors: npt.NDArray[Any]
 

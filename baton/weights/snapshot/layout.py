@@ -33,6 +33,8 @@ def align(size: int) -> int:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A tensor's saved name, shape and dtype, and the other names that are tied to it."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -67,6 +69,8 @@ def cut(extents: Iterable[Extent], most: int = PIECE_BYTES) -> list[Extent]:
 
 
 class Layout:
+    """The tensors of a snapshot, in order, with the offset of each. Layouts with the same `digest` are the same."""
+
     def __init__(self, specs: Iterable[TensorSpec], base_checksum: str = "") -> None:
         """With a `base_checksum`, the tensors are a LoRA adapter for the weights that have that checksum."""
         self.specs = list(specs)
@@ -79,8 +83,8 @@ class Layout:
     @classmethod
     def from_manifest(cls, manifest: weights_pb2.Manifest) -> Self:
         specs = [
-            TensorSpec(each.name, tuple(each.shape), getattr(torch, each.dtype), tuple(each.aliases))
-            for each in manifest.tensors
+            TensorSpec(tensor.name, tuple(tensor.shape), getattr(torch, tensor.dtype), tuple(tensor.aliases))
+            for tensor in manifest.tensors
         ]
         return cls(specs, manifest.base_checksum)
 
@@ -127,8 +131,11 @@ class Layout:
         def stripe(first: int) -> list[tuple[Extent, int]]:
             return [(extent, self.digest_of(snapshot, extent)) for extent in extents[first::THREADS]]
 
+        digests: Digests = {}
         with ThreadPoolExecutor(THREADS, "baton-hash") as threads:
-            return dict(sorted(pair for pairs in threads.map(stripe, range(THREADS)) for pair in pairs))
+            for pairs in threads.map(stripe, range(THREADS)):
+                digests.update(pairs)
+        return dict(sorted(digests.items()))
 
     def info(self, version: int, global_steps: int | None, digests: Digests) -> weights_pb2.SnapshotInfo:
         info = weights_pb2.SnapshotInfo(version=version, global_steps=global_steps, layout_digest=self.digest)

@@ -55,14 +55,15 @@ class Slots:
     def take(self, size: int, keep_latest: bool = False) -> SharedBuffer:
         """Returns a buffer locked for writing: an earlier one that no replica still uses, or else a new one."""
         free = self._slots[:-1] if keep_latest else self._slots
-        for each in free:
-            each.unlock()
-        fitting = (each for each in reversed(free) if len(each.array) == max(size, 1))
-        slot = next((each for each in fitting if each.try_lock(writing=True)), None)
+        for buffer in free:
+            buffer.unlock()
+        fitting = (buffer for buffer in reversed(free) if len(buffer.array) == max(size, 1))
+        slot = next((buffer for buffer in fitting if buffer.try_lock(writing=True)), None)
         if slot is None:
             slot = SharedBuffer.create(size)
             slot.try_lock(writing=True)
-        self._slots = [*(each for each in self._slots if each is not slot), slot][-2:]
+        others = [buffer for buffer in self._slots if buffer is not slot]
+        self._slots = [*others[-1:], slot]
         return slot
 
 
@@ -90,8 +91,9 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
                 threading.Thread(target=hand_over, args=(listener.accept()[0],), daemon=True).start()
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, contextlib.ExitStack() as exits:
+        address = _address(name)
         try:
-            listener.bind(address := _address(name))
+            listener.bind(address)
         except OSError as error:
             raise BatonError(
                 f"stage: cannot make a socket ({_FOLDER_VARIABLE}): {error}", Code.TRANSFER_FAILED
@@ -99,7 +101,8 @@ def offering(slot: SharedBuffer, with_lock: bool = False) -> Iterator[str]:
         if not address.startswith("\0"):
             exits.callback(Path(address).unlink, missing_ok=True)
         listener.listen()
-        (acceptor := threading.Thread(target=accept, daemon=True)).start()
+        acceptor = threading.Thread(target=accept, daemon=True)
+        acceptor.start()
         exits.callback(acceptor.join)
         exits.callback(listener.shutdown, socket.SHUT_RDWR)
         yield f"{name}/{secret}"

@@ -13,6 +13,8 @@ from baton.weights.snapshot.packing import ByteRun
 
 
 class BroadcastMember:
+    """One end of a broadcast. It runs in a helper process, which is killed if the collective hangs."""
+
     def __init__(self) -> None:
         self._store: dist.TCPStore | None = None
         self._slots = Mappings(lock_pages=False)

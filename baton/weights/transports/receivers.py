@@ -16,6 +16,8 @@ Calls = Iterable[tuple[weights_pb2.Receiver, Any]]
 
 
 class Receivers:
+    """The replicas of the update under way, a channel to each, and why any was dropped."""
+
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self.version = 0
@@ -29,7 +31,7 @@ class Receivers:
         return self.still_live(self._all)
 
     def still_live(self, receivers: Iterable[weights_pb2.Receiver]) -> list[weights_pb2.Receiver]:
-        return [each for each in receivers if each.id not in self.dropped]
+        return [receiver for receiver in receivers if receiver.id not in self.dropped]
 
     def start(self, version: int, receivers: Iterable[weights_pb2.Receiver], is_last_try: bool) -> None:
         self.version = version
@@ -50,9 +52,11 @@ class Receivers:
             raise BatonError(f"replica {lost}, which receives for its node: {self.dropped[lost]}", Code.TRANSFER_FAILED)
 
     def ask_any(self, method: str, request: Any, timeout: float) -> Any:
-        while not (answers := self.call_each(method, [(self.live[0], request)], timeout)):
-            pass  # A replica that fails is dropped, so the loop tries the next. `call_each` raises when none is left.
-        return answers.popitem()[1]
+        # A replica that fails is dropped, so the loop tries the next. `call_each` raises when none is left.
+        while True:
+            answers = self.call_each(method, [(self.live[0], request)], timeout)
+            if answers:
+                return answers.popitem()[1]
 
     def call_each(self, method: str, calls: Calls, timeout: float) -> dict[str, Any]:
         """Calls the replicas and returns their answers by id. Drops failed replicas; raises if none is left."""
@@ -62,7 +66,9 @@ class Receivers:
             error = call.exception()
             if error is None:
                 answers[receiver.id] = call.result()
-            elif (cause := rpc.to_baton_error(error, "it")).code is Code.TRANSFER_FAILED and not self.is_last_try:
+                continue
+            cause = rpc.to_baton_error(error, "it")
+            if cause.code is Code.TRANSFER_FAILED and not self.is_last_try:
                 # A failed transfer may be the sender's fault, so the update is retried and this replica is not dropped.
                 retry_cause = f"stage: replica {receiver.id}: {cause}"
             else:
@@ -120,9 +126,9 @@ class Receivers:
 
     def _start_calls(self, method: str, calls: Calls, timeout: float) -> list[tuple[weights_pb2.Receiver, Any]]:
         return [
-            (each, self._method(each, method).future(request, timeout=timeout))
-            for each, request in calls
-            if each.id not in self.dropped
+            (receiver, self._method(receiver, method).future(request, timeout=timeout))
+            for receiver, request in calls
+            if receiver.id not in self.dropped
         ]
 
     def _method(self, receiver: weights_pb2.Receiver, method: str) -> Any:

@@ -28,6 +28,8 @@ _REMEMBERED_FOR = 6
 
 @dataclass
 class Member:
+    """A service that counts as alive until it has missed too many heartbeats."""
+
     silent_intervals: int = field(default=0, kw_only=True)
     lost: tasks.Signal = field(default_factory=tasks.Signal, kw_only=True)
 
@@ -42,6 +44,8 @@ class Member:
 
 @dataclass
 class ReplicaRecord(Member):
+    """What the coordinator knows of a replica: its last status, and a channel to it."""
+
     status: common_pb2.ReplicaStatus
     channel: grpc.aio.Channel
 
@@ -64,6 +68,8 @@ class ReplicaRecord(Member):
 
 @dataclass
 class Watcher(Member):
+    """A balancer or a trainer that follows the fleet's status, and the floor that it has acknowledged."""
+
     address: str
     role: int
     floor: int
@@ -75,6 +81,8 @@ def watcher_name(request: coordinator_pb2.WatchRequest) -> str:
 
 
 class Roster:
+    """The fleet's members as the coordinator knows them. `changed` is signalled at each change."""
+
     def __init__(self, ledger: Ledger) -> None:
         self.replicas: dict[str, ReplicaRecord] = {}
         self.watchers: dict[str, Watcher] = {}
@@ -97,7 +105,8 @@ class Roster:
             for other in list(self.replicas.values()):
                 if other.status.id == status.id or other.status.address == status.address:
                     self.remove_replica(other.status.id)
-            known = self.replicas[status.id] = ReplicaRecord(common_pb2.ReplicaStatus(), rpc.channel(status.address))
+            known = ReplicaRecord(common_pb2.ReplicaStatus(), rpc.channel(status.address))
+            self.replicas[status.id] = known
             log.info("replica %s joined from %s", status.id, status.address)
         before = (known.state, known.status.version, known.status.asleep)
         order_before = known.status.sleep_order
@@ -122,8 +131,10 @@ class Roster:
     def on_watcher_heartbeat(self, request: coordinator_pb2.WatchRequest) -> Watcher:
         if request.role == coordinator_pb2.WatchRequest.BALANCER:
             self.unheard.on_balancer(request)
-        known = self.watchers.get(name := watcher_name(request))
-        watcher = self.watchers[name] = Watcher(request.address, request.role, request.floor)
+        name = watcher_name(request)
+        known = self.watchers.get(name)
+        watcher = Watcher(request.address, request.role, request.floor)
+        self.watchers[name] = watcher
         floor_before = self.floor
         self._ledger.learn(request.floor)
         if known is None or not known.alive or self.floor != floor_before:
@@ -159,7 +170,7 @@ class Roster:
         """Returns, by address, the balancers that may still serve weights older than `version`."""
         return {
             watcher.address: watcher
-            for watcher in sorted(self.watchers.values(), key=lambda each: each.alive)
+            for watcher in sorted(self.watchers.values(), key=lambda watcher: watcher.alive)
             if watcher.role == coordinator_pb2.WatchRequest.BALANCER and watcher.floor < version
         }
 
@@ -221,4 +232,5 @@ class Roster:
             pass
 
     def _addresses(self, role: int) -> list[str]:
-        return list(dict.fromkeys(each.address for each in self.watchers.values() if each.role == role and each.alive))
+        live = [watcher for watcher in self.watchers.values() if watcher.role == role and watcher.alive]
+        return list(dict.fromkeys(watcher.address for watcher in live))

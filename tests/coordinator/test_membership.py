@@ -17,12 +17,12 @@ def status(version, incarnation=1, layout="a"):
 
 
 async def test_a_late_heartbeat_is_ignored_but_a_restart_under_the_same_name_is_seen():
-    fleet = Roster(Ledger())
+    roster = Roster(Ledger())
     for each in (status(7), status(6)):
-        fleet.on_replica_heartbeat(each)
-    assert (fleet.holders("a"), fleet.holders("b"), fleet.status().needs_publish) == (["127.0.0.1:1"], [], False)
-    fleet.on_replica_heartbeat(status(0, incarnation=2))
-    assert (fleet.holders(), fleet.floor, fleet.status().needs_publish) == ([], 7, True)
+        roster.on_replica_heartbeat(each)
+    assert (roster.holders("a"), roster.holders("b"), roster.status().needs_publish) == (["127.0.0.1:1"], [], False)
+    roster.on_replica_heartbeat(status(0, incarnation=2))
+    assert (roster.holders(), roster.floor, roster.status().needs_publish) == ([], 7, True)
 
 
 def beat(name, fleet_size, was_cut_off):
@@ -49,13 +49,13 @@ def test_a_new_coordinator_doubts_its_floor_until_a_member_can_vouch_for_it(meth
 
 async def test_a_silent_balancer_is_listed_until_its_address_refuses(monkeypatch):
     monkeypatch.setattr("baton_coordinator.roster.timeouts", lambda: Timeouts(heartbeat=0.05))
-    fleet = Roster(Ledger())
+    roster = Roster(Ledger())
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        watcher = fleet.on_watcher_heartbeat(
+        watcher = roster.on_watcher_heartbeat(
             WatchRequest(address=(address := f"127.0.0.1:{listener.getsockname()[1]}"))
         )
-        async with tasks.background(fleet.count_silence()):
+        async with tasks.background(roster.count_silence()):
             await until(lambda: watcher.check and watcher.silent_intervals > 200)
-            assert list(fleet.balancers_below(1)) == [address]
+            assert list(roster.balancers_below(1)) == [address]
             listener.close()
-            await until(lambda: not fleet.balancers_below(1))
+            await until(lambda: not roster.balancers_below(1))

@@ -31,6 +31,7 @@ METHODS = {
     "sft": "baton_trainer.algorithms.supervised:Supervised",
     "distill": "baton_trainer.algorithms.distillation:Distillation",
 }
+METHOD_BASE_CLASS = "baton_trainer.algorithms.method:Method"
 CROSS_ENTROPY = "cross_entropy"  # The loss of supervised fine-tuning.
 
 

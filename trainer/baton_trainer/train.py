@@ -60,7 +60,7 @@ async def train(
             environments = fleet.client and inputs.environments(config, fleet.client, fleet.helper_models)
             while True:
                 source = Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
-                method = config.method_class(config, fleet.backend, source.total_steps)
+                method = config.method_class(config, fleet.backend, source.total_steps, **config.method_arguments)
                 loop = TrainingLoop(
                     config, source, method, fleet.backend, fleet.control, fleet.colocation, track, clock
                 )

@@ -164,7 +164,7 @@ _PATH_RULES = [
         r"(.+)()",
     ),
     (r"data\.(train|validation)", r"(.+)(@.*)"),
-    (r"(reward|advantage|loss|environment|models\.[^.]+)\.function", r"(.+\.py)(:.*)"),
+    (r"method|(reward|advantage|loss|environment|models\.[^.]+)\.function", r"(.+\.py)(:.*)"),
     # Arguments are free-form, so only values that look like paths are resolved.
     (r"(environment|models\.[^.]+)\.arguments\..+", r"(.+\.(?:py|sh)|\.\.?/.+?)(:\w+|)"),
 ]

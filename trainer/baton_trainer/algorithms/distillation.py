@@ -29,7 +29,7 @@ class Distillation(PolicyGradient):
         batch = prepared.batch
         mask = batch.columns["loss_mask"]
         divergence = await self._reverse_kl(batch, anchor_of(batch.columns))
-        advantages = batch.columns["advantages"] - self._config.distill.coefficient * np.where(mask, divergence, 0)
+        advantages = batch.columns["advantages"] - self.config.distill.coefficient * np.where(mask, divergence, 0)
         prepared.batch = batch.with_columns(advantages=advantages.astype(np.float32))
         prepared.advantages = prepared.table.means(prepared.table.tensor(prepared.batch.columns["advantages"])).tolist()
         # The policy loss is only a surrogate whose value says nothing, so the run reports the divergence as its loss.
@@ -38,7 +38,7 @@ class Distillation(PolicyGradient):
 
     async def held_out_loss(self, groups: Sequence[Group]) -> float:
         batch = table_of(groups).batch
-        student = await self._backend.forward(batch, "policy", self._config.sampling.temperature)
+        student = await self.backend.forward(batch, "policy", self.config.sampling.temperature)
         return float((await self._reverse_kl(batch, student))[batch.columns["loss_mask"]].mean())
 
     def _advantages_need_anchor(self) -> bool:
@@ -46,5 +46,5 @@ class Distillation(PolicyGradient):
 
     async def _reverse_kl(self, batch: TokenBatch, student: Array) -> Array:
         """Returns each token's estimate of the reverse KL, which is unbiased because the student sampled it."""
-        teacher = await self._backend.forward(batch, "teacher", self._config.sampling.temperature)
+        teacher = await self.backend.forward(batch, "teacher", self.config.sampling.temperature)
         return np.asarray(student - teacher)

@@ -16,15 +16,17 @@ from baton_trainer.types import Array, Backend, Group, Loss, Metrics, Segment, S
 
 
 class TokenTable:
+    """Converts between a batch's flat columns and tensors that have a row for each trajectory."""
+
     def __init__(self, trajectories: Sequence[Trajectory]) -> None:
-        segments = [segment for each in trajectories for segment in each.segments]
+        segments = [segment for trajectory in trajectories for segment in trajectory.segments]
         self.segments = segments
         self._sampled = np.concatenate([_sampled_mask(segment) for segment in segments])
         log_probs = np.concatenate([np.asarray(segment.log_probs, np.float32) for segment in segments])
         self.batch = TokenBatch.of(segments, log_probs=log_probs, loss_mask=self._sampled)
         # `rows[i]` is the index of the trajectory that training sequence i belongs to.
-        self.rows = np.repeat(np.arange(len(trajectories)), [len(each.segments) for each in trajectories])
-        self.lengths = torch.tensor([each.trained_length for each in trajectories])
+        self.rows = np.repeat(np.arange(len(trajectories)), [len(trajectory.segments) for trajectory in trajectories])
+        self.lengths = torch.tensor([trajectory.trained_length for trajectory in trajectories])
         self.mask = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
 
     def tensor(self, column: Array) -> torch.Tensor:
@@ -54,6 +56,8 @@ _NOT_AVERAGED = {*_COUNTS, "skipped", "tokens", "trainer/mfu", "trainer/seconds"
 
 @dataclass(frozen=True)
 class MiniBatch:
+    """What one optimizer step trains on."""
+
     batch: TokenBatch
     loss: Loss
     learning_rate: float
@@ -61,6 +65,8 @@ class MiniBatch:
 
 @dataclass
 class PreparedStep:
+    """A step's tokens, and what has been computed and measured on them so far."""
+
     number: int
     table: TokenTable
     # The step's tokens, with the per-token values computed so far, such as advantages.
@@ -83,7 +89,7 @@ class PreparedStep:
 
 
 def table_of(groups: Iterable[Group]) -> TokenTable:
-    return TokenTable([each for group in groups for each in group.scored if each.segments])
+    return TokenTable([trajectory for group in groups for trajectory in group.scored if trajectory.segments])
 
 
 class Method(ABC):
@@ -96,14 +102,15 @@ class Method(ABC):
     needs_teacher: ClassVar[bool] = False
 
     @classmethod
-    @abstractmethod
     def describe(cls, config: TrainingConfig) -> str:
         """Returns one line for the run's plan."""
+        return f"method: {config.method}"
 
     def __init__(self, config: TrainingConfig, backend: Backend, total_steps: int) -> None:
+        """A subclass may take further keywords, which come from `method_arguments`."""
         self.total_steps = total_steps  # The step at which the learning rate's schedule ends.
-        self._config = config
-        self._backend = backend
+        self.config = config
+        self.backend = backend
 
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
         return PreparedStep.of(step, groups)
@@ -124,15 +131,18 @@ class Method(ABC):
         metrics = _means(policy, "") | _means(critic, "critic/") | step.metrics
         metrics |= {"optimizer/steps": len(policy["skipped"]) - skipped, "optimizer/skipped": skipped}
         if policy["skipped"]:
-            metrics["optimizer/learning_rate"] = self._learning_rate(step)
+            metrics["optimizer/learning_rate"] = self.learning_rate(step)
         for name in _COUNTS:
-            metrics[name] = round(sum(policy[name] or critic[name]) / self._config.batch.ppo_epochs)
+            metrics[name] = round(sum(policy[name] or critic[name]) / self.config.batch.ppo_epochs)
         if policy["trainer/mfu"]:
             metrics["trainer/mfu"] = float(np.average(policy["trainer/mfu"], weights=policy["trainer/seconds"]))
         return metrics
 
     async def held_out_loss(self, groups: Sequence[Group]) -> float:
-        raise NotImplementedError
+        """Returns the validation loss of a method that needs no reward. By default, it is the cross-entropy."""
+        batch = table_of(groups).batch
+        log_probs = await self.backend.forward(batch)
+        return -float(log_probs[batch.columns["loss_mask"]].mean())
 
     def state(self) -> dict[str, Any]:
         return {}
@@ -140,12 +150,12 @@ class Method(ABC):
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
         return []
 
-    def _learning_rate(self, step: PreparedStep) -> float:
-        return self._config.optimizer.rate_at(step.number, self.total_steps)
+    def learning_rate(self, step: PreparedStep) -> float:
+        return self.config.optimizer.rate_at(step.number, self.total_steps)
 
-    def _cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
+    def cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
         """Yields (mini-batch, each sequence's trajectory index). No prompt group is split between batches."""
-        config = self._config
+        config = self.config
         order = np.unique(step.groups).tolist()
         rows = step.table.rows
         size = config.batch.mini_batch_prompts or len(order)

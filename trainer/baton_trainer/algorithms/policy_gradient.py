@@ -39,21 +39,24 @@ class PolicyGradient(Method):
         return {"kl_coefficient": self._kl_coefficient}
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
-        if notes["config"]["kl"] == self._config.kl.model_dump():
+        if notes["config"]["kl"] == self.config.kl.model_dump():
             self._kl_coefficient = notes.get("kl_coefficient", self._kl_coefficient)
         return []
 
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
-        config = self._config
+        config = self.config
         temperature = config.sampling.temperature
-        members = [(index, group, each) for index, group in enumerate(groups.trained.values()) for each in group.scored]
+        members = []
+        for index, group in enumerate(groups.trained.values()):
+            members += [(index, group, trajectory) for trajectory in group.scored]
         prepared = PreparedStep.of(step, groups)
         table = prepared.table
         batch = prepared.batch
         mask = table.mask
 
         rewards = torch.zeros(mask.shape)
-        rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor([self._reward(*row[1:]) for row in members])
+        scores = [self._reward(group, trajectory) for _, group, trajectory in members]
+        rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor(scores)
         columns: dict[str, Array] = {gaps.COLUMN: prepared.origins.column}
 
         anchor = batch.columns["log_probs"]
@@ -63,11 +66,11 @@ class PolicyGradient(Method):
         # The policy loss normally measures the trainer-rollout log-prob gap. Critic warm-up skips it, so measure here.
         own = None
         if (has_own_anchor and not anchor_waits) or not self._trains_policy(step) or self._estimator.needs_reference:
-            own = await self._backend.forward(batch, "policy", temperature)
+            own = await self.backend.forward(batch, "policy", temperature)
             self._check_gap(prepared, _gap(batch, own))
             if has_own_anchor:
                 anchor = columns["anchor_log_probs"] = own
-        reference = await self._backend.forward(batch, "reference", temperature) if config.needs_reference else None
+        reference = await self.backend.forward(batch, "reference", temperature) if config.needs_reference else None
         if reference is not None and (config.loss.part_class.needs_reference or config.kl.into == "loss"):
             columns["reference_log_probs"] = reference
         if reference is not None and self._kl_coefficient:
@@ -79,13 +82,18 @@ class PolicyGradient(Method):
 
         # Within a group, each agent role (as in self-play) gets its own baseline.
         baselines: dict[tuple[int, str], int] = {}
+        baseline_numbers = []
+        greedy_scores = []
+        for index, group, trajectory in members:
+            baseline_numbers.append(baselines.setdefault((index, trajectory.role), len(baselines)))
+            greedy_scores.append(group.greedy_scores.get(trajectory.role, 0.0))
         inputs = AdvantageInputs(
             rewards,
             mask,
-            groups=torch.tensor([baselines.setdefault((at, each.role), len(baselines)) for at, _, each in members]),
+            groups=torch.tensor(baseline_numbers),
             config=config.advantage,
-            values=table.tensor(await self._backend.forward(batch, "critic")) if self._has_critic else None,
-            baselines=torch.tensor([group.greedy_scores.get(each.role, 0.0) for _, group, each in members]),
+            values=table.tensor(await self.backend.forward(batch, "critic")) if self._has_critic else None,
+            baselines=torch.tensor(greedy_scores),
             reference_log_probs=None if reference is None else table.tensor(reference),
             log_probs=None if own is None else table.tensor(own),
         )
@@ -105,15 +113,15 @@ class PolicyGradient(Method):
 
     async def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]:
         """The policy trains before the critic, so that mismatched log-probs stop the run before any weight changes."""
-        config = self._config
+        config = self.config
         if self._trains_policy(step.number):
-            for batch, trajectories in self._cut(step):
+            for batch, trajectories in self.cut(step):
                 if config.loss.part_class.needs_trajectory_ratio and len(np.unique(trajectories)) < len(trajectories):
                     batch = await self._with_trajectory_ratios(batch, trajectories)
-                yield MiniBatch(batch, self._policy_loss(), self._learning_rate(step))
+                yield MiniBatch(batch, self._policy_loss(), self.learning_rate(step))
         if self._has_critic:
             rate = config.trainer.critic.optimizer.rate_at(step.number, self.total_steps)
-            for batch, _ in self._cut(step):
+            for batch, _ in self.cut(step):
                 yield MiniBatch(batch, Loss(config.loss, "critic"), rate)
 
     async def observe(self, step: PreparedStep, part: MiniBatch, metrics: Metrics) -> None:
@@ -137,24 +145,24 @@ class PolicyGradient(Method):
         divergence = metrics.get("kl/mean", math.nan)
         if math.isfinite(divergence):
             samples = len(step.groups)
-            self._kl_coefficient = adapted_coefficient(self._kl_coefficient, divergence, samples, self._config.kl)
+            self._kl_coefficient = adapted_coefficient(self._kl_coefficient, divergence, samples, self.config.kl)
         return metrics
 
     def _trains_policy(self, step: int) -> bool:
-        return not self._has_critic or step > self._config.trainer.critic.warmup_steps
+        return not self._has_critic or step > self.config.trainer.critic.warmup_steps
 
     def _advantages_need_anchor(self) -> bool:
         """The KL divergence is measured from the anchor, over every sample, before the advantages are estimated."""
         return bool(self._kl_coefficient) or self._estimator.needs_reference
 
     def _policy_loss(self) -> Loss:
-        config = self._config
+        config = self.config
         coefficient = self._kl_coefficient if config.kl.into == "loss" else 0.0
         return Loss(config.loss, "policy", config.sampling.temperature, coefficient, config.kl.estimator)
 
     async def _log_probs_of(self, batch: TokenBatch, sequences: list[int]) -> Array:
         """Returns the policy's log-probs for these sequences' tokens, and the anchor's for the batch's other tokens."""
-        computed = await self._backend.forward(batch.select(sequences), "policy", self._config.sampling.temperature)
+        computed = await self.backend.forward(batch.select(sequences), "policy", self.config.sampling.temperature)
         log_probs = objectives.anchor_of(batch.columns).copy()
         log_probs[batch.token_indices(sequences)] = computed
         return log_probs
@@ -182,11 +190,11 @@ class PolicyGradient(Method):
         reward = self._rewards[group.dataset]
         score = trajectory.reward
         assert score is not None and trajectory.last_reply is not None
-        excess = len(trajectory.last_reply.token_ids) - (self._config.sampling.max_tokens - reward.overlong_tokens)
+        excess = len(trajectory.last_reply.token_ids) - (self.config.sampling.max_tokens - reward.overlong_tokens)
         return score - reward.overlong_penalty * excess / reward.overlong_tokens if excess > 0 else score
 
     def _allowed_gap(self, step: PreparedStep) -> float:
-        limit = self._config.batch.max_logprob_gap
+        limit = self.config.batch.max_logprob_gap
         return math.inf if limit is None else limit * (1 + step.mean_age)
 
     async def _confirmed_gap(self, step: PreparedStep, batch: TokenBatch, gap: float) -> float:
@@ -195,7 +203,7 @@ class PolicyGradient(Method):
         The samples that were not skipped may be a few tokens, or the oldest, and so far from the mean.
         """
         if gap > self._allowed_gap(step):
-            return _gap(batch, await self._backend.forward(batch, "policy", self._config.sampling.temperature))
+            return _gap(batch, await self.backend.forward(batch, "policy", self.config.sampling.temperature))
         return gap
 
     def _check_gap(self, step: PreparedStep, gap: float) -> None:

@@ -1,11 +1,11 @@
 """Supervised fine-tuning: cross-entropy on the assistant's tokens of each demonstration."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
-from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep, table_of
+from baton_trainer.algorithms.method import Method, MiniBatch, PreparedStep
 from baton_trainer.config import LossConfig, TrainingConfig
 from baton_trainer.parts import CROSS_ENTROPY
-from baton_trainer.types import Group, Loss
+from baton_trainer.types import Loss
 
 
 class Supervised(Method):
@@ -19,9 +19,5 @@ class Supervised(Method):
         return "method: sft, with cross-entropy on the assistant's tokens of every turn"
 
     async def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]:
-        for batch, _ in self._cut(step):
-            yield MiniBatch(batch, Loss(LossConfig(function=CROSS_ENTROPY)), self._learning_rate(step))
-
-    async def held_out_loss(self, groups: Sequence[Group]) -> float:
-        batch = table_of(groups).batch
-        return -float((await self._backend.forward(batch))[batch.columns["loss_mask"]].mean())
+        for batch, _ in self.cut(step):
+            yield MiniBatch(batch, Loss(LossConfig(function=CROSS_ENTROPY)), self.learning_rate(step))

@@ -1,5 +1,6 @@
 """A training run's settings as a whole."""
 
+import inspect
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -10,11 +11,10 @@ from baton_trainer.config.backend import OptimizerConfig, TrainerConfig, UpdateC
 from baton_trainer.config.data import DataConfig, DatasetConfig, EnvironmentConfig, HelperModelConfig, RewardConfig
 from baton_trainer.config.objective import AdvantageConfig, DistillConfig, KlConfig, LossConfig
 from baton_trainer.config.records import CheckpointConfig, LoggingConfig, ValidationConfig
-from baton_trainer.config.section import Section
+from baton_trainer.config.section import Section, builtin_or_file
 from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
-from baton_trainer.parts import CROSS_ENTROPY, METHODS, load_part
+from baton_trainer.parts import CROSS_ENTROPY, METHOD_BASE_CLASS, METHODS, load_part
 
-_METHOD_NAMES = tuple(METHODS)
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -31,8 +31,10 @@ class TrainingConfig(Section):
     """Runs the code that comes with the model."""
     run_dir: LocalPath
     """Set it to be able to resume. Unset, `runs/NAME-TIME`. It is a local path; a URL is refused."""
-    method: Literal[_METHOD_NAMES] = "rl"  # type: ignore[valid-type]
-    """See [methods](methods.md)."""
+    method: Annotated[str, builtin_or_file(*METHODS)] = "rl"
+    """`rl`, `sft`, `distill` or `file.py:Class`; see [methods](methods.md)."""
+    method_arguments: dict[str, Any] = Field(default_factory=dict)
+    """Keywords for [your own method](methods.md#your-own-method)."""
     steps: PositiveInt | None = None
     """The run ends at `steps` or `epochs`, whichever comes first. With neither, after one pass over the data."""
     epochs: PositiveInt | None = None
@@ -77,6 +79,10 @@ class TrainingConfig(Section):
     @model_validator(mode="after")
     def _fits_its_method(self) -> Self:
         method = self.method_class
+        try:
+            inspect.signature(method).bind("config", "backend", "total_steps", **self.method_arguments)
+        except TypeError as error:
+            raise ValueError(f"method_arguments: they do not fit {self.method}: {error}") from None
         if method.needs_teacher != (self.distill.teacher is not None):
             raise ValueError("distill.teacher must be set with method: distill, and only then")
         if method.generates and self.loss.function == CROSS_ENTROPY:
@@ -154,7 +160,14 @@ class TrainingConfig(Section):
 
     @property
     def method_class(self) -> Any:
-        return load_part(METHODS[self.method])
+        """The method's class, whose class variables say what the run needs. This imports a user's code."""
+        found = load_part(METHODS.get(self.method, self.method))
+        base: Any = load_part(METHOD_BASE_CLASS)
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise ValueError(f"method: {self.method} must be a subclass of {base.__name__}")
+        if inspect.isabstract(found):
+            raise ValueError(f"method: {self.method} must define mini_batches")
+        return found
 
     @property
     def generates(self) -> bool:

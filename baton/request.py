@@ -172,11 +172,15 @@ class SamplingParams(StrictModel):
         return self
 
     @property
-    def constrains(self) -> bool:
-        """Returns whether any setting but the temperature changes the model's distribution."""
-        truncates = self.temperature > 0 and (self.top_p < 1 or self.top_k or self.min_p)
+    def truncates(self) -> bool:
+        """Whether tokens are drawn from only the likeliest ones."""
+        return bool(self.temperature > 0 and (self.top_p < 1 or self.top_k or self.min_p))
+
+    @property
+    def changes_logits(self) -> bool:
+        """Whether a penalty, a bias, a ban or a grammar applies."""
         penalizes = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(truncates or penalizes or self.min_tokens or self.logit_bias or self.structured_outputs)
+        return bool(penalizes or self.min_tokens or self.logit_bias or self.structured_outputs)
 
 
 class ChatMessage(StrictModel):
@@ -215,3 +219,10 @@ class GenerateRequest(StrictModel):
         if (self.tools or self.chat_template_kwargs) and not self.messages:
             raise ValueError("tools and chat_template_kwargs are for the chat template, so they need messages")
         return self
+
+
+class RpcGenerateRequest(GenerateRequest):
+    """A request over gRPC, which can also ask for what a trainer replays."""
+
+    routes_from: Count | None = None
+    return_kept_sets: bool = False

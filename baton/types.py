@@ -6,7 +6,11 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import InstanceOf
+from pydantic.json_schema import SkipJsonSchema
+
 from baton.errors import invalid
+from baton.replay import KeptSets, Routes
 
 StopReason = Literal["stop", "length", "aborted"]
 GB = 1 << 30
@@ -89,11 +93,14 @@ class Generation:
     max_global_steps: int | None
     spans: list[Span]
     prompt_ids: list[int]
+    # These two come only on request, and not over HTTP.
+    routes: SkipJsonSchema[InstanceOf[Routes] | None] = None
+    kept_sets: SkipJsonSchema[InstanceOf[KeptSets] | None] = None
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One training sequence. Each optional field except `images` is empty or has one value per response token."""
+    """One training sequence. Each optional list except `images` is empty or has one value per response token."""
 
     prompt_ids: Sequence[int]
     response_ids: Sequence[int]
@@ -106,6 +113,8 @@ class Sample:
     returns: Sequence[float] = ()
     images: Sequence[bytes] = field(default=(), kw_only=True)
     loss_weights: Sequence[float] = field(default=(), kw_only=True)
+    routes: Routes | None = field(default=None, kw_only=True)
+    kept_sets: KeptSets | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from google.protobuf.message import Message
 
 from baton.errors import invalid
 from baton.model.chat_format import ChatFormat, Markers
-from baton.request import GenerateRequest, StrictModel
+from baton.replay import KeptSets, Routes
+from baton.request import GenerateRequest, RpcGenerateRequest, StrictModel
 from baton.runtime import limits
 from baton.types import Generation, ReplicaOutcome, Span, UpdateReport
 from baton.v1 import common_pb2, rollout_pb2
@@ -74,17 +75,21 @@ def encode_request(request: GenerateRequest) -> rollout_pb2.GenerateRequest:
     return message
 
 
-def decode_request(message: rollout_pb2.GenerateRequest) -> GenerateRequest:
+def decode_request(message: rollout_pb2.GenerateRequest) -> RpcGenerateRequest:
     _check_counts(message)
     fields = _as_given(to_dict(message))
     fields["sampling_params"] = _as_given(fields.get("sampling_params", {}))
     fields["messages"] = [_as_given(chat_message) for chat_message in fields["messages"]]
-    return GenerateRequest.parse(fields)
+    return RpcGenerateRequest.parse(fields)
 
 
 def decode_generation(message: rollout_pb2.GenerateResponse) -> Generation:
     fields = to_dict(message)
     fields["spans"] = [Span(**span) for span in fields["spans"]]
+    if message.HasField("routes"):
+        fields["routes"] = Routes.from_message(message.routes)
+    if message.HasField("kept_sets"):
+        fields["kept_sets"] = KeptSets.from_message(message.kept_sets)
     return Generation(**fields)
 
 

@@ -11,7 +11,7 @@ import grpc
 
 from baton import wire
 from baton.errors import BatonError, Code
-from baton.request import GenerateRequest, SamplingParams
+from baton.request import RpcGenerateRequest, SamplingParams
 from baton.runtime import addresses, rpc, tasks
 from baton.runtime.access import Keys
 from baton.runtime.limits import timeouts
@@ -71,9 +71,11 @@ class RolloutClient:
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
         resume: bool = True,
         min_version: int = 0,
+        routes_from: int | None = None,
+        return_kept_sets: bool = False,
     ) -> Generation:
         """Returns the whole response. If the balancer dies, the request restarts on a live balancer."""
-        request = GenerateRequest.parse(
+        request = RpcGenerateRequest.parse(
             {
                 "request_id": request_id or uuid.uuid4().hex,
                 "session_id": session_id,
@@ -87,6 +89,8 @@ class RolloutClient:
                 "sampling_params": sampling_params or {},
                 "resume": resume,
                 "min_version": min_version,
+                "routes_from": routes_from,
+                "return_kept_sets": return_kept_sets,
             }
         )
         return wire.decode_generation(await self._send(wire.encode_request(request)))

@@ -14,6 +14,7 @@ import grpc
 
 from baton import wire
 from baton.errors import BatonError, Code, invalid
+from baton.replay import KeptSets, Routes
 from baton.runtime import addresses, paths, rpc, tasks
 from baton.runtime.access import Keys
 from baton.runtime.limits import timeouts
@@ -34,6 +35,8 @@ class EncodedSample:
     response_ids: Sequence[int]
     images: Sequence[bytes]
     columns: Mapping[str, bytes]
+    routes: Routes | None
+    kept_sets: KeptSets | None
 
 
 class TrainerClient:
@@ -203,6 +206,10 @@ def _parts(samples: Iterable[EncodedSample]) -> Iterator[trainer_pb2.BatchPart]:
             message = part.samples.add(
                 prompt_ids=sample.prompt_ids, response_ids=sample.response_ids, columns=sample.columns
             )
+            if sample.routes is not None:
+                message.routes.CopyFrom(sample.routes.to_message())
+            if sample.kept_sets is not None:
+                message.kept_sets.CopyFrom(sample.kept_sets.to_message())
             for image in sample.images:
                 if image not in sent_images:
                     part.images.append(image)
@@ -226,7 +233,7 @@ def _encoded(samples: Iterable[Sample]) -> Iterator[EncodedSample]:
         raise invalid(f"samples must be a list of Sample, not {type(samples).__name__}")
     listed = list(samples)
     for index, sample in enumerate(listed):
-        if not hasattr(sample, "images"):
+        if not hasattr(sample, "kept_sets"):
             raise invalid(f"sample {index}: it must be a Sample, not {type(sample).__name__}")
     return (_encode_sample(sample, index) for index, sample in enumerate(listed))
 
@@ -234,7 +241,7 @@ def _encoded(samples: Iterable[Sample]) -> Iterator[EncodedSample]:
 def _encode_sample(sample: Sample, index: int) -> EncodedSample:
     columns = {}
     for name, values in vars(sample).items():
-        if name in ("prompt_ids", "response_ids", "images") or values is None:
+        if name in ("prompt_ids", "response_ids", "images", "routes", "kept_sets") or values is None:
             continue
         try:
             numbers = list(values)
@@ -242,7 +249,11 @@ def _encode_sample(sample: Sample, index: int) -> EncodedSample:
                 columns[name] = struct.pack(f"<{len(numbers)}f", *numbers)
         except (TypeError, OverflowError, struct.error) as error:
             raise invalid(f"sample {index}: {name} must be numbers that float32 holds: {error}") from None
-    return EncodedSample(sample.prompt_ids, sample.response_ids, sample.images, columns)
+    if not isinstance(sample.routes, Routes | None) or not isinstance(sample.kept_sets, KeptSets | None):
+        raise invalid(f"sample {index}: routes and kept_sets must be those of a Generation")
+    return EncodedSample(
+        sample.prompt_ids, sample.response_ids, sample.images, columns, sample.routes, sample.kept_sets
+    )
 
 
 def _message(kind: Callable[..., Request], within: str = "", /, **arguments: Any) -> Request:

@@ -13,6 +13,7 @@ import msgspec
 
 from baton import wire
 from baton.model.chat_format import ChatFormat
+from baton.serving.recording import Recording
 from baton.serving.suspicion import Suspicion
 from baton.types import StopReason
 from baton.v1 import rollout_pb2
@@ -61,6 +62,7 @@ class Call:
         self.chat_format = _PLAIN
         self._top_logprobs, self._prompt_logprobs, self._keeps_markup = extras or Extras()
         self._is_constrained = False
+        self._recording = Recording() if request.HasField("routes_from") or request.return_kept_sets else None
 
     @classmethod
     def ended_with(cls, response: rollout_pb2.GenerateResponse, chat_format: ChatFormat) -> "Call":
@@ -97,6 +99,8 @@ class Call:
         if not self.taken:
             return attempt
         request.generated_ids.extend(self.token_ids)
+        if self._recording and self._recording.routes_end is not None:
+            request.routes_from = self._recording.routes_end
         if self.so_far.prompt_ids and not request.prompt_ids:
             for field in ("prompt", "messages", "tools_json", "chat_template_kwargs_json"):
                 request.ClearField(field)
@@ -121,6 +125,8 @@ class Call:
             self.token_ids.extend(token_ids)
             self.log_probs.extend(progress.log_probs)
             self.spans[-1]["end"] = len(self.token_ids)
+            if self._recording:
+                self._recording.add(progress)
             if self._top_logprobs is not None:
                 # Without the copy, each detail would keep the replica's whole protobuf message alive.
                 self.details += map(copy.copy, progress.details)
@@ -143,6 +149,8 @@ class Call:
             response.max_global_steps = self.last_global_steps
         for span in self.spans:
             response.spans.add(**span)
+        if self._recording:
+            self._recording.write_to(response)
         return response
 
     def _begin_span(self, source: tuple[int, str, bool]) -> None:

@@ -38,6 +38,70 @@ class Empty(_message.Message):
 Global___Empty: _TypeAlias = Empty  # noqa: Y015
 
 @_typing.final
+class Routes(_message.Message):
+    """The experts that a mixture chose at each position of its input, from position `start` on. The input is the prompt,
+    with its images' tokens, and then the response but for its last token.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    layers: _builtins.int
+    choices: _builtins.int
+    """The experts that a token goes to in one layer."""
+    width: _builtins.int
+    """The bytes of one expert's number: 1, or 2 in little-endian order."""
+    experts: _builtins.bytes
+    """[positions, layers, choices]. A layer without experts has zeros."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        layers: _builtins.int = ...,
+        choices: _builtins.int = ...,
+        width: _builtins.int = ...,
+        experts: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "experts", b"experts", "layers", b"layers", "start", b"start", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Routes: _TypeAlias = Routes  # noqa: Y015
+
+@_typing.final
+class KeptSets(_message.Message):
+    """For each token of a response, the tokens that top_k, top_p and min_p left to be drawn. Both are little-endian int32."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZES_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    sizes: _builtins.bytes
+    """One for each token. 0 stands for the whole vocabulary."""
+    token_ids: _builtins.bytes
+    """The sets, one after another."""
+    def __init__(
+        self,
+        *,
+        sizes: _builtins.bytes = ...,
+        token_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sizes", b"sizes", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeptSets: _TypeAlias = KeptSets  # noqa: Y015
+
+@_typing.final
 class ReplicaStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -200,6 +200,8 @@ class GenerateRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     TOOLS_JSON_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
+    ROUTES_FROM_FIELD_NUMBER: _builtins.int
+    RETURN_KEPT_SETS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Optional. A duplicate in flight is refused."""
     session_id: _builtins.str
@@ -212,6 +214,10 @@ class GenerateRequest(_message.Message):
     tools_json: _builtins.str
     """For the chat template: a JSON list of tools, and a JSON object of its other arguments."""
     chat_template_kwargs_json: _builtins.str
+    routes_from: _builtins.int
+    """If set, the response has a mixture's routes from this position on, where the engine records them."""
+    return_kept_sets: _builtins.bool
+    """If true, the response has its tokens' kept sets, and top_k, top_p and min_p do not make a span `constrained`."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Exactly one of the next three."""
@@ -243,14 +249,21 @@ class GenerateRequest(_message.Message):
         images: _abc.Iterable[_builtins.bytes] | None = ...,
         tools_json: _builtins.str = ...,
         chat_template_kwargs_json: _builtins.str = ...,
+        routes_from: _builtins.int | None = ...,
+        return_kept_sets: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "resume", b"resume", "sampling_params", b"sampling_params"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "_routes_from", b"_routes_from", "resume", b"resume", "routes_from", b"routes_from", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "chat_template_kwargs_json", b"chat_template_kwargs_json", "generated_ids", b"generated_ids", "images", b"images", "messages", b"messages", "min_version", b"min_version", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resume", b"resume", "sampling_params", b"sampling_params", "session_id", b"session_id", "tools_json", b"tools_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_resume", b"_resume", "_routes_from", b"_routes_from", "chat_template_kwargs_json", b"chat_template_kwargs_json", "generated_ids", b"generated_ids", "images", b"images", "messages", b"messages", "min_version", b"min_version", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resume", b"resume", "return_kept_sets", b"return_kept_sets", "routes_from", b"routes_from", "sampling_params", b"sampling_params", "session_id", b"session_id", "tools_json", b"tools_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__resume: _TypeAlias = _typing.Literal["resume"]  # noqa: Y015
     _WhichOneofArgType__resume: _TypeAlias = _typing.Literal["_resume", b"_resume"]  # noqa: Y015
+    _WhichOneofReturnType__routes_from: _TypeAlias = _typing.Literal["routes_from"]  # noqa: Y015
+    _WhichOneofArgType__routes_from: _TypeAlias = _typing.Literal["_routes_from", b"_routes_from"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__resume) -> _WhichOneofReturnType__resume | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__routes_from) -> _WhichOneofReturnType__routes_from | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -312,6 +325,8 @@ class GenerateResponse(_message.Message):
     MAX_GLOBAL_STEPS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
     PROMPT_IDS_FIELD_NUMBER: _builtins.int
+    ROUTES_FIELD_NUMBER: _builtins.int
+    KEPT_SETS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     text: _builtins.str
     stop_reason: _builtins.str
@@ -333,6 +348,12 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def routes(self) -> _common_pb2.Routes: ...
+    @_builtins.property
+    def kept_sets(self) -> _common_pb2.KeptSets:
+        """Unset if no setting cut the distribution."""
+
     def __init__(
         self,
         *,
@@ -346,10 +367,12 @@ class GenerateResponse(_message.Message):
         max_global_steps: _builtins.int | None = ...,
         spans: _abc.Iterable[Global___Span] | None = ...,
         prompt_ids: _abc.Iterable[_builtins.int] | None = ...,
+        routes: _common_pb2.Routes | None = ...,
+        kept_sets: _common_pb2.KeptSets | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_max_global_steps", b"_max_global_steps", "_min_global_steps", b"_min_global_steps", "global_steps", b"global_steps", "max_global_steps", b"max_global_steps", "min_global_steps", b"min_global_steps"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_max_global_steps", b"_max_global_steps", "_min_global_steps", b"_min_global_steps", "global_steps", b"global_steps", "kept_sets", b"kept_sets", "max_global_steps", b"max_global_steps", "min_global_steps", b"min_global_steps", "routes", b"routes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_max_global_steps", b"_max_global_steps", "_min_global_steps", b"_min_global_steps", "global_steps", b"global_steps", "log_probs", b"log_probs", "max_global_steps", b"max_global_steps", "min_global_steps", b"min_global_steps", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "spans", b"spans", "stop_reason", b"stop_reason", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_max_global_steps", b"_max_global_steps", "_min_global_steps", b"_min_global_steps", "global_steps", b"global_steps", "kept_sets", b"kept_sets", "log_probs", b"log_probs", "max_global_steps", b"max_global_steps", "min_global_steps", b"min_global_steps", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "routes", b"routes", "spans", b"spans", "stop_reason", b"stop_reason", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015
@@ -600,6 +623,8 @@ class Progress(_message.Message):
     PROMPT_DETAILS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     ENGINE_DIED_FIELD_NUMBER: _builtins.int
+    ROUTES_FIELD_NUMBER: _builtins.int
+    KEPT_SETS_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     version: _builtins.int
     """Unset if the replica never took the attempt."""
@@ -633,6 +658,12 @@ class Progress(_message.Message):
     def prompt_details(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenDetail]:
         """One for each token of the prompt but its first."""
 
+    @_builtins.property
+    def routes(self) -> _common_pb2.Routes:
+        """Those of the positions that were computed for these tokens."""
+
+    @_builtins.property
+    def kept_sets(self) -> _common_pb2.KeptSets: ...
     def __init__(
         self,
         *,
@@ -653,10 +684,12 @@ class Progress(_message.Message):
         prompt_details: _abc.Iterable[Global___TokenDetail] | None = ...,
         stop_string: _builtins.str = ...,
         engine_died: _builtins.bool = ...,
+        routes: _common_pb2.Routes | None = ...,
+        kept_sets: _common_pb2.KeptSets | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "chat_format", b"chat_format", "global_steps", b"global_steps", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "chat_format", b"chat_format", "global_steps", b"global_steps", "kept_sets", b"kept_sets", "routes", b"routes", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "chat_format", b"chat_format", "constrained", b"constrained", "details", b"details", "end", b"end", "engine_died", b"engine_died", "error", b"error", "global_steps", b"global_steps", "log_probs", b"log_probs", "prompt_details", b"prompt_details", "prompt_ids", b"prompt_ids", "stale_kv", b"stale_kv", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "_version", b"_version", "attempt", b"attempt", "chat_format", b"chat_format", "constrained", b"constrained", "details", b"details", "end", b"end", "engine_died", b"engine_died", "error", b"error", "global_steps", b"global_steps", "kept_sets", b"kept_sets", "log_probs", b"log_probs", "prompt_details", b"prompt_details", "prompt_ids", b"prompt_ids", "routes", b"routes", "stale_kv", b"stale_kv", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "trim", b"trim", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

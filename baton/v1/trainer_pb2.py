@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from baton.v1 import common_pb2 as baton_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/trainer.proto\x12\x08\x62\x61ton.v1\x1a\x15\x62\x61ton/v1/common.proto\":\n\x0c\x43laimRequest\x12\x15\n\rsettings_json\x18\x01 \x01(\t\x12\x13\n\x0bshared_file\x18\x02 \x01(\t\"d\n\x14UpdateWeightsRequest\x12\x19\n\x0cglobal_steps\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\tinterrupt\x18\x02 \x01(\t\x12\r\n\x05\x61gain\x18\x03 \x01(\x08\x42\x0f\n\r_global_steps\"\xaf\x01\n\x06Sample\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\x14\n\x0cresponse_ids\x18\x02 \x03(\r\x12.\n\x07\x63olumns\x18\x0c \x03(\x0b\x32\x1d.baton.v1.Sample.ColumnsEntry\x12\x15\n\rimage_indices\x18\r \x03(\r\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01J\x04\x08\x03\x10\x0c\"L\n\tBatchPart\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\"k\n\x0e\x46orwardRequest\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.baton.v1.BatchPart\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_temperature\"\xf6\x01\n\x16\x46orwardBackwardRequest\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.baton.v1.BatchPart\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12$\n\x04loss\x18\x04 \x01(\x0b\x32\x16.baton.v1.LossSettings\x12\x16\n\x0ekl_coefficient\x18\x05 \x01(\x01\x12\x14\n\x0ckl_estimator\x18\x06 \x01(\t\x12-\n\tthen_step\x18\x07 \x01(\x0b\x32\x1a.baton.v1.OptimStepRequestB\x0e\n\x0c_temperature\"N\n\x10OptimStepRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_learning_rate\"\xc8\x03\n\x0cLossSettings\x12\x15\n\x08\x66unction\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07\x61verage\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x15\n\x08\x63lip_low\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\tclip_high\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x16\n\tclip_dual\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x19\n\x0ctau_positive\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x19\n\x0ctau_negative\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1a\n\rentropy_bonus\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1b\n\x0eimportance_cap\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x17\n\nvalue_clip\x18\n \x01(\x01H\t\x88\x01\x01\x12\x16\n\tmore_json\x18\x0b \x01(\tH\n\x88\x01\x01\x42\x0b\n\t_functionB\n\n\x08_averageB\x0b\n\t_clip_lowB\x0c\n\n_clip_highB\x0c\n\n_clip_dualB\x0f\n\r_tau_positiveB\x0f\n\r_tau_negativeB\x10\n\x0e_entropy_bonusB\x11\n\x0f_importance_capB\r\n\x0b_value_clipB\x0c\n\n_more_json\"j\n\x07Metrics\x12/\n\x07metrics\x18\x01 \x03(\x0b\x32\x1e.baton.v1.Metrics.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"G\n\x08PerToken\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.baton.v1.PerToken.Row\x1a\x15\n\x03Row\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x16\n\x06\x46older\x12\x0c\n\x04path\x18\x01 \x01(\t\"4\n\x15SaveCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05notes\x18\x02 \x01(\t\"f\n\x0bTrainerInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x17\n\x0foptimizer_steps\x18\x03 \x01(\x04\x12\r\n\x05roles\x18\x04 \x03(\t\x12\x11\n\tlora_rank\x18\x05 \x01(\r2\xbc\x05\n\x07Trainer\x12G\n\rUpdateWeights\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x16.baton.v1.UpdateReport\x12G\n\x0bStartUpdate\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x16.baton.v1.UpdateReport0\x01\x12;\n\x07\x46orward\x12\x18.baton.v1.ForwardRequest\x1a\x12.baton.v1.PerToken(\x01\x30\x01\x12H\n\x0f\x46orwardBackward\x12 .baton.v1.ForwardBackwardRequest\x1a\x11.baton.v1.Metrics(\x01\x12:\n\tOptimStep\x12\x1a.baton.v1.OptimStepRequest\x1a\x11.baton.v1.Metrics\x12.\n\tSaveModel\x12\x10.baton.v1.Folder\x1a\x0f.baton.v1.Empty\x12\x42\n\x0eSaveCheckpoint\x12\x1f.baton.v1.SaveCheckpointRequest\x1a\x0f.baton.v1.Empty\x12\x45\n\x0fStartCheckpoint\x12\x1f.baton.v1.SaveCheckpointRequest\x1a\x0f.baton.v1.Empty0\x01\x12\x33\n\x0eLoadCheckpoint\x12\x10.baton.v1.Folder\x1a\x0f.baton.v1.Empty\x12\x32\n\x08\x44\x65scribe\x12\x0f.baton.v1.Empty\x1a\x15.baton.v1.TrainerInfo\x12\x38\n\x05\x43laim\x12\x16.baton.v1.ClaimRequest\x1a\x15.baton.v1.TrainerInfo0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/trainer.proto\x12\x08\x62\x61ton.v1\x1a\x15\x62\x61ton/v1/common.proto\":\n\x0c\x43laimRequest\x12\x15\n\rsettings_json\x18\x01 \x01(\t\x12\x13\n\x0bshared_file\x18\x02 \x01(\t\"d\n\x14UpdateWeightsRequest\x12\x19\n\x0cglobal_steps\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\tinterrupt\x18\x02 \x01(\t\x12\r\n\x05\x61gain\x18\x03 \x01(\x08\x42\x0f\n\r_global_steps\"\xf8\x01\n\x06Sample\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\x14\n\x0cresponse_ids\x18\x02 \x03(\r\x12.\n\x07\x63olumns\x18\x0c \x03(\x0b\x32\x1d.baton.v1.Sample.ColumnsEntry\x12\x15\n\rimage_indices\x18\r \x03(\r\x12 \n\x06routes\x18\x0e \x01(\x0b\x32\x10.baton.v1.Routes\x12%\n\tkept_sets\x18\x0f \x01(\x0b\x32\x12.baton.v1.KeptSets\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01J\x04\x08\x03\x10\x0c\"L\n\tBatchPart\x12!\n\x07samples\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\"k\n\x0e\x46orwardRequest\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.baton.v1.BatchPart\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_temperature\"\xf6\x01\n\x16\x46orwardBackwardRequest\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.baton.v1.BatchPart\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12$\n\x04loss\x18\x04 \x01(\x0b\x32\x16.baton.v1.LossSettings\x12\x16\n\x0ekl_coefficient\x18\x05 \x01(\x01\x12\x14\n\x0ckl_estimator\x18\x06 \x01(\t\x12-\n\tthen_step\x18\x07 \x01(\x0b\x32\x1a.baton.v1.OptimStepRequestB\x0e\n\x0c_temperature\"N\n\x10OptimStepRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_learning_rate\"\xc8\x03\n\x0cLossSettings\x12\x15\n\x08\x66unction\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07\x61verage\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x15\n\x08\x63lip_low\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\tclip_high\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x16\n\tclip_dual\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x19\n\x0ctau_positive\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x19\n\x0ctau_negative\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1a\n\rentropy_bonus\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1b\n\x0eimportance_cap\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x17\n\nvalue_clip\x18\n \x01(\x01H\t\x88\x01\x01\x12\x16\n\tmore_json\x18\x0b \x01(\tH\n\x88\x01\x01\x42\x0b\n\t_functionB\n\n\x08_averageB\x0b\n\t_clip_lowB\x0c\n\n_clip_highB\x0c\n\n_clip_dualB\x0f\n\r_tau_positiveB\x0f\n\r_tau_negativeB\x10\n\x0e_entropy_bonusB\x11\n\x0f_importance_capB\r\n\x0b_value_clipB\x0c\n\n_more_json\"j\n\x07Metrics\x12/\n\x07metrics\x18\x01 \x03(\x0b\x32\x1e.baton.v1.Metrics.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"G\n\x08PerToken\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.baton.v1.PerToken.Row\x1a\x15\n\x03Row\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x16\n\x06\x46older\x12\x0c\n\x04path\x18\x01 \x01(\t\"4\n\x15SaveCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05notes\x18\x02 \x01(\t\"f\n\x0bTrainerInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x17\n\x0foptimizer_steps\x18\x03 \x01(\x04\x12\r\n\x05roles\x18\x04 \x03(\t\x12\x11\n\tlora_rank\x18\x05 \x01(\r2\xbc\x05\n\x07Trainer\x12G\n\rUpdateWeights\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x16.baton.v1.UpdateReport\x12G\n\x0bStartUpdate\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x16.baton.v1.UpdateReport0\x01\x12;\n\x07\x46orward\x12\x18.baton.v1.ForwardRequest\x1a\x12.baton.v1.PerToken(\x01\x30\x01\x12H\n\x0f\x46orwardBackward\x12 .baton.v1.ForwardBackwardRequest\x1a\x11.baton.v1.Metrics(\x01\x12:\n\tOptimStep\x12\x1a.baton.v1.OptimStepRequest\x1a\x11.baton.v1.Metrics\x12.\n\tSaveModel\x12\x10.baton.v1.Folder\x1a\x0f.baton.v1.Empty\x12\x42\n\x0eSaveCheckpoint\x12\x1f.baton.v1.SaveCheckpointRequest\x1a\x0f.baton.v1.Empty\x12\x45\n\x0fStartCheckpoint\x12\x1f.baton.v1.SaveCheckpointRequest\x1a\x0f.baton.v1.Empty0\x01\x12\x33\n\x0eLoadCheckpoint\x12\x10.baton.v1.Folder\x1a\x0f.baton.v1.Empty\x12\x32\n\x08\x44\x65scribe\x12\x0f.baton.v1.Empty\x1a\x15.baton.v1.TrainerInfo\x12\x38\n\x05\x43laim\x12\x16.baton.v1.ClaimRequest\x1a\x15.baton.v1.TrainerInfo0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,33 +41,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=119
   _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=219
   _globals['_SAMPLE']._serialized_start=222
-  _globals['_SAMPLE']._serialized_end=397
-  _globals['_SAMPLE_COLUMNSENTRY']._serialized_start=345
-  _globals['_SAMPLE_COLUMNSENTRY']._serialized_end=391
-  _globals['_BATCHPART']._serialized_start=399
-  _globals['_BATCHPART']._serialized_end=475
-  _globals['_FORWARDREQUEST']._serialized_start=477
-  _globals['_FORWARDREQUEST']._serialized_end=584
-  _globals['_FORWARDBACKWARDREQUEST']._serialized_start=587
-  _globals['_FORWARDBACKWARDREQUEST']._serialized_end=833
-  _globals['_OPTIMSTEPREQUEST']._serialized_start=835
-  _globals['_OPTIMSTEPREQUEST']._serialized_end=913
-  _globals['_LOSSSETTINGS']._serialized_start=916
-  _globals['_LOSSSETTINGS']._serialized_end=1372
-  _globals['_METRICS']._serialized_start=1374
-  _globals['_METRICS']._serialized_end=1480
-  _globals['_METRICS_METRICSENTRY']._serialized_start=1434
-  _globals['_METRICS_METRICSENTRY']._serialized_end=1480
-  _globals['_PERTOKEN']._serialized_start=1482
-  _globals['_PERTOKEN']._serialized_end=1553
-  _globals['_PERTOKEN_ROW']._serialized_start=1532
-  _globals['_PERTOKEN_ROW']._serialized_end=1553
-  _globals['_FOLDER']._serialized_start=1555
-  _globals['_FOLDER']._serialized_end=1577
-  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=1579
-  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=1631
-  _globals['_TRAINERINFO']._serialized_start=1633
-  _globals['_TRAINERINFO']._serialized_end=1735
-  _globals['_TRAINER']._serialized_start=1738
-  _globals['_TRAINER']._serialized_end=2438
+  _globals['_SAMPLE']._serialized_end=470
+  _globals['_SAMPLE_COLUMNSENTRY']._serialized_start=418
+  _globals['_SAMPLE_COLUMNSENTRY']._serialized_end=464
+  _globals['_BATCHPART']._serialized_start=472
+  _globals['_BATCHPART']._serialized_end=548
+  _globals['_FORWARDREQUEST']._serialized_start=550
+  _globals['_FORWARDREQUEST']._serialized_end=657
+  _globals['_FORWARDBACKWARDREQUEST']._serialized_start=660
+  _globals['_FORWARDBACKWARDREQUEST']._serialized_end=906
+  _globals['_OPTIMSTEPREQUEST']._serialized_start=908
+  _globals['_OPTIMSTEPREQUEST']._serialized_end=986
+  _globals['_LOSSSETTINGS']._serialized_start=989
+  _globals['_LOSSSETTINGS']._serialized_end=1445
+  _globals['_METRICS']._serialized_start=1447
+  _globals['_METRICS']._serialized_end=1553
+  _globals['_METRICS_METRICSENTRY']._serialized_start=1507
+  _globals['_METRICS_METRICSENTRY']._serialized_end=1553
+  _globals['_PERTOKEN']._serialized_start=1555
+  _globals['_PERTOKEN']._serialized_end=1626
+  _globals['_PERTOKEN_ROW']._serialized_start=1605
+  _globals['_PERTOKEN_ROW']._serialized_end=1626
+  _globals['_FOLDER']._serialized_start=1628
+  _globals['_FOLDER']._serialized_end=1650
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=1652
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=1704
+  _globals['_TRAINERINFO']._serialized_start=1706
+  _globals['_TRAINERINFO']._serialized_end=1808
+  _globals['_TRAINER']._serialized_start=1811
+  _globals['_TRAINER']._serialized_end=2511
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ If a rank dies, the trainer starts again from the last checkpoint that it saved 
 the model), and the call fails with the code `trainer_restarted`.
 """
 
+from baton.v1 import common_pb2 as _common_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -105,6 +106,8 @@ class Sample(_message.Message):
     RESPONSE_IDS_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
     IMAGE_INDICES_FIELD_NUMBER: _builtins.int
+    ROUTES_FIELD_NUMBER: _builtins.int
+    KEPT_SETS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -125,6 +128,14 @@ class Sample(_message.Message):
     def image_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each placeholder in the prompt, an index into all images that the call has sent so far."""
 
+    @_builtins.property
+    def routes(self) -> _common_pb2.Routes:
+        """The policy sends each position that these cover to the same experts."""
+
+    @_builtins.property
+    def kept_sets(self) -> _common_pb2.KeptSets:
+        """Each token's log-probability is normalised over its set."""
+
     def __init__(
         self,
         *,
@@ -132,10 +143,12 @@ class Sample(_message.Message):
         response_ids: _abc.Iterable[_builtins.int] | None = ...,
         columns: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         image_indices: _abc.Iterable[_builtins.int] | None = ...,
+        routes: _common_pb2.Routes | None = ...,
+        kept_sets: _common_pb2.KeptSets | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kept_sets", b"kept_sets", "routes", b"routes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "image_indices", b"image_indices", "prompt_ids", b"prompt_ids", "response_ids", b"response_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "image_indices", b"image_indices", "kept_sets", b"kept_sets", "prompt_ids", b"prompt_ids", "response_ids", b"response_ids", "routes", b"routes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,6 +15,8 @@ from baton_trainer.algorithms.losses import LossInputs, PolicyLoss
 
 
 class Preference(Estimator):
+    """Gives +w to a group's best response and -w to its worst."""
+
     needs_reference = True
     compares_samples = True
 
@@ -35,6 +37,8 @@ class Preference(Estimator):
 
 
 class WeightedLikelihood(PolicyLoss):
+    """-advantage log p, with no ratio and no clip."""
+
     is_multiple_of_advantage = True
 
     def __call__(self, batch: LossInputs) -> torch.Tensor:

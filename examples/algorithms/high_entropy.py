@@ -13,6 +13,8 @@ from baton_trainer.algorithms.losses.ppo import Ppo
 
 
 class HighEntropyPpo(Ppo):
+    """PPO's loss, set to 0 where the entropy is below `min_entropy`."""
+
     min_entropy: float = 0.5  # In nats.
 
     def __call__(self, batch: LossInputs) -> torch.Tensor:

@@ -10,10 +10,11 @@ from dataclasses import replace
 import xxhash
 
 from baton import wire
+from baton.replay import Routes
 from baton.request import GenerateRequest
 from baton.runtime import limits
 from baton.v1.rollout_pb2 import Attempt, Progress
-from baton_rollout.engines import EngineRequest, PromptScore, TopLogprobs
+from baton_rollout.engines import EngineRequest, PromptScore, Recorded, TopLogprobs
 from baton_rollout.engines.logit_rules import LogitRules
 from baton_rollout.served_model import ServedModel
 from baton_rollout.text import TextStream
@@ -55,10 +56,14 @@ class Job:
         self.has_tokens = False
         params = request.sampling_params
         self._params = params
-        self.constrained = params.constrains
+        self._routes_from = request.routes_from
+        # A `top_k` that covers the vocabulary cuts nothing.
+        self._top_k = params.top_k if params.top_k < model.vocab_size else 0
+        truncates = params.truncates and bool(self._top_k or params.top_p < 1 or params.min_p)
+        self._returns_kept_sets = request.return_kept_sets and truncates and not params.changes_logits
+        self.constrained = params.changes_logits or (truncates and not self._returns_kept_sets)
         self._resumed = request.generated_ids
         self._count = len(self._resumed)
-        self._vocab_size = model.vocab_size
         self._max_tokens = _checked_budget(request, self._expanded.token_ids, model)
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
         self.chat_format = model.prompts.chat_format if attempt.keeps_markup else None
@@ -105,13 +110,15 @@ class Job:
             stop_ids=self._stop_ids,
             temperature=max(params.temperature, _MIN_TEMPERATURE) if params.temperature else 0.0,
             top_p=max(params.top_p, _MIN_TOP_P),
-            top_k=params.top_k if params.top_k < self._vocab_size else 0,
+            top_k=self._top_k,
             seed=None if seed is None else seed % 2**63,  # vLLM would treat a seed of -1 as no seed.
             top_logprobs=self._top_logprobs,
             min_p=params.min_p,
             logit_bias=params.logit_bias,
             rules=rules if rules.grammar or rules.penalizes or rules.forced_ids else None,
             prompt_logprobs=self._prompt_logprobs,
+            routes_from=self._routes_from,
+            returns_kept_sets=self._returns_kept_sets,
         )
 
     def advance(self, token_ids: list[int], log_probs: list[float], likeliest: TopLogprobs, progress: Progress) -> None:
@@ -153,6 +160,20 @@ class Job:
                 for other, value in likeliest[index] if likeliest else ():
                     if math.isfinite(value):  # Tokens that top_p or top_k excluded have a log-prob of -inf.
                         detail.likeliest.add(piece=self._token_bytes(other), log_prob=value)
+
+    def add_recorded(self, recorded: Recorded, offered: int, progress: Progress) -> None:
+        """`recorded` is for `offered` tokens. Adds the part of it that belongs to those which `advance` took."""
+        taken = len(progress.token_ids)
+        if not taken:
+            return
+        if recorded.kept_sets is not None:
+            progress.kept_sets.CopyFrom(recorded.kept_sets.first(taken).to_message())
+        if recorded.experts is not None and self._routes_from is not None:
+            end = len(self._expanded.token_ids) + self._count - 1
+            start = end + offered - taken - len(recorded.experts)
+            routes = Routes(start, recorded.experts).between(self._routes_from, end)
+            if len(routes.experts):
+                progress.routes.CopyFrom(routes.to_message())
 
     def _fits_grammar(self, token: int) -> bool:
         """Whether the grammar allows the token.

@@ -18,7 +18,7 @@ from baton.serving.load import Load
 from baton.serving.metrics import tag
 from baton.v1 import rollout_pb2
 from baton.v1.rollout_pb2 import Progress
-from baton_rollout.engines import Engine, PromptScore, TopLogprobs
+from baton_rollout.engines import Engine, PromptScore, Recorded, TopLogprobs
 from baton_rollout.job import Job, Sink
 from baton_rollout.served_model import ServedModel
 
@@ -149,7 +149,13 @@ class Jobs:
             self._end(job, ending)
 
     def on_tokens(
-        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: TopLogprobs
+        self,
+        request_id: int,
+        token_ids: list[int],
+        log_probs: list[float],
+        version: int,
+        likeliest: TopLogprobs,
+        recorded: Recorded,
     ) -> None:
         self.last_progress = time.monotonic()
         if request_id not in self._running:
@@ -160,6 +166,7 @@ class Jobs:
         if not job.has_tokens:
             self.decoding += 1
         job.advance(token_ids, log_probs, likeliest, progress)
+        job.add_recorded(recorded, len(token_ids), progress)
         if not job.is_comparison:
             self.tokens_generated += len(progress.token_ids)
         self.loads[job.sink].grow(job.attempt, len(progress.token_ids))

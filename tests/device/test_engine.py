@@ -21,7 +21,7 @@ class Caller:
         self.engine, self._ids = create_engine("transformers", self.served, config, self), iter(range(10**6))
         self._tokens, self._news = defaultdict(list), asyncio.Event()
 
-    def on_tokens(self, request_id, token_ids, log_probs, version, likeliest):
+    def on_tokens(self, request_id, token_ids, log_probs, version, likeliest, recorded):
         self._tokens[request_id] += [(*each, version) for each in zip(token_ids, log_probs, strict=True)]
         self._news.set()
 

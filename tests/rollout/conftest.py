@@ -7,7 +7,7 @@ from unittest import mock
 import pytest_asyncio
 
 from baton import wire
-from baton.request import GenerateRequest
+from baton.request import RpcGenerateRequest
 from baton.runtime import tasks
 from baton.types import Interrupt
 from baton.v1 import common_pb2
@@ -42,14 +42,17 @@ class Bench:
     def model(self):
         return self.models[self.replica.jobs.version]
 
-    def on_tokens(self, request_id, token_ids, log_probs, version, likeliest):
+    def on_tokens(self, request_id, token_ids, log_probs, version, likeliest, recorded):
         if self.allowance is not None:
             if request_id not in self.replica.jobs._running:
                 return
+            withheld = len(token_ids[self.allowance :])
+            if recorded.experts is not None and withheld:
+                recorded = recorded._replace(experts=recorded.experts[:-withheld])
             token_ids, log_probs = token_ids[: self.allowance], log_probs[: self.allowance]
             self.allowance -= len(token_ids)
         if token_ids:
-            self.replica.jobs.on_tokens(request_id, token_ids, log_probs, version, likeliest)
+            self.replica.jobs.on_tokens(request_id, token_ids, log_probs, version, likeliest, recorded)
 
     def on_prompt_scored(self, *scored):
         self.replica.jobs.on_prompt_scored(*scored)
@@ -59,7 +62,7 @@ class Bench:
 
     def start(self, prompt_ids=(0, 50, 60, 70), *, fields=None, **sampling_params):
         request = {"prompt_ids": prompt_ids, "sampling_params": {"ignore_eos": True} | sampling_params}
-        message = wire.encode_request(GenerateRequest.parse(request | (fields or {})))
+        message = wire.encode_request(RpcGenerateRequest.parse(request | (fields or {})))
 
         async def generate():
             return wire.decode_generation(await self.front.dispatcher.generate(message))

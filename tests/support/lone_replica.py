@@ -7,7 +7,7 @@ import os
 from unittest import mock
 
 from baton import wire
-from baton.request import GenerateRequest
+from baton.request import RpcGenerateRequest
 from baton.runtime import tasks
 from baton.types import Interrupt
 from baton.v1 import common_pb2
@@ -31,7 +31,7 @@ class LoneReplica:
     async def generate(self, prompt, **sampling_params):
         """`prompt` is token ids, or the fields of a request."""
         fields = prompt if isinstance(prompt, dict) else {"prompt_ids": prompt}
-        request = GenerateRequest.parse(fields | {"sampling_params": {"ignore_eos": True} | sampling_params})
+        request = RpcGenerateRequest.parse(fields | {"sampling_params": {"ignore_eos": True} | sampling_params})
         return wire.decode_generation(await self.front.dispatcher.generate(wire.encode_request(request)))
 
     async def update(self, model):

@@ -21,7 +21,7 @@ from tests.support.checks import PROMPT, assert_serves
 from tests.support.in_process import Job, before_call, own_backend
 from tests.support.phases import acting_at
 from tests.support.runs import REWARD, reward_gain, write_config
-from tests.support.services import Fleet
+from tests.support.services import ROOT, Fleet
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -58,6 +58,13 @@ async def test_ppo_with_a_critic_and_a_reference_raises_reward(fleet, llama, tmp
     assert rows[0]["kl/mean"] < 1e-6 < rows[-1]["kl/mean"]
     assert rows[-1]["critic/value/mean"] > rows[0]["critic/value/mean"] + 0.2
     assert reward_gain(rows) > 0.2
+
+
+async def test_the_example_of_a_users_own_method_raises_reward(fleet, llama, tmp_path):
+    overrides = [f"method={ROOT}/examples/algorithms/best_of_n.py:BestOfN", "method_arguments.keep=2", "steps=12"]
+    rows = (await Job(fleet, write_config(tmp_path, llama), *overrides, "max_staleness=0").run()).rows()
+    assert rows[0]["tokens/total"] < 4 * 2 * 32  # Two responses for each of four prompts.
+    assert reward_gain(rows) > 0.1
 
 
 async def test_a_lora_run_serves_what_it_exports_merged_and_as_an_adapter(fleet, llama, tmp_path):

@@ -78,7 +78,7 @@ class TrainingLoop:
                     optimizer_metrics = await self.backend.optim_step(part.learning_rate, part.loss.role)
                     await self.method.observe(prepared, part, optimizer_metrics)
                 metrics = self.method.finish(prepared) | self.comparison.take_metrics()
-                record = self.rollouts.consume(groups, prepared.advantages)
+                record = self.rollouts.consume(groups, prepared.mean_advantages())
                 self.progress.end_step(metrics)
                 self.log.end_training(step, metrics, record)
 

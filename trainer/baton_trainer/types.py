@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton import Generation, Span, UpdateReport
+from baton.replay import KeptSets, Routes
 from baton_trainer.config import KlEstimator, LossConfig
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ PromptIndex = tuple[str, int]  # A dataset's name, and how many prompts the run 
 
 @dataclass(frozen=True)
 class Task:
+    """A row of a dataset, with its rendered prompt."""
+
     row_number: int  # The zero-based index in the dataset as stored.
     row: dict[str, Any]
     prompt: "str | Chat"
@@ -61,27 +64,43 @@ class Segment:
     log_probs: list[float]
     spans: list[Span]
     images: Sequence[bytes] = ()
+    # The sequence's routes, in parts that follow one another. A conversation's turns share their earlier parts.
+    routes: tuple[Routes, ...] = ()
+    kept_sets: KeptSets | None = None
 
     @classmethod
-    def of(cls, reply: Generation, images: Sequence[bytes] = ()) -> "Segment":
-        return cls(reply.prompt_ids, reply.token_ids, reply.log_probs, reply.spans, tuple(images))
+    def of(cls, reply: Generation, images: Sequence[bytes] = (), earlier_routes: tuple[Routes, ...] = ()) -> "Segment":
+        """`earlier_routes` are those of the positions for which the reply was not asked."""
+        routes = (*earlier_routes, reply.routes) if reply.routes else earlier_routes
+        if earlier_routes and reply.routes and reply.routes.start != earlier_routes[-1].end:
+            routes = (reply.routes,)
+        token_ids = reply.token_ids
+        return cls(reply.prompt_ids, token_ids, reply.log_probs, reply.spans, tuple(images), routes, reply.kept_sets)
 
-    def leads_to(self, later: "Segment") -> bool:
+    def leads_to(self, prompt_ids: list[int], images: Sequence[bytes]) -> bool:
+        """Whether a prompt begins with exactly this sequence."""
         start = len(self.prompt_ids)
         # The response is compared first, since it is short and is what a template rewrites.
-        if later.prompt_ids[start : start + len(self.response_ids)] != self.response_ids:
+        if prompt_ids[start : start + len(self.response_ids)] != self.response_ids:
             return False
-        return later.prompt_ids[:start] == self.prompt_ids and later.images == self.images
+        return prompt_ids[:start] == self.prompt_ids and tuple(images) == tuple(self.images)
 
     def joined(self, later: "Segment") -> "Segment":
         response_ids = later.prompt_ids[len(self.prompt_ids) :]
         offset = len(response_ids)
+        later_spans = [replace(span, start=span.start + offset, end=span.end + offset) for span in later.spans]
+        kept_sets = None
+        if self.kept_sets or later.kept_sets:
+            own = self.kept_sets or KeptSets.whole(len(self.response_ids))
+            between = KeptSets.whole(offset - len(self.response_ids))
+            kept_sets = KeptSets.joined([own, between, later.kept_sets or KeptSets.whole(len(later.response_ids))])
         return replace(
             self,
             response_ids=response_ids + later.response_ids,
             log_probs=self.log_probs + [0.0] * (offset - len(self.log_probs)) + later.log_probs,
-            spans=self.spans
-            + [replace(each, start=each.start + offset, end=each.end + offset) for each in later.spans],
+            spans=self.spans + later_spans,
+            routes=later.routes or self.routes,
+            kept_sets=kept_sets,
         )
 
 
@@ -89,11 +108,19 @@ def question_of(prompt: str | Sequence[Mapping[str, Any]]) -> str:
     return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
 
 
+def last_leading_to(segments: Sequence[Segment], prompt_ids: list[int], images: Sequence[bytes]) -> int | None:
+    """Returns the index of the last of the sequences with which a prompt begins."""
+    for index in reversed(range(len(segments))):
+        if segments[index].leads_to(prompt_ids, images):
+            return index
+    return None
+
+
 def stitch_segments(turns: Iterable[Segment]) -> list[Segment]:
     """Merges a turn into an earlier sequence if the turn's prompt begins with exactly that sequence's tokens."""
     segments: list[Segment] = []
     for new in turns:
-        index = next((at for at in reversed(range(len(segments))) if segments[at].leads_to(new)), None)
+        index = last_leading_to(segments, new.prompt_ids, new.images)
         if index is None:
             segments.append(new)
         else:
@@ -146,6 +173,8 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Group:
+    """The samples of one prompt, whose rewards are compared."""
+
     task: Task
     trajectories: list[Trajectory]
     # The greedy response's score per agent role, for ReMax.
@@ -154,16 +183,16 @@ class Group:
 
     @property
     def scored(self) -> list[Trajectory]:
-        return [each for each in self.trajectories if each.reward is not None]
+        return [trajectory for trajectory in self.trajectories if trajectory.reward is not None]
 
     def has_equal_rewards(self, key: str = "overall") -> bool:
         """Returns whether the scored samples all have the same reward, comparing only within an agent role."""
-        outcomes = {(each.role, each.rewards[key]) for each in self.scored if key in each.rewards}
+        outcomes = {(sample.role, sample.rewards[key]) for sample in self.scored if key in sample.rewards}
         return len(outcomes) == len({role for role, _ in outcomes})
 
     @property
     def versions(self) -> set[int]:
-        return {span.version for each in self.trajectories for span in each.spans}
+        return {span.version for trajectory in self.trajectories for span in trajectory.spans}
 
 
 @dataclass
@@ -180,6 +209,8 @@ class StepGroups:
 
 @dataclass(frozen=True)
 class StepRecord:
+    """What the run's files keep of a step's rollouts."""
+
     metrics: Metrics
     prompts: Prompts
     samples: list[dict[str, Any]]
@@ -187,6 +218,8 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class Validation:
+    """The results of one version on the held-out data."""
+
     version: int
     metrics: Metrics
     examples: list[dict[str, Any]]
@@ -200,6 +233,18 @@ class SegmentTokens:
     prompt_ids: Array
     response_ids: Array
     images: tuple[bytes, ...] = ()
+    routes: Routes | None = None
+    kept_sets: KeptSets | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its arrays, without its images."""
+        size = self.prompt_ids.nbytes + self.response_ids.nbytes
+        if self.routes is not None:
+            size += self.routes.experts.nbytes
+        if self.kept_sets is not None:
+            size += self.kept_sets.sizes.nbytes + self.kept_sets.token_ids.nbytes
+        return size
 
 
 @dataclass(frozen=True)
@@ -215,7 +260,7 @@ class TokenBatch:
 
     @classmethod
     def of(cls, segments: Iterable[Any], **columns: Array) -> "TokenBatch":
-        """Builds a batch from any objects with `prompt_ids`, `response_ids` and `images`.
+        """Builds a batch from objects of the classes `Segment`, `Sample` or `SegmentTokens`.
 
         Equal prompts and equal images become one object each, which pickle then sends once.
         """
@@ -224,10 +269,15 @@ class TokenBatch:
 
         def convert(segment: Any) -> SegmentTokens:
             prompt = np.asarray(segment.prompt_ids, np.int32)
+            routes = segment.routes
+            if isinstance(routes, tuple):
+                routes = Routes.joined(routes) if routes else None
             return SegmentTokens(
                 prompts.setdefault(prompt.tobytes(), prompt),
                 np.asarray(segment.response_ids, np.int32),
                 tuple(images.setdefault(image, image) for image in segment.images),
+                routes,
+                segment.kept_sets,
             )
 
         return cls([convert(segment) for segment in segments], columns)
@@ -242,6 +292,10 @@ class TokenBatch:
 
     def with_columns(self, **columns: Array) -> "TokenBatch":
         return TokenBatch(self.segments, self.columns | columns)
+
+    def without(self, record: Literal["routes", "kept_sets"]) -> "TokenBatch":
+        cleared: dict[str, Any] = {record: None}
+        return TokenBatch([replace(segment, **cleared) for segment in self.segments], self.columns)
 
     def token_indices(self, segments: Sequence[int]) -> Array:
         return np.concatenate([np.arange(0), *(np.arange(*self.offsets[index : index + 2]) for index in segments)])

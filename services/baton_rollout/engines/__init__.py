@@ -8,12 +8,14 @@ import importlib.metadata
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 import xxhash
+from numpy.typing import NDArray
 
 from baton.errors import BatonError, Code
+from baton.replay import KeptSets
 from baton.runtime.device import has_gpu
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines.logit_rules import LogitRules
@@ -52,6 +54,17 @@ class EngineRequest:
     rules: LogitRules | None = None
     # If set, the prompt is scored too, with this many top tokens at each position.
     prompt_logprobs: int | None = None
+    # If set, an engine that records a mixture's routes reports them, and may leave out those before this position.
+    routes_from: int | None = None
+    returns_kept_sets: bool = False
+
+
+class Recorded(NamedTuple):
+    """What an engine reports beside new tokens, for the trainer to replay."""
+
+    # [positions, layers, choices], up to the position that gave the last of the tokens.
+    experts: NDArray[Any] | None = None
+    kept_sets: KeptSets | None = None
 
 
 class PromptScore(NamedTuple):
@@ -66,7 +79,13 @@ class EngineListener(Protocol):
     """Engines call these methods on the event loop, possibly even for a cancelled request."""
 
     def on_tokens(
-        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: TopLogprobs
+        self,
+        request_id: int,
+        token_ids: list[int],
+        log_probs: list[float],
+        version: int,
+        likeliest: TopLogprobs,
+        recorded: Recorded,
     ) -> None: ...
 
     def on_prompt_scored(self, request_id: int, scores: Sequence[PromptScore]) -> None:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
+from baton.model.mixtures import RouteRecorder
 from baton.model.prompts import Expanded, PromptEncoder
 from baton_rollout.engines import PromptScore
 
@@ -18,8 +20,13 @@ _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
 
 class KvBatch:
-    def __init__(self, model: Any) -> None:
+    """`add`, `add_with_images` and `step` each run one forward pass, and return each of its rows' last logits."""
+
+    def __init__(self, model: Any, recorder: RouteRecorder) -> None:
         self._model = model
+        self._recorder = recorder
+        # For each row of the last pass, where its own positions lie in that pass's flattened input.
+        self._last_positions: list[slice] = []
         self._cache = self._empty_cache()
         self._mask = torch.zeros(0, 0, dtype=torch.long, device=model.device)
         # Each row's offset from token index to position id, since an image may use fewer position ids than tokens.
@@ -29,12 +36,16 @@ class KvBatch:
         """Appends a row for each prompt, and returns their logits. Equal prompts are computed once."""
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         width = max(map(len, distinct))
-        token_ids = self._mask.new_tensor([[0] * (width - len(each)) + list(each) for each in distinct])
-        mask = self._mask.new_tensor([[0] * (width - len(each)) + [1] * len(each) for each in distinct])
+        token_ids = self._mask.new_tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in distinct])
+        mask = self._mask.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in distinct])
         cache = self._empty_cache()
         logits = self._forward(token_ids, mask, cache, position_ids=(mask.cumsum(-1) - 1).clamp(min=0))
         rows = self._mask.new_tensor([distinct[tuple(prompt)] for prompt in prompts])
         cache.reorder_cache(rows)
+        self._last_positions = []
+        for prompt in prompts:
+            end = (distinct[tuple(prompt)] + 1) * width
+            self._last_positions.append(slice(end - len(prompt), end))
         self._append(cache, mask[rows], self._mask.new_zeros(len(rows), 1))
         return logits[rows]
 
@@ -43,6 +54,7 @@ class KvBatch:
         cache = self._empty_cache()
         mask = torch.ones_like(token_ids)
         logits = self._forward(token_ids, mask, cache, **encoder.image_inputs([prompt], token_ids))
+        self._last_positions = [slice(len(prompt.token_ids))]
         shift = getattr(self._model.base_model, "rope_deltas", None)
         self._append(cache, mask, self._mask.new_zeros(1, 1) if shift is None else shift.long().view(1, 1))
         return logits
@@ -58,7 +70,9 @@ class KvBatch:
             log_probs = self._model(inputs, past_key_values=cache, use_cache=True).logits[0].float().log_softmax(-1)
             own = log_probs.gather(1, targets)
             best = log_probs.topk(top)
-            likeliest = [list(zip(*each, strict=True)) for each in zip(best[1].tolist(), best[0].tolist(), strict=True)]
+            likeliest = []
+            for best_ids, best_log_probs in zip(best.indices.tolist(), best.values.tolist(), strict=True):
+                likeliest.append(list(zip(best_ids, best_log_probs, strict=True)))
             scores += map(PromptScore, own[:, 0].tolist(), (log_probs >= own).sum(1).tolist(), likeliest)
         return scores
 
@@ -74,7 +88,16 @@ class KvBatch:
         positions = self._mask.sum(-1, keepdim=True) + self._shifts
         self._mask = pad(self._mask, (0, 1), value=1)
         token_ids = self._mask.new_tensor(last_tokens)[:, None]
+        self._last_positions = [slice(row, row + 1) for row in range(len(last_tokens))]
         return self._forward(token_ids, self._mask, self._cache, position_ids=positions)
+
+    def last_routes(self) -> list[NDArray[Any]] | None:
+        """Returns for each row of the last pass its experts, as [positions, layers, choices], if it has any."""
+        routes = self._recorder.last_routes()
+        if routes is None:
+            return None
+        on_host = routes.numpy(force=True)
+        return [on_host[positions] for positions in self._last_positions]
 
     def keep(self, rows: Sequence[int]) -> None:
         if not rows:

@@ -20,12 +20,13 @@ from torch.utils.hooks import RemovableHandle
 from baton.errors import BatonError, one_line
 from baton.model import pretrained
 from baton.model.adapter import base_of
+from baton.model.mixtures import RouteRecorder
 from baton.model.stored import StoredTensors
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu, own_device
 from baton.weights.capturing import lora
 from baton.weights.snapshot.buffers import Mappings
-from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded, unrestored_parameters
+from baton_rollout.engines import EngineListener, EngineRequest, Recorded, require_all_loaded, unrestored_parameters
 from baton_rollout.engines.batch import KvBatch, speed_up_decoding
 from baton_rollout.engines.logit_rules import RuleState
 from baton_rollout.engines.sampling import Row, sample
@@ -165,15 +166,18 @@ class EmbeddedEngine:
     def _emit(self, rows: list[Row], logits: torch.Tensor) -> None:
         log_probs = sample(logits, rows, self._served.eos_ids, self._served.prompts.placeholder_ids)
         self._live.difference_update(row.request.id for row in rows if row.finished)
-        outputs = [
-            (row.request.id, [row.sampled[-1]], [value], row.likeliest)
-            for row, value in zip(rows, log_probs, strict=True)
-        ]
+        assert self._batch is not None
+        wants_routes = any(row.request.routes_from is not None for row in rows)
+        routes = self._batch.last_routes() if wants_routes else None
+        outputs = []
+        for index, row in enumerate(rows):
+            recorded = Recorded(routes[index] if routes else None, row.kept_set)
+            outputs.append((row.request.id, row.sampled[-1], log_probs[index], row.likeliest, recorded))
         version = self._version
 
         def deliver() -> None:
-            for request_id, token_ids, values, likeliest in outputs:
-                self._listener.on_tokens(request_id, token_ids, values, version, likeliest)
+            for request_id, token, log_prob, likeliest, recorded in outputs:
+                self._listener.on_tokens(request_id, [token], [log_prob], version, likeliest, recorded)
 
         with contextlib.suppress(RuntimeError):  # The event loop may have closed during this step.
             self._loop.call_soon_threadsafe(deliver)
@@ -187,7 +191,8 @@ class EmbeddedEngine:
         speed_up_decoding(self._model)
         for layer, down, up in lora.pairs(self._served.own_adapter()):
             self._adapt(self._model.get_submodule(self._served.linear_layers[layer]), down, up)
-        self._batch = KvBatch(self._model)
+        self._recorder = RouteRecorder(self._model)
+        self._batch = KvBatch(self._model, self._recorder)
         try:
             self._batch.add([[0, 0]])
             self._batch.step([0])
@@ -223,7 +228,7 @@ class EmbeddedEngine:
             return
         for parameter, shape in zip(self._model.parameters(), self._shapes, strict=True):
             parameter.data = parameter.new_empty(shape)
-        self._batch = KvBatch(self._model)
+        self._batch = KvBatch(self._model, self._recorder)
         if snapshot is None:
             self._restore_base_weights()
         else:

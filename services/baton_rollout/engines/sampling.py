@@ -5,18 +5,23 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
+from baton.replay import KeptSets
 from baton_rollout.engines import EngineRequest, TopLogprobs
 from baton_rollout.engines.logit_rules import RuleState
 
 
 @dataclass(eq=False)
 class Row:
+    """A request in the running batch. `likeliest` and `kept_set` are those of its last token."""
+
     request: EngineRequest
     rules: RuleState | None = None
     sampled: list[int] = field(default_factory=list)
     likeliest: TopLogprobs = ()
+    kept_set: KeptSets | None = None
 
     def __post_init__(self) -> None:
         # Each request has its own random generator, so a seeded result does not depend on the rest of the batch.
@@ -64,6 +69,9 @@ def _draw(
     if request.top_logprobs:
         top = log_probs.topk(request.top_logprobs)
         row.likeliest = [list(zip(top.indices.tolist(), top.values.tolist(), strict=True))]
+    if request.returns_kept_sets:
+        kept = logits.isfinite().nonzero()[:, 0].int().numpy(force=True)
+        row.kept_set = KeptSets(np.array([len(kept)], np.int32), kept)
     return token, log_probs[token]
 
 

@@ -14,11 +14,13 @@ import torch
 
 from baton.errors import one_line
 from baton.model.adapter import base_of, holder_of
+from baton.model.mixtures import is_mixture
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu
 from baton.weights.capturing import lora
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
-from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
+from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded, vllm_routes
+from baton_rollout.engines.vllm_kept_sets import MAX_LOGPROBS, logprobs_needed, why_no_kept_sets
 from baton_rollout.engines.vllm_outputs import Outputs
 from baton_rollout.served_model import BaseWeights, ServedModel
 from baton_rollout.store import Snapshot
@@ -256,6 +258,7 @@ class VllmEngine:
             "enforce_eager": not has_gpu(),
             "enable_sleep_mode": self._config.sleep_mode and has_gpu(),
             "disable_log_stats": True,
+            "max_logprobs": MAX_LOGPROBS,
             "max_num_seqs": None if has_gpu() else _CPU_BATCH,
             # vLLM's default seed is fixed, so all replicas would draw the same samples.
             "seed": int.from_bytes(os.urandom(3)),
@@ -274,8 +277,8 @@ class VllmEngine:
         }
         # Only with OPENAI_API_SERVER does vLLM choose its batch limits by GPU size, as `vllm serve` does.
         usage = UsageContext.OPENAI_API_SERVER
-        arguments = AsyncEngineArgs(**options)
-        config = arguments.create_engine_config(usage)
+        with_routes = not vllm_routes.why_no_routes(options, has_gpu()) and is_mixture(self._served.config)
+        config = vllm_routes.engine_config(options, usage, with_routes)
         # A model's own config can turn speculation on, and the CPU build can be installed beside a GPU.
         if config.speculative_config and config.device_config.device_type == "cpu":
             raise ValueError(NO_SPECULATION_ON_CPU)
@@ -283,11 +286,15 @@ class VllmEngine:
             processor = "SlotProcessor" if config.use_v2_model_runner else "RequestProcessor"
             own = config.model_config.logits_processors or ()
             config.model_config.logits_processors = [*own, f"{__package__}.vllm_logit_rules:{processor}"]
-        return AsyncLLM.from_vllm_config(config, usage_context=usage, disable_log_stats=arguments.disable_log_stats)
+        return AsyncLLM.from_vllm_config(config, usage_context=usage, disable_log_stats=options["disable_log_stats"])
 
     async def _generate(self, request: EngineRequest, version: int) -> None:
         from vllm.exceptions import VLLMClientError
 
+        refusal = why_no_kept_sets(request.top_k) if request.returns_kept_sets else None
+        if refusal:
+            self._listener.on_request_failed(request.id, refusal, True)
+            return
         llm = self._llm
         name = self._outputs.expect(request)
         finished = False
@@ -356,10 +363,18 @@ def _sampling_params(request: EngineRequest, served: ServedModel) -> Any:
         logit_bias={**request.logit_bias, **dict.fromkeys(served.prompts.placeholder_ids, -100.0)} or None,
         prompt_logprobs=request.prompt_logprobs,
         **options_for(request.rules, served.eos_ids) if request.rules else {},
-        logprobs=request.top_logprobs,
+        logprobs=logprobs_needed(request),
+        routed_experts_prompt_start=_first_route(request),
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
+
+
+def _first_route(request: EngineRequest) -> int:
+    """vLLM sends routes from a position of the prompt on, even to a request that wants none."""
+    prompt = request.with_images.token_ids if request.with_images else request.token_ids
+    last = len(prompt) - 1
+    return last if request.routes_from is None else min(request.routes_from, last)
 
 
 def _engine_processes() -> list[psutil.Process]:

@@ -13,8 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton.errors import one_line
-from baton_rollout.engines import EngineListener, EngineRequest, PromptScore
+from baton.replay import KeptSets
+from baton_rollout.engines import EngineListener, EngineRequest, PromptScore, Recorded
+from baton_rollout.engines.vllm_kept_sets import logprobs_needed, read_kept_set
 
 # Each token delivery is followed by a pause of `_PAUSE_FACTOR` times its CPU time, at most `_MAX_PAUSE` seconds.
 _PAUSE_FACTOR = 3
@@ -23,12 +28,22 @@ _MAX_PAUSE = 0.1
 
 @dataclass(slots=True)
 class _NewTokens:
+    """What one request has gained since the last flush."""
+
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
+    experts: list[NDArray[Any]] = field(default_factory=list)
+    kept_sets: list[KeptSets] = field(default_factory=list)
+
+    def recorded(self) -> Recorded:
+        experts = np.concatenate(self.experts) if self.experts else None
+        return Recorded(experts, KeptSets.joined(self.kept_sets) if self.kept_sets else None)
 
 
 class Outputs:
+    """Stands between vLLM's engine core and its output processor."""
+
     def __init__(self, processor: Any, listener: EngineListener) -> None:
         self._processor = processor
         self._listener = listener
@@ -42,7 +57,8 @@ class Outputs:
         self._has_output = asyncio.Event()
 
     def expect(self, request: EngineRequest) -> str:
-        self._unstarted[name := str(request.id)] = request
+        name = str(request.id)
+        self._unstarted[name] = request
         return name
 
     def forget(self, request_id: int) -> None:
@@ -62,9 +78,11 @@ class Outputs:
         gained = self._new_tokens
         self._new_tokens = {}
         version = int(self._version)
-        for request_id, each in gained.items():
+        for request_id, new in gained.items():
             try:
-                self._listener.on_tokens(request_id, each.token_ids, each.log_probs, version, each.likeliest)
+                self._listener.on_tokens(
+                    request_id, new.token_ids, new.log_probs, version, new.likeliest, new.recorded()
+                )
             except Exception as error:  # One request's fault must not stop the tokens of the others.
                 self._listener.on_request_failed(request_id, one_line(error), False)
 
@@ -81,7 +99,8 @@ class Outputs:
             if request and output.new_token_ids:
                 if request.prompt_logprobs is not None and output.new_prompt_logprobs_tensors is not None:
                     self._listener.on_prompt_scored(request.id, _prompt_scores(output.new_prompt_logprobs_tensors))
-                self._buffer(request, output.new_token_ids, output.new_logprobs)
+                self._buffer(request, output)
+            output.routed_experts = None  # vLLM would hold them until the request ends.
         self._has_output.set()
         return self._vllm_process(for_vllm, timestamp, statistics, weight_version=weight_version)
 
@@ -93,12 +112,23 @@ class Outputs:
             self._vllm_ids[request.id] = vllm_id
         return request
 
-    def _buffer(self, request: EngineRequest, token_ids: list[int], scores: Any) -> None:
+    def _buffer(self, request: EngineRequest, output: Any) -> None:
         gained = self._new_tokens.get(request.id) or self._new_tokens.setdefault(request.id, _NewTokens())
-        gained.token_ids += token_ids
-        rows = scores.logprobs.tolist()
-        for row in rows:
-            gained.log_probs.append(row[0])
+        gained.token_ids += output.new_token_ids
+        if request.routes_from is not None and output.routed_experts is not None:
+            gained.experts.append(output.routed_experts)
+        scores = output.new_logprobs
+        # Every row is as wide as the widest that the batch has asked for.
+        width = logprobs_needed(request) + 1
+        rows = scores.logprobs[:, :width].tolist()
+        if request.returns_kept_sets:
+            for ids, row in zip(scores.logprob_token_ids[:, :width].tolist(), rows, strict=True):
+                kept_set, log_prob = read_kept_set(ids, row)
+                gained.kept_sets.append(kept_set)
+                gained.log_probs.append(log_prob)
+        else:
+            for row in rows:
+                gained.log_probs.append(row[0])
         top = request.top_logprobs
         if top:
             for ids, row in zip(scores.logprob_token_ids.tolist(), rows, strict=True):

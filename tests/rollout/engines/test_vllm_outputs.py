@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from baton_rollout.engines import EngineRequest, Recorded
 from baton_rollout.engines.vllm_outputs import Outputs
 
 pytestmark = pytest.mark.vllm
@@ -26,7 +27,7 @@ def outputs_for(count):
     processor, listener = mock.Mock(request_states=states), mock.Mock()
     seen_by_vllm, outputs = processor.process_outputs, Outputs(processor, listener)
     for name in range(count):
-        outputs.expect(SimpleNamespace(id=name, top_logprobs=name % 3, prompt_logprobs=None))
+        outputs.expect(EngineRequest(name, [0], None, 999, 0, frozenset(), 1.0, 1.0, 0, None, top_logprobs=name % 3))
     return outputs, processor.process_outputs, listener, seen_by_vllm
 
 
@@ -46,7 +47,7 @@ def test_wherever_the_flushes_fall_each_token_keeps_its_version_and_its_scores(s
             outputs.flush()
     outputs.flush()
     passed_on = {name: [] for name in made}
-    for name, token_ids, log_probs, version, likeliest in (call.args for call in listener.on_tokens.mock_calls):
+    for name, token_ids, log_probs, version, likeliest, _ in (call.args for call in listener.on_tokens.mock_calls):
         passed_on[name] += [(*each, version) for each in zip(token_ids, log_probs, strict=True)]
         assert likeliest == [[(7, -7), (8, -8)][: name % 3]] * len(token_ids) * bool(name % 3)
     assert passed_on == made
@@ -62,4 +63,4 @@ def test_vllm_sees_a_requests_first_and_last_step_and_a_cancelled_one_gains_noth
     assert seen == [[11, 20], [20], [13, 20]]
     listener.on_tokens.assert_not_called()
     outputs.flush()
-    listener.on_tokens.assert_called_once_with(0, [11, 12, 13], [-11, -12, -13], 0, [])
+    listener.on_tokens.assert_called_once_with(0, [11, 12, 13], [-11, -12, -13], 0, [], Recorded())

@@ -22,6 +22,7 @@ PAIR = Group(TASK, [of_turns(1, (PROMPT, BEST)), of_turns(0, (PROMPT, WORST))])
 IMPORTS = """
 from baton_trainer.algorithms.advantages import Estimator
 from baton_trainer.algorithms.losses import PolicyLoss
+from baton_trainer.algorithms.method import Method
 """
 
 
@@ -181,3 +182,16 @@ def test_a_built_in_part_takes_no_arguments_and_no_unknown_key():
         config(loss={"arguments": {"clip_low": 1}})
     with pytest.raises(ValueError, match=r"advantage\.gama\n"):
         config(advantage={"gama": 1})
+
+
+@pytest.mark.parametrize(
+    ("code", "arguments", "cause"),
+    [
+        ("def Mine(): ...", {}, "must be a subclass of Method"),
+        ("class Mine(Method): ...", {}, "must define mini_batches"),
+        ("class Mine(Method):\n def mini_batches(self, step): ...", {"keep": 1}, "method_arguments: .*'keep'"),
+    ],
+)
+def test_a_method_that_does_not_fit_is_refused(own, code, arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        config(method=own(code), method_arguments=arguments)

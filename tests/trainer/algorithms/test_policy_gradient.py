@@ -103,12 +103,6 @@ async def test_the_gap_is_also_checked_while_only_the_critic_learns():
         await prepare([group(1, 0)], batch={"max_logprob_gap": 0.05}, **settings)
 
 
-@pytest.mark.parametrize("setting", [{"top_p": 0.9}, {"top_k": 50}])
-def test_truncated_sampling_is_refused_for_training_with_the_reason(setting):
-    with pytest.raises(ValueError, match="importance ratio"):
-        config(sampling=setting)
-
-
 async def test_segments_share_one_advantage_count_once_and_mask_what_was_given():
     settings = {"advantage": {"divide_by_std": False}, "batch": {"anchor": "trainer"}}
     [part], metrics = await prepare([Group(TASK, [of_turns(1, *TURNS), trajectory(0)])], **settings)

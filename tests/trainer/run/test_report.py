@@ -32,7 +32,7 @@ def sample_of(text, cuts):
     trajectory = Trajectory([Segment(tokenizer.encode(HOSTILE), token_ids, [], spans)], None, Score(1, {HOSTILE: 2}))
     group = Group(dataclasses.replace(TASK, ground_truth=HOSTILE), [trajectory])
     formatter = SimpleNamespace(encoder=SimpleNamespace(tokenizer=tokenizer), decode=tokenizer.decode)
-    return excerpts.samples([group], [0.5], 1, {"": formatter}, lambda version: version - 100)
+    return excerpts.samples([group], {id(group.scored[0]): 0.5}, 1, {"": formatter}, lambda version: version - 100)
 
 
 def test_a_character_that_two_versions_share_goes_to_the_second():

@@ -31,7 +31,6 @@ class Distillation(PolicyGradient):
         divergence = await self._reverse_kl(batch, anchor_of(batch.columns))
         advantages = batch.columns["advantages"] - self.config.distill.coefficient * np.where(mask, divergence, 0)
         prepared.batch = batch.with_columns(advantages=advantages.astype(np.float32))
-        prepared.advantages = prepared.table.means(prepared.table.tensor(prepared.batch.columns["advantages"])).tolist()
         # The policy loss is only a surrogate whose value says nothing, so the run reports the divergence as its loss.
         prepared.metrics["loss"] = float(divergence[mask].mean())
         return prepared

@@ -16,6 +16,8 @@ PREFIX = "origins/"
 
 
 class TokenOrigins:
+    """Says of each token which replica sampled it, and whether it is fresh."""
+
     def __init__(self, segments: Sequence[Segment], fresh_version: int | None) -> None:
         """A token is fresh if `fresh_version`, which holds the trainer's weights, made it and its whole KV cache."""
         self._numbers: dict[tuple[str, bool], int] = {}

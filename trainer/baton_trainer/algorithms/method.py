@@ -20,6 +20,7 @@ class TokenTable:
 
     def __init__(self, trajectories: Sequence[Trajectory]) -> None:
         segments = [segment for trajectory in trajectories for segment in trajectory.segments]
+        self.trajectories = trajectories
         self.segments = segments
         self._sampled = np.concatenate([_sampled_mask(segment) for segment in segments])
         log_probs = np.concatenate([np.asarray(segment.log_probs, np.float32) for segment in segments])
@@ -75,7 +76,6 @@ class PreparedStep:
     mean_age: float  # How many steps ago each group's oldest token was sampled, averaged over the groups.
     origins: gaps.TokenOrigins
     metrics: Metrics = field(default_factory=dict)
-    advantages: list[float] = field(default_factory=list)  # Each trajectory's mean advantage, for the sample log.
     # The backend's metrics by model (policy or critic) and name, with one value for each mini-batch.
     reported: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
 
@@ -86,6 +86,13 @@ class PreparedStep:
         group_numbers = np.repeat(np.arange(len(sizes)), sizes)
         origins = gaps.TokenOrigins(table.segments, groups.fresh_version)
         return cls(number, table, table.batch, group_numbers, float(np.mean(groups.ages)), origins)
+
+    def mean_advantages(self) -> dict[int, float]:
+        """Returns each trajectory's mean advantage by the trajectory's `id`, or nothing if the method has none."""
+        if "advantages" not in self.batch.columns:
+            return {}
+        means = self.table.means(self.table.tensor(self.batch.columns["advantages"]))
+        return dict(zip(map(id, self.table.trajectories), means.tolist(), strict=True))
 
 
 def table_of(groups: Iterable[Group]) -> TokenTable:
@@ -134,6 +141,8 @@ class Method(ABC):
             metrics["optimizer/learning_rate"] = self.learning_rate(step)
         for name in _COUNTS:
             metrics[name] = round(sum(policy[name] or critic[name]) / self.config.batch.ppo_epochs)
+        if any(segment.routes for segment in step.table.segments):
+            metrics["routes/recorded"] = float(np.mean([bool(segment.routes) for segment in step.table.segments]))
         if policy["trainer/mfu"]:
             metrics["trainer/mfu"] = float(np.average(policy["trainer/mfu"], weights=policy["trainer/seconds"]))
         return metrics

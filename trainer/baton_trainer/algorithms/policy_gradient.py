@@ -102,7 +102,6 @@ class PolicyGradient(Method):
         if not isinstance(estimates, torch.Tensor) or estimates.shape != mask.shape:
             raise ValueError(f"{config.advantage.function} must return a tensor of [samples, response tokens]")
         columns["advantages"] = table.column(estimates)
-        prepared.advantages = table.means(estimates).tolist()
         if inputs.values is not None:
             columns["values"] = table.column(inputs.values)
             columns["returns"] = table.column(await asyncio.to_thread(self._estimator.returns, inputs))

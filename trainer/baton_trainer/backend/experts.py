@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.nn.functional import grouped_mm, pad
 
 from baton_trainer.backend.blocks import Blocks
@@ -18,10 +17,6 @@ from baton_trainer.backend.compiling import MIN_TOKENS, fused, uncompiled
 from baton_trainer.backend.device import local_shard
 from baton_trainer.backend.exchange import exchanged
 from baton_trainer.backend.recomputation import Kept, once
-
-
-def experts_of(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(module, "num_experts") and hasattr(module, "has_gate")]
 
 
 def can_group(device: torch.device) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn.functional import linear
 
+from baton.replay import KeptSets
 from baton_trainer.backend.compiling import fused
 from baton_trainer.backend.device import to_device
 from baton_trainer.types import Array
@@ -32,19 +33,36 @@ def slice_width(positions: int, compiles: bool) -> int:
 class Targets:
     """The tokens whose log-probs are needed, as distinct pairs of a position and the token that it predicts.
 
-    A position may have several: a shared prompt's last one predicts the first token of each of its responses.
+    A position may have several: a shared prompt's last one predicts the first token of each of its responses. Each
+    member of a token's kept set is a pair too.
     """
 
     def __init__(
-        self, positions: Array, token_ids: Array, vocabulary: int, compiles: bool, device: torch.device
+        self,
+        positions: Array,
+        token_ids: Array,
+        vocabulary: int,
+        compiles: bool,
+        device: torch.device,
+        kept: KeptSets | None = None,
     ) -> None:
+        asked = len(token_ids)
+        self._has_sets = kept is not None
+        if kept is not None:
+            owners = kept.owners()
+            positions = np.concatenate([positions, positions[owners]])
+            token_ids = np.concatenate([token_ids, kept.token_ids])
+            self._owners = to_device(owners, device)
+            self._has_no_set = to_device(kept.sizes == 0, device)
         distinct, rows = np.unique(positions, return_inverse=True)
         stride = max(len(distinct), 1)
         pairs, pair_numbers = np.unique(token_ids.astype(np.int64) * stride + rows, return_inverse=True)
         width = slice_width(len(distinct), compiles)
         self.compiles = compiles
         self.positions = to_device(distinct, device)
-        self.pair_numbers = to_device(pair_numbers, device)  # For each token that was asked for, its pair.
+        self.pair_numbers = to_device(pair_numbers[:asked], device)  # For each token that was asked for, its pair.
+        if kept is not None:
+            self._member_pairs = to_device(pair_numbers[asked:], device)
         # The pairs are sorted by token. For each, `rows` has its index in `positions`.
         self.rows = to_device(pairs % stride, device)
         self.token_ids = to_device(pairs // stride, device)
@@ -54,6 +72,17 @@ class Targets:
             raise ValueError(f"token {token_ids.max()} is outside the model's vocabulary of {vocabulary}")
         # Each slice of the vocabulary, with the pairs whose token lies in it.
         self.slices = [(slice(start, start + width), slice(*edges[at : at + 2])) for at, start in enumerate(starts)]
+
+    def log_probs_from(self, of_pairs: torch.Tensor) -> torch.Tensor:
+        """Takes each pair's log-prob, and returns each token's, normalised over its kept set if it has one."""
+        log_probs = of_pairs[self.pair_numbers]
+        if not self._has_sets:
+            return log_probs
+        members = of_pairs[self._member_pairs]
+        zeros = torch.zeros_like(log_probs)
+        largest = zeros.scatter_reduce(0, self._owners, members.detach(), "amax", include_self=False)
+        totals = self._has_no_set.to(zeros.dtype).index_add(0, self._owners, (members - largest[self._owners]).exp())
+        return log_probs - largest - totals.log()
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from baton.model import adapter, pretrained
+from baton.model.mixtures import experts_of
 from baton.model.prompts import PromptEncoder
 from baton.model.stored import Shapes, StoredTensors
 from baton.types import ModelSource
@@ -24,12 +25,10 @@ from baton.weights.capturing.saved_names import SavedNames
 from baton.weights.capturing.sources import own_rows
 from baton_trainer.backend import starting_adapter
 from baton_trainer.backend.device import local_shard
-from baton_trainer.backend.experts import experts_of
 from baton_trainer.backend.linear_attention import pack_linear_attention
 from baton_trainer.backend.model import TrainedModel, add_lora
 from baton_trainer.backend.parallelism import Mesh, parallelize
 from baton_trainer.backend.precision import hold_in_float32
-from baton_trainer.backend.routers import route_in_float32
 from baton_trainer.backend.spec import FROZEN_ROLES, BackendSpec
 
 
@@ -67,7 +66,6 @@ def load_sharded(
         elif role == "policy" and config.lora.rank:
             add_lora(plain, config.lora)
         pack_linear_attention(plain)
-        route_in_float32(plain)
         pretrained.restore_time_step_limits(plain)
         model = TrainedModel(plain, prompts.placeholder_ids, critic=role == "critic")
     frozen = model.vision_parameters() if config.freeze_vision else ()

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 from baton.model.prompts import Expanded, PromptEncoder
+from baton.replay import KeptSets
+from baton_trainer.backend import routes
 from baton_trainer.backend.compiling import MIN_TOKENS
 from baton_trainer.backend.device import to_device
 from baton_trainer.backend.head import Targets
@@ -49,7 +51,11 @@ class LayoutBuilder:
             prompts.append(expanded[key])
             prompt_ids = np.array(expanded[key].token_ids)
             sequences.append(TokenSequence.of(prompt_ids, each.response_ids, each.images, self.prompts.image_id))
-        return self._packed(sequences, prompts) if packed else self._in_rows(sequences, prompts)
+        layout = self._packed(sequences, prompts) if packed else self._in_rows(sequences, prompts)
+        given = routes.laid_out(segments, layout.paths, layout.positions, self.device)
+        if given is not None:
+            layout.inputs["routes"] = given
+        return layout
 
     def _packed(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> ModelInput:
         shared = [0, *(later.shared_with(earlier) for earlier, later in itertools.pairwise(sequences))]
@@ -127,7 +133,8 @@ class MicroBatch:
         own_positions = positions[scored] - layout.positions.start
         model = builder.model
         scored_ids = self._token_ids[scored]
-        self.targets = Targets(own_positions, scored_ids, len(model.bans), model.blocks.compiles, self._device)
+        kept = _kept_sets_of(batch, scored)
+        self.targets = Targets(own_positions, scored_ids, len(model.bans), model.blocks.compiles, self._device, kept)
         self._scored = to_device(scored, self._device)
         self._is_token = np.arange(counts.max()) < counts[:, None]
         self._cells = to_device(np.flatnonzero(self._is_token), self._device)
@@ -152,6 +159,17 @@ class MicroBatch:
             table[self._is_token] = np.where(self._mask, column, column.dtype.type(0))
             tables[name] = to_device(table, self._device)
         return tables
+
+
+def _kept_sets_of(batch: TokenBatch, tokens: Array) -> KeptSets | None:
+    """Returns the sets of the response tokens that have these indices in the batch, which are in rising order."""
+    if all(segment.kept_sets is None for segment in batch.segments):
+        return None
+    parts = [segment.kept_sets or KeptSets.whole(len(segment.response_ids)) for segment in batch.segments]
+    sets = KeptSets.joined(parts)
+    is_wanted = np.zeros(len(sets.sizes), bool)
+    is_wanted[tokens] = True
+    return KeptSets(sets.sizes[tokens], sets.token_ids[is_wanted.repeat(sets.sizes)])
 
 
 def _filler(empty: TokenBatch) -> TokenBatch:

@@ -9,6 +9,7 @@ from torch import nn
 from baton_trainer.backend import attention, head
 from baton_trainer.backend.blocks import Blocks, blocks_of
 from baton_trainer.backend.head import Targets
+from baton_trainer.backend.routers import GivenRoutes, Routers
 from baton_trainer.config import LoraConfig
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class TrainedModel(nn.Module):
         self.text_config = model.config.get_text_config()
         self.value_head = nn.Linear(self.text_config.hidden_size, 1) if critic else None
         self.blocks = Blocks(model)
+        self._routers = Routers(model)
         output_layer = model.get_output_embeddings()
         bans = torch.zeros(getattr(output_layer, "out_features", self.text_config.vocab_size))
         bans[[token for token in banned_ids if token < len(bans)]] = head.BANNED_LOGIT
@@ -59,19 +61,23 @@ class TrainedModel(nn.Module):
             layer = self.model.get_output_embeddings()
             distribution = head.Distribution(self._logit_scale, self._logit_cap, temperature, self.bans)
             log_probs, entropies = head.score(states, layer.weight, layer.bias, targets, distribution)
-        return log_probs[targets.pair_numbers] + unused, entropies[targets.pair_numbers]
+        return targets.log_probs_from(log_probs) + unused, entropies[targets.pair_numbers]
 
     def with_weights(self, function: Callable[[], T]) -> T:
         """Calls `function` while FSDP has gathered the embeddings and the LM head, as it does for `forward`."""
         return function()
 
     def hidden_states(self, inputs: dict[str, Any]) -> torch.Tensor:
-        hidden: torch.Tensor = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+        hidden: torch.Tensor = self._call(self.model.base_model, **inputs).last_hidden_state
         return hidden.flatten(0, 1)
 
     def own_logits(self, inputs: dict[str, Any]) -> torch.Tensor:
-        logits: torch.Tensor = self.model(**inputs, use_cache=False).logits
+        logits: torch.Tensor = self._call(self.model, **inputs).logits
         return logits.flatten(0, 1)
+
+    def _call(self, module: nn.Module, routes: GivenRoutes | None = None, **inputs: Any) -> Any:
+        self._routers.given = routes
+        return module(**inputs, use_cache=False)
 
     def logits_from(self, hidden: torch.Tensor) -> torch.Tensor:
         """Returns the logits that `forward` scores, all at once."""

@@ -63,7 +63,7 @@ def plan_packed(
 
     Samples of one prompt stay together if they fit.
     """
-    order = _sorted(sequences)
+    order = sorted_by_tokens(sequences)
     ordered = [sequences[index] for index in order]
     lengths = np.array([len(each) for each in ordered])
     shared = np.array([0, *(later.shared_with(earlier) for earlier, later in itertools.pairwise(ordered))])
@@ -102,7 +102,7 @@ def plan_rows(lengths: Sequence[int], ranks: int, budget: int) -> Plan:
     return _distribute(members, [len(each) * lengths[each[0]] for each in members], ranks)
 
 
-def _sorted(sequences: Sequence[TokenSequence]) -> list[int]:
+def sorted_by_tokens(sequences: Sequence[TokenSequence]) -> list[int]:
     """Returns indices in lexicographic order of tokens and images, so neighbours share the longest prefixes."""
     numbers: dict[tuple[bytes, ...], int] = {}
 

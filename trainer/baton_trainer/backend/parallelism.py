@@ -19,9 +19,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from baton.model.mixtures import experts_of
 from baton.runtime.limits import timeouts
 from baton_trainer.backend.blocks import Blocks
-from baton_trainer.backend.experts import GroupedExperts, can_group, experts_of
+from baton_trainer.backend.experts import GroupedExperts, can_group
 from baton_trainer.config import TrainerConfig
 
 

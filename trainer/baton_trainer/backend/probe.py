@@ -16,12 +16,15 @@ import torch
 
 from baton.errors import one_line
 from baton.model import pretrained
+from baton.model.mixtures import RouteRecorder
 from baton.weights import ranks
 from baton_trainer.backend import attention
 from baton_trainer.backend.device import sum_of_squares
 from baton_trainer.backend.linear_attention import linear_attention_of, pack_linear_attention
 from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch, ModelInput
 from baton_trainer.backend.packed_layout import PackedLayout
+from baton_trainer.backend.routers import GivenRoutes
+from baton_trainer.backend.routes import RouteShape
 from baton_trainer.types import SegmentTokens, TokenBatch
 
 _TEXT = "A runner hands the baton to the next, who carries it once around the track and then passes it on again."
@@ -41,6 +44,7 @@ class Probe:
         self._unsplit = LayoutBuilder(builder.model, builder.prompts, builder.device, context_group=None)
         self._model: Any = builder.model
         self._dtype = dtype
+        self.route_shape: RouteShape | None = None  # `check_replay` finds it.
         self._trial_tokens = min(micro_batch_tokens, _TRIAL_TOKENS) if builder.device.type == "cuda" else 0
         # The tokens must be distinct, or the test sequences would share longer prefixes than intended.
         token_ids = [*builder.prompts.tokenizer.encode(_TEXT, add_special_tokens=False), *range(10, 30)]
@@ -79,6 +83,31 @@ class Probe:
             return obstacle or self._compare(states, layout, segments, layout.paths)
 
         return self._verdict(lambda: self._without_gradients(compare))
+
+    def check_replay(self) -> str | None:
+        """Checks that a mixture's experts get the tokens that are given to them, whatever its routers would choose."""
+        recorder = RouteRecorder(self._model.model)
+
+        def compare() -> str | None:
+            self._model.use_packed_attention(False)
+            inputs = self._unsplit.build([SegmentTokens(self._ids[:4], self._ids[4:9])], packed=False).inputs
+            self._model.hidden_states(inputs)
+            own = recorder.last_routes()
+            if own is None:
+                return "its layers do not choose equally many experts from one stack each"
+            self.route_shape = RouteShape(own.shape[1], own.shape[2], recorder.experts)
+            others = (own.long() + 1) % recorder.experts
+            known = torch.ones(len(own), dtype=torch.bool, device=own.device)
+            self._model.hidden_states(inputs | {"routes": GivenRoutes(others, known)})
+            used = recorder.last_routes()
+            assert used is not None
+            differences = [(used[:, layer] != others[:, layer]).sum() for layer in recorder.mixture_layers]
+            return "its router does not choose experts with `topk`" if torch.stack(differences).sum().item() else None
+
+        try:
+            return self._verdict(lambda: self._without_gradients(compare))
+        finally:
+            recorder.remove()
 
     def check_training(self) -> str | None:
         """Checks one pass as training runs it: compiled or not, split by context, recomputed, and backward.

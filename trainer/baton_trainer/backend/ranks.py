@@ -113,6 +113,9 @@ class RankBackend:
     async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
         adapter_off = role == "reference" and role not in self._roles and bool(self.spec.trainer.lora.rank)
 
+        if adapter_off:  # The routes are the policy's, and the reference has its own.
+            batch = batch.without("routes")
+
         async def work() -> Array:
             ranks = self._roles["policy" if adapter_off else role]
             column = np.zeros(batch.offsets[-1], np.float32)

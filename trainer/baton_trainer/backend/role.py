@@ -16,7 +16,7 @@ from baton.errors import invalid
 from baton.model.prompts import PromptEncoder
 from baton.runtime.device import has_gpu
 from baton.serving.metrics import REGISTRY, SECONDS
-from baton_trainer.backend import packing
+from baton_trainer.backend import packing, routes
 from baton_trainer.backend.device import keep_freed_memory
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.worker import Capabilities, RankWorker
@@ -52,12 +52,18 @@ class RoleRanks:
         self._role = role
         self._prompts = prompts
         self._budget = micro_batch_tokens
+        self._route_shape: routes.RouteShape | None = None  # None if the model replays no routes.
         # This caches what the model supports, such as packing. The key is whether the batch has images.
         self._capabilities: dict[bool, Capabilities] = {}
         self._image_lengths: dict[tuple[int, int], int] = {}  # An image's token count, by its width and height.
 
     async def start(self) -> None:
         await self.group.ready
+        found = (await self.group.on_all("route_shape"))[0]
+        if isinstance(found, str):
+            log.warning("the %s trains without routing replay, because %s", self._role, found)
+        else:
+            self._route_shape = found
         await self._capabilities_for(images=False)
 
     async def on_all(self, method: str, *args: Any) -> list[Any]:
@@ -70,7 +76,7 @@ class RoleRanks:
         if images and self._capabilities[False].context_ranks > 1:
             raise invalid("trainer.context_parallel: it cannot be used with images")
         caps = await self._capabilities_for(images)
-        plan = await asyncio.to_thread(self._plan, batch, caps)
+        batch, plan = await asyncio.to_thread(self._prepare, batch, caps)
         results: list[tuple[list[int], Any]] = []
         with CALLS.labels(method).time():
             for part in _in_calls(plan, batch, caps.context_ranks):
@@ -93,9 +99,19 @@ class RoleRanks:
                 )
         return self._capabilities[images]
 
-    def _plan(self, batch: TokenBatch, caps: Capabilities) -> packing.Plan:
-        """Context-parallel ranks split each micro-batch, so its token budget is multiplied by their number."""
+    def _prepare(self, batch: TokenBatch, caps: Capabilities) -> tuple[TokenBatch, packing.Plan]:
+        """Returns the batch with only the records that this model replays, and its split."""
         sequences = [self._sequence(segment) for segment in batch.segments]
+        if self._route_shape is None:
+            batch = batch.without("routes")
+        else:
+            batch = routes.ready_to_replay(batch, sequences, self._route_shape)
+        if self._role == "critic":
+            batch = batch.without("kept_sets")
+        return batch, self._plan(sequences, caps)
+
+    def _plan(self, sequences: list[packing.TokenSequence], caps: Capabilities) -> packing.Plan:
+        """Context-parallel ranks split each micro-batch, so its token budget is multiplied by their number."""
         ranks = len(self.group) // caps.context_ranks
         budget = self._budget * caps.context_ranks
         if caps.packs:
@@ -124,11 +140,11 @@ class RoleRanks:
 
 def _in_calls(plan: packing.Plan, batch: TokenBatch, copies: int) -> Iterator[packing.Plan]:
     """Splits the work into RPCs of about `_BYTES_PER_CALL`. In each, all ranks get equally many micro-batches."""
-    token_bytes = 4 + sum(column.itemsize for column in batch.columns.values())
+    token_bytes = sum(column.itemsize for column in batch.columns.values())
     start = size = 0
     for end, together in enumerate(zip(*plan, strict=True), 1):
         segments = [batch.segments[index] for micro_batch in together for index in micro_batch]
-        size += sum(each.prompt_ids.nbytes + token_bytes * len(each.response_ids) for each in segments)
+        size += sum(segment.nbytes + token_bytes * len(segment.response_ids) for segment in segments)
         size += sum(map(len, {image for each in segments for image in each.images}))
         if size * copies >= _BYTES_PER_CALL or end == len(plan[0]):
             yield [share[start:end] for share in plan]

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from baton.model import pretrained
+from baton.model.mixtures import experts_of
 from baton_trainer.backend.blocks import blocks_of
-from baton_trainer.backend.experts import experts_of
 from baton_trainer.backend.packing import KEYS_PER_TOKEN, KEYS_PER_TOKEN_OF_HYBRIDS
 from baton_trainer.backend.routers import routers_of
 from baton_trainer.config import LoraConfig

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from baton.errors import BatonError
 from baton.model import pretrained
+from baton.model.mixtures import experts_of
 from baton.model.prompts import PromptEncoder
 from baton.runtime.access import Keys
 from baton.runtime.device import own_device
@@ -33,6 +34,7 @@ from baton_trainer.backend.loading import load_sharded
 from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch
 from baton_trainer.backend.model_writer import ModelWriter
 from baton_trainer.backend.probe import Probe, cannot_split_context
+from baton_trainer.backend.routes import RouteShape
 from baton_trainer.backend.sizes import ModelSize
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, TokenBatch
@@ -111,6 +113,15 @@ class RankWorker:
         if obstacle and self._mesh.context > 1:
             raise ValueError(cannot_split_context(obstacle))
         return Capabilities(*sizes, obstacle is None, obstacle, tuple(remarks))
+
+    def route_shape(self) -> RouteShape | str | None:
+        """Returns the shape of the routes that the model replays, or why it cannot. None if it is not meant to."""
+        if self._role != "policy" or self._spec.trainer.routing_replay is False or not experts_of(self.model):
+            return None
+        cause = self._probe.check_replay()
+        if cause and self._spec.trainer.routing_replay is True:
+            raise ValueError(f"trainer.routing_replay: the policy cannot replay routes, because {cause}")
+        return cause or self._probe.route_shape
 
     def _prepare_packed_path(self, remarks: list[str]) -> str | None:
         """Compiles and checks the pass that training will run. Returns why it fails even uncompiled, if it does."""

@@ -103,6 +103,10 @@ class TrainerConfig(Section):
     """[Recomputes layers](trainer.md#recomputation) in the backward pass: `true` all, `false` none, `auto` as many as a
     GPU's memory requires.
     """
+    routing_replay: bool | Literal["auto"] = "auto"
+    """A mixture's tokens [go to the experts that sampled them](training.md#routing-replay). Where no routes come,
+    `auto` is off, and `true` stops the run.
+    """
     cpu_offload: bool = False
     """Keeps weights, gradients and optimizer state on the host."""
     attention: str | None = None

@@ -1,8 +1,8 @@
 """The settings of a step: how its responses are sampled, filtered and cut into batches."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from baton_trainer.config.section import ONE_OR_MANY, Section
 
@@ -14,21 +14,14 @@ class SamplingConfig(Section):
     """The longest response."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The trainer scores with it too."""
-    top_p: float = 1.0
-    """A value that cuts the distribution is refused: it would bias every importance ratio."""
-    top_k: int = 0
-    """The same."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draws from the likeliest tokens that add up to this, and [trains on that set](training.md#top-p-and-top-k). On
+    vLLM it needs a `top_k`.
+    """
+    top_k: int = Field(default=0, ge=-1, lt=2**31)
+    """Draws from so many of the likeliest tokens; on vLLM, at most 256. 0 and -1 keep all."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], ONE_OR_MANY] = Field(default_factory=list)
     """Strings that end a response."""
-
-    @model_validator(mode="after")
-    def _untruncated(self) -> Self:
-        if self.top_p != 1 or self.top_k > 0:
-            raise ValueError(
-                "top_p and top_k cannot be used in training: the trainer scores the whole distribution, "
-                "so every importance ratio would be wrong; they are allowed under validation"
-            )
-        return self
 
 
 class BatchConfig(Section):

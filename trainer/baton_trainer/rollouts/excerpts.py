@@ -26,17 +26,15 @@ def responses(groups: Iterable[Group], formatters: Mapping[str, PromptFormatter]
 
 def samples(
     groups: Sequence[Group],
-    advantages: Sequence[float],
+    advantages: Mapping[int, float],
     count: int,
     formatters: Mapping[str, PromptFormatter],
     step_of: Callable[[int], int],
 ) -> list[dict[str, Any]]:
     """Returns the responses of `count` groups for display, preferring groups whose rewards are not all equal.
 
-    `advantages` has a value for each scored trajectory of `groups`.
+    `advantages` has the mean advantage of each trained trajectory, by its `id`.
     """
-    scored = [trajectory for group in groups for trajectory in group.scored]
-    advantage_of = dict(zip(map(id, scored), advantages, strict=True))
 
     def interest(group: Group) -> tuple[bool, int]:
         version_counts = [len({span.version for span in trajectory.spans}) for trajectory in group.scored]
@@ -48,7 +46,7 @@ def samples(
         for trajectory in group.trajectories:
             row = _describe(group, trajectory, formatter)
             row["group"] = number
-            row["advantage"] = advantage_of.get(id(trajectory))
+            row["advantage"] = advantages.get(id(trajectory))
             row["pieces"] = _pieces(trajectory.segments[-1], formatter, step_of) if trajectory.segments else []
             rows.append(row)
     return rows

@@ -8,6 +8,7 @@ from typing import Self
 
 from baton import RolloutClient
 from baton.model import pretrained
+from baton.model.mixtures import is_mixture
 from baton.model.prompts import PromptEncoder
 from baton.runtime import tasks
 from baton.types import ModelSource
@@ -15,6 +16,7 @@ from baton_trainer.config import DatasetConfig, TrainingConfig
 from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.tasks import Tasks
+from baton_trainer.rollouts.environments.route_requests import RouteRequests
 from baton_trainer.rollouts.environments.runner import Environment, EnvironmentFunction, load_environment
 from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.rollouts.helper_models.pool import ModelPool, find_model
@@ -53,8 +55,11 @@ class Inputs:
     def environments(
         self, config: TrainingConfig, client: RolloutClient, helpers: Mapping[str, ModelPool]
     ) -> dict[str, Environment]:
+        replay = config.trainer.routing_replay
+        routes = RouteRequests(is_required=replay is True) if replay and is_mixture(self.encoder.config) else None
+
         def services(name: str) -> RolloutServices:
-            return RolloutServices(client, self.rewards[name], helpers, self.formatters[name])
+            return RolloutServices(client, self.rewards[name], helpers, self.formatters[name], routes)
 
         return {
             name: Environment(name, source.environment, self.environment_functions[name], services(name))

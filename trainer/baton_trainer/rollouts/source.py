@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +53,10 @@ class Source(ABC):
         """Yields each step's groups. `before_waiting` is awaited when a batch is not ready yet."""
 
     @abstractmethod
-    def consume(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+    def consume(self, groups: StepGroups, advantages: Mapping[int, float]) -> StepRecord:
         """Marks the groups' prompts as done for this epoch, so that a resumed run does not take them again.
 
-        `advantages` has a value for each scored trajectory of the trained groups.
+        `advantages` has the mean advantage of each trained trajectory, by its `id`.
         """
 
     @abstractmethod
@@ -206,7 +206,7 @@ class Rollouts(Source):
                 return
             yield groups
 
-    def consume(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+    def consume(self, groups: StepGroups, advantages: Mapping[int, float]) -> StepRecord:
         metrics = summaries.step_metrics(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
         metrics = metrics if self._config.has_reward else summaries.without_rewards(metrics)
         trained = list(groups.trained.values())
@@ -247,7 +247,7 @@ class DemonstrationSource(Source):
                 return
             yield groups
 
-    def consume(self, groups: StepGroups, advantages: Sequence[float]) -> StepRecord:
+    def consume(self, groups: StepGroups, advantages: Mapping[int, float]) -> StepRecord:
         length = statistics.fmean(group.trajectories[0].length for group in groups.trained.values())
         return StepRecord({"response/length": length}, self._consume_prompts(groups), samples=[])
 

@@ -8,6 +8,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from baton.errors import BatonError, Code, invalid
 from baton.model import pretrained
 from baton.model.prompts import PromptEncoder
+from baton.replay import KeptSets, Routes
 from baton.runtime.limits import limits
 from baton.v1 import trainer_pb2
 from baton_trainer.algorithms import objectives
@@ -79,7 +80,11 @@ class BatchReader:
         if np.isin(response, list(self._prompts.placeholder_ids)).any():
             raise ValueError("its response holds an image placeholder")
         images = tuple(self._images[index] for index in sample.image_indices)
-        segment = SegmentTokens(prompt.astype(np.int32), response.astype(np.int32), images)
+        routes = Routes.from_message(sample.routes) if sample.HasField("routes") else None
+        kept_sets = KeptSets.from_message(sample.kept_sets) if sample.HasField("kept_sets") else None
+        if kept_sets is not None:
+            self._check_kept_sets(kept_sets, response)
+        segment = SegmentTokens(prompt.astype(np.int32), response.astype(np.int32), images, routes, kept_sets)
         key = (segment.prompt_ids.tobytes(), *images)
         if key not in self._prompt_lengths:
             self._prompt_lengths[key] = len(self._prompts.expand(prompt.tolist(), images).token_ids)
@@ -87,6 +92,17 @@ class BatchReader:
         if self._context and length > self._context:
             raise ValueError(f"its {length} tokens exceed the context of {self._context}")
         return segment
+
+    def _check_kept_sets(self, sets: KeptSets, response: Array) -> None:
+        if len(sets.sizes) != len(response):
+            raise ValueError(f"kept_sets has {len(sets.sizes)} sets for {len(response)} response tokens")
+        if sets.token_ids.min(initial=0) < 0 or sets.token_ids.max(initial=0) >= self._vocab_size:
+            raise ValueError(f"kept_sets names a token outside the vocabulary of {self._vocab_size}")
+        owners = sets.owners()
+        if len(np.unique(owners * self._vocab_size + sets.token_ids)) < len(owners):
+            raise ValueError("kept_sets has a set that names a token twice")
+        if np.count_nonzero(sets.token_ids == response[owners]) < np.count_nonzero(sets.sizes):
+            raise ValueError("kept_sets has a set without its own token")
 
 
 def _columns_of(sample: trainer_pb2.Sample) -> dict[str, Array]:

@@ -109,4 +109,11 @@ class RemoteBackend:
 def _samples(batch: TokenBatch) -> Iterator[EncodedSample]:
     for segment, start, end in zip(batch.segments, batch.offsets, batch.offsets[1:], strict=False):
         columns = {name: column[start:end].astype("<f4").tobytes() for name, column in batch.columns.items()}
-        yield EncodedSample(segment.prompt_ids.tolist(), segment.response_ids.tolist(), segment.images, columns)
+        yield EncodedSample(
+            segment.prompt_ids.tolist(),
+            segment.response_ids.tolist(),
+            segment.images,
+            columns,
+            segment.routes,
+            segment.kept_sets,
+        )

@@ -12,6 +12,7 @@ from typing import Any
 
 from baton import Generation
 from baton.model.chat_format import Chat, Tools
+from baton.replay import Routes
 from baton.request import StructuredOutputs
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.rollouts.environments.isolation import LoopBridge
@@ -84,7 +85,7 @@ class Policy:
         self._min_version = min_version
         self._session = uuid.uuid4().hex
         self._seeds = random.Random(sampling.get("seed"))
-        self._images: dict[str, Sequence[bytes]] = {}
+        self._turns: dict[str, Segment] = {}  # Each reply as a sequence of its own, by its request's id.
         self._homes: dict[str, int] = {}
         self._tools = task.tools
         # This maps each value that `score` gave in place of a reward to the failure that it stands for.
@@ -100,7 +101,7 @@ class Policy:
     ) -> Generation:
         """Generates a reply to text, messages or token ids; by default, to the task's prompt and images.
 
-        The temperature is the run's, since the trainer must score the same distribution that was sampled.
+        The temperature, `top_p` and `top_k` are the run's, since the trainer must score what was sampled from.
         """
         return await self.generate_structured(prompt, images, max_tokens, stop, structure=None)
 
@@ -129,12 +130,19 @@ class Policy:
         if settings.get("seed") is not None:
             settings["seed"] = self._seeds.getrandbits(62)
         # The first turn has no session id, so the balancer sends it to a replica that has its prompt cached.
-        request = {"prompt_ids": prompt_ids, "images": images, "session_id": self._session if self.replies else None}
+        session_id = self._session if self.replies else None
+        request: dict[str, Any] = {"prompt_ids": prompt_ids, "images": images, "session_id": session_id}
+        known_routes: tuple[Routes, ...] = ()
+        if self.training:
+            request["return_kept_sets"] = True
+        if self.training and self._services.routes:
+            known_routes = self._services.routes.known_routes(list(self._turns.values()), prompt_ids, images)
+            request["routes_from"] = known_routes[-1].end if known_routes else 0
         reply = await self._bridge.call_service(
             self._services.generate(**request, sampling_params=settings, min_version=self._min_version)
         )
         self._min_version = max(self._min_version, *(span.version for span in reply.spans))
-        self._images[reply.request_id] = images
+        self._turns[reply.request_id] = Segment.of(reply, images, known_routes)
         self.replies.append(reply)
         return reply
 
@@ -209,7 +217,7 @@ class Policy:
                 "every token of the trajectory was sampled under a schema or a forced tool call, and such tokens "
                 "are not the policy's own choice, so there is nothing to train on"
             )
-        segments = stitch_segments(Segment.of(reply, self._images[reply.request_id]) for reply in replies)
+        segments = stitch_segments(map(self._segment_of, replies))
         score = None if reward is None else as_score(reward)
         # The failure is passed on, so that it is counted, and a group in which every sample timed out is skipped.
         if score is not None and score.overall in self._failed_scores:
@@ -222,6 +230,10 @@ class Policy:
                 len(formatter.format.calls_in(formatter.read(reply).to_parse, self._tools)) for reply in replies
             )
         return Trajectory(segments, replies[-1], score, text, role, len(replies), calls)
+
+    def _segment_of(self, reply: Generation) -> Segment:
+        turn = self._turns[reply.request_id]
+        return replace(Segment.of(reply, turn.images), routes=turn.routes)
 
     def _as_ids(self, prompt: Any, images: int) -> list[int]:
         is_ids = not isinstance(prompt, str) and all(isinstance(item, int) for item in prompt)

@@ -78,7 +78,8 @@ class Environment:
         self._successes = self._failures = self._failures_in_a_row = 0
 
     async def training_group(self, config: TrainingConfig, task: Task, position: int, min_version: int) -> Group:
-        base = config.sampling.model_dump(include={"max_tokens", "temperature", "stop"})
+        base = config.sampling.model_dump(include={"max_tokens", "temperature", "top_p", "stop"})
+        base["top_k"] = max(config.sampling.top_k, 0)
         size = config.batch.group_size
         # Only a synchronous run seeds its requests: other runs are not reproducible, and seeds slow vLLM's sampler.
         first_seed = (config.seed * 2**31 + position * size) % 2**62

@@ -10,6 +10,7 @@ from baton.errors import Code
 from baton.runtime import tasks
 from baton.runtime.limits import timeouts
 from baton_trainer.data.formatter import PromptFormatter, ReplyText
+from baton_trainer.rollouts.environments.route_requests import RouteRequests
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.rollouts.rewards.pool import RewardPool
@@ -26,14 +27,18 @@ class RolloutServices:
     rewards: RewardPool
     models: Mapping[str, ModelPool]
     formatter: PromptFormatter
+    routes: RouteRequests | None = None  # None unless the run replays routes.
 
     async def generate(self, **request: Any) -> Generation:
         """Retries for long enough to outlast a restart of the whole fleet, since the balancer gives up sooner."""
         attempt = functools.partial(self.rollouts.generate, **request)
         while True:
             reply = await tasks.retried(attempt, timeouts().startup, when=lambda error: error.code in _RETRIED_CODES)
-            if reply.stop_reason != "aborted":  # A reply that `/abort` cut off is generated again.
-                return reply
+            if reply.stop_reason == "aborted":  # A reply that `/abort` cut off is generated again.
+                continue
+            if self.routes and "routes_from" in request:
+                self.routes.check(reply)
+            return reply
 
     def case_of(self, task: Task, text: str, length: int, reply: Generation | None) -> Case:
         """Returns a reward function's input. `text` is what to score: the reply, or a text from the environment."""

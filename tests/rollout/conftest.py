@@ -18,7 +18,7 @@ from baton_rollout.frontend import DirectFrontend
 from baton_rollout.replica import Replica
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import SnapshotStore
-from tests.support import engines, models, snapshots
+from tests.support import engines, mixtures, models, snapshots
 from tests.support.waiting import until
 
 
@@ -123,4 +123,12 @@ async def cramped_vllm(llama):
     options = {"max_num_seqs": 8, "block_size": 32, "num_gpu_blocks_override": 33, "disable_log_stats": False}
     bench = Bench(llama, "vllm", max_model_len=512, **options)
     async for running in _running(bench):
+        yield running
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["transformers"])
+async def mixture_bench(request, tmp_path_factory):
+    """A mixture whose router has a selection bias, on each engine that records routes."""
+    folder = mixtures.save("glm4_moe", tmp_path_factory.mktemp("mixture"))
+    async for running in _running(Bench(folder, request.param)):
         yield running

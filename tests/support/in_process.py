@@ -9,6 +9,8 @@ from baton.runtime.addresses import ANY_LOOPBACK_PORT
 from baton_launcher.config.run_config import load_config
 from baton_trainer import train as training
 from baton_trainer.backend.ranks import RankBackend
+from baton_trainer.backend.service.remote import RemoteBackend
+from baton_trainer.backend.service.server import trainer_service
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.run.records import Records
 from tests.support.local_rank import in_process
@@ -19,6 +21,19 @@ async def own_backend(fleet, spec):
     with contextlib.closing(RankBackend(spec, in_process(fleet.address if fleet else ANY_LOOPBACK_PORT))) as backend:
         await backend.start()
         yield backend
+
+
+@contextlib.asynccontextmanager
+async def backend_over_grpc(fleet, spec):
+    """The same ranks behind the trainer service. Afterwards, `steps_at_end` has their count of optimizer steps."""
+    async with (
+        own_backend(fleet, spec) as backend,
+        trainer_service(backend, fleet.address, ANY_LOOPBACK_PORT, ANY_LOOPBACK_PORT) as addresses,
+        contextlib.aclosing(RemoteBackend(addresses["grpc"])) as remote,
+        remote.claimed(spec, __file__),
+    ):
+        yield remote
+        remote.steps_at_end = await remote.count_optimizer_steps()
 
 
 class Job:

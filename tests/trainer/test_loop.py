@@ -1,7 +1,6 @@
 """The training loop, in this process, with a real replica and the real backend."""
 
 import asyncio
-import contextlib
 import json
 from collections import Counter
 
@@ -12,7 +11,6 @@ import torch
 from baton import BatonError, TrainerClient
 from baton.errors import Code
 from baton_trainer.backend.ranks import RankBackend
-from baton_trainer.backend.service.remote import RemoteBackend
 from baton_trainer.backend.service.server import trainer_service
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import TrainerConfig
@@ -21,7 +19,7 @@ from baton_trainer.run.export import export, find_checkpoint
 from tests.support import models, parity
 from tests.support.backend import weights_of
 from tests.support.checks import PROMPT, assert_serves
-from tests.support.in_process import Job, before_call, own_backend
+from tests.support.in_process import Job, backend_over_grpc, before_call
 from tests.support.local_rank import in_process
 from tests.support.phases import acting_at
 from tests.support.runs import REWARD, reward_gain, write_config
@@ -67,7 +65,7 @@ async def test_ppo_with_a_critic_and_a_reference_raises_reward(fleet, llama, tmp
 async def test_the_example_of_a_users_own_method_raises_reward(fleet, llama, tmp_path):
     overrides = [f"method={ROOT}/examples/algorithms/best_of_n.py:BestOfN", "method_arguments.keep=2", "steps=12"]
     rows = (await Job(fleet, write_config(tmp_path, llama), *overrides, "max_staleness=0").run()).rows()
-    assert rows[0]["tokens/total"] < 4 * 2 * 32  # Two responses for each of four prompts.
+    assert rows[0]["tokens/total"] < 4 * 2 * 40  # Four prompts give two samples each, of under 40 tokens.
     assert reward_gain(rows) > 0.1
 
 
@@ -280,21 +278,10 @@ async def test_a_gap_that_means_wrong_weights_stops_the_run_before_the_optimizer
 
 
 async def test_a_run_on_a_fleets_trainer_is_the_same_as_on_its_own(fleet, llama, tmp_path):
-    @contextlib.asynccontextmanager
-    async def over_grpc(fleet, spec):
-        async with (
-            own_backend(fleet, spec) as backend,
-            trainer_service(backend, fleet.address, "127.0.0.1:0", "127.0.0.1:0") as addresses,
-            contextlib.aclosing(RemoteBackend(addresses["grpc"])) as remote,
-            remote.claimed(spec, config),
-            TrainerClient(addresses["grpc"]) as client,
-        ):
-            yield remote
-            assert (await client.describe())["optimizer_steps"] == len(remote_job.rows())
-
     config = write_config(tmp_path, llama, max_staleness=0, kl={"coefficient": 0.1}, advantage={"function": "gae"})
     direct = await Job(fleet, config, "steps=3", f"run_dir={tmp_path / 'direct'}").run()
     for steps in (2, 3):
-        await (remote_job := Job(fleet, config, f"steps={steps}", backend=over_grpc)).run()
+        remote_job = await Job(fleet, config, f"steps={steps}", backend=backend_over_grpc).run()
+        assert remote_job.backend.steps_at_end == steps
     assert "changed: steps: 2 -> 3" in remote_job.log
     assert_same_metrics(direct, remote_job)

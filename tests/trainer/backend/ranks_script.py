@@ -20,10 +20,11 @@ from baton.weights.capturing.sources import TensorReader
 from baton_trainer.backend.worker import RankWorker
 from baton_trainer.types import Loss
 from tests.support import backend as support
-from tests.support import families, vision
+from tests.support import families, mixtures, vision
 from tests.support.backend import TEMPERATURE, batch_of, unclipped
 from tests.support.compiling import compiling
 from tests.support.flash import flash_on_the_cpu
+from tests.support.records import with_routes
 
 MIXED = support.grouped_samples() + support.conversation() + support.uneven_samples()
 TRAJECTORIES = [*range(10), 10, 10, 10, 11, 11, 11, *range(12, 17)]
@@ -97,6 +98,16 @@ def on_flash(check):
         return remark
 
     return with_flash
+
+
+async def routes_are_replayed():
+    folder = ROOT / "selection_bias"
+    async with backend_of(
+        folder.name, ranks=2, context_parallel=2, expert_parallel=2, compile=True, **RECOMPUTED
+    ) as backend:
+        await mixtures.check_against_forced_pass(
+            backend, folder, batch_of([with_routes(sample, 3) for sample in MIXED])
+        )
 
 
 async def recomputation_repeats_no_sort_and_no_exchange():
@@ -284,6 +295,7 @@ CHECKS = {
         "compiled, with context and experts": compiled(
             same_gradient("qwen3_moe", ranks=2, context_parallel=2, expert_parallel=2, compile=True, **RECOMPUTED)
         ),
+        "routing replay, compiled, with context and experts": compiled(routes_are_replayed),
         "one sort and one exchange": recomputation_repeats_no_sort_and_no_exchange,
         "prefetched gathers": a_blocks_gathers_start_while_the_one_before_it_runs,
         "context with LoRA": same_gradient("qwen3", ranks=2, context_parallel=2, lora={"rank": 3}),

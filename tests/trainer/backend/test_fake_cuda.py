@@ -22,6 +22,7 @@ from tests.support.fake_cuda.kernels import Kind
 from tests.support.fake_cuda.machine import fake_rank
 from tests.support.fake_cuda.process import CallFailed, CardProcess
 from tests.support.families import FAMILIES
+from tests.support.records import with_kept_sets, with_routes
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,7 @@ class Case:
     role: str = "policy"
     images: bool = False
     packs: bool = True
+    replays: bool = False  # Whether the samples have routes and kept sets.
     # By file, the host synchronisations of a call beyond the one that reads its result.
     forward_syncs: dict[str, int] = field(default_factory=dict)
     backward_syncs: dict[str, int] = field(default_factory=dict)
@@ -65,6 +67,7 @@ CASES = {
     "context, hybrid": Case("qwen3_5", {"ranks": 2, "context_parallel": 2, **_RECOMPUTING}),
     "experts": Case("qwen3_moe", {**_SPREAD, **_RECOMPUTING}, forward_syncs=_EXCHANGE_SIZES),
     "experts and context, sinks": Case("gpt_oss", {**_SPREAD, "context_parallel": 2}, forward_syncs=_EXCHANGE_SIZES),
+    "replay": Case("qwen3_moe", _RECOMPUTING, replays=True),
     "offload": Case(settings={"ranks": 2, "cpu_offload": True}, backward_syncs=_GRADIENT_COPIES),
     "LoRA": Case(settings={"lora": {"rank": 8}, **_RECOMPUTING}),
     "packing off": Case(settings={"packing": False}, packs=False, forward_syncs=_PLAIN_MASK),
@@ -115,6 +118,8 @@ def run_rank(case, folder, fault):
     if case.images:
         prompt = [5, PromptEncoder(folder).placeholder_id, 6]
         samples += [Sample(prompt, response, images=[vision.png(0)]) for response in ([7, 8], [9])]
+    if case.replays:
+        samples = [with_kept_sets(with_routes(sample, LAYERS), 0) for sample in samples]
     batch = batch_of(samples)
     share = [batch, batch.select([])]
 
@@ -122,6 +127,7 @@ def run_rank(case, folder, fault):
     if fault:
         fault()
     rank = RankWorker(case.role, spec, NO_COORDINATOR)
+    rank.route_shape()
     capabilities = rank.capabilities(images=False)
     remarks = capabilities.remarks
     if case.images:

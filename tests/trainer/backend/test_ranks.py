@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import families, models
+from tests.support import families, mixtures, models
 from tests.support.backend import backend_of
 from tests.support.services import torchrun
 from tests.trainer.backend.ranks_script import CHECKS, continue_checkpoint
@@ -19,6 +19,7 @@ def root(tmp_path_factory):
     models.save_tiny("qwen3_moe", root / "three_experts", num_experts=3)
     families.save_odd("qwen3_5_moe_text", root / "hybrid_experts")
     families.save_odd("gemma2", root / "capped")
+    mixtures.save("glm4_moe", root / "selection_bias")
     return root
 
 

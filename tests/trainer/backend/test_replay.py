@@ -1,7 +1,5 @@
 """The trainer replays recorded routes, and normalises over recorded kept sets."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -25,14 +23,7 @@ from tests.support.backend import (
     unclipped,
     uneven_samples,
 )
-
-
-def with_routes(sample, layers, seed=None, start=0):
-    """Without a `seed`, a position's experts follow from its token, so that samples agree on what they share."""
-    token_ids = np.array([*sample.prompt_ids, *sample.response_ids[:-1]])
-    rows = token_ids if seed is None else np.arange(len(token_ids))
-    table = np.random.default_rng(seed or 0).random((1000, layers, 8)).argsort()[..., :2].astype(np.uint8)
-    return replace(sample, routes=Routes(start, table[rows][start:]))
+from tests.support.records import with_kept_sets, with_routes
 
 
 @pytest.fixture(scope="module")
@@ -97,17 +88,6 @@ async def test_a_router_that_cannot_replay_is_named(tmp_path, caplog):
     with pytest.raises(BatonError, match=r"trainer\.routing_replay: the policy cannot replay routes"):
         async with backend_of(folder, routing_replay=True):
             pass
-
-
-def with_kept_sets(sample, seed):
-    """The sets are random, so most members are unlikely, as after many updates. Some tokens have no set."""
-    chance = np.random.default_rng(seed)
-    sets = []
-    for token in sample.response_ids:
-        others = chance.choice(250, chance.integers(0, 6)).tolist()
-        sets.append(sorted({token, *others}) if chance.random() < 0.8 else [])
-    sizes = np.array([len(members) for members in sets])
-    return replace(sample, kept_sets=KeptSets(sizes, np.array([token for members in sets for token in members], int)))
 
 
 @pytest.mark.parametrize("settings", [{"micro_batch_tokens": 64}, {"packing": False}])

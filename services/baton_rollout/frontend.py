@@ -50,7 +50,7 @@ class DirectFrontend:
         return [self.id]
 
     def has_replica(self, call: Call) -> bool:
-        return self._replica.state in (ReplicaState.SERVING, ReplicaState.SLEEPING, ReplicaState.DRAINING)
+        return self._replica.reported_state in (ReplicaState.SERVING, ReplicaState.SLEEPING, ReplicaState.DRAINING)
 
     def start(self, attempt: rollout_pb2.Attempt) -> None:
         self._replica.jobs.start(attempt, self._report)
@@ -59,10 +59,10 @@ class DirectFrontend:
         self._replica.jobs.cancel(attempt_id, self._report)
 
     def can_serve(self) -> bool:
-        return self._replica.state in (ReplicaState.SERVING, ReplicaState.SLEEPING)
+        return self._replica.reported_state in (ReplicaState.SERVING, ReplicaState.SLEEPING)
 
     def explain_wait(self) -> str:
-        return f"replica {self.id} is {self._replica.state}"
+        return f"replica {self.id} is {self._replica.reported_state}"
 
     def fleet_status(self) -> common_pb2.FleetStatus:
         jobs = self._replica.jobs
@@ -75,6 +75,8 @@ class DirectFrontend:
 
 
 class ReplicaRolloutService(RolloutService):
+    """The Rollout service of a replica, which also has the stream that a balancer holds to it."""
+
     def __init__(self, front: DirectFrontend, replica: Replica) -> None:
         super().__init__(front)
         self._replica = replica

@@ -20,6 +20,8 @@ _ANY_TEXT = r"/(.|\n)*/"
 
 
 class Grammars:
+    """Writes grammars, and makes their matchers, for one model's vocabulary."""
+
     def __init__(self, tokenizer: Any, vocab_size: int, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -55,7 +57,8 @@ class Grammars:
             closing = f"{_GAP} {self._marker(parser.closing)}" if parser.closing else ""
             answers.append(f"{self._marker(parser.opening)} {_GAP} call {closing}")
         preamble = ""
-        if structure.reasoning and (markers := chat_format.reasoning):
+        markers = chat_format.reasoning
+        if structure.reasoning and markers:
             closing = self._marker(markers.closing)
             # llguidance writes a special token as `<[id]>`. If the closing tag is plain text instead, the rule must be
             # `lazy` to stop at it.

@@ -10,7 +10,7 @@ from baton.runtime import rpc
 from baton.runtime.limits import LEAVE_SECONDS, timeouts
 from baton.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc
 from baton_rollout.replica import Replica
-from baton_rollout.staging import WeightsService
+from baton_rollout.weights_service import WeightsService
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
         return coordinator_pb2.HeartbeatRequest(
             status=replica.status(),
             highest_version=weights.highest_version,
-            floor=replica.floor or 0,
+            floor=replica.demands.floor or 0,
             leaving=leaving,
             sleep=replica.sleep_orders.latest,
             fleet_size=fleet_size,
@@ -38,8 +38,7 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
 
     async def next_beat(sent: common_pb2.ReplicaStatus) -> None:
         def has_changed() -> bool:
-            now = (replica.state, replica.is_asleep, replica.sleep_orders.number, replica.identity.base_digest)
-            return now != (sent.state, sent.asleep, sent.sleep_order, sent.base_digest)
+            return _urgent_fields(replica.status()) != _urgent_fields(sent)
 
         await replica.changed.until(has_changed, timeouts().heartbeat_interval)
 
@@ -51,7 +50,8 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
                 request = heartbeat()
                 sent_at = time.monotonic()
                 try:
-                    weights.follow(directive := await stub.Heartbeat(request, timeout=timeouts().control))
+                    directive = await stub.Heartbeat(request, timeout=timeouts().control)
+                    weights.follow(directive)
                     fleet_size = directive.fleet_size
                     was_cut_off = False
                     heard_at = sent_at
@@ -67,3 +67,8 @@ async def stay_member(coordinator: str, replica: Replica, weights: WeightsServic
         finally:
             with contextlib.suppress(grpc.RpcError):
                 await stub.Heartbeat(heartbeat(leaving=True), timeout=LEAVE_SECONDS)
+
+
+def _urgent_fields(status: common_pb2.ReplicaStatus) -> tuple[object, ...]:
+    """A change in one of these is reported at once, not at the next heartbeat."""
+    return status.state, status.asleep, status.sleep_order, status.base_digest

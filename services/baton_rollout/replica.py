@@ -5,33 +5,38 @@ for a retry, start a new engine, and load the current weights.
 """
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
 
 from baton import wire
 from baton.clients.fleet import SleepOrders
 from baton.errors import BatonError, Code, one_line
-from baton.runtime import events, tasks
+from baton.runtime import events, phases, tasks
 from baton.runtime.limits import timeouts
 from baton.serving.load import SPARE_REQUESTS
 from baton.types import Interrupt, ReplicaState
 from baton.v1 import common_pb2
 from baton.weights.capturing import lora
 from baton.weights.snapshot.layout import Layout
+from baton_rollout.demands import FleetDemands
 from baton_rollout.engines import Engine, EngineListener, cannot_update, require_all_loaded
 from baton_rollout.jobs import Jobs
+from baton_rollout.lifecycle import REPORTED, Event, State, state_after
 from baton_rollout.served_model import ServedModel
-from baton_rollout.store import Snapshot, SnapshotStore
+from baton_rollout.snapshot import Snapshot
+from baton_rollout.store import SnapshotStore
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
+
+_ENGINE_LOST = "its engine stopped during the commit"
 
 
 class Replica:
+    """Starts, updates, sleeps and replaces one engine. Its `state` changes only by the table in `lifecycle.py`."""
+
     def __init__(
         self,
         identity: common_pb2.ReplicaStatus,
@@ -42,49 +47,34 @@ class Replica:
         check_reload: bool = False,
     ) -> None:
         """`floor` is the lowest weight version that may be served. While it is None, nothing is served."""
+        self.state = State.STARTING
         self.identity = identity
         self.store = store
         self.jobs = Jobs(model, self.refusal)
-        self.floor = floor
+        self.demands = FleetDemands(floor, base_digest="" if floor is None else None)
         self.sleep_orders = SleepOrders()
-        self.is_asleep = False
         self.changed = tasks.Signal()
         # This lock keeps a weight buffer from being overwritten while the engine loads from it.
         self.engine_lock = asyncio.Lock()
-        self._quarantine = ""
-        # The digest of the files that are version 0 to the fleet. It is None for a replica that stands alone.
-        self._fleet_base: str | None = "" if floor is None else None
         self._model = model
         self._make_engine = make_engine
         self._must_check_reload = check_reload
-        self._engine: Engine | None = None
-        self._has_started = False
+        self._engine: Engine | None = None  # An engine is here only once it has started.
+        self._engine_exit = contextlib.AsyncExitStack()  # This closes the latest engine, started or not.
         self._batch_size = 0
-        self._tokenless_engines = self._tokens_before = 0
-        self._phase = ReplicaState.STARTING
-        self._store_thread = ThreadPoolExecutor(1, "baton-store")
+        self._tokenless_engines = 0
+        self._tokens_before = 0
 
     @property
-    def state(self) -> ReplicaState:
-        if self._phase not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
-            return self._phase
-        if self.floor is None:
-            return ReplicaState.STARTING
-        if self.jobs.version < self.floor:
-            return ReplicaState.CATCHING_UP
-        if self._phase is ReplicaState.SLEEPING:
-            return self._phase
-        if not self.jobs.version and self._fleet_base == "":
-            return ReplicaState.STARTING
-        return ReplicaState.QUARANTINED if self.quarantine else self._phase
+    def reported_state(self) -> ReplicaState:
+        return self.demands.reported_state(REPORTED[self.state], self.jobs.version, self.identity.base_digest)
 
     @property
     def quarantine(self) -> str:
         """Why the replica must not serve the weights that it holds, if it must not."""
-        own_base = self.identity.base_digest
-        if not self.jobs.version and self._fleet_base and own_base and own_base != self._fleet_base:
+        if self.demands.rejects_files(self.jobs.version, self.identity.base_digest):
             return f"its files of model {self._model.source.name!r} are not those that the fleet started from"
-        return self._quarantine
+        return self.demands.quarantine
 
     @property
     def dtype(self) -> str:
@@ -95,14 +85,15 @@ class Replica:
         return self._engine is not None and self._engine.can_force_tokens
 
     def refusal(self, is_comparison: bool) -> str | None:
-        state = self.state
+        state = self.reported_state
         if state is ReplicaState.SERVING or (is_comparison and state is ReplicaState.QUARANTINED):
             return None
         return f"replica {self.identity.id} is {state}"
 
     def status(self) -> common_pb2.ReplicaStatus:
+        reported_state = self.reported_state
         status = common_pb2.ReplicaStatus(
-            state=self.state,
+            state=reported_state,
             version=self.jobs.version,
             global_steps=self.jobs.global_steps,
             in_flight=len(self.jobs),
@@ -110,73 +101,65 @@ class Replica:
             tokens_generated=self.jobs.tokens_generated,
             max_requests=self._batch_size + SPARE_REQUESTS,
             decoding=self.jobs.decoding,
-            paused=self.state is ReplicaState.SERVING and not self.jobs.admitting,
+            paused=reported_state is ReplicaState.SERVING and self.state is State.COMMITTING,
             layout_digest=self.store.layout.digest,
-            asleep=self.is_asleep,
+            asleep=self.state is State.ASLEEP,
             sleep_order=self.sleep_orders.number,
-            floor=self.floor or 0,
+            floor=self.demands.floor or 0,
             quarantine=self.quarantine,
         )
         status.MergeFrom(self.identity)
         return status
 
     def raise_floor(self, floor: int) -> None:
-        if self.floor is None or floor > self.floor:
-            self.floor = floor
+        if self.demands.floor is None or floor > self.demands.floor:
+            self.demands.floor = floor
             self.changed.notify()
 
     def expect_base(self, digest: str) -> None:
-        if digest and digest != self._fleet_base:
-            self._fleet_base = digest
+        if digest and digest != self.demands.base_digest:
+            self.demands.base_digest = digest
             self.changed.notify()
-            if self.quarantine and not self.floor:
+            if self.quarantine and not self.demands.floor:
                 log.error("it serves nothing before an update: %s", self.quarantine)
 
     def set_quarantine(self, cause: str) -> None:
         """With a cause, the replica stops serving and loads its weights into a new engine. Without, it serves again."""
-        self._quarantine = cause
-        if cause and self._phase is ReplicaState.SERVING:
-            self._stop_serving(ReplicaState.RECOVERING, cause)
+        self.demands.quarantine = cause
+        if cause and self._is_engine_running:
+            self._give_up_engine(cause)
         self.changed.notify()
 
     def on_sleep_order(self, order: common_pb2.SleepOrder) -> None:
         if self.sleep_orders.adopt(order):
             self.changed.notify()
 
-    def in_store_thread(self, change: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
-        """Changes to the weight buffers run one at a time, in order, off the event loop."""
-        return asyncio.get_running_loop().run_in_executor(self._store_thread, change, *args)
-
     async def run(self) -> None:
         """Keeps an engine running until cancelled. Raises if an engine cannot start."""
         try:
             while True:
                 # No engine starts while the replica is told to sleep, since the trainer is using the GPU memory.
-                if self.sleep_orders.is_asleep:
-                    async with self.engine_lock:
-                        await self.close()
-                        self._phase = ReplicaState.SLEEPING
-                    await self._stay_asleep()
+                if self.sleep_orders.is_asleep or self.state is State.FALLING_ASLEEP:
+                    await self._sleep_without_engine()
                 async with self.engine_lock:
                     await self._start_engine()
                 await self._watch_engine()
         finally:
-            self._stop_serving(ReplicaState.DRAINING, "it is shutting down")
+            self._advance(Event.SHUTDOWN)
+            self.jobs.hand_back_all(f"replica {self.identity.id}: it is shutting down")
 
     async def close(self) -> None:
-        if self._engine is not None:
-            engine = self._engine
-            self._engine = None
-            await engine.close()
+        self._engine = None
+        await self._engine_exit.aclose()
 
     async def adapter_obstacle(self, adapter: Layout) -> str | None:
         if not adapter.base_checksum:
             return None
         ranks = lora.ranks_in(adapter, self.store.layout)
         engine = self._engine
-        if engine is None and self._phase is ReplicaState.SLEEPING:
+        if engine is None and self._is_sleeping:
             return None  # With no engine to ask, the LoRA adapter is accepted now, and checked when the replica wakes.
-        if engine is None or not self._has_started:
+        if engine is None:
             raise BatonError("its engine is starting", Code.TRANSFER_FAILED)
         obstacle = engine.adapter_obstacle(ranks) or engine.base_weights.obstacle
         if obstacle:
@@ -193,27 +176,47 @@ class Replica:
     async def commit(self, version: int, interrupt: Interrupt) -> float:
         """Switches to the received and verified weights. Returns the seconds that the engine was paused."""
         async with self.engine_lock:
-            if self._phase not in (ReplicaState.SERVING, ReplicaState.SLEEPING):
-                raise BatonError(f"it is {self.state}", Code.TRANSFER_FAILED)
-            snapshot = await self.in_store_thread(self.store.require_sealed, version)
+            snapshot = await self.store.in_thread(self.store.require_sealed, version)
             await self.require_servable(snapshot.layout)
-            if self._phase is ReplicaState.SLEEPING:  # A sleeping engine loads the new weights when it wakes.
-                await self.in_store_thread(self.store.promote, version)
+            if self._is_sleeping:  # A sleeping engine loads the new weights when it wakes.
+                await self.store.in_thread(self.store.promote, version)
                 self._take_version()
                 return 0.0
-            self.jobs.close_admission()
-            self.changed.notify()
+            if self.state is not State.SERVING:
+                raise BatonError(f"it is {self.reported_state}", Code.TRANSFER_FAILED)
+            self._advance(Event.COMMIT_BEGAN)
             try:
                 return await tasks.race(self._swap_weights(snapshot, interrupt), self._engine_loss())
             except Exception as error:
                 cause = "it timed out" if isinstance(error, TimeoutError) else one_line(error)
-                self._stop_serving(ReplicaState.RECOVERING, f"loading version {version} failed: {cause}")
+                if self._is_engine_running:
+                    self._give_up_engine(f"loading version {version} failed: {cause}")
                 message = f"{cause}; it restarts its engine on version {self.store.version}"
                 # The weight store already holds the new version, so the restarted engine may still load it.
                 if self.store.version == version:
                     raise BatonError(message, Code.OUTCOME_UNKNOWN) from error
                 refused = isinstance(error, BatonError) and error.code is Code.REFUSED
                 raise BatonError(message, Code.REFUSED if refused else Code.TRANSFER_FAILED) from error
+
+    @property
+    def _is_engine_running(self) -> bool:
+        return REPORTED[self.state] is ReplicaState.SERVING
+
+    @property
+    def _is_sleeping(self) -> bool:
+        return REPORTED[self.state] is ReplicaState.SLEEPING
+
+    def _advance(self, event: Event) -> None:
+        """The one place where the state changes, and with it whether requests may enter the engine."""
+        self.state = state_after(self.state, event)
+        phases.reach("replica state", self.state)
+        if self.state is State.SERVING:
+            assert self._engine is not None
+            self._take_version()
+            self.jobs.open_admission(self._engine)
+        else:
+            self.jobs.close_admission()
+        self.changed.notify()
 
     async def _swap_weights(self, snapshot: Snapshot, interrupt: Interrupt) -> float:
         engine = self._engine
@@ -229,23 +232,25 @@ class Replica:
             self.jobs.interrupt_running()
         async with asyncio.timeout(timeouts().load):
             await engine.load(snapshot)
-            await self.in_store_thread(self.store.promote, snapshot.info.version)
-            self._admit_to(engine)
+            await self.store.in_thread(self.store.promote, snapshot.info.version)
+            if self.state is not State.COMMITTING:
+                raise BatonError(_ENGINE_LOST)
+            self._advance(Event.COMMIT_ENDED)
             await engine.resume()
         return time.monotonic() - paused_at
 
     async def _engine_loss(self) -> float:
-        await self.changed.until(lambda: self._phase is not ReplicaState.SERVING, None)
-        raise BatonError("its engine stopped during the commit")
+        await self.changed.until(lambda: not self._is_engine_running, None)
+        raise BatonError(_ENGINE_LOST)
 
     async def _start_engine(self) -> None:
         await self.close()
-        self._engine = engine = self._make_engine(self.jobs)
-        self._has_started = False
+        engine = self._make_engine(self.jobs)
+        self._engine_exit.push_async_callback(engine.close)
         try:
             async with asyncio.timeout(timeouts().startup):
                 await engine.start()
-                self._has_started = True
+                self._engine = engine
                 await self._discard_if_damaged()
                 self._take_base(engine.weight_files.digest)
                 if self._must_check_reload:
@@ -257,32 +262,36 @@ class Replica:
                     await engine.resume()
         except TimeoutError:
             raise BatonError(f"the engine did not start within {timeouts().startup:g} s") from None
-        self._phase = ReplicaState.SERVING
         self._batch_size = engine.batch_size
-        self._admit_to(engine)
+        self._advance(Event.ENGINE_READY)
         log.info("engine %s is ready on version %d", self.identity.engine, self.store.version)
         events.report("engine_ready")
 
     async def _discard_if_damaged(self) -> None:
         """A replica without its snapshot is below the floor, and so copies the weights from a peer."""
-        served = self.store.served
-        if served is None or not (damage := await self.in_store_thread(served.damage)):
+        damage = await self._damage()
+        if not damage:
             return
         log.error("%s, and is discarded", damage)
-        self.raise_floor(served.info.version)
-        await self.in_store_thread(self.store.discard_served)
+        self.raise_floor(self.store.version)
+        await self.store.in_thread(self.store.discard_served)
         # The coordinator lets a replica's version fall only when the replica has restarted.
         self.identity.incarnation = secrets.randbits(32)
         self._take_version()
 
     def _take_base(self, digest: str) -> None:
-        serves_files = self.store.served is None and not self.floor
+        serves_files = self.store.served is None and not self.demands.floor
         if serves_files and self.identity.base_digest not in ("", digest):
             raise BatonError(f"the files of model {self._model.source.name!r} have changed since the replica started")
         self.identity.base_digest = digest
 
+    async def _damage(self) -> str | None:
+        served = self.store.served
+        return await self.store.in_thread(served.damage) if served else None
+
     async def _require_intact(self) -> None:
-        if self.store.served and (damage := await self.in_store_thread(self.store.served.damage)):
+        damage = await self._damage()
+        if damage:
             raise BatonError(damage)
 
     async def _check_reload(self, engine: Engine) -> None:
@@ -300,50 +309,44 @@ class Replica:
             raise ValueError(f"{cause}; to serve it all the same, set check_reload to false") from error
 
     def _take_version(self) -> None:
-        self.jobs.take_version(
-            self.store.version, wire.global_steps_of(self.store.served.info) if self.store.served else None
-        )
+        served = self.store.served
+        global_steps = wire.global_steps_of(served.info) if served else None
+        self.jobs.take_version(self.store.version, global_steps)
         self.changed.notify()
-
-    def _admit_to(self, engine: Engine) -> None:
-        self._take_version()
-        self.jobs.open_admission(engine)
 
     async def _watch_engine(self) -> None:
         assert self._engine is not None
         interval = timeouts().heartbeat_interval / 2
         stalled_for = 0.0
         seen = 0.0
-        while self._phase is ReplicaState.SERVING:
+        while self._is_engine_running:
             if await self.changed.until(self._must_stop, interval):
                 await self._sleep_and_wake(self._engine)
                 continue
-            waiting = self.jobs.running and self.jobs.admitting and self.jobs.last_progress == seen
+            waiting = self.jobs.running and self.state is State.SERVING and self.jobs.last_progress == seen
             stalled_for = stalled_for + interval if waiting else 0.0
             seen = self.jobs.last_progress
             if self._engine.failure:
-                self._stop_serving(ReplicaState.RECOVERING, self._engine.failure, engine_died=True)
+                self._give_up_engine(self._engine.failure, engine_died=True)
             elif stalled_for > timeouts().stall:
                 cause = f"its engine made no token for {timeouts().stall:g} s"
-                self._stop_serving(ReplicaState.RECOVERING, cause, engine_died=True)
+                self._give_up_engine(cause, engine_died=True)
 
     def _must_stop(self) -> bool:
-        """Returns whether the engine must sleep or be replaced. Sleep is put off while weights are loading."""
-        must_sleep = self.sleep_orders.is_asleep and self.jobs.admitting
-        return must_sleep or self._phase is not ReplicaState.SERVING
+        """Returns whether the engine must sleep or be replaced. Sleep is put off until a commit has ended."""
+        must_sleep = self.sleep_orders.is_asleep and self.state is State.SERVING
+        return must_sleep or not self._is_engine_running
 
     async def _sleep_and_wake(self, engine: Engine) -> None:
-        """Sleeps until told to wake. An engine that cannot sleep is closed instead, which also frees its memory."""
+        """Sleeps until told to wake. If the engine cannot sleep or wake, this returns early, and `run` replaces it."""
         try:
             async with self.engine_lock, asyncio.timeout(timeouts().load):
-                if self._phase is not ReplicaState.SERVING:
+                if self.state is not State.SERVING:
                     return
-                self._phase = ReplicaState.SLEEPING
+                self._advance(Event.SLEEP_BEGAN)
                 cause = f"replica {self.identity.id} went to sleep"
-                self.jobs.close_admission()
                 self.jobs.interrupt_running(cause)
                 self.jobs.hand_back_all(cause)
-                self.changed.notify()
                 if not engine.can_sleep:
                     return
                 await engine.sleep()
@@ -351,36 +354,37 @@ class Replica:
             async with self.engine_lock, asyncio.timeout(timeouts().load):
                 # The snapshot is hashed while the engine loads it, so that the check adds little to a wake.
                 await tasks.all_of([engine.wake(self.store.served), self._require_intact()])
-                self._phase = ReplicaState.SERVING
-                self._admit_to(engine)
-        # The replica still reports `sleeping` until its engine has restarted, so requests wait.
+                self._advance(Event.ENGINE_READY)
         except Exception as error:
             _report_restart(f"it failed to sleep or wake: {one_line(error)}", tokenless_engines=0)
 
+    async def _sleep_without_engine(self) -> None:
+        async with self.engine_lock:
+            if self.state is not State.FALLING_ASLEEP:
+                self._advance(Event.SLEEP_BEGAN)
+            await self.close()
+        await self._stay_asleep()
+
     async def _stay_asleep(self) -> None:
-        self.is_asleep = True
-        self.changed.notify()
+        self._advance(Event.MEMORY_FREED)
         while self.sleep_orders.is_asleep:
             await self.changed.next(self.sleep_orders.seconds_left)
-        self.is_asleep = False
-        self.changed.notify()
+        self._advance(Event.SLEEP_ENDED)
 
-    def _stop_serving(self, phase: ReplicaState, cause: str, engine_died: bool = False) -> None:
-        if self._phase in (phase, ReplicaState.DRAINING):
-            return
-        if phase is ReplicaState.RECOVERING:
-            made_tokens = self.jobs.tokens_generated != self._tokens_before
-            self._tokenless_engines = 0 if made_tokens else self._tokenless_engines + 1
-            self._tokens_before = self.jobs.tokens_generated
-            _report_restart(cause, self._tokenless_engines)
-            self.jobs.suspect_tokenless()
-        self._phase = phase
-        self.jobs.close_admission()
+    def _give_up_engine(self, cause: str, engine_died: bool = False) -> None:
+        """Hands all requests back. `run` then starts a new engine."""
+        self._advance(Event.ENGINE_FAILED)
+        made_tokens = self.jobs.tokens_generated != self._tokens_before
+        self._tokenless_engines = 0 if made_tokens else self._tokenless_engines + 1
+        self._tokens_before = self.jobs.tokens_generated
+        _report_restart(cause, self._tokenless_engines)
+        self.jobs.suspect_tokenless()
         self.jobs.hand_back_all(f"replica {self.identity.id}: {cause}", engine_died)
-        self.changed.notify()
 
 
 def _report_restart(cause: str, tokenless_engines: int) -> None:
-    streak = f"; {tokenless_engines} engines in a row made no token" if tokenless_engines > 1 else ""
-    log.error("%s", message := f"restarting the engine: {cause}{streak}")
+    message = f"restarting the engine: {cause}"
+    if tokenless_engines > 1:
+        message += f"; {tokenless_engines} engines in a row made no token"
+    log.error("%s", message)
     events.report("engine_restart", message=message, tokenless_engines=tokenless_engines)

@@ -22,7 +22,7 @@ async def score(replica: Replica, request: weights_pb2.ScoreRequest) -> weights_
     if not 0 < len(request.responses) <= _MAX_RESPONSES or not all(row.token_ids for row in request.responses):
         raise invalid(f"responses: give 1 to {_MAX_RESPONSES}, each with a token or more")
     if not replica.jobs.admitting:
-        raise BatonError(f"it is {replica.state}, and its engine is not running", Code.BUSY)
+        raise BatonError(f"it is {replica.reported_state}, and its engine is not running", Code.BUSY)
     status = replica.status()
     scores = weights_pb2.Scores(status=status, dtype=replica.dtype)
     can_force = replica.can_force_tokens

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from baton.model import adapter, pretrained
 from baton.model.prompts import PromptEncoder
 from baton.model.stored import StoredTensors
-from baton.runtime import tasks
+from baton.runtime import phases, tasks
 from baton.types import ModelSource
 from baton.weights.capturing import lora
 from baton.weights.capturing.checksum import bit_sums, checksum
@@ -33,7 +33,10 @@ class BaseWeights:
         self.files = dict(files)
         self._layout = layout
         self._opened: dict[str, Any] = {path: safe_open(path, "pt") for path in set(files.values())}
-        self._names = [next(filter(files.__contains__, (each.name, *each.aliases)), "") for each in layout.specs]
+        self._names = []  # The name under which the files hold each tensor of the layout, or "".
+        for spec in layout.specs:
+            stored = [name for name in (spec.name, *spec.aliases) if name in files]
+            self._names.append(stored[0] if stored else "")
 
     @functools.cached_property
     def obstacle(self) -> str | None:
@@ -44,19 +47,25 @@ class BaseWeights:
 
     def tensors(self, aliases: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields each tensor in its file's dtype, since an engine may keep some above the serving precision."""
-        for spec, name in zip(self._layout.specs, self._names, strict=True):
+        names = phases.altered("base tensor names", self._names)
+        for spec, name in zip(self._layout.specs, names, strict=True):
             tensor = self._opened[self.files[name]].get_tensor(name)
-            yield from ((each, tensor) for each in (spec.name, *(spec.aliases if aliases else ())))
+            yield spec.name, tensor
+            if aliases:
+                for alias in spec.aliases:
+                    yield alias, tensor
 
     @functools.cached_property
     def checksum(self) -> tasks.Pending[str]:
         """A checksum of the model's files, to check that a LoRA adapter was trained on these base weights."""
-        shards = (Shard.whole(*each) for each in self.tensors(aliases=False))
+        shards = (Shard.whole(name, tensor) for name, tensor in self.tensors(aliases=False))
         return tasks.in_daemon_thread(lambda: checksum(self._layout, [bit_sums(self._layout, shards)]))
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """All that a replica knows of its model without loading the weights."""
+
     source: ModelSource
     config: Any
     tokenizer: Any

@@ -22,8 +22,8 @@ from baton_rollout.frontend import DirectFrontend, ReplicaRolloutService
 from baton_rollout.membership import stay_member
 from baton_rollout.replica import Replica
 from baton_rollout.served_model import ServedModel
-from baton_rollout.staging import WeightsService
 from baton_rollout.store import SnapshotStore
+from baton_rollout.weights_service import WeightsService
 
 
 async def serve(
@@ -51,12 +51,13 @@ async def serve(
     )
     make_engine = functools.partial(create_engine, engine, served, config)
     # Without a coordinator no weight updates come, so serve the initial weights and skip the weight-reload check.
-    floor, check_reload = (None, config.check_reload) if coordinator else (0, False)
+    floor = None if coordinator else 0
+    check_reload = config.check_reload if coordinator else False
     replica = Replica(identity, served, store, make_engine, floor, check_reload)
     front = DirectFrontend(replica)
     weights = WeightsService(
         replica,
-        [str(each.uuid) for each in visible_gpus()[: config.gpus]],
+        [str(gpu.uuid) for gpu in visible_gpus()[: config.gpus]],
         node="" if config.store_dir else sharing.own_node(),
     )
     services = {"Rollout": ReplicaRolloutService(front, replica), "Weights": weights}
@@ -76,5 +77,5 @@ async def serve(
         announce("rollout", grpc=grpc, http=http)
         if coordinator is not None and config.sleep_mode:
             # A trainer may be using this GPU, so no engine starts until the coordinator has said whether to sleep.
-            await replica.changed.until(lambda: replica.floor is not None, timeouts().control)
+            await replica.changed.until(lambda: replica.demands.floor is not None, timeouts().control)
         await replica.run()

@@ -1,220 +1,243 @@
-"""The Weights service: receives new weights into a replica's spare buffer, from the trainer or from a peer.
+"""One version of the weights on its way into a replica, from its first byte until it is sealed.
 
-One transfer runs at a time. An update from the trainer cancels a fetch from a peer, and any older update.
+To seal it is to verify it against the sender's digests, after which it is never written.
+
+The trainer and the node's other replicas may map the same slot. So a replica writes only under the slot's exclusive
+lock, and holds a read lock from sealing until it no longer serves the snapshot.
 """
 
 import asyncio
 import contextlib
-import logging
-import random
-from collections.abc import AsyncIterator, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Callable
 
-import numpy as np
-
-from baton.errors import BatonError, Code, one_line
-from baton.runtime import rpc, tasks
-from baton.runtime.limits import timeouts
-from baton.types import Interrupt, ReplicaState
-from baton.v1 import common_pb2, coordinator_pb2, weights_pb2, weights_pb2_grpc
-from baton.weights.snapshot import sharing
-from baton.weights.snapshot.buffers import Bytes
-from baton.weights.snapshot.layout import Layout
-from baton.weights.transports.current import CurrentTransport
-from baton_rollout import scoring
-from baton_rollout.replica import Replica
-
-log = logging.getLogger(__name__)
+from baton.errors import BatonError, Code
+from baton.runtime import phases
+from baton.v1 import weights_pb2
+from baton.weights.snapshot import delta, packing, sharing
+from baton.weights.snapshot.buffers import Bytes, SharedBuffer
+from baton.weights.snapshot.layout import Digests, Extent, Layout
+from baton_rollout.snapshot import Snapshot
 
 
-class WeightsService:
-    def __init__(self, replica: Replica, gpus: Sequence[str], node: str) -> None:
-        self.highest_version = 0
-        self._replica = replica
-        self._store = replica.store
-        self._gpus = gpus
-        self._node = node
-        self._transport = CurrentTransport()
-        # This stack holds the socket that shares the received weight buffer with the node's other replicas.
-        self._offers = contextlib.ExitStack()
+class Staging:
+    """Owns all that belongs to the version being staged: its slot, its digests, its writes and its offers.
+
+    Each update gets a new one, so nothing that is left from an update can reach the next. The coroutines run on the
+    event loop, and the other methods in the store's thread.
+    """
+
+    def __init__(
+        self,
+        version: int,
+        layout: Layout,
+        slot: SharedBuffer,
+        base: Snapshot | None,
+        new_slot: Callable[[int], SharedBuffer],
+    ) -> None:
+        """`base` is the snapshot that deltas apply to. `new_slot(size)` is called if `slot` cannot be written."""
+        self.version = version
+        self.slot = slot
+        self.base = base
+        self.sealed: Snapshot | None = None
+        self._layout = layout
+        self._new_slot = new_slot
+        self._is_open = True
+        self._has_write_lock = False
+        self._buckets_with_helpers = 0  # A transport's helper process has begun to write these, and not finished.
+        self._digests: dict[int, Digests] = defaultdict(dict)
+        self._changes: dict[Extent, delta.Changes] = {}
         self._last_write: asyncio.Future[None] | None = None
-        self._catch_up: asyncio.Task[None] | None = None
+        self._offers = contextlib.ExitStack()  # The sockets that hand the slot to the node's other replicas.
 
-    async def close(self) -> None:
-        await self._stop_catch_up()
-        self._transport.close()
-        self._offers.close()
-
-    @rpc.unary
-    async def Describe(self, _: common_pb2.Empty) -> weights_pb2.Manifest:
-        return self._store.layout.to_manifest()
-
-    @rpc.unary
-    async def Prepare(self, request: weights_pb2.PrepareRequest) -> weights_pb2.Receiver:
-        if request.layout_digest != self._store.layout.digest:
-            raise BatonError("it serves another architecture or dtype than the rest of the fleet", Code.REFUSED)
-        if request.version <= self.highest_version:
-            raise BatonError(f"update {self.highest_version} supersedes {request.version}", Code.SUPERSEDED)
-        self.highest_version = request.version
-        await self._stop_catch_up()
-        await self._open(request.version)
-        return weights_pb2.Receiver(
-            id=self._replica.identity.id,
-            address=self._replica.identity.address,
-            gpus=self._gpus,
-            snapshot_digest=self._store.served.digest if self._store.served else "",
-            groups=self._transport.groups,
-            node=self._node,
-        )
-
-    @rpc.unary
-    async def Expect(self, request: weights_pb2.ExpectRequest) -> weights_pb2.ExpectResponse:
-        self._store.require_open(request.version)
-        layout = self._layout_of(request)
-        obstacle = await self._replica.adapter_obstacle(layout)
-        if obstacle:
-            return weights_pb2.ExpectResponse(obstacle=obstacle)
-        await self._replica.in_store_thread(self._store.expect, request.version, layout)
-        return weights_pb2.ExpectResponse()
-
-    @rpc.unary
-    async def Join(self, request: weights_pb2.JoinRequest) -> common_pb2.Empty:
-        self._store.require_open(request.version)
-        await self._transport.named(request.transport).join(request)
-        return common_pb2.Empty()
-
-    @rpc.unary
-    async def Offer(self, request: weights_pb2.OfferRequest) -> weights_pb2.AttachRequest:
-        self._store.require_open(request.version)
-        await self._finish_writing()
-        slot = await self._replica.in_store_thread(self._store.stop_writing, request.version)
-        ticket = self._offers.enter_context(sharing.offering(slot))
-        return weights_pb2.AttachRequest(version=request.version, ticket=ticket)
-
-    @rpc.unary
-    async def Attach(self, request: weights_pb2.AttachRequest) -> common_pb2.Empty:
-        self._store.require_open(request.version)
-        self._transport.close()  # The idle NCCL receiver process would keep old weight buffers mapped.
-
-        def attach() -> None:
-            self._store.adopt(request.version, sharing.fetch_slot(request.ticket))
-
-        await self._replica.in_store_thread(attach)
-        return common_pb2.Empty()
-
-    @rpc.unary
-    async def Put(self, bucket: weights_pb2.Bucket) -> common_pb2.Empty:
-        self._store.require_open(bucket.version)
-        if bucket.transport:
-            transport = self._transport.named(bucket.transport)
-            slot, runs = await self._replica.in_store_thread(self._store.begin_write, bucket)
-            await transport.receive(bucket, slot, runs)
-            write = self._replica.in_store_thread(self._store.finish_write, bucket)
-        else:
-            write = self._replica.in_store_thread(self._store.write, bucket, _inline_bytes(bucket))
-        # This call awaits only the previous bucket's write, so the next bucket can arrive while this one is written.
+    async def write_behind(self, write: "asyncio.Future[None]") -> None:
+        """Waits only for the write before this one, so that the next bucket can arrive while this one is written."""
+        write.add_done_callback(_mark_as_seen)
         earlier = self._last_write
         self._last_write = write
         if earlier is not None:
             await earlier
-        return common_pb2.Empty()
 
-    @rpc.unary
-    async def Verify(self, info: weights_pb2.SnapshotInfo) -> common_pb2.Empty:
-        self._store.require_open(info.version)
-        self._offers.close()
-        await self._finish_writing()
-        await self._replica.in_store_thread(self._store.seal, info)
-        return common_pb2.Empty()
-
-    @rpc.unary
-    async def Load(self, request: weights_pb2.LoadRequest) -> weights_pb2.LoadResponse:
-        pause = await tasks.uninterrupted(self._replica.commit(request.version, Interrupt.parse(request.interrupt)))
-        return weights_pb2.LoadResponse(pause_seconds=pause, status=self._replica.status())
-
-    @rpc.unary
-    async def Rest(self, order: common_pb2.SleepOrder) -> common_pb2.Empty:
-        self._replica.on_sleep_order(order)
-        return common_pb2.Empty()
-
-    @rpc.unary
-    async def Score(self, request: weights_pb2.ScoreRequest) -> weights_pb2.Scores:
-        return await scoring.score(self._replica, request)
-
-    @rpc.unary
-    async def Quarantine(self, request: weights_pb2.QuarantineRequest) -> common_pb2.Empty:
-        self._replica.set_quarantine(request.cause)
-        return common_pb2.Empty()
-
-    async def Fetch(self, _: common_pb2.Empty, context: rpc.Context) -> AsyncIterator[weights_pb2.SnapshotPart]:
-        async with rpc.answering(context):
-            snapshot = self._store.served
-            if snapshot is None:
-                raise BatonError("it holds no published snapshot", Code.STALE_REPLICA)
-            adapter = snapshot.layout.to_manifest() if snapshot.layout.base_checksum else None
-            yield weights_pb2.SnapshotPart(info=snapshot.info, adapter=adapter)
-            for bucket in self._store.buckets(snapshot):
-                yield weights_pb2.SnapshotPart(bucket=bucket)
-
-    def follow(self, directive: coordinator_pb2.Directive) -> None:
-        """Applies the coordinator's heartbeat reply. Between updates, an outdated replica fetches from a peer."""
-        self._replica.on_sleep_order(directive.sleep)
-        self._replica.expect_base(directive.base_digest)
-        self._replica.raise_floor(directive.floor)
-        in_update = self.highest_version > directive.settled_version
-        busy = in_update or (self._catch_up is not None and not self._catch_up.done())
-        if self._replica.state is ReplicaState.CATCHING_UP and directive.holders and not busy:
-            self._catch_up = asyncio.create_task(self._catch_up_to(directive.floor, random.choice(directive.holders)))
-
-    async def _catch_up_to(self, floor: int, holder: str) -> None:
-        try:
-            sealed = self._store.sealed
-            if sealed and sealed.info.version == floor and not await self._replica.in_store_thread(sealed.damage):
-                version = floor
-            else:
-                version = await self._fetch(holder)
-            await tasks.uninterrupted(self._replica.commit(version, Interrupt.ABORT))
-            log.info("caught up to version %d", version)
-        except (BatonError, TimeoutError) as error:
-            log.warning("could not catch up from %s, and will try again: %s", holder, one_line(error))
-
-    async def _fetch(self, holder: str) -> int:
-        async with rpc.channel(holder) as channel, asyncio.timeout(timeouts().transfer) as deadline:
-            info = weights_pb2.SnapshotInfo()
-            with rpc.calling(f"peer {holder}"):
-                async for part in weights_pb2_grpc.WeightsStub(rpc.keyed(channel)).Fetch(common_pb2.Empty()):
-                    if part.HasField("info"):
-                        info = part.info
-                        layout = self._layout_of(part)
-                        await self._replica.require_servable(layout)
-                        await self._open(info.version)
-                        await self._replica.in_store_thread(self._store.expect, info.version, layout)
-                    else:
-                        await self._replica.in_store_thread(self._store.write, part.bucket, _inline_bytes(part.bucket))
-                    deadline.reschedule(asyncio.get_running_loop().time() + timeouts().transfer)
-        await self._replica.in_store_thread(self._store.seal, info)
-        return info.version
-
-    def _layout_of(self, message: weights_pb2.ExpectRequest | weights_pb2.SnapshotPart) -> Layout:
-        return Layout.from_manifest(message.adapter) if message.adapter.base_checksum else self._store.layout
-
-    async def _open(self, version: int) -> None:
-        self._offers.close()
-        if self._last_write is not None:
-            self._last_write.cancel()  # The write is left from an earlier update, so its error must not fail this one.
-            self._last_write = None
-        async with self._replica.engine_lock:
-            await self._replica.in_store_thread(self._store.open, version)
-
-    async def _finish_writing(self) -> None:
+    async def finish_writing(self) -> None:
         write = self._last_write
         self._last_write = None
         if write is not None:
             await write
 
-    async def _stop_catch_up(self) -> None:
-        if self._catch_up is not None:
-            await tasks.cancel(self._catch_up)
+    def require_open(self) -> None:
+        if not self._is_open:
+            raise not_staged(self.version)
+
+    def expect(self, layout: Layout) -> None:
+        """Sets the tensor layout, which differs from the model's if this version is a LoRA adapter."""
+        self._require_idle()
+        self._layout = layout
+        self._start_over(self.slot)
+
+    def adopt(self, fd: int) -> None:
+        """Uses another process's slot as the incoming weights, without a copy. Takes ownership of `fd`."""
+        with os.fdopen(fd, "r+b") as file:
+            self._require_idle()
+            if os.fstat(fd).st_size != self._slot_bytes:
+                raise _other_model()
+            self.slot.unlock()
+            if os.path.sameopenfile(fd, self.slot.fd):
+                self._start_over(self.slot)
+            else:
+                self._start_over(SharedBuffer(os.fdopen(os.dup(file.fileno()), "r+b")))
+
+    def write(self, bucket: weights_pb2.Bucket, payload: Bytes) -> None:
+        self._start_writing(bucket)
+        for piece in bucket.pieces:
+            extent = Extent.of(piece)
+            data = payload[piece.bucket_offset :]
+            try:
+                if piece.HasField("delta_bytes"):
+                    self._patch(extent, data[: piece.delta_bytes], bucket.base_digest, piece.digest)
+                else:
+                    self._layout.bytes_of(self.slot.array, extent)[:] = data[: piece.length]
+                    self._hash(extent)
+            except ValueError as error:
+                raise self._damaged(piece.tensor, str(error)) from None
+
+    def begin_write(self, bucket: weights_pb2.Bucket) -> tuple[SharedBuffer, list[packing.ByteRun]]:
+        """Returns where a transport must write the bucket. Call `finish_write` afterwards."""
+        if any(piece.HasField("delta_bytes") for piece in bucket.pieces):
+            raise BatonError("a delta must come inside its `Put` call", Code.TRANSFER_FAILED)
+        self._start_writing(bucket)
+        self._buckets_with_helpers += 1
+        return self.slot, packing.runs_of(self._layout, bucket)
+
+    def finish_write(self, bucket: weights_pb2.Bucket) -> None:
+        self.require_open()
+        self._buckets_with_helpers -= 1
+        extents = [Extent.of(piece) for piece in bucket.pieces]
+        for extent, digest in self._layout.digests_of(self.slot.array, extents).items():
+            self._digests[extent.tensor][extent] = digest
+
+    def offer(self) -> str:
+        """Returns the ticket with which the node's other replicas can fetch the slot, until it is sealed."""
+        self._stop_writing()
+        return self._offers.enter_context(sharing.offering(self.slot))
+
+    def seal(self, info: weights_pb2.SnapshotInfo) -> Snapshot:
+        phases.reach("seal")
+        self._offers.close()
+        self._stop_writing()
+        layout = self._layout
+        expected = layout.digests_in(info)
+        fits = info.layout_digest == layout.digest and len(self.slot.array) == self._slot_bytes
+        if not fits or not all(map(layout.holds, expected)) or layout.gaps(expected):
+            raise _other_model()
+        found: Digests = {}
+        for tensor_digests in self._digests.values():
+            found.update(tensor_digests)
+        unhashed = [extent for extent in expected if extent not in found]
+        found.update(layout.digests_of(self.slot.array, unhashed))
+        for extent, digest in expected.items():
+            if found[extent] != digest:
+                raise self._damaged(extent.tensor, "it does not match the sender's digest")
+        self._is_open = False
+        self.sealed = Snapshot(info, layout, layout.snapshot_digest(expected), self.slot, self._changes)
+        return self.sealed
+
+    def abandon(self) -> SharedBuffer | None:
+        """Gives this version up. Returns its slot, unless a helper process may still write to it."""
+        self._is_open = False
+        self._offers.close()
+        return None if self._buckets_with_helpers else self.slot
+
+    @property
+    def _slot_bytes(self) -> int:
+        return max(self._layout.nbytes, 1)  # An empty file cannot be memory-mapped.
+
+    def _start_over(self, slot: SharedBuffer) -> None:
+        if slot is not self.slot:
+            self.slot.close()  # A traceback's reference could otherwise keep the old slot allocated.
+        self.slot = slot
+        self._has_write_lock = False
+        self._digests = defaultdict(dict)
+        self._changes = {}
+
+    def _require_idle(self) -> None:
+        self.require_open()
+        if self._buckets_with_helpers:
+            raise BatonError(f"a bucket of version {self.version} has not arrived", Code.TRANSFER_FAILED)
+
+    def _start_writing(self, bucket: weights_pb2.Bucket) -> None:
+        self.require_open()
+        extents = [Extent.of(piece) for piece in bucket.pieces]
+        for extent in extents:
+            if not self._layout.holds(extent):
+                raise BatonError(f"the model has no such bytes in tensor number {extent.tensor}", Code.REFUSED)
+        if not self._has_write_lock:
+            if len(self.slot.array) != self._slot_bytes or not self.slot.try_lock(writing=True):
+                self._start_over(self._new_slot(self._layout.nbytes))
+                self.slot.try_lock(writing=True)
+            self._has_write_lock = True
+        for extent in extents:
+            self._forget_digests_under(extent)
+
+    def _stop_writing(self) -> None:
+        """Puts the slot under a read lock, so that the node's replicas can share it."""
+        self._require_idle()
+        self._has_write_lock = False
+        if not self.slot.try_lock(writing=False):
+            raise BatonError(f"version {self.version} is being overwritten by a later one", Code.SUPERSEDED)
+
+    def _forget_digests_under(self, extent: Extent) -> None:
+        digests = self._digests[extent.tensor]
+        end = extent.start + extent.length
+        overlapped = [known for known in digests if extent.start - known.length < known.start < end]
+        for known in overlapped:
+            del digests[known]
+
+    def _hash(self, extent: Extent) -> int:
+        """Hashes a byte range and records the digest.
+
+        It runs right after each write, while the bytes are in the CPU cache and the transfer continues.
+        """
+        digest = self._layout.digest_of(self.slot.array, extent)
+        self._digests[extent.tensor][extent] = digest
+        return digest
+
+    def _patch(self, extent: Extent, encoded: Bytes, base_digest: str, digest: int) -> None:
+        """Writes one range of new weights into the slot, given its delta from the base.
+
+        The slot usually holds the version before the base, so the previous update's delta is applied first.
+        """
+        layout = self._layout
+        base = self.base
+        if base is None or base.digest != base_digest or base.layout.digest != layout.digest:
+            raise ValueError("its delta is against a snapshot that this replica does not hold")
+        target = layout.bytes_of(self.slot.array, extent)
+        itemsize = layout.specs[extent.tensor].dtype.itemsize
+        changes = delta.decode(encoded, extent.length, itemsize)
+        self._changes[extent] = changes
+        if extent in base.changes:
+            base.changes[extent].apply(target)
+            changes.apply(target)
+            if self._hash(extent) == digest:
+                return
+        target[:] = layout.bytes_of(base.slot.array, extent)
+        changes.apply(target)
+        self._hash(extent)
+
+    def _damaged(self, tensor: int, cause: str) -> BatonError:
+        name = self._layout.specs[tensor].name
+        return BatonError(f"tensor {name!r} did not arrive whole: {cause}", Code.REFUSED)
 
 
-def _inline_bytes(bucket: weights_pb2.Bucket) -> Bytes:
-    return np.frombuffer(bucket.payload, np.uint8)
+def not_staged(version: int) -> BatonError:
+    return BatonError(f"version {version} is not being staged", Code.SUPERSEDED)
+
+
+def _other_model() -> BatonError:
+    return BatonError("the snapshot is of another architecture or dtype", Code.REFUSED)
+
+
+def _mark_as_seen(write: "asyncio.Future[None]") -> None:
+    """Nobody awaits the last write of an abandoned update, and asyncio would log its failure."""
+    if not write.cancelled():
+        write.exception()

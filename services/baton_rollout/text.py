@@ -15,6 +15,8 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class TextStream:
+    """Decodes a response token by token, and finds its stop strings."""
+
     def __init__(self, tokenizer: Any, stop: Sequence[str], left_out: Collection[int] | None = None) -> None:
         """The decoded text omits the token ids in `left_out`, or all special tokens if `left_out` is None."""
         self._tokenizer = tokenizer.backend_tokenizer

@@ -22,7 +22,7 @@ from baton.v1.rollout_pb2 import Progress
 from baton.weights.snapshot.layout import Layout, TensorSpec
 from baton_coordinator.ledger import Ledger
 from baton_rollout.store import SnapshotStore
-from tests.support.snapshots import Sender, write
+from tests.support.snapshots import Sender, seal, write
 
 LAYOUT = Layout([TensorSpec("a", (64,), torch.int64), TensorSpec("b", (64,), torch.int64)])
 BUDGET = 4
@@ -127,7 +127,7 @@ class Protocol(RuleBasedStateMachine):
             self.committing.add(self.info.version)
             for replica in self.replicas:
                 self.network += [
-                    functools.partial(replica.store.seal, self.info),
+                    functools.partial(seal, replica.store, self.info),
                     functools.partial(replica.load, self.info.version),
                 ]
 
@@ -180,7 +180,7 @@ class Protocol(RuleBasedStateMachine):
             replica.store.open(holder.version)
             for bucket in holder.buckets(holder.served):
                 write(replica.store, bucket)
-            replica.store.seal(holder.served.info)
+            seal(replica.store, holder.served.info)
             replica.load(holder.version)
 
     @rule()

@@ -40,16 +40,19 @@ class Sender:
 
 
 def write(store, bucket):
-    store.write(bucket, np.frombuffer(bucket.payload, np.uint8))
+    store.staging(bucket.version).write(bucket, np.frombuffer(bucket.payload, np.uint8))
+
+
+def seal(store, info):
+    store.staging(info.version).seal(info)
 
 
 def stage(store, tensors, version, global_steps=None, bucket_bytes=1 << 20, sender=None, layout=None):
     """Returns the bytes that a transport would have sent."""
     sender = sender or Sender(piece_bytes=bucket_bytes)
     sender.capture(layout or store.layout, tensors)
-    store.open(version)
-    store.expect(version, layout or store.layout)
+    store.open(version).expect(layout or store.layout)
     for bucket in (buckets := sender.buckets(version, bucket_bytes)):
         write(store, bucket)
-    store.seal(sender.info(version, global_steps))
+    seal(store, sender.info(version, global_steps))
     return sum(map(packing.bytes_in, buckets))

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from baton import BatonError
 from baton.v1 import weights_pb2
-from baton.weights.snapshot import packing
+from baton.weights.snapshot import packing, sharing
 from baton.weights.snapshot.layout import ALIGNMENT, Extent, Layout, TensorSpec, cut
 from baton_rollout.store import SnapshotStore
 from tests.support.services import assert_same_bits
-from tests.support.snapshots import Sender, stage, write
+from tests.support.snapshots import Sender, seal, stage, write
 
 MEGABYTE = 1 << 20
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool]
@@ -99,10 +99,10 @@ def test_bytes_written_after_a_tensor_was_whole_are_verified_too():
     serve(holder := store_for(tensors), tensors, 1)
     (store := store_for(tensors)).open(1)
     [whole] = holder.buckets(holder.served)
-    store.write(whole, np.frombuffer(whole.payload, np.uint8))
-    store.write(weights_pb2.Bucket(version=1, pieces=[weights_pb2.Piece(length=4)]), np.zeros(4, np.uint8))
+    write(store, whole)
+    write(store, weights_pb2.Bucket(version=1, pieces=[weights_pb2.Piece(length=4)], payload=bytes(4)))
     with pytest.raises(BatonError, match="does not match the sender's digest"):
-        store.seal(holder.served.info)
+        seal(store, holder.served.info)
 
 
 def test_a_delta_on_another_base_is_refused_by_name():
@@ -125,7 +125,7 @@ def test_a_delta_copies_no_unchanged_bytes_while_the_spare_holds_the_version_bef
             sender.capture(store.layout, tensors)
             store.open(version)
             [write(store, bucket) for bucket in sender.buckets(version)]
-            store.seal(sender.info(version))
+            seal(store, sender.info(version))
             store.served.slot.array[-200] ^= 1
             store.promote(version)
         else:
@@ -157,13 +157,29 @@ def test_a_slot_that_a_helper_did_not_give_back_is_never_sealed_or_used_again():
     sender.capture(store.layout, tensors)
     store.open(1)
     [bucket] = sender.buckets(1)
-    lent, _ = store.begin_write(bucket)
+    lent, _ = store.staging(1).begin_write(bucket)
     lent.array[:] = sender.latest.array
     with pytest.raises(BatonError, match="has not arrived"):
-        store.seal(sender.info(1))
+        seal(store, sender.info(1))
     for version in (2, 3):
         serve(store, tensors, version)
     assert lent not in store.slots
+
+
+def test_nothing_that_is_left_from_an_abandoned_update_reaches_the_next():
+    tensors = {"w": torch.ones(1000)}
+    store, sender = store_for(tensors), Sender()
+    sender.capture(store.layout, {"w": torch.zeros(1000)})
+    [late_bucket] = sender.buckets(1)
+    abandoned = store.open(1)
+    ticket = abandoned.offer()
+    stage(store, tensors.items(), 1)  # A replica that catches up may stage the same version again.
+    with pytest.raises(BatonError, match="not being staged"):
+        abandoned.write(late_bucket, np.frombuffer(late_bucket.payload, np.uint8))
+    with pytest.raises(BatonError, match="did not hand over"):
+        sharing.fetch_slot(ticket)
+    assert store.sealed.damage() is None
+    assert len(store.slots) == 2
 
 
 def test_digests_that_leave_out_some_bytes_are_refused():
@@ -174,7 +190,7 @@ def test_digests_that_leave_out_some_bytes_are_refused():
     [write(store, bucket) for bucket in sender.buckets(1)]
     del (info := sender.info(1)).pieces[3]
     with pytest.raises(BatonError, match="another architecture"):
-        store.seal(info)
+        seal(store, info)
 
 
 def test_the_same_bytes_under_another_dtype_are_refused():
@@ -182,6 +198,6 @@ def test_the_same_bytes_under_another_dtype_are_refused():
     serve(holder, {"w": torch.ones(8, dtype=torch.bfloat16)}, 1)
     other.open(1)
     for bucket in holder.buckets(holder.served):
-        other.write(bucket, np.frombuffer(bucket.payload, np.uint8))
+        write(other, bucket)
     with pytest.raises(BatonError, match="another architecture or dtype"):
-        other.seal(holder.served.info)
+        seal(other, holder.served.info)

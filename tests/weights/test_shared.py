@@ -11,7 +11,7 @@ from baton.weights.snapshot import sharing
 from baton.weights.snapshot.layout import Layout, TensorSpec
 from baton_rollout.store import SnapshotStore
 from tests.support.services import assert_same_bits
-from tests.support.snapshots import Sender, stage, write
+from tests.support.snapshots import Sender, seal, stage, write
 
 LAYOUT = Layout([TensorSpec("w", (1000,), torch.float32)])
 
@@ -22,14 +22,14 @@ def share(sender, stores, version):
     with sharing.offering(slot) as ticket:
         for store in stores:
             store.open(version)
-            store.adopt(version, sharing.fetch_slot(ticket))
+            store.staging(version).adopt(sharing.fetch_slot(ticket))
     return sender.info(version), os.fstat(slot.fd).st_ino
 
 
 def update(sender, stores, version):
     info, inode = share(sender, stores, version)
     for store in stores:
-        store.seal(info)
+        seal(store, info)
         store.promote(version)
     return inode
 
@@ -41,7 +41,7 @@ def held(snapshot):
 def test_a_store_that_lags_keeps_its_snapshots_and_holds_up_no_other():
     sender, (quick, slow) = Sender(), [SnapshotStore(LAYOUT) for _ in range(2)]
     assert len({update(sender, [quick, slow], version) for version in range(1, 6)}) == 2
-    slow.seal(share(sender, [quick, slow], 6)[0])
+    seal(slow, share(sender, [quick, slow], 6)[0])
     assert len({update(sender, [quick], version) for version in range(7, 14)}) == 2
     assert [held(each) for each in (slow.served, slow.sealed, quick.served)] == [[5], [6], [13]]
 
@@ -52,10 +52,10 @@ def test_a_slot_that_is_or_was_overwritten_before_the_seal_is_refused():
     slot = sender._capturer._slots.take(LAYOUT.nbytes)
     slot.array[5] ^= 1
     with pytest.raises(BatonError, match="being overwritten"):
-        store.seal(info)
+        seal(store, info)
     slot.unlock()
     with pytest.raises(BatonError, match="'w' did not arrive whole"):
-        store.seal(info)
+        seal(store, info)
 
 
 def test_a_store_never_writes_into_a_slot_that_its_neighbour_serves():
@@ -75,11 +75,11 @@ def test_neighbours_map_the_slots_of_the_replica_that_receives_and_it_spares_one
         for store in (head, *neighbours):
             store.open(version)
         [write(head, bucket) for bucket in sender.buckets(version)]
-        with sharing.offering(head.stop_writing(version)) as ticket:
-            for store in neighbours:
-                store.adopt(version, sharing.fetch_slot(ticket))
+        ticket = head.staging(version).offer()
+        for store in neighbours:
+            store.staging(version).adopt(sharing.fetch_slot(ticket))
         for store in (*neighbours, head):
-            store.seal(sender.info(version))
+            seal(store, sender.info(version))
             store.promote(version)
         return os.fstat(quick.served.slot.fd).st_ino
 

@@ -21,7 +21,7 @@ from baton_rollout.engines.logit_rules import LogitRules
 if TYPE_CHECKING:
     from baton.model.prompts import Expanded
     from baton_rollout.served_model import BaseWeights, ServedModel
-    from baton_rollout.store import Snapshot
+    from baton_rollout.snapshot import Snapshot
     from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from baton.model.prompts import Expanded, PromptEncoder
+from baton.runtime import phases
 from baton_rollout.engines import PromptScore
 
 _SCORE_CHUNK = 256  # Prompts are scored in chunks, since all their logits would take gigabytes.
@@ -71,6 +72,7 @@ class KvBatch:
         self._shifts = torch.cat([self._shifts, shifts])
 
     def step(self, last_tokens: Sequence[int]) -> torch.Tensor:
+        phases.reach("decoding step")
         positions = self._mask.sum(-1, keepdim=True) + self._shifts
         self._mask = pad(self._mask, (0, 1), value=1)
         token_ids = self._mask.new_tensor(last_tokens)[:, None]

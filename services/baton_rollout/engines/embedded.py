@@ -30,7 +30,7 @@ from baton_rollout.engines.batch import KvBatch, speed_up_decoding
 from baton_rollout.engines.logit_rules import RuleState
 from baton_rollout.engines.sampling import Row, sample
 from baton_rollout.served_model import ServedModel
-from baton_rollout.store import Snapshot
+from baton_rollout.snapshot import Snapshot
 from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
+from baton.runtime import phases
 from baton.weights.capturing import lora
 from baton.weights.snapshot.layout import Layout
 
@@ -46,7 +47,7 @@ class Adapter:
         self._mapper = mapper and mapper.get_rename_mapper()
         # vLLM silently ignores adapter layers that it has not wrapped.
         known = {*wrapped.modules, *(name for packed in wrapped.packed_modules.values() for name in packed)}
-        known -= absorbed_layers(wrapped.model)
+        known -= phases.altered("absorbed layers", absorbed_layers(wrapped.model))
         self.layers = [each for each in linear_layers if self._vllm_name(each) in known]
         if not self.layers:
             raise ValueError("vLLM can adapt none of the model's layers")

@@ -21,7 +21,7 @@ from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfi
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.vllm_outputs import Outputs
 from baton_rollout.served_model import BaseWeights, ServedModel
-from baton_rollout.store import Snapshot
+from baton_rollout.snapshot import Snapshot
 from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)

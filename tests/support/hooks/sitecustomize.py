@@ -20,17 +20,6 @@ def _reach(phase):
             raise RuntimeError(f"injected failure in {phase}")
 
 
-def _before(owner, method, phase, when=lambda *_: True):
-    original = getattr(owner, method)
-
-    def hooked(*arguments):
-        if when(*arguments):
-            _reach(phase)
-        return original(*arguments)
-
-    setattr(owner, method, hooked)
-
-
 def _stop_in_load(tensors):
     """`load` is between q_proj and k_proj, with the first already in the engine."""
     reached = False
@@ -75,19 +64,44 @@ def _balancer_listener():
     return listen
 
 
-def _hook_phases(phases):
-    phases.listeners += [_listen_to_publisher, _balancer_listener()]
+def _listen_to_replica(phase, subject):
+    """A slow embedded engine keeps requests in flight at little cost."""
+    if phase == "seal":
+        _reach("verify")
+    elif phase == "replica state" and subject == "falling asleep":
+        _reach("sleep")
+    elif phase == "decoding step" and "PHASES_STEP_SECONDS" in os.environ:
+        time.sleep(float(os.environ["PHASES_STEP_SECONDS"]))
+
+
+def _floor_hearer():
+    """A failure at `floor` is a heartbeat whose answer was lost."""
+    heard = None
+
+    def hear(floor):
+        nonlocal heard
+        with contextlib.suppress(RuntimeError):
+            if heard is not None and floor > heard:
+                _reach("floor")
+            heard = max(floor, heard or 0)
+        return heard
+
+    return hear
+
+
+def _report_phases(phases):
+    phases.listeners += [_listen_to_publisher, _listen_to_replica, _balancer_listener()]
     phases.alterations["snapshot tensors"] = _stop_in_load
+    phases.alterations["floor"] = _floor_hearer()
 
 
-def _swap_own_weights(module):
-    original, other = module.BaseWeights.tensors, {"gate_proj": "up_proj", "up_proj": "gate_proj"}
+def _swap_own_weights(phases):
+    other = {"gate_proj": "up_proj", "up_proj": "gate_proj"}
 
-    def tensors(*arguments, **options):
-        for name, tensor in original(*arguments, **options):
-            yield ".".join(other.get(part, part) for part in name.split(".")), tensor
+    def swapped(name):
+        return ".".join(other.get(part, part) for part in name.split("."))
 
-    module.BaseWeights.tensors = tensors
+    phases.alterations["base tensor names"] = lambda names: [swapped(name) for name in names]
 
 
 def _spoil_loads(phases):
@@ -101,59 +115,39 @@ def _spoil_loads(phases):
     phases.alterations["snapshot tensors"] = spoiled
 
 
-def _forget_absorbed_layers(module):
-    module.absorbed_layers = lambda model: set()
+def _forget_absorbed_layers(phases):
+    phases.alterations["absorbed layers"] = lambda layers: set()
 
 
-def _hook_floor(module):
-    """A failure at the floor is a heartbeat whose answer was lost."""
-    _before(module.Jobs, "interrupt_running", "sleep", lambda _, cause="": cause)
-    original = module.Replica.raise_floor
-
-    def raise_floor(self, floor):
-        with contextlib.suppress(RuntimeError):
-            if self.floor is not None and floor > self.floor:
-                _reach("floor")
-            original(self, floor)
-
-    module.Replica.raise_floor = raise_floor
-
-
-def _hook_step(module):
-    """A slow embedded engine keeps requests in flight at little cost."""
-    if seconds := float(os.environ.get("PHASES_STEP_SECONDS", 0)):
-        _before(module.KvBatch, "step", None, lambda *_: time.sleep(seconds))
-
-
+# The first of these variables that is set chooses the hook.
 _HOOKS = {
-    "baton.runtime.phases": _hook_phases,
-    "baton_rollout.store": lambda module: _before(module.SnapshotStore, "seal", "verify"),
-    "baton_rollout.replica": _hook_floor,
-    "baton_rollout.engines.batch": _hook_step,
+    "PHASES_ADAPTS_ABSORBED_LAYERS": _forget_absorbed_layers,
+    "PHASES_SPOILS_WHILE": _spoil_loads,
+    "PHASES_SWAPS_OWN_WEIGHTS": _swap_own_weights,
+    "PHASES_PORT": _report_phases,
 }
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """Runs the hook when `baton.runtime.phases` is imported, since most Python processes never import Baton."""
+
+    def __init__(self, hook):
+        self._hook = hook
+
     def find_spec(self, name, path, target=None):
-        if name not in _HOOKS:
+        if name != "baton.runtime.phases":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
 
         def execute_and_hook(module):
             execute(module)
-            _HOOKS[name](module)
+            self._hook(module)
 
         spec.loader.exec_module = execute_and_hook
         return spec
 
 
-if "PHASES_SWAPS_OWN_WEIGHTS" in os.environ:
-    _HOOKS = {"baton_rollout.served_model": _swap_own_weights}
-if "PHASES_SPOILS_WHILE" in os.environ:
-    _HOOKS = {"baton.runtime.phases": _spoil_loads}
-if "PHASES_ADAPTS_ABSORBED_LAYERS" in os.environ:
-    _HOOKS = {"baton_rollout.engines.vllm_adapter": _forget_absorbed_layers}
-_SWITCHES = {"PHASES_PORT", "PHASES_SWAPS_OWN_WEIGHTS", "PHASES_SPOILS_WHILE", "PHASES_ADAPTS_ABSORBED_LAYERS"}
-if _SWITCHES & os.environ.keys():
-    sys.meta_path.insert(0, _Finder())
+_chosen = [hook for variable, hook in _HOOKS.items() if variable in os.environ]
+if _chosen:
+    sys.meta_path.insert(0, _Finder(_chosen[0]))

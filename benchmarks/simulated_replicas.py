@@ -104,7 +104,7 @@ class Replica:
         return weights_pb2.LoadResponse(status=self.status)
 
     # These are never called.
-    Generate = Abort = Status = Describe = Expect = Join = Put = Offer = Attach = Rest = Fetch = Verify
+    Generate = Abort = Status = Describe = Expect = Join = Put = Offer = Attach = OrderSleep = Fetch = Verify
     Score = Quarantine = Verify
 
     async def serve(self, coordinator):

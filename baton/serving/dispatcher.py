@@ -40,6 +40,8 @@ class DispatchTarget(Protocol):
 
 
 class Router(Protocol):
+    """Chooses replicas for a dispatcher. A balancer is one, and so is a replica for its direct callers."""
+
     def choose(self, call: Call) -> DispatchTarget | None:
         """Returns a replica that the call may run on, with new enough weights, or None to queue the call.
 
@@ -66,6 +68,8 @@ class IdClaims(Protocol):
 
 @dataclass(eq=False, slots=True)
 class _ActiveCall:
+    """A call that has not ended, and where its present attempt runs."""
+
     call: Call
     result: Result
     backend: DispatchTarget | None = None
@@ -76,6 +80,8 @@ class _ActiveCall:
 
 
 class Dispatcher:
+    """Sees each call to its one end: it queues the call, starts its attempts, and resumes it when one is cut short."""
+
     def __init__(
         self, router: Router, loop: asyncio.AbstractEventLoop | None = None, ids: IdClaims | None = None
     ) -> None:
@@ -108,7 +114,8 @@ class Dispatcher:
     def submit(self, call: Call) -> Result:
         if call.id in self._active or (self._ids and not self._ids.claim(call.id)):
             raise BatonError(f"request_id {call.id!r} is already in flight", Code.DUPLICATE_REQUEST)
-        active = self._active[call.id] = _ActiveCall(call, self._loop.create_future())
+        active = _ActiveCall(call, self._loop.create_future())
+        self._active[call.id] = active
         if self._waiting.head or not self._try(active):
             if self._waiting.is_full:
                 message = f"the queue is full, with {self.queued} requests; try again later"
@@ -121,7 +128,7 @@ class Dispatcher:
         active = self._active.get(request_id)
         if active is None:
             parts = [self._active.get(f"{request_id}-{index}") for index in reversed(range(limits.CHOICES))]
-            aborted = [self.abort(each.call.id) for each in parts if each and each.call.part_of == request_id]
+            aborted = [self.abort(part.call.id) for part in parts if part and part.call.part_of == request_id]
             return any(aborted)
         if active.backend is not None:
             active.backend.cancel(active.attempt)
@@ -162,7 +169,10 @@ class Dispatcher:
 
     def on_room(self) -> None:
         self._try_confined()
-        while call := self._waiting.head:
+        while True:
+            call = self._waiting.head
+            if call is None:
+                return
             if not self._try(self._active[call.id]):
                 if self._router.has_replica(call):
                     return
@@ -200,7 +210,8 @@ class Dispatcher:
     def _on_death(self, active: _ActiveCall, cause: str, is_likely_cause: bool) -> None:
         """Counts the death of the call's replica or engine against it, even if the attempt was never acknowledged."""
         assert active.backend is not None
-        suspicion = active.call.suspicion = active.call.suspicion or Suspicion()
+        suspicion = active.call.suspicion or Suspicion()
+        active.call.suspicion = suspicion
         was_on_trial = active is self._on_trial
         suspicion.note_death(active.backend.id, self._router.live_replicas(), was_on_trial, is_likely_cause)
         if suspicion.is_guilty:

@@ -49,6 +49,8 @@ async def grpc_listener(
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
+    """Refuses an RPC that lacks the key which its method needs."""
+
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
 
@@ -93,6 +95,8 @@ class Frontend(Protocol):
 
 
 class RolloutService:
+    """The RPCs for generation, as a balancer and a replica both serve them."""
+
     def __init__(self, front: Frontend) -> None:
         self._front = front
 

@@ -19,7 +19,7 @@ def load_of(request: rollout_pb2.GenerateRequest) -> int:
 
 
 def _characters(request: rollout_pb2.GenerateRequest) -> int:
-    return len(request.prompt) + len(request.tools_json) + sum(len(each.content) for each in request.messages)
+    return len(request.prompt) + len(request.tools_json) + sum(len(message.content) for message in request.messages)
 
 
 class Load:

@@ -11,6 +11,8 @@ from baton.serving.call import Call
 
 
 class Lane(Enum):
+    """Why a call waits, which decides whom it goes ahead of."""
+
     RESUMED = auto()  # Interrupted calls go ahead of every new call.
     NEW = auto()
     STRANDED = auto()  # These calls have no replica that could serve them, and block no other call.
@@ -19,6 +21,8 @@ class Lane(Enum):
 
 @dataclass
 class _Entry:
+    """A waiting call's lane, deadline and size in bytes."""
+
     lane: Lane
     timer: asyncio.TimerHandle
     deadline: float
@@ -26,6 +30,8 @@ class _Entry:
 
 
 class CallQueue:
+    """The calls that wait for a replica, in lanes, each until its deadline."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop, give_up: Callable[[Call, Lane], None]) -> None:
         self._loop = loop
         self._give_up = give_up
@@ -61,7 +67,8 @@ class CallQueue:
         deadline = earlier.deadline if earlier else now + timeouts().queue
         until = min(deadline, now + timeouts().replica_wait) if lane is Lane.STRANDED else deadline
         timer = self._loop.call_at(until, self._give_up, call, lane)
-        entry = self._entries[call] = _Entry(lane, timer, deadline, call.request.ByteSize())
+        entry = _Entry(lane, timer, deadline, call.request.ByteSize())
+        self._entries[call] = entry
         self._lanes[lane][call] = None
         self._bytes += entry.size
 

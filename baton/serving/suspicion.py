@@ -17,6 +17,8 @@ DEATHS_BEFORE_WHOLE_TRIAL = 6
 
 @dataclass(slots=True)
 class Suspicion:
+    """The deaths that one request has been present at, and what they mean for where it may run."""
+
     deaths: int = 0
     failed_trials: int = 0
     is_confined: bool = False

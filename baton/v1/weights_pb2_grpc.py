@@ -80,8 +80,8 @@ class WeightsStub:
                 request_serializer=baton_dot_v1_dot_weights__pb2.LoadRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_weights__pb2.LoadResponse.FromString,
                 _registered_method=True)
-        self.Rest = channel.unary_unary(
-                '/baton.v1.Weights/Rest',
+        self.OrderSleep = channel.unary_unary(
+                '/baton.v1.Weights/OrderSleep',
                 request_serializer=baton_dot_v1_dot_common__pb2.SleepOrder.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
                 _registered_method=True)
@@ -168,7 +168,7 @@ class WeightsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Rest(self, request, context):
+    def OrderSleep(self, request, context):
         """Passes on an order to sleep or wake. The replica's heartbeats say when it has followed it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -244,8 +244,8 @@ def add_WeightsServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_weights__pb2.LoadRequest.FromString,
                     response_serializer=baton_dot_v1_dot_weights__pb2.LoadResponse.SerializeToString,
             ),
-            'Rest': grpc.unary_unary_rpc_method_handler(
-                    servicer.Rest,
+            'OrderSleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.OrderSleep,
                     request_deserializer=baton_dot_v1_dot_common__pb2.SleepOrder.FromString,
                     response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
@@ -519,7 +519,7 @@ class Weights:
             _registered_method=True)
 
     @staticmethod
-    def Rest(request,
+    def OrderSleep(request,
             target,
             options=(),
             channel_credentials=None,
@@ -532,7 +532,7 @@ class Weights:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/baton.v1.Weights/Rest',
+            '/baton.v1.Weights/OrderSleep',
             baton_dot_v1_dot_common__pb2.SleepOrder.SerializeToString,
             baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,

@@ -53,7 +53,7 @@ class WeightsStub:
     """Checks the spare slot against the sender's digests, and seals it."""
     Load: _grpc.UnaryUnaryMultiCallable[_weights_pb2.LoadRequest, _weights_pb2.LoadResponse]
     """Serves the sealed slot."""
-    Rest: _grpc.UnaryUnaryMultiCallable[_common_pb2.SleepOrder, _common_pb2.Empty]
+    OrderSleep: _grpc.UnaryUnaryMultiCallable[_common_pb2.SleepOrder, _common_pb2.Empty]
     """Passes on an order to sleep or wake. The replica's heartbeats say when it has followed it."""
     Fetch: _grpc.UnaryStreamMultiCallable[_common_pb2.Empty, _weights_pb2.SnapshotPart]
     """Streams the served snapshot to a peer: its info, then its buckets."""
@@ -83,7 +83,7 @@ class WeightsAsyncStub(WeightsStub):
     """Checks the spare slot against the sender's digests, and seals it."""
     Load: _aio.UnaryUnaryMultiCallable[_weights_pb2.LoadRequest, _weights_pb2.LoadResponse]  # type: ignore[assignment]
     """Serves the sealed slot."""
-    Rest: _aio.UnaryUnaryMultiCallable[_common_pb2.SleepOrder, _common_pb2.Empty]  # type: ignore[assignment]
+    OrderSleep: _aio.UnaryUnaryMultiCallable[_common_pb2.SleepOrder, _common_pb2.Empty]  # type: ignore[assignment]
     """Passes on an order to sleep or wake. The replica's heartbeats say when it has followed it."""
     Fetch: _aio.UnaryStreamMultiCallable[_common_pb2.Empty, _weights_pb2.SnapshotPart]  # type: ignore[assignment]
     """Streams the served snapshot to a peer: its info, then its buckets."""
@@ -166,7 +166,7 @@ class WeightsServicer(metaclass=_abc_1.ABCMeta):
         """Serves the sealed slot."""
 
     @_abc_1.abstractmethod
-    def Rest(
+    def OrderSleep(
         self,
         request: _common_pb2.SleepOrder,
         context: _ServicerContext,

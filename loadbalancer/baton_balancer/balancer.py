@@ -18,6 +18,8 @@ from baton_balancer.workers import BalancerWorker, SharedIds, Siblings
 
 
 class Balancer:
+    """Keeps a link to each replica that the coordinator lists, and routes its dispatcher's calls over them."""
+
     def __init__(self, worker: BalancerWorker | None = None) -> None:
         self.dispatcher = Dispatcher(self, ids=SharedIds(worker.folder) if worker else None)
         self.siblings = Siblings(worker) if worker else None

@@ -24,6 +24,8 @@ _FRAME_BYTES = 16 << 20  # A batch of requests ends at this size, far below gRPC
 
 
 class LinkListener(Protocol):
+    """Hears what a replica reports on its link, and of the link's loss."""
+
     def on_progress(self, progress: rollout_pb2.Progress) -> None: ...
 
     def on_room(self) -> None: ...
@@ -34,6 +36,8 @@ class LinkListener(Protocol):
 
 
 class Link:
+    """The balancer's stream to one replica, and what it knows of that replica's state and load."""
+
     def __init__(
         self, member: common_pb2.ReplicaStatus, listener: LinkListener, refresh_routing: Callable[[], bool]
     ) -> None:
@@ -54,7 +58,9 @@ class Link:
         self._listener = listener
         self._refresh_routing = refresh_routing
         self._own = Load()
-        self._other_requests = self._other_tokens = 0  # The load from other balancers and direct callers.
+        # The load from other balancers and direct callers.
+        self._other_requests = 0
+        self._other_tokens = 0
         self._outbox: deque[rollout_pb2.BalancerFrame] = deque()
         self._last_frame_bytes = 0
         self._has_output = asyncio.Event()

@@ -26,6 +26,8 @@ _KEYS_KEPT = 200_000
 
 
 class Candidate(Protocol):
+    """What routing needs to know of a replica."""
+
     id: str
     version: int
     paused: bool
@@ -81,7 +83,7 @@ def _as_bytes(request: rollout_pb2.GenerateRequest) -> bytes:
         # length) is cut off, so that prompts of different lengths can share a prefix.
         field = rollout_pb2.GenerateRequest(prompt_ids=prompt_ids).SerializeToString()
         return field[2 + next(at for at, byte in enumerate(field[1:6]) if byte < 128) :]
-    turns = (f"{each.role}\0{each.content}{each.tool_calls_json}\0" for each in request.messages)
+    turns = (f"{turn.role}\0{turn.content}{turn.tool_calls_json}\0" for turn in request.messages)
     return (request.prompt or request.tools_json + "".join(turns)).encode()
 
 
@@ -103,12 +105,15 @@ class _Holders:
             if earlier[0] == replica_id:
                 ids[key] = earlier
             else:
-                ids[key] = (replica_id, *[each for each in earlier if each != replica_id][: self._kept - 1])
+                others = [holder for holder in earlier if holder != replica_id]
+                ids[key] = (replica_id, *others[: self._kept - 1])
         while len(ids) > _KEYS_KEPT:
             ids.popitem(last=False)
 
 
 class Routing(Generic[C]):
+    """Picks a replica for each request, and remembers where sessions and prefixes have gone."""
+
     def __init__(self) -> None:
         self._ring: deque[C] = deque()
         self._by_id: dict[str, C] = {}
@@ -119,7 +124,7 @@ class Routing(Generic[C]):
 
     def set_replicas(self, replicas: Iterable[C]) -> None:
         self._ring = deque(replicas)
-        self._by_id = {each.id: each for each in self._ring}
+        self._by_id = {replica.id: replica for replica in self._ring}
 
     def pick(self, request: rollout_pb2.GenerateRequest, min_version: int) -> C | None:
         """Returns None if no replica has room. A nearly full replica takes only prompts that it has cached."""
@@ -150,11 +155,11 @@ class Routing(Generic[C]):
 
         Replicas that are paused for a weight update are returned only if no other has room.
         """
-        few = [each for each in itertools.islice(self._ring, COMPARED) if _is_open(each, min_version)]
+        few = [replica for replica in itertools.islice(self._ring, COMPARED) if _is_open(replica, min_version)]
         if any(map(_takes_uncached, few)):
             return few
-        fit = [each for each in self._ring if _is_open(each, min_version, even_if_paused=True)]
-        return [each for each in fit if not each.paused] or fit
+        fit = [replica for replica in self._ring if _is_open(replica, min_version, even_if_paused=True)]
+        return [replica for replica in fit if not replica.paused] or fit
 
     def _best_cached(
         self, running: list[C], session: int, prefixes: Prefixes, weight: int, min_version: int
@@ -163,12 +168,12 @@ class Routing(Generic[C]):
         all_paused = running[0].paused
         for ids, share in self._cached(session, prefixes):
             bound = least + share * (STICKY_REQUESTS * weight + STICKY_SHARE * least)
-            fit = [
-                each
-                for each in map(self._by_id.get, ids)
-                if each and each.tokens < bound and _is_open(each, min_version, all_paused)
-                if share > 0.5 or _takes_uncached(each)
-            ]
+            fit = []
+            for replica in map(self._by_id.get, ids):
+                if replica is None or replica.tokens >= bound or not _is_open(replica, min_version, all_paused):
+                    continue
+                if share > 0.5 or _takes_uncached(replica):
+                    fit.append(replica)
             if fit:
                 return min(fit, key=_load)
         return None

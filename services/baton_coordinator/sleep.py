@@ -38,7 +38,7 @@ class FleetSleep:
         async def tell(replica: ReplicaRecord) -> None:
             """Sends the sleep or wake order now, since waiting for the next heartbeat would leave the GPU idle."""
             with contextlib.suppress(BatonError):
-                await fleet.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
+                await fleet.ask(replica, replica.weights.OrderSleep(order, timeout=timeouts().control))
 
         def pending() -> list[str]:
             return [name for name, each in fleet.replicas.items() if each.alive and not has_followed(each.status)]

@@ -119,7 +119,7 @@ class WeightsService:
         return weights_pb2.LoadResponse(pause_seconds=pause, status=self._replica.status())
 
     @rpc.unary
-    async def Rest(self, order: common_pb2.SleepOrder) -> common_pb2.Empty:
+    async def OrderSleep(self, order: common_pb2.SleepOrder) -> common_pb2.Empty:
         self._replica.on_sleep_order(order)
         return common_pb2.Empty()
 

@@ -33,12 +33,14 @@ def only(*neutral: Any) -> AfterValidator:
     return AfterValidator(check)
 
 
-Off = Annotated[bool, only(False)]
-Empty = Annotated[Any, only({}, [], "")]
+OnlyFalse = Annotated[bool, only(False)]
+OnlyEmpty = Annotated[Any, only({}, [], "")]
 Hint = Any  # The type of a field that is accepted and ignored, since it cannot affect the tokens.
 
 
 class ApiObject(StrictModel):
+    """An object in a request's body. An unknown field is refused, and `null` counts as unset."""
+
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, fields: Any) -> Any:
@@ -54,6 +56,8 @@ class Echoed(ApiObject):
 
 @dataclass(frozen=True)
 class Reply:
+    """What an `Answer` is made from: the calls of one HTTP request."""
+
     id: str
     calls: list[Call]
     model: Callable[[], str]  # This returns the model's name, which is not known until a replica has reported it.
@@ -84,9 +88,10 @@ class Answer(ABC):
 
     def encode(self, events: Iterable[Json], is_last: bool = False) -> bytes:
         if self.NAMES_EVENTS:
-            lines = b"".join([b"event: %s\ndata: %s\n\n" % (each["type"].encode(), to_json(each)) for each in events])
+            named = [b"event: %s\ndata: %s\n\n" % (event["type"].encode(), to_json(event)) for event in events]
+            lines = b"".join(named)
         else:
-            lines = b"".join([b"data: %s\n\n" % to_json(each) for each in events])
+            lines = b"".join([b"data: %s\n\n" % to_json(event) for event in events])
             lines += b"data: [DONE]\n\n" if is_last else b""
         if not lines.isascii():
             for separator in "\x85\u2028\u2029":  # Some clients also split lines at these characters.
@@ -95,6 +100,8 @@ class Answer(ABC):
 
 
 class ApiRequest(ApiObject, ABC):
+    """The body of a request in some API format, which it turns into generate requests."""
+
     ID_PREFIX: ClassVar[str] = ""
 
     model: str = ""  # Any model name is accepted, so that an existing agent works without a change.

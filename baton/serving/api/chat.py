@@ -11,7 +11,7 @@ from baton.model.chat_format import Tools
 from baton.model.tool_calls import ToolCall
 from baton.request import IMAGE_MARK, Count, Functions, GenerateRequest, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Empty, Hint, Json, Off, Reply, only
+from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, OnlyEmpty, OnlyFalse, Reply, only
 from baton.serving.api.choices import ChoicesAnswer, ChoicesRequest, TopCount, token_text
 from baton.serving.api.message_stream import MessageStream
 from baton.serving.call import Call, Delta, Extras
@@ -19,21 +19,29 @@ from baton.v1.rollout_pb2 import TokenDetail
 
 
 class TextPart(ApiObject):
+    """Text in a message."""
+
     type: Literal["text"]
     text: Text
 
 
 class ImageUrl(ApiObject):
+    """An image, as a `data:` URL."""
+
     url: Text
     detail: Text = "auto"
 
 
 class ImagePart(ApiObject):
+    """An image in a message."""
+
     type: Literal["image_url"]
     image_url: ImageUrl
 
 
 class FunctionCall(Echoed):
+    """The name and the arguments of a tool call."""
+
     name: Text
     arguments: Text | JsonObject = "{}"
 
@@ -47,12 +55,16 @@ class FunctionCall(Echoed):
 
 
 class EarlierCall(Echoed):
+    """A tool call that an earlier reply made."""
+
     id: Text = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class Message(ApiObject):
+    """One turn of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]], TEXT_IS_ONE_PART] = Field(
         default_factory=list
@@ -61,15 +73,15 @@ class Message(ApiObject):
     reasoning_content: Text | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Many[EarlierCall] = Field(default_factory=list)
     tool_call_id: Text | None = None
-    refusal: Empty = ""
-    annotations: Empty = ""
+    refusal: OnlyEmpty = ""
+    annotations: OnlyEmpty = ""
     # The `openai` client and LiteLLM add `parsed` and `provider_specific_fields` to the messages that they send back.
     parsed: Hint = None
     provider_specific_fields: Hint = None
 
     def for_template(self) -> dict[str, Any]:
         calls = [
-            {"id": each.id, "type": each.type, "function": each.function.for_template()} for each in self.tool_calls
+            {"id": call.id, "type": call.type, "function": call.function.for_template()} for call in self.tool_calls
         ]
         return self.model_dump(include={"name", "reasoning_content", "tool_call_id"}) | {
             "role": "system" if self.role == "developer" else self.role,
@@ -79,15 +91,21 @@ class Message(ApiObject):
 
 
 class FunctionName(ApiObject):
+    """A function, by its name."""
+
     name: Text
 
 
 class NamedTool(ApiObject):
+    """The one tool that the reply must call."""
+
     type: Literal["function"]
     function: FunctionName
 
 
 class ChatRequest(ChoicesRequest):
+    """A conversation to reply to, in OpenAI's chat format."""
+
     ID_PREFIX = "chatcmpl-"
 
     messages: Many[Message] = Field(min_length=1, max_length=limits.MESSAGES)
@@ -98,7 +116,7 @@ class ChatRequest(ChoicesRequest):
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Name | None = None
-    store: Off = False
+    store: OnlyFalse = False
     modalities: Annotated[Any, only(["text"])] = None
     metadata: Hint = None
     verbosity: Hint = None
@@ -121,7 +139,7 @@ class ChatRequest(ChoicesRequest):
     @property
     def callable_tools(self) -> Tools:
         if isinstance(self.tool_choice, NamedTool):
-            return [each for each in self.tools if each["function"]["name"] == self.tool_choice.function.name]
+            return [tool for tool in self.tools if tool["function"]["name"] == self.tool_choice.function.name]
         return [] if self.tool_choice == "none" else self.tools
 
     @property
@@ -177,6 +195,8 @@ class ChatRequest(ChoicesRequest):
 
 
 class ChatAnswer(ChoicesAnswer):
+    """Formats each choice as a message, with its reasoning and its tool calls apart from its text."""
+
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
     _request: ChatRequest
@@ -213,7 +233,10 @@ class ChatAnswer(ChoicesAnswer):
             if delta.call.so_far.stop_reason == "stop":
                 fields["finish_reason"] = "tool_calls"
         if self._request.logprobs or self._request.top_logprobs:
-            tokens = [_token(each) | {"top_logprobs": [*map(_token, each.likeliest)]} for each in delta.details]
+            tokens = []
+            for detail in delta.details:
+                likeliest = [_token(other) for other in detail.likeliest]
+                tokens.append(_token(detail) | {"top_logprobs": likeliest})
             fields["logprobs"] = {"content": tokens}
         return fields
 

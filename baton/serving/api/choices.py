@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from baton.errors import invalid
 from baton.request import Count, GenerateRequest, Int64, JsonObject, LogitBias, Many, Name, SamplingParams, Text
 from baton.runtime import limits
-from baton.serving.api.base import Answer, ApiObject, ApiRequest, Hint, Json, Off, Reply, token_fields
+from baton.serving.api.base import Answer, ApiObject, ApiRequest, Hint, Json, OnlyFalse, Reply, token_fields
 from baton.serving.call import Call, Delta
 from baton.v1.rollout_pb2 import TokenDetail
 
@@ -18,11 +18,15 @@ TopCount = Annotated[Count, Field(le=limits.TOP_LOGPROBS)]
 
 
 class StreamOptions(ApiObject):
+    """What a streamed response includes."""
+
     include_usage: bool = False
-    include_obfuscation: Off = False
+    include_obfuscation: OnlyFalse = False
 
 
 class NamedSchema(ApiObject):
+    """A JSON schema that the reply must fit."""
+
     json_schema: JsonObject = Field(alias="schema", default_factory=dict)
     name: Hint = None
     description: Hint = None
@@ -30,6 +34,8 @@ class NamedSchema(ApiObject):
 
 
 class ResponseFormat(ApiObject):
+    """Whether the reply is free text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
@@ -47,6 +53,8 @@ class ResponseFormat(ApiObject):
 
 
 class ChoicesRequest(ApiRequest):
+    """The sampling settings of a completion or a chat completion."""
+
     n: Annotated[Count, Field(ge=1, le=limits.CHOICES)] = 1
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     max_tokens: Count | None = None
@@ -88,8 +96,11 @@ class ChoicesRequest(ApiRequest):
             changes = {"request_id": request_id, "sampling_params": sampling.model_copy(update={"seed": seed})}
             return request.model_copy(update=changes)
 
-        requests = [GenerateRequest.parse(prompt | shared) for prompt in prompts]
-        return [[choice(each, at * self.n, number) for number in range(self.n)] for at, each in enumerate(requests)]
+        choices = []
+        for index, prompt in enumerate(prompts):
+            request = GenerateRequest.parse(prompt | shared)
+            choices.append([choice(request, index * self.n, number) for number in range(self.n)])
+        return choices
 
 
 def _as_list(stop: Any) -> Any:
@@ -99,6 +110,8 @@ def _as_list(stop: Any) -> Any:
 
 
 class ChoicesAnswer(Answer):
+    """Formats a list of choices and their usage. A subclass adds each choice's text or message."""
+
     WHOLE: str
     CHUNK: str
 
@@ -128,7 +141,8 @@ class ChoicesAnswer(Answer):
     def _choice(self, index: int, delta: Delta, streaming: bool) -> Json:
         choice: Json = {"index": index, "finish_reason": None}
         if delta.is_last:
-            choice["stop_reason"] = stop_reason = delta.call.so_far.stop_reason
+            stop_reason = delta.call.so_far.stop_reason
+            choice["stop_reason"] = stop_reason
             # OpenAI has no word for "aborted", and "length" also says that the text was cut short.
             choice["finish_reason"] = "stop" if stop_reason == "stop" else "length"
             if self._request.prompt_logprobs is not None:
@@ -151,4 +165,7 @@ def _prompt_logprobs(call: Call) -> list[Json | None]:
     def entry(detail: TokenDetail) -> Json:
         return {"logprob": detail.log_prob, "rank": detail.rank, "decoded_token": token_text(detail)}
 
-    return [None, *({str(top.token_id): entry(top) for top in (each, *each.likeliest)} for each in call.prompt_details)]
+    positions: list[Json | None] = [None]
+    for detail in call.prompt_details:
+        positions.append({str(top.token_id): entry(top) for top in (detail, *detail.likeliest)})
+    return positions

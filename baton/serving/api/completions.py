@@ -6,20 +6,22 @@ from typing import Annotated, Any
 from baton.errors import invalid
 from baton.request import Count, GenerateRequest, Many, Text, TokenIds
 from baton.runtime import limits
-from baton.serving.api.base import Empty, Json, Off, Reply, only
+from baton.serving.api.base import Json, OnlyEmpty, OnlyFalse, Reply, only
 from baton.serving.api.choices import ChoicesAnswer, ChoicesRequest, TopCount, token_text
 from baton.serving.call import Delta, Extras
 from baton.v1.rollout_pb2 import TokenDetail
 
 
 class CompletionRequest(ChoicesRequest):
+    """One or more prompts to continue, as text or as token ids."""
+
     ID_PREFIX = "cmpl-"
 
     prompt: Text | TokenIds | Many[Text] | Many[TokenIds]
     max_tokens: Count | None = 16
     logprobs: TopCount | None = None
-    echo: Off = False
-    suffix: Empty = ""
+    echo: OnlyFalse = False
+    suffix: OnlyEmpty = ""
     best_of: Annotated[int, only(1)] = 1
 
     def choices(self, response_id: str) -> list[list[GenerateRequest]]:
@@ -27,7 +29,7 @@ class CompletionRequest(ChoicesRequest):
         batch: Any = self.prompt if is_batch else [self.prompt]
         if len(batch) > limits.CHOICES:
             raise invalid(f"prompt: {len(batch)} prompts are more than {limits.CHOICES}")
-        prompts = [{"prompt" if isinstance(each, str) else "prompt_ids": each} for each in batch]
+        prompts = [{"prompt" if isinstance(prompt, str) else "prompt_ids": prompt} for prompt in batch]
         schema = self.response_format.enforced
         return self._choices(
             prompts, response_id, structured_outputs=None if schema is None else {"json_schema": schema}
@@ -42,7 +44,10 @@ class CompletionRequest(ChoicesRequest):
 
 
 class CompletionAnswer(ChoicesAnswer):
-    WHOLE = CHUNK = "text_completion"
+    """Formats each choice as text, with log-probs in OpenAI's older form."""
+
+    WHOLE = "text_completion"
+    CHUNK = "text_completion"
 
     def __init__(self, request: CompletionRequest, reply: Reply) -> None:
         super().__init__(request, reply)
@@ -53,14 +58,16 @@ class CompletionAnswer(ChoicesAnswer):
         if not self._has_logprobs:
             return {"text": delta.text, "logprobs": None}
         offsets = []
-        for each in delta.details:
+        top_logprobs = []
+        for detail in delta.details:
+            top_logprobs.append({token_text(top): top.log_prob for top in _ranked(detail)})
             offsets.append(self._offsets[index])
             # Offsets are in characters, so only the first byte of each UTF-8 character counts.
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.piece)
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in detail.piece)
         logprobs = {
-            "tokens": [token_text(each) for each in delta.details],
+            "tokens": [token_text(detail) for detail in delta.details],
             "token_logprobs": delta.log_probs,
-            "top_logprobs": [{token_text(top): top.log_prob for top in _ranked(each)} for each in delta.details],
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
         return {"text": delta.text, "logprobs": logprobs}
@@ -72,6 +79,6 @@ def _ranked(detail: TokenDetail) -> list[TokenDetail]:
     Of tokens with the same bytes, only the likeliest is kept.
     """
     first: dict[bytes, TokenDetail] = {}
-    for each in (*detail.likeliest, detail):
-        first.setdefault(each.piece, each)
+    for token in (*detail.likeliest, detail):
+        first.setdefault(token.piece, token)
     return list(first.values())

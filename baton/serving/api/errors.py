@@ -19,11 +19,15 @@ _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 500: "ser
 
 
 class Problem(BaseModel):
+    """An error's code, for programs, and its message, for people."""
+
     code: Code
     message: str
 
 
 class ErrorBody(BaseModel):
+    """The body of a request that failed."""
+
     error: Problem
 
 

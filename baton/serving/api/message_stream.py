@@ -6,6 +6,8 @@ from baton.serving.call import partial_match
 
 
 class MessageStream:
+    """Takes the reasoning out of one reply's text, and then the tool calls out of the rest."""
+
     def __init__(
         self,
         chat_format: ChatFormat,
@@ -65,12 +67,18 @@ class ReasoningStream:
         if not (closing or is_last):
             thought = thought[: len(thought) - partial_match(thought, [self._markers.closing])]
         thought = thought.rstrip()
-        self._phase, self._held = ("between", said) if closing else ("reasoning", held[len(thought) :])
+        if closing:
+            self._phase = "between"
+            self._held = said
+        else:
+            self._held = held[len(thought) :]
         self._has_reasoned |= bool(thought)
         return thought
 
 
 class ToolStream:
+    """Holds back text that may turn out to be a tool call, and parses the calls when the reply ends."""
+
     def __init__(self, parser: Parser, tools: Tools) -> None:
         self._parser = parser
         self._tools = tools
@@ -92,8 +100,11 @@ class ToolStream:
         beginnings = self._parser.beginnings
         if beginnings:
             start = unsent.lstrip()
-            may_be_calls = any(each.startswith(start) or start.startswith(each) for each in beginnings)
+            may_be_calls = any(marker.startswith(start) or start.startswith(marker) for marker in beginnings)
             return unsent if self._sent or not may_be_calls else ""
-        before, tag, _ = unsent.partition(opening := self._parser.opening)
+        opening = self._parser.opening
+        before, tag, _ = unsent.partition(opening)
+        if not tag:
+            before = before[: len(before) - partial_match(before, [opening])]
         # Trailing white space is not sent yet, since it is dropped if only tool calls follow.
-        return (before if tag else before[: len(before) - partial_match(before, [opening])]).rstrip()
+        return before.rstrip()

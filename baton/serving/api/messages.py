@@ -16,6 +16,8 @@ from baton.serving.call import Delta
 
 
 class TextBlock(Echoed):
+    """Text in a turn."""
+
     type: Literal["text"]
     text: Text
 
@@ -24,11 +26,15 @@ class TextBlock(Echoed):
 
 
 class ImageSource(Echoed):
+    """An image's bytes, in base64."""
+
     type: Literal["base64"]
     data: Text
 
 
 class ImageBlock(Echoed):
+    """An image in a turn."""
+
     type: Literal["image"]
     source: ImageSource
 
@@ -37,11 +43,15 @@ class ImageBlock(Echoed):
 
 
 class ThinkingBlock(Echoed):
+    """The reasoning of an earlier reply."""
+
     type: Literal["thinking"]
     thinking: Text
 
 
 class ToolUseBlock(Echoed):
+    """A tool call that an earlier reply made."""
+
     type: Literal["tool_use"]
     id: Text
     name: Text
@@ -49,6 +59,8 @@ class ToolUseBlock(Echoed):
 
 
 class ToolResultBlock(Echoed):
+    """What a tool call returned."""
+
     type: Literal["tool_result"]
     tool_use_id: Text
     content: Annotated[Many[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], TEXT_IS_ONE_PART] = Field(
@@ -60,6 +72,8 @@ Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolRe
 
 
 class Turn(ApiObject):
+    """One turn of a conversation, as text or as blocks."""
+
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[Block], TEXT_IS_ONE_PART]
 
@@ -68,7 +82,7 @@ class Turn(ApiObject):
         message: Json = {"role": self.role, "content": [], "tool_calls": []}
         for block in self.content:
             if isinstance(block, ToolResultBlock):
-                content = [each.as_chat() for each in block.content]
+                content = [part.as_chat() for part in block.content]
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
             elif isinstance(block, ToolUseBlock):
                 message["tool_calls"].append(
@@ -83,6 +97,8 @@ class Turn(ApiObject):
 
 
 class Tool(Echoed):
+    """A tool that the reply may call."""
+
     type: Literal["custom"] = "custom"
     name: Text
     description: Text | None = None
@@ -94,6 +110,8 @@ class Tool(Echoed):
 
 
 class ToolChoice(ApiObject):
+    """Whether the reply may or must call a tool, and which."""
+
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: Text = ""
     disable_parallel_tool_use: bool = False
@@ -105,22 +123,30 @@ class ToolChoice(ApiObject):
 
 
 class Thinking(ApiObject):
+    """Whether the model reasons before it answers."""
+
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Hint = None  # A reasoning budget is ignored: only `max_tokens` limits a reply.
     display: Hint = None
 
 
 class OutputFormat(ApiObject):
+    """A JSON schema that the reply must fit."""
+
     type: Literal["json_schema"]
     json_schema: JsonObject = Field(alias="schema")
 
 
 class OutputConfig(ApiObject):
+    """The reply's reasoning effort and its format."""
+
     effort: Name | None = None
     format: OutputFormat | None = None
 
 
 class MessagesRequest(TranslatedRequest):
+    """A conversation to reply to, in Anthropic's Messages format."""
+
     ID_PREFIX = "msg_"
 
     messages: Many[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
@@ -165,6 +191,8 @@ class MessagesRequest(TranslatedRequest):
 
 
 class MessagesAnswer(BlockAnswer):
+    """Formats a reply as Anthropic's content blocks, and their events."""
+
     def opening_events(self) -> Iterable[Json]:
         return [{"type": "message_start", "message": self._head() | {"usage": self._usage(output_tokens=0)}}]
 

@@ -12,7 +12,7 @@ from baton.errors import BatonError
 from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, Off, Reply, only, token_fields
+from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, OnlyFalse, Reply, only, token_fields
 from baton.serving.api.chat import new_call_id
 from baton.serving.api.choices import NamedSchema
 from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
@@ -20,6 +20,8 @@ from baton.serving.call import Delta
 
 
 class TextContent(Echoed):
+    """Text in an item."""
+
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: Text
 
@@ -28,6 +30,8 @@ class TextContent(Echoed):
 
 
 class ImageContent(Echoed):
+    """An image in an item, as a `data:` URL."""
+
     type: Literal["input_image"]
     image_url: Text
 
@@ -39,17 +43,23 @@ Content = Annotated[Many[Annotated[TextContent | ImageContent, Field(discriminat
 
 
 class MessageItem(Echoed):
+    """One turn of a conversation."""
+
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
 class ReasoningItem(Echoed):
+    """The reasoning of an earlier reply."""
+
     type: Literal["reasoning"]
     content: Many[TextContent] = Field(default_factory=list)
 
 
 class CallItem(Echoed):
+    """A tool call that an earlier reply made."""
+
     type: Literal["function_call"]
     call_id: Text
     name: Text
@@ -57,6 +67,8 @@ class CallItem(Echoed):
 
 
 class CallOutputItem(Echoed):
+    """What a tool call returned."""
+
     type: Literal["function_call_output"]
     call_id: Text
     output: Content
@@ -69,6 +81,8 @@ Item = Annotated[
 
 
 class FunctionTool(Echoed):
+    """A tool that the reply may call."""
+
     type: Literal["function"]
     name: Text
     description: Text | None = None
@@ -76,20 +90,28 @@ class FunctionTool(Echoed):
 
 
 class NamedFunction(ApiObject):
+    """The one tool that the reply must call."""
+
     type: Literal["function"]
     name: Text
 
 
 class TextFormat(NamedSchema):
+    """Whether the reply is free text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
 class TextOptions(ApiObject):
+    """The form of the reply's text."""
+
     format: TextFormat = Field(default_factory=TextFormat)
     verbosity: Hint = None
 
 
 class ReasoningOptions(Echoed):
+    """How much the model reasons before it answers."""
+
     effort: Name | None = None
 
 
@@ -101,6 +123,8 @@ Stored = Annotated[Any, AfterValidator(_refuse_stored)]
 
 
 class ResponsesRequest(TranslatedRequest):
+    """A whole conversation to reply to, in OpenAI's Responses format."""
+
     ID_PREFIX = "resp_"
 
     input: Annotated[
@@ -116,8 +140,8 @@ class ResponsesRequest(TranslatedRequest):
     prompt_cache_key: Name = ""
     previous_response_id: Stored = None
     conversation: Stored = None
-    store: Off = False
-    background: Off = False
+    store: OnlyFalse = False
+    background: OnlyFalse = False
     truncation: Annotated[Any, only("disabled")] = None
     top_logprobs: Annotated[Any, only(0)] = None
     include: Hint = None
@@ -134,16 +158,16 @@ class ResponsesRequest(TranslatedRequest):
 
     def _chat_fields(self) -> Json:
         functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in self.tools]
-        choice = self.tool_choice
+        tool_choice: Any = self.tool_choice
+        if isinstance(tool_choice, NamedFunction):
+            tool_choice = {"type": "function", "function": {"name": tool_choice.name}}
         text_format = self.text.format
         schema = {"schema": text_format.json_schema} if text_format.type == "json_schema" else None
         return {
             "messages": self._messages(),
             "max_tokens": self.max_output_tokens,
             "tools": [{"type": "function", "function": function} for function in functions],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else {"type": "function", "function": {"name": choice.name}},
+            "tool_choice": tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": {"type": text_format.type, "json_schema": schema},
             "reasoning_effort": self.reasoning.effort,
@@ -174,6 +198,8 @@ class ResponsesRequest(TranslatedRequest):
 
 
 class ResponsesAnswer(BlockAnswer):
+    """Formats a reply as output items, and their numbered events."""
+
     def __init__(self, request: ResponsesRequest, reply: Reply) -> None:
         super().__init__(request.chat, reply)
         self._request = request
@@ -202,7 +228,8 @@ class ResponsesAnswer(BlockAnswer):
     def _end(self, kind: BlockKind, text: str) -> Iterator[Json]:
         yield self._part_event(f"{_PART_TYPES[kind]}.done", text=text, logprobs=[])
         yield self._part_event("content_part.done", part=_part(kind, text))
-        yield self._item_event("done", item := self._item(kind, "completed", [_part(kind, text)]))
+        item = self._item(kind, "completed", [_part(kind, text)])
+        yield self._item_event("done", item)
         self._blocks.append(item)
 
     def _add_call(self, call: ToolCall) -> Iterator[Json]:
@@ -211,8 +238,9 @@ class ResponsesAnswer(BlockAnswer):
         yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
         yield self._part_event("function_call_arguments.delta", delta=arguments)
         yield self._part_event("function_call_arguments.done", arguments=arguments, name=call.name)
-        yield self._item_event("done", item := item | {"arguments": arguments, "status": "completed"})
-        self._blocks.append(item)
+        completed = item | {"arguments": arguments, "status": "completed"}
+        yield self._item_event("done", completed)
+        self._blocks.append(completed)
 
     def _document(self, is_over: bool = True) -> Json:
         echoed = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p", "tool_choice"}

@@ -18,6 +18,8 @@ BlockKind = Literal["reasoning", "text"]
 
 
 class TranslatedRequest(ApiRequest):
+    """A request that is served as the chat request that says the same."""
+
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: Count = 0

@@ -34,10 +34,14 @@ _EXAMPLES = [
 
 
 class AbortRequest(StrictModel):
+    """The request to end."""
+
     request_id: Name
 
 
 class AbortResult(BaseModel):
+    """Whether the request was still running, and so has been ended."""
+
     request_id: str
     aborted: bool
 

@@ -39,6 +39,8 @@ class Monitor:
 
 
 class Health(BaseModel):
+    """The answer of a service that can do its work."""
+
     status: Literal["serving"]
 
 

@@ -25,6 +25,8 @@ _RESPONSE = {"input": "Name a colour.", "max_output_tokens": 16}
 
 
 class ModelCard(BaseModel):
+    """A model that is served."""
+
     id: str
     object: Literal["model"] = "model"
     created: int = 0
@@ -32,6 +34,8 @@ class ModelCard(BaseModel):
 
 
 class ModelList(BaseModel):
+    """The models that are served. A fleet has one."""
+
     object: Literal["list"] = "list"
     data: list[ModelCard]
 

@@ -35,6 +35,8 @@ LINK_BYTES_A_SECOND = {Kind.ALL_TO_ALL: 310e9, Kind.HOST_COPY: 50e9, Kind.COLLEC
 
 @dataclass
 class Total:
+    """The summed counts and estimated time of some kernels."""
+
     kernels: int = 0
     flops: int = 0
     bytes: int = 0
@@ -102,8 +104,8 @@ def count(spec: BackendSpec, batch: TokenBatch) -> Estimate:
     remarks = capabilities.remarks
     if any(segment.images for segment in batch.segments):
         capabilities = rank.capabilities(images=True)
-    if capabilities.obstacle:
-        remarks += (f"takes the plain path, because {capabilities.obstacle}",)
+    if capabilities.why_not_packed:
+        remarks += (f"takes the plain path, because {capabilities.why_not_packed}",)
     packs = capabilities.packs
     loss = Loss(spec.loss, "policy", 1.0)
     rank.forward_backward([batch], packs, loss)

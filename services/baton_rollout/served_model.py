@@ -39,7 +39,7 @@ class BaseWeights:
             self._names.append(stored[0] if stored else "")
 
     @functools.cached_property
-    def obstacle(self) -> str | None:
+    def why_unreadable(self) -> str | None:
         for spec, name in zip(self._layout.specs, self._names, strict=True):
             if not name or tuple(self._opened[self.files[name]].get_slice(name).get_shape()) != spec.shape:
                 return f"the model's own files do not hold {spec.name} as safetensors, under that name and shape"

@@ -40,7 +40,7 @@ class FleetSleep:
         async def tell(replica: ReplicaRecord) -> None:
             """Sends the sleep or wake order now, since waiting for the next heartbeat would leave the GPU idle."""
             with contextlib.suppress(BatonError):
-                await roster.ask(replica, replica.weights.Rest(order, timeout=timeouts().control))
+                await roster.ask(replica, replica.weights.OrderSleep(order, timeout=timeouts().control))
 
         def pending() -> list[str]:
             replicas = roster.replicas.items()

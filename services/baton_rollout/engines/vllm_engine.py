@@ -23,7 +23,7 @@ from baton_rollout.engines import EngineListener, EngineRequest, require_all_loa
 from baton_rollout.engines.vllm_kept_sets import MAX_LOGPROBS, logprobs_needed, why_no_kept_sets
 from baton_rollout.engines.vllm_outputs import Outputs
 from baton_rollout.served_model import BaseWeights, ServedModel
-from baton_rollout.store import Snapshot
+from baton_rollout.snapshot import Snapshot
 from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)

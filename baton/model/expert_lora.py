@@ -11,8 +11,6 @@ import torch
 from torch import nn
 from torch.nn.functional import grouped_mm, pad
 
-from baton.model.mixtures import experts_of
-
 Factors = tuple[torch.Tensor, torch.Tensor]  # `down` and `up`.
 
 _ALIGNMENT = 8  # A grouped product needs rows of a multiple of 16 bytes.
@@ -35,20 +33,6 @@ class ExpertMatrix(NamedTuple):
 def matrix_names(stack: Any) -> tuple[str, str]:
     """Returns the names of the matrices before and after the activation."""
     return "gate_up_proj" if stack.has_gate else "up_proj", "down_proj"
-
-
-def matrices_of(model: nn.Module) -> dict[str, ExpertMatrix]:
-    """Returns the matrices of all the model's stacks, by their parameters' paths and in their order."""
-    stacks = set(experts_of(model))
-    found = {}
-    for path, stack in model.named_modules():
-        if stack not in stacks:
-            continue
-        for name, weight in stack.named_parameters(recurse=False):
-            if name in matrix_names(stack):
-                experts, outputs, inputs = (weight.mT if stack.is_transposed else weight).shape
-                found[f"{path}.{name}"] = ExpertMatrix(experts, outputs, inputs, not stack.is_concatenated)
-    return found
 
 
 def factor_names(matrix: str) -> tuple[str, str]:

@@ -6,7 +6,7 @@ import functools
 import peft
 import torch
 
-from baton.model import expert_lora
+from baton.model.mixtures import matrices_of
 from tests.support import families
 from tests.support.published import PUBLISHED
 
@@ -22,7 +22,7 @@ MIXTURES = {
 def with_adapted_experts(base, seed, matrices=("gate_up_proj", "up_proj", "down_proj"), linear=("q_proj",), **settings):
     """Returns a copy of `base` with a random adapter. Its rank is no multiple of 8, which grouped products need."""
     torch.manual_seed(seed)
-    parameters = [path for path in expert_lora.matrices_of(base) if path.rpartition(".")[2] in matrices]
+    parameters = [path for path in matrices_of(base) if path.rpartition(".")[2] in matrices]
     settings = {"r": 3, "lora_alpha": 9} | settings
     config = peft.LoraConfig(target_modules=list(linear), target_parameters=parameters, **settings)
     model = peft.get_peft_model(copy.deepcopy(base), config)

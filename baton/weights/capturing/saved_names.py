@@ -15,6 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from baton.model import expert_lora
 from baton.model.adapter import AdaptedLayer, read_layers
+from baton.model.mixtures import matrices_of
 from baton.model.pretrained import model_class
 from baton.model.stored import Shapes
 from baton.types import ModelSource
@@ -135,7 +136,7 @@ class SavedNames:
         }
 
     def expert_matrices(self) -> dict[str, expert_lora.ExpertMatrix]:
-        return expert_lora.matrices_of(self._skeleton)
+        return matrices_of(self._skeleton)
 
     def read_adapter(self, source: ModelSource) -> dict[str, AdaptedLayer]:
         """Returns the layers of an adapter's folder for this model, or none if `source` is no adapter."""

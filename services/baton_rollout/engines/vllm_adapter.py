@@ -19,6 +19,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.utils.platform_utils import is_pin_memory_available
 
 from baton.model.expert_lora import ExpertMatrix, Factors
+from baton.runtime import phases
 from baton.weights.capturing import lora
 from baton.weights.snapshot.layout import Layout
 
@@ -131,7 +132,7 @@ class Adapter:
         self._mapper = mapper and mapper.get_rename_mapper()
         # vLLM silently ignores adapter layers that it has not wrapped.
         known = {*wrapped.modules, *(name for packed in wrapped.packed_modules.values() for name in packed)}
-        known -= absorbed_layers(wrapped.model)
+        known -= phases.altered("absorbed layers", absorbed_layers(wrapped.model))
         self.layers = [layer for layer in linear_layers if self._vllm_name(layer) in known]
         if not self.layers:
             raise ValueError("vLLM can adapt none of the model's layers")

@@ -29,7 +29,6 @@ from baton_trainer.backend.linear_attention import pack_linear_attention
 from baton_trainer.backend.model import TrainedModel
 from baton_trainer.backend.parallelism import Mesh, parallelize
 from baton_trainer.backend.precision import hold_in_float32
-from baton_trainer.backend.routers import route_in_float32
 from baton_trainer.backend.spec import FROZEN_ROLES, BackendSpec
 
 
@@ -67,7 +66,6 @@ def load_sharded(
         elif role == "policy" and config.lora.rank:
             lora.add_adapter(plain, lora.AdapterShape.new(plain, config.lora))
         pack_linear_attention(plain)
-        route_in_float32(plain)
         pretrained.restore_time_step_limits(plain)
         model = TrainedModel(plain, prompts.placeholder_ids, critic=role == "critic")
     frozen = model.vision_parameters() if config.freeze_vision else ()

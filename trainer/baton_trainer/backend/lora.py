@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from baton.model import expert_lora, pretrained
-from baton.model.mixtures import experts_of
+from baton.model.mixtures import experts_of, matrices_of
 from baton.types import ModelSource
 from baton.weights.capturing.saved_names import SavedNames
 from baton_trainer.backend.blocks import blocks_of
@@ -68,7 +68,7 @@ def targets_for(source: ModelSource, config: LoraConfig) -> list[str]:
     with torch.device("meta"):
         model = pretrained.model_class(model_config)._from_config(copy.deepcopy(model_config))
     paths = _chosen_paths(model, config)
-    return config.targets or _targets_of(paths, expert_lora.matrices_of(model))
+    return config.targets or _targets_of(paths, matrices_of(model))
 
 
 def _targets_of(paths: list[str], expert_matrices: Mapping[str, object]) -> list[str]:
@@ -80,7 +80,7 @@ def _chosen_paths(model: Any, config: LoraConfig) -> list[str]:
     in_blocks = {module for block in blocks_of(model) for module in block.modules()}
     linear = [path for path, module in model.named_modules() if isinstance(module, nn.Linear) and module in in_blocks]
     matrices = {}
-    for path, matrix in expert_lora.matrices_of(model).items():
+    for path, matrix in matrices_of(model).items():
         if model.get_submodule(path.rpartition(".")[0]) in in_blocks:
             matrices[path] = matrix
     for target in config.targets or ():
@@ -160,7 +160,7 @@ def for_peft(model: Any, shape: AdapterShape) -> tuple[Any, dict[str, torch.Tens
 
 def _by_kind(model: nn.Module, shape: AdapterShape) -> tuple[list[str], list[str]]:
     """Returns the paths of the adapted linear layers, and those of the experts' matrices in the model's order."""
-    of_model = expert_lora.matrices_of(model)
+    of_model = matrices_of(model)
     return [path for path in shape.paths if path not in of_model], [path for path in of_model if path in shape.paths]
 
 

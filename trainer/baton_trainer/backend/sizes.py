@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from baton.model import expert_lora, pretrained
-from baton.model.mixtures import experts_of
+from baton.model import pretrained
+from baton.model.mixtures import experts_of, matrices_of
 from baton_trainer.backend.blocks import blocks_of
 from baton_trainer.backend.packing import KEYS_PER_TOKEN, KEYS_PER_TOKEN_OF_HYBRIDS
 from baton_trainer.backend.routers import routers_of
@@ -104,7 +104,7 @@ class ModelSize:
             for name, module in block.named_modules():
                 if isinstance(module, nn.Linear):
                     lora_widths[name] = lora_widths.get(name, 0) + module.in_features + module.out_features
-            for matrix in expert_lora.matrices_of(block).values():
+            for matrix in matrices_of(block).values():
                 lora_widths[EXPERTS] = lora_widths.get(EXPERTS, 0) + matrix.experts * (matrix.inputs + matrix.outputs)
         return cls(
             weights=_count(model),

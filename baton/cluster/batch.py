@@ -16,7 +16,8 @@ class Batch:
             if not isinstance(column, torch.Tensor | np.ndarray | list) or getattr(column, "ndim", 1) == 0:
                 raise ValueError(f"column {name!r} must be a tensor, an array or a list, with an entry for each row")
         if len(set(map(len, columns.values()))) > 1:
-            raise ValueError(f"the columns differ in length: { {name: len(each) for name, each in columns.items()} }")
+            lengths = {name: len(column) for name, column in columns.items()}
+            raise ValueError(f"the columns differ in length: {lengths}")
         self.columns = columns
 
     def __len__(self) -> int:
@@ -40,11 +41,11 @@ class Batch:
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> Self:
         """Concatenates the rows. Empty batches are ignored, so their columns and types need not match."""
-        filled = [each for each in batches if len(each)] or list(batches[:1])
-        if len({frozenset(each.columns) for each in filled}) > 1:
+        filled = [batch for batch in batches if len(batch)] or list(batches[:1])
+        if len({frozenset(batch.columns) for batch in filled}) > 1:
             raise ValueError(f"the batches have different columns: {filled}")
         names = filled[0].columns if filled else ()
-        return cls(**{name: _concat([each[name] for each in filled]) for name in names})
+        return cls(**{name: _concat([batch[name] for batch in filled]) for name in names})
 
 
 def _own(part: Any) -> Any:

@@ -27,12 +27,16 @@ _BACKGROUND = "background"
 
 
 class WorkerFailure(BatonError):
+    """A call on a worker group failed on some rank, or was not answered in time."""
+
     def __init__(self, message: str, died: bool) -> None:
         super().__init__(message)
         self.died = died  # True if a worker's process died; False if it raised or the call timed out.
 
 
 class WorkerGroup:
+    """One worker on each place of a pool, and the calls that go to all of them or to one."""
+
     def __init__(
         self,
         pool: ResourcePool,
@@ -55,7 +59,7 @@ class WorkerGroup:
         actor = remote(concurrency_groups={_BACKGROUND: 1})(Host) if background else remote(Host)
         self._actors = [actor.options(**place.actor_options()).remote(dict(env or {})) for place in pool.places]
         store = self._actors[0].open_store.remote() if distributed else None
-        builds = [each.build.remote(store, rank, len(self), worker, *args) for rank, each in enumerate(self._actors)]
+        builds = [host.build.remote(store, rank, len(self), worker, *args) for rank, host in enumerate(self._actors)]
         hint = f"; it cannot start if {GROUPS_PER_PLACE} other groups live on its places"
         self.ready = self._gather(builds, timeouts().startup, lambda _: None, hint)
 
@@ -90,7 +94,7 @@ class WorkerGroup:
         from baton.cluster.batch import Batch
 
         def join(results: list[Any]) -> Batch:
-            if not all(isinstance(each, Batch) for each in results):
+            if not all(isinstance(result, Batch) for result in results):
                 raise ValueError(f"{method} must return a Batch on every rank")
             return Batch.join(results)
 
@@ -120,9 +124,11 @@ class WorkerGroup:
             if pending and any(future.exception() for future in done):
                 # When a rank dies, Ray may report the other ranks' errors first, so wait briefly to learn of the death.
                 done, pending = concurrent.futures.wait(futures, _DEATH_NOTICE_SECONDS)
-            errors = [
-                (rank, error) for rank, each in enumerate(futures) if each in done and (error := each.exception())
-            ]
+            errors = []
+            for rank, future in enumerate(futures):
+                error = future.exception() if future in done else None
+                if error is not None:
+                    errors.append((rank, error))
             for rank, error in errors:
                 if isinstance(error, RayActorError):
                     raise WorkerFailure(f"{self._name} rank {rank} died", died=True) from error

@@ -18,6 +18,8 @@ _CPUS_PER_PLACE = 0.04
 
 @dataclass(frozen=True)
 class Bundle:
+    """One place of a pool: a bundle of a Ray placement group."""
+
     group: Any
     bundle: int
     has_gpu: bool
@@ -100,7 +102,8 @@ def _reserve(sizes: list[int], gpus: bool, seconds: float) -> list[Any]:
     groups: dict[int, Any] = {}
     deadline = time.monotonic() + seconds
     # The largest placement groups go first, since small ones would spread out and leave no node free.
-    for entry, size in sorted(enumerate(sizes), key=lambda each: -each[1]):
+    for entry in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        size = sizes[entry]
         groups[entry] = ray.util.placement_group([bundle] * size, "STRICT_PACK")
         if concurrent.futures.wait([groups[entry].ready().future()], deadline - time.monotonic()).not_done:
             kind = "GPU" if gpus else "CPU"

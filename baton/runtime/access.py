@@ -23,6 +23,8 @@ from baton.runtime import addresses
 
 
 class Scope(Enum):
+    """What a route or an RPC lets its caller do, which decides the key that it needs."""
+
     OPEN = auto()  # Health checks and pages without data need no key.
     WATCH = auto()  # Status and metrics accept the API key or the control key.
     GENERATION = auto()
@@ -46,6 +48,8 @@ def scope_of_rpc(path: str) -> Scope:
 
 @dataclass(frozen=True, repr=False)
 class Keys:
+    """The API key and the control key, each None if it is not set."""
+
     generation: str | None = None
     control: str | None = None
 
@@ -193,7 +197,7 @@ def server_credentials() -> grpc.ServerCredentials | None:
     files = server_files()
     if files is None:
         return None
-    certificate, key = (Path(each).read_bytes() for each in files)
+    certificate, key = (Path(file).read_bytes() for file in files)
     return grpc.ssl_server_credentials([(key, certificate)])
 
 

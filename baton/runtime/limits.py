@@ -98,6 +98,8 @@ LEAVE_SECONDS = 1  # The longest wait to tell the coordinator that this service 
 
 @dataclass(frozen=True)
 class Timeouts:
+    """Every deadline, in seconds. `BATON_<NAME>_SECONDS` sets one."""
+
     heartbeat: float = 10  # A peer that is silent this long counts as lost.
     settle: float = 2  # After starting, the coordinator collects heartbeats this long before it answers RPCs.
     control: float = 15  # The deadline of an RPC that does no heavy work.

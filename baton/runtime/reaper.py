@@ -66,7 +66,8 @@ def kill_with_descendants(pid: int, mark: str) -> None:
 
 
 def _marked(mark: str) -> list[psutil.Process]:
-    return [each for each in psutil.process_iter(["environ", "cmdline"]) if mark in (each.info["environ"] or ())]
+    processes = psutil.process_iter(["environ", "cmdline"])
+    return [process for process in processes if mark in (process.info["environ"] or ())]
 
 
 def _is_tracker(process: psutil.Process) -> bool:
@@ -82,7 +83,10 @@ def _reap(mark: str) -> None:
     for number, spare_tracker in ((signal.SIGTERM, True), (signal.SIGKILL, True), (signal.SIGKILL, False)):
         deadline = time.monotonic() + _GRACE_SECONDS
         signalled = set[psutil.Process]()
-        while (survivors := _marked(mark)) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            survivors = _marked(mark)
+            if not survivors:
+                break
             for process in set(survivors) - signalled:
                 with contextlib.suppress(psutil.Error):
                     if not (spare_tracker and _is_tracker(process)):

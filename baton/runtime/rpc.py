@@ -96,6 +96,8 @@ class _KeyedChannel:
 
 @dataclass(frozen=True, repr=False)
 class _KeyedMethod:
+    """A stub's method that sends the key with every call."""
+
     method: Any
     metadata: tuple[tuple[str, str], ...]
 

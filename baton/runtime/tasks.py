@@ -83,7 +83,7 @@ async def race(*contenders: Awaitable[T]) -> T:
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
     """Returns all results in order. The first failure cancels the remaining work."""
-    tasks = [asyncio.ensure_future(each) for each in work]
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -93,6 +93,8 @@ class WorkerProcess:
 
 
 class Worker(Protocol):
+    """What a pool needs of a worker: calls with a deadline, and a way to end it."""
+
     def call(self, method: str, *args: Any, timeout: float) -> Any: ...
 
     def kill(self) -> None: ...
@@ -127,7 +129,8 @@ class WorkerPool:
             self._discard(worker)
 
     def _start(self) -> tuple[Worker, Any]:
-        self._workers.add(worker := self._create())
+        worker = self._create()
+        self._workers.add(worker)
         try:
             return worker, worker.call("load", *self._settings, timeout=timeouts().startup)
         except (WorkerLost, WorkerRaised) as error:

@@ -5,6 +5,7 @@ import dataclasses
 import fcntl
 import itertools
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,12 +14,13 @@ from baton.model import pretrained
 from baton.runtime import access, tasks
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy import run_files
-from baton_launcher.deploy.attach import attach
-from baton_launcher.deploy.stack import stack
-from baton_launcher.planning.fit import Hardware
-from baton_launcher.planning.plan import describe_dry_run, describe_run, describe_start
-from baton_launcher.planning.preview import describe_prompts
-from baton_rollout.engines import choose_engine
+from baton_launcher.deploy.attach import attach, needs_own_trainer, plan_here
+from baton_launcher.deploy.stack import start
+from baton_launcher.machine import preflight
+from baton_launcher.machine.hardware import Machine
+from baton_launcher.planning.plan import Plan, plan
+from baton_launcher.planning.preview import describe_prompts, describe_run
+from baton_launcher.planning.workload import Workload
 from baton_trainer import train as training
 from baton_trainer.backend.bases import hub_commits
 from baton_trainer.backend.checkpoint import Checkpoint
@@ -32,7 +34,7 @@ from baton_trainer.run.records import Row, finite
 from baton_trainer.run.resumed_defaults import keep_saved_defaults
 
 
-async def train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None = None) -> None:
+async def train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | None = None) -> None:
     with access.keys_withheld():  # A user's environment runs in this process.
         await _train(config, dry_run, elsewhere)
 
@@ -42,7 +44,7 @@ async def evaluate(config: RunConfig) -> None:
         await _evaluate(config)
 
 
-async def _train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None) -> None:
+async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | None) -> None:
     display = Display()
     checkpoint = RunCheckpoints(config.run_dir).last()
     kept = keep_saved_defaults(config, checkpoint.notes.get("config", {})) if checkpoint else []
@@ -51,13 +53,30 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: Hardware | None) -
         raise ValueError("trainer.ranks: training needs at least 1")
     async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
         await tasks.in_daemon_thread(lambda: training.check(config, spec))
-        needs = describe_dry_run(config, inputs.longest_prompt, elsewhere) if dry_run else describe_start(config)
         prompts = await describe_prompts(config, inputs) if dry_run else []
-        for line in itertools.chain(describe_run(config, inputs), kept, prompts, needs):
+        for line in itertools.chain(describe_run(config, inputs), kept, prompts):
+            display.say(line)
+        if elsewhere is None:
+            _require_writable(config.run_dir)
+            preflight.check_configured_listeners(config.listen)
+
+        if dry_run:
+            planned = await _plan_unconnected(config, inputs.longest_prompt, elsewhere)
+        else:
+            planned = await plan_here(config, inputs.longest_prompt, await needs_own_trainer(config))
+        for line in itertools.chain(planned.describe(), planned.describe_memory() if dry_run else ()):
             display.say(line)
         if not dry_run:
             with _locked(config.run_dir):
-                await training.train(config, inputs, attach(config, True, inputs.longest_prompt))
+                await training.train(config, inputs, attach(planned, trains=True))
+
+
+async def _plan_unconnected(config: RunConfig, longest_prompt: int, elsewhere: list[Machine] | None) -> Plan:
+    """A dry run asks no cluster and no fleet, so it knows their machines only if they are described."""
+    trainer = config.trainer.ranks > 0
+    if elsewhere is None and config.coordinator is None and config.ray.address is None:
+        return await plan_here(config, longest_prompt, trainer)
+    return plan(config, elsewhere or [], Workload.of(config, longest_prompt, trainer))
 
 
 async def _evaluate(config: RunConfig) -> None:
@@ -79,11 +98,10 @@ async def _evaluate(config: RunConfig) -> None:
         Display().say("the scores are in {}, and every response in {}".format(*paths))
         require_scored(result.groups)
 
-    async with (
-        Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=False) as inputs,
-        attach(config, False, inputs.longest_prompt) as fleet,
-    ):
-        await fleet.watching(score())
+    async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=False) as inputs:
+        planned = await plan_here(config, inputs.longest_prompt, trainer=False)
+        async with attach(planned, trains=False) as fleet:
+            await fleet.watching(score())
 
 
 async def serve(config: RunConfig, advertise: str | None = None) -> None:
@@ -92,16 +110,18 @@ async def serve(config: RunConfig, advertise: str | None = None) -> None:
         config = config.model_copy(update={"method": "rl"})
     spec = await pin_models(config)
     await tasks.in_daemon_thread(lambda: pretrained.model_class(pretrained.load_config(spec.source_of("policy"))))
-    async with stack(config) as services:
-        if config.coordinator is not None:
-            addresses = await services.start(trainer=True, advertise=advertise)
+    planned = await plan_here(config, longest_prompt=0, trainer=config.trainer.ranks > 0, is_run=False)
+    if config.coordinator is not None:
+        async with start(planned, advertise) as services:
+            addresses = services.addresses
             print(f"baton trainer listening: grpc={addresses.trainer} http={addresses.trainer_http}", flush=True)
             await services.watch()
-        print(f"engine: {choose_engine(config.rollout)}", flush=True)
-        with _locked(config.run_dir):
-            addresses = await services.start(trainer=config.trainer.ranks > 0)
-            with run_files.published(addresses, config.run_dir):
-                for name, address in dataclasses.asdict(addresses).items():
+    for line in planned.describe():
+        print(line, flush=True)
+    with _locked(config.run_dir):
+        async with start(planned) as services:
+            with run_files.published(services.addresses, config.run_dir):
+                for name, address in dataclasses.asdict(services.addresses).items():
                     print(f"{name}: {address or 'none'}", flush=True)
                 print(f"ready; addresses and logs are in {config.run_dir}", flush=True)
                 await services.watch()
@@ -122,10 +142,16 @@ def _write_evaluation(folder: Path, scores: Row, responses: Iterable[Row]) -> tu
     with writing(responses_path):
         folder.mkdir(parents=True, exist_ok=True)
         with responses_path.open("w") as file:
-            file.writelines(json.dumps(each) + "\n" for each in responses)
+            file.writelines(json.dumps(response) + "\n" for response in responses)
     with writing(scores_path):
         scores_path.write_text(json.dumps(scores, indent=2) + "\n")
     return scores_path, responses_path
+
+
+def _require_writable(run_dir: Path) -> None:
+    nearest = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ValueError(f"run_dir: {nearest} is not a folder that can be written to")
 
 
 @contextlib.contextmanager

@@ -39,12 +39,13 @@ def train(
     from baton_launcher.deploy.remote_driver import run_on_worker_node
 
     async def work() -> None:
-        if not dry_run and (status := await run_on_worker_node(settings)) is not None:
+        status = None if dry_run else await run_on_worker_node(settings)
+        if status is not None:
             lifetime.exit_now(status)
         from baton_launcher.cli import jobs
-        from baton_launcher.planning.fit import Hardware
+        from baton_launcher.machine.survey import described_machines
 
-        elsewhere = Hardware.described(gpus, gpu_memory, bool(settings.ray.address)) if gpus and gpu_memory else None
+        elsewhere = described_machines(gpus, gpu_memory, bool(settings.ray.address)) if gpus and gpu_memory else None
         await jobs.train(settings, dry_run, elsewhere)
 
     lifetime.run(work(), spawns=True, service=False)

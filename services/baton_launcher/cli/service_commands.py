@@ -95,8 +95,9 @@ def rollout(
 
     config = validated(ReplicaConfig, json.loads(config_json) if config_json else settings_from(config_flags))
     source = ModelSource(model, revision, trust_remote_code)
-    preflight.check_replica(source, config, Machine.read())
-    groups = service_set.gpu_groups(replicas, config.gpus, preflight.count_gpus())
+    machine = Machine.read()
+    preflight.check_replica(source, config, machine)
+    groups = service_set.gpu_groups(replicas, config.gpus, machine.gpus)
     offered = [(grpc, {Scope.GENERATION, Scope.CONTROL}), (http, {Scope.GENERATION})]
     listeners = [(service_set.nth_address(at, index), scopes) for index in range(len(groups)) for at, scopes in offered]
     preflight.check_listeners(listeners, insecure)

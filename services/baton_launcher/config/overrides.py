@@ -70,8 +70,8 @@ def parse_yaml(source: str | bytes, name: str) -> Any:
 def _walk(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     yield path, value
     if isinstance(value, dict | list):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _walk(each, (*path, str(key)))
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _walk(inner, (*path, str(key)))
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -131,7 +131,7 @@ def validated(model: type[Model], settings: dict[str, Any]) -> Model:
 
 def plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {plain(key): plain(each) for key, each in value.items()}
+        return {plain(key): plain(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [plain(each) for each in value]
+        return [plain(item) for item in value]
     return str(value) if isinstance(value, _YesOrNo) else value

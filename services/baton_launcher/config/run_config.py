@@ -1,5 +1,6 @@
 """A run's config: typed defaults, then YAML, then the command line."""
 
+import contextlib
 import dataclasses
 import re
 import time
@@ -174,21 +175,26 @@ _OF_A_DATASET = r"(datasets\.[^.]+\.)?"
 def _resolved(value: Any, bases: Sequence[Path], key: tuple[str, ...] = ()) -> Any:
     """Returns a copy with each file path made absolute, against the first folder in `bases` where it exists."""
     if isinstance(value, dict):
-        return {name: _resolved(each, bases, (*key, str(name))) for name, each in value.items()}
+        return {name: _resolved(inner, bases, (*key, str(name))) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_resolved(each, bases, key) for each in value]
+        return [_resolved(item, bases, key) for item in value]
     if isinstance(value, str):
         for keys, form in _PATH_RULES:
             match = re.fullmatch(f"{_OF_A_DATASET}({keys})", ".".join(key)) and re.fullmatch(form, value)
-            if match and (found := _existing(match[1], bases)):
-                return found + match[2]
+            if match:
+                found = _existing(match[1], bases)
+                if found:
+                    return found + match[2]
     return value
 
 
 def _existing(name: str, bases: Sequence[Path]) -> str | None:
     if paths.is_url(name):
         return None
-    try:
-        return next((str(path.resolve()) for base in bases if (path := base / Path(name).expanduser()).exists()), None)
-    except (OSError, RuntimeError, ValueError):  # `name` may be a template's text, which is not a valid path.
-        return None
+    # `name` may be a template's text, which is not a valid path.
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
+        for base in bases:
+            path = base / Path(name).expanduser()
+            if path.exists():
+                return str(path.resolve())
+    return None

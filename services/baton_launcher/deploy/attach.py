@@ -10,35 +10,55 @@ from baton.runtime import tasks
 from baton.runtime.limits import timeouts
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy import run_files
-from baton_launcher.deploy.stack import stack
+from baton_launcher.deploy.stack import start
+from baton_launcher.machine.survey import read_machines
+from baton_launcher.planning.plan import Plan, plan
+from baton_launcher.planning.workload import Workload
 from baton_trainer.backend.service.remote import RemoteBackend
 from baton_trainer.train import Fleet, Watch
 from baton_trainer.types import Backend
 
 
+async def plan_here(config: RunConfig, longest_prompt: int, trainer: bool, is_run: bool = True) -> Plan:
+    """Plans for this machine, or for the cluster at `ray.address`."""
+    work = Workload.of(config, longest_prompt, trainer, is_run)
+    machines = await read_machines(config.ray.address) if work.needs_machines else []
+    return plan(config, machines, work)
+
+
+async def needs_own_trainer(config: RunConfig) -> bool:
+    """Whether a training run must start a trainer, because it joins no fleet that has one."""
+    if config.coordinator is None:
+        return True
+    _, trainers = await _registered(config.coordinator, needs_trainer=config.trainer.ranks == 0)
+    return not trainers
+
+
 @contextlib.asynccontextmanager
-async def attach(config: RunConfig, trainer: bool, longest_prompt: int) -> AsyncIterator[Fleet]:
-    async with stack(config, longest_prompt) as services, contextlib.AsyncExitStack() as exits:
-        trainers: list[str] = []
+async def attach(planned: Plan, trains: bool) -> AsyncIterator[Fleet]:
+    """If the run `trains` and the plan starts no trainer, the fleet's own is claimed."""
+    config = planned.config
+    claims_trainer = trains and not planned.work.trainer
+    balancers: list[str] = []
+    trainers: list[str] = []
+    if config.coordinator is not None:
+        balancers, trainers = await _registered(config.coordinator, claims_trainer)
+
+    async with start(planned) as services, contextlib.AsyncExitStack() as exits:
+        coordinator = config.coordinator or services.addresses.coordinator
         if config.coordinator is None:
-            addresses = await services.start(trainer, for_run=True)
-            exits.enter_context(run_files.published(addresses, config.run_dir))
-            coordinator = addresses.coordinator
-            balancers = [addresses.balancer_grpc] if addresses.balancer_grpc else []
-        else:
-            coordinator = config.coordinator
-            balancers, trainers = await _registered(config.coordinator, trainer and config.trainer.ranks == 0)
-            if trainer and not trainers:
-                await services.start(trainer=True, for_run=True)
-        models = await services.start_models()
-        watches: list[Watch] = [services.watch, *(model.serve for model in models.values())]
+            exits.enter_context(run_files.published(services.addresses, config.run_dir))
+            if services.addresses.balancer_grpc:
+                balancers = [services.addresses.balancer_grpc]
+        watches: list[Watch] = [services.watch, *(model.serve for model in services.models.values())]
         backend: Backend | None = services.backend
-        if trainer and trainers:
-            backend = remote = await exits.enter_async_context(contextlib.aclosing(RemoteBackend(trainers[0])))
+        if claims_trainer:
+            remote = await exits.enter_async_context(contextlib.aclosing(RemoteBackend(trainers[0])))
             lock = config.run_dir / run_files.LOCK_NAME
             watches.append(await exits.enter_async_context(remote.claimed(config.backend_spec(), lock)))
+            backend = remote
         client = await exits.enter_async_context(RolloutClient(balancers)) if config.generates else None
-        yield Fleet(client, backend, models, watches, services.colocation, ReplicaControl(coordinator))
+        yield Fleet(client, backend, services.models, watches, services.colocation, ReplicaControl(coordinator))
 
 
 async def _registered(coordinator: str, needs_trainer: bool) -> tuple[list[str], list[str]]:

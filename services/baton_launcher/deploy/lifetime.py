@@ -104,6 +104,8 @@ def own_environment() -> dict[str, str]:
 
 
 class _LineFormatter(logging.Formatter):
+    """Escapes control characters, and starts each line of a message with the time and the level."""
+
     def formatException(self, ei: Any) -> str:
         return printable(super().formatException(ei))
 

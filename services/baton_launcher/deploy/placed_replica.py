@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class PlacedReplica:
+    """One replica as the launcher sees it: its reserved GPUs, and the supervisor that runs on their node."""
+
     def __init__(
         self, name: str, places: ResourcePool, command: Sequence[str], env: Mapping[str, str], logs: Path
     ) -> None:

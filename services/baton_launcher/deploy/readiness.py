@@ -27,8 +27,9 @@ async def until_serving(address: str, count: int, failure: Callable[[], Awaitabl
         for replica in replicas:
             if replica["state"] == ReplicaState.QUARANTINED:
                 raise BatonError(f"replica {replica['id']} cannot serve: {replica['quarantine']}")
-        if sum(each["state"] == ReplicaState.SERVING for each in replicas) < count:
-            seen = ", ".join(f"{each['id']} is {each['state']}" for each in replicas) or "none has registered"
+        if sum(replica["state"] == ReplicaState.SERVING for replica in replicas) < count:
+            seen = ", ".join(f"{replica['id']} is {replica['state']}" for replica in replicas)
+            seen = seen or "none has registered"
             raise BatonError(f"the replicas did not serve within {seconds:g} s: {seen}", Code.NO_REPLICA)
 
     async with RolloutClient(address) as client:

@@ -24,6 +24,8 @@ _POLL_SECONDS = 0.2
 
 
 class Driver:
+    """The Ray worker that runs the command, and keeps its output until it is fetched."""
+
     def __init__(self, arguments: list[str], folder: Path) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._read = 0

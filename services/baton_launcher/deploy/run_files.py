@@ -19,6 +19,8 @@ LOCK_NAME = ".lock"
 
 @dataclass(frozen=True)
 class Addresses:
+    """Where the services listen. A service that was not started has None."""
+
     coordinator: str
     balancer_grpc: str | None
     balancer_http: str | None
@@ -64,7 +66,8 @@ def require_keys(config: RunConfig, host: str) -> None:
     keys = Keys.from_environment()
     if config.coordinator is not None:  # A running fleet would not accept newly generated keys.
         keys.require_for(listener, {Scope.CONTROL}, insecure=False)
-    elif made := {name: secrets.token_urlsafe(24) for name in keys.unset()}:
+    elif keys.unset():
+        made = {name: secrets.token_urlsafe(24) for name in keys.unset()}
         path = config.run_dir / "keys.env"
         _require_own(path, rb"(BATON_\w+_KEY=[\w-]{32}\n)+")
         set_keys(made)

@@ -11,6 +11,7 @@ from baton.runtime import addresses, tasks
 from baton.runtime.events import announce
 from baton_launcher.deploy.supervisor import Supervisor
 from baton_launcher.machine import preflight
+from baton_launcher.machine.hardware import listed_gpus
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def gpu_groups(replicas: str, width: int, gpus: int) -> list[dict[str, str]]:
     preflight.check_replicas(count, width, gpus)
     if not gpus:
         return [{} for _ in range(count)]
-    names = preflight.listed_gpus() or [str(index) for index in range(gpus)]
+    names = listed_gpus() or [str(index) for index in range(gpus)]
     return [{"CUDA_VISIBLE_DEVICES": ",".join(names[index * width : (index + 1) * width])} for index in range(count)]
 
 
@@ -65,14 +66,16 @@ async def _supervised(count: int) -> AsyncIterator[list[Supervisor]]:
     try:
         yield supervisors
     finally:
-        await asyncio.gather(*(asyncio.to_thread(each.stop) for each in supervisors))
+        await asyncio.gather(*(asyncio.to_thread(supervisor.stop) for supervisor in supervisors))
 
 
 async def _until_all_fail(supervisors: list[Supervisor], kind: str) -> None:
     failures: set[str] = set()
     while len(failures) < len(supervisors):
         await asyncio.sleep(1)
-        for failure in {failure for each in supervisors if (failure := each.failure())} - failures:
-            log.error("gave up: %s", failure)
-            failures.add(failure)
+        for supervisor in supervisors:
+            failure = supervisor.failure()
+            if failure and failure not in failures:
+                log.error("gave up: %s", failure)
+                failures.add(failure)
     raise BatonError(f"every {kind} kept exiting; their errors are above")

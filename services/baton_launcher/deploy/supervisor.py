@@ -37,15 +37,20 @@ def as_flags(**options: object) -> list[str]:
 
 @dataclass(frozen=True)
 class Restart:
+    """The record of one restart of a service or of its engine."""
+
     message: str
     tokenless_engines: int = 0  # How many engines in a row have died without making a token.
 
 
 class Supervisor:
+    """Keeps one service running, and says why when it gives up."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
-        self._is_stopped = self._may_restart = False
+        self._is_stopped = False
+        self._may_restart = False
         self._failure: str | None = None
         self._restarts: list[Restart] = []
         self._listeners = Future[dict[str, str]]()

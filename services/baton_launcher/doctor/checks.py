@@ -13,8 +13,8 @@ from baton_launcher.config.run_config import ListenConfig, RunConfig
 from baton_launcher.doctor.trial_run import trial_run
 from baton_launcher.machine import preflight
 from baton_launcher.machine.hardware import Machine
-from baton_launcher.planning.placement import place
-from baton_launcher.planning.plan import check_machines
+from baton_launcher.planning.plan import plan
+from baton_launcher.planning.workload import Workload
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import choose_engine, vllm_obstacle
 
@@ -37,7 +37,7 @@ def examine(config: RunConfig | None) -> bool:
         "shared memory": lambda: _shared_memory(machine),
         "ports": lambda: _ports(config.listen if config else None),
         "access": _access,
-        "trial run": lambda: trial_run(config, say),
+        "trial run": lambda: trial_run(config, machine, say),
     }
     healthy = True
     for name, check in checks.items():
@@ -55,11 +55,10 @@ def examine(config: RunConfig | None) -> bool:
 
 def _gpus(config: RunConfig | None, machine: Machine) -> str:
     machine.check(wants_vllm=config is None or config.rollout.engine != "transformers")
-    count = preflight.count_gpus()
     if config is not None and config.ray.address is None:
-        placement = place(config, [count], config.starts_replicas, trainer=config.trainer.ranks > 0)
-        check_machines(config, placement, [machine], [count])
-    if not count:
+        work = Workload.of(config, trainer=config.trainer.ranks > 0)
+        plan(config, [machine], work).check_memory()
+    if not machine.gpus:
         raise Notice("torch sees none, so everything runs on the CPU")
     return ", ".join(f"{card.name} ({card.total_memory / GB:.0f} GB)" for card in visible_gpus())
 

@@ -4,6 +4,7 @@ On a GPU the defaults use bfloat16, CUDA graphs and flash attention.
 """
 
 import asyncio
+import math
 import os
 import shutil
 import tempfile
@@ -19,14 +20,15 @@ from baton import Generation, Sample
 from baton.errors import BatonError, one_line
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy.attach import attach
-from baton_launcher.machine import preflight
+from baton_launcher.machine.hardware import Machine
+from baton_launcher.planning.plan import Plan, plan
+from baton_launcher.planning.workload import Workload
 from baton_trainer.config import LossConfig
 from baton_trainer.train import Fleet
 from baton_trainer.types import Array, Loss, TokenBatch
 
 Report = Callable[[str, str], None]
 
-_VOCABULARY = 256
 _PROMPT = list(range(5, 45))
 _GROUP_SIZE = 4
 # The trainer's and the replica's log-probs may differ by this much on average. GPUs round to bfloat16.
@@ -35,24 +37,16 @@ _CPU_TOLERANCE = 1e-3
 _LEARNING_RATE = 0.02  # One step at this rate changes the log-probs by far more than the tolerances above.
 
 
-def trial_run(like: RunConfig | None, report: Report) -> None:
+def trial_run(like: RunConfig | None, machine: Machine, report: Report) -> None:
     for name in [name for name in os.environ if name.startswith("BATON_TLS_")]:
         del os.environ[name]  # The trial runs without TLS, since the user's certificate may not be valid for localhost.
     folder = Path(tempfile.mkdtemp(prefix="baton-doctor-"))
-    _save_tiny_model(folder / "model")
-    config = RunConfig(model=str(folder / "model"), run_dir=folder)
-    if like is not None:
-        config.rollout.engine = like.rollout.engine
-        config.update.transport = like.update.transport
-        config.colocate = like.colocate
-    gpus = preflight.count_gpus()
-    trainer_gpus = gpus if config.colocate else gpus - 1
-    config.trainer.ranks = 2 if trainer_gpus > 1 else 1  # With two ranks the trial also tests NCCL.
-    config.rollout.vllm = {"gpu_memory_utilization": 0.2, "max_num_seqs": 16} if gpus else {}
 
     async def run() -> None:
-        async with attach(config, True, len(_PROMPT)) as fleet:
-            await fleet.watching(_one_step(config, fleet, _GPU_TOLERANCE if gpus else _CPU_TOLERANCE, report))
+        planned = trial_plan(like, machine, folder)
+        _save_tiny_model(folder / "model", planned.replica.tensor_parallel_size)
+        async with attach(planned, trains=True) as fleet:
+            await fleet.watching(_one_step(planned, fleet, report))
 
     try:
         asyncio.run(run())
@@ -61,7 +55,27 @@ def trial_run(like: RunConfig | None, report: Report) -> None:
     shutil.rmtree(folder)
 
 
-async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: Report) -> None:
+def trial_plan(like: RunConfig | None, machine: Machine, folder: Path) -> Plan:
+    """Plans one replica and a trainer, with those settings of `like` that choose kernels and ways to communicate."""
+    config = RunConfig(model=str(folder / "model"), run_dir=folder)
+    rollout = config.rollout
+    if like is not None:
+        config.update.transport = like.update.transport
+        config.colocate = like.colocate
+        rollout.engine = like.rollout.engine
+        rollout.tensor_parallel_size = like.rollout.vllm_options["tensor_parallel_size"]
+        if like.ray.address or like.coordinator:  # Its replicas run elsewhere, perhaps on larger machines.
+            rollout.tensor_parallel_size = min(rollout.tensor_parallel_size, max(machine.gpus, 1))
+    if machine.gpus:
+        rollout.vllm |= {"gpu_memory_utilization": 0.2, "max_num_seqs": 16}
+    trainer_gpus = machine.gpus if config.colocate else machine.gpus - rollout.gpus
+    config.trainer.ranks = 2 if trainer_gpus > 1 else 1  # With two ranks the trial also tests NCCL.
+    return plan(config, [machine], Workload.of(config, len(_PROMPT)))
+
+
+async def _one_step(planned: Plan, fleet: Fleet, report: Report) -> None:
+    config = planned.config
+    tolerance = _GPU_TOLERANCE if planned.placement.gpus else _CPU_TOLERANCE
     backend = fleet.backend
     client = fleet.client
     colocation = fleet.colocation
@@ -76,11 +90,12 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
         )
         if colocation is not None:
             await colocation.to_trainer()
-        sampled = np.concatenate([each.log_probs for each in responses], dtype=np.float32)
-        return responses, TokenBatch.of(Sample(each.prompt_ids, each.token_ids) for each in responses), sampled
+        sampled = np.concatenate([response.log_probs for response in responses], dtype=np.float32)
+        batch = TokenBatch.of(Sample(response.prompt_ids, response.token_ids) for response in responses)
+        return responses, batch, sampled
 
     _, batch, sampled = await generate()
-    report("generation", f"a replica made {len(sampled)} tokens")
+    report("generation", f"{_describe_replica(planned)} made {len(sampled)} tokens")
     ones = np.ones_like(sampled)
     columns = {"log_probs": sampled, "advantages": ones, "loss_mask": ones > 0, "loss_weights": ones / len(ones)}
     metrics = await backend.forward_backward(batch.with_columns(**columns), Loss(LossConfig(), "policy", 1.0))
@@ -101,7 +116,7 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
     update = await (await backend.publish(1, "abort"))
     responses, batch, sampled = await generate()
     gap = np.abs(await backend.forward(batch) - sampled).mean()
-    versions = {span.version for each in responses for span in each.spans}
+    versions = {span.version for response in responses for span in response.spans}
     if not gap < tolerance < moved or versions != {update.version}:
         raise BatonError(f"after an update over {update.transport}, the replica is {gap:.2g} from the new weights")
     report(
@@ -111,14 +126,28 @@ async def _one_step(config: RunConfig, fleet: Fleet, tolerance: float, report: R
     )
 
 
-def _save_tiny_model(folder: Path) -> None:
+def _describe_replica(planned: Plan) -> str:
+    width = planned.replica.tensor_parallel_size
+    return "a replica" + (f" with tensor parallelism {width}" if width > 1 else "")
+
+
+def _save_tiny_model(folder: Path, tensor_parallel_size: int) -> None:
+    """Each size that vLLM splits is a multiple of `tensor_parallel_size`."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    key_heads = math.lcm(2, tensor_parallel_size)
+    vocabulary = 128 * key_heads
     config = transformers.LlamaConfig(
-        vocab_size=_VOCABULARY, max_position_embeddings=256, initializer_range=0.05, **sizes, **heads
+        vocab_size=vocabulary,
+        hidden_size=math.lcm(256, 2 * key_heads),
+        intermediate_size=128 * key_heads,
+        num_hidden_layers=2,
+        num_attention_heads=2 * key_heads,
+        num_key_value_heads=key_heads,
+        head_dim=64,
+        max_position_embeddings=256,
+        initializer_range=0.05,
     )
     transformers.logging.disable_progress_bar()
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    words = tokenizers.models.WordLevel({str(token): token for token in range(_VOCABULARY)}, "0")
+    words = tokenizers.models.WordLevel({str(token): token for token in range(vocabulary)}, "0")
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)

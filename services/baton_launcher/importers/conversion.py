@@ -17,6 +17,8 @@ _KEEP_ALL = 1_000_000
 
 
 class Conversion(ABC):
+    """Another framework's settings on their way to a Baton config, with what the user must be told."""
+
     def __init__(self, source: Mapping[str, Any]) -> None:
         """`result` starts as verl and EasyR1 behave: on-policy, with old log-probs computed by the trainer."""
         self.unread = dict(source)

@@ -70,6 +70,8 @@ _LOSSES = {"default": "ppo", "gspo": "gspo", "gspo_token": "gspo", "cispo": "cis
 
 
 class _EasyR1Conversion(Conversion):
+    """Converts those of EasyR1's keys that have a counterpart, and lists the others."""
+
     def run(self) -> None:
         self.rename(_RENAMED)
         self.rename(_OPTIMIZER, "worker.actor.", "optimizer.")

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sysconfig
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -26,13 +27,17 @@ _SHARED_MEMORY_NEEDED = _MEMLOCK_WANTED = 1 << 30
 
 @dataclass(frozen=True)
 class Machine:
+    """What one machine has. The defaults describe a sound one without GPUs."""
+
     name: str = ""
     cards: tuple[str, ...] = ()  # The GPUs that nvidia-smi lists, even if torch cannot use them.
     driver: str = ""
     visible: str | None = None
     torch_cuda: str | None = None
     torch_has_gpus: bool = False
-    has_vllm: bool = True
+    gpus: int = 0  # How many a run may use.
+    cpus: float = 1
+    vllm_obstacle: str | None = None  # Why vLLM cannot run here.
     has_compiler: bool = True
     has_python_headers: bool = True
     # Sizes are in bytes. `gpu_memory` is that of the smallest visible GPU.
@@ -60,7 +65,9 @@ class Machine:
             visible=os.environ.get("CUDA_VISIBLE_DEVICES"),
             torch_cuda=torch.version.cuda,
             torch_has_gpus=bool(gpus),
-            has_vllm=vllm_obstacle() is None,
+            gpus=count_gpus(),
+            cpus=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+            vllm_obstacle=vllm_obstacle(),
             has_compiler=any(map(shutil.which, compilers)),
             has_python_headers=Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists(),
             gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
@@ -69,6 +76,10 @@ class Machine:
             free_shared_memory=shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else math.inf,
             variables=frozenset(name for name in os.environ if name.startswith(FORWARDED)),
         )
+
+    @property
+    def has_vllm(self) -> bool:
+        return self.vllm_obstacle is None
 
     def check(self, wants_vllm: bool) -> None:
         if self.cards and not self.torch_has_gpus and self.visible not in ("", "-1"):
@@ -112,6 +123,27 @@ class Machine:
         if self.visible is not None:
             return f"CUDA_VISIBLE_DEVICES is {self.visible!r}; see that it names GPUs that `nvidia-smi -L` lists"
         return "CUDA did not start; `python -c 'import torch; torch.cuda.init()'` says why"
+
+
+def listed_gpus() -> list[str] | None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return None
+    gpus = [name.strip() for name in listed.split(",") if name.strip()]
+    twice = [gpu for gpu, count in Counter(gpus).items() if count > 1]
+    if twice:
+        raise ValueError(
+            f"CUDA_VISIBLE_DEVICES names GPU {twice[0]} twice, and NCCL cannot have two ranks on one GPU; "
+            "name each once, and lower the number of ranks to match"
+        )
+    return gpus
+
+
+def count_gpus() -> int:
+    listed_gpus()  # This call rejects a GPU that is listed twice.
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def _host_memory() -> int:

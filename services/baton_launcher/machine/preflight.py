@@ -2,20 +2,15 @@
 
 import contextlib
 import logging
-import os
-from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from baton.runtime import access, addresses
 from baton.runtime.access import Keys, Scope
 from baton.types import GB, ModelSource
-from baton.weights.transports import needs_gpu
 from baton_launcher.machine.hardware import Machine
 
 if TYPE_CHECKING:
-    from baton_launcher.config.run_config import ListenConfig, RunConfig
-    from baton_launcher.planning.placement import Placement
+    from baton_launcher.config.run_config import ListenConfig
     from baton_rollout.config import ReplicaConfig
 
 log = logging.getLogger(__name__)
@@ -39,34 +34,14 @@ def check_configured_listeners(listen: "ListenConfig") -> None:
     check_listeners([(address, {scopes[name]}) for name, address in chosen.items()], listen.insecure)
 
 
-def listed_gpus() -> list[str] | None:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return None
-    gpus = [each.strip() for each in listed.split(",") if each.strip()]
-    twice = [gpu for gpu, count in Counter(gpus).items() if count > 1]
-    if twice:
-        raise ValueError(
-            f"CUDA_VISIBLE_DEVICES names GPU {twice[0]} twice, and NCCL cannot have two ranks on one GPU; "
-            "name each once, and lower the number of ranks to match"
-        )
-    return gpus
-
-
-def count_gpus() -> int:
-    listed_gpus()  # This call rejects a GPU that is listed twice.
-    import torch
-
-    return torch.cuda.device_count()
-
-
 def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machine) -> None:
     """Fails early if the KV cache cannot hold one full context, which vLLM reports only after loading the model."""
     from baton.model import pretrained
     from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
     from baton_rollout.served_model import served_length
 
-    machine.check(wants_vllm := replica.engine != "transformers")
+    wants_vllm = replica.engine != "transformers"
+    machine.check(wants_vllm)
     if replica.gpus > 1:
         machine.check_shared_memory()
     if machine.warning:
@@ -92,33 +67,3 @@ def check_replicas(count: int, gpus_each: int, gpus: int) -> None:
             f"{count} x {gpus_each} GPUs are needed, but {gpus} are visible; "
             "lower --replicas or --tensor-parallel-size, or name more in CUDA_VISIBLE_DEVICES"
         )
-
-
-def _refuse_speculation(replica: "ReplicaConfig", machines: Sequence[Machine]) -> None:
-    """Raises if replicas that have no GPU would run on vLLM."""
-    from baton_rollout.config import NO_SPECULATION_ON_CPU
-
-    if replica.engine == "vllm" or (replica.engine == "auto" and any(machine.has_vllm for machine in machines)):
-        raise ValueError(f"rollout.vllm: {NO_SPECULATION_ON_CPU}")
-
-
-def check_placement(config: "RunConfig", placement: "Placement", machines: Sequence[Machine]) -> None:
-    several_gpus = placement.gpus and sum(placement.nodes) > 1
-    for machine in machines:
-        try:
-            machine.check(wants_vllm=bool(placement.replicas) and config.rollout.engine != "transformers")
-            if several_gpus or any(len(each) > 1 for each in placement.replicas):
-                machine.check_shared_memory()
-        except ValueError as error:
-            raise ValueError(f"node {machine.name}: {error}" if config.ray.address else str(error)) from None
-    if config.rollout.speculates and placement.replicas and not placement.gpus:
-        _refuse_speculation(config.rollout, machines)
-    transport = config.update.transport
-    if needs_gpu(transport) and placement.roles:
-        if not placement.gpus:
-            raise ValueError(f"update.transport is {transport}, but there is no GPU; use auto")
-        if placement.shared:
-            raise ValueError(
-                f"update.transport is {transport}, but the trainer shares a GPU with a replica, and each end needs "
-                "its own; use auto, or lower rollout.replicas or trainer.ranks"
-            )

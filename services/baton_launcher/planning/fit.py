@@ -4,18 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-from baton.model import pretrained
 from baton.types import GB
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
+from baton_launcher.planning.workload import Workload
 from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
-from baton_rollout.served_model import served_length
 from baton_trainer.backend.headroom import RESERVE
-from baton_trainer.backend.memory import SAVED_BYTES, PassMemory, Samples
-from baton_trainer.backend.sizes import ModelSize
+from baton_trainer.backend.memory import SAVED_BYTES, PassMemory
 
 # These allowances are for a CUDA context with NCCL's buffers, a sleeping vLLM's CUDA graphs, and one process's host
 # RAM.
@@ -34,17 +32,17 @@ class Hardware:
     has_vllm: bool = True
 
     @classmethod
-    def of(cls, machines: Sequence[Machine], gpus_per_node: Sequence[int]) -> Self | None:
-        cards = [each.gpu_memory for each in machines if each.gpu_memory]
-        if not cards:
+    def of(cls, machines: Sequence[Machine]) -> Self | None:
+        """Returns None if no GPU's size is known."""
+        usable = [machine for machine in machines if machine.gpus and machine.gpu_memory]
+        if not usable:
             return None
-        host_memory = min(each.host_memory for each in machines)
-        return cls(gpus_per_node, min(cards), host_memory, all(each.has_vllm for each in machines))
-
-    @classmethod
-    def described(cls, gpus: int, gigabytes: float, is_cluster: bool) -> Self:
-        per_node = 8 if is_cluster else gpus
-        return cls([min(gpus - first, per_node) for first in range(0, gpus, per_node)], gigabytes * GB)
+        return cls(
+            gpus_per_node=[machine.gpus for machine in machines if machine.gpus],
+            gpu_memory=min(machine.gpu_memory for machine in usable),
+            host_memory=min(machine.host_memory for machine in usable),
+            has_vllm=all(machine.has_vllm for machine in usable),
+        )
 
     def __str__(self) -> str:
         count = sum(self.gpus_per_node)
@@ -53,40 +51,17 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Workload:
-    model: Any
-    sizes: dict[str, ModelSize]
-    longest_prompt: int  # This token count is 0 if no dataset was read, as under `baton up`.
-    replicas: bool
-    trainer: bool
-
-    @classmethod
-    def of(cls, config: RunConfig, longest_prompt: int, trainer: bool) -> Self:
-        spec = config.backend_spec()
-        configs = {role: pretrained.load_config(spec.source_of(role)) for role in spec.roles}
-        sizes = {role: ModelSize.of(each) for role, each in configs.items()}
-        return cls(configs["policy"], sizes, longest_prompt, config.starts_replicas, trainer)
-
-    def context(self, config: RunConfig) -> int:
-        return served_length(config.model, self.model, config.rollout)
-
-    def samples(self, config: RunConfig) -> Samples:
-        prompts = config.batch.mini_batch_prompts or config.batch.prompts
-        if not config.generates:  # Under SFT, `longest_prompt` is a whole conversation.
-            return Samples(1, max(self.longest_prompt - 1, 1), 1, prompts)
-        multi_turn = any(each.environment.function != "single_turn" for each in config.sources.values())
-        response = self.context(config) - self.longest_prompt if multi_turn else config.sampling.max_tokens
-        return Samples(self.longest_prompt, response, config.batch.group_size, prompts)
-
-
-@dataclass(frozen=True)
 class Shortage:
+    """One kind of memory that a run lacks, and by how many bytes."""
+
     finding: str
     missing: float
     is_certain: bool  # True if memory is short even without the estimated activations and overheads.
 
 
 class Fit:
+    """The memory that a run needs on each GPU and host. Without `hardware`, it is compared with nothing."""
+
     def __init__(self, config: RunConfig, work: Workload, hardware: Hardware | None) -> None:
         self._config = config
         self._work = work
@@ -116,7 +91,8 @@ class Fit:
         found = []
         peaks = self._gpu_peaks(certain=False)
         if peaks:
-            [(fullest, peak)], least = peaks.most_common(1), max(self._gpu_peaks(certain=True).values())
+            [(fullest, peak)] = peaks.most_common(1)
+            least = max(self._gpu_peaks(certain=True).values())
             finding = f"GPU {fullest} needs {_gb(peak)} for {self._users_of(fullest)}"
             found.append(Shortage(finding, peak - self._capacity, least > self._capacity))
         if self._replica_gpus and self._takes_share and not self._replica.is_manual:
@@ -132,7 +108,7 @@ class Fit:
         host = self._host_peak()
         available = self._hardware.host_memory
         found.append(Shortage(f"a host needs {_gb(host)} of memory, and has {_gb(available)}", host - available, False))
-        return [each for each in found if each.missing > 0]
+        return [shortage for shortage in found if shortage.missing > 0]
 
     def describe(self) -> Iterator[str]:
         length = self._samples.prompt + self._samples.response
@@ -213,7 +189,7 @@ class Fit:
         return Counter(dict.fromkeys(self._replica_gpus, 0 if certain else _SLEEPING_REPLICA))
 
     def _checkpoint_bytes(self) -> float:
-        return SAVED_BYTES * sum(each.trained_weights for each in self._ranks.values())
+        return SAVED_BYTES * sum(memory.trained_weights for memory in self._ranks.values())
 
     def _host_peak(self) -> float:
         """Returns the fullest node's host memory while a checkpoint is being written."""

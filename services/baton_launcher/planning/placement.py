@@ -53,10 +53,13 @@ class Placement:
 
 
 def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, trainer: bool) -> Placement:
-    gpus_per_node = _without_models(config, gpus_per_node)
+    """An empty `gpus_per_node` stands for unknown machines, on which each process gets a place of its own."""
+    if not (replicas or trainer):
+        return Placement([], False, [], {})
+    gpus_per_node = _without_models(config, gpus_per_node) if gpus_per_node else []
     width = config.rollout.gpus
     count = config.rollout.replicas if replicas else 0
-    own = {role: each.ranks for role, each in config.backend_spec().roles.items()} if trainer else {}
+    own = {role: settings.ranks for role, settings in config.backend_spec().roles.items()} if trainer else {}
     sizes = [size for size in own.values() if size]
     for_replicas = count * width
     for_trainer = sum(sizes)
@@ -89,7 +92,7 @@ def place(config: RunConfig, gpus_per_node: Sequence[int], replicas: bool, train
 
 def _without_models(config: RunConfig, gpus_per_node: Sequence[int]) -> list[int]:
     left = sorted(gpus_per_node)
-    wanted = sum(each.replicas for each in config.models.values() if each.gpu)
+    wanted = sum(model.replicas for model in config.models.values() if model.gpu)
     if wanted and wanted >= sum(left):
         raise ValueError(f"models: they need {wanted} GPUs of their own, but there are {sum(left)} for everything")
     for _ in range(wanted):

@@ -1,109 +1,152 @@
-"""Describes a run before it starts, and checks that the machines have the resources for it."""
+"""Decides what a command starts, and where. A dry run prints the plan, and `deploy.stack.start` carries it out.
+
+Planning asks nothing of this machine or of Ray, so it works for machines that are only described.
+"""
 
 import logging
-import math
-import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from baton.weights.transports import needs_gpu
 from baton_launcher.config.run_config import RunConfig
-from baton_launcher.machine import preflight
 from baton_launcher.machine.hardware import Machine
-from baton_launcher.planning.fit import Fit, Hardware, Workload
+from baton_launcher.planning.fit import Fit, Hardware
 from baton_launcher.planning.placement import Placement, place
-from baton_launcher.planning.preview import describe_data, describe_trained_weights
 from baton_launcher.planning.suggestions import explain_shortage
-from baton_rollout.engines import choose_engine
-from baton_rollout.served_model import served_length
-from baton_trainer.data.mixture import Mixture
-from baton_trainer.rollouts.inputs import Inputs
+from baton_launcher.planning.workload import Workload
+from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
+from baton_rollout.engines import engine_for
 
 log = logging.getLogger(__name__)
 
 
-def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
-    batch = config.batch
-    commit = config.backend_spec().commits.get(config.model)
-    yield f"model: {config.model}" + (f", at commit {commit}" if commit else "")
-    yield from describe_data(config, inputs)
-    yield describe_trained_weights(config)
-    optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))
-    samples = batch.prompts * batch.group_size if config.generates else batch.prompts
-    yield (
-        f"steps: {Mixture(config, inputs.sizes).total_steps}, each of {batch.prompts} prompts, "
-        f"{samples} samples and {optimizer_steps} optimizer step{'s' if optimizer_steps > 1 else ''}"
-    )
-    yield config.method_class.describe(config)
-    yield f"run_dir: {config.run_dir}"
-    if config.coordinator is None or config.rollout.max_model_len:
-        served_length(config.model, inputs.encoder.config, config.rollout)
+@dataclass(frozen=True)
+class Plan:
+    """What to start on which GPUs, and with which settings. It holds no key and no address."""
 
+    config: RunConfig
+    machines: tuple[Machine, ...]  # Empty if they are unknown, or if nothing is placed on them.
+    work: Workload
+    placement: Placement
+    replica: ReplicaConfig  # The `rollout` section, with the defaults that follow from the rest of the run.
+    engine: str | None  # None without replicas, or if the machines are unknown.
+    threads: int  # For each rank, and each replica that has no GPU.
 
-def describe_start(config: RunConfig) -> Iterator[str]:
-    _require_writable(config)
-    preflight.check_configured_listeners(config.listen)
-    if config.coordinator is not None:
-        yield f"fleet: {config.coordinator}"
-    elif config.ray.address is not None:
-        yield f"placement: by the Ray cluster at {config.ray.address}"
-    else:
-        placement = place(config, [preflight.count_gpus()], config.starts_replicas, trainer=True)
-        preflight.check_placement(config, placement, [Machine.read()])
-        yield _describe_placement(placement)
-        budget = f", with {placement.vllm_budget:.0%} of a GPU unless set" if placement.vllm_budget else ""
-        if placement.replicas:
-            yield f"engine: {choose_engine(config.rollout)}{budget}"
+    @property
+    def hardware(self) -> Hardware | None:
+        return Hardware.of(self.machines)
 
+    def describe(self) -> Iterator[str]:
+        config = self.config
+        if config.coordinator is not None:
+            yield f"fleet: {config.coordinator}"
+        if self.machines and self.work.needs_machines:
+            yield f"placement: {'; '.join(self.placement.describe())}"
+        elif config.ray.address is not None and self.work.needs_machines:
+            yield f"placement: by the Ray cluster at {config.ray.address}"
+        if self.engine is not None:
+            share = self.replica.vllm.get("gpu_memory_utilization") if self.engine == "vllm" else None
+            yield f"engine: {self.engine}" + (f", with {share:.0%} of a GPU" if share else "")
 
-def describe_dry_run(config: RunConfig, longest_prompt: int, elsewhere: Hardware | None) -> Iterator[str]:
-    """Yields the placement and memory estimates, for the hardware `elsewhere` or else for this machine."""
-    hardware = elsewhere
-    work = Workload.of(config, longest_prompt, trainer=config.trainer.ranks > 0)
-    if elsewhere is not None:
-        yield _describe_placement(place(config, elsewhere.gpus_per_node, work.replicas, work.trainer))
-    else:
-        yield from describe_start(config)
-        if config.coordinator is None and config.ray.address is None:
-            hardware = Hardware.of([Machine.read()], [preflight.count_gpus()])
-    if not (work.replicas or work.trainer):
-        return
-    fit = Fit(config, work, hardware)
-    yield from fit.describe()
-    if hardware is None:
-        yield "to see whether that fits a machine, add --gpus N --gpu-memory GB"
-    elif fit.shortages:
-        raise ValueError(explain_shortage(config, work, hardware))
-    else:
-        yield f"it fits {hardware}"
+    def describe_memory(self) -> Iterator[str]:
+        """Yields the estimate and its verdict. Raises ValueError, after the estimate, if the run does not fit."""
+        if not self.work.needs_machines:
+            return
+        hardware = self.hardware
+        fit = Fit(self.config, self.work, hardware)
+        yield from fit.describe()
+        if hardware is None:
+            yield "to see whether that fits a machine, add --gpus N --gpu-memory GB"
+        elif fit.shortages:
+            raise ValueError(explain_shortage(self.config, self.work, hardware))
+        else:
+            yield f"it fits {hardware}"
 
-
-def check_machines(
-    config: RunConfig, placement: Placement, machines: Sequence[Machine], gpus: Sequence[int], longest_prompt: int = 0
-) -> None:
-    """Raises ValueError if the run cannot start on these machines. `gpus` has each node's number of GPUs."""
-    preflight.check_placement(config, placement, machines)
-    hardware = Hardware.of(machines, gpus)
-    if hardware:
-        check_fit(config, Workload.of(config, longest_prompt, bool(placement.roles)), hardware)
-
-
-def check_fit(config: RunConfig, work: Workload, hardware: Hardware) -> None:
-    """Raises if the run cannot fit in memory even without activations and overheads.
-
-    Logs a warning if it falls short only with them.
-    """
-    shortages = Fit(config, work, hardware).shortages
-    if shortages:
-        explanation = explain_shortage(config, work, hardware)
-        if any(each.is_certain for each in shortages):
+    def check_memory(self) -> None:
+        """Raises ValueError for a shortage that is certain, and warns of one that rests on estimates."""
+        hardware = self.hardware
+        if hardware is None or not self.work.needs_machines:
+            return
+        shortages = Fit(self.config, self.work, hardware).shortages
+        if not shortages:
+            return
+        explanation = explain_shortage(self.config, self.work, hardware)
+        if any(shortage.is_certain for shortage in shortages):
             raise ValueError(explanation)
         log.warning("with samples of full length, %s", explanation)
 
 
-def _describe_placement(placement: Placement) -> str:
-    return f"placement: {'; '.join(placement.describe())}"
+def plan(config: RunConfig, machines: Sequence[Machine], work: Workload | None = None) -> Plan:
+    """Plans `work`, by default a training run. Raises ValueError if these machines cannot run it.
+
+    A lack of memory is left to the plan's methods, so that a dry run can show the estimate first.
+    """
+    work = work or Workload.of(config)
+    if config.colocate and work.trainer and not work.is_run:
+        raise ValueError("colocate: only `baton train` takes turns by itself; for your own loop, see `baton sleep`")
+    placement = place(config, [machine.gpus for machine in machines], work.replicas, work.trainer)
+    engine = None
+    if machines:
+        _check_machines(config, machines, placement)
+        _check_transport(config, placement)
+        if work.replicas:
+            engine = _engine(config, machines, placement)
+    replica = _replica_settings(config, placement)
+    return Plan(config, tuple(machines), work, placement, replica, engine, _threads(config, machines, placement))
 
 
-def _require_writable(config: RunConfig) -> None:
-    nearest = next(folder for folder in (config.run_dir, *config.run_dir.parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise ValueError(f"run_dir: {nearest} is not a folder that can be written to")
+def _check_machines(config: RunConfig, machines: Sequence[Machine], placement: Placement) -> None:
+    wants_vllm = bool(placement.replicas) and config.rollout.engine != "transformers"
+    has_several_gpus = placement.gpus and sum(placement.nodes) > 1
+    has_wide_replica = any(len(places) > 1 for places in placement.replicas)
+    for machine in machines:
+        try:
+            machine.check(wants_vllm)
+            if has_several_gpus or has_wide_replica:
+                machine.check_shared_memory()
+        except ValueError as error:
+            raise ValueError(f"node {machine.name}: {error}" if config.ray.address else str(error)) from None
+
+
+def _check_transport(config: RunConfig, placement: Placement) -> None:
+    transport = config.update.transport
+    if not (needs_gpu(transport) and placement.roles):
+        return
+    if not placement.gpus:
+        raise ValueError(f"update.transport is {transport}, but there is no GPU; use auto")
+    if placement.shared:
+        raise ValueError(
+            f"update.transport is {transport}, but the trainer shares a GPU with a replica, and each end needs "
+            "its own; use auto, or lower rollout.replicas or trainer.ranks"
+        )
+
+
+def _engine(config: RunConfig, machines: Sequence[Machine], placement: Placement) -> str:
+    """Each replica chooses its engine on its own node, so nodes that differ give both names."""
+    engines = {engine_for(config.rollout, machine.vllm_obstacle) for machine in machines}
+    if "vllm" in engines and config.rollout.speculates and not placement.gpus:
+        raise ValueError(f"rollout.vllm: {NO_SPECULATION_ON_CPU}")
+    return " and ".join(sorted(engines))
+
+
+def _replica_settings(config: RunConfig, placement: Placement) -> ReplicaConfig:
+    rollout = config.rollout
+    budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
+    changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
+    if placement.colocated and "sleep_mode" not in rollout.model_fields_set:
+        changes["sleep_mode"] = True
+    if "lora_rank" not in rollout.model_fields_set:
+        changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
+    return rollout.model_copy(update=changes)
+
+
+def _threads(config: RunConfig, machines: Sequence[Machine], placement: Placement) -> int:
+    """Ray's default of one thread would slow an offloaded optimizer."""
+    if not (machines and placement.processes):
+        return 1
+    cpus = [machine.cpus for machine in machines]
+    if placement.gpus and config.ray.address is not None:  # Other jobs may have the rest of a cluster's node.
+        share = min(machine.cpus / machine.gpus for machine in machines if machine.gpus)
+    else:
+        share = min(sum(cpus) / placement.processes, max(cpus))
+    return max(int(share), 1)

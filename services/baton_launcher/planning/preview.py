@@ -1,4 +1,4 @@
-"""Previews, before a run starts, the text that the model will see and the part that it will be trained on."""
+"""Previews a run before it starts: its data and steps, the text that the model will see, and what is trained."""
 
 import itertools
 import math
@@ -7,15 +7,35 @@ from pathlib import Path
 
 from baton.model import pretrained
 from baton_launcher.config.run_config import RunConfig
+from baton_rollout.served_model import served_length
 from baton_trainer.backend.sizes import ModelSize
 from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.formatter import PromptFormatter
+from baton_trainer.data.mixture import Mixture
 from baton_trainer.data.tasks import Tasks
 from baton_trainer.rollouts.inputs import Inputs, offers_tools
 
 _FILES_NAMED = 6
 _PROMPT_CHARACTERS = 4000
 _ANSWERS_TRIED = 500
+
+
+def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
+    batch = config.batch
+    commit = config.backend_spec().commits.get(config.model)
+    yield f"model: {config.model}" + (f", at commit {commit}" if commit else "")
+    yield from describe_data(config, inputs)
+    yield describe_trained_weights(config)
+    optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))
+    samples = batch.prompts * batch.group_size if config.generates else batch.prompts
+    yield (
+        f"steps: {Mixture(config, inputs.sizes).total_steps}, each of {batch.prompts} prompts, "
+        f"{samples} samples and {optimizer_steps} optimizer step{'s' if optimizer_steps > 1 else ''}"
+    )
+    yield config.method_class.describe(config)
+    yield f"run_dir: {config.run_dir}"
+    if config.coordinator is None or config.rollout.max_model_len:
+        served_length(config.model, inputs.encoder.config, config.rollout)
 
 
 def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
@@ -35,7 +55,7 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         yield f"files that no split uses: {_listed(unused)}"
     held_out = [digest for tasks in inputs.held_out.values() for digest in tasks.contents.prompts]
     trained = set(held_out).intersection(itertools.chain(*(tasks.contents.prompts for tasks in inputs.train.values())))
-    count = sum(each in trained for each in held_out)
+    count = sum(digest in trained for digest in held_out)
     if count:
         yield f"warning: {count} of the held-out prompts are also in the training data"
     for name, dataset in config.sources.items():
@@ -69,7 +89,7 @@ async def describe_prompts(config: RunConfig, inputs: Inputs) -> list[str]:
             continue
         text = formatter.encoder.tokenizer.decode(task.prompt_ids)
         expanded = formatter.encoder.expand(task.prompt_ids, task.images)
-        pictures = "".join(f", an image of {each.width} x {each.height}" for each in expanded.images)
+        pictures = "".join(f", an image of {image.width} x {image.height}" for image in expanded.images)
         lines.append(f"{_titled('the first prompt', name)}: {len(expanded.token_ids)} tokens{pictures}")
         lines += _quoted(text)
         if dataset.environment.function != "single_turn":
@@ -116,7 +136,7 @@ async def _check_gold_answers(tasks: Tasks, inputs: Inputs, dataset: str) -> str
 
     truths = [tasks.answer(index) for index in range(0, len(tasks), math.ceil(len(tasks) / _ANSWERS_TRIED))]
     scores = await inputs.rewards[dataset].score(
-        [{"response": reply_with(each), "ground_truth": each} for each in truths]
+        [{"response": reply_with(truth), "ground_truth": truth} for truth in truths]
     )
     wrong = [truth for truth, score in zip(truths, scores, strict=True) if score.overall != 1]
     example = f", such as {str(wrong[0])[:200]!r}" if wrong else ""

@@ -11,7 +11,8 @@ from typing import Any
 
 from baton_launcher.config.overrides import validated, with_dotted
 from baton_launcher.config.run_config import RunConfig
-from baton_launcher.planning.fit import Fit, Hardware, Workload
+from baton_launcher.planning.fit import Fit, Hardware
+from baton_launcher.planning.workload import Workload
 
 Change = dict[str, Any]
 
@@ -21,7 +22,7 @@ _POWERS = (2, 4, 8, 16)
 
 
 def explain_shortage(config: RunConfig, work: Workload, hardware: Hardware) -> str:
-    findings = "; ".join(each.finding for each in Fit(config, work, hardware).shortages)
+    findings = "; ".join(shortage.finding for shortage in Fit(config, work, hardware).shortages)
     change = smallest_change(config, work, hardware)
     if change is None:
         return f"this does not fit {hardware}: {findings}. No setting helps enough; take more GPUs or a smaller model"
@@ -35,9 +36,10 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
     def missing(change: Change) -> float:
         changed = with_dotted(settings, _completed(config, change))
         try:
-            return sum(each.missing for each in Fit(validated(RunConfig, changed), work, hardware).shortages)
+            shortages = Fit(validated(RunConfig, changed), work, hardware).shortages
         except ValueError:
             return math.inf
+        return sum(shortage.missing for shortage in shortages)
 
     options: list[Change] = []
     for tier in (_cheap_changes, _offloading, _changes_to_learning):
@@ -45,7 +47,7 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
         beam: list[Change] = [{}]
         for _ in range(_MAX_CHANGES):
             tried: dict[frozenset[Any], tuple[float, Change]] = {}
-            for change in (chosen | option for chosen in beam for option in options if not option.keys() & chosen):
+            for change in _extended(beam, options):
                 key = frozenset(change.items())
                 if key not in tried:
                     tried[key] = missing(change), change
@@ -56,6 +58,14 @@ def smallest_change(config: RunConfig, work: Workload, hardware: Hardware) -> Ch
             by_missing = {left: change for left, change in reversed(tried.values()) if left < math.inf}
             beam = [by_missing[left] for left in sorted(by_missing)[:_BEAM_WIDTH]]
     return None
+
+
+def _extended(beam: list[Change], options: list[Change]) -> Iterator[Change]:
+    """Yields each change of the beam with one more option, whose keys it does not set yet."""
+    for chosen in beam:
+        for option in options:
+            if not option.keys() & chosen:
+                yield chosen | option
 
 
 def _completed(config: RunConfig, change: Change) -> Change:
@@ -78,7 +88,8 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
     width = rollout.gpus
     longest = samples.prompt + max(samples.response, config.validation.max_tokens or 0)
     # The longest prompt's length is an estimate, so `max_model_len` gets 1024 to 2048 spare tokens.
-    if work.replicas and samples.prompt and (context := 1024 * (longest // 1024 + 2)) < work.context(config):
+    context = 1024 * (longest // 1024 + 2)
+    if work.replicas and samples.prompt and context < work.context(config):
         yield {"rollout.max_model_len": context}
     if work.trainer:
         budgets = (trainer.micro_batch_tokens // divisor for divisor in _POWERS)
@@ -108,8 +119,8 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
 
 
 def _offloading(config: RunConfig, work: Workload, _: Hardware) -> Iterator[Change]:
-    for role, each in reversed(config.backend_spec().roles.items()):
-        if work.trainer and not each.cpu_offload:
+    for role, settings in reversed(config.backend_spec().roles.items()):
+        if work.trainer and not settings.cpu_offload:
             yield {"trainer.cpu_offload" if role == "policy" else f"trainer.{role}.cpu_offload": True}
 
 

@@ -155,13 +155,19 @@ def vllm_obstacle() -> str | None:
 
 def choose_engine(config: ReplicaConfig) -> str:
     obstacle = None if config.engine == "transformers" else vllm_obstacle()
+    engine = engine_for(config, obstacle)
+    if config.engine == "auto":
+        log.info("engine auto picked %s%s", engine, f": {obstacle}" if obstacle else "")
+    return engine
+
+
+def engine_for(config: ReplicaConfig, obstacle: str | None) -> str:
+    """Returns the engine on a machine where `obstacle`, if there is one, keeps vLLM from running."""
     if config.engine == "vllm" and obstacle:
         raise ValueError(f"engine vllm cannot run: {obstacle}")
     engine = "transformers" if obstacle or config.engine == "transformers" else "vllm"
     if engine == "transformers" and config.gpus > 1:
         raise ValueError("tensor_parallel_size above 1 needs engine vllm")
-    if config.engine == "auto":
-        log.info("engine auto picked %s%s", engine, f": {obstacle}" if obstacle else "")
     return engine
 
 

@@ -11,8 +11,11 @@ import yaml
 
 from baton.types import GB
 from baton_launcher.config.run_config import load_config
-from baton_launcher.deploy.stack import worker_environment
-from baton_launcher.planning.fit import Fit, Hardware, Workload
+from baton_launcher.deploy.workers import worker_environment
+from baton_launcher.planning.fit import Fit, Hardware
+from baton_launcher.planning.workload import Workload
+from baton_launcher.planning.plan import plan
+from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from tests.support import real_sizes
 from tests.support.ray_nodes import ENV, ray_nodes
@@ -42,9 +45,8 @@ def test_the_kuberay_job_fills_its_nodes_fits_them_and_shards_within_one(kuberay
 
 def test_a_rank_on_a_cluster_gets_its_gpus_share_of_the_cores(kuberay):
     config, gpus, limits = kuberay
-    nodes = [{"Alive": True, "Resources": {"CPU": int(limits["cpu"]), "GPU": count}} for count in gpus]
-    with mock.patch.dict(sys.modules, ray=mock.Mock(nodes=lambda: [{"Alive": True, "Resources": {}}, *nodes])):
-        assert worker_environment(config, place(config, gpus, True, True), [])["OMP_NUM_THREADS"] == "8"
+    nodes = [Machine(gpus=count, cpus=int(limits["cpu"])) for count in gpus]
+    assert worker_environment(plan(config, nodes))["OMP_NUM_THREADS"] == "8"
 
 
 @pytest.mark.long

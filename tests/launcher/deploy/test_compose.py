@@ -17,7 +17,8 @@ import pytest
 
 from baton.types import GB
 from baton_launcher.config.run_config import load_config
-from baton_launcher.planning.fit import Fit, Hardware, Workload
+from baton_launcher.planning.fit import Fit, Hardware
+from baton_launcher.planning.workload import Workload
 from tests.support import forks, models, real_sizes
 from tests.support.programs import free_ports, program
 from tests.support.runs import REWARD, write_config

@@ -12,9 +12,9 @@ import pytest
 from baton.cluster.group import bind_gloo_to
 from baton.runtime.allocator import rank_allocator_environment
 from baton_launcher.config.run_config import load_config
-from baton_launcher.deploy.stack import rank_environment, worker_environment
+from baton_launcher.deploy.workers import rank_environment, worker_environment
 from baton_launcher.machine.hardware import Machine
-from baton_launcher.planning.placement import place
+from baton_launcher.planning.plan import plan
 from tests.support.runs import write_config
 
 ALLOCATOR_VARIABLES = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"]
@@ -27,7 +27,7 @@ def of_workers(llama, tmp_path):
 
     def environment(of_launcher, node):
         with mock.patch.dict(os.environ, of_launcher, clear=True):
-            return worker_environment(config, place(config, [2], True, True), [node])
+            return worker_environment(plan(config, [node]))
 
     return environment
 

@@ -1,5 +1,6 @@
 """What is named, with its fix, before anything loads; and `baton doctor`."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -15,8 +16,8 @@ from baton_launcher.config.run_config import load_config
 from baton_launcher.deploy import service_set
 from baton_launcher.doctor import checks
 from baton_launcher.machine import preflight
-from baton_launcher.machine.hardware import Machine
-from baton_launcher.planning.placement import place
+from baton_launcher.machine.hardware import Machine, count_gpus
+from baton_launcher.planning.plan import plan
 from baton_rollout.config import ReplicaConfig
 from tests.support import real_sizes
 from tests.support.forks import WITH_TORCH
@@ -27,15 +28,13 @@ VERDICTS = ("ok   ", "note ", "FAIL ")
 
 
 def check(gpus, *overrides, machine=Machine()):  # noqa: B008
-    config = load_config("serve", overrides)
-    preflight.check_placement(config, place(config, [gpus], replicas=True, trainer=True), [Machine(), machine])
+    plan(load_config("serve", overrides), [Machine(), dataclasses.replace(machine, gpus=gpus)])
 
 
-def test_the_doctor_counts_no_gpus_for_the_replicas_of_a_fleet_that_a_run_only_joins(monkeypatch):
-    monkeypatch.setattr(preflight, "count_gpus", lambda: 1)
+def test_the_doctor_counts_no_gpus_for_the_replicas_of_a_fleet_that_a_run_only_joins():
     with pytest.raises(ValueError, match="the replicas need 4 GPUs"):
-        checks._gpus(load_config("serve", ["rollout.replicas=4"]), Machine())
-    assert checks._gpus(load_config("serve", ["rollout.replicas=4", "coordinator=127.0.0.1:1"]), Machine()) == ""
+        checks._gpus(load_config("serve", ["rollout.replicas=4"]), Machine(gpus=1))
+    assert checks._gpus(load_config("serve", ["rollout.replicas=4", "coordinator=127.0.0.1:1"]), Machine(gpus=1)) == ""
 
 
 def test_too_little_shared_memory_is_named_only_where_it_is_needed():
@@ -67,7 +66,7 @@ def test_two_nccl_ranks_on_one_gpu_are_named(monkeypatch):
         check(1, "update.transport=nccl")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,0")
     with pytest.raises(ValueError, match="names GPU 0 twice"):
-        preflight.count_gpus()
+        count_gpus()
 
 
 def test_each_replica_gets_its_own_group_of_gpus(monkeypatch):

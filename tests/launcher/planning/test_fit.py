@@ -9,8 +9,10 @@ import torch
 
 from baton.types import GB
 from baton_launcher.config.run_config import load_config
-from baton_launcher.planning.fit import Fit, Hardware, Workload
-from baton_launcher.planning.plan import check_fit, describe_dry_run
+from baton_launcher.planning.fit import Fit, Hardware
+from baton_launcher.planning.plan import plan
+from baton_launcher.planning.workload import Workload
+from baton_launcher.machine.survey import described_machines
 from baton_launcher.planning.suggestions import smallest_change
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.memory import ReplicaMemory
@@ -35,14 +37,23 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def plan(folders):
-    def plan(name, gpus, gigabytes, *overrides):
+def planned(folders):
+    def planned(name, gpus, gigabytes, *overrides):
         folder = folders[load_config(name, overrides).model]
         config = load_config(name, [*overrides, f"model={folder}"])
         work = Workload.of(config, config.data.max_prompt_tokens or PROMPT, trainer=True)
-        return config, work, Hardware.described(int(gpus), float(gigabytes), bool(config.ray.address))
+        return plan(config, described_machines(int(gpus), float(gigabytes), bool(config.ray.address)), work)
 
-    return plan
+    return planned
+
+
+@pytest.fixture
+def case(planned):
+    def case(*arguments):
+        made = planned(*arguments)
+        return made.config, made.work, made.hardware
+
+    return case
 
 
 def test_there_is_a_recipe_for_each_kind_of_machine():
@@ -50,12 +61,12 @@ def test_there_is_a_recipe_for_each_kind_of_machine():
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_fits_by_its_own_dry_run_with_room_to_spare(plan, name):
+def test_a_recipe_fits_by_its_own_dry_run_with_room_to_spare(planned, name):
     gpus, gigabytes = RECIPES[name]
-    config, work, hardware = plan(name, gpus, 0.95 * float(gigabytes))
-    *lines, verdict = describe_dry_run(config, work.longest_prompt, hardware)
+    made = planned(name, gpus, 0.95 * float(gigabytes))
+    *lines, verdict = made.describe_memory()
     assert verdict.startswith(f"it fits {gpus} GPU")
-    assert int(re.search(r"holds (\d+) responses of full length", "\n".join(lines))[1]) >= config.batch.group_size
+    assert int(re.search(r"holds (\d+) responses of full length", "\n".join(lines))[1]) >= made.config.batch.group_size
 
 
 EIGHT_B = ["model=Qwen/Qwen3-8B", "rollout.max_model_len=4096"]
@@ -90,26 +101,26 @@ LONG = ["sampling.max_tokens=16000", "rollout.max_model_len=17024"]
         (1, 24, ["model=Qwen/Qwen3-30B-A3B"], None),
     ],
 )
-def test_the_smallest_change_is_named_and_makes_it_fit(plan, gpus, gigabytes, overrides, expected):
-    config, work, hardware = plan("serve", gpus, gigabytes, *overrides)
+def test_the_smallest_change_is_named_and_makes_it_fit(case, gpus, gigabytes, overrides, expected):
+    config, work, hardware = case("serve", gpus, gigabytes, *overrides)
     assert Fit(config, work, hardware).shortages
     assert smallest_change(config, work, hardware) == expected
     if expected:
         changes = [f"{key}={json.dumps(value)}" for key, value in expected.items()]
-        assert not Fit(*plan("serve", gpus, gigabytes, *overrides, *changes)).shortages
+        assert not Fit(*case("serve", gpus, gigabytes, *overrides, *changes)).shortages
 
 
-def test_a_budget_below_one_samples_length_saves_nothing(plan):
+def test_a_budget_below_one_samples_length_saves_nothing(case):
     def policy(budget):
-        lines = Fit(*plan("serve", 8, 80, *EIGHT_B, *LONG, f"trainer.micro_batch_tokens={budget}")).describe()
+        lines = Fit(*case("serve", 8, 80, *EIGHT_B, *LONG, f"trainer.micro_batch_tokens={budget}")).describe()
         return next(line for line in lines if "policy" in line)
 
     assert policy(1024) == policy(8192) != policy(32768)
 
 
-def test_more_memory_means_fewer_recomputed_layers(plan):
+def test_more_memory_means_fewer_recomputed_layers(case):
     def recomputed(gigabytes, *overrides):
-        lines = Fit(*plan("serve", 8, gigabytes, *EIGHT_B, *LONG, "trainer.ranks=4", *overrides)).describe()
+        lines = Fit(*case("serve", 8, gigabytes, *EIGHT_B, *LONG, "trainer.ranks=4", *overrides)).describe()
         return [int(count) for count in re.findall(r"recomputes about (\d+) of 36 layers", "\n".join(lines))]
 
     [small], [medium], [large] = recomputed(48), recomputed(80), recomputed(192)
@@ -127,20 +138,20 @@ def test_context_parallelism_is_refused_before_the_start_for_a_model_that_cannot
     train.check(config, config.backend_spec())
 
 
-def test_a_conversation_is_planned_at_the_length_of_the_context(plan):
-    config, work, _ = plan("serve", 8, 80, *EIGHT_B, "environment.function=tools")
+def test_a_conversation_is_planned_at_the_length_of_the_context(case):
+    config, work, _ = case("serve", 8, 80, *EIGHT_B, "environment.function=tools")
     assert work.samples(config).response == 4096 - PROMPT
 
 
-def test_a_start_stops_only_for_a_shortage_that_is_certain(plan, caplog):
-    check_fit(*plan("serve", 8, 80, *EIGHT_B, *LONG, NEVER, "trainer.ranks=4"))
+def test_a_start_stops_only_for_a_shortage_that_is_certain(planned, caplog):
+    planned("serve", 8, 80, *EIGHT_B, *LONG, NEVER, "trainer.ranks=4").check_memory()
     assert re.search("with samples of full length, this does not fit 8 GPUs of 80 GB.*It would with", caplog.text)
     with pytest.raises(ValueError, match=r"GPU 1 needs 1\d\d\.\d GB for the policy\. It would with trainer\.ranks=2"):
-        check_fit(*plan("serve", 8, 80, *EIGHT_B))
+        planned("serve", 8, 80, *EIGHT_B).check_memory()
 
 
-def test_a_small_host_is_named(plan):
-    config, work, _ = plan("one_gpu_full", 1, 24)
+def test_a_small_host_is_named(case):
+    config, work, _ = case("one_gpu_full", 1, 24)
     assert not Fit(config, work, Hardware([1], 24 * GB, host_memory=62 * GB)).shortages
     [shortage] = Fit(config, work, Hardware([1], 24 * GB, host_memory=32 * GB)).shortages
     assert re.fullmatch(r"a host needs \d+\.\d GB of memory, and has 32\.0 GB", shortage.finding)

@@ -14,8 +14,8 @@ from baton.types import ModelSource
 from baton_launcher.cli import jobs
 from baton_launcher.cli.app import app
 from baton_launcher.config.run_config import load_config
-from baton_launcher.deploy.stack import rollout_command
-from baton_launcher.planning.placement import place
+from baton_launcher.deploy.workers import rollout_command
+from baton_launcher.planning.plan import plan
 from baton_trainer.backend.bases import hub_commits, identify, identify_all
 from baton_trainer.backend.checkpoint import Checkpoint
 from baton_trainer.backend.spec import BackendSpec
@@ -117,7 +117,7 @@ async def test_a_hub_model_stays_at_its_commit_when_its_branch_moves(config, bra
     resumed = load_config(str(config), ["model=baton/tiny"])
     await jobs.train(resumed, dry_run=True)
     assert resumed.backend_spec().source_of("policy").revision == FIRST
-    assert f"--revision={FIRST}" in rollout_command(resumed, place(resumed, [0], replicas=True, trainer=True))
+    assert f"--revision={FIRST}" in rollout_command(plan(resumed, []))
     await jobs.train(load_config(str(config), ["model=baton/tiny", f"revision={FIRST}"]), dry_run=True)
     with pytest.raises(ValueError, match=f"at revision {FIRST}, not {SECOND}"):
         await jobs.train(load_config(str(config), ["model=baton/tiny", f"revision={SECOND}"]), dry_run=True)

@@ -1,0 +1,110 @@
+"""Plans for machines that are only described: no Ray, no GPU, and no model's files."""
+
+import dataclasses
+import json
+
+import pytest
+
+from baton_launcher.config.overrides import parse_overrides, validated
+from baton_launcher.config.run_config import RunConfig
+from baton_launcher.deploy.workers import rollout_command
+from baton_launcher.doctor.trial_run import trial_plan
+from baton_launcher.machine.hardware import Machine
+from baton_launcher.machine.survey import described_machines
+from baton_launcher.planning.plan import plan
+from baton_launcher.planning.workload import Workload
+
+[H100S] = described_machines(8, 80)
+H100S = dataclasses.replace(H100S, name="first", cpus=96)
+ONE_CARD = dataclasses.replace(described_machines(1, 24)[0], cpus=16)
+LAPTOP = Machine(cpus=8, vllm_obstacle="vLLM is not installed")
+TWO_NODES = [H100S, dataclasses.replace(H100S, name="second", cpus=64)]
+
+
+def config_of(overrides=""):
+    return validated(RunConfig, {"model": "/no/such/model", "run_dir": "/no/run"} | parse_overrides(overrides.split()))
+
+
+def test_eight_gpus_are_divided():
+    made = plan(config_of("rollout.replicas=2 rollout.tensor_parallel_size=2 trainer.ranks=4"), [H100S])
+    assert list(made.describe()) == [
+        "placement: replica r0: GPUs 0-1; replica r1: GPUs 2-3; policy: GPUs 4-7",
+        "engine: vllm",
+    ]
+    assert (made.replica.vllm, made.replica.sleep_mode, made.threads) == ({}, False, 12)
+
+
+def test_two_nodes_keep_each_replica_on_one_and_get_the_smaller_share_of_cores():
+    made = plan(config_of("ray.address=auto rollout.replicas=2 rollout.tensor_parallel_size=4 trainer.ranks=8"), TWO_NODES)
+    assert (made.placement.nodes, made.placement.roles, made.threads) == ([4, 4, 8], {"policy": range(8, 16)}, 8)
+    assert str(made.hardware) == "16 GPUs of 80 GB on 2 nodes"
+
+
+def test_colocated_replicas_are_started_with_what_the_plan_prints():
+    made = plan(config_of("colocate=true rollout.replicas=8 trainer.ranks=8 trainer.lora.rank=16"), [H100S])
+    placement, engine = made.describe()
+    assert placement.endswith("replica r7: GPU 7; policy: GPUs 0-7; replicas and trainer take turns")
+    assert engine == "engine: vllm, with 80% of a GPU"
+    settings = json.loads(rollout_command(made)[-1].removeprefix("--config-json="))
+    assert settings["vllm"] == {"gpu_memory_utilization": 0.8}
+    assert (settings["sleep_mode"], settings["lora_rank"]) == (True, 16)
+
+
+@pytest.mark.parametrize(("overrides", "share"), [("", "35%"), ("rollout.vllm.gpu_memory_utilization=0.5", "50%")])
+def test_one_card_is_shared(overrides, share):
+    placement, engine = plan(config_of(overrides), [ONE_CARD]).describe()
+    assert placement.startswith("placement: replica r0: GPU 0; policy: GPU 0; replicas and trainer share GPUs")
+    assert engine == f"engine: vllm, with {share} of a GPU"
+
+
+def test_without_a_gpu_the_cores_are_divided():
+    made = plan(config_of("rollout.replicas=2 trainer.ranks=2"), [LAPTOP])
+    assert (made.placement.gpus, made.engine, made.threads, made.hardware) == (False, "transformers", 2, None)
+
+
+def test_a_run_that_joins_a_fleet_places_only_what_the_fleet_lacks():
+    config = config_of("coordinator=127.0.0.1:1 rollout.replicas=99 trainer.ranks=8")
+    assert list(plan(config, [H100S]).describe()) == ["fleet: 127.0.0.1:1", "placement: policy: GPUs 0-7"]
+    assert list(plan(config, [], Workload.of(config, trainer=False)).describe()) == ["fleet: 127.0.0.1:1"]
+
+
+def test_a_cluster_that_was_not_asked_is_not_found_lacking():
+    config = config_of("ray.address=auto update.transport=nccl models.judge.gpu=true trainer.ranks=64")
+    assert list(plan(config, []).describe()) == ["placement: by the Ray cluster at auto"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "machines", "cause"),
+    [
+        ("trainer.ranks=9", [H100S], "the trainer 9, but there are 8"),
+        ("ray.address=auto rollout.tensor_parallel_size=12", TWO_NODES, "needs 12 GPUs on one node"),
+        ("ray.address=auto", [H100S, dataclasses.replace(H100S, name="b", has_compiler=False)], "node b: .*compiler"),
+        ("update.transport=nccl", [ONE_CARD], "each end needs its own"),
+        ("update.transport=nccl", [LAPTOP], "there is no GPU"),
+        ("rollout.engine=vllm", [LAPTOP], "engine vllm cannot run: vLLM is not installed"),
+        ("rollout.tensor_parallel_size=2", [LAPTOP], "needs engine vllm"),
+    ],
+)
+def test_what_the_machines_cannot_run_is_refused(overrides, machines, cause):
+    with pytest.raises(ValueError, match=cause):
+        plan(config_of(overrides), machines)
+
+
+def test_only_a_run_takes_turns():
+    config = config_of("colocate=true")
+    with pytest.raises(ValueError, match="only `baton train` takes turns"):
+        plan(config, [H100S], Workload.of(config, is_run=False))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "machine", "expected"),
+    [
+        ("rollout.replicas=5", H100S, "replica r0: GPU 0; policy: GPUs 1-2"),
+        ("rollout.tensor_parallel_size=4", H100S, "replica r0: GPUs 0-3; policy: GPUs 4-5"),
+        ("rollout.vllm.tensor_parallel_size=2", H100S, "replica r0: GPUs 0-1; policy: GPUs 2-3"),
+        ("rollout.tensor_parallel_size=8 colocate=true", H100S, "replica r0: GPUs 0-7; policy: GPUs 0-1; replicas and"),
+        ("rollout.tensor_parallel_size=8 ray.address=auto", ONE_CARD, "replica r0: GPU 0; policy: GPU 0"),
+    ],
+)
+def test_the_doctors_replica_is_as_wide_as_the_configs(overrides, machine, expected, tmp_path):
+    assert next(trial_plan(config_of(overrides), machine, tmp_path).describe()).startswith(f"placement: {expected}")

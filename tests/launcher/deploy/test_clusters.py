@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import yaml
@@ -13,11 +12,11 @@ import yaml
 from baton.types import GB
 from baton_launcher.config.run_config import load_config
 from baton_launcher.deploy.workers import worker_environment
-from baton_launcher.planning.fit import Fit, Hardware
-from baton_launcher.planning.workload import Workload
-from baton_launcher.planning.plan import plan
 from baton_launcher.machine.hardware import Machine
+from baton_launcher.planning.fit import Fit, Hardware
 from baton_launcher.planning.placement import place
+from baton_launcher.planning.plan import plan
+from baton_launcher.planning.workload import Workload
 from tests.support import real_sizes
 from tests.support.ray_nodes import ENV, ray_nodes
 from tests.support.runs import write_config

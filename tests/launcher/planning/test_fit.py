@@ -9,11 +9,11 @@ import torch
 
 from baton.types import GB
 from baton_launcher.config.run_config import load_config
+from baton_launcher.machine.survey import described_machines
 from baton_launcher.planning.fit import Fit, Hardware
 from baton_launcher.planning.plan import plan
-from baton_launcher.planning.workload import Workload
-from baton_launcher.machine.survey import described_machines
 from baton_launcher.planning.suggestions import smallest_change
+from baton_launcher.planning.workload import Workload
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.memory import ReplicaMemory
 from baton_trainer import train

@@ -35,7 +35,9 @@ def test_eight_gpus_are_divided():
 
 
 def test_two_nodes_keep_each_replica_on_one_and_get_the_smaller_share_of_cores():
-    made = plan(config_of("ray.address=auto rollout.replicas=2 rollout.tensor_parallel_size=4 trainer.ranks=8"), TWO_NODES)
+    made = plan(
+        config_of("ray.address=auto rollout.replicas=2 rollout.tensor_parallel_size=4 trainer.ranks=8"), TWO_NODES
+    )
     assert (made.placement.nodes, made.placement.roles, made.threads) == ([4, 4, 8], {"policy": range(8, 16)}, 8)
     assert str(made.hardware) == "16 GPUs of 80 GB on 2 nodes"
 

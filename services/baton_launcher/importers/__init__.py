@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from baton_launcher.importers import easyr1, verl
+from baton_launcher.importers import easyr1, verl, verl_script
 from baton_launcher.importers.conversion import Conversion
 
 
@@ -16,7 +16,7 @@ def convert(arguments: Sequence[str], may_run: bool = False) -> Conversion:
     elif path.suffix.lower() in (".yaml", ".yml"):
         conversion = easyr1.read(path, arguments[1:])
     elif may_run:
-        conversion = verl.read_script(path, arguments[1:])
+        conversion = verl_script.read_script(path, arguments[1:])
     else:
         command = shlex.join(["baton", "import-config", *arguments, "--run"])
         raise ValueError(

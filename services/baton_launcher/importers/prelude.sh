@@ -15,5 +15,10 @@ command_not_found_handle() {
     BATON_IMPORT_PROGRAM=$1 "$BATON_IMPORT_FOLDER/stand_in.sh" "${@:2}"
 }
 
+# These are aliases, since what a file declares would be local to a function.
+shopt -s expand_aliases
+alias source='builtin source "$BATON_IMPORT_FOLDER/source.sh" "$#" "$@"'
+alias .=source
+
 kill() { :; }
 ulimit() { :; }

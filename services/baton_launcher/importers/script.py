@@ -26,7 +26,7 @@ _HARMLESS_TOOLS = (
     "bash basename bc cat cut date dirname expr grep head id ls nproc paste readlink realpath seq tail tr uname wc"
 )
 # Any other missing program gets the stand-in too. These are also files, for `exec` and `command -v` to find.
-_STAND_INS = "conda env mkdir nohup nvidia-smi python python3 ray srun tee torchrun uv"
+_STAND_INS = "conda env hf huggingface-cli mkdir nohup nvidia-smi python python3 ray srun tee torchrun uv"
 _ERROR_BYTES = 4096
 
 
@@ -46,14 +46,15 @@ class ScriptRun:
     failure: str | None
 
 
-def run_script(path: Path, arguments: list[str], seconds: float = SECONDS) -> ScriptRun:
+def run_script(path: Path, arguments: list[str], seconds: float = SECONDS, output_lines: int = 1) -> ScriptRun:
+    """Where the script reads a stand-in's output, it gets `output_lines` lines."""
     with tempfile.TemporaryDirectory(prefix="baton-import-") as name:
         folder = Path(name).resolve()
         for part in ("tools", "records", "work"):
             (folder / part).mkdir()
         _provide_tools(folder)
         script = _with_plain_lines(path, folder)
-        status = _run_bash(script, arguments, folder, seconds)
+        status = _run_bash(script, arguments, folder, _environment(folder, output_lines), seconds)
         commands = [_read_record(record, folder) for record in sorted((folder / "records").iterdir())]
         return ScriptRun(commands, _last_error(folder / "errors", status) if status else None)
 
@@ -63,7 +64,8 @@ def _provide_tools(folder: Path) -> None:
     bash = shutil.which("bash")
     if bash is None:
         raise ValueError("bash is not installed; give the script's settings as key=value")
-    (folder / "prelude.sh").write_bytes(package.joinpath("prelude.sh").read_bytes())
+    for name in ("prelude.sh", "source.sh"):
+        (folder / name).write_bytes(package.joinpath(name).read_bytes())
     stand_in = folder / "stand_in.sh"
     stand_in.write_bytes(f"#!{bash}\n".encode() + package.joinpath("stand_in.sh").read_bytes())
     stand_in.chmod(0o700)
@@ -85,7 +87,7 @@ def _with_plain_lines(path: Path, folder: Path) -> Path:
     return copy
 
 
-def _run_bash(script: Path, arguments: list[str], folder: Path, seconds: float) -> int:
+def _run_bash(script: Path, arguments: list[str], folder: Path, env: dict[str, str], seconds: float) -> int:
     """Returns bash's exit status once all that it started has ended, in the background too."""
     # Each of the script's processes inherits the writing end, so the pipe closes when the last one ends.
     reading_end, writing_end = os.pipe()
@@ -94,7 +96,7 @@ def _run_bash(script: Path, arguments: list[str], folder: Path, seconds: float) 
             bash = subprocess.Popen(
                 [folder / "tools" / "bash", script, *arguments],
                 cwd=folder / "work",
-                env=_environment(folder),
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
@@ -114,7 +116,7 @@ def _run_bash(script: Path, arguments: list[str], folder: Path, seconds: float) 
     return status
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def _environment(folder: Path, output_lines: int) -> dict[str, str]:
     """The user's variables are kept, since scripts take their defaults from them. Exported functions are not."""
     inherited = {name: value for name, value in environment_without_keys().items() if not name.startswith("BASH_")}
     return inherited | {
@@ -122,6 +124,8 @@ def _environment(folder: Path) -> dict[str, str]:
         "BASH_ENV": str(folder / "prelude.sh"),
         "BATON_IMPORT_FOLDER": str(folder),
         "BATON_IMPORT_MARK": UNKNOWN,
+        "BATON_IMPORT_LINES": str(output_lines),
+        "BATON_IMPORT_USERS_FOLDER": str(Path.cwd()),
         "BATON_IMPORT_MKDIR": shutil.which("mkdir") or "",
         "BATON_IMPORT_NVIDIA_SMI": shutil.which("nvidia-smi") or "",
     }

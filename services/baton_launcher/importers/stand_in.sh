@@ -13,6 +13,13 @@ case "$program $*" in
         done
         exit 0
         ;;
+    "hf download "* | "huggingface-cli download "*)
+        # It prints a folder in the hub's cache, for which Baton takes the model's name.
+        if [[ $# == 2 && -p /dev/stdout ]]; then
+            printf '%s\n' "$2"
+            exit 0
+        fi
+        ;;
     "tee "*)
         exec cat
         ;;
@@ -35,5 +42,7 @@ if [[ -p /dev/stdout ]]; then
 fi
 printf '%s\0' "$output" "$program" "$@" >> "$BATON_IMPORT_FOLDER/records/$$"
 if [[ $output == read ]]; then
-    printf '%s%s\n' "$BATON_IMPORT_MARK" "$program"
+    for ((line = 0; line < BATON_IMPORT_LINES; line++)); do
+        printf '%s%s\n' "$BATON_IMPORT_MARK" "$program"
+    done
 fi

@@ -93,7 +93,7 @@ def test_a_script_keeps_its_meaning_and_leaves_no_file(tmp_path, monkeypatch, ne
     remarks = "\n".join(conversion.remarks)
     for listed in ("micro_batch_size_per_gpu", "ref.fsdp_config", "rollout.name", "use_torch_compile", "git rev-parse"):
         assert listed in remarks
-    assert [each.name for each in tmp_path.iterdir()] == ["run.sh"]
+    assert [path.name for path in tmp_path.iterdir()] == ["run.sh"]
 
 
 def test_overrides_alone_get_verls_defaults():
@@ -102,9 +102,16 @@ def test_overrides_alone_get_verls_defaults():
     assert config["trainer"]["critic"] == {"optimizer": {"learning_rate": 2e-5, "weight_decay": 0.01}}
 
 
-def test_truncation_is_accepted_once_overlong_prompts_are_dropped():
-    overrides = ["data.truncation=left", "data.filter_overlong_prompts=True"]
-    assert yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["data"]["overlong"] == "drop"
+@pytest.mark.parametrize(("filtered", "overlong"), [(True, "drop"), (False, "error")])
+def test_a_prompt_that_verl_would_cut_is_dropped_or_stops_the_run(filtered, overlong):
+    conversion = convert([*NEEDED, "data.truncation=left", f"data.filter_overlong_prompts={filtered}"])
+    assert yaml.safe_load(conversion.as_yaml())["data"]["overlong"] == overlong
+    assert any("never cuts a prompt" in remark for remark in conversion.remarks) != filtered
+
+
+def test_a_reference_to_another_key_takes_its_value():
+    overrides = ["trainer.default_local_dir=out/${trainer.experiment_name}", "trainer.experiment_name=first"]
+    assert yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["run_dir"] == "out/first"
 
 
 def test_the_single_turn_agent_loop_changes_nothing():
@@ -146,7 +153,17 @@ def test_a_loss_gets_verls_defaults_and_only_the_keys_that_it_reads(function, ex
         ("actor_rollout_ref.rollout.agent.agent_loop_config_path=a.yaml", "agent_loop_config_path = a.yaml: write"),
         ("actor_rollout_ref.rollout.multi_turn.tool_config_path=a.yaml", "tool_config_path = a.yaml: write"),
         ("actor_rollout_ref.rollout.multi_turn.interaction_config_path=a.yaml", "interaction_config_path = a.yaml"),
-        ("data.truncation=left", "set data.filter_overlong_prompts=True"),
+        ("+actor_rollout_ref.ref.model.path=other", "ref.model.path = other: Baton's reference is"),
+        ("trainer.resume_mode=resume_path trainer.resume_from_path=a", "merge verl's checkpoint"),
+        ("actor_rollout_ref.actor.qat.enable=True", "qat.enable = True: Baton has no counterpart"),
+        ("actor_rollout_ref.actor.optim.min_lr=1e-7", "min_lr = 1e-07"),
+        ("+actor_rollout_ref.actor.optim.override_optimizer_config.eps=1", "eps = 1: Baton does not know"),
+        (
+            "actor_rollout_ref.model.lora.rank=8 actor_rollout_ref.model.lora.target_modules=[router]",
+            "name transformers'",
+        ),
+        ("data.val_files=['']", "a file's name is empty"),
+        ("data.val_files=${data.other}", "refers to a key whose value is not given"),
         ("trainer.nnodes=two", "wrong type"),
     ],
 )
@@ -179,12 +196,17 @@ def test_a_script_is_not_run_unasked(tmp_path):
         'start() { local n=$1; exec LAUNCH KEY="$n"; }\nstart 4',
         'source "$(dirname "${BASH_SOURCE[0]}")/common.sh"\nLAUNCH KEY=$COMMON',
         "set -e; ulimit -n 99999999; conda activate x\nray job submit --no-wait -- LAUNCH KEY=4",
+        'set -eu; source .venv/bin/activate; . "$PWD/common.sh"\nLAUNCH KEY=${BY_SIZE[$1]}',
+        "source common.sh large && LAUNCH KEY=$((${#GIVEN} - 1))",
+        '. ./common.sh; [ "$GIVEN" = small ] && LAUNCH KEY=4',
+        'pkill -f verl.trainer.main_ppo\nsrun --overlap bash -c "LAUNCH KEY=4"',
         "mkdir -p logs/a\nnohup LAUNCH KEY=4 > logs/a/out 2>&1 &",
         "set -eo pipefail; exec > >(tee -a out) 2>&1\ncommand -v python3\nLAUNCH KEY=4 | tee out",
     ],
 )
-def test_what_bash_decides_needs_no_override(tmp_path, text):
-    (tmp_path / "common.sh").write_text("COMMON=4")
+def test_what_bash_decides_needs_no_override(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "common.sh").write_text("COMMON=4; declare -A BY_SIZE=([small]=4); GIVEN=${1:-}")
     script = text.replace("LAUNCH", LAUNCH).replace("KEY", "actor_rollout_ref.rollout.n")
     assert converted(tmp_path, script, "small")["batch"]["group_size"] == 4
 
@@ -214,6 +236,9 @@ def test_an_ordinary_script_changes_none_of_the_users_files(tmp_path):
         (LAUNCH + " $(make flags)", "takes arguments from the output of make"),
         (LAUNCH + " --config-name mine", "verl's config mine"),
         ("set -xu\n" + LAUNCH + " $NO_SUCH", "failed before it started verl: .*NO_SUCH"),
+        (LAUNCH + " trainer.nnodes=$(sinfo -h | wc -l)", "nnodes: it depends on the output of sinfo"),
+        ("set -e; source absent.sh\n" + LAUNCH, "failed before it started verl: .*absent.sh: No such file"),
+        ("torchrun -m verl.trainer.sft_trainer data.train_files=a", "starts verl.trainer.sft_trainer; only"),
         ("python train.py", "0 times"),
         (f"for _ in 1 2; do {LAUNCH}; done", "2 times"),
     ],
@@ -221,6 +246,80 @@ def test_an_ordinary_script_changes_none_of_the_users_files(tmp_path):
 def test_what_the_run_does_not_tell_is_not_guessed(tmp_path, text, cause):
     with pytest.raises(ValueError, match=cause):
         converted(tmp_path, text)
+
+
+def test_a_file_that_a_script_cannot_read_is_listed(tmp_path):
+    (tmp_path / "run.sh").write_text(f"source {tmp_path}/absent.sh\n{LAUNCH}")
+    assert f"source {tmp_path}/absent.sh" in convert([str(tmp_path / "run.sh")], may_run=True).remarks[-1]
+
+
+@pytest.mark.parametrize(
+    ("download", "expected"),
+    [
+        ('M=$HOME/new; hf download org/tiny --local-dir "$M"', "org/tiny"),
+        ("M=models/new; huggingface-cli download org/tiny --local-dir=$M/", "org/tiny"),
+        ("M=$(hf download org/tiny)", "org/tiny"),
+        ('M=$HOME; hf download org/tiny --local-dir "$M"', "HOME"),
+        ('M=$HOME/new; hf download org/tiny --revision v1 --local-dir "$M"', "HOME/new"),
+    ],
+)
+def test_a_model_that_the_script_would_download_is_named_by_the_hub(tmp_path, monkeypatch, download, expected):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = converted(tmp_path, f"{download}\n{LAUNCH} actor_rollout_ref.model.path=$M")
+    assert config["model"] == expected.replace("HOME", str(tmp_path))
+
+
+def test_gpus_are_counted_by_the_machines_own_nvidia_smi(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU %s\\n' 0 1 2 3\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert converted(tmp_path, LAUNCH + " trainer.n_gpus_per_node=$(nvidia-smi -L | wc -l)")["trainer"]["ranks"] == 4
+
+
+CLUSTER_JOB = r"""#!/bin/bash
+set -euxo pipefail
+: "${HOSTS:=2}" "${SCALE:=medium}"
+case $SCALE in
+    tiny) answer=1024 ;;
+    medium | large) answer=$((6 << 10)) ;;
+    *) echo "no such scale" >&2; exit 2 ;;
+esac
+[ -f "$HOME/sums.parquet" ] || python3 make_sums.py --to "$HOME"
+root=actor_rollout_ref
+layout=(model_engine=megatron $root.rollout.expert_parallel_size=4 +$root.rollout.moe_tensor_parallel_size=1)
+for role in actor ref; do
+    layout+=($root.$role.megatron.{tensor,expert}_model_parallel_size=2)
+done
+optimizer=(optimizer=adam lr_decay_style=cosine override_optimizer_config.overlap_cpu_optimizer_d2h_h2d=True)
+runner=(python3)
+if command -v uv > /dev/null; then
+    runner=(uv run python3)
+    layout+=(ray_kwargs.ray_init.runtime_env.py_executable="uv run --quiet")
+fi
+mkdir -p logs
+ray job submit --working-dir "$PWD" -- "${runner[@]}" -m verl.trainer.main_ppo \
+    --config-path=config --config-name=ppo_megatron_trainer.yaml \
+    "${layout[@]}" "${optimizer[@]/#/++$root.actor.optim.}" \
+    algorithm.adv_estimator=rloo data.train_files="$HOME/sums.parquet" data.truncation=right \
+    $root.model.path=org/mixture $root.model.lora.rank=16 $root.model.mtp.enable=False \
+    +$root.model.override_config.model_config.rope_parameters.factor=2.0 \
+    +$root.model.override_config.attn_implementation=sdpa \
+    $root.rollout.{prompt_length=512,response_length=$answer,n=8} \
+    trainer.nnodes=$HOSTS trainer.resume_from_path=old/ trainer.logger=[console] \
+    "$@" |& tee -a "logs/$(date +%F).txt"
+"""
+
+
+def test_a_job_for_megatron_on_a_cluster_converts_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "job.sh").write_text(CLUSTER_JOB)
+    conversion = convert([str(tmp_path / "job.sh")], may_run=True)
+    config = yaml.safe_load(conversion.as_yaml())
+    assert (config["sampling"], config["ray"]) == ({"max_tokens": 6144}, {"address": "auto"})
+    assert config["optimizer"]["schedule"] == "cosine"
+    assert (config["trainer"]["ranks"], config["trainer"]["lora"]) == (16, {"rank": 16, "alpha": 32})
+    assert config["rollout"]["vllm"] == {"hf_overrides": {"rope_parameters": {"factor": 2.0}}}
+    assert f"not run: `python3 make_sums.py --to {tmp_path}`" in conversion.remarks[-1]
 
 
 def test_a_script_that_never_ends_is_stopped(tmp_path):

@@ -8,6 +8,7 @@ import yaml
 
 from baton_launcher.config.overrides import validated, with_dotted
 from baton_launcher.config.run_config import RunConfig
+from baton_rollout.engines.vllm_kept_sets import MAX_TOP_K
 from baton_trainer.config import LossConfig
 
 # Maps a verl or EasyR1 key to a pair: Baton's key, and the default that verl or EasyR1 gives it.
@@ -55,6 +56,14 @@ class Conversion(ABC):
             if section == "loss" and value is not None and name not in read_keys:
                 del self.result[key]
                 self.remarks.append(f"no effect: {key} = {value} ({function} does not read it)")
+
+    def set_truncation(self, top_p: float, top_k: int) -> None:
+        """On vLLM, Baton trains with `top_p` only beside a `top_k`. The largest one changes the sampling least."""
+        if top_p < 1 and top_k <= 0:
+            top_k = MAX_TOP_K
+            self.remarks.append(f"added: sampling.top_k = {top_k}, which top_p needs on vLLM")
+        self.result["sampling.top_p"] = top_p if top_p < 1 else None
+        self.result["sampling.top_k"] = max(top_k, 0) or None
 
     def take_schedule(self, validation_key: str, keep_key: str) -> None:
         """In verl and EasyR1, -1 means "never" for an interval, and "all" for the number of checkpoints to keep."""

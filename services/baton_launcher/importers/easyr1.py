@@ -128,10 +128,7 @@ class _EasyR1Conversion(Conversion):
         for name, value in inherited.items():
             if result[f"validation.{name}"] is None:
                 result[f"validation.{name}"] = value
-        if top_p != 1:
-            self.remarks.append(
-                f"not mapped: worker.rollout.top_p = {top_p}; in training it would bias every importance ratio"
-            )
+        self.set_truncation(top_p, self.take("worker.rollout.top_k", -1))
         result["rollout.max_model_len"] = self.take(
             "worker.rollout.max_model_len", result["data.max_prompt_tokens"] + result["sampling.max_tokens"]
         )

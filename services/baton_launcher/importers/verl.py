@@ -185,6 +185,7 @@ class _VerlConversion(Conversion):
         result["sampling.max_tokens"] = self.take("rollout.response_length", result["sampling.max_tokens"])
         context = result["data.max_prompt_tokens"] + result["sampling.max_tokens"]
         result["rollout.max_model_len"] = self.take("rollout.max_model_len", context)
+        self.set_truncation(self.take("rollout.top_p", 1), self.take("rollout.top_k", -1))
         temperature = self.take("rollout.val_kwargs.temperature", 0)
         top_k = self.take("rollout.val_kwargs.top_k", -1)
         result["validation.temperature"] = temperature if self.take("rollout.val_kwargs.do_sample") else None

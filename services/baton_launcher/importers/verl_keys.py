@@ -68,8 +68,6 @@ LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo", "sapo": "sapo"}
 AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence"}
 # Maps a regex for verl keys to the only values that Baton supports, and the reason to refuse any other.
 REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    r"rollout\.top_p": ((1,), "in training it would bias every importance ratio"),
-    r"rollout\.top_k": ((-1, 0), "in training it would bias every importance ratio"),
     r"rollout\.do_sample": ((True,), "training needs sampled responses"),
     r"rollout\.ignore_eos|trainer\.val_only|algorithm\.use_pf_ppo": ((False,), "`baton train` has no such mode"),
     r"rollout\.agent\.default_agent_loop": (
@@ -105,10 +103,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     r"model\.lora\.type": (("lora",), "Baton has only plain LoRA"),
     r"model\.lora\.exclude_modules": (([],), "name the layers to adapt in `trainer.lora.targets` afterwards"),
     r"ref\.model\.path": ((), "Baton's reference is the model that the run starts from"),
-    r"trainer\.resume_mode": (
-        ("auto", "disable"),
-        "merge verl's checkpoint into a model's folder, and start from that",
-    ),
+    r"trainer\.resume_mode": (("auto", "disable"), "merge verl's checkpoint into a model, and start from that"),
     r"algorithm\.rollout_correction\.rollout_is": (("token",), "Baton's importance weights are for each token"),
     r"model\.(lora[_.]adapter_path|tokenizer_path|hf_config_path|external_lib|exclude_modules)|data\.custom_cls\..*"
     r"|algorithm\.rollout_correction\.rollout_rs": ((), "Baton has no counterpart"),

@@ -37,7 +37,7 @@ class Machine:
     torch_has_gpus: bool = False
     gpus: int = 0  # How many a run may use.
     cpus: float = 1
-    vllm_obstacle: str | None = None  # Why vLLM cannot run here.
+    why_no_vllm: str | None = None  # None if vLLM can run here.
     has_compiler: bool = True
     has_python_headers: bool = True
     # Sizes are in bytes. `gpu_memory` is that of the smallest visible GPU.
@@ -52,7 +52,7 @@ class Machine:
         import torch
 
         from baton.runtime.device import visible_gpus
-        from baton_rollout.engines import vllm_obstacle
+        from baton_rollout.engines import why_vllm_cannot_run
 
         rows = [line.rpartition(", ") for line in _query_driver("name,driver_version")]
         compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
@@ -67,7 +67,7 @@ class Machine:
             torch_has_gpus=bool(gpus),
             gpus=count_gpus(),
             cpus=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-            vllm_obstacle=vllm_obstacle(),
+            why_no_vllm=why_vllm_cannot_run(),
             has_compiler=any(map(shutil.which, compilers)),
             has_python_headers=Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists(),
             gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
@@ -79,7 +79,7 @@ class Machine:
 
     @property
     def has_vllm(self) -> bool:
-        return self.vllm_obstacle is None
+        return self.why_no_vllm is None
 
     def check(self, wants_vllm: bool) -> None:
         if self.cards and not self.torch_has_gpus and self.visible not in ("", "-1"):

@@ -16,6 +16,7 @@ from baton_launcher.planning.suggestions import explain_shortage
 from baton_launcher.planning.workload import Workload
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import engine_for
+from baton_rollout.engines.vllm_kept_sets import why_no_kept_sets
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +92,8 @@ def plan(config: RunConfig, machines: Sequence[Machine], work: Workload | None =
         _check_transport(config, placement)
         if work.replicas:
             engine = _engine(config, machines, placement)
+    if engine == "vllm" and work.trainer and work.is_run:
+        _check_sampling_on_vllm(config)
     replica = _replica_settings(config, placement)
     return Plan(config, tuple(machines), work, placement, replica, engine, _threads(config, machines, placement))
 
@@ -123,10 +126,19 @@ def _check_transport(config: RunConfig, placement: Placement) -> None:
 
 def _engine(config: RunConfig, machines: Sequence[Machine], placement: Placement) -> str:
     """Each replica chooses its engine on its own node, so nodes that differ give both names."""
-    engines = {engine_for(config.rollout, machine.vllm_obstacle) for machine in machines}
+    engines = {engine_for(config.rollout, machine.why_no_vllm) for machine in machines}
     if "vllm" in engines and config.rollout.speculates and not placement.gpus:
         raise ValueError(f"rollout.vllm: {NO_SPECULATION_ON_CPU}")
     return " and ".join(sorted(engines))
+
+
+def _check_sampling_on_vllm(config: RunConfig) -> None:
+    """A replica would refuse the first request, after the model has loaded."""
+    sampling = config.sampling
+    if sampling.top_p < 1 or sampling.top_k > 0:
+        reason = why_no_kept_sets(sampling.top_k)
+        if reason:
+            raise ValueError(f"sampling.{reason}")
 
 
 def _replica_settings(config: RunConfig, placement: Placement) -> ReplicaConfig:

@@ -109,6 +109,15 @@ def test_a_prompt_that_verl_would_cut_is_dropped_or_stops_the_run(filtered, over
     assert any("never cuts a prompt" in remark for remark in conversion.remarks) != filtered
 
 
+@pytest.mark.parametrize(
+    ("top_p", "top_k", "expected"),
+    [(1.0, -1, {}), (0.9, 20, {"top_p": 0.9, "top_k": 20}), (0.9, -1, {"top_p": 0.9, "top_k": 256})],
+)
+def test_top_p_converts_with_a_top_k(top_p, top_k, expected):
+    overrides = [f"actor_rollout_ref.rollout.top_p={top_p}", f"actor_rollout_ref.rollout.top_k={top_k}"]
+    assert yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["sampling"] == {"max_tokens": 512, **expected}
+
+
 def test_a_reference_to_another_key_takes_its_value():
     overrides = ["trainer.default_local_dir=out/${trainer.experiment_name}", "trainer.experiment_name=first"]
     assert yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["run_dir"] == "out/first"
@@ -144,7 +153,6 @@ def test_a_loss_gets_verls_defaults_and_only_the_keys_that_it_reads(function, ex
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ("actor_rollout_ref.rollout.top_p=0.9", "rollout.top_p = 0.9: in training it would bias"),
         ("reward_model.enable=True", "name the reward model under `models`"),
         ("actor_rollout_ref.actor.optim.lrr=1", "optim.lrr = 1: Baton does not know this key"),
         ("algorithm.adv_estimator=opo", "no counterpart of 'opo'"),

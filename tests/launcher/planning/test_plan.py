@@ -17,7 +17,7 @@ from baton_launcher.planning.workload import Workload
 [H100S] = described_machines(8, 80)
 H100S = dataclasses.replace(H100S, name="first", cpus=96)
 ONE_CARD = dataclasses.replace(described_machines(1, 24)[0], cpus=16)
-LAPTOP = Machine(cpus=8, vllm_obstacle="vLLM is not installed")
+LAPTOP = Machine(cpus=8, why_no_vllm="vLLM is not installed")
 TWO_NODES = [H100S, dataclasses.replace(H100S, name="second", cpus=64)]
 
 
@@ -60,7 +60,7 @@ def test_one_card_is_shared(overrides, share):
 
 
 def test_without_a_gpu_the_cores_are_divided():
-    made = plan(config_of("rollout.replicas=2 trainer.ranks=2"), [LAPTOP])
+    made = plan(config_of("rollout.replicas=2 trainer.ranks=2 sampling.top_p=0.9"), [LAPTOP])
     assert (made.placement.gpus, made.engine, made.threads, made.hardware) == (False, "transformers", 2, None)
 
 
@@ -83,6 +83,7 @@ def test_a_cluster_that_was_not_asked_is_not_found_lacking():
         ("ray.address=auto", [H100S, dataclasses.replace(H100S, name="b", has_compiler=False)], "node b: .*compiler"),
         ("update.transport=nccl", [ONE_CARD], "each end needs its own"),
         ("update.transport=nccl", [LAPTOP], "there is no GPU"),
+        ("sampling.top_p=0.9", [H100S], "sampling.top_k: .*1 to 256"),
         ("rollout.engine=vllm", [LAPTOP], "engine vllm cannot run: vLLM is not installed"),
         ("rollout.tensor_parallel_size=2", [LAPTOP], "needs engine vllm"),
     ],

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from baton_launcher.config.overrides import parse_overrides, plain, with_dotted
+from baton_launcher.config.overrides import merged, parse_overrides, plain
 from baton_launcher.importers import verl_keys as keys
 from baton_launcher.importers.conversion import KL_ESTIMATORS, Conversion
 from baton_launcher.importers.script import UNKNOWN
@@ -20,7 +20,8 @@ def read_overrides(overrides: Sequence[str]) -> Conversion:
         key, equals, text = word.lstrip("+").removeprefix(keys.ROLE).partition("=")
         # verl has moved its reward function under `reward`, and still takes the old keys.
         key = key.replace("reward.custom_reward_function", "custom_reward_function")
-        settings |= flattened(plain(parse_overrides([key + equals + text])), whole=keys.MAPPINGS)
+        given = flattened(plain(parse_overrides([key + equals + text])), whole=keys.MAPPINGS)
+        settings = merged(settings, dict(given))
     return _VerlConversion(settings)
 
 
@@ -33,19 +34,20 @@ def _with_references_filled(overrides: Sequence[str]) -> list[str]:
     return [_REFERENCE.sub(lambda match: texts.get(match[1], match[0]), word) for word in overrides]
 
 
+def _program_behind(text: str) -> str:
+    return re.split(r"[^\w .-]", text.partition(UNKNOWN)[2])[0]
+
+
 class _VerlConversion(Conversion):
     """Accounts for each of verl's keys: it is converted, listed as having no effect, or refused."""
 
     def take(self, key: str, default: Any = None) -> Any:
         value = super().take(key, default)
-        if key in keys.MAPPINGS:
-            inner = [name for name in self.unread if name.startswith(f"{key}.")]
-            return with_dotted(value or {}, {name.removeprefix(f"{key}."): self.take(name) for name in inner})
         if isinstance(value, str) and _REFERENCE.search(value):
             self.refusals.append(f"{key} = {value}: it refers to a key whose value is not given; write the value out")
             return default
         if UNKNOWN in str(value):
-            cause = f"the output of {str(value).partition(UNKNOWN)[2]}"
+            cause = f"the output of {_program_behind(str(value))}"
             if key in keys.NAMES:
                 self.remarks.append(f"left at its default, since it depends on {cause}: {key}")
             else:
@@ -106,7 +108,7 @@ class _VerlConversion(Conversion):
             result["loss.value_clip"] = self.take("critic.cliprange_value")
 
     def _model(self) -> None:
-        overrides = self.take("model.override_config")
+        overrides = self.take("model.override_config", {})
         for name in ("attn_implementation", "_attn_implementation"):
             if name in overrides:
                 self.remarks.append(f"no effect: {keys.ROLE}model.override_config.{name} = {overrides.pop(name)}")

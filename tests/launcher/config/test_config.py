@@ -197,7 +197,8 @@ def test_an_easyr1_config_keeps_its_meaning(tmp_path):
     assert (config.validation.temperature, config.validation.top_p, config.validation.every) == (0.6, 0.99, None)
     assert (config.reward.batch, config.reward.arguments, config.filter.high) == (True, {"weight": 0.1}, 0.99)
     unmapped = [remark.split()[2] for remark in remarks if remark.startswith("not mapped")]
-    assert sorted(unmapped) == ["data.video_fps", "trainer.logger", "worker.rollout.top_p"]
+    assert sorted(unmapped) == ["data.video_fps", "trainer.logger"]
+    assert (config.sampling.top_p, config.sampling.top_k) == (0.99, 256)
 
 
 def test_a_dataset_takes_what_it_leaves_unset_from_the_top_level():

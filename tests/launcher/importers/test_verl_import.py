@@ -118,6 +118,12 @@ def test_top_p_converts_with_a_top_k(top_p, top_k, expected):
     assert yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["sampling"] == {"max_tokens": 512, **expected}
 
 
+def test_each_entry_of_a_mapping_is_kept():
+    overrides = ["+data.apply_chat_template_kwargs.first=1", "+data.apply_chat_template_kwargs.second=2"]
+    data = yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["data"]
+    assert data["chat_template_arguments"] == {"first": 1, "second": 2}
+
+
 def test_a_reference_to_another_key_takes_its_value():
     overrides = ["trainer.default_local_dir=out/${trainer.experiment_name}", "trainer.experiment_name=first"]
     assert yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["run_dir"] == "out/first"
@@ -166,10 +172,7 @@ def test_a_loss_gets_verls_defaults_and_only_the_keys_that_it_reads(function, ex
         ("actor_rollout_ref.actor.qat.enable=True", "qat.enable = True: Baton has no counterpart"),
         ("actor_rollout_ref.actor.optim.min_lr=1e-7", "min_lr = 1e-07"),
         ("+actor_rollout_ref.actor.optim.override_optimizer_config.eps=1", "eps = 1: Baton does not know"),
-        (
-            "actor_rollout_ref.model.lora.rank=8 actor_rollout_ref.model.lora.target_modules=[router]",
-            "name transformers'",
-        ),
+        ("actor_rollout_ref.model.lora.rank=8 actor_rollout_ref.model.lora.target_modules=[x]", "name transformers'"),
         ("data.val_files=['']", "a file's name is empty"),
         ("data.val_files=${data.other}", "refers to a key whose value is not given"),
         ("trainer.nnodes=two", "wrong type"),
@@ -241,6 +244,7 @@ def test_an_ordinary_script_changes_none_of_the_users_files(tmp_path):
     ("text", "cause"),
     [
         (LAUNCH + " trainer.nnodes=$(scontrol show hostnames)", "nnodes: it depends on the output of scontrol"),
+        (LAUNCH + " +data.mm_processor_kwargs.size=$(jq .size)", "kwargs: it depends on the output of jq;"),
         (LAUNCH + " $(make flags)", "takes arguments from the output of make"),
         (LAUNCH + " --config-name mine", "verl's config mine"),
         ("set -xu\n" + LAUNCH + " $NO_SUCH", "failed before it started verl: .*NO_SUCH"),
@@ -258,7 +262,7 @@ def test_what_the_run_does_not_tell_is_not_guessed(tmp_path, text, cause):
 
 def test_a_file_that_a_script_cannot_read_is_listed(tmp_path):
     (tmp_path / "run.sh").write_text(f"source {tmp_path}/absent.sh\n{LAUNCH}")
-    assert f"source {tmp_path}/absent.sh" in convert([str(tmp_path / "run.sh")], may_run=True).remarks[-1]
+    assert f"source {tmp_path}/absent.sh" in convert([str(tmp_path / "run.sh")], may_run=True).remarks[0]
 
 
 @pytest.mark.parametrize(
@@ -327,7 +331,7 @@ def test_a_job_for_megatron_on_a_cluster_converts_whole(tmp_path, monkeypatch):
     assert config["optimizer"]["schedule"] == "cosine"
     assert (config["trainer"]["ranks"], config["trainer"]["lora"]) == (16, {"rank": 16, "alpha": 32})
     assert config["rollout"]["vllm"] == {"hf_overrides": {"rope_parameters": {"factor": 2.0}}}
-    assert f"not run: `python3 make_sums.py --to {tmp_path}`" in conversion.remarks[-1]
+    assert f"not run: `python3 make_sums.py --to {tmp_path}`" in conversion.remarks[0]
 
 
 def test_a_script_that_never_ends_is_stopped(tmp_path):

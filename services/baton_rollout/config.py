@@ -88,7 +88,7 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     def vllm_options(self) -> dict[str, Any]:
         return {"tensor_parallel_size": self.tensor_parallel_size, **self.vllm}
 
-    def vllm_experts_obstacle(self, on_gpu: bool) -> str | None:
+    def why_vllm_adapts_no_experts(self, on_gpu: bool) -> str | None:
         """Returns why vLLM cannot apply an adapter to experts with these settings, or None."""
         options = self.vllm_options
         if not on_gpu:

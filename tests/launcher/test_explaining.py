@@ -60,11 +60,10 @@ async def test_a_dry_run_refuses_speculative_decoding_on_a_cpu(llama, tmp_path):
 
 
 @pytest.mark.slow
-async def test_the_plan_says_that_lora_leaves_experts_frozen(qwen3_moe, tmp_path, capsys):
+async def test_the_plan_says_which_layers_lora_adapts(qwen3_moe, tmp_path, capsys):
     files = {name: [{"prompt": name, "answer": "####"}] for name in ("train.json", "val.json")}
-    text = await dry_run(capsys, tmp_path, qwen3_moe, files, "trainer.lora.rank=2")
-    assert "LoRA weights on q_proj, k_proj, v_proj, o_proj; frozen: all" in text
-    assert "with its experts, which LoRA does not adapt" in text
+    text = await dry_run(capsys, tmp_path, qwen3_moe, files, "trainer.lora.rank=2", "rollout.engine=transformers")
+    assert "LoRA weights on q_proj, k_proj, v_proj, o_proj, experts; frozen: all" in text
     assert "1 of 1 gold answers that were tried do not match themselves, such as '####'" in text
 
 

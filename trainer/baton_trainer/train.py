@@ -11,6 +11,7 @@ from baton.clients.coordinator import ReplicaControl
 from baton.errors import Code
 from baton.model import pretrained
 from baton.runtime import tasks
+from baton_trainer.backend.lora import targets_for
 from baton_trainer.backend.probe import require_packing
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.starting_adapter import require_continuable
@@ -84,6 +85,7 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
         if spec.trainer.ranks and spec.trainer.mesh_sizes(spec.ranks_of(role))[1] > 1:
             require_packing(model)
     require_continuable(spec.source_of("policy"), spec.trainer.lora)
+    targets_for(spec.source_of("policy"), spec.trainer.lora)  # It refuses a layer that the model lacks.
     if "critic" in spec.roles and config.trainer.critic.model:
         pretrained.require_same_tokens(spec.source_of("policy"), spec.source_of("critic"), "trainer.critic.model")
     if spec.teacher:

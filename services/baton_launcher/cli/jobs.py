@@ -19,7 +19,7 @@ from baton_launcher.deploy.stack import start
 from baton_launcher.machine import preflight
 from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.plan import Plan, plan
-from baton_launcher.planning.preview import describe_prompts, describe_run
+from baton_launcher.planning.preview import describe_prompts, describe_run, describe_trained_weights
 from baton_launcher.planning.workload import Workload
 from baton_trainer import train as training
 from baton_trainer.backend.bases import hub_commits
@@ -31,7 +31,7 @@ from baton_trainer.rollouts.validation import require_scored, validate
 from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.display import Display
 from baton_trainer.run.records import Row, finite
-from baton_trainer.run.resumed_defaults import keep_saved_defaults
+from baton_trainer.run.resumed_defaults import keep_adapted_layers, keep_saved_defaults
 
 
 async def train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | None = None) -> None:
@@ -48,6 +48,8 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | No
     display = Display()
     checkpoint = RunCheckpoints(config.run_dir).last()
     kept = keep_saved_defaults(config, checkpoint.notes.get("config", {})) if checkpoint else []
+    if checkpoint is not None:
+        keep_adapted_layers(config, checkpoint)
     spec = await pin_models(config, checkpoint)
     if config.trainer.ranks == 0 and config.coordinator is None:
         raise ValueError("trainer.ranks: training needs at least 1")
@@ -64,6 +66,7 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | No
             planned = await _plan_unconnected(config, inputs.longest_prompt, elsewhere)
         else:
             planned = await plan_here(config, inputs.longest_prompt, await needs_own_trainer(config))
+        display.say(describe_trained_weights(planned))
         for line in itertools.chain(planned.describe(), planned.describe_memory() if dry_run else ()):
             display.say(line)
         if not dry_run:

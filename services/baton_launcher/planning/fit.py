@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from baton.types import GB
@@ -11,9 +11,12 @@ from baton_launcher.config.run_config import RunConfig
 from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from baton_launcher.planning.workload import Workload
+from baton_rollout.config import LORA_RANKS
 from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
 from baton_trainer.backend.headroom import RESERVE
 from baton_trainer.backend.memory import SAVED_BYTES, PassMemory
+from baton_trainer.backend.sizes import ModelSize
+from baton_trainer.config import EXPERTS
 
 # These allowances are for a CUDA context with NCCL's buffers, a sleeping vLLM's CUDA graphs, and one process's host
 # RAM.
@@ -77,7 +80,8 @@ class Fit:
         # A rank recomputes less where it finds room, so it is the least that it can do with that must fit.
         self._ranks = {role: memory.least() for role, memory in self._passes.items()}
         self._weights = work.sizes["policy"].weights
-        self._replica = ReplicaMemory.of(work.model, config.rollout, self._weights)
+        replica = ReplicaMemory.of(work.model, config.rollout, self._weights)
+        self._replica = replace(replica, adapter=_room_for_adapter(config, work.sizes["policy"]))
         self._capacity = hardware.gpu_memory if hardware else 0
         self._share = config.rollout.vllm.get("gpu_memory_utilization") or self._placement.vllm_budget or DEFAULT_SHARE
         # Only vLLM reserves a fixed share of GPU memory; the transformers engine allocates as it goes.
@@ -131,7 +135,9 @@ class Fit:
         saving = self._config.checkpoint
         # Besides the latest `keep` checkpoints, the disk holds the best one and the one being written.
         kept = saving.keep + 2 if saving.every or saving.minutes else 1
-        yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + 2 * self._weights)} at most"
+        # The weights that an adapter is merged into are saved in float32.
+        model = (4 if self._config.trainer.lora.rank else 2) * self._weights
+        yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + model)} at most"
 
     def _describe_replica(self, length: int) -> Iterator[str]:
         replica = self._replica
@@ -218,6 +224,18 @@ class Fit:
             slots += 2 if config.update.delta else 1
         snapshot = 2 * (self._work.sizes["policy"].adapter(config.trainer.lora) or self._weights)
         return max(by_node.values(), default=0) + slots * snapshot
+
+
+def _room_for_adapter(config: RunConfig, size: ModelSize) -> float:
+    """Returns the most bytes on each of a replica's GPUs. vLLM rounds the rank up, and splits little of the adapter."""
+    lora = config.trainer.lora
+    if not lora.rank:
+        return 0
+    rank = next((rank for rank in LORA_RANKS if rank >= lora.rank), 0)
+    weights = size.adapter(lora.model_copy(update={"rank": rank}))
+    if lora.adapts(EXPERTS):  # It holds the factor that an expert's gate and up projection share once for each.
+        weights += rank * size.experts * size.hidden * sum(block.in_experts > 0 for block in size.blocks)
+    return (4 if config.rollout.dtype == "float32" else 2) * weights
 
 
 def _itemized(parts: dict[str, float], gpus: int) -> str:

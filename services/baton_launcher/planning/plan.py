@@ -11,12 +11,14 @@ from baton.weights.transports import needs_gpu
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.fit import Fit, Hardware
+from baton_launcher.planning.lora import why_experts_stay_frozen, with_lora_targets
 from baton_launcher.planning.placement import Placement, place
 from baton_launcher.planning.suggestions import explain_shortage
 from baton_launcher.planning.workload import Workload
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import engine_for
 from baton_rollout.engines.vllm_kept_sets import why_no_kept_sets
+from baton_trainer.config import EXPERTS
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Plan:
     replica: ReplicaConfig  # The `rollout` section, with the defaults that follow from the rest of the run.
     engine: str | None  # None without replicas, or if the machines are unknown.
     threads: int  # For each rank, and each replica that has no GPU.
+    why_frozen_experts: str | None = None  # Why LoRA leaves out the experts by default, should the model have any.
 
     @property
     def hardware(self) -> Hardware | None:
@@ -94,8 +97,11 @@ def plan(config: RunConfig, machines: Sequence[Machine], work: Workload | None =
             engine = _engine(config, machines, placement)
     if engine == "vllm" and work.trainer and work.is_run:
         _check_sampling_on_vllm(config)
-    replica = _replica_settings(config, placement)
-    return Plan(config, tuple(machines), work, placement, replica, engine, _threads(config, machines, placement))
+    why_frozen = why_experts_stay_frozen(config, engine, on_gpu=engine is None or bool(placement.gpus))
+    config = with_lora_targets(config, leave_out_experts=why_frozen is not None)
+    replica = _replica_settings(config, placement, work)
+    threads = _threads(config, machines, placement)
+    return Plan(config, tuple(machines), work, placement, replica, engine, threads, why_frozen)
 
 
 def _check_machines(config: RunConfig, machines: Sequence[Machine], placement: Placement) -> None:
@@ -141,7 +147,7 @@ def _check_sampling_on_vllm(config: RunConfig) -> None:
             raise ValueError(f"sampling.{reason}")
 
 
-def _replica_settings(config: RunConfig, placement: Placement) -> ReplicaConfig:
+def _replica_settings(config: RunConfig, placement: Placement, work: Workload) -> ReplicaConfig:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
     changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
@@ -149,6 +155,8 @@ def _replica_settings(config: RunConfig, placement: Placement) -> ReplicaConfig:
         changes["sleep_mode"] = True
     if "lora_rank" not in rollout.model_fields_set:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
+    if "lora_experts" not in rollout.model_fields_set and config.trainer.lora.rank and work.is_run:
+        changes["lora_experts"] = config.trainer.lora.adapts(EXPERTS)
     return rollout.model_copy(update=changes)
 
 

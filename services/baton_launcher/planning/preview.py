@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from baton.model import pretrained
 from baton_launcher.config.run_config import RunConfig
+from baton_launcher.planning.plan import Plan
 from baton_rollout.served_model import served_length
-from baton_trainer.backend.sizes import ModelSize
+from baton_trainer.backend.lora import targets_for
+from baton_trainer.config import EXPERTS
 from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.mixture import Mixture
@@ -25,7 +26,6 @@ def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     commit = config.backend_spec().commits.get(config.model)
     yield f"model: {config.model}" + (f", at commit {commit}" if commit else "")
     yield from describe_data(config, inputs)
-    yield describe_trained_weights(config)
     optimizer_steps = batch.ppo_epochs * math.ceil(batch.prompts / (batch.mini_batch_prompts or batch.prompts))
     samples = batch.prompts * batch.group_size if config.generates else batch.prompts
     yield (
@@ -63,16 +63,20 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
             yield f"{_titled('tool calls', name)}: {_describe_parser(inputs.formatters[name])}"
 
 
-def describe_trained_weights(config: RunConfig) -> str:
-    trainer = config.trainer
-    size = ModelSize.of(pretrained.load_config(config.backend_spec().source_of("policy")))
+def describe_trained_weights(planned: Plan) -> str:
+    trainer = planned.config.trainer
+    size = planned.work.sizes["policy"]
     if trainer.lora.rank:
-        targets = trainer.lora.targets or dict.fromkeys(name.rpartition(".")[2] for name in size.linear_layers)
-        experts = ", with its experts, which LoRA does not adapt" if size.experts else ""
-        return (
-            f"trained: {_count(size.adapter(trainer.lora))} LoRA weights on {', '.join(targets)}; "
-            f"frozen: all {_count(size.weights)} of the model{experts}"
-        )
+        source = planned.work.spec.source_of("policy")
+        targets = targets_for(source, trainer.lora)
+        count = size.adapter(trainer.lora.model_copy(update={"targets": targets}))
+        line = f"trained: {_count(count)} LoRA weights on {', '.join(targets)}; "
+        line += f"frozen: all {_count(size.weights)} of the model"
+        if size.experts and EXPERTS not in targets:
+            line += ", with its experts, which LoRA does not adapt"
+            if planned.why_frozen_experts and not source.is_adapter:
+                line += f", because {planned.why_frozen_experts}"
+        return line
     frozen = size.vision if trainer.freeze_vision else 0
     which = f"the vision tower, {_count(frozen)}" if frozen else "none"
     return f"trained: {_count(size.weights - frozen)} weights; frozen: {which}"

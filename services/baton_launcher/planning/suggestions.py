@@ -6,6 +6,7 @@ tried only if the earlier ones cannot help, and within it the fewest changes win
 
 import json
 import math
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from baton_launcher.config.overrides import validated, with_dotted
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.planning.fit import Fit, Hardware
 from baton_launcher.planning.workload import Workload
+from baton_trainer.backend.lora import targets_for
+from baton_trainer.config import EXPERTS
 
 Change = dict[str, Any]
 
@@ -26,7 +29,7 @@ def explain_shortage(config: RunConfig, work: Workload, hardware: Hardware) -> s
     change = smallest_change(config, work, hardware)
     if change is None:
         return f"this does not fit {hardware}: {findings}. No setting helps enough; take more GPUs or a smaller model"
-    settings = " ".join(f"{key}={json.dumps(value)}" for key, value in change.items())
+    settings = " ".join(shlex.quote(f"{key}={json.dumps(value)}") for key, value in change.items())
     return f"this does not fit {hardware}: {findings}. It would with {settings}"
 
 
@@ -127,6 +130,10 @@ def _offloading(config: RunConfig, work: Workload, _: Hardware) -> Iterator[Chan
 def _changes_to_learning(config: RunConfig, work: Workload, _: Hardware) -> Iterator[Change]:
     if work.trainer and not config.trainer.lora.rank:
         yield {"trainer.lora.rank": 32}
+    lora = config.trainer.lora
+    if work.trainer and work.sizes["policy"].experts and lora.adapts(EXPERTS):
+        targets = targets_for(work.spec.source_of("policy"), lora.model_copy(update={"rank": lora.rank or 32}))
+        yield {"trainer.lora.targets": tuple(target for target in targets if target != EXPERTS)}
     for divisor in _POWERS:
         tokens = config.sampling.max_tokens // divisor
         if tokens >= 256:

@@ -72,7 +72,7 @@ class VllmEngine:
         self._max_lora_rank = 0
         self._adaptable = set[str]()
         self._without_lora = ""
-        self._without_experts = config.vllm_experts_obstacle(has_gpu())
+        self._without_experts = config.why_vllm_adapts_no_experts(has_gpu())
         self._requests: dict[int, asyncio.Task[None]] = {}
         self._flushing: list[asyncio.Task[None]] = []
 

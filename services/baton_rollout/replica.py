@@ -32,6 +32,7 @@ from baton_rollout.store import SnapshotStore
 log = logging.getLogger(__name__)
 
 _ENGINE_LOST = "its engine stopped during the commit"
+_MAPPING_POLL_SECONDS = 0.02
 
 
 class Replica:
@@ -150,6 +151,7 @@ class Replica:
 
     async def close(self) -> None:
         self._engine = None
+        self.changed.notify()
         await self._engine_exit.aclose()
 
     async def why_adapter_is_refused(self, adapter: Layout) -> str | None:
@@ -172,6 +174,25 @@ class Replica:
         reason = await self.why_adapter_is_refused(layout)
         if reason:
             raise BatonError(f"it cannot apply the adapter: {reason}", Code.REFUSED)
+
+    async def prepare_engine(self, snapshot: Snapshot) -> None:
+        """Has the engine page-lock the snapshot's slot while it still serves, so that the commit's pause need not.
+
+        A failure here fails nothing, since the load would do the same work, and knows how to recover.
+        """
+        engine = self._engine
+        if engine is None:
+            return
+
+        async def until_mapped() -> bool:
+            while not await asyncio.wait_for(engine.has_mapped(snapshot), timeouts().stall):
+                await self.changed.next(_MAPPING_POLL_SECONDS)
+            return True
+
+        try:
+            await tasks.race(until_mapped(), self.changed.until(lambda: self._engine is not engine, timeouts().load))
+        except Exception as error:
+            log.warning("its engine could not prepare for version %d: %r", snapshot.info.version, error)
 
     async def commit(self, version: int, interrupt: Interrupt) -> float:
         """Switches to the received and verified weights. Returns the seconds that the engine was paused."""

@@ -21,6 +21,7 @@ from baton.weights.snapshot.layout import Layout
 from baton.weights.transports.current import CurrentTransport
 from baton_rollout import scoring
 from baton_rollout.replica import Replica
+from baton_rollout.snapshot import Snapshot
 from baton_rollout.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -110,7 +111,7 @@ class WeightsService:
 
     @rpc.unary
     async def Verify(self, info: weights_pb2.SnapshotInfo) -> common_pb2.Empty:
-        await self._seal(info)
+        await self._replica.prepare_engine(await self._seal(info))
         return common_pb2.Empty()
 
     @rpc.unary
@@ -154,17 +155,16 @@ class WeightsService:
 
     async def _catch_up_to(self, floor: int, holder: str) -> None:
         try:
-            sealed = self._store.sealed
-            if sealed and sealed.info.version == floor and not await self._store.in_thread(sealed.damage):
-                version = floor
-            else:
-                version = await self._fetch(holder)
-            await tasks.uninterrupted(self._replica.commit(version, Interrupt.ABORT))
-            log.info("caught up to version %d", version)
+            snapshot = self._store.sealed
+            if snapshot is None or snapshot.info.version != floor or await self._store.in_thread(snapshot.damage):
+                snapshot = await self._fetch(holder)
+            await self._replica.prepare_engine(snapshot)
+            await tasks.uninterrupted(self._replica.commit(snapshot.info.version, Interrupt.ABORT))
+            log.info("caught up to version %d", snapshot.info.version)
         except (BatonError, TimeoutError) as error:
             log.warning("could not catch up from %s, and will try again: %s", holder, one_line(error))
 
-    async def _fetch(self, holder: str) -> int:
+    async def _fetch(self, holder: str) -> Snapshot:
         async with rpc.channel(holder) as channel, asyncio.timeout(timeouts().transfer) as deadline:
             info = weights_pb2.SnapshotInfo()
             with rpc.calling(f"peer {holder}"):
@@ -179,8 +179,7 @@ class WeightsService:
                         staging = self._store.staging(part.bucket.version)
                         await self._store.in_thread(staging.write, part.bucket, _inline_bytes(part.bucket))
                     deadline.reschedule(asyncio.get_running_loop().time() + timeouts().transfer)
-        await self._seal(info)
-        return info.version
+        return await self._seal(info)
 
     def _layout_of(self, message: weights_pb2.ExpectRequest | weights_pb2.SnapshotPart) -> Layout:
         return Layout.from_manifest(message.adapter) if message.adapter.base_checksum else self._store.layout
@@ -189,10 +188,10 @@ class WeightsService:
         async with self._replica.engine_lock:
             return await self._store.in_thread(self._store.open, version)
 
-    async def _seal(self, info: weights_pb2.SnapshotInfo) -> None:
+    async def _seal(self, info: weights_pb2.SnapshotInfo) -> Snapshot:
         staging = self._store.staging(info.version)
         await staging.finish_writing()
-        await self._store.in_thread(staging.seal, info)
+        return await self._store.in_thread(staging.seal, info)
 
     async def _stop_catch_up(self) -> None:
         if self._catch_up is not None:

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from baton import BatonError
 from baton.weights.capturing.saved_names import SavedNames
-from baton.weights.snapshot.buffers import Mappings, SharedBuffer
+from baton.weights.snapshot.buffers import SharedBuffer
+from baton.weights.snapshot.mappings import Mappings
 from baton.weights.snapshot.packing import ByteRun
 from baton.weights.transports.collective import _Helper
 from tests.support import models
@@ -53,7 +54,7 @@ def test_a_slot_is_page_locked_and_can_be_locked_again(read_only, slot, device, 
         with rate("copying a slot to the device", len(mapped) / 1e9, "GB/s"):
             copy = mapped.to("cuda" if device.is_gpu else "cpu", non_blocking=True, copy=True)
         assert np.array_equal(copy.cpu(), slot.array)
-        mappings.keep(0)
+        mappings.clear()
         assert not mapped.is_pinned()
 
 

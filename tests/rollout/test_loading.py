@@ -65,6 +65,6 @@ def test_a_model_whose_reload_gives_other_values_is_refused_at_the_start(engine,
 
 def test_a_write_to_a_mapping_that_forbids_it_ends_the_writer_and_changes_nothing(tmp_path):
     (tmp_path / "slot").write_bytes(b"weights")
-    code = "from baton.weights.snapshot.buffers import Mappings; Mappings(False, read_only=True).of('slot')[0] = 0"
+    code = "from baton.weights.snapshot.mappings import Mappings; Mappings(False, read_only=True).of('slot')[0] = 0"
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, timeout=120).returncode == -signal.SIGSEGV
     assert (tmp_path / "slot").read_bytes() == b"weights"

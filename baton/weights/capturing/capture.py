@@ -20,8 +20,9 @@ from baton.weights import ranks
 from baton.weights.capturing.sources import Shard
 from baton.weights.capturing.writer import ShardWriter, require_all
 from baton.weights.snapshot import sharing
-from baton.weights.snapshot.buffers import Bytes, Mappings, SharedBuffer
+from baton.weights.snapshot.buffers import Bytes, SharedBuffer
 from baton.weights.snapshot.layout import Digests, Extent, Layout, cut
+from baton.weights.snapshot.mappings import Mappings
 
 ShardsFor = Callable[[Collection[int]], Iterator[Shard]]
 
@@ -76,7 +77,7 @@ class Capturer:
     def close(self) -> None:
         self._slots = sharing.Slots()
         if self._mappings is not None:
-            self._mappings.keep(0)
+            self._mappings.clear()
 
     def capture(
         self, layout: Layout, shards_for: ShardsFor, keep_latest: bool, note_progress: Callable[[], None]
@@ -89,7 +90,7 @@ class Capturer:
         nodes = [location.node for location in locations]
         owners = [nodes.index(node) if node else rank for rank, node in enumerate(nodes)]
         writers = [rank for rank, owner in enumerate(owners) if owner == 0 or not self._in_one_slot]
-        slot, array = self._open_slot(layout.nbytes, owners, ranks.rank() in writers, keep_latest)
+        slot, array = self._open_slot(layout.nbytes, owners, ranks.rank() in writers, keep_latest, note_progress)
         writer = ShardWriter(layout, array)
 
         def write() -> list[Extent]:
@@ -115,7 +116,7 @@ class Capturer:
         return RankLocation(sharing.own_node(), None, 0)
 
     def _open_slot(
-        self, size: int, owners: list[int], writes: bool, keep_latest: bool
+        self, size: int, owners: list[int], writes: bool, keep_latest: bool, note_progress: Callable[[], None]
     ) -> tuple[SharedBuffer | None, Bytes]:
         mappings = self._mappings or Mappings(lock_pages=torch.cuda.is_initialized())
         self._mappings = mappings
@@ -135,7 +136,7 @@ class Capturer:
         def map_slot() -> None:
             nonlocal array
             if writes:
-                array = mappings.of(os.dup(slot.fd) if slot else sharing.fetch_slot(tickets[owner]))
+                array = mappings.of(os.dup(slot.fd) if slot else sharing.fetch_slot(tickets[owner]), note_progress)
 
         with contextlib.ExitStack() as offers:
             tickets = ranks.on_each(take)

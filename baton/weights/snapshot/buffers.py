@@ -1,7 +1,5 @@
 """Memory that several processes map. The files have no name, so a killed process leaks none."""
 
-import contextlib
-import ctypes
 import fcntl
 import mmap
 import os
@@ -12,7 +10,6 @@ from typing import BinaryIO, Self
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -61,54 +58,5 @@ class SharedBuffer:
         self.array = np.empty(0, np.uint8)
 
 
-class Mappings:
-    """Keeps the two latest snapshot buffers mapped, since mapping and pinning one takes seconds."""
-
-    def __init__(self, lock_pages: bool, read_only: bool = False) -> None:
-        """With `read_only`, writing to a mapped buffer crashes the process with a segmentation fault."""
-        self._lock_pages = lock_pages
-        self._read_only = read_only
-        self._arrays: dict[tuple[int, int], Bytes] = {}
-
-    def of(self, path_or_fd: str | int) -> Bytes:
-        """Maps the file. A file descriptor that is passed in is closed."""
-        with open(path_or_fd, "r+b") as file:  # noqa: PTH123
-            status = os.fstat(file.fileno())
-            key = (status.st_dev, status.st_ino)
-            array = self._arrays.pop(key, None)
-            if array is None:
-                self.keep(1)
-                array = map_bytes(file.fileno())
-                if self._lock_pages:
-                    page_lock(array)
-                if self._read_only:  # The mapping becomes read-only last, since CUDA can pin only writable pages.
-                    _forbid_writes(array)
-        self._arrays[key] = array
-        return array
-
-    def __del__(self) -> None:
-        """Unpins the memory before it is unmapped, or CUDA would refuse to pin a later mapping at that address."""
-        with contextlib.suppress(Exception):  # CUDA may be gone already when the program exits.
-            self.keep(0)
-
-    def keep(self, count: int) -> None:
-        while len(self._arrays) > count:
-            array = self._arrays.pop(next(iter(self._arrays)))
-            if self._lock_pages:
-                torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(array.ctypes.data)))
-
-
 def map_bytes(fd: int) -> Bytes:
     return np.frombuffer(mmap.mmap(fd, 0), dtype=np.uint8)
-
-
-def page_lock(array: Bytes) -> None:
-    status = torch.cuda.cudart().cudaHostRegister(array.ctypes.data, array.nbytes, 0)
-    torch.cuda.check_error(int(status))
-
-
-def _forbid_writes(array: Bytes) -> None:
-    address = ctypes.c_void_p(array.ctypes.data)
-    size = ctypes.c_size_t(array.nbytes)
-    if ctypes.CDLL(None, use_errno=True).mprotect(address, size, mmap.PROT_READ):
-        raise OSError(ctypes.get_errno(), "cannot make the snapshot read-only")

@@ -24,6 +24,7 @@ from baton.weights.capturing.capture import Capture, RankLocation
 from baton.weights.snapshot import packing
 from baton.weights.snapshot.buffers import SharedBuffer
 from baton.weights.snapshot.layout import Extent
+from baton.weights.snapshot.mappings import wait_for_mapping
 from baton.weights.snapshot.packing import ByteRun
 from baton.weights.transports.base import Transfer, Transport
 
@@ -46,6 +47,7 @@ class _Broadcast(Transport):
 
     def connect(self, transfer: Transfer) -> None:
         self._sender.connect(transfer)
+        self._sender.map_slots(transfer)
 
     def send(self, transfer: Transfer, extents: list[Extent]) -> None:
         self._sender.send(transfer, extents)
@@ -108,6 +110,14 @@ class _Helper:
         self.process.call("join", *self.kind, *args, timeout=timeouts().rendezvous)
         self.group = group
 
+    def map(self, slot: SharedBuffer) -> None:
+        """The helper is asked again and again, so that a frozen one is found long before a slow lock would end."""
+
+        def is_ready(seconds: float) -> bool:
+            return bool(self.process.call("has_mapped", seconds, timeout=timeouts().transfer, fd=slot.fd))
+
+        wait_for_mapping(is_ready)
+
     def broadcast(self, slot: SharedBuffer, runs: list[ByteRun], size: int, is_sender: bool) -> None:
         self.process.call("broadcast", runs, size, is_sender, timeout=timeouts().transfer, fd=slot.fd)
 
@@ -157,6 +167,24 @@ class _Sender:
             timeouts().rendezvous,
             own_part=lambda: helper.join(group, store, 0, self._size),
             interrupt=helper.process.kill,
+        )
+
+    def map_slots(self, transfer: Transfer) -> None:
+        """Has every helper of the group page-lock its slot, which may take far longer than a bucket is given.
+
+        A bucket with no pieces asks a head for that.
+        """
+        helper = self._helper
+        slot = transfer.capture.slot
+        assert helper is not None and slot is not None
+        empty = weights_pb2.Bucket(version=transfer.receivers.version, transport=self._backend, group=helper.group)
+        transfer.receivers.call_together(
+            "Put",
+            [(head, empty) for head in transfer.live_heads],
+            timeouts().load,
+            own_part=functools.partial(helper.map, slot),
+            interrupt=helper.process.kill,
+            while_waiting=transfer.note_progress,
         )
 
     def send(self, transfer: Transfer, extents: list[Extent]) -> None:
@@ -218,7 +246,10 @@ class _Receiver:
             if sender is None:
                 raise BatonError("it is not in the publisher's group", Code.TRANSFER_FAILED)
             helper = self._helpers[sender]
-            await self._run(sender, lambda: helper.broadcast(slot, runs, bucket.size, is_sender=False))
+            if bucket.pieces:
+                await self._run(sender, lambda: helper.broadcast(slot, runs, bucket.size, is_sender=False))
+            else:
+                await self._run(sender, lambda: helper.map(slot))
 
     def close(self) -> None:
         for sender in list(self._helpers):

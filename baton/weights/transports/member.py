@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from baton.runtime.device import connect_store, host_store
 from baton.runtime.limits import timeouts
-from baton.weights.snapshot.buffers import Mappings
+from baton.weights.snapshot.mappings import Mappings
 from baton.weights.snapshot.packing import ByteRun
 
 
@@ -50,6 +50,9 @@ class BroadcastMember:
             # Makes NCCL connect now, under the rendezvous deadline, not at the first bucket.
             device_id=self._buffer.device if self._buffer.is_cuda else None,
         )
+
+    def has_mapped(self, slot_fd: int, seconds: float) -> bool:
+        return self._slots.is_ready(slot_fd, seconds)
 
     def broadcast(self, slot_fd: int, runs: list[ByteRun], size: int, is_sender: bool) -> None:
         """Rank 0 is the sender of these byte ranges of its snapshot buffer. The others receive them into theirs."""

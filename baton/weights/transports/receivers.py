@@ -10,6 +10,7 @@ import grpc
 from baton.errors import BatonError, Code, one_line
 from baton.runtime import rpc
 from baton.runtime.access import Keys
+from baton.runtime.limits import timeouts
 from baton.v1 import weights_pb2, weights_pb2_grpc
 
 Calls = Iterable[tuple[weights_pb2.Receiver, Any]]
@@ -79,7 +80,13 @@ class Receivers:
         return answers
 
     def call_together(
-        self, method: str, requests: Calls, timeout: float, own_part: Callable[[], None], interrupt: Callable[[], None]
+        self,
+        method: str,
+        requests: Calls,
+        timeout: float,
+        own_part: Callable[[], None],
+        interrupt: Callable[[], None],
+        while_waiting: Callable[[], None] = lambda: None,
     ) -> None:
         """Sends RPCs that make replicas join a collective, while the function `own_part` joins it from this side.
 
@@ -98,13 +105,20 @@ class Receivers:
             return lambda call: None if call.cancelled() else ended.put((receiver, call.exception()))
 
         calls = self._start_calls(method, requests, timeout)
-        for receiver, call in calls:
-            call.add_done_callback(report(receiver))
+        for called, call in calls:
+            call.add_done_callback(report(called))
         thread = threading.Thread(target=run_own_part, daemon=True)
         thread.start()
         try:
-            for _ in range(len(calls) + 1):
-                self._check_member(*ended.get())
+            unfinished = len(calls) + 1
+            while unfinished:
+                try:
+                    receiver, error = ended.get(timeout=timeouts().heartbeat_interval)
+                except queue.Empty:
+                    while_waiting()
+                    continue
+                self._check_member(receiver, error)
+                unfinished -= 1
         except BaseException:
             for _, call in calls:
                 call.cancel()

@@ -127,6 +127,9 @@ class Engine(Protocol):
 
     def cancel(self, request_id: int) -> None: ...
 
+    async def has_mapped(self, snapshot: "Snapshot") -> bool:
+        """Begins to map and page-lock the snapshot's slot while generation goes on. Returns whether that has ended."""
+
     async def pause(self) -> None:
         """Returns once no forward pass is running. Paused requests keep their KV cache."""
 

@@ -25,7 +25,7 @@ from baton.model.stored import StoredTensors
 from baton.runtime import tasks
 from baton.runtime.device import has_gpu, own_device
 from baton.weights.capturing import lora
-from baton.weights.snapshot.buffers import Mappings
+from baton.weights.snapshot.mappings import Mappings
 from baton_rollout.engines import EngineListener, EngineRequest, Recorded, require_all_loaded, unrestored_parameters
 from baton_rollout.engines.batch import KvBatch, speed_up_decoding
 from baton_rollout.engines.logit_rules import RuleState
@@ -91,6 +91,9 @@ class EmbeddedEngine:
             self._live.discard(request_id)
 
         self._commands.put(forget)
+
+    async def has_mapped(self, snapshot: Snapshot) -> bool:
+        return await self._call(lambda: self._slots.is_ready(os.dup(snapshot.slot.fd)))
 
     async def pause(self) -> None:
         await self._call(lambda: setattr(self, "_paused", True))

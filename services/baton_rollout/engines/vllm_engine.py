@@ -131,6 +131,9 @@ class VllmEngine:
         if task:
             task.cancel()
 
+    async def has_mapped(self, snapshot: Snapshot) -> bool:
+        return all(await self._llm.collective_rpc("baton_has_mapped", args=(snapshot.slot.path,)))
+
     async def pause(self) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         self._outputs.flush()

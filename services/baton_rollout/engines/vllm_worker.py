@@ -11,8 +11,8 @@ from baton.runtime.device import has_gpu
 from baton.types import ModelSource
 from baton.v1 import weights_pb2
 from baton.weights.capturing import lora
-from baton.weights.snapshot.buffers import Mappings
 from baton.weights.snapshot.layout import Layout
+from baton.weights.snapshot.mappings import Mappings
 from baton_rollout.engines import unrestored_parameters
 from baton_rollout.engines.vllm_adapter import Adapter
 from baton_rollout.engines.vllm_loading import Tensors, reload, without_lora_wrappers
@@ -78,6 +78,9 @@ class SnapshotLoader:
 
     def baton_check_reload(self) -> list[str]:
         return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))
+
+    def baton_has_mapped(self, slot: str) -> bool:
+        return self._baton_slots.is_ready(slot)
 
     def baton_load(self, slot: str, adapter: bytes) -> list[str]:
         """Loads weights from the file `slot`, and returns the names of the parameters not replaced.

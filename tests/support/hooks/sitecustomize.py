@@ -74,6 +74,12 @@ def _listen_to_replica(phase, subject):
         time.sleep(float(os.environ["PHASES_STEP_SECONDS"]))
 
 
+def _slow_down_mapping(phase, _):
+    """On a GPU, page-locking a large slot is this slow."""
+    if phase == "mapping" and "PHASES_MAPPING_SECONDS" in os.environ:
+        time.sleep(float(os.environ["PHASES_MAPPING_SECONDS"]))
+
+
 def _floor_hearer():
     """A failure at `floor` is a heartbeat whose answer was lost."""
     heard = None
@@ -90,7 +96,7 @@ def _floor_hearer():
 
 
 def _report_phases(phases):
-    phases.listeners += [_listen_to_publisher, _listen_to_replica, _balancer_listener()]
+    phases.listeners += [_listen_to_publisher, _listen_to_replica, _slow_down_mapping, _balancer_listener()]
     phases.alterations["snapshot tensors"] = _stop_in_load
     phases.alterations["floor"] = _floor_hearer()
 

@@ -155,14 +155,20 @@ class WeightsService:
 
     async def _catch_up_to(self, floor: int, holder: str) -> None:
         try:
-            snapshot = self._store.sealed
-            if snapshot is None or snapshot.info.version != floor or await self._store.in_thread(snapshot.damage):
-                snapshot = await self._fetch(holder)
+            snapshot = await self._already_staged(floor) or await self._fetch(holder)
             await self._replica.prepare_engine(snapshot)
             await tasks.uninterrupted(self._replica.commit(snapshot.info.version, Interrupt.ABORT))
             log.info("caught up to version %d", snapshot.info.version)
         except (BatonError, TimeoutError) as error:
             log.warning("could not catch up from %s, and will try again: %s", holder, one_line(error))
+
+    async def _already_staged(self, version: int) -> Snapshot | None:
+        """A replica that missed only the commit still has the snapshot."""
+        sealed = self._store.sealed
+        if sealed is None or sealed.info.version != version:
+            return None
+        damage = await self._store.in_thread(sealed.damage)
+        return None if damage else sealed
 
     async def _fetch(self, holder: str) -> Snapshot:
         async with rpc.channel(holder) as channel, asyncio.timeout(timeouts().transfer) as deadline:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import forks, models
+from tests.support import forks, models, simulated_card
 
 # Every process of a test shares two cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +12,8 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 torch.set_num_threads(1)
+if simulated_card.has_official_wheel() and not torch.cuda.is_available():
+    simulated_card.activate()
 forks.enable()
 
 settings.register_profile(

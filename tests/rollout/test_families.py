@@ -55,9 +55,9 @@ async def test_on_the_embedded_engine(family, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", families.SERVED_FAMILIES)
 async def test_on_vllm(family, tmp_path):
-    folder = families.FAMILIES[family](tmp_path)
+    folder = families.SERVED_FAMILIES[family](tmp_path)
     settings = parse_overrides(families.ENGINE_SETTINGS[family])["rollout"] | {"engine": "vllm"}
     settings["vllm"] = engines.VLLM_OPTIONS | settings.get("vllm", {})
     # Without token types, transformers attends causally within an image, as vLLM does on a CPU.

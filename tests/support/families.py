@@ -94,6 +94,17 @@ def save_gpt_oss(folder, **changes):
     return _save(folder, model, models.tiny_tokenizer())
 
 
+def save_glm4_moe(folder, **changes):
+    """Its router has a selection bias and groups of experts, as DeepSeek-V3's has. The first layer is dense."""
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    routing = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+    model = _random_model(transformers.Glm4MoeConfig(**models.SIZES | experts | routing | changes))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2)
+    return _save(folder, model, models.tiny_tokenizer())
+
+
 FAMILIES: dict[str, Callable[[Path], str]] = {
     "llama": functools.partial(models.save_tiny, "llama"),
     "qwen3": functools.partial(models.save_tiny, "qwen3"),
@@ -104,6 +115,8 @@ FAMILIES: dict[str, Callable[[Path], str]] = {
     "gpt_oss": save_gpt_oss,
     "qwen3_vl": vision.save_tiny_qwen3_vl,
 }
+# The engines are tested on one more.
+SERVED_FAMILIES = FAMILIES | {"glm4_moe": save_glm4_moe}
 
 _VLLM = ["rollout.engine=vllm", "rollout.dtype=float32"]
 _EMBEDDED = ["rollout.engine=transformers", "rollout.dtype=float32"]
@@ -118,6 +131,7 @@ ENGINE_SETTINGS: dict[str, list[str]] = {
     "gemma3": _VLLM,
     # vLLM's CPU attention is causal within an image, where Gemma 3's looks both ways. Text alone has parity.
     "gemma3_vision": _EMBEDDED,
+    "glm4_moe": _VLLM,
     "gpt_oss": _VLLM,
     "qwen3_vl": _VLLM,
 }

@@ -9,6 +9,7 @@ import fcntl
 import gc
 import importlib
 import importlib.machinery
+import importlib.util
 import os
 import pickle
 import runpy
@@ -166,7 +167,7 @@ def _run(request, fds, server):
     paths = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     sys.path[:0] = [str(request["cwd"])] * ("-P" not in request["argv"]) + paths
     if hooks := importlib.machinery.PathFinder.find_spec("sitecustomize", paths):
-        hooks.loader.exec_module(types.ModuleType("sitecustomize"))
+        hooks.loader.exec_module(importlib.util.module_from_spec(hooks))
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     flag, target, *arguments = request["words"]

@@ -12,7 +12,7 @@ import sys
 
 import torch
 
-from tests.support import fork_server
+from tests.support import fork_server, simulated_card
 
 FRESH, WITH_TORCH = {fork_server.CHOICE: "none"}, {fork_server.CHOICE: "torch"}
 
@@ -33,6 +33,11 @@ _MODULES = {
         vllm.v1.executor.uniproc_executor vllm.model_executor.models.llama compressed_tensors
     """,
 }
+_ON_SIMULATED_CARD = """
+    setproctitle vllm.engine.arg_utils vllm.v1.engine.async_llm vllm.v1.engine.core vllm.v1.executor.uniproc_executor
+    vllm.v1.worker.gpu.model_runner vllm.model_executor.models.llama compressed_tensors
+    vllm.v1.attention.backends.flashinfer tests.support.simulated_card.worker
+"""
 _COMMANDS = {"coordinator": "light", "balancer": "light", "status": "light", "rollout": "torch", "push": "torch"}
 _environment = {}  # As it was before any test changed it.
 
@@ -60,6 +65,8 @@ def _choose(words, env):
             return "torch"
         case ["-c", _, "--multiprocessing-fork"] if "VLLM_WORKER_MULTIPROC_METHOD" in env:
             return "vllm"
+        case ["-m", "vllm.model_executor.models.registry"]:
+            return "vllm"
     return None
 
 
@@ -84,4 +91,5 @@ def _server(name):
     names = list(_MODULES)
     parent = _server(names[names.index(name) - 1]) if name != names[0] else _root()
     env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"} if name == "vllm" else {}
-    return fork_server.extended(parent, _MODULES[name].split(), env)
+    modules = _ON_SIMULATED_CARD if name == "vllm" and simulated_card.is_active() else _MODULES[name]
+    return fork_server.extended(parent, modules.split(), env)

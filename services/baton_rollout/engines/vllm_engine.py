@@ -20,6 +20,7 @@ from baton.weights.capturing import lora
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
 from baton_rollout.engines.vllm_outputs import Outputs
+from baton_rollout.engines.vllm_releases import REQUIRED_ENVIRONMENT, uses_v1_runner
 from baton_rollout.served_model import BaseWeights, ServedModel
 from baton_rollout.store import Snapshot
 from baton_rollout.weight_files import WeightFiles
@@ -51,6 +52,7 @@ def prepare_environment() -> None:
     """Sets vLLM's environment variables, unless they are already set. Call this before importing vLLM."""
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
+    os.environ.update(REQUIRED_ENVIRONMENT)
 
 
 class VllmEngine:
@@ -280,7 +282,7 @@ class VllmEngine:
         if config.speculative_config and config.device_config.device_type == "cpu":
             raise ValueError(NO_SPECULATION_ON_CPU)
         if not config.speculative_config:  # Baton's logits processor does not support speculative decoding.
-            processor = "SlotProcessor" if config.use_v2_model_runner else "RequestProcessor"
+            processor = "RequestProcessor" if uses_v1_runner(config) else "SlotProcessor"
             own = config.model_config.logits_processors or ()
             config.model_config.logits_processors = [*own, f"{__package__}.vllm_logit_rules:{processor}"]
         return AsyncLLM.from_vllm_config(config, usage_context=usage, disable_log_stats=arguments.disable_log_stats)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 from baton.model import pretrained
 from baton.types import ModelSource
 from baton_rollout.engines.logit_rules import LogitRules, RuleState
+from baton_rollout.engines.vllm_releases import v1_logits_processor
 from baton_rollout.grammars import Grammars
 
 _KEY = "baton_rules"
@@ -45,7 +45,7 @@ def _has_rules(sampling_params: Any) -> bool:
     return _KEY in (sampling_params.extra_args or ())
 
 
-class RequestProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
+class RequestProcessor(v1_logits_processor()):  # type: ignore[misc]
     """Applies penalties and grammars in vLLM's V1 model runner, which CPUs use."""
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:

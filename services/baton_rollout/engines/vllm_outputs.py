@@ -15,6 +15,7 @@ from typing import Any
 
 from baton.errors import one_line
 from baton_rollout.engines import EngineListener, EngineRequest, PromptScore
+from baton_rollout.engines.vllm_releases import StepScores
 
 # Each token delivery is followed by a pause of `_PAUSE_FACTOR` times its CPU time, at most `_MAX_PAUSE` seconds.
 _PAUSE_FACTOR = 3
@@ -68,22 +69,27 @@ class Outputs:
             except Exception as error:  # One request's fault must not stop the tokens of the others.
                 self._listener.on_request_failed(request_id, one_line(error), False)
 
-    def _on_step(self, outputs: Sequence[Any], timestamp: float, statistics: Any, weight_version: str | None) -> Any:
+    def _on_step(
+        self, outputs: Sequence[Any], timestamp: float, statistics: Any, weight_version: str | None, **packed: Any
+    ) -> Any:
         if weight_version is not None and weight_version != self._version:
             self.flush()
             self._version = weight_version
+        scores = StepScores(**packed)
         for_vllm = []
-        for output in outputs:
+        for place, output in enumerate(outputs):
             request = self._started.get(output.request_id)
             if request is None or output.finish_reason is not None or statistics is not None:
-                for_vllm.append(output)
+                for_vllm.append(place)
             request = request or self._start(output.request_id)
             if request and output.new_token_ids:
                 if request.prompt_logprobs is not None and output.new_prompt_logprobs_tensors is not None:
                     self._listener.on_prompt_scored(request.id, _prompt_scores(output.new_prompt_logprobs_tensors))
-                self._buffer(request, output.new_token_ids, output.new_logprobs)
+                self._buffer(request, output.new_token_ids, scores.of(place, output))
         self._has_output.set()
-        return self._vllm_process(for_vllm, timestamp, statistics, weight_version=weight_version)
+        passed_on = [outputs[place] for place in for_vllm]
+        packed = scores.keywords_for(for_vllm, outputs)
+        return self._vllm_process(passed_on, timestamp, statistics, weight_version=weight_version, **packed)
 
     def _start(self, vllm_id: str) -> EngineRequest | None:
         state = self._processor.request_states.get(vllm_id)

@@ -16,6 +16,7 @@ from baton.weights.snapshot.layout import Layout
 from baton_rollout.engines import unrestored_parameters
 from baton_rollout.engines.vllm_adapter import Adapter
 from baton_rollout.engines.vllm_loading import Tensors, reload, without_lora_wrappers
+from baton_rollout.engines.vllm_releases import uses_v1_runner
 from baton_rollout.served_model import BaseWeights
 
 
@@ -52,7 +53,7 @@ class SnapshotLoader:
     reload_weights: Any
     get_model: Any
     model_runner: Any
-    use_v2_model_runner: bool
+    vllm_config: Any
 
     def baton_attach(self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: list[str]) -> list[str]:
         """Prepares the worker for weight updates. Returns the layers in `linear` that can take a LoRA adapter."""
@@ -61,7 +62,7 @@ class SnapshotLoader:
         for mapping in psutil.Process().memory_maps():
             if mapping.path.startswith("/dev/shm/vllm_dist_"):
                 Path(mapping.path).unlink(missing_ok=True)
-        if not has_gpu() and not self.use_v2_model_runner:
+        if not has_gpu() and uses_v1_runner(self.vllm_config):
             _skip_seeds_in_prefill(self.model_runner)
         # Weights are mapped read-only: some loaders modify their input, and the node's replicas share this memory.
         self._baton_slots = Mappings(lock_pages and has_gpu(), read_only=True)

@@ -28,6 +28,8 @@ from tests.support.backend import NO_COORDINATOR
 
 @dataclass(frozen=True)
 class Measured:
+    """The times and the memory of a few training steps on one card."""
+
     seconds: list[float]
     seconds_at_peak: float
     peak_bytes: int
@@ -76,7 +78,7 @@ def lone_rank(spec: BackendSpec) -> Iterator[RankWorker]:
             exits.enter_context(mock.patch.object(dist, name, _keep_own_shard, create=True))
         rank = exits.enter_context(contextlib.closing(RankWorker("policy", spec, NO_COORDINATOR)))
         capabilities = rank.capabilities(images=False)
-        for remark in filter(None, [capabilities.obstacle, *capabilities.remarks]):
+        for remark in filter(None, [capabilities.why_not_packed, *capabilities.remarks]):
             print(f"    warning: {remark}")
         for module in rank.model.modules():
             if hasattr(module, "has_gate"):

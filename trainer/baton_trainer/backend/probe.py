@@ -16,12 +16,15 @@ import torch
 
 from baton.errors import one_line
 from baton.model import pretrained
+from baton.model.mixtures import RouteRecorder
 from baton.weights import ranks
 from baton_trainer.backend import attention
 from baton_trainer.backend.device import sum_of_squares
 from baton_trainer.backend.linear_attention import linear_attention_of, pack_linear_attention
 from baton_trainer.backend.micro_batch import LayoutBuilder, MicroBatch, ModelInput
 from baton_trainer.backend.packed_layout import PackedLayout
+from baton_trainer.backend.routers import GivenRoutes
+from baton_trainer.backend.routes import RouteShape
 from baton_trainer.types import SegmentTokens, TokenBatch
 
 _TEXT = "A runner hands the baton to the next, who carries it once around the track and then passes it on again."
@@ -41,6 +44,7 @@ class Probe:
         self._unsplit = LayoutBuilder(builder.model, builder.prompts, builder.device, context_group=None)
         self._model: Any = builder.model
         self._dtype = dtype
+        self.route_shape: RouteShape | None = None  # `check_replay` finds it.
         self._trial_tokens = min(micro_batch_tokens, _TRIAL_TOKENS) if builder.device.type == "cuda" else 0
         # The tokens must be distinct, or the test sequences would share longer prefixes than intended.
         token_ids = [*builder.prompts.tokenizer.encode(_TEXT, add_special_tokens=False), *range(10, 30)]
@@ -62,9 +66,9 @@ class Probe:
     def check_packing(self, images: bool) -> str | None:
         """Checks that packed sequences get the hidden states that each gets alone."""
         config = self._model.text_config
-        obstacle = _unknown_layers(self._model, config)
-        if obstacle:
-            return obstacle
+        reason = _unknown_layers(self._model, config)
+        if reason:
+            return reason
 
         def compare() -> str | None:
             segments = self._segments(images)
@@ -75,10 +79,35 @@ class Probe:
                 return "the tokens of an image attend to each other in both directions"
             self._model.use_packed_attention(True)
             states = self._model.hidden_states(layout.inputs)
-            obstacle = _unreported_layers(config, layout.inputs["packed_layout"])
-            return obstacle or self._compare(states, layout, segments, layout.paths)
+            reason = _unreported_layers(config, layout.inputs["packed_layout"])
+            return reason or self._compare(states, layout, segments, layout.paths)
 
         return self._verdict(lambda: self._without_gradients(compare))
+
+    def check_replay(self) -> str | None:
+        """Checks that a mixture's experts get the tokens that are given to them, whatever its routers would choose."""
+        recorder = RouteRecorder(self._model.model)
+
+        def compare() -> str | None:
+            self._model.use_packed_attention(False)
+            inputs = self._unsplit.build([SegmentTokens(self._ids[:4], self._ids[4:9])], packed=False).inputs
+            self._model.hidden_states(inputs)
+            own = recorder.last_routes()
+            if own is None:
+                return "its layers do not choose equally many experts from one stack each"
+            self.route_shape = RouteShape(own.shape[1], own.shape[2], recorder.experts)
+            others = (own.long() + 1) % recorder.experts
+            known = torch.ones(len(own), dtype=torch.bool, device=own.device)
+            self._model.hidden_states(inputs | {"routes": GivenRoutes(others, known)})
+            used = recorder.last_routes()
+            assert used is not None
+            differences = [(used[:, layer] != others[:, layer]).sum() for layer in recorder.mixture_layers]
+            return "its router does not choose experts with `topk`" if torch.stack(differences).sum().item() else None
+
+        try:
+            return self._verdict(lambda: self._without_gradients(compare))
+        finally:
+            recorder.remove()
 
     def check_training(self) -> str | None:
         """Checks one pass as training runs it: compiled or not, split by context, recomputed, and backward.
@@ -159,7 +188,7 @@ class Probe:
         except Exception as error:
             if _is_about_the_machine(error):
                 raise
-            failure = _as_obstacle(error)
+            failure = _as_reason(error)
             self._model.reset_iter_state()
             self._model.zero_grad()
         # Other code builds models from this config, and one with attention code of its own knows no packed kind.
@@ -170,19 +199,19 @@ class Probe:
 
 def require_packing(config: Any) -> None:
     """Refuses context parallelism before any weights load, for a model that the ranks would refuse it for."""
-    obstacle = packing_obstacle(config)
-    if obstacle:
-        raise ValueError(cannot_split_context(obstacle))
+    reason = why_unpackable(config)
+    if reason:
+        raise ValueError(cannot_split_context(reason))
 
 
-def packing_obstacle(config: Any) -> str | None:
+def why_unpackable(config: Any) -> str | None:
     """Returns why a model cannot be packed, as far as a pass without weights shows it."""
     with torch.device("meta"):
         model = pretrained.model_class(config)._from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
         text = model.config.get_text_config()
-        obstacle = _unknown_layers(model, text)
-        if obstacle:
-            return obstacle
+        reason = _unknown_layers(model, text)
+        if reason:
+            return reason
         pack_linear_attention(model)
         text._attn_implementation = attention.IMPLEMENTATION
         positions = torch.arange(8)[None]
@@ -193,12 +222,12 @@ def packing_obstacle(config: Any) -> str | None:
     except RuntimeError:  # The model reads a value, which a tensor without storage does not have.
         return None
     except Exception as error:
-        return _as_obstacle(error)
+        return _as_reason(error)
     return _unreported_layers(text, layout)
 
 
-def cannot_split_context(obstacle: str) -> str:
-    return f"trainer.context_parallel: it needs a model that can be packed, but {obstacle}"
+def cannot_split_context(reason: str) -> str:
+    return f"trainer.context_parallel: it needs a model that can be packed, but {reason}"
 
 
 def _unknown_layers(model: Any, config: Any) -> str | None:
@@ -232,7 +261,7 @@ def _is_about_the_machine(error: Exception) -> bool:
     )
 
 
-def _as_obstacle(error: Exception) -> str:
+def _as_reason(error: Exception) -> str:
     return str(error) if isinstance(error, attention.UnsupportedAttention) else f"it raised {one_line(error)}"
 
 

@@ -70,6 +70,8 @@ _LOSSES = {"default": "ppo", "gspo": "gspo", "gspo_token": "gspo", "cispo": "cis
 
 
 class _EasyR1Conversion(Conversion):
+    """Converts those of EasyR1's keys that have a counterpart, and lists the others."""
+
     def run(self) -> None:
         self.rename(_RENAMED)
         self.rename(_OPTIMIZER, "worker.actor.", "optimizer.")
@@ -126,10 +128,7 @@ class _EasyR1Conversion(Conversion):
         for name, value in inherited.items():
             if result[f"validation.{name}"] is None:
                 result[f"validation.{name}"] = value
-        if top_p != 1:
-            self.remarks.append(
-                f"not mapped: worker.rollout.top_p = {top_p}; in training it would bias every importance ratio"
-            )
+        self.set_truncation(top_p, self.take("worker.rollout.top_k", -1))
         result["rollout.max_model_len"] = self.take(
             "worker.rollout.max_model_len", result["data.max_prompt_tokens"] + result["sampling.max_tokens"]
         )

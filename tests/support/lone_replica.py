@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
+import itertools
 import os
 from unittest import mock
 
@@ -14,17 +14,24 @@ from baton.v1 import common_pb2
 from baton.weights.capturing.sources import TensorReader
 from baton_rollout.engines import create_engine
 from baton_rollout.frontend import DirectFrontend
+from baton_rollout.lifecycle import State
 from baton_rollout.replica import Replica
 from baton_rollout.served_model import ServedModel
 from baton_rollout.store import SnapshotStore
 from tests.support import snapshots
+from tests.support.waiting import until
 
 
 class LoneReplica:
     def __init__(self, model, config):
         self.served = ServedModel.read(model, config)
         store = SnapshotStore(self.served.layout)
-        make_engine = functools.partial(create_engine, config.engine, self.served, config)
+        self._order_numbers = itertools.count(1)
+
+        def make_engine(listener):
+            self.engine = create_engine(config.engine, self.served, config, listener)
+            return self.engine
+
         self.replica = Replica(common_pb2.ReplicaStatus(id="r0"), self.served, store, make_engine, 0, check_reload=True)
         self.front = DirectFrontend(self.replica)
 
@@ -34,11 +41,24 @@ class LoneReplica:
         request = RpcGenerateRequest.parse(fields | {"sampling_params": {"ignore_eos": True} | sampling_params})
         return wire.decode_generation(await self.front.dispatcher.generate(wire.encode_request(request)))
 
-    async def update(self, model):
+    async def update(self, model, interrupt="abort"):
         version = self.replica.jobs.version + 1
         reader = TensorReader({spec.name: spec.shape for spec in self.served.layout.specs})
         await asyncio.to_thread(snapshots.stage, self.replica.store, reader.read(model), version)
-        await self.replica.commit(version, Interrupt.ABORT)
+        await self.replica.commit(version, Interrupt(interrupt))
+
+    @contextlib.asynccontextmanager
+    async def asleep(self):
+        """The engine must be the same one afterwards: a replica replaces one that fails to wake."""
+        engine = self.engine
+        await self._order_sleep(600, State.ASLEEP)
+        yield
+        await self._order_sleep(0, State.SERVING)
+        assert self.engine is engine
+
+    async def _order_sleep(self, seconds, state):
+        self.replica.on_sleep_order(common_pb2.SleepOrder(number=next(self._order_numbers), seconds=seconds))
+        await until(lambda: self.replica.state is state)
 
 
 @contextlib.asynccontextmanager

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import forks, models
+from tests.support import forks, models, simulated_card
 
 # Every process of a test shares two cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +12,8 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 torch.set_num_threads(1)
+if simulated_card.has_official_wheel() and not torch.cuda.is_available():
+    simulated_card.activate()
 forks.enable()
 
 settings.register_profile(
@@ -48,8 +50,11 @@ def _group_of(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests that share a fleet or an engine run in a row in one worker, so that it is started once."""
+    if not simulated_card.is_active():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("card")])
+        items[:] = [item for item in items if not item.get_closest_marker("card")]
     groups = {item: _group_of(item) for item in items}
     for item, group in groups.items():
         if group:
@@ -69,6 +74,16 @@ def pytest_runtest_setup(item):
         wanted, found = mark.args[0] if mark.args else 1, torch.cuda.device_count()
         if found < wanted:
             pytest.skip(f"needs {wanted} CUDA devices, found {found}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_outside_connection(tmp_path_factory):
+    """On the simulated card, the run fails if any of its processes asked for another machine."""
+    attempts = tmp_path_factory.mktemp("network") / "attempts"
+    attempts.touch()
+    os.environ[simulated_card.network.ATTEMPTS] = str(attempts)
+    yield
+    assert not attempts.read_text()
 
 
 @pytest.fixture(scope="session")

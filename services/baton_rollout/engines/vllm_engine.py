@@ -22,6 +22,7 @@ from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfi
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded, vllm_routes
 from baton_rollout.engines.vllm_kept_sets import MAX_LOGPROBS, logprobs_needed, why_no_kept_sets
 from baton_rollout.engines.vllm_outputs import Outputs
+from baton_rollout.engines.vllm_releases import REQUIRED_ENVIRONMENT, uses_v1_runner
 from baton_rollout.served_model import BaseWeights, ServedModel
 from baton_rollout.snapshot import Snapshot
 from baton_rollout.weight_files import WeightFiles
@@ -53,6 +54,7 @@ def prepare_environment() -> None:
     """Sets vLLM's environment variables, unless they are already set. Call this before importing vLLM."""
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
+    os.environ.update(REQUIRED_ENVIRONMENT)
 
 
 class VllmEngine:
@@ -134,6 +136,9 @@ class VllmEngine:
         task = self._requests.get(request_id)
         if task:
             task.cancel()
+
+    async def has_mapped(self, snapshot: Snapshot) -> bool:
+        return all(await self._llm.collective_rpc("baton_has_mapped", args=(snapshot.slot.path,)))
 
     async def pause(self) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=False)
@@ -306,7 +311,7 @@ class VllmEngine:
         if config.speculative_config and config.device_config.device_type == "cpu":
             raise ValueError(NO_SPECULATION_ON_CPU)
         if not config.speculative_config:  # Baton's logits processor does not support speculative decoding.
-            processor = "SlotProcessor" if config.use_v2_model_runner else "RequestProcessor"
+            processor = "RequestProcessor" if uses_v1_runner(config) else "SlotProcessor"
             own = config.model_config.logits_processors or ()
             config.model_config.logits_processors = [*own, f"{__package__}.vllm_logit_rules:{processor}"]
         return AsyncLLM.from_vllm_config(config, usage_context=usage, disable_log_stats=options["disable_log_stats"])

@@ -12,11 +12,12 @@ from baton.runtime.device import has_gpu
 from baton.types import ModelSource
 from baton.v1 import weights_pb2
 from baton.weights.capturing import lora
-from baton.weights.snapshot.buffers import Mappings
 from baton.weights.snapshot.layout import Layout
+from baton.weights.snapshot.mappings import Mappings
 from baton_rollout.engines import unrestored_parameters
 from baton_rollout.engines.vllm_adapter import Adapter
 from baton_rollout.engines.vllm_loading import Tensors, reload, without_lora_wrappers
+from baton_rollout.engines.vllm_releases import uses_v1_runner
 from baton_rollout.served_model import BaseWeights
 
 
@@ -53,7 +54,7 @@ class SnapshotLoader:
     reload_weights: Any
     get_model: Any
     model_runner: Any
-    use_v2_model_runner: bool
+    vllm_config: Any
 
     def baton_attach(
         self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: dict[str, str], experts: dict[str, Any]
@@ -66,7 +67,7 @@ class SnapshotLoader:
         for mapping in psutil.Process().memory_maps():
             if mapping.path.startswith("/dev/shm/vllm_dist_"):
                 Path(mapping.path).unlink(missing_ok=True)
-        if not has_gpu() and not self.use_v2_model_runner:
+        if not has_gpu() and uses_v1_runner(self.vllm_config):
             _skip_seeds_in_prefill(self.model_runner)
         # Weights are mapped read-only: some loaders modify their input, and the node's replicas share this memory.
         self._baton_slots = Mappings(lock_pages and has_gpu(), read_only=True)
@@ -84,6 +85,9 @@ class SnapshotLoader:
 
     def baton_check_reload(self) -> list[str]:
         return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))
+
+    def baton_has_mapped(self, slot: str) -> bool:
+        return self._baton_slots.is_ready(slot)
 
     def baton_load(self, slot: str, adapter: bytes) -> list[str]:
         """Loads weights from the file `slot`, and returns the names of the parameters not replaced.

@@ -120,7 +120,8 @@ async def test_a_replica_serves_pefts_adapters_on_experts_through_sleep_and_upda
     first.save_pretrained(tmp_path)
     second = with_adapted_experts(base, 1, matrices=["down_proj"], linear=[])
     async with lone_replica(str(tmp_path), EMBEDDED) as lone:
-        await lone.sleep_and_wake()
+        async with lone.asleep():
+            pass
         parity.assert_parity(await lone.generate(PROMPT, max_tokens=6), {0: first})
         await lone.adapt(second)
         response = await lone.generate(PROMPT, max_tokens=6)

@@ -39,6 +39,8 @@ def _transposes_if_needed(rule: Any) -> bool:
 
 
 class SavedNames:
+    """Converts a model's tensors from the names and shapes that they have in memory to those of its checkpoint."""
+
     def __init__(self, config: Any, stored: Shapes | None = None) -> None:
         """`stored` has the checkpoint's tensors. Without it, the names are those that `save_pretrained` writes."""
         with torch.device("meta"):
@@ -97,10 +99,11 @@ class SavedNames:
         """Maps in-memory names to checkpoint names, omitting the tensors that saving splits or fuses."""
         key = tuple(tensors)
         if key not in self._renamings:
-            dummies = {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
-            names = {id(each): name for name, each in dummies.items()}
+            dummies = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
+            names = {id(dummy): name for name, dummy in dummies.items()}
             converted = self.convert(dict(dummies))
-            self._renamings[key] = {names[id(each)]: saved for saved, each in converted.items() if id(each) in names}
+            kept = {saved: id(tensor) for saved, tensor in converted.items() if id(tensor) in names}
+            self._renamings[key] = {names[identity]: saved for saved, identity in kept.items()}
         return self._renamings[key]
 
     def splits_experts(self, name: str, shape: torch.Size) -> bool:
@@ -111,7 +114,7 @@ class SavedNames:
                 return set(self.convert({name: dummy}))
 
             is_stack = len(shape) == 3 and ".experts." in name
-            self._splits[name] = is_stack and saved(3) == {_renumbered(each, by) for each in saved(2) for by in (0, 1)}
+            self._splits[name] = is_stack and saved(3) == {_renumbered(key, by) for key in saved(2) for by in (0, 1)}
         return self._splits[name]
 
     def convert_experts(self, name: str, experts: torch.Tensor, first: int) -> Iterator[tuple[str, torch.Tensor]]:
@@ -158,7 +161,8 @@ class SavedNames:
             if owner == name:
                 tensors[name] = tensor.detach().to(self._served_dtype(name, tensor, dtype))
             else:
-                [saved_owner], [saved_alias] = self.convert({owner: tensor}), self.convert({name: tensor})
+                [saved_owner] = self.convert({owner: tensor})
+                [saved_alias] = self.convert({name: tensor})
                 aliases.setdefault(saved_owner, []).append(saved_alias)
         saved = self.convert(tensors)
         specs = []

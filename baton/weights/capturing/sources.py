@@ -41,6 +41,8 @@ class Shard(NamedTuple):
 
 
 class TensorReader:
+    """Reads a model's tensors under their saved names, whatever wraps or shards it."""
+
     def __init__(self, stored: Mapping[str, tuple[int, ...]] | None = None, names: Any = None) -> None:
         """Tensors get the names and shapes in `stored`, or those that `names`, a `SavedNames`, gives them."""
         self._stored = stored or {}
@@ -106,7 +108,7 @@ class TensorReader:
             return
         module = _unwrap(weights)
         parts = dict(module.named_modules())
-        has_fsdp1 = any(isinstance(each, FullyShardedDataParallel) for each in parts.values())
+        has_fsdp1 = any(isinstance(part, FullyShardedDataParallel) for part in parts.values())
         layers = _fsdp1_layers(module) if has_fsdp1 else _layers(module)
         config = getattr(module, "config", None) if hasattr(module, "save_pretrained") else None
         names = self._names or (self._saved_names(config) if config else None)
@@ -153,7 +155,7 @@ def _shards(
     writers: Collection[int],
     loss: lora.MergeLoss | None,
 ) -> Iterator[Shard]:
-    sharded = {name: each for name, each in layer.items() if _can_stay_sharded(each, writers) and not adapters}
+    sharded = {name: tensor for name, tensor in layer.items() if _can_stay_sharded(tensor, writers) and not adapters}
     renamed = names.renamings(layer) if names and sharded else {name: name for name in sharded}
     for name, tensor in sharded.items():
         if name in renamed or (names and (names.swaps_within_rows(name) or names.splits_experts(name, tensor.shape))):
@@ -161,7 +163,7 @@ def _shards(
             if ranks.rank() in _holders(tensor.device_mesh, tensor.placements):
                 yield from _own_shards(name, tensor, renamed.get(name), names)
     wholes = _gathered(layer, names, adapters, dtype, loss)
-    yield from (Shard.whole(*each) for each in wholes.items() if ranks.is_leader())
+    yield from (Shard.whole(name, whole) for name, whole in wholes.items() if ranks.is_leader())
 
 
 def _gathered(
@@ -190,7 +192,8 @@ def _can_stay_sharded(tensor: torch.Tensor, writers: Collection[int]) -> bool:
     if not isinstance(tensor, DTensor):
         return False
     # If ranks hold copies of a tensor on separate device meshes, only the mesh with rank 0 writes its copy.
-    return 0 in (holders := _holders(tensor.device_mesh, tensor.placements)) and holders.issubset(writers)
+    holders = _holders(tensor.device_mesh, tensor.placements)
+    return 0 in holders and holders.issubset(writers)
 
 
 def own_rows(tensor: torch.Tensor) -> range:
@@ -220,7 +223,8 @@ def _own_shards(name: str, tensor: DTensor, saved_name: str | None, names: Any) 
         [(stored_name, rows)] = names.convert({name: local}).items()
         yield Shard(stored_name, rows, (len(tensor), *rows.shape[1:]), first)
     elif len(local):
-        yield from (Shard.whole(*each) for each in names.convert_experts(name, local, first))
+        for expert_name, expert in names.convert_experts(name, local, first):
+            yield Shard.whole(expert_name, expert)
 
 
 def _whole(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:

@@ -8,12 +8,14 @@ import importlib.metadata
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 import xxhash
+from numpy.typing import NDArray
 
 from baton.errors import BatonError, Code
+from baton.replay import KeptSets
 from baton.runtime.device import has_gpu
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines.logit_rules import LogitRules
@@ -21,7 +23,7 @@ from baton_rollout.engines.logit_rules import LogitRules
 if TYPE_CHECKING:
     from baton.model.prompts import Expanded
     from baton_rollout.served_model import BaseWeights, ServedModel
-    from baton_rollout.store import Snapshot
+    from baton_rollout.snapshot import Snapshot
     from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,17 @@ class EngineRequest:
     rules: LogitRules | None = None
     # If set, the prompt is scored too, with this many top tokens at each position.
     prompt_logprobs: int | None = None
+    # If set, an engine that records a mixture's routes reports them, and may leave out those before this position.
+    routes_from: int | None = None
+    returns_kept_sets: bool = False
+
+
+class Recorded(NamedTuple):
+    """What an engine reports beside new tokens, for the trainer to replay."""
+
+    # [positions, layers, choices], up to the position that gave the last of the tokens.
+    experts: NDArray[Any] | None = None
+    kept_sets: KeptSets | None = None
 
 
 class PromptScore(NamedTuple):
@@ -66,7 +79,13 @@ class EngineListener(Protocol):
     """Engines call these methods on the event loop, possibly even for a cancelled request."""
 
     def on_tokens(
-        self, request_id: int, token_ids: list[int], log_probs: list[float], version: int, likeliest: TopLogprobs
+        self,
+        request_id: int,
+        token_ids: list[int],
+        log_probs: list[float],
+        version: int,
+        likeliest: TopLogprobs,
+        recorded: Recorded,
     ) -> None: ...
 
     def on_prompt_scored(self, request_id: int, scores: Sequence[PromptScore]) -> None:
@@ -155,13 +174,19 @@ def why_vllm_cannot_run() -> str | None:
 
 def choose_engine(config: ReplicaConfig) -> str:
     reason = None if config.engine == "transformers" else why_vllm_cannot_run()
-    if config.engine == "vllm" and reason:
-        raise ValueError(f"engine vllm cannot run: {reason}")
-    engine = "transformers" if reason or config.engine == "transformers" else "vllm"
-    if engine == "transformers" and config.gpus > 1:
-        raise ValueError("tensor_parallel_size above 1 needs engine vllm")
+    engine = engine_for(config, reason)
     if config.engine == "auto":
         log.info("engine auto picked %s%s", engine, f": {reason}" if reason else "")
+    return engine
+
+
+def engine_for(config: ReplicaConfig, why_no_vllm: str | None) -> str:
+    """Returns the engine for any machine. `why_no_vllm` is None if vLLM can run there."""
+    if config.engine == "vllm" and why_no_vllm:
+        raise ValueError(f"engine vllm cannot run: {why_no_vllm}")
+    engine = "transformers" if why_no_vllm or config.engine == "transformers" else "vllm"
+    if engine == "transformers" and config.gpus > 1:
+        raise ValueError("tensor_parallel_size above 1 needs engine vllm")
     return engine
 
 

@@ -83,7 +83,7 @@ async def test_two_workers_each_take_their_part(qwen3_moe, options):
 async def test_a_replica_without_room_for_experts_refuses_them_and_names_the_keys(qwen3_moe):
     base = models.load(qwen3_moe)
     linear_only = with_adapted_experts(base, 0, matrices=[])
-    async with on_the_card(qwen3_moe, lora_experts=False) as lone:
+    async with on_the_card(qwen3_moe, lora_experts=False, vllm={"moe_backend": "triton"}) as lone:
         await lone.adapt(linear_only)
         await assert_serves(lone, linear_only, base)
         with pytest.raises(BatonError, match=r"rollout\.lora_experts is false .* trainer\.lora\.targets"):

@@ -5,10 +5,14 @@ If a test fails with "Could not run '_C::name' with arguments from the 'CPU' bac
 
 import torch
 import vllm._moe_C_stable_libtorch  # noqa: F401  It declares the operators of mixtures.
+from vllm import _custom_ops
+from vllm.lora.ops.triton_ops import fused_moe_lora_op
 from vllm.lora.punica_wrapper import punica_gpu
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.v1.attention.backends import triton_attn
+
+from tests.support.simulated_card.runtime import PROPERTIES
 
 _OPERATORS = {}
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
@@ -23,6 +27,10 @@ def install():
     GateLinear.forward = router_logits
     punica_gpu.lora_shrink = lora_shrink
     punica_gpu.lora_expand = lora_expand
+    # The kernels for LoRA on experts are interpreted, so without Hopper's dependent launches and tensor descriptors.
+    fused_moe_lora_op.supports_pdl = lambda device: False
+    fused_moe_lora_op.supports_tma = lambda device: False
+    _custom_ops.get_max_shared_memory_per_block_device_attribute = lambda _: PROPERTIES.shared_memory_per_block_optin
 
 
 def _operator(library):
@@ -227,3 +235,13 @@ def moe_align_block_size(choices, expert_count, block_size, sorted_out, experts_
         experts_out[block : block + block_count] = expert if expert_map is None else expert_map[expert]
         block += block_count
     total_out.fill_(block * block_size)
+
+
+@_operator("_moe_C")
+def moe_lora_align_block_size(choices, adapter_of_token, expert_count, block_size, adapter_count, *arguments):
+    """As `moe_align_block_size`, once for the tokens of each adapter. vLLM's own Triton kernels then apply it."""
+    _, _, sorted_out, experts_out, totals_out, is_enabled, _, expert_map = arguments
+    for adapter in range(adapter_count):
+        is_own = (adapter_of_token[: len(choices), None] == adapter) & is_enabled[adapter].bool()
+        outputs = [out.view(adapter_count, -1)[adapter] for out in (sorted_out, experts_out, totals_out)]
+        moe_align_block_size(choices.where(is_own, -1), expert_count, block_size, *outputs, expert_map)

@@ -1,8 +1,8 @@
 """A replica's settings."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, field_validator
+from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
 
 from baton.runtime.paths import LocalPath
 from baton.types import ModelSource
@@ -10,6 +10,10 @@ from baton.types import ModelSource
 # Users may not set these vLLM options: Baton either depends on their values or has its own keys for them.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these LoRA ranks.
+# A scale for each row of weights and for each token, so that a token's rounding does not depend on its batch.
+_FP8_METHOD = "fp8_per_channel"
+# This kernel takes LoRA too, and has no tensors of its own, which a reload would replace under a CUDA graph.
+_FP8_EXPERT_KERNEL = "triton"
 _SPECULATION_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 NO_SPECULATION_ON_CPU = (
     "with speculative decoding, vLLM's CPU build samples from the wrong distribution; "
@@ -24,6 +28,8 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """`auto` is vLLM where it is installed and can run."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is bfloat16 on a GPU, and for a bfloat16 model on a CPU that has it; else float32."""
+    quantization: Literal["fp8"] | None = None
+    """`fp8`: replicas quantize each snapshot as they load it. It needs vLLM, and a GPU with FP8 such as an H100."""
     max_model_len: PositiveInt | None = None
     """The most tokens of a prompt with its response. Unset, the model's context."""
     default_max_tokens: PositiveInt | None = None
@@ -61,6 +67,14 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
             raise ValueError("hf_overrides must be a mapping")
         return options
 
+    @model_validator(mode="after")
+    def _quantization_fits(self) -> Self:
+        if self.quantization and self.vllm.get("quantization"):
+            raise ValueError("quantization is set, and is also among the vllm options; leave it out of those")
+        if self.quantization and self.dtype == "float32":
+            raise ValueError("quantization: fp8 computes in 16 bits; leave out dtype: float32")
+        return self
+
     def model_source(self, model: str | ModelSource) -> ModelSource:
         """Applies the `vllm` options that affect loading, such as `revision`, so all engines read the same model."""
         source = ModelSource.of(model)
@@ -74,7 +88,16 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
 
     @property
     def vllm_options(self) -> dict[str, Any]:
-        return {"tensor_parallel_size": self.tensor_parallel_size, **self.vllm}
+        options = {"tensor_parallel_size": self.tensor_parallel_size, **self.vllm}
+        if self.quantization:
+            options["quantization"] = _FP8_METHOD
+            options.setdefault("moe_backend", _FP8_EXPERT_KERNEL)
+        return options
+
+    @property
+    def quantized_as(self) -> str:
+        """`quantization`, or the method that vLLM's own option names. Empty if there is neither."""
+        return str(self.quantization or self.vllm.get("quantization") or "")
 
     @property
     def speculates(self) -> bool:

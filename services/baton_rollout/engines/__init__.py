@@ -190,6 +190,9 @@ def engine_for(config: ReplicaConfig, why_no_vllm: str | None) -> str:
     engine = "transformers" if why_no_vllm or config.engine == "transformers" else "vllm"
     if engine == "transformers" and config.gpus > 1:
         raise ValueError("tensor_parallel_size above 1 needs engine vllm")
+    if engine == "transformers" and config.quantization:
+        cause = why_no_vllm or "engine is transformers"
+        raise ValueError(f"rollout.quantization: fp8 needs vLLM on a GPU, but {cause}")
     return engine
 
 

@@ -36,6 +36,7 @@ class Machine:
     torch_cuda: str | None = None
     torch_has_gpus: bool = False
     gpus: int = 0  # How many a run may use.
+    gpu_name: str = ""  # That of the smallest one.
     cpus: float = 1
     why_no_vllm: str | None = None  # None if vLLM can run here.
     has_compiler: bool = True
@@ -57,6 +58,7 @@ class Machine:
         rows = [line.rpartition(", ") for line in _query_driver("name,driver_version")]
         compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
         gpus = visible_gpus()
+        smallest = min(gpus, key=lambda gpu: gpu.total_memory, default=None)
         memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         return cls(
             name=socket.gethostname(),
@@ -70,7 +72,8 @@ class Machine:
             why_no_vllm=why_vllm_cannot_run(),
             has_compiler=any(map(shutil.which, compilers)),
             has_python_headers=Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists(),
-            gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
+            gpu_name=smallest.name if smallest else "",
+            gpu_memory=smallest.total_memory if smallest else 0,
             host_memory=_host_memory(),
             memlock=math.inf if memlock == resource.RLIM_INFINITY else memlock,
             free_shared_memory=shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else math.inf,

@@ -37,7 +37,7 @@ def check_configured_listeners(listen: "ListenConfig") -> None:
 def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machine) -> None:
     """Fails early if the KV cache cannot hold one full context, which vLLM reports only after loading the model."""
     from baton.model import pretrained
-    from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
+    from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory, ServedSizes
     from baton_rollout.served_model import served_length
 
     wants_vllm = replica.engine != "transformers"
@@ -49,7 +49,7 @@ def check_replica(source: ModelSource, replica: "ReplicaConfig", machine: Machin
     if not (machine.gpu_memory and machine.has_vllm and wants_vllm):
         return
     config = pretrained.load_config(replica.model_source(source))
-    memory = ReplicaMemory.of(config, replica)
+    memory = ReplicaMemory.of(ServedSizes.of(config), replica)
     context = served_length(source.name, config, replica)
     share = replica.vllm.get("gpu_memory_utilization") or DEFAULT_SHARE
     if memory.minimum(context) > share * machine.gpu_memory and not memory.is_manual:

@@ -11,7 +11,7 @@ from baton_launcher.config.run_config import RunConfig
 from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from baton_launcher.planning.workload import Workload
-from baton_rollout.memory import DEFAULT_SHARE, ReplicaMemory
+from baton_rollout.memory import DEFAULT_SHARE, Card, ReplicaMemory
 from baton_trainer.backend.headroom import RESERVE
 from baton_trainer.backend.memory import SAVED_BYTES, PassMemory
 
@@ -30,6 +30,7 @@ class Hardware:
     gpu_memory: float
     host_memory: float = math.inf
     has_vllm: bool = True
+    gpu_name: str = ""
 
     @classmethod
     def of(cls, machines: Sequence[Machine]) -> Self | None:
@@ -37,9 +38,11 @@ class Hardware:
         usable = [machine for machine in machines if machine.gpus and machine.gpu_memory]
         if not usable:
             return None
+        smallest = min(usable, key=lambda machine: machine.gpu_memory)
         return cls(
             gpus_per_node=[machine.gpus for machine in machines if machine.gpus],
-            gpu_memory=min(machine.gpu_memory for machine in usable),
+            gpu_memory=smallest.gpu_memory,
+            gpu_name=smallest.gpu_name,
             host_memory=min(machine.host_memory for machine in usable),
             has_vllm=all(machine.has_vllm for machine in usable),
         )
@@ -77,8 +80,9 @@ class Fit:
         # A rank recomputes less where it finds room, so it is the least that it can do with that must fit.
         self._ranks = {role: memory.least() for role, memory in self._passes.items()}
         self._weights = work.sizes["policy"].weights
-        self._replica = ReplicaMemory.of(work.model, config.rollout, self._weights)
+        self._replica = ReplicaMemory.of(work.served_sizes, config.rollout)
         self._capacity = hardware.gpu_memory if hardware else 0
+        self._card = Card(self._capacity, hardware.gpu_name if hardware else "")
         self._share = config.rollout.vllm.get("gpu_memory_utilization") or self._placement.vllm_budget or DEFAULT_SHARE
         # Only vLLM reserves a fixed share of GPU memory; the transformers engine allocates as it goes.
         self._takes_share = config.rollout.engine != "transformers" and (not hardware or hardware.has_vllm)
@@ -96,15 +100,7 @@ class Fit:
             finding = f"GPU {fullest} needs {_gb(peak)} for {self._users_of(fullest)}"
             found.append(Shortage(finding, peak - self._capacity, least > self._capacity))
         if self._replica_gpus and self._takes_share and not self._replica.is_manual:
-            context = self._work.context(self._config)
-            given = self._share * self._capacity
-            bare = self._replica.minimum(context)
-            needed = bare + self._replica.working(self._capacity)
-            finding = (
-                f"a replica needs {_gb(needed)} of each of its GPUs to hold a context of {context} tokens, "
-                f"and gets {_gb(given)}"
-            )
-            found.append(Shortage(finding, needed - given, bare > given))
+            found += self._replica_shortages()
         host = self._host_peak()
         available = self._hardware.host_memory
         found.append(Shortage(f"a host needs {_gb(host)} of memory, and has {_gb(available)}", host - available, False))
@@ -133,16 +129,36 @@ class Fit:
         kept = saving.keep + 2 if saving.every or saving.minutes else 1
         yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + 2 * self._weights)} at most"
 
+    def _replica_shortages(self) -> Iterator[Shortage]:
+        """Yields the two conditions on which vLLM starts."""
+        replica = self._replica
+        context = self._work.context(self._config)
+        given = self._share * self._capacity
+        working = replica.working(self._card)
+
+        def shortage(content: str, bare: float, is_certain: bool) -> Shortage:
+            needed = bare + working
+            finding = f"a replica needs {_gb(needed)} of each of its GPUs to hold {content}, and gets {_gb(given)}"
+            return Shortage(finding, needed - given, is_certain)
+
+        minimum = replica.minimum(context)
+        yield shortage(f"a context of {context} tokens", minimum, is_certain=minimum > given)
+        batch = replica.batch_size(self._card)
+        states = replica.states_for(batch)
+        if states:  # It is not certain, since a state's dtype may be assumed.
+            yield shortage(f"the recurrent states of {batch} requests", replica.weights + states, is_certain=False)
+
     def _describe_replica(self, length: int) -> Iterator[str]:
         replica = self._replica
         width = self._config.rollout.gpus
-        parts = {"weights": replica.weights, "working": replica.working(self._capacity)}
+        parts = {"weights": replica.weights, "working": replica.working(self._card)}
         if self._hardware is None:
+            parts["an update"] = replica.reload
             yield f"  GPU memory, replica: {_itemized(parts, width)}, and {_gb(replica.cache_for(length))} a sample"
             return
         cache = max(self._share * self._capacity - sum(parts.values()), 0)
-        yield f"  GPU memory, replica: {_itemized(parts | {'KV cache': cache}, width)}"
-        held = min(int(cache / (replica.cache_for(length) or 1)), replica.batch_size(self._capacity))
+        yield f"  GPU memory, replica: {_itemized(parts | {'KV cache': cache, 'an update': replica.reload}, width)}"
+        held = min(int(cache / (replica.cache_for(length) or 1)), replica.batch_size(self._card))
         held *= self._config.rollout.vllm.get("data_parallel_size", 1)
         yield f"  a replica holds {held} response{'' if held == 1 else 's'} of full length at once"
 
@@ -169,7 +185,7 @@ class Fit:
         idle = Counter[int]()
         for gpus in self._placement.roles.values():
             idle.update(dict.fromkeys(gpus, 0 if certain else _PROCESS))
-        return while_training | (self._generating_peaks() + idle)
+        return while_training | (self._generating_peaks(certain) + idle)
 
     def _training_peaks(self, certain: bool) -> Counter[int]:
         peaks = Counter[int]()
@@ -179,13 +195,15 @@ class Fit:
                 peaks[gpu] += int(state if certain else state + memory.working + _PROCESS)
         return peaks
 
-    def _generating_peaks(self) -> Counter[int]:
-        serving = int(self._share * self._capacity if self._takes_share else self._replica.weights)
-        return Counter(dict.fromkeys(self._replica_gpus, serving))
+    def _generating_peaks(self, certain: bool) -> Counter[int]:
+        serving = self._replica.weights
+        if self._takes_share:
+            serving = self._share * self._capacity + (0 if certain else self._replica.reload)
+        return Counter(dict.fromkeys(self._replica_gpus, int(serving)))
 
     def _replicas_beside_training(self, certain: bool) -> Counter[int]:
         if not self._placement.colocated:
-            return self._generating_peaks()
+            return self._generating_peaks(certain)
         return Counter(dict.fromkeys(self._replica_gpus, 0 if certain else _SLEEPING_REPLICA))
 
     def _checkpoint_bytes(self) -> float:
@@ -203,7 +221,8 @@ class Fit:
             own = _HOST_PROCESS + saving + (memory.state if self._is_offloaded(role) else offloaded)
             by_gpu.update(dict.fromkeys(placement.roles[role], int(own)))
         # vLLM copies its weights to host memory on its first sleep (with LoRA, on every sleep), so they count here.
-        of_replica = 2 * _HOST_PROCESS + (self._replica.weights if placement.colocated else 0)
+        sleeps = placement.colocated or config.rollout.sleep_mode
+        of_replica = 2 * _HOST_PROCESS + (self._replica.asleep if sleeps else 0)
         by_gpu.update(dict.fromkeys(self._replica_gpus, int(of_replica)))
         per_node = max(self._hardware.gpus_per_node) if self._hardware else len(by_gpu)
         by_node = Counter[int]()

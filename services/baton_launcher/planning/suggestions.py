@@ -111,6 +111,8 @@ def _cheap_changes(config: RunConfig, work: Workload, hardware: Hardware) -> Ite
         # Colocation is suggested only under `baton train`, the one command that sets `longest_prompt`.
         if work.trainer and work.longest_prompt and not config.colocate:
             yield {"colocate": True, "trainer.ranks": gpus, "rollout.replicas": gpus // width}
+        if work.served_sizes.recurrent_layers:
+            yield from ({"rollout.vllm.max_num_seqs": batch} for batch in (512, 256, 128, 64, 32, 16))
         shares = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
         yield from ({"rollout.vllm.gpu_memory_utilization": share} for share in shares)
         heads = getattr(work.model.get_text_config(), "num_attention_heads", 1)

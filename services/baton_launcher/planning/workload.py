@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from baton.model import pretrained
 from baton_launcher.config.run_config import RunConfig
+from baton_rollout.memory import ServedSizes
 from baton_rollout.served_model import served_length
 from baton_trainer.backend.memory import Samples
 from baton_trainer.backend.sizes import ModelSize
@@ -30,6 +31,10 @@ class Workload:
     def model(self) -> Any:
         """The policy's transformers config."""
         return pretrained.load_config(self.spec.source_of("policy"))
+
+    @functools.cached_property
+    def served_sizes(self) -> ServedSizes:
+        return ServedSizes.of(self.model)
 
     @functools.cached_property
     def sizes(self) -> dict[str, ModelSize]:

@@ -108,6 +108,17 @@ def test_the_doctor_trains_and_updates_and_goes_on_past_a_failure(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.vllm
+def test_the_doctor_tries_the_configs_tensor_parallelism(tmp_path):
+    command = [*BATON, "doctor", "serve", "rollout.tensor_parallel_size=2"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | WITH_TORCH, capture_output=True, text=True, timeout=900
+    )
+    assert "ok   generation: a replica with tensor parallelism 2 made" in done.stdout, done.stdout
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.long
 def test_the_log_that_a_failed_trial_names_still_exists(tmp_path):
     command, env = [*BATON, "doctor", "serve", "rollout.engine=vllm"], {"VLLM_CPU_KVCACHE_SPACE": "many"}
     env |= {"TMPDIR": str(tmp_path), "RAY_TMPDIR": tempfile.gettempdir(), "CUDA_VISIBLE_DEVICES": ""}

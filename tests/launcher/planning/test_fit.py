@@ -1,11 +1,13 @@
 """Whether a run fits its GPUs, and what would make it fit, for real models' sizes."""
 
+import dataclasses
 import json
 import re
 import shlex
 
 import pytest
 import torch
+import transformers
 
 from baton.types import GB
 from baton_launcher.config.run_config import load_config
@@ -15,7 +17,7 @@ from baton_launcher.planning.plan import plan
 from baton_launcher.planning.suggestions import smallest_change
 from baton_launcher.planning.workload import Workload
 from baton_rollout.config import ReplicaConfig
-from baton_rollout.memory import ReplicaMemory
+from baton_rollout.memory import ReplicaMemory, ServedSizes
 from baton_trainer import train
 from tests.support import families, published, real_sizes
 from tests.support.forks import WITH_TORCH
@@ -162,9 +164,72 @@ def test_the_kv_cache_is_as_large_as_the_one_that_transformers_fills(family, tmp
     (families.FAMILIES | published.PUBLISHED)[family](tmp_path)
     model = families.load(tmp_path)
     layers = model(torch.ones(1, 100, dtype=torch.long), use_cache=True).past_key_values.layers
-    estimate = ReplicaMemory.of(model.config, ReplicaConfig(dtype="float32")).cache_for(100)
+    estimate = ReplicaMemory.of(ServedSizes.of(model.config), ReplicaConfig(dtype="float32")).cache_for(100)
     # transformers keeps one token less than the window.
-    assert estimate == pytest.approx(sum(each.keys.nbytes + each.values.nbytes for each in layers), rel=0.07)
+    assert estimate == pytest.approx(sum(layer.keys.nbytes + layer.values.nbytes for layer in layers), rel=0.07)
+
+
+def memory_of(folder, **settings):
+    return ReplicaMemory.of(ServedSizes.of(transformers.AutoConfig.from_pretrained(folder)), ReplicaConfig(**settings))
+
+
+def test_a_hybrids_state_is_as_large_as_the_one_that_transformers_fills(tmp_path):
+    families.FAMILIES["qwen3_5"](tmp_path)
+    model = families.load(tmp_path)
+    layer = model(torch.ones(1, 9, dtype=torch.long), use_cache=True).past_key_values.layers[0]
+    sizes = ServedSizes.of(model.config)
+    assert (sizes.recurrent_layers, sizes.recurrent_state) == (1, layer.recurrent_states[0].numel())
+    # vLLM keeps one token less than the kernel's width.
+    assert sizes.convolution_state == layer.conv_states[0][..., 1:].numel()
+
+
+def test_a_hybrids_cache_is_counted_in_vllms_blocks(folders):
+    memory = memory_of(folders["Qwen/Qwen3.5-9B"])
+    # A layer's state has 2,146,304 bytes and a token 4,096. Its 24 recurrent layers are three groups of eight.
+    block = 528 * 4096 * 8
+    assert (memory.states_for(1024), memory.cache_for(529)) == (1024 * block, (2 * 3 + 2) * block)
+
+
+def test_a_hybrid_with_fewer_blocks_than_its_batch_does_not_fit(case):
+    hybrid = ["model=Qwen/Qwen3.5-9B", "rollout.max_model_len=4096", "trainer.ranks=7"]
+    hybrid += ["rollout.vllm.gpu_memory_utilization=0.4", "rollout.vllm.max_num_seqs=1024"]
+    config, work, hardware = case("serve", 8, 80, *hybrid)
+    [shortage] = Fit(config, work, hardware).shortages
+    assert "to hold the recurrent states of 1024 requests, and gets 32.0 GB" in shortage.finding
+    assert smallest_change(config, work, hardware) == {"rollout.vllm.max_num_seqs": 512}
+    assert not Fit(*case("serve", 8, 80, *hybrid, "rollout.vllm.enforce_eager=true")).shortages
+
+
+def test_an_update_needs_room_for_a_layer_outside_vllms_share(case):
+    small = [*EIGHT_B, "trainer.ranks=7", "trainer.lora.rank=8"]
+    assert not Fit(*case("serve", 8, 24, *small)).shortages
+    [shortage] = Fit(*case("serve", 8, 24, *small, "rollout.vllm.gpu_memory_utilization=0.97")).shortages
+    assert (shortage.finding, shortage.is_certain) == ("GPU 0 needs 24.4 GB for a replica", False)
+
+
+def test_a_sleeping_replicas_copy_is_rounded_up_as_torch_locks_it(folders):
+    memory = memory_of(folders["Qwen/Qwen3-30B-A3B"])
+    assert memory.asleep / memory.weights == pytest.approx(4 / 3, rel=0.01)  # A layer's experts take 768 and 384 MB.
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "batch"),
+    [("NVIDIA H100 80GB HBM3", 79.2, 1024), ("NVIDIA A100-SXM4-80GB", 79.2, 256), ("NVIDIA L40S", 44.4, 256)],
+)
+def test_the_batch_is_vllms_for_the_card(case, name, gigabytes, batch):
+    config, work, _ = case(
+        "serve", 8, 80, "model=Qwen/Qwen3-0.6B", "sampling.max_tokens=16", "data.max_prompt_tokens=16"
+    )
+    [machine] = described_machines(8, gigabytes)
+    lines = plan(config, [dataclasses.replace(machine, gpu_name=name)], work).describe_memory()
+    assert f"  a replica holds {batch} responses of full length at once" in lines
+
+
+def test_fp8_halves_the_decoders_matrices_and_no_embedding(folders):
+    whole = memory_of(folders["Qwen/Qwen3-8B"]).weights
+    embeddings = 2 * 151_936 * 4096 * 2
+    quantized = memory_of(folders["Qwen/Qwen3-8B"], vllm={"quantization": "fp8"}).weights
+    assert quantized == pytest.approx(embeddings + (whole - embeddings) / 2, rel=1e-3)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -31,11 +32,10 @@ Report = Callable[[str, str], None]
 
 _PROMPT = list(range(5, 45))
 _GROUP_SIZE = 4
-_QUANTIZING_OPTIONS = ("quantization", "kv_cache_dtype")  # Their kernels may be compiled at the first use.
 # The trainer's and the replica's log-probs may differ by this much on average. GPUs round to bfloat16.
 _GPU_TOLERANCE = 0.05
 _CPU_TOLERANCE = 1e-3
-_QUANTIZED_TOLERANCE = 0.2  # Rounding this model's weights and activations to FP8 gives about 0.07.
+_FP8_TOLERANCE = 0.2  # Rounding this model's weights and activations to FP8 gives about 0.07.
 _LEARNING_RATE = 0.02  # One step at this rate changes the log-probs by far more than the tolerances above.
 
 
@@ -66,7 +66,7 @@ def trial_plan(like: RunConfig | None, machine: Machine, folder: Path) -> Plan:
         config.colocate = like.colocate
         rollout.engine = like.rollout.engine
         if machine.gpus:
-            rollout.vllm = {name: value for name, value in like.rollout.vllm.items() if name in _QUANTIZING_OPTIONS}
+            rollout.vllm = _fp8_options(like.rollout.vllm)
         rollout.tensor_parallel_size = like.rollout.vllm_options["tensor_parallel_size"]
         if like.ray.address or like.coordinator:  # Its replicas run elsewhere, perhaps on larger machines.
             rollout.tensor_parallel_size = min(rollout.tensor_parallel_size, max(machine.gpus, 1))
@@ -80,8 +80,8 @@ def trial_plan(like: RunConfig | None, machine: Machine, folder: Path) -> Plan:
 async def _one_step(planned: Plan, fleet: Fleet, report: Report) -> None:
     config = planned.config
     tolerance = _GPU_TOLERANCE if planned.placement.gpus else _CPU_TOLERANCE
-    if _quantization_of(planned):
-        tolerance = _QUANTIZED_TOLERANCE
+    if _fp8_options(planned.replica.vllm_options):
+        tolerance = _FP8_TOLERANCE
     backend = fleet.backend
     client = fleet.client
     colocation = fleet.colocation
@@ -132,15 +132,15 @@ async def _one_step(planned: Plan, fleet: Fleet, report: Report) -> None:
     )
 
 
-def _quantization_of(planned: Plan) -> list[str]:
-    options = planned.replica.vllm_options
-    return [f"{name} {options[name]}" for name in _QUANTIZING_OPTIONS if options.get(name) not in (None, "auto")]
+def _fp8_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of vLLM's options that ask for FP8. Other methods need a checkpoint that is quantized already."""
+    return {name: options[name] for name in ("quantization", "kv_cache_dtype") if "fp8" in str(options.get(name))}
 
 
 def _describe_replica(planned: Plan) -> str:
     width = planned.replica.tensor_parallel_size
     traits = [f"tensor parallelism {width}"] if width > 1 else []
-    traits += _quantization_of(planned)
+    traits += [f"{name} {value}" for name, value in _fp8_options(planned.replica.vllm_options).items()]
     return f"a replica with {' and '.join(traits)}" if traits else "a replica"
 
 

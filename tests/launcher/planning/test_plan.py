@@ -111,3 +111,9 @@ def test_only_a_run_takes_turns():
 )
 def test_the_doctors_replica_is_as_wide_as_the_configs(overrides, machine, expected, tmp_path):
     assert next(trial_plan(config_of(overrides), machine, tmp_path).describe()).startswith(f"placement: {expected}")
+
+
+def test_the_doctors_replica_takes_fp8_and_no_other_option(tmp_path):
+    config = config_of("rollout.vllm.kv_cache_dtype=fp8 rollout.vllm.quantization=awq rollout.vllm.max_num_seqs=900")
+    options = trial_plan(config, H100S, tmp_path).replica.vllm
+    assert options == {"kv_cache_dtype": "fp8", "gpu_memory_utilization": 0.2, "max_num_seqs": 16}

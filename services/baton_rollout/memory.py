@@ -180,7 +180,7 @@ class ReplicaMemory:
 
 
 def _matrix_itemsize(model: Any, settings: ReplicaConfig, itemsize: int) -> float:
-    method = settings.vllm_options.get("quantization")
+    method = settings.quantized_as
     stored = getattr(model, "quantization_config", None)
     if not (method or stored):
         return itemsize

@@ -66,6 +66,7 @@ def trial_plan(like: RunConfig | None, machine: Machine, folder: Path) -> Plan:
         config.colocate = like.colocate
         rollout.engine = like.rollout.engine
         if machine.gpus:
+            rollout.quantization = like.rollout.quantization
             rollout.vllm = _fp8_options(like.rollout.vllm)
         rollout.tensor_parallel_size = like.rollout.vllm_options["tensor_parallel_size"]
         if like.ray.address or like.coordinator:  # Its replicas run elsewhere, perhaps on larger machines.

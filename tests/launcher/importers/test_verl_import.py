@@ -118,6 +118,11 @@ def test_top_p_converts_with_a_top_k(top_p, top_k, expected):
     assert yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["sampling"] == {"max_tokens": 512, **expected}
 
 
+def test_fp8_rollouts_convert():
+    config = yaml.safe_load(convert([*NEEDED, "+actor_rollout_ref.rollout.quantization=fp8"]).as_yaml())
+    assert config["rollout"]["quantization"] == "fp8"
+
+
 def test_each_entry_of_a_mapping_is_kept():
     overrides = ["+data.apply_chat_template_kwargs.first=1", "+data.apply_chat_template_kwargs.second=2"]
     data = yaml.safe_load(convert([*NEEDED, *overrides]).as_yaml())["data"]

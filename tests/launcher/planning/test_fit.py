@@ -228,7 +228,7 @@ def test_the_batch_is_vllms_for_the_card(case, name, gigabytes, batch):
 def test_fp8_halves_the_decoders_matrices_and_no_embedding(folders):
     whole = memory_of(folders["Qwen/Qwen3-8B"]).weights
     embeddings = 2 * 151_936 * 4096 * 2
-    quantized = memory_of(folders["Qwen/Qwen3-8B"], vllm={"quantization": "fp8"}).weights
+    quantized = memory_of(folders["Qwen/Qwen3-8B"], quantization="fp8").weights
     assert quantized == pytest.approx(embeddings + (whole - embeddings) / 2, rel=1e-3)
 
 

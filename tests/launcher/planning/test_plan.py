@@ -117,3 +117,5 @@ def test_the_doctors_replica_takes_fp8_and_no_other_option(tmp_path):
     config = config_of("rollout.vllm.kv_cache_dtype=fp8 rollout.vllm.quantization=awq rollout.vllm.max_num_seqs=900")
     options = trial_plan(config, H100S, tmp_path).replica.vllm
     assert options == {"kv_cache_dtype": "fp8", "gpu_memory_utilization": 0.2, "max_num_seqs": 16}
+    command = rollout_command(trial_plan(config_of("rollout.quantization=fp8"), H100S, tmp_path))
+    assert json.loads(command[-1].removeprefix("--config-json="))["quantization"] == "fp8"

@@ -4,6 +4,7 @@ import asyncio
 import os
 from unittest import mock
 
+import pytest
 import pytest_asyncio
 
 from baton import wire
@@ -126,7 +127,11 @@ async def cramped_vllm(llama):
         yield running
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["transformers"])
+@pytest_asyncio.fixture(
+    scope="module",
+    loop_scope="module",
+    params=["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.card])],
+)
 async def mixture_bench(request, tmp_path_factory):
     """A mixture whose router has a selection bias, on each engine that records routes."""
     folder = mixtures.save("glm4_moe", tmp_path_factory.mktemp("mixture"))

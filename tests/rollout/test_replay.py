@@ -12,7 +12,7 @@ from tests.support import mixtures, models
 from tests.support.backend import backend_of, batch_of
 from tests.support.parity import TOLERANCE
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.also_on_card]
 
 PROMPT = [0, *range(50, 90)]
 ROUTES = {"routes_from": 0}

@@ -20,6 +20,7 @@ from baton_launcher.machine import preflight
 from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.plan import Plan, plan
 from baton_launcher.planning.preview import describe_prompts, describe_run
+from baton_launcher.planning.routing import describe_routing
 from baton_launcher.planning.workload import Workload
 from baton_trainer import train as training
 from baton_trainer.backend.bases import hub_commits
@@ -64,7 +65,8 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | No
             planned = await _plan_unconnected(config, inputs.longest_prompt, elsewhere)
         else:
             planned = await plan_here(config, inputs.longest_prompt, await needs_own_trainer(config))
-        for line in itertools.chain(planned.describe(), planned.describe_memory() if dry_run else ()):
+        memory = planned.describe_memory() if dry_run else ()
+        for line in itertools.chain(planned.describe(), describe_routing(planned), memory):
             display.say(line)
         if not dry_run:
             with _locked(config.run_dir):

@@ -15,7 +15,7 @@ from baton_launcher.planning.placement import Placement, place
 from baton_launcher.planning.suggestions import explain_shortage
 from baton_launcher.planning.workload import Workload
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
-from baton_rollout.engines import engine_for
+from baton_rollout.engines import engine_for, vllm_routes
 from baton_rollout.engines.vllm_kept_sets import why_no_kept_sets
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,8 @@ def _check_sampling_on_vllm(config: RunConfig) -> None:
 def _replica_settings(config: RunConfig, placement: Placement) -> ReplicaConfig:
     rollout = config.rollout
     budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
-    changes: dict[str, object] = {"vllm": budget | rollout.vllm, "image_options": config.image_options}
+    routes = {vllm_routes.OPTION: False} if config.trainer.routing_replay is False else {}
+    changes: dict[str, object] = {"vllm": budget | routes | rollout.vllm, "image_options": config.image_options}
     if placement.colocated and "sleep_mode" not in rollout.model_fields_set:
         changes["sleep_mode"] = True
     if "lora_rank" not in rollout.model_fields_set:

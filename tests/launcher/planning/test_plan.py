@@ -12,7 +12,9 @@ from baton_launcher.doctor.trial_run import trial_plan
 from baton_launcher.machine.hardware import Machine
 from baton_launcher.machine.survey import described_machines
 from baton_launcher.planning.plan import plan
+from baton_launcher.planning.routing import describe_routing
 from baton_launcher.planning.workload import Workload
+from tests.support import mixtures
 
 [H100S] = described_machines(8, 80)
 H100S = dataclasses.replace(H100S, name="first", cpus=96)
@@ -111,3 +113,20 @@ def test_only_a_run_takes_turns():
 )
 def test_the_doctors_replica_is_as_wide_as_the_configs(overrides, machine, expected, tmp_path):
     assert next(trial_plan(config_of(overrides), machine, tmp_path).describe()).startswith(f"placement: {expected}")
+
+
+def test_the_plan_says_whether_routes_are_replayed(llama, tmp_path):
+    mixture = mixtures.save("qwen3_moe", tmp_path)
+    cpu_with_vllm = Machine(cpus=8)
+
+    def said(overrides, machine, model=mixture):
+        lines = describe_routing(plan(config_of(f"model={model} {overrides}"), [machine]))
+        return [line.removeprefix("routing replay: ") for line in lines]
+
+    assert said("", H100S) == said("", LAPTOP) == ["on"]
+    assert said("", H100S, llama) == []
+    assert said("", cpu_with_vllm) == ["off, because vLLM's CPU build records no routes"]
+    assert said("trainer.routing_replay=false", H100S) == ["off, because trainer.routing_replay is false"]
+    assert said("rollout.vllm.enable_prefix_caching=false", H100S)[0].endswith("enable_prefix_caching is false")
+    with pytest.raises(ValueError, match=r"trainer\.routing_replay: vLLM's CPU build"):
+        said("trainer.routing_replay=true", cpu_with_vllm)

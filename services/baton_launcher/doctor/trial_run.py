@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -34,6 +35,7 @@ _GROUP_SIZE = 4
 # The trainer's and the replica's log-probs may differ by this much on average. GPUs round to bfloat16.
 _GPU_TOLERANCE = 0.05
 _CPU_TOLERANCE = 1e-3
+_FP8_TOLERANCE = 0.2  # Rounding this model's weights and activations to FP8 gives about 0.07.
 _LEARNING_RATE = 0.02  # One step at this rate changes the log-probs by far more than the tolerances above.
 
 
@@ -63,6 +65,9 @@ def trial_plan(like: RunConfig | None, machine: Machine, folder: Path) -> Plan:
         config.update.transport = like.update.transport
         config.colocate = like.colocate
         rollout.engine = like.rollout.engine
+        if machine.gpus:
+            rollout.quantization = like.rollout.quantization
+            rollout.vllm = _fp8_options(like.rollout.vllm)
         rollout.tensor_parallel_size = like.rollout.vllm_options["tensor_parallel_size"]
         if like.ray.address or like.coordinator:  # Its replicas run elsewhere, perhaps on larger machines.
             rollout.tensor_parallel_size = min(rollout.tensor_parallel_size, max(machine.gpus, 1))
@@ -76,6 +81,8 @@ def trial_plan(like: RunConfig | None, machine: Machine, folder: Path) -> Plan:
 async def _one_step(planned: Plan, fleet: Fleet, report: Report) -> None:
     config = planned.config
     tolerance = _GPU_TOLERANCE if planned.placement.gpus else _CPU_TOLERANCE
+    if _fp8_options(planned.replica.vllm_options):
+        tolerance = _FP8_TOLERANCE
     backend = fleet.backend
     client = fleet.client
     colocation = fleet.colocation
@@ -126,9 +133,16 @@ async def _one_step(planned: Plan, fleet: Fleet, report: Report) -> None:
     )
 
 
+def _fp8_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of vLLM's options that ask for FP8. Other methods need a checkpoint that is quantized already."""
+    return {name: options[name] for name in ("quantization", "kv_cache_dtype") if "fp8" in str(options.get(name))}
+
+
 def _describe_replica(planned: Plan) -> str:
     width = planned.replica.tensor_parallel_size
-    return "a replica" + (f" with tensor parallelism {width}" if width > 1 else "")
+    traits = [f"tensor parallelism {width}"] if width > 1 else []
+    traits += [f"{name} {value}" for name, value in _fp8_options(planned.replica.vllm_options).items()]
+    return f"a replica with {' and '.join(traits)}" if traits else "a replica"
 
 
 def _save_tiny_model(folder: Path, tensor_parallel_size: int) -> None:

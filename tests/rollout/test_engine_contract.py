@@ -14,6 +14,7 @@ import pytest_asyncio
 import torch
 
 from baton import BatonError
+from baton.request import StructuredOutputs
 from baton.runtime.limits import timeouts
 from baton.v1 import weights_pb2
 from baton_rollout import scoring
@@ -224,6 +225,25 @@ async def test_a_schema_holds_across_cuts(bench):
     whole, cut = await bench.start(**settings), await bench.cut([1, 12, 20], same_weights=True, **settings)
     jsonschema.validate(json.loads(cut.text), SCHEMA)
     assert (cut.token_ids, cut.stop_reason, len(cut.spans)) == (whole.token_ids, "stop", 4)
+
+
+async def test_a_schemas_log_probs_are_over_the_tokens_that_it_allows(bench):
+    structure = {"json_schema": SCHEMA}
+    settings = {"ignore_eos": False, "max_tokens": 200, "temperature": 0.8, "frequency_penalty": 0.3, "seed": 1}
+    response = await bench.cut([1, 14], structured_outputs=structure, **settings)
+    assert (response.stop_reason, len({span.version for span in response.spans})) == ("stop", 3)
+    grammars = bench.served.grammars
+    matcher = grammars.matcher(grammars.write(StructuredOutputs(**structure), bench.served.prompts.chat_format, False))
+    for span in response.spans:
+        with torch.no_grad():
+            logits = bench.models[span.version](torch.tensor([response.prompt_ids + response.token_ids])).logits[0]
+        for place in range(span.start, span.end):
+            row = logits[len(response.prompt_ids) - 1 + place]
+            row -= 0.3 * torch.tensor(response.token_ids[:place], dtype=torch.long).bincount(minlength=len(row))
+            allowed = torch.tensor(list(matcher.compute_logit_bias()))[: len(row)] > 0
+            expected = (row.where(allowed, -torch.inf) / 0.8).log_softmax(-1)[response.token_ids[place]]
+            assert response.log_probs[place] == pytest.approx(expected.item(), abs=TOLERANCE)
+            matcher.consume_token(response.token_ids[place])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Grammars for real chat templates, walked by a sampler that knows nothing."""
 
-import json
 import random
 from types import SimpleNamespace
 
@@ -10,7 +9,6 @@ import pytest
 import torch
 
 from baton.model.prompts import PromptEncoder
-from baton.request import StructuredOutputs
 from baton.serving.api.chat import ChatRequest
 from baton_rollout.engines.logit_rules import LogitRules, RuleState
 from baton_rollout.grammars import Grammars
@@ -60,31 +58,53 @@ def test_any_walk_through_the_grammar_is_an_answer_or_a_call(template, tmp_path)
     assert kinds == {"call", "answer", *(["reasoning"] if chat_format.reasoning else [])}
 
 
-@pytest.mark.vllm
-def test_the_processor_for_cuda_follows_slots_as_rows_move(llama):
-    """It runs here on the CPU, with vLLM's own description of a step."""
-    from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
-
+def processor_for_cuda(rules, token_ids):
+    """Its slot 1 has the rules, and its slot 0 had them for an earlier request. Each prompt has four tokens."""
     from baton_rollout.engines.vllm_logit_rules import SlotProcessor, options_for
 
-    prompts = PromptEncoder(llama)
-    grammars, size = Grammars(prompts.tokenizer, 320, prompts.end_ids), 320
-    grammar = grammars.write(StructuredOutputs(json_schema=ANSWER), prompts.chat_format, False)
-    token_ids = [0, 50, *prompts.tokenizer.encode(json.dumps({"name": "add"}), add_special_tokens=False)]
-    rules = LogitRules(1.2, 0.5, 0.1, grammar, earlier=2)
     requests = SimpleNamespace(
-        prompt_len=SimpleNamespace(np=np.array([4, 4])),
-        all_token_ids=SimpleNamespace(gpu=torch.tensor([token_ids] * 2)),
+        prompt_len=SimpleNamespace(np=np.array([4, 4])), all_token_ids=SimpleNamespace(gpu=token_ids.repeat(2, 1))
     )
-    model = SimpleNamespace(model=llama, revision=None, trust_remote_code=False, get_vocab_size=lambda: size)
-    processor = SlotProcessor(SimpleNamespace(model_config=model), requests)
+    processor = SlotProcessor(None, requests)
     for slot in (0, 1):
-        assert processor.add_request(slot, SimpleNamespace(**options_for(rules, prompts.end_ids)))
+        assert processor.add_request(slot, SimpleNamespace(**options_for(rules, [])))
     assert not processor.add_request(0, SimpleNamespace(extra_args=None))
+    return processor
+
+
+def step_of(slots, length):
+    return SimpleNamespace(idx_mapping_np=np.array(slots), seq_lens_upper_bound_np=np.array([length, length]))
+
+
+@pytest.mark.vllm
+def test_the_processor_for_cuda_follows_slots_as_rows_move():
+    token_ids = [0, 50, 7, 8, 7, 9, 9, 50]
+    rules = LogitRules(1.2, 0.5, 0.1, None, earlier=2)
+    processor = processor_for_cuda(rules, torch.tensor(token_ids, dtype=torch.int32))
     for length in range(3, len(token_ids)):
-        slots, logits = np.array([length % 2, 1 - length % 2]), torch.randn(2, size)
+        slots, logits = [length % 2, 1 - length % 2], torch.randn(2, 320)
         expected = logits.clone()
         if length >= 4:
-            RuleState(rules, token_ids[:4], grammars).apply(expected[slots.tolist().index(1)], token_ids[4:length])
-        context = LogitsContext(None, None, slots, None, None, None, np.array([length, length]))
-        assert torch.equal(processor.apply(logits, context), expected)
+            RuleState(rules, token_ids[:4]).apply(expected[slots.index(1)], token_ids[4:length])
+        assert torch.equal(processor.apply(logits, step_of(slots, length)), expected)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("forced_ids", [(), (5, 6, 7, 8)])
+def test_the_processor_for_cuda_reads_nothing_from_the_device(forced_ids):
+    """A meta tensor has no values, so reading one raises."""
+    rules = LogitRules(1.2, 0.5, 0.1, 'start: "a"', earlier=2, forced_ids=forced_ids)
+    processor = processor_for_cuda(rules, torch.empty(8, dtype=torch.int32, device="meta"))
+    for length in range(4, 8):
+        logits = torch.empty(2, 320, device="meta")
+        assert processor.apply(logits, step_of([0, 1], length)) is logits
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("earlier", [0, 3])
+def test_a_grammar_needs_no_logits_processor(earlier):
+    from baton_rollout.engines.vllm_logit_rules import SlotProcessor, options_for
+
+    options = options_for(LogitRules(1.2, 0, 0, 'start: "a"', earlier), [1])
+    assert options["structured_outputs"] is not None
+    assert not SlotProcessor(None, None).add_request(0, SimpleNamespace(**options))

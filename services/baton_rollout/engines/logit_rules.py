@@ -11,6 +11,8 @@ import torch
 
 from baton_rollout.grammars import Grammars
 
+TokenIds = Sequence[int] | torch.Tensor
+
 # A forced token's logit is above the runner-up's by this much at least.
 _FORCING_MARGIN = 1.0
 _LOWEST_LOG_PROB = -1e4
@@ -18,6 +20,8 @@ _LOWEST_LOG_PROB = -1e4
 
 @dataclass(frozen=True)
 class LogitRules:
+    """The rules of one attempt."""
+
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
@@ -31,39 +35,59 @@ class LogitRules:
 
 
 class RuleState:
-    def __init__(self, rules: LogitRules, prompt_ids: Sequence[int], grammars: Grammars | None) -> None:
+    """Applies one attempt's rules, step by step. Without a grammar, it never makes the host wait for the device."""
+
+    def __init__(self, rules: LogitRules, prompt_ids: TokenIds, grammars: Grammars | None = None) -> None:
+        """Without `grammars`, the rules' grammar is left to the engine."""
         self.sampled = 0
         self._rules = rules
-        self._matcher = grammars.matcher(rules.grammar) if grammars and rules.grammar else None
         start = len(prompt_ids) - rules.earlier
-        self._prompt_ids = list(prompt_ids[:start])
-        self._unread = list(prompt_ids[start:])
-        self._history: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._prompt_ids = prompt_ids[:start]
+        self._earlier_ids = prompt_ids[start:]
+        self._penalties: _Penalties | None = None
+        self._matcher = None
+        if grammars and rules.grammar:
+            self._matcher = grammars.matcher(rules.grammar)
+            self._matcher.consume_tokens(list(self._earlier_ids))
 
-    def apply(self, logits: torch.Tensor, new_ids: Sequence[int]) -> None:
+    def apply(self, logits: torch.Tensor, new_ids: TokenIds) -> None:
         """Changes one row of logits in place. `new_ids` are the tokens that were sampled since the last call."""
         self.sampled += len(new_ids)
-        unread = [*self._unread, *new_ids]
-        self._unread = []
         if self.sampled < len(self._rules.forced_ids):
             _force(logits, self._rules.forced_ids[self.sampled])
         if self._rules.penalizes:
-            self._penalize(logits, unread)
+            if self._penalties is None:
+                self._penalties = _Penalties(self._rules, self._prompt_ids, logits)
+                self._penalties.count(self._earlier_ids)
+            self._penalties.count(new_ids)
+            self._penalties.apply(logits)
         if self._matcher is not None:
-            self._matcher.consume_tokens(unread)
+            self._matcher.consume_tokens(list(new_ids))
             allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
             logits.masked_fill_(allowed[: len(logits)].to(logits.device) == 0, -torch.inf)
 
-    def _penalize(self, logits: torch.Tensor, unread: list[int]) -> None:
-        if self._history is None:
-            self._history = torch.zeros_like(logits, dtype=torch.bool), torch.zeros_like(logits)
-            self._history[0][self._prompt_ids] = True
+
+class _Penalties:
+    """Which tokens a prompt has and how often its response has each, kept on the device of the logits."""
+
+    def __init__(self, rules: LogitRules, prompt_ids: TokenIds, logits: torch.Tensor) -> None:
+        self._rules = rules
+        self._counts = torch.zeros_like(logits)
+        self._in_prompt = torch.zeros_like(logits, dtype=torch.bool)
+        self._in_prompt.index_fill_(0, self._as_index(prompt_ids), True)
+
+    def count(self, token_ids: TokenIds) -> None:
+        self._counts.index_add_(0, self._as_index(token_ids), self._counts.new_ones(len(token_ids)))
+
+    def apply(self, logits: torch.Tensor) -> None:
         rules = self._rules
-        (in_prompt, counts) = self._history
-        counts.index_add_(0, logits.new_tensor(unread, dtype=torch.long), logits.new_ones(len(unread)))
+        in_response = self._counts > 0
         scaled = torch.where(logits > 0, logits / rules.repetition_penalty, logits * rules.repetition_penalty)
-        logits.copy_(scaled.where(in_prompt | (counts > 0), logits))
-        logits -= rules.frequency_penalty * counts + rules.presence_penalty * (counts > 0)
+        logits.copy_(scaled.where(self._in_prompt | in_response, logits))
+        logits -= rules.frequency_penalty * self._counts + rules.presence_penalty * in_response
+
+    def _as_index(self, token_ids: TokenIds) -> torch.Tensor:
+        return torch.as_tensor(token_ids, dtype=torch.long, device=self._counts.device)
 
 
 def _force(logits: torch.Tensor, token: int) -> None:

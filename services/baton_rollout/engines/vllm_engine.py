@@ -255,6 +255,8 @@ class VllmEngine:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        from baton_rollout.engines.vllm_grammars import enable_grammars
+
         known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
         unknown = sorted(self._config.vllm.keys() - known)
         if unknown:
@@ -291,6 +293,7 @@ class VllmEngine:
             processor = "RequestProcessor" if uses_v1_runner(config) else "SlotProcessor"
             own = config.model_config.logits_processors or ()
             config.model_config.logits_processors = [*own, f"{__package__}.vllm_logit_rules:{processor}"]
+            enable_grammars(config)
         return AsyncLLM.from_vllm_config(config, usage_context=usage, disable_log_stats=options["disable_log_stats"])
 
     async def _generate(self, request: EngineRequest, version: int) -> None:

@@ -9,11 +9,12 @@ from tests.support.services import Fleet
 
 pytestmark = pytest.mark.slow
 
+ON_VLLM = [pytest.mark.vllm, pytest.mark.long, pytest.mark.also_on_card]
 LOCK_SECONDS = 4
 ENV = {"PHASES_MAPPING_SECONDS": str(LOCK_SECONDS), "BATON_TRANSFER_SECONDS": str(LOCK_SECONDS - 1)}
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=ON_VLLM)])
 def test_a_slow_lock_is_outside_the_pause_and_a_buckets_deadline(engine, llama, base, tmp_path):
     with Phases() as phases, Fleet(tmp_path, llama, engine, ENV | phases.env).with_replicas(1) as fleet:
         report = PublisherProcess(fleet).publish(1, transport=COLLECTIVE)

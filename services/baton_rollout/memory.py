@@ -57,7 +57,7 @@ class ServedSizes:
         with torch.device("meta"):
             model = pretrained.model_class(config)._from_config(copy.deepcopy(config))
         decoder = model.get_decoder()
-        in_matrices = set()
+        in_matrices: set[nn.Parameter] = set()
         for module in decoder.modules():
             if not isinstance(module, nn.Embedding | nn.Conv1d) and module is not model.get_output_embeddings():
                 in_matrices.update(weight for weight in module.parameters(recurse=False) if weight.ndim > 1)

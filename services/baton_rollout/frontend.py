@@ -13,6 +13,9 @@ from baton.types import ReplicaState
 from baton.v1 import common_pb2, rollout_pb2
 from baton_rollout.replica import Replica
 
+# Many requests with long cached prompts can bring more routes in one step than gRPC takes in a message.
+ROUTE_BYTES_PER_FRAME = 32 << 20
+
 
 class DirectFrontend:
     """Serves requests that bypass the balancer and, as a balancer does, resumes them after an update."""
@@ -108,16 +111,32 @@ class ReplicaRolloutService(RolloutService):
             while not draining:
                 await has_output.wait()
                 has_output.clear()
-                frame = rollout_pb2.ReplicaFrame(status=replica.status(), progress=outbox)
-                outbox.clear()
+                frame = rollout_pb2.ReplicaFrame(status=replica.status(), progress=take_frame(outbox))
+                if outbox:
+                    has_output.set()
                 for other, load in replica.jobs.loads.items():
                     if other is not sink:
                         frame.other_requests += len(load)
                         frame.other_tokens += load.tokens
-                draining = frame.status.state == ReplicaState.DRAINING
+                draining = frame.status.state == ReplicaState.DRAINING and not outbox
                 await context.write(frame)
 
         try:
             await tasks.race(read(), beat(), write())
         finally:
             replica.jobs.cancel_all(sink)
+
+
+def take_frame(outbox: list[rollout_pb2.Progress]) -> list[rollout_pb2.Progress]:
+    """Removes and returns the first messages: all of them, unless their routes fill a frame."""
+    count = 0
+    route_bytes = 0
+    for progress in outbox:
+        count += 1
+        if progress.HasField("routes"):
+            route_bytes += len(progress.routes.experts)
+            if route_bytes >= ROUTE_BYTES_PER_FRAME:
+                break
+    taken = outbox[:count]
+    del outbox[:count]
+    return taken

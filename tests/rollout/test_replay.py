@@ -61,6 +61,19 @@ async def test_a_token_keeps_its_first_route_across_an_update(mixture_bench):
     np.testing.assert_array_equal(routes, np.concatenate([old[:border], new[border:]]))
 
 
+async def test_routes_cover_a_response_that_is_kept_through_an_update(mixture_bench):
+    bench = mixture_bench
+    before = bench.model
+    running = bench.start(PROMPT, fields=ROUTES, max_tokens=200)
+    await bench.until_decoding(1)
+    await bench.update(interrupt="keep")
+    reply = await running
+    assert [span.stale_kv for span in reply.spans] == [False, True]
+    assert (reply.routes.start, reply.routes.end) == (0, len(input_of(reply)))
+    old = mixtures.own_routes(before, input_of(reply)[: len(PROMPT) + reply.spans[0].end - 1])
+    np.testing.assert_array_equal(np.sort(reply.routes.experts[: len(old)]), old)
+
+
 async def test_routes_come_only_from_where_they_are_asked_for(mixture_bench):
     bench = mixture_bench
     assert (await bench.start(PROMPT, max_tokens=3)).routes is None

@@ -3,6 +3,8 @@
 vLLM's own `return_sampling_mask` would refuse every greedy request, and so the default validation.
 """
 
+import math
+
 import numpy as np
 
 from baton.replay import KeptSets
@@ -29,9 +31,11 @@ def logprobs_needed(request: EngineRequest) -> int:
 
 def read_kept_set(token_ids: list[int], log_probs: list[float]) -> tuple[KeptSets, float]:
     """Takes the sampled token, followed by the likeliest ones. Returns its set, and its log-prob within that set."""
-    kept = {token: log_prob for token, log_prob in zip(token_ids, log_probs, strict=True) if log_prob > -np.inf}
+    is_complete = log_probs[-1] == -math.inf
+    listed = log_probs.index(-math.inf) if is_complete else len(log_probs)
+    kept = dict(zip(token_ids[:listed], log_probs[:listed], strict=True))
     kept_set = KeptSets(np.array([len(kept)], np.int32), np.fromiter(kept, np.int32))
-    if log_probs[-1] == -np.inf:
+    if is_complete:
         return kept_set, log_probs[0]
     # More tokens tie than there was room for, so those that are listed may add up to less than 1.
     return kept_set, log_probs[0] - float(np.logaddexp.reduce(list(kept.values())))

@@ -84,7 +84,8 @@ def _override(config: Any, overrides: Mapping[str, Any]) -> None:
         if isinstance(value, dict) and isinstance(getattr(config, key, None), transformers.PreTrainedConfig):
             _merge(getattr(config, key), value)
         else:
-            setattr(config, key, value)
+            # Under its old name, newer transformers fills a missing `rope_theta` with None.
+            setattr(config, "rope_parameters" if key == "rope_scaling" else key, value)
     # A YaRN override replaces the whole RoPE dict and usually omits `rope_theta`, so that value is restored.
     if overrides and "rope_theta" in rope:
         theta = overrides.get("rope_theta", rope["rope_theta"])

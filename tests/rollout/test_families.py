@@ -3,12 +3,11 @@
 import asyncio
 
 import pytest
-import torch
 
 from baton.types import ModelSource
 from baton_launcher.config.overrides import parse_overrides
 from baton_rollout.config import ReplicaConfig
-from tests.support import engines, families, models, parity, vision
+from tests.support import engines, families, models, parity, simulated_card, vision
 from tests.support.lone_replica import lone_replica
 
 # They differ in length and in when they end, and most are longer than the sliding windows.
@@ -60,8 +59,10 @@ async def test_on_vllm(family, tmp_path):
     folder = families.SERVED_FAMILIES[family](tmp_path)
     settings = parse_overrides(families.ENGINE_SETTINGS[family])["rollout"] | {"engine": "vllm"}
     settings["vllm"] = engines.VLLM_OPTIONS | settings.get("vllm", {})
+    if simulated_card.is_active():
+        settings["dtype"] = "float32"  # The kernels that would refuse it are stand-ins.
     # Without token types, transformers attends causally within an image, as vLLM does on a CPU.
-    causal = {"return_mm_token_type_ids": False} if family == "gemma3_vision" and not torch.cuda.is_available() else {}
+    causal = {"return_mm_token_type_ids": False} if family == "gemma3_vision" and not engines.VLLM_IS_FOR_CUDA else {}
     await _check(folder, ReplicaConfig(**settings), families.load(folder), **causal)
 
 

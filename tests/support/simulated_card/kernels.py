@@ -8,6 +8,7 @@ import vllm._moe_C_stable_libtorch  # noqa: F401  It declares the operators of m
 from vllm.lora.punica_wrapper import punica_gpu
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.utils import flashinfer
 from vllm.v1.attention.backends import triton_attn
 
 _OPERATORS = {}
@@ -15,6 +16,9 @@ _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 def install():
+    # Without a compiler vLLM leaves FlashInfer's kernels out.
+    flashinfer._flashinfer_nvcc_path = lambda: None
+    flashinfer.has_flashinfer.cache_clear()
     for name, function in _OPERATORS.items():
         torch.library.impl(name, "CPU", function)
     triton_attn.unified_attention = paged_attention

@@ -14,10 +14,10 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from tests.support.simulated_card import interpreter, kernels, runtime
+from tests.support.simulated_card import delta_rule, interpreter, kernels, runtime
 from tests.support.simulated_card.allocator import SPOILED, SleepAllocator
 
-KV_CACHE_BYTES = 32 << 20
+KV_CACHE_BYTES = 128 << 20
 
 
 class SimulatedWorker(gpu_worker.Worker):
@@ -26,6 +26,7 @@ class SimulatedWorker(gpu_worker.Worker):
     def init_device(self):
         runtime.run_on_host()
         kernels.install()
+        delta_rule.install()
         interpreter.speed_up()
         self.allocator = SleepAllocator()
         vllm.device_allocator.get_mem_allocator_instance = lambda: self.allocator

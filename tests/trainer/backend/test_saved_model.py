@@ -101,7 +101,8 @@ async def test_float32_tensors_among_bfloat16_ones_keep_every_bit(tmp_path, kind
     expected = tensors_in(base)
     precise = {name: tensor for name, tensor in expected.items() if name.endswith(in_float32)}
     async with backend_of(base, dtype="bfloat16", lora={"rank": lora_rank}, packing=False) as backend:
-        assert_same(snapshot_of(backend, base, "bfloat16"), expected)
+        # Newer transformers runs GLM's router in float32, so that is how it is served.
+        torch.testing.assert_close(snapshot_of(backend, base, "bfloat16"), expected, atol=0, rtol=0, check_dtype=False)
         for folder in await saved_and_exported(backend, tmp_path, learning_rate=1e-2):
             found = tensors_in(folder)
             assert found.keys() == expected.keys()

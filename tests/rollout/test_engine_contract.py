@@ -21,7 +21,7 @@ from tests.support import models
 from tests.support.parity import TOLERANCE, assert_no_parity, assert_parity, log_probs
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.also_on_card]
 
 ENDLESS = 8000
 PROMPT = [0, 50, 60, 70]
@@ -271,7 +271,9 @@ async def test_keep_goes_on_with_the_old_cache_and_says_so(bench):
         assert (fresh - torch.tensor(response.log_probs[response.spans[-1].start :])).abs().max() > TOLERANCE
 
 
-async def test_drain_finishes_on_the_old_weights_and_holds_new_requests(bench):
+async def test_drain_finishes_on_the_old_weights_and_holds_new_requests(bench, monkeypatch):
+    patient = dataclasses.replace(timeouts(), drain=600)  # The simulated card is slow, and slower on a busy machine.
+    monkeypatch.setattr("baton_rollout.replica.timeouts", lambda: patient)
     before = bench.replica.jobs.version
     running = bench.start(max_tokens=600)
     await bench.until_decoding(1)

@@ -20,8 +20,11 @@ LAYER = "model.layers.1"
     ("family", "engine", "skipped", "named"),
     [
         ("llama", "transformers", f"{LAYER}.self_attn.k_proj.weight", f"{LAYER}.self_attn.k_proj.weight"),
+        pytest.param(
+            "qwen3", "vllm", f"{LAYER}.mlp.up_proj.weight", f"{LAYER}.mlp.gate_up_proj.weight", marks=pytest.mark.card
+        ),
         *(
-            pytest.param(*case, marks=pytest.mark.long)
+            pytest.param(*case, marks=[pytest.mark.long, pytest.mark.also_on_card])
             for case in [
                 ("gpt_oss", "vllm", f"{LAYER}.self_attn.sinks", f"{LAYER}.attn.sinks"),
                 ("llama", "vllm", f"{LAYER}.self_attn.k_proj.weight", f"{LAYER}.self_attn.qkv_proj.weight"),

@@ -3,10 +3,7 @@
 import pytest
 import torch
 
-from tests.support import simulated_card
-
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
-VLLM_IS_FOR_CUDA = torch.cuda.is_available() or simulated_card.is_active()
 VLLM_OPTIONS = {"max_num_batched_tokens": 2048}
 if torch.cuda.is_available():
     VLLM_OPTIONS |= {"enforce_eager": True, "gpu_memory_utilization": 0.1}

@@ -56,6 +56,10 @@ class LoneReplica:
         await self._order_sleep(0, State.SERVING)
         assert self.engine is engine
 
+    async def sleep_and_wake(self):
+        async with self.asleep():
+            pass
+
     async def _order_sleep(self, seconds, state):
         self.replica.on_sleep_order(common_pb2.SleepOrder(number=next(self._order_numbers), seconds=seconds))
         await until(lambda: self.replica.state is state)

@@ -41,6 +41,7 @@ _CPU_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
+_DOWNLOADS_KERNELS = 100  # Compute capability 10.x.
 _CPU_BATCH = 256
 _SHUTDOWN_SECONDS = 3
 _PROBE_TOLERANCE = 1e-2
@@ -55,6 +56,19 @@ def prepare_environment() -> None:
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
     os.environ.update(REQUIRED_ENVIRONMENT)
+    if has_gpu():
+        _keep_from_calling_nvidia()
+
+
+def _keep_from_calling_nvidia() -> None:
+    """vLLM asks a server of NVIDIA's whether FlashInfer can download kernels, which only a B200's generation needs.
+
+    It has no switch for that, but makes no request to an address that is not a URL.
+    """
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_device_capability_family(_DOWNLOADS_KERNELS):
+        os.environ.setdefault("FLASHINFER_CUBINS_REPOSITORY", "switched-off-by-baton")
 
 
 class VllmEngine:

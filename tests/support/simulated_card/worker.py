@@ -49,13 +49,8 @@ class SimulatedWorker(gpu_worker.Worker):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def reload_weights(self, *args, **kwargs):
-        """A CUDA graph keeps the addresses that it was captured with, so it would go on reading a moved tensor."""
-        before = tensors_of(self.get_model())
-        addresses = {path: tensor.data_ptr() for path, tensor in before.items()}
-        super().reload_weights(*args, **kwargs)
-        after = tensors_of(self.get_model())
-        moved = [path for path, address in addresses.items() if path in after and after[path].data_ptr() != address]
-        assert not moved, f"the reload moved {moved}"
+        with no_tensor_moved(self.get_model()):
+            super().reload_weights(*args, **kwargs)
 
     def sleep(self, level=1):
         self._spoiled_before_sleep = self._spoiled_tensors()  # Some hold -1 by right.
@@ -89,6 +84,17 @@ class _TorchOnHost:
 
     def device(self, *_):
         return torch.device("cpu")
+
+
+@contextlib.contextmanager
+def no_tensor_moved(model):
+    """A CUDA graph keeps the addresses that it was captured with, so it would go on reading a moved tensor."""
+    before = tensors_of(model)  # Holding them keeps their addresses from being used again.
+    addresses = {path: tensor.data_ptr() for path, tensor in before.items()}
+    yield
+    after = {path: tensor.data_ptr() for path, tensor in tensors_of(model).items()}
+    moved = sorted(path for path, address in addresses.items() if after.get(path) != address)
+    assert not moved, f"the reload moved {moved}"
 
 
 def tensors_of(model):

@@ -10,6 +10,7 @@ from vllm.lora.ops.triton_ops import fused_moe_lora_op
 from vllm.lora.punica_wrapper import punica_gpu
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.utils import flashinfer
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.sample.ops import topk_topp_sampler
 
@@ -20,6 +21,9 @@ _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 def install():
+    # Without a compiler vLLM leaves FlashInfer's kernels out.
+    flashinfer._flashinfer_nvcc_path = lambda: None
+    flashinfer.has_flashinfer.cache_clear()
     for name, function in _OPERATORS.items():
         torch.library.impl(name, "CPU", function)
     triton_attn.unified_attention = paged_attention

@@ -5,6 +5,7 @@ Each difference is found by looking for the feature, since the releases between 
 
 import importlib
 import importlib.util
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,28 @@ def v1_logits_processor() -> Any:
     """Returns the base class of the older runner's logits processors, or `object` where that runner is gone."""
     name = "vllm.v1.sample.logits_processor"
     return importlib.import_module(name).AdapterLogitsProcessor if importlib.util.find_spec(name) else object
+
+
+def graphs_up_to(vllm_config: Any) -> dict[str, int]:
+    """Returns the `compilation_config` with which the largest batch has a CUDA graph. 0.32 counts only in tokens."""
+    batch = vllm_config.scheduler_config.max_num_seqs
+    if hasattr(vllm_config.compilation_config, "max_decode_cudagraph_capture_requests"):
+        return {"max_decode_cudagraph_capture_requests": batch}
+    return {"max_cudagraph_capture_size": batch + -batch % 16}  # Its graphs are 16 tokens apart.
+
+
+def sleep_loses_loose_tensors(worker: Any) -> bool:
+    """At level 2, 0.32 discards all that a model holds but its buffers. 0.36 is told which parameters to discard."""
+    return "level" in inspect.signature(worker.sleep_mode_backend.suspend).parameters
+
+
+def cache_bytes(runner: Any) -> int:
+    """Returns the size of a worker's KV cache. 0.36 may reserve more addresses than it fills."""
+    extensible = getattr(runner, "extensible_kv_cache", None)
+    if extensible is not None:
+        return int(extensible.physical_bytes)
+    # All of these lie in one allocation, and each states its size.
+    return max((tensor.size for tensor in runner.kv_cache_config.kv_cache_tensors), default=0)
 
 
 @dataclass(slots=True)

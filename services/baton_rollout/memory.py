@@ -37,6 +37,7 @@ class ReplicaMemory:
     batch_limit: int | None
     # True if vLLM's options set the KV cache's size or offload weights, so that this estimate does not apply.
     is_manual: bool
+    adapter: float = 0  # The room for a LoRA adapter.
 
     @classmethod
     def of(cls, model: Any, settings: ReplicaConfig, weights: int | None = None) -> Self:
@@ -78,7 +79,7 @@ class ReplicaMemory:
         return self.batch_limit or (1024 if card >= _LARGE_CARD else 256)
 
     def working(self, card: float) -> float:
-        return _CONTEXT + _LOGIT_COPIES * 4 * self.vocabulary * self.batch_size(card)
+        return self.adapter + _CONTEXT + _LOGIT_COPIES * 4 * self.vocabulary * self.batch_size(card)
 
 
 def _cache_width(layer: Any, tensor_parallel_size: int) -> int:

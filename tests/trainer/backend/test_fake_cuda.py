@@ -70,6 +70,7 @@ CASES = {
     "replay": Case("qwen3_moe", _RECOMPUTING, replays=True),
     "offload": Case(settings={"ranks": 2, "cpu_offload": True}, backward_syncs=_GRADIENT_COPIES),
     "LoRA": Case(settings={"lora": {"rank": 8}, **_RECOMPUTING}),
+    "LoRA on experts": Case("gpt_oss", {"lora": {"rank": 4}, **_SPREAD, **_RECOMPUTING}, forward_syncs=_EXCHANGE_SIZES),
     "packing off": Case(settings={"packing": False}, packs=False, forward_syncs=_PLAIN_MASK),
     "critic": Case("qwen3_moe", {"ranks": 2}, role="critic"),
     "reference": Case("gemma3_vision", {"ranks": 2}, role="reference"),

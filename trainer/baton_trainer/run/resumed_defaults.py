@@ -1,8 +1,9 @@
-"""Keeps a resumed run on its checkpoint's objective, where the config leaves a key to the loss's default."""
+"""Keeps a resumed run on its checkpoint's objective and adapter, where the config leaves a key to its default."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from baton_trainer.backend.checkpoint import Checkpoint
 from baton_trainer.config import LossConfig, Section, TrainingConfig
 
 
@@ -19,6 +20,13 @@ def keep_saved_defaults(config: TrainingConfig, saved: Mapping[str, Any]) -> lis
     if config.loss.part_class.anchor == "trainer" and not config.loss.build().needs_trainer_anchor:
         remarks += _keep(config, saved, "batch", "anchor")
     return remarks
+
+
+def keep_adapted_layers(config: TrainingConfig, checkpoint: Checkpoint) -> None:
+    """Changes `config` in place. The default layers depend on the engine and on the release, and these may differ."""
+    lora = config.trainer.lora
+    if lora.rank and checkpoint.lora.rank and not lora.targets:
+        lora.targets = checkpoint.lora_targets()
 
 
 def _own_defaults(loss: LossConfig) -> list[str]:

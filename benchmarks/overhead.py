@@ -12,7 +12,7 @@ import httpx
 import torch
 
 from baton.model import pretrained
-from baton_rollout.engines import vllm_engine
+from baton_rollout.engines import vllm_options
 from benchmarks.figures import compare, in_turns
 from benchmarks.streams import MAX_TOKENS, PATIENCE_SECONDS, PROMPT_TOKENS, random_prompts, vllm_fleet
 
@@ -23,7 +23,7 @@ SAMPLING = {"max_tokens": TOKENS_OUT, "ignore_eos": True}
 
 
 async def start_vllm(setting):
-    vllm_engine.prepare_environment()
+    vllm_options.prepare_environment()
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 

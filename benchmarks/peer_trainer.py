@@ -20,7 +20,7 @@ import trl
 from baton.model import pretrained
 from baton.runtime.user_code import load_function
 from baton_launcher.config.run_config import load_config
-from baton_rollout.engines import vllm_engine
+from baton_rollout.engines import vllm_options
 from baton_trainer.backend.device import keep_freed_memory
 
 
@@ -58,7 +58,7 @@ def generation_settings(generation, config):
 
 def run_vllm_on_the_cpu(dtype):
     """TRL's colocated vLLM is written for GPUs. Two calls are adapted, so that TRL gets the engine that Baton has."""
-    vllm_engine.prepare_environment()
+    vllm_options.prepare_environment()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     import vllm
     from trl.generation import vllm_generation

@@ -94,7 +94,7 @@ def run(setting, folder):
 
 if __name__ == "__main__":
     from baton_launcher.cli.app import main
-    from baton_rollout.engines.vllm_engine import prepare_environment
+    from baton_rollout.engines.vllm_options import prepare_environment
 
     prepare_environment()
     with mock.patch("vllm.v1.engine.core_client.EngineCoreClient.make_async_mp_client", InstantCore):

@@ -18,6 +18,7 @@ from baton.v1 import common_pb2
 from baton.weights.snapshot import sharing
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines import choose_engine, create_engine
+from baton_rollout.engines.vllm_start import StartHistory
 from baton_rollout.frontend import DirectFrontend, ReplicaRolloutService
 from baton_rollout.membership import stay_member
 from baton_rollout.replica import Replica
@@ -49,7 +50,7 @@ async def serve(
         incarnation=secrets.randbits(32),
         max_requests=config.max_requests or 0,
     )
-    make_engine = functools.partial(create_engine, engine, served, config)
+    make_engine = functools.partial(create_engine, engine, served, config, history=StartHistory())
     # Without a coordinator no weight updates come, so serve the initial weights and skip the weight-reload check.
     floor = None if coordinator else 0
     check_reload = config.check_reload if coordinator else False

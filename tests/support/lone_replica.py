@@ -14,6 +14,7 @@ from baton.v1 import common_pb2
 from baton.weights.capturing import lora
 from baton.weights.capturing.sources import TensorReader
 from baton_rollout.engines import create_engine
+from baton_rollout.engines.vllm_start import StartHistory
 from baton_rollout.frontend import DirectFrontend
 from baton_rollout.lifecycle import State
 from baton_rollout.replica import Replica
@@ -28,9 +29,10 @@ class LoneReplica:
         self.served = ServedModel.read(model, config)
         store = SnapshotStore(self.served.layout)
         self._order_numbers = itertools.count(1)
+        history = StartHistory()
 
         def make_engine(listener):
-            self.engine = create_engine(config.engine, self.served, config, listener)
+            self.engine = create_engine(config.engine, self.served, config, listener, history)
             return self.engine
 
         self.replica = Replica(common_pb2.ReplicaStatus(id="r0"), self.served, store, make_engine, 0, check_reload=True)

@@ -19,6 +19,7 @@ from baton.replay import KeptSets
 from baton.runtime.device import has_gpu
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines.logit_rules import LogitRules
+from baton_rollout.engines.vllm_start import StartHistory
 
 if TYPE_CHECKING:
     from baton.model.prompts import Expanded
@@ -196,11 +197,18 @@ def engine_for(config: ReplicaConfig, why_no_vllm: str | None) -> str:
     return engine
 
 
-def create_engine(name: str, model: "ServedModel", config: ReplicaConfig, listener: EngineListener) -> Engine:
+def create_engine(
+    name: str,
+    model: "ServedModel",
+    config: ReplicaConfig,
+    listener: EngineListener,
+    history: StartHistory | None = None,
+) -> Engine:
+    """A replica gives each of its engines the same `history`."""
     if name == "vllm":
         from baton_rollout.engines.vllm_engine import VllmEngine
 
-        return VllmEngine(model, config, listener)
+        return VllmEngine(model, config, listener, history)
     from baton_rollout.engines.embedded import EmbeddedEngine
 
     return EmbeddedEngine(model, listener)

@@ -1,7 +1,7 @@
-"""Finds out why vLLM failed to start.
+"""Carries the cause of a failure from vLLM's workers to the replica.
 
-vLLM's caller learns only that a process has died. The cause is in that process's log, so each worker also writes the
-exceptions that it logs to a file, and the replica reads them there.
+When a start fails, vLLM's caller learns only that a process has died. The cause is in that process's log, so each
+worker also writes the exceptions that it logs to a file, and the replica reads them there.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import os
 import re
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -27,6 +27,19 @@ _OWN_CODE = re.compile(r".*/((?:vllm|baton_rollout)/.*\.py)")
 _LORA_CODE = re.compile(r"vllm/lora/|vllm/config/lora\.py|lora_model_runner_mixin\.py|vllm_adapter\.py")
 _ROUTES_CODE = re.compile(r"routed_experts_capturer\.py|/aux_output_connector/")
 _TOO_FEW_STATES = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
+_UNLOADED = re.compile(r"these parameters were not loaded: \[(.*?)\]")
+
+
+def raise_if_unloaded(names: Sequence[str]) -> None:
+    """A worker must raise: with data parallelism, vLLM passes on every engine's error, but only the first's result."""
+    if names:
+        raise ValueError(f"these parameters were not loaded: [{' '.join(names)}]")
+
+
+def unloaded_parameters(error: BaseException) -> list[str]:
+    """Reads the names back from a worker's error, of which vLLM passes on only the text."""
+    match = _UNLOADED.search(str(error))
+    return match[1].split() if match else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,13 +107,13 @@ def collecting() -> Iterator[WorkerFailures]:
 def report_from_this_process() -> None:
     path = os.environ.get(_FILE_VARIABLE)
     if path:
-        logging.getLogger("vllm").addHandler(_Reporter(path))
+        logging.getLogger("vllm").addHandler(_Reporter(Path(path)))
 
 
 class _Reporter(logging.Handler):
     """Appends each exception that vLLM logs to the replica's file, for as long as that file exists."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: Path) -> None:
         super().__init__(logging.ERROR)
         self._path = path
 
@@ -109,5 +122,6 @@ class _Reporter(logging.Handler):
         if error is None:
             return
         line = json.dumps(dataclasses.asdict(Failure.of(error))) + "\n"
-        with contextlib.suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
-            file.write(line.encode())
+        if self._path.exists():
+            with self._path.open("ab", buffering=0) as file:  # One write, so that workers' lines do not mix.
+                file.write(line.encode())

@@ -5,6 +5,7 @@ from typing import Any
 
 import psutil
 import torch
+from vllm.v1.sample.ops import topk_topp_sampler
 
 from baton.model.adapter import read_layers
 from baton.model.expert_lora import ExpertMatrix
@@ -14,11 +15,18 @@ from baton.v1 import weights_pb2
 from baton.weights.capturing import lora
 from baton.weights.snapshot.layout import Layout
 from baton.weights.snapshot.mappings import Mappings
-from baton_rollout.engines import unrestored_parameters
+from baton_rollout.engines import unrestored_parameters, vllm_failures
 from baton_rollout.engines.vllm_adapter import Adapter
 from baton_rollout.engines.vllm_loading import Tensors, reload, without_lora_wrappers
-from baton_rollout.engines.vllm_releases import uses_v1_runner
+from baton_rollout.engines.vllm_releases import cache_bytes, sleep_loses_loose_tensors, uses_v1_runner
+from baton_rollout.engines.vllm_sleep import LooseTensors
 from baton_rollout.served_model import BaseWeights
+
+# vLLM imports this module in each worker before it loads the model, and offers no other hook that early.
+vllm_failures.report_from_this_process()
+
+# 0.32 compiles its top-p kernels anew for each range of batch sizes, and these fall in all the ranges.
+_WARM_UP_BATCHES = (1, 2, 8, 16, 32, 64, 65, 128)
 
 
 def _forget_expert_kernels(model: torch.nn.Module) -> None:
@@ -52,7 +60,9 @@ class SnapshotLoader:
     """vLLM mixes this class into its Worker, so the method names have a prefix that avoids clashes."""
 
     reload_weights: Any
+    device: torch.device
     get_model: Any
+    get_draft_model: Any
     model_runner: Any
     vllm_config: Any
 
@@ -83,14 +93,46 @@ class SnapshotLoader:
         layers = read_layers(ModelSource(folder), self._baton_linear, self._baton_experts)
         self._baton_adapter.replace(lora.snapshot_of(layers.values()))
 
-    def baton_check_reload(self) -> list[str]:
-        return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))
+    def baton_warm_up_sampler(self) -> None:
+        """Compiles the kernels for top-k and top-p, whose first use takes long enough to look like a stall.
+
+        vLLM does so itself only with CUDA graphs.
+        """
+        vocab_size = self.vllm_config.model_config.get_vocab_size()
+        largest_batch = self.vllm_config.scheduler_config.max_num_seqs
+        for rows in {min(batch, largest_batch) for batch in _WARM_UP_BATCHES}:
+            top_k = torch.full((rows,), min(20, vocab_size), dtype=torch.int32, device=self.device)
+            top_p = torch.full((rows,), 0.9, dtype=torch.float32, device=self.device)
+            for limits in ((top_k, None), (None, top_p), (top_k, top_p)):
+                logits = torch.linspace(0, 10, vocab_size, dtype=torch.float32, device=self.device).repeat(rows, 1)
+                with torch.inference_mode():  # vLLM made the kernels' buffers in that mode.
+                    topk_topp_sampler.apply_top_k_top_p(logits, *limits)
+        torch.cuda.synchronize()
+
+    def baton_cache_bytes(self) -> int:
+        return cache_bytes(self.model_runner)
+
+    def baton_check_reload(self) -> None:
+        base_weights = self._baton_base_weights
+        unrestored = unrestored_parameters(self.get_model(), lambda: self._baton_reload(base_weights.tensors()))
+        vllm_failures.raise_if_unloaded(unrestored)
+
+    def baton_save_loose_tensors(self) -> None:
+        self._baton_loose_tensors = None
+        if has_gpu() and sleep_loses_loose_tensors(self):
+            models = [model for model in (self.get_model(), self.get_draft_model()) if model is not None]
+            self._baton_loose_tensors = LooseTensors(models, self.device)
+
+    def baton_restore_loose_tensors(self) -> None:
+        if self._baton_loose_tensors:
+            self._baton_loose_tensors.restore()
+        self._baton_loose_tensors = None
 
     def baton_has_mapped(self, slot: str) -> bool:
         return self._baton_slots.is_ready(slot)
 
-    def baton_load(self, slot: str, adapter: bytes) -> list[str]:
-        """Loads weights from the file `slot`, and returns the names of the parameters not replaced.
+    def baton_load(self, slot: str, adapter: bytes) -> None:
+        """Loads weights from the file `slot`, and raises if a parameter was not replaced.
 
         If the file holds a LoRA adapter, `adapter` is its serialized tensor layout.
         """
@@ -106,7 +148,7 @@ class SnapshotLoader:
             self._baton_adapter.replace(tensors)
         if has_gpu():
             torch.cuda.synchronize()
-        return unloaded
+        vllm_failures.raise_if_unloaded(unloaded)
 
     def _baton_reload(self, tensors: Tensors) -> list[str]:
         if not has_gpu():

@@ -17,8 +17,8 @@ LOAD = ["collective_rpc", "update_weight_version"]
     [
         (0, 0, 0, 1, []),
         (0, 5, 0, 1, LOAD),
-        (5, 5, 0, 2, LOAD),
-        (5, 6, 0, 2, LOAD),
+        (5, 5, 0, 2, ["collective_rpc", *LOAD]),
+        (5, 6, 0, 2, ["collective_rpc", *LOAD]),
         (5, 5, 8, 1, []),
         (5, 6, 8, 1, LOAD),
     ],
@@ -33,7 +33,11 @@ async def test_weights_are_discarded_only_if_a_load_follows_and_the_cache_wakes_
     snapshot = SimpleNamespace(info=SimpleNamespace(version=after), layout=Layout([]), slot=SimpleNamespace(path=""))
     await engine.sleep()
     await engine.wake(snapshot if after else None)
-    first, second, *middle, last = llm.method_calls
+    calls = llm.method_calls
+    if level == 2:
+        assert calls.pop(0) == mock.call.collective_rpc("baton_save_loose_tensors")
+        assert calls[2] == mock.call.collective_rpc("baton_restore_loose_tensors")
+    first, second, *middle, last = calls
     assert [first, second, last] == [
         mock.call.sleep(level=level),
         mock.call.wake_up(["weights"]),

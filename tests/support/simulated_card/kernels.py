@@ -9,6 +9,7 @@ from vllm.lora.punica_wrapper import punica_gpu
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.v1.attention.backends import triton_attn
+from vllm.v1.sample.ops import topk_topp_sampler
 
 _OPERATORS = {}
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
@@ -21,6 +22,7 @@ def install():
     triton_attn.triton_reshape_and_cache_flash = write_cache
     triton_moe.invoke_fused_moe_triton_kernel = expert_products
     GateLinear.forward = router_logits
+    topk_topp_sampler.HAS_TRITON = False  # So it takes its version in torch.
     punica_gpu.lora_shrink = lora_shrink
     punica_gpu.lora_expand = lora_expand
 

@@ -10,10 +10,6 @@ from baton.types import ModelSource
 # Users may not set these vLLM options: Baton either depends on their values or has its own keys for them.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these LoRA ranks.
-# A scale for each row of weights and for each token, so that a token's rounding does not depend on its batch.
-_FP8_METHOD = "fp8_per_channel"
-# This kernel takes LoRA too, and has no tensors of its own, which a reload would replace under a CUDA graph.
-_FP8_EXPERT_KERNEL = "triton"
 # vLLM adapts experts only with these values of its options. The first is the default.
 _NEEDED_TO_ADAPT_EXPERTS: dict[str, tuple[object, ...]] = {
     "moe_backend": ("auto", "triton"),
@@ -22,6 +18,10 @@ _NEEDED_TO_ADAPT_EXPERTS: dict[str, tuple[object, ...]] = {
     "enable_eplb": (False,),
     "enable_moe_shared_loras": (False,),
 }
+# A scale for each row of weights and for each token, so that a token's rounding does not depend on its batch.
+_FP8_METHOD = "fp8_per_channel"
+# This kernel takes LoRA too, and has no tensors of its own, which a reload would replace under a CUDA graph.
+_FP8_EXPERT_KERNEL = "triton"
 _SPECULATION_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 NO_SPECULATION_ON_CPU = (
     "with speculative decoding, vLLM's CPU build samples from the wrong distribution; "

@@ -10,6 +10,7 @@ import torch
 from baton import BatonError, WeightPublisher
 from baton.weights.capturing.sources import TensorReader
 from tests.support import families, models, parity
+from tests.support.adapted_engines import DTYPE, ON_CUDA, TOLERANCE
 from tests.support.checks import PROMPT, assert_serves, generate, outcomes
 from tests.support.parity import assert_parity
 from tests.support.services import Fleet, held_tensors
@@ -20,6 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 def both_engines(folder, model, *flags):
     fleet = Fleet(folder, model, env={"BATON_HEARTBEAT_SECONDS": "30"})
+    flags = (f"--dtype={DTYPE}", *flags)
     fleet.add_replica(*flags)
     fleet.engine = "vllm"
     fleet.with_replicas(1, "--lora-rank=8", *flags)
@@ -40,13 +42,14 @@ def adapted(base, seed, rank=4, targets="all-linear", size=0.05):
 
 
 def adapter_bytes(model):
-    return sum(each.nbytes for name, each in model.named_parameters() if ".lora_" in name)
+    count = sum(factor.numel() for name, factor in model.named_parameters() if ".lora_" in name)
+    return count * getattr(torch, DTYPE).itemsize
 
 
 def assert_all_follow(fleet, report, model):
     assert set(outcomes(report).values()) == {"committed"}
     for replica in fleet.replicas.values():
-        assert_parity(generate(replica), {report.version: model})
+        assert_parity(generate(replica), {report.version: model}, tolerance=TOLERANCE)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +65,7 @@ def test_adapters_and_whole_models_take_turns(fleet, base, transport):
         for model in (adapted(base, 1), adapted(base, 2), adapted(base, 3, rank=8, targets=["k_proj", "down_proj"])):
             assert_all_follow(fleet, report := publisher.update_weights(model), model)
             assert report.bytes_sent == adapter_bytes(model)
-            parity.assert_no_parity(generate(fleet.replicas["r1"]), base)
+            parity.assert_no_parity(generate(fleet.replicas["r1"]), base, TOLERANCE)
         assert_all_follow(fleet, publisher.update_weights(whole := models.perturbed(base, 4)), whole)
         assert_all_follow(fleet, publisher.update_weights(model), model)
 
@@ -81,7 +84,7 @@ async def test_a_kept_request_goes_on_under_the_new_adapter(fleet, base):
     assert {span.replica for each in responses for span in each.spans} == {"r0", "r1"}
     for response in responses:
         assert [span.version for span in response.spans] == list(versions)
-        assert_parity(response, versions)
+        assert_parity(response, versions, tolerance=TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -90,20 +93,23 @@ async def test_a_kept_request_goes_on_under_the_new_adapter(fleet, base):
 )
 def test_an_adapter_that_cannot_be_applied_is_merged_with_one_warning(fleet, base, caplog, rank, other_base, cause):
     model = adapted(models.perturbed(base, 7, only="layers.0.mlp.up") if other_base else base, 8, rank)
-    with WeightPublisher(fleet.address) as publisher:
+    with WeightPublisher(fleet.address, lossy_merge=ON_CUDA) as publisher:
         for _ in range(2):
             report = publisher.update_weights(model)
-    assert caplog.text.count("merged into the weights, and rounding to float32 loses 0%") == 1
+    assert caplog.text.count(f"merged into the weights, and rounding to {DTYPE} loses") == 1
     assert cause in caplog.text
-    for replica in fleet.replicas.values():
-        assert_serves(replica, report.version, model)
+    assert_all_follow(fleet, report, model)
+    if not ON_CUDA:
+        assert "loses 0%" in caplog.text
+        for replica in fleet.replicas.values():
+            assert_serves(replica, report.version, model)
 
 
 def test_a_new_replica_copies_the_adapter_from_a_peer(fleet, base):
     with WeightPublisher(fleet.address) as publisher:
         version = publisher.update_weights(model := adapted(base, 9)).version
-    fleet.wait_serving(late := fleet.add_replica(), version=version)
-    assert_parity(generate(late), {version: model})
+    fleet.wait_serving(late := fleet.add_replica(f"--dtype={DTYPE}"), version=version)
+    assert_parity(generate(late), {version: model}, tolerance=TOLERANCE)
     assert sum(each.nbytes for each in held_tensors(late).values()) == adapter_bytes(model)
 
 
@@ -160,7 +166,7 @@ def test_the_adapter_of_a_model_whose_names_differ_in_the_engine(family, tmp_pat
     model = adapted(base, 1, targets=r".*layers\.\d+\.self_attn\.\w_proj")
     flags = ["--vllm=skip_mm_profiling=true"] * (family == "qwen3_vl")
     with both_engines(tmp_path, folder, *flags) as fleet, WeightPublisher(fleet.address) as publisher:
-        is_merged = family == "gpt_oss" and not torch.cuda.is_available()
+        is_merged = family == "gpt_oss" and not ON_CUDA
         assert (publisher.update_weights(model).bytes_sent > adapter_bytes(model)) == is_merged
         assert ("vLLM cannot run this model with LoRA" in caplog.text) == is_merged
         for response in map(generate, fleet.replicas.values()):

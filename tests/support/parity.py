@@ -31,16 +31,16 @@ def gaps(generation, model_of, temperature=1.0, generated_ids=()):
     return found
 
 
-def assert_parity(generation, models, temperature=1.0, generated_ids=()):
+def assert_parity(generation, models, temperature=1.0, generated_ids=(), tolerance=TOLERANCE):
     """`models` maps versions to models."""
     spans = generation.spans
     assert [span.start for span in spans] == [0, *(span.end for span in spans[:-1])]
     assert spans[-1].end == len(generation.token_ids) == len(generation.log_probs)
     assert [span.version for span in spans] == sorted(span.version for span in spans)
     found = gaps(generation, lambda span: models[span.version], temperature, generated_ids)
-    assert max(found) < TOLERANCE, list(zip(spans, found, strict=True))
+    assert max(found) < tolerance, list(zip(spans, found, strict=True))
 
 
-def assert_no_parity(generation, model):
+def assert_no_parity(generation, model, tolerance=TOLERANCE):
     """Shows that parity can tell versions apart."""
-    assert max(gaps(generation, lambda _: model)) > 10 * TOLERANCE
+    assert max(gaps(generation, lambda _: model)) > 10 * tolerance

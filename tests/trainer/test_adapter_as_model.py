@@ -16,6 +16,7 @@ from baton_trainer.backend.starting_adapter import require_continuable
 from baton_trainer.config import LoraConfig
 from baton_trainer.run.export import export
 from tests.support import models, parity
+from tests.support.adapted_engines import DTYPE, TOLERANCE
 from tests.support.backend import TEMPERATURE, backend_of, plain_log_probs, unclipped, uneven_samples, unmasked_batch_of
 from tests.support.checks import PROMPT
 from tests.support.lone_replica import lone_replica
@@ -71,12 +72,12 @@ async def test_a_run_starts_from_the_adapter_and_keeps_it_as_its_reference(llama
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
 async def test_a_replica_serves_the_adapter_until_an_update_replaces_it(llama, tuned, engine):
-    async with lone_replica(tuned, ReplicaConfig(engine=engine, dtype="float32")) as replica:
+    async with lone_replica(tuned, ReplicaConfig(engine=engine, dtype=DTYPE)) as replica:
         response = await replica.generate(PROMPT, max_tokens=8)
-        parity.assert_parity(response, {0: with_adapter(llama, tuned)})
-        parity.assert_no_parity(response, models.load(llama))
+        parity.assert_parity(response, {0: with_adapter(llama, tuned)}, tolerance=TOLERANCE)
+        parity.assert_no_parity(response, models.load(llama), TOLERANCE)
         await replica.update(models.load(llama))
-        parity.assert_parity(await replica.generate(PROMPT, max_tokens=8), {1: models.load(llama)})
+        parity.assert_parity(await replica.generate(PROMPT, max_tokens=8), {1: models.load(llama)}, tolerance=TOLERANCE)
 
 
 @pytest.mark.parametrize(

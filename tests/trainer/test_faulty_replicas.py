@@ -6,6 +6,7 @@ import transformers
 from baton import BatonError
 from baton_trainer.run.updates import Colocation
 from tests.support import engines, models, parity
+from tests.support.adapted_engines import DTYPE, ON_CUDA, TOLERANCE
 from tests.support.in_process import Job, before_call
 from tests.support.phases import Phases
 from tests.support.runs import write_config
@@ -132,10 +133,10 @@ def mla(tmp_path_factory):
 @pytest.mark.vllm
 async def test_lora_on_a_layer_that_vllm_absorbs_is_served_with_parity(mla, tmp_path, caplog):
     """The default targets include `kv_b_proj`."""
-    with Fleet(tmp_path, mla, "vllm", PATIENT).with_replicas(1, "--lora-rank=8") as fleet:
-        job = await Job(fleet, write_config(tmp_path, mla), *MLA_LORA).run()
+    with Fleet(tmp_path, mla, "vllm", PATIENT).with_replicas(1, "--lora-rank=8", f"--dtype={DTYPE}") as fleet:
+        job = await Job(fleet, write_config(tmp_path, mla), *MLA_LORA, f"update.lossy_merge={ON_CUDA}").run()
     first, *later = (row["logprob_gap/mean"] for row in job.rows())
-    assert max(later) < max(3 * first, parity.TOLERANCE)
+    assert max(later) < max(3 * first, TOLERANCE)
     assert "vLLM cannot adapt model.layers.0.self_attn.kv_b_proj" in caplog.text
 
 
@@ -143,7 +144,7 @@ async def test_lora_on_a_layer_that_vllm_absorbs_is_served_with_parity(mla, tmp_
 @pytest.mark.vllm
 async def test_the_comparison_alone_stops_a_run_whose_adapter_vllm_leaves_out(mla, tmp_path):
     env = PATIENT | Phases.hooks_env() | {"PHASES_ADAPTS_ABSORBED_LAYERS": "1"}
-    with Fleet(tmp_path, mla, "vllm", env).with_replicas(1, "--lora-rank=8") as fleet:
+    with Fleet(tmp_path, mla, "vllm", env).with_replicas(1, "--lora-rank=8", f"--dtype={DTYPE}") as fleet:
         for _ in ("the run", "its resumption"):
             job = Job(fleet, write_config(tmp_path, mla), *MLA_LORA, "trainer.lora.targets=[kv_b_proj]")
             with pytest.raises(BatonError, match=r"leaves out a part of the LoRA adapter.*lora\.targets") as stop:

@@ -91,6 +91,8 @@ def engine_config(options: Mapping[str, Any], with_routes: bool) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.platforms import current_platform
 
+    from baton_rollout.engines.vllm_grammars import enable_grammars
+
     known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     unknown = sorted(options.keys() - known)
     if unknown:
@@ -106,6 +108,7 @@ def engine_config(options: Mapping[str, Any], with_routes: bool) -> Any:
         processor = "RequestProcessor" if uses_v1_runner(config) else "SlotProcessor"
         own = config.model_config.logits_processors or ()
         config.model_config.logits_processors = [*own, f"{__package__}.vllm_logit_rules:{processor}"]
+        enable_grammars(config)
     return config
 
 

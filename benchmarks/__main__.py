@@ -12,13 +12,15 @@ from benchmarks.figures import Setting
 DEFAULT = ["balancer", "replica", "prefixes", "scale", "shared_store", "transfer", "packing", "backend", "training"]
 # On two CPU cores these would take `make bench` past 45 minutes, so they run only by name.
 ON_REQUEST = ["delta", "adapter", "stall", "updating", "overhead", "memory", "estimate", "mfu", "asynchrony"]
+# These need the environment of the simulated card.
+ON_THE_CARD = ["reload"]
 # With `--device cuda`, these are the default. The others would measure the same as on a CPU.
 ON_A_GPU = ["shared_store", "transfer", "stall", "updating", "overhead", "backend", "mfu", "training"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=" ".join(DEFAULT + ON_REQUEST))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=" ".join(DEFAULT + ON_REQUEST + ON_THE_CARD))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--transport", default="gloo", choices=["gloo", "nccl", "grpc"])
@@ -28,7 +30,7 @@ def main() -> None:
     names = options.pop("names")
     setting = Setting(**options)
     names = names or (DEFAULT if setting.device == "cpu" else ON_A_GPU)
-    unknown = set(names) - {*DEFAULT, *ON_REQUEST}
+    unknown = set(names) - {*DEFAULT, *ON_REQUEST, *ON_THE_CARD}
     if unknown:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}

@@ -18,6 +18,8 @@ from pathlib import Path
 from tests.support.simulated_card import network
 
 SITE = Path(__file__).parent / "site"
+# With this variable set, the worker does not look for tensors that a reload has moved, so a reload can be timed.
+UNCHECKED_RELOADS = "SIMULATED_CARD_UNCHECKED_RELOADS"
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # With this, vLLM keeps Triton though Triton finds no driver.
     "TRITON_INTERPRET": "1",

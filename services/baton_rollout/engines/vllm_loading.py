@@ -14,6 +14,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
 
+from baton_rollout.engines.vllm_expert_stacks import experts_stacked
+
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -51,7 +53,8 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
     unloaded = list[str]()
 
     def load_and_count(weights: Tensors) -> Any:
-        loaded = load_weights(weights)
+        with experts_stacked(model):
+            loaded = load_weights(weights)
         # Incomplete parameters are collected now, because vLLM then clears its counts of the elements that it loaded.
         unloaded.extend(name for name in _incomplete_parameters(model) if name not in tied)
         return loaded

@@ -28,7 +28,9 @@ def run(setting, folder):
         raise SystemExit("this benchmark needs the official vLLM wheel: run it with .venv-card/bin/python")
     simulated_card.activate()
     os.environ[simulated_card.UNCHECKED_RELOADS] = "1"
-    model = models.save_tiny("qwen3_moe", folder / "model", **SIZES)
+    model = str(folder / "model")
+    models.tiny_model("qwen3_moe", **SIZES).bfloat16().save_pretrained(model)
+    models.tiny_tokenizer().save_pretrained(model)
     show("CPU seconds of a reload", asyncio.run(_measure(model, setting.rounds, dtype="bfloat16")), at_most=1)
     show("  with FP8", asyncio.run(_measure(model, setting.rounds, quantization="fp8")))
 

@@ -125,6 +125,7 @@ class ReplicaStatus(_message.Message):
     FLOOR_FIELD_NUMBER: _builtins.int
     BASE_DIGEST_FIELD_NUMBER: _builtins.int
     QUARANTINE_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """The replica's gRPC address."""
@@ -160,6 +161,8 @@ class ReplicaStatus(_message.Message):
     """Names the model's weight files by their content. Empty until an engine has loaded them."""
     quarantine: _builtins.str
     """Why the replica is kept from serving, if it is. It still takes updates."""
+    quantization: _builtins.str
+    """How the engine quantizes each snapshot, such as "fp8". Empty if it does not."""
     def __init__(
         self,
         *,
@@ -183,10 +186,11 @@ class ReplicaStatus(_message.Message):
         floor: _builtins.int = ...,
         base_digest: _builtins.str = ...,
         quarantine: _builtins.str = ...,
+        quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "base_digest", b"base_digest", "decoding", b"decoding", "engine", b"engine", "floor", b"floor", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "quarantine", b"quarantine", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "base_digest", b"base_digest", "decoding", b"decoding", "engine", b"engine", "floor", b"floor", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "quantization", b"quantization", "quarantine", b"quarantine", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015

@@ -89,6 +89,8 @@ class ServedModel:
         prompts = PromptEncoder(source, settings.image_options)
         config = prompts.config
         tokenizer = prompts.tokenizer
+        if settings.quantization and pretrained.quantization_of(config):
+            raise ValueError(f"rollout.quantization: model {source.name!r} is quantized already; leave this key out")
         dtype = pretrained.compute_dtype(settings.dtype, config)
         max_len = served_length(source.name, config, settings)
         stored = StoredTensors.of(source, download=settings.vllm.get("load_format", "auto") in _FROM_SAFETENSORS)

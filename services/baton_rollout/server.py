@@ -45,6 +45,7 @@ async def serve(
     identity = common_pb2.ReplicaStatus(
         id=replica_id or f"r-{secrets.token_hex(3)}",
         engine=engine,
+        quantization=config.quantized_as if engine == "vllm" else "",
         model=model.name,
         incarnation=secrets.randbits(32),
         max_requests=config.max_requests or 0,

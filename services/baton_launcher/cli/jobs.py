@@ -14,7 +14,7 @@ from baton.model import pretrained
 from baton.runtime import access, tasks
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy import run_files
-from baton_launcher.deploy.attach import attach, needs_own_trainer, plan_here
+from baton_launcher.deploy.attach import adapt_to_fleet, attach, needs_own_trainer, plan_here
 from baton_launcher.deploy.stack import start
 from baton_launcher.machine import preflight
 from baton_launcher.machine.hardware import Machine
@@ -46,6 +46,8 @@ async def evaluate(config: RunConfig) -> None:
 
 async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | None) -> None:
     display = Display()
+    if not dry_run:
+        await adapt_to_fleet(config)
     checkpoint = RunCheckpoints(config.run_dir).last()
     kept = keep_saved_defaults(config, checkpoint.notes.get("config", {})) if checkpoint else []
     spec = await pin_models(config, checkpoint)

@@ -85,6 +85,12 @@ class RunConfig(TrainingConfig):
             raise ValueError("colocate: a run takes turns only with replicas that it starts; leave out coordinator")
         return self
 
+    @model_validator(mode="after")
+    def _corrects_for_quantization(self) -> Self:
+        if self.rollout.quantized_as and self.generates:
+            self.expect_quantized_rollouts(self.rollout.quantized_as)
+        return self
+
     @property
     def starts_replicas(self) -> bool:
         return self.coordinator is None and self.generates

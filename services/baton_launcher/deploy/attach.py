@@ -34,6 +34,17 @@ async def needs_own_trainer(config: RunConfig) -> bool:
     return not trainers
 
 
+async def adapt_to_fleet(config: RunConfig) -> None:
+    """Changes `config` in place, if the run joins a fleet in which a replica quantizes."""
+    coordinator = config.coordinator
+    if coordinator is None or not config.generates:
+        return
+    fleet = await tasks.retried(lambda: fleet_status(coordinator), timeouts().reconnect)
+    for replica in fleet.replicas:
+        if replica.quantization:
+            config.expect_quantized_rollouts(replica.quantization)
+
+
 @contextlib.asynccontextmanager
 async def attach(planned: Plan, trains: bool) -> AsyncIterator[Fleet]:
     """If the run `trains` and the plan starts no trainer, the fleet's own is claimed."""

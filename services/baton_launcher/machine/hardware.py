@@ -38,6 +38,7 @@ class Machine:
     gpus: int = 0  # How many a run may use.
     cpus: float = 1
     why_no_vllm: str | None = None  # None if vLLM can run here.
+    why_no_fp8: str | None = None
     has_compiler: bool = True
     has_python_headers: bool = True
     # Sizes are in bytes. `gpu_memory` is that of the smallest visible GPU.
@@ -52,7 +53,7 @@ class Machine:
         import torch
 
         from baton.runtime.device import visible_gpus
-        from baton_rollout.engines import why_vllm_cannot_run
+        from baton_rollout.engines import why_fp8_cannot_run, why_vllm_cannot_run
 
         rows = [line.rpartition(", ") for line in _query_driver("name,driver_version")]
         compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
@@ -68,6 +69,7 @@ class Machine:
             gpus=count_gpus(),
             cpus=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
             why_no_vllm=why_vllm_cannot_run(),
+            why_no_fp8=why_fp8_cannot_run(gpus),
             has_compiler=any(map(shutil.which, compilers)),
             has_python_headers=Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists(),
             gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),

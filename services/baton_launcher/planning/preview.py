@@ -33,6 +33,8 @@ def describe_run(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         f"{samples} samples and {optimizer_steps} optimizer step{'s' if optimizer_steps > 1 else ''}"
     )
     yield config.method_class.describe(config)
+    if config.rollout_quantization:
+        yield config.describe_quantization()
     yield f"run_dir: {config.run_dir}"
     if config.coordinator is None or config.rollout.max_model_len:
         served_length(config.model, inputs.encoder.config, config.rollout)

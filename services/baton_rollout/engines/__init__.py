@@ -4,6 +4,7 @@ An engine samples tokens and names the version that made them. Text, stop string
 resumption are the replica's work, so they are the same on every engine.
 """
 
+import functools
 import importlib.metadata
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 from baton.errors import BatonError, Code
 from baton.replay import KeptSets
-from baton.runtime.device import has_gpu
+from baton.runtime.device import has_gpu, visible_gpus
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.engines.logit_rules import LogitRules
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from baton_rollout.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
+
+_FP8_CAPABILITY = (8, 9)
 
 # For each token, the top (id, log-prob) pairs at its position. Empty unless requested.
 TopLogprobs = Sequence[Sequence[tuple[int, float]]]
@@ -167,32 +170,48 @@ def cannot_update(served: "ServedModel", cause: str) -> str:
 
 
 def why_vllm_cannot_run() -> str | None:
-    builds = importlib.metadata.packages_distributions().get("vllm", [])
-    if not builds:
+    if not _vllm_builds():
         return "vLLM is not installed (it comes with the `vllm` extra)"
-    if not has_gpu() and not any("cpu" in build + importlib.metadata.version(build) for build in builds):
+    if not has_gpu() and not _vllm_is_for_cpu():
         return "this vLLM is built for CUDA, and no GPU is visible"
     return None
 
 
+def why_fp8_cannot_run(gpus: Sequence[Any]) -> str | None:
+    """`gpus` holds torch's properties of each. This takes for granted that vLLM can run."""
+    for gpu in gpus:
+        if (gpu.major, gpu.minor) < _FP8_CAPABILITY:
+            return f"the {gpu.name} has no FP8, which came with the H100 and the L40"
+    return "this vLLM is built for a CPU" if _vllm_is_for_cpu() else None
+
+
+@functools.cache
+def _vllm_builds() -> list[str]:
+    return importlib.metadata.packages_distributions().get("vllm", [])
+
+
+def _vllm_is_for_cpu() -> bool:
+    return any("cpu" in build + importlib.metadata.version(build) for build in _vllm_builds())
+
+
 def choose_engine(config: ReplicaConfig) -> str:
     reason = None if config.engine == "transformers" else why_vllm_cannot_run()
-    engine = engine_for(config, reason)
+    engine = engine_for(config, reason, why_fp8_cannot_run(visible_gpus()) if config.quantization else None)
     if config.engine == "auto":
         log.info("engine auto picked %s%s", engine, f": {reason}" if reason else "")
     return engine
 
 
-def engine_for(config: ReplicaConfig, why_no_vllm: str | None) -> str:
-    """Returns the engine for any machine. `why_no_vllm` is None if vLLM can run there."""
+def engine_for(config: ReplicaConfig, why_no_vllm: str | None, why_no_fp8: str | None) -> str:
+    """Returns the engine for any machine. Each reason is None if the thing can run there."""
     if config.engine == "vllm" and why_no_vllm:
         raise ValueError(f"engine vllm cannot run: {why_no_vllm}")
     engine = "transformers" if why_no_vllm or config.engine == "transformers" else "vllm"
     if engine == "transformers" and config.gpus > 1:
         raise ValueError("tensor_parallel_size above 1 needs engine vllm")
-    if engine == "transformers" and config.quantization:
-        cause = why_no_vllm or "engine is transformers"
-        raise ValueError(f"rollout.quantization: fp8 needs vLLM on a GPU, but {cause}")
+    cause = "engine is transformers" if config.engine == "transformers" else why_no_vllm or why_no_fp8
+    if config.quantization and cause:
+        raise ValueError(f"rollout.quantization: fp8 needs vLLM on a GPU, and {cause}; leave this key out")
     return engine
 
 

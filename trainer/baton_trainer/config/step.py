@@ -36,12 +36,12 @@ class BatchConfig(Section):
     ppo_epochs: PositiveInt = 1
     """Passes over the batch."""
     anchor: Literal["rollout", "trainer"] = "rollout"
-    """[The log-probabilities that the ratio is taken to](training.md#off-policy-correction). Under `gspo`, the default
-    is `trainer`.
+    """[The log-probabilities that the ratio is taken to](training.md#off-policy-correction). Under `gspo`, and with
+    quantized replicas, the default is `trainer`.
     """
     max_logprob_gap: PositiveFloat | None = 0.3
     """The run stops if trainer and rollout are [further apart](training.md#off-policy-correction). `null` turns the
-    check off.
+    check off. With quantized replicas, the default is 0.6.
     """
     replica_tolerance: float | None = Field(default=6.0, gt=1)
     """How many times its first gap a replica may be [from the

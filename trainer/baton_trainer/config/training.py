@@ -3,7 +3,7 @@
 import inspect
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from baton.model.tool_calls import ParserName
 from baton.runtime.paths import LocalPath
@@ -16,6 +16,8 @@ from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
 from baton_trainer.parts import CROSS_ENTROPY, METHOD_BASE_CLASS, METHODS, load_part
 
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
+# FP8 alone puts a small model's log-probabilities 0.15 from the trainer's, which is half of the usual limit.
+_QUANTIZED_MAX_LOGPROB_GAP = 0.6
 
 
 class TrainingConfig(Section):
@@ -68,6 +70,7 @@ class TrainingConfig(Section):
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
+    _rollout_quantization: str = PrivateAttr(default="")
 
     @field_validator("revision", "run_dir", mode="before")
     @classmethod
@@ -133,13 +136,32 @@ class TrainingConfig(Section):
             self._take_defaults_of_loss()
         self._require_groups_to_compare()
 
+    @property
+    def rollout_quantization(self) -> str:
+        """How the replicas are known to quantize their weights. Empty if they are not."""
+        return self._rollout_quantization
+
+    def expect_quantized_rollouts(self, quantization: str) -> None:
+        """Such replicas sample from another distribution than the trainer's, so some defaults change."""
+        self._rollout_quantization = quantization
+        self.batch = self.batch.model_copy()
+        self.batch.set_default("anchor", "trainer")
+        self.batch.set_default("max_logprob_gap", _QUANTIZED_MAX_LOGPROB_GAP)
+
+    def describe_quantization(self) -> str:
+        if self.batch.anchor == "trainer":
+            correction = f"tokens get importance weights of at most {self.loss.importance_cap:g}"
+        else:
+            correction = "the loss's own ratio takes in the gap"
+        return f"rollouts: quantized to {self.rollout_quantization}; {correction} (batch.anchor: {self.batch.anchor})"
+
     def _estimator_is_for_rl_alone(self) -> bool:
         return not self.advantage.is_built_in or self.advantage.part_class.needs_critic
 
     def _take_defaults_of_loss(self) -> None:
         self.loss.set_default("average", self.loss.part_class.average)
         self.batch = self.batch.model_copy()
-        self.batch.set_default("anchor", self.loss.part_class.anchor)
+        self.batch.set_default("anchor", "trainer" if self.rollout_quantization else self.loss.part_class.anchor)
 
     def _require_groups_to_compare(self) -> None:
         is_single_turn = any(dataset.environment.function == "single_turn" for dataset in self.sources.values())

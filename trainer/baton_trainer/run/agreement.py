@@ -33,6 +33,8 @@ THOROUGH_RESPONSES = 32
 # Two programs may agree bit for bit at the start, and still round differently once the weights have changed.
 _LEAST_FLOAT32_NOISE = 0.002
 _LEAST_NOISE = 0.01
+# On SmolLM2-135M, FP8 gives a gap of 0.15 where bfloat16 gives 0.03.
+_QUANTIZED_COARSENESS = 5
 # Tokens that are more surprising than this, in nats, have larger rounding errors too.
 _ORDINARY_SURPRISE = 5.0
 
@@ -74,6 +76,7 @@ class Reading:
     step: int
     is_quarantined: bool
     is_float32: bool
+    coarseness: float  # How many times more noise the replica has than one that does not quantize.
     gap: float
     surprise: float  # The mean negative log-prob of the tokens, by the trainer.
 
@@ -88,14 +91,20 @@ class Reading:
             step=scores.status.global_steps,
             is_quarantined=bool(scores.status.quarantine),
             is_float32=scores.dtype == "float32",
+            coarseness=_QUANTIZED_COARSENESS if scores.status.quantization else 1,
             gap=float(np.median(distances)),
             surprise=float(-trainer.mean()),
         )
 
+    @property
+    def comparable_gap(self) -> float:
+        """The gap on a scale that holds for all replicas, since a fleet may have some that quantize."""
+        return self.gap / self.coarseness
+
 
 @dataclass(frozen=True)
 class Noise:
-    """The gap between a healthy replica and the trainer, and how surprising the tokens were when it was measured."""
+    """A healthy replica's `comparable_gap`, and how surprising the tokens were when it was measured."""
 
     gap: float
     surprise: float
@@ -104,7 +113,7 @@ class Noise:
         """Training makes a model surer of itself, and the errors grow with the log-probs' size."""
         least = _LEAST_FLOAT32_NOISE if reading.is_float32 else _LEAST_NOISE
         growth = max(reading.surprise / max(self.surprise, 1.0), 1.0)
-        return tolerance * max(self.gap, least) * growth
+        return tolerance * max(self.gap, least) * reading.coarseness * growth
 
 
 def allowed_first_gap(reading: Reading, max_logprob_gap: float | None) -> float:

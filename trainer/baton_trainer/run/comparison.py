@@ -211,6 +211,7 @@ class ReplicaComparison:
         answers = await self._control.score(self._tokens.for_replicas(count))
         self._errors = [f"replica {scores.status.id}: {scores.error}" for scores in answers if scores.error]
         answers = [scores for scores in answers if not scores.error and scores.status.version >= self._first_version]
+        self._notice_quantization(answers)
         if answers and not self._latest:
             self._drop_foreign_noise(answers)
         readings = []
@@ -221,10 +222,17 @@ class ReplicaComparison:
         self._latest = {reading.replica: reading for reading in readings} or self._latest
         return readings
 
+    def _notice_quantization(self, answers: Sequence[weights_pb2.Scores]) -> None:
+        """A replica that quantizes may have joined the fleet after the run was planned."""
+        for scores in answers:
+            if scores.status.quantization and not self._config.rollout_quantization:
+                self._config.expect_quantized_rollouts(scores.status.quantization)
+                self._display.say(self._config.describe_quantization())
+
     def _drop_foreign_noise(self, answers: Sequence[weights_pb2.Scores]) -> None:
         """Forgets a checkpoint's noise if the run now has another engine or precision."""
         setting = [
-            sorted({f"{scores.status.engine} {scores.dtype}" for scores in answers}),
+            sorted({f"{scores.status.engine} {scores.status.quantization or scores.dtype}" for scores in answers}),
             self._config.trainer.dtype,
             self._config.model_dump(mode="json").get("rollout", {}).get("vllm"),
         ]
@@ -233,7 +241,7 @@ class ReplicaComparison:
             self._noise_setting = setting
 
     def _take_noise(self, readings: Sequence[Reading]) -> None:
-        plausible = [reading.gap for reading in readings if reading.gap <= self._allowed_gap(reading)]
+        plausible = [reading.comparable_gap for reading in readings if reading.gap <= self._allowed_gap(reading)]
         if plausible:
             self._noise = Noise(statistics.median_low(plausible), readings[0].surprise)
 
@@ -248,10 +256,10 @@ class ReplicaComparison:
     def _departing(self, readings: Sequence[Reading]) -> dict[str, Reading]:
         """Returns those that are far from the trainer while another replica is near it."""
         agreeing = self._agreeing(readings)
-        nearest = min((reading.gap for reading in agreeing), default=math.inf)
+        nearest = min((reading.comparable_gap for reading in agreeing), default=math.inf)
         departing = {}
         for reading in readings:
-            if reading not in agreeing and reading.gap > _DEPARTURE * nearest:
+            if reading not in agreeing and reading.comparable_gap > _DEPARTURE * nearest:
                 departing[reading.replica] = reading
         return departing
 
@@ -319,4 +327,5 @@ class ReplicaComparison:
             cause = "the engine leaves out a part of the LoRA adapter: name fewer layers in trainer.lora.targets"
         else:
             cause = "the engine leaves out or spoils a part of each update: try another rollout.engine"
-        return f"{found}. They were {self._noise.gap:.3g} apart at the start, so {cause} (batch.replica_tolerance)"
+        first_gap = self._noise.gap * nearest.coarseness
+        return f"{found}. They were {first_gap:.3g} apart at the start, so {cause} (batch.replica_tolerance)"

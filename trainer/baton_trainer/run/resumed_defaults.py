@@ -16,7 +16,8 @@ def keep_saved_defaults(config: TrainingConfig, saved: Mapping[str, Any]) -> lis
     for key in _own_defaults(config.loss):
         remarks += _keep(config, saved, "loss", key)
     # A clip that rounding alone exceeds is no objective to keep, so such a run takes the trainer's anchor.
-    if config.loss.part_class.anchor == "trainer" and not config.loss.build().needs_trainer_anchor:
+    needs_trainer_anchor = config.loss.build().needs_trainer_anchor or config.rollout_quantization
+    if config.loss.part_class.anchor == "trainer" and not needs_trainer_anchor:
         remarks += _keep(config, saved, "batch", "anchor")
     return remarks
 

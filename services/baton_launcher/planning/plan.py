@@ -126,7 +126,8 @@ def _check_transport(config: RunConfig, placement: Placement) -> None:
 
 def _engine(config: RunConfig, machines: Sequence[Machine], placement: Placement) -> str:
     """Each replica chooses its engine on its own node, so nodes that differ give both names."""
-    engines = {engine_for(config.rollout, machine.why_no_vllm, machine.why_no_fp8) for machine in machines}
+    hosts = [machine for machine in machines if machine.gpus] or machines
+    engines = {engine_for(config.rollout, host.why_no_vllm, host.why_no_fp8) for host in hosts}
     if "vllm" in engines and config.rollout.speculates and not placement.gpus:
         raise ValueError(f"rollout.vllm: {NO_SPECULATION_ON_CPU}")
     return " and ".join(sorted(engines))

@@ -25,7 +25,8 @@ class SimulatedPlatform(NonNvmlCudaPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.parallel_config.disable_custom_all_reduce = True
-        vllm_config.parallel_config.worker_cls = f"{__package__}.worker.SimulatedWorker"
+        if vllm_config.parallel_config.worker_cls == "auto":  # A test may name a subclass.
+            vllm_config.parallel_config.worker_cls = f"{__package__}.worker.SimulatedWorker"
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config):

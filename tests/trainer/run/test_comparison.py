@@ -15,6 +15,7 @@ from tests.support import models
 from tests.support.groups import config
 
 NOISE = 0.03
+FP8_NOISE = 0.15  # SmolLM2-135M's gap is between 0.12 and 0.18 from one version to the next.
 
 
 class Scene:
@@ -26,11 +27,11 @@ class Scene:
         self.gaps = dict.fromkeys(replicas, NOISE)  # A number, or one for each of a response's tokens.
         self.next_gaps = defaultdict(list)  # These are used first, once each.
         self.quarantined = {}
+        self.quantizing = set()
+        self.config = config(**settings)
         self.said = []
         self.display = SimpleNamespace(say=self.said.append)
-        self.comparison = ReplicaComparison(
-            config(**settings), self, self, models.tiny_tokenizer(), self, self, self.display
-        )
+        self.comparison = ReplicaComparison(self.config, self, self, models.tiny_tokenizer(), self, self, self.display)
 
     async def forward(self, batch, role, temperature):
         return np.full(batch.offsets[-1], self.log_prob, np.float32)
@@ -42,6 +43,7 @@ class Scene:
             status = common_pb2.ReplicaStatus(
                 id=name, version=self.step + 1, global_steps=self.step, quarantine=self.quarantined.get(name, "")
             )
+            status.quantization = "fp8" if name in self.quantizing else ""
             log_probs = self.log_prob - np.resize(gaps, sum(len(row.token_ids) for row in request.responses))
             answers.append(weights_pb2.Scores(status=status, log_probs=log_probs, dtype="bfloat16"))
         return answers
@@ -121,3 +123,38 @@ async def test_a_drift_of_every_replica_stops_the_run_and_its_resumption():
         resumed.comparison.restore(scene.comparison.state())
         with outcome:
             await resumed.comparison.compare_first()
+
+
+async def test_replicas_in_fp8_have_their_own_noise_and_one_that_misses_an_update_departs():
+    scene = Scene(["a", "b"])
+    scene.quantizing = {"a", "b"}
+    scene.gaps = dict.fromkeys(scene.gaps, FP8_NOISE)
+    async with scene.started():
+        await scene.take_step(a=0.12, b=0.18)
+        assert not scene.quarantined
+        await scene.take_step(b=1.0)
+    assert list(scene.quarantined) == ["b"]
+
+
+async def test_a_replica_in_fp8_that_joins_turns_the_correction_on_and_loosens_no_other_limit():
+    scene = Scene(["a", "b"])
+    scene.gaps = dict.fromkeys(scene.gaps, 0.02)
+    scene.quantizing = {"late"}
+    async with scene.started():
+        assert scene.config.batch.anchor == "rollout"
+        await scene.take_step(late=FP8_NOISE)
+        await scene.take_step(b=FP8_NOISE)
+    assert list(scene.quarantined) == ["b"]
+    assert scene.config.batch.anchor == "trainer"
+    assert sum("quantized to fp8" in line for line in scene.said) == 1
+
+
+async def test_a_run_that_resumes_in_fp8_measures_its_noise_again():
+    async with Scene(["a"]).started() as scene:
+        saved = scene.comparison.state()
+    resumed = Scene(["a"])
+    resumed.quantizing = {"a"}
+    resumed.gaps["a"] = 0.1
+    resumed.comparison.restore(saved)
+    await resumed.comparison.compare_first()
+    assert resumed.comparison.take_metrics()["logprob_gap/numerical_limit"] == pytest.approx(0.6, rel=1e-3)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
@@ -53,7 +55,7 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
     unloaded = list[str]()
 
     def load_and_count(weights: Tensors) -> Any:
-        with experts_stacked(model):
+        with _fp8_kernels_kept(model), experts_stacked(model):
             loaded = load_weights(weights)
         # Incomplete parameters are collected now, because vLLM then clears its counts of the elements that it loaded.
         unloaded.extend(name for name in _incomplete_parameters(model) if name not in tied)
@@ -66,6 +68,26 @@ def reload(model: Any, reload_weights: Callable[..., None], tensors: Tensors) ->
         del model.load_weights
     flags = torch.stack([tensor.isnan().any() for tensor in in_place.values()]).tolist() if in_place else []
     return unloaded + [name for name, has_nan in zip(in_place, flags, strict=True) if has_nan]
+
+
+@contextlib.contextmanager
+def _fp8_kernels_kept(model: torch.nn.Module) -> Iterator[None]:
+    """Has FP8 experts quantized by their own method, which LoRA hides, and then keeps the kernels that they had.
+
+    vLLM would build new kernels around temporary copies of the scales. The old ones read the layer's parameters, which
+    the reload fills. They are the ones that CUDA graphs and LoRA know.
+    """
+    with contextlib.ExitStack() as restorations:
+        for layer in model.modules():
+            outer_method = getattr(layer, "quant_method", None)
+            method = getattr(outer_method, "old_quant_method", outer_method)
+            if isinstance(layer, RoutedExperts) and isinstance(method, Fp8PtpcOnlineMoEMethod):
+                restorations.callback(setattr, layer, "quant_method", outer_method)
+                restorations.callback(setattr, method, "moe_kernel", method.moe_kernel)
+                restorations.callback(setattr, method, "moe_quant_config", method.moe_quant_config)
+                del layer.quant_method  # LoRA's is a module, in whose place torch would accept only another.
+                layer.quant_method = method
+        yield
 
 
 def _incomplete_parameters(model: torch.nn.Module) -> Iterator[str]:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from baton.model import pretrained
+from baton.model.expert_lora import ExpertMatrix, matrix_names
 
 
 def experts_of(model: nn.Module) -> list[Any]:
@@ -31,6 +32,20 @@ def experts_by_layer(model: Any) -> dict[int, Any]:
         if module in stacks and number:
             found[int(number[1])] = module
     return found if len(found) == len(stacks) else {}
+
+
+def matrices_of(model: nn.Module) -> dict[str, ExpertMatrix]:
+    """Returns the matrices of all the model's stacks, by their parameters' paths and in their order."""
+    stacks = set(experts_of(model))
+    found = {}
+    for path, stack in model.named_modules():
+        if stack not in stacks:
+            continue
+        for name, weight in stack.named_parameters(recurse=False):
+            if name in matrix_names(stack):
+                experts, outputs, inputs = (weight.mT if stack.is_transposed else weight).shape
+                found[f"{path}.{name}"] = ExpertMatrix(experts, outputs, inputs, not stack.is_concatenated)
+    return found
 
 
 class RouteRecorder:

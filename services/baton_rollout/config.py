@@ -10,6 +10,14 @@ from baton.types import ModelSource
 # Users may not set these vLLM options: Baton either depends on their values or has its own keys for them.
 _RESERVED_OPTIONS = {"model", "dtype", "max_model_len", "logprobs_mode", "worker_extension_cls", "mm_processor_kwargs"}
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM has kernels for these LoRA ranks.
+# vLLM adapts experts only with these values of its options. The first is the default.
+_NEEDED_TO_ADAPT_EXPERTS: dict[str, tuple[object, ...]] = {
+    "moe_backend": ("auto", "triton"),
+    "all2all_backend": ("allgather_reducescatter",),
+    "expert_placement_strategy": ("linear",),
+    "enable_eplb": (False,),
+    "enable_moe_shared_loras": (False,),
+}
 # A scale for each row of weights and for each token, so that a token's rounding does not depend on its batch.
 _FP8_METHOD = "fp8_per_channel"
 # This kernel takes LoRA too, and has no tensors of its own, which a reload would replace under a CUDA graph.
@@ -51,6 +59,10 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     lora_rank: int = Field(default=0, ge=0, le=LORA_RANKS[-1])
     """The largest adapter that vLLM makes room for, up to 512. 0 makes it take merged weights. In a run, the default is
     `trainer.lora.rank`.
+    """
+    lora_experts: bool = True
+    """Whether vLLM also makes room for an adapter on a mixture's experts. In a run, the default is whether the run
+    adapts them.
     """
     check_reload: bool = True
     """Proves at the start that an update replaces every weight, which reads the model once more."""
@@ -98,6 +110,21 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     def quantized_as(self) -> str:
         """`quantization`, or the method that vLLM's own option names. Empty if there is neither."""
         return str(self.quantization or self.vllm.get("quantization") or "")
+
+    def why_vllm_adapts_no_experts(self, on_gpu: bool) -> str | None:
+        """Returns why vLLM cannot apply an adapter to experts with these settings, or None."""
+        options = self.vllm_options
+        if not on_gpu:
+            return "vLLM cannot adapt experts on a CPU"
+        if not self.lora_experts:
+            return "rollout.lora_experts is false"
+        for name, allowed in _NEEDED_TO_ADAPT_EXPERTS.items():
+            if options.get(name, allowed[0]) not in allowed:
+                return f"vLLM cannot adapt experts with rollout.vllm.{name}: {options[name]}"
+        widths = options["tensor_parallel_size"], options.get("data_parallel_size", 1)
+        if options.get("enable_expert_parallel") and min(widths) > 1:
+            return "vLLM cannot adapt experts that are spread over both tensor and data parallelism"
+        return None
 
     @property
     def speculates(self) -> bool:

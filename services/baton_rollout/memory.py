@@ -126,6 +126,7 @@ class ReplicaMemory:
     has_graphs: bool
     # True if vLLM's options set the KV cache's size or offload weights, so that this estimate does not apply.
     is_manual: bool
+    adapter: float = 0  # The room for a LoRA adapter.
 
     @classmethod
     def of(cls, sizes: ServedSizes, settings: ReplicaConfig) -> Self:
@@ -176,7 +177,7 @@ class ReplicaMemory:
         return self.batch_limit or card.default_batch
 
     def working(self, card: Card) -> float:
-        return _CONTEXT + _LOGIT_COPIES * 4 * self.vocabulary * self.batch_size(card)
+        return self.adapter + _CONTEXT + _LOGIT_COPIES * 4 * self.vocabulary * self.batch_size(card)
 
 
 def _matrix_itemsize(model: Any, settings: ReplicaConfig, itemsize: int) -> float:

@@ -19,7 +19,8 @@ from baton_launcher.deploy.stack import start
 from baton_launcher.machine import preflight
 from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.plan import Plan, plan
-from baton_launcher.planning.preview import describe_prompts, describe_run
+from baton_launcher.planning.preview import describe_prompts, describe_run, describe_trained_weights
+from baton_launcher.planning.routing import describe_routing
 from baton_launcher.planning.workload import Workload
 from baton_trainer import train as training
 from baton_trainer.backend.bases import hub_commits
@@ -31,7 +32,7 @@ from baton_trainer.rollouts.validation import require_scored, validate
 from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.display import Display
 from baton_trainer.run.records import Row, finite
-from baton_trainer.run.resumed_defaults import keep_saved_defaults
+from baton_trainer.run.resumed_defaults import keep_adapted_layers, keep_saved_defaults
 
 
 async def train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | None = None) -> None:
@@ -50,6 +51,8 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | No
         await adapt_to_fleet(config)
     checkpoint = RunCheckpoints(config.run_dir).last()
     kept = keep_saved_defaults(config, checkpoint.notes.get("config", {})) if checkpoint else []
+    if checkpoint is not None:
+        keep_adapted_layers(config, checkpoint)
     spec = await pin_models(config, checkpoint)
     if config.trainer.ranks == 0 and config.coordinator is None:
         raise ValueError("trainer.ranks: training needs at least 1")
@@ -66,7 +69,9 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | No
             planned = await _plan_unconnected(config, inputs.longest_prompt, elsewhere)
         else:
             planned = await plan_here(config, inputs.longest_prompt, await needs_own_trainer(config))
-        for line in itertools.chain(planned.describe(), planned.describe_memory() if dry_run else ()):
+        display.say(describe_trained_weights(planned))
+        memory = planned.describe_memory() if dry_run else ()
+        for line in itertools.chain(planned.describe(), describe_routing(planned), memory):
             display.say(line)
         if not dry_run:
             with _locked(config.run_dir):

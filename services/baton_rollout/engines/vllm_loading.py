@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from vllm.lora.layers import FusedMoEWithLoRA
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineMoEMethod
@@ -28,7 +29,7 @@ def without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
         (parent, name, child)
         for parent in model.modules()
         for name, child in parent.named_children()
-        if isinstance(child, BaseLinearLayerWithLoRA)
+        if isinstance(child, BaseLinearLayerWithLoRA | FusedMoEWithLoRA)
     ]
     for parent, name, wrapper in wrapped:
         setattr(parent, name, wrapper.base_layer)

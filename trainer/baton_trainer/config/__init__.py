@@ -1,6 +1,7 @@
 """The settings of a training run. Each is declared once, as a field whose docstring goes into the manual."""
 
 from baton_trainer.config.backend import (
+    EXPERTS,
     CriticConfig,
     LoraConfig,
     OptimizerConfig,
@@ -28,6 +29,7 @@ from baton_trainer.config.training import TrainingConfig
 
 __all__ = [
     "ENVIRONMENTS",
+    "EXPERTS",
     "HELPER_MODELS",
     "ONE_OR_MANY",
     "REWARDS",

@@ -22,6 +22,8 @@ _NEEDED_TO_ADAPT_EXPERTS: dict[str, tuple[object, ...]] = {
 _FP8_METHOD = "fp8_per_channel"
 # This kernel takes LoRA too, and has no tensors of its own, which a reload would replace under a CUDA graph.
 _FP8_EXPERT_KERNEL = "triton"
+# Routers, the gates of linear attention and vision towers stay in 16 bits, as they do in published FP8 models.
+_NOT_IN_FP8 = r"re:.*\b(gate|router|shared_expert_gate|in_proj_[ab]+|visual|vision_tower|vision_model)\b"
 _SPECULATION_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 NO_SPECULATION_ON_CPU = (
     "with speculative decoding, vLLM's CPU build samples from the wrong distribution; "
@@ -104,6 +106,7 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
         if self.quantization:
             options["quantization"] = _FP8_METHOD
             options.setdefault("moe_backend", _FP8_EXPERT_KERNEL)
+            options.setdefault("quantization_config", {"ignore": [_NOT_IN_FP8]})
         return options
 
     @property

@@ -1,6 +1,9 @@
 """Workers for the simulated card that load weights wrongly. A test names one in vLLM's option `worker_cls`."""
 
+import os
+
 from baton.runtime import phases
+from tests.support.simulated_card import UNCHECKED_RELOADS
 from tests.support.simulated_card.worker import SimulatedWorker
 
 
@@ -26,6 +29,7 @@ class DropsAnExpert(SimulatedWorker):
 
     def load_model(self, **options):
         super().load_model(**options)
+        os.environ[UNCHECKED_RELOADS] = "1"  # What a refused update has moved does not matter.
         phases.alterations["snapshot tensors"] = _without_a_matrix
 
 

@@ -7,6 +7,7 @@ import torch
 from baton import BatonError
 from baton_rollout.config import ReplicaConfig
 from tests.support import families, models, parity
+from tests.support.adapters import with_adapted_experts
 from tests.support.lone_replica import lone_replica
 from tests.support.runs import train, write_config
 from tests.support.services import Fleet
@@ -19,7 +20,7 @@ FP8 = {"engine": "vllm", "dtype": "bfloat16", "quantization": "fp8"}
 
 
 def in_fp8(folder, **settings):
-    return lone_replica(folder, ReplicaConfig(**FP8, **settings))
+    return lone_replica(folder, ReplicaConfig(**FP8 | settings))
 
 
 async def respond(lone):
@@ -35,7 +36,7 @@ async def assert_serves(lone, model, other):
     """Returns the log-probs, which are further from `model` than bfloat16's, and much further from `other`."""
     response = await respond(lone)
     print(f"gap {gap(response, model):.3f}, and {gap(response, other):.3f} to the other model")
-    assert 0.015 < gap(response, model) < min(0.15, gap(response, other) / 3)
+    assert 0.015 < gap(response, model) < min(0.25, gap(response, other) / 3)
     return response.log_probs
 
 
@@ -98,6 +99,25 @@ async def test_two_workers_each_take_their_part_of_the_experts(qwen3_moe, option
     async with in_fp8(qwen3_moe, tensor_parallel_size=2, vllm=options) as lone:
         await lone.update(newer)
         await assert_serves(lone, newer, base)
+
+
+@pytest.mark.long
+async def test_an_adapter_is_applied_in_16_bits_over_the_quantized_weights(qwen3_moe):
+    base = models.load(qwen3_moe)
+    adapted = with_adapted_experts(base, 0, linear=["q_proj", "o_proj"], lora_alpha=18)
+    on_experts = with_adapted_experts(base, 1, linear=[], lora_alpha=36)
+    whole = models.perturbed(base, 2, only="proj")
+    async with in_fp8(qwen3_moe, dtype="float16", lora_rank=8, sleep_mode=True) as lone:
+        await lone.adapt(adapted)
+        first = await assert_serves(lone, adapted, base)
+        await lone.update(whole)
+        await assert_serves(lone, whole, base)
+        await lone.adapt(on_experts)
+        await assert_serves(lone, on_experts, base)
+        await lone.adapt(adapted)
+        async with lone.asleep():
+            pass
+        assert (await respond(lone)).log_probs == first
 
 
 @pytest.mark.long

@@ -157,6 +157,14 @@ def swigluoai_and_mul(out, inputs, alpha=1.702, limit=7.0):
 
 
 @_operator("_C")
+def vocab_parallel_embedding(out, token_ids, weight, first_id, end_id, *_):
+    """Gives the rows of the tokens that this worker holds, and zeros for the others."""
+    is_own = (first_id <= token_ids) & (token_ids < end_id)
+    out.zero_()
+    out[is_own] = weight[token_ids[is_own] - first_id]
+
+
+@_operator("_C")
 def static_scaled_fp8_quant(out, inputs, scale, *_):
     out.copy_((inputs.float() / scale).clamp(-_FP8_MAX, _FP8_MAX))
 

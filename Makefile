@@ -8,7 +8,7 @@ BENCH_VENV := $(if $(filter 0,$(HAS_GPU)),.venv-test,.venv-gpu)
 JOBS ?= 2
 TESTED_EXTRAS := vision,tensorboard,wandb,mlflow,reasoning-gym,openenv
 
-.PHONY: demo test test-quick test-long test-gpu chaos bench lint format stubs reference pins
+.PHONY: demo test test-quick test-long test-gpu test-image chaos bench lint format stubs reference pins
 
 demo: .venv/ready
 	.venv/bin/baton train examples/arithmetic.yaml $(ARGS)
@@ -36,6 +36,10 @@ test-gpu: .venv-gpu/ready
 	$(if $(filter 1,$(HAS_GPU)),,.venv-gpu/bin/baton doctor serve update.transport=nccl)
 	.venv-gpu/bin/pytest tests/trainer tests/rollout tests/fleet tests/launcher/test_train.py $(ARGS)
 endif
+
+# It needs root and debootstrap, and no container engine.
+test-image:
+	$(PYTHON) -B -m tests.image $(ARGS)
 
 chaos: .venv-test/ready
 	.venv-test/bin/python -m tests.fleet.chaos $(ARGS)

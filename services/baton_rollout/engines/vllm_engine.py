@@ -19,6 +19,7 @@ from baton.runtime.device import has_gpu
 from baton.weights.capturing import lora
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import EngineListener, EngineRequest, require_all_loaded
+from baton_rollout.engines.cuda_compiler import prepare_compiler
 from baton_rollout.engines.vllm_outputs import Outputs
 from baton_rollout.served_model import BaseWeights, ServedModel
 from baton_rollout.store import Snapshot
@@ -51,6 +52,8 @@ def prepare_environment() -> None:
     """Sets vLLM's environment variables, unless they are already set. Call this before importing vLLM."""
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
+    if has_gpu():
+        prepare_compiler()
 
 
 class VllmEngine:

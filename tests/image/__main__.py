@@ -19,6 +19,7 @@ from tests.image.root import Root
 CHECKOUT = Path(__file__).resolve().parents[2]
 GB = 10**9
 _ROOM = 16 * GB  # pip holds the wheels until it has unpacked them all.
+_DRIVER_FOLDER = "/usr/local/nvidia/lib64"
 _TEST_PACKAGES = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 
 
@@ -85,8 +86,14 @@ def check(root: Root, context: Path, entrypoint: list[str], jobs: int) -> None:
     shutil.copytree(CHECKOUT / "tests", root.file("checks/tests"), ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(CHECKOUT / "pyproject.toml", root.file("checks"))
 
-    announce("the checks, with no network")
+    announce("the simulated card's driver, where GKE mounts a real one")
     variables = {"PYTHONPATH": f"{root.workdir}/checks", "MAX_JOBS": str(jobs)}
+    root.file(_DRIVER_FOLDER).mkdir(parents=True)
+    root.file(_DRIVER_FOLDER).chmod(0o777)
+    script = f"from tests.support.simulated_card.runtime import write_driver; write_driver({_DRIVER_FOLDER!r})"
+    root.run(["python", "-c", script], variables)
+
+    announce("the checks, with no network")
     root.run(["python", "-m", "pytest", "--verbose", "--durations=0", "checks/tests/image/checks.py"], variables)
 
 

@@ -22,6 +22,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from baton.runtime.device import has_gpu
+
 log = logging.getLogger(__name__)
 
 _DRIVER = "libcuda.so.1"
@@ -53,7 +55,7 @@ class CudaInstall:
 
 def prepare_compiler() -> None:
     """Sets this process's environment, which vLLM's workers inherit. Call it before vLLM is imported."""
-    if torch.version.cuda is None:  # torch was built for another maker's GPUs.
+    if not has_gpu() or torch.version.cuda is None:
         return
     major = int(torch.version.cuda.partition(".")[0])
     install = CudaInstall(major, _find_wheels(major), _find_driver())
@@ -183,6 +185,9 @@ def _find_driver() -> Path | None:
         return None
     for mapping in psutil.Process().memory_maps():
         path = Path(mapping.path)
-        if path.name.startswith("libcuda.so"):
-            return path.with_name(_DRIVER) if path.with_name(_DRIVER).exists() else path
+        if not path.name.startswith("libcuda.so"):
+            continue
+        for library in (path.with_name(_DRIVER), path):
+            if library.exists():
+                return library
     return None

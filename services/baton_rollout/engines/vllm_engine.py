@@ -52,8 +52,7 @@ def prepare_environment() -> None:
     """Sets vLLM's environment variables, unless they are already set. Call this before importing vLLM."""
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
-    if has_gpu():
-        prepare_compiler()
+    prepare_compiler()
 
 
 class VllmEngine:

@@ -48,7 +48,7 @@ class Capabilities:
     keys_per_token: int
     packs: bool
     # Why the model failed the start-up check for sequence packing, if it did.
-    obstacle: str | None = None
+    why_not_packed: str | None = None
     # What else makes the model slower than it could be. The caller logs it, because users do not see a rank's log.
     remarks: tuple[str, ...] = ()
 
@@ -105,12 +105,12 @@ class RankWorker:
         if self._spec.trainer.packing is False:
             return Capabilities(*sizes, packs=False)
         remarks: list[str] = []
-        obstacle = self._probe.check_packing(images)
-        if obstacle is None and not images:
-            obstacle = self._prepare_packed_path(remarks)
-        if obstacle and self._mesh.context > 1:
-            raise ValueError(cannot_split_context(obstacle))
-        return Capabilities(*sizes, obstacle is None, obstacle, tuple(remarks))
+        reason = self._probe.check_packing(images)
+        if reason is None and not images:
+            reason = self._prepare_packed_path(remarks)
+        if reason and self._mesh.context > 1:
+            raise ValueError(cannot_split_context(reason))
+        return Capabilities(*sizes, reason is None, reason, tuple(remarks))
 
     def _prepare_packed_path(self, remarks: list[str]) -> str | None:
         """Compiles and checks the pass that training will run. Returns why it fails even uncompiled, if it does."""
@@ -190,23 +190,23 @@ class RankWorker:
         self._optimizer.zero_grad()
         return norm
 
-    def update_weights(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
-        """A failed update is returned, not raised, because the ranks are still in sync and need no restart."""
-        return _or_error(lambda: self._pipeline.update(self.model.model, global_steps, interrupt))
+    def capture(self, begin_first: bool) -> BatonError | None:
+        """Copies the weights to host memory for `send`.
 
-    def capture(self, again: bool) -> bool | BatonError:
-        """Copies the weights to host memory for `send`. With `again`, the previous copy is kept instead.
-
-        Returns False until a first `update_weights` has learned the replicas' tensor layout.
+        Both return a failure and do not raise it, because the ranks are still in sync and need no restart.
         """
         self._sending_group = side_group("sending")
-        if self._pipeline.knows_fleet and not again:
-            return _or_error(lambda: self._pipeline.capture(self.model.model)) or True
-        return self._pipeline.knows_fleet
+        outcome = _or_error(lambda: self._pipeline.capture(self.model.model, begin_first))
+        return outcome if isinstance(outcome, BatonError) else None
+
+    def has_capture(self) -> bool:
+        return self._pipeline.latest is not None
 
     def send(self, global_steps: int | None, interrupt: str) -> UpdateReport | BatonError:
-        """Sends the weight snapshot to the replicas. It may overlap any call except `update_weights` and `capture`."""
-        return _or_error(lambda: self._pipeline.send(self._sending_group, global_steps, interrupt))
+        """Sends the latest capture to the replicas. It may overlap any call except `capture`."""
+        capture = self._pipeline.latest
+        assert capture is not None
+        return _or_error(lambda: self._pipeline.send(capture, global_steps, interrupt, self._sending_group))
 
     def save_model(self, folder: Path) -> OSError | None:
         """Saves in the compute dtype, or in float32 if the replicas serve that, so that no precision is lost.

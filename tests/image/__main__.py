@@ -26,8 +26,7 @@ _TEST_PACKAGES = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "p
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make test-image ARGS=", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("/var/tmp"), help="where the root is made, and deleted")
-    parser.add_argument("--minutes", type=float, default=90, help="the time after which it gives up")
-    parser.add_argument("--jobs", type=int, default=1, help="how many files nvcc compiles at once")
+    parser.add_argument("--minutes", type=float, default=60, help="the time after which it gives up")
     options = parser.parse_args()
     require_machine(options.folder)
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -41,7 +40,7 @@ def main() -> None:
             entrypoint = build(root, context)
             build_minutes = (time.monotonic() - started) / 60
             size = root.size()
-            check(root, context, entrypoint, options.jobs)
+            check(root, context, entrypoint)
     except subprocess.TimeoutExpired:
         sys.exit(f"the last step above was not done after {options.minutes:g} minutes in all; raise --minutes")
     except subprocess.CalledProcessError as error:
@@ -75,7 +74,7 @@ def build(root: Root, context: Path) -> list[str]:
     return image.entrypoint
 
 
-def check(root: Root, context: Path, entrypoint: list[str], jobs: int) -> None:
+def check(root: Root, context: Path, entrypoint: list[str]) -> None:
     """The tests and pytest go into the user's home, so Baton and its dependencies are those of the image."""
     announce("the entry point")
     root.run([*entrypoint, "--help"])
@@ -87,7 +86,7 @@ def check(root: Root, context: Path, entrypoint: list[str], jobs: int) -> None:
     shutil.copy(CHECKOUT / "pyproject.toml", root.file("checks"))
 
     announce("the simulated card's driver, where GKE mounts a real one")
-    variables = {"PYTHONPATH": f"{root.workdir}/checks", "MAX_JOBS": str(jobs)}
+    variables = {"PYTHONPATH": f"{root.workdir}/checks", "MAX_JOBS": "1"}
     root.file(_DRIVER_FOLDER).mkdir(parents=True)
     root.file(_DRIVER_FOLDER).chmod(0o777)
     script = f"from tests.support.simulated_card.runtime import write_driver; write_driver({_DRIVER_FOLDER!r})"

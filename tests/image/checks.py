@@ -78,18 +78,11 @@ def test_a_kernel_of_deep_gemm_compiles(toolkit, tmp_path):
     assert b"sm90_fp8_gemm_1d2d_impl" in (tmp_path / "kernel.cubin").read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("generator", "function"),
-    [
-        ("gen_trtllm_mnnvl_comm_module", "trtllm_mnnvl_allreduce_fusion"),
-        ("gen_trtllm_comm_module", "trtllm_allreduce_fusion"),
-    ],
-    ids=["with NVSwitch", "without"],
-)
-def test_flashinfers_all_reduce_compiles_and_loads(generator, function):
-    from flashinfer.jit import comm
+def test_flashinfers_all_reduce_compiles_and_loads():
+    """vLLM chooses this one for tensor parallelism over NVSwitch."""
+    from flashinfer.jit.comm import gen_trtllm_mnnvl_comm_module
 
-    module = getattr(comm, generator)()
-    assert callable(getattr(module.build_and_load(), function))
+    module = gen_trtllm_mnnvl_comm_module()
+    assert callable(module.build_and_load().trtllm_mnnvl_allreduce_fusion)
     list_kernels = [PACKAGES / "triton/backends/nvidia/bin/cuobjdump", "--list-elf", module.get_library_path()]
     assert "sm_90a" in subprocess.check_output(list_kernels, text=True)

@@ -18,7 +18,7 @@ from tests.image.root import Root
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 GB = 10**9
-_ROOM = 16 * GB  # pip holds the wheels until it has unpacked them all.
+_ROOM = 18 * GB  # pip holds the wheels until it has unpacked them all.
 _DRIVER_FOLDER = "/usr/local/nvidia/lib64"
 _TEST_PACKAGES = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 
@@ -93,7 +93,7 @@ def check(root: Root, context: Path, entrypoint: list[str]) -> None:
     root.run(["python", "-c", script], variables)
 
     announce("the checks, with no network")
-    root.run(["python", "-m", "pytest", "--verbose", "--durations=0", "checks/tests/image/checks.py"], variables)
+    root.run(["python", "-m", "pytest", "--verbose", "--disable-warnings", "checks/tests/image/checks.py"], variables)
 
 
 def announce(text: str) -> None:

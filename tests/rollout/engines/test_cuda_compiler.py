@@ -1,15 +1,20 @@
-"""The choice of a CUDA toolkit. g++ stands in for nvcc, and the linker is real."""
+"""The choice of a CUDA toolkit. The linker is real, and on the simulated card so is nvcc."""
 
+import ctypes
 import dataclasses
 import os
 import shutil
 import subprocess
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from baton_rollout.engines.cuda_compiler import CudaInstall, compiler_environment
+from baton_rollout.engines.vllm_engine import prepare_environment
 
 WORKING_NVCC = 'echo "int kernel;" | c++ -x c++ -fPIC -c -o trial.o -'
 MISMATCHED_NVCC = 'echo "In file included from trial.cu:2:\ntoolkit.h: error: headers are incompatible" >&2; exit 1'
@@ -50,7 +55,7 @@ def install(tmp_path):
 def environment(tmp_path):
     """Its PATH has the host's compiler, and neither nvcc nor ninja."""
     (tmp_path / "bin").mkdir()
-    for name in ("c++", "as", "ld"):
+    for name in ("gcc", "c++", "as", "ld"):
         (tmp_path / "bin" / name).symlink_to(shutil.which(name))
     return {"PATH": str(tmp_path / "bin"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
 
@@ -123,3 +128,41 @@ def test_the_machines_toolkit_is_taken_where_the_cache_cannot_be_written(install
     write_toolkit(tmp_path / "module")
     environment["PATH"] += os.pathsep + str(tmp_path / "module/bin")
     assert compiler_environment(install, environment)["CUDA_HOME"] == str(tmp_path / "module")
+
+
+@pytest.fixture
+def start_replica(environment, tmp_path):
+    """Prepares the environment as a replica does beside a GPU, and returns whether vLLM would then use FlashInfer."""
+    from vllm.utils.flashinfer import has_flashinfer
+
+    from tests.support.simulated_card.runtime import write_driver
+
+    ctypes.CDLL(write_driver(tmp_path))
+
+    def start(**variables):
+        os.environ.update(environment | variables)
+        with mock.patch("torch.cuda.is_available", return_value=True):
+            prepare_environment()
+        return has_flashinfer.__wrapped__()
+
+    with mock.patch.dict(os.environ):
+        for name in ("CUDA_HOME", "CUDA_PATH", *SWITCHES):
+            os.environ.pop(name, None)
+        yield start
+
+
+@pytest.mark.card
+def test_the_pinned_wheels_compile_with_neither_nvcc_nor_ninja_on_the_path(start_replica):
+    assert start_replica()
+    assert Path(os.environ["CUDA_HOME"], "bin/nvcc").resolve().is_relative_to(Path(sys.prefix).resolve())
+
+
+@pytest.mark.card
+def test_vllm_chooses_no_kernel_that_it_could_not_compile(start_replica, tmp_path):
+    """The toolkit is one that vLLM would trust: it looks only for nvcc and ninja."""
+    from vllm import envs
+
+    path = os.pathsep.join([str(tmp_path / "bin"), sysconfig.get_path("scripts")])
+    assert not start_replica(PATH=path, CUDA_HOME=str(write_toolkit(tmp_path / "own")), CXX="absent++")
+    for name in SWITCHES:
+        assert envs.environment_variables[name]() is False

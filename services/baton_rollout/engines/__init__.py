@@ -127,6 +127,9 @@ class Engine(Protocol):
 
     def cancel(self, request_id: int) -> None: ...
 
+    async def has_mapped(self, snapshot: "Snapshot") -> bool:
+        """Begins to map and page-lock the snapshot's slot while generation goes on. Returns whether that has ended."""
+
     async def pause(self) -> None:
         """Returns once no forward pass is running. Paused requests keep their KV cache."""
 
@@ -174,13 +177,22 @@ def why_vllm_cannot_run() -> str | None:
 
 def choose_engine(config: ReplicaConfig) -> str:
     reason = None if config.engine == "transformers" else why_vllm_cannot_run()
-    if config.engine == "vllm" and reason:
-        raise ValueError(f"engine vllm cannot run: {reason}")
-    engine = "transformers" if reason or config.engine == "transformers" else "vllm"
-    if engine == "transformers" and config.gpus > 1:
-        raise ValueError("tensor_parallel_size above 1 needs engine vllm")
+    engine = engine_for(config, reason)
     if config.engine == "auto":
         log.info("engine auto picked %s%s", engine, f": {reason}" if reason else "")
+    return engine
+
+
+def engine_for(config: ReplicaConfig, why_no_vllm: str | None) -> str:
+    """Returns the engine for any machine. `why_no_vllm` is None if vLLM can run there."""
+    if config.engine == "vllm" and why_no_vllm:
+        raise ValueError(f"engine vllm cannot run: {why_no_vllm}")
+    engine = "transformers" if why_no_vllm or config.engine == "transformers" else "vllm"
+    if engine == "transformers" and config.gpus > 1:
+        raise ValueError("tensor_parallel_size above 1 needs engine vllm")
+    if engine == "transformers" and config.quantization:
+        cause = why_no_vllm or "engine is transformers"
+        raise ValueError(f"rollout.quantization: fp8 needs vLLM on a GPU, but {cause}")
     return engine
 
 

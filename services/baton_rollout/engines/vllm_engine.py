@@ -23,6 +23,7 @@ from baton_rollout.engines import EngineListener, EngineRequest, require_all_loa
 from baton_rollout.engines.cuda_compiler import prepare_compiler
 from baton_rollout.engines.vllm_kept_sets import MAX_LOGPROBS, logprobs_needed, why_no_kept_sets
 from baton_rollout.engines.vllm_outputs import Outputs
+from baton_rollout.engines.vllm_releases import REQUIRED_ENVIRONMENT, uses_v1_runner
 from baton_rollout.served_model import BaseWeights, ServedModel
 from baton_rollout.snapshot import Snapshot
 from baton_rollout.weight_files import WeightFiles
@@ -55,6 +56,7 @@ def prepare_environment() -> None:
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
     prepare_compiler()
+    os.environ.update(REQUIRED_ENVIRONMENT)
 
 
 class VllmEngine:
@@ -132,6 +134,9 @@ class VllmEngine:
         task = self._requests.get(request_id)
         if task:
             task.cancel()
+
+    async def has_mapped(self, snapshot: Snapshot) -> bool:
+        return all(await self._llm.collective_rpc("baton_has_mapped", args=(snapshot.slot.path,)))
 
     async def pause(self) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=False)
@@ -252,6 +257,8 @@ class VllmEngine:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        from baton_rollout.engines.vllm_grammars import enable_grammars
+
         known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
         unknown = sorted(self._config.vllm.keys() - known)
         if unknown:
@@ -285,9 +292,10 @@ class VllmEngine:
         if config.speculative_config and config.device_config.device_type == "cpu":
             raise ValueError(NO_SPECULATION_ON_CPU)
         if not config.speculative_config:  # Baton's logits processor does not support speculative decoding.
-            processor = "SlotProcessor" if config.use_v2_model_runner else "RequestProcessor"
+            processor = "RequestProcessor" if uses_v1_runner(config) else "SlotProcessor"
             own = config.model_config.logits_processors or ()
             config.model_config.logits_processors = [*own, f"{__package__}.vllm_logit_rules:{processor}"]
+            enable_grammars(config)
         return AsyncLLM.from_vllm_config(config, usage_context=usage, disable_log_stats=options["disable_log_stats"])
 
     async def _generate(self, request: EngineRequest, version: int) -> None:

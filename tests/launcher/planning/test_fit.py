@@ -1,19 +1,23 @@
 """Whether a run fits its GPUs, and what would make it fit, for real models' sizes."""
 
+import dataclasses
 import json
 import re
 import shlex
 
 import pytest
 import torch
+import transformers
 
 from baton.types import GB
 from baton_launcher.config.run_config import load_config
-from baton_launcher.planning.fit import Fit, Hardware, Workload
-from baton_launcher.planning.plan import check_fit, describe_dry_run
+from baton_launcher.machine.survey import described_machines
+from baton_launcher.planning.fit import Fit, Hardware
+from baton_launcher.planning.plan import plan
 from baton_launcher.planning.suggestions import smallest_change
+from baton_launcher.planning.workload import Workload
 from baton_rollout.config import ReplicaConfig
-from baton_rollout.memory import ReplicaMemory
+from baton_rollout.memory import ReplicaMemory, ServedSizes
 from baton_trainer import train
 from tests.support import families, published, real_sizes
 from tests.support.forks import WITH_TORCH
@@ -35,14 +39,23 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def plan(folders):
-    def plan(name, gpus, gigabytes, *overrides):
+def planned(folders):
+    def planned(name, gpus, gigabytes, *overrides):
         folder = folders[load_config(name, overrides).model]
         config = load_config(name, [*overrides, f"model={folder}"])
         work = Workload.of(config, config.data.max_prompt_tokens or PROMPT, trainer=True)
-        return config, work, Hardware.described(int(gpus), float(gigabytes), bool(config.ray.address))
+        return plan(config, described_machines(int(gpus), float(gigabytes), bool(config.ray.address)), work)
 
-    return plan
+    return planned
+
+
+@pytest.fixture
+def case(planned):
+    def case(*arguments):
+        made = planned(*arguments)
+        return made.config, made.work, made.hardware
+
+    return case
 
 
 def test_there_is_a_recipe_for_each_kind_of_machine():
@@ -50,12 +63,12 @@ def test_there_is_a_recipe_for_each_kind_of_machine():
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_fits_by_its_own_dry_run_with_room_to_spare(plan, name):
+def test_a_recipe_fits_by_its_own_dry_run_with_room_to_spare(planned, name):
     gpus, gigabytes = RECIPES[name]
-    config, work, hardware = plan(name, gpus, 0.95 * float(gigabytes))
-    *lines, verdict = describe_dry_run(config, work.longest_prompt, hardware)
+    made = planned(name, gpus, 0.95 * float(gigabytes))
+    *lines, verdict = made.describe_memory()
     assert verdict.startswith(f"it fits {gpus} GPU")
-    assert int(re.search(r"holds (\d+) responses of full length", "\n".join(lines))[1]) >= config.batch.group_size
+    assert int(re.search(r"holds (\d+) responses of full length", "\n".join(lines))[1]) >= made.config.batch.group_size
 
 
 EIGHT_B = ["model=Qwen/Qwen3-8B", "rollout.max_model_len=4096"]
@@ -90,26 +103,26 @@ LONG = ["sampling.max_tokens=16000", "rollout.max_model_len=17024"]
         (1, 24, ["model=Qwen/Qwen3-30B-A3B"], None),
     ],
 )
-def test_the_smallest_change_is_named_and_makes_it_fit(plan, gpus, gigabytes, overrides, expected):
-    config, work, hardware = plan("serve", gpus, gigabytes, *overrides)
+def test_the_smallest_change_is_named_and_makes_it_fit(case, gpus, gigabytes, overrides, expected):
+    config, work, hardware = case("serve", gpus, gigabytes, *overrides)
     assert Fit(config, work, hardware).shortages
     assert smallest_change(config, work, hardware) == expected
     if expected:
         changes = [f"{key}={json.dumps(value)}" for key, value in expected.items()]
-        assert not Fit(*plan("serve", gpus, gigabytes, *overrides, *changes)).shortages
+        assert not Fit(*case("serve", gpus, gigabytes, *overrides, *changes)).shortages
 
 
-def test_a_budget_below_one_samples_length_saves_nothing(plan):
+def test_a_budget_below_one_samples_length_saves_nothing(case):
     def policy(budget):
-        lines = Fit(*plan("serve", 8, 80, *EIGHT_B, *LONG, f"trainer.micro_batch_tokens={budget}")).describe()
+        lines = Fit(*case("serve", 8, 80, *EIGHT_B, *LONG, f"trainer.micro_batch_tokens={budget}")).describe()
         return next(line for line in lines if "policy" in line)
 
     assert policy(1024) == policy(8192) != policy(32768)
 
 
-def test_more_memory_means_fewer_recomputed_layers(plan):
+def test_more_memory_means_fewer_recomputed_layers(case):
     def recomputed(gigabytes, *overrides):
-        lines = Fit(*plan("serve", 8, gigabytes, *EIGHT_B, *LONG, "trainer.ranks=4", *overrides)).describe()
+        lines = Fit(*case("serve", 8, gigabytes, *EIGHT_B, *LONG, "trainer.ranks=4", *overrides)).describe()
         return [int(count) for count in re.findall(r"recomputes about (\d+) of 36 layers", "\n".join(lines))]
 
     [small], [medium], [large] = recomputed(48), recomputed(80), recomputed(192)
@@ -127,20 +140,20 @@ def test_context_parallelism_is_refused_before_the_start_for_a_model_that_cannot
     train.check(config, config.backend_spec())
 
 
-def test_a_conversation_is_planned_at_the_length_of_the_context(plan):
-    config, work, _ = plan("serve", 8, 80, *EIGHT_B, "environment.function=tools")
+def test_a_conversation_is_planned_at_the_length_of_the_context(case):
+    config, work, _ = case("serve", 8, 80, *EIGHT_B, "environment.function=tools")
     assert work.samples(config).response == 4096 - PROMPT
 
 
-def test_a_start_stops_only_for_a_shortage_that_is_certain(plan, caplog):
-    check_fit(*plan("serve", 8, 80, *EIGHT_B, *LONG, NEVER, "trainer.ranks=4"))
+def test_a_start_stops_only_for_a_shortage_that_is_certain(planned, caplog):
+    planned("serve", 8, 80, *EIGHT_B, *LONG, NEVER, "trainer.ranks=4").check_memory()
     assert re.search("with samples of full length, this does not fit 8 GPUs of 80 GB.*It would with", caplog.text)
     with pytest.raises(ValueError, match=r"GPU 1 needs 1\d\d\.\d GB for the policy\. It would with trainer\.ranks=2"):
-        check_fit(*plan("serve", 8, 80, *EIGHT_B))
+        planned("serve", 8, 80, *EIGHT_B).check_memory()
 
 
-def test_a_small_host_is_named(plan):
-    config, work, _ = plan("one_gpu_full", 1, 24)
+def test_a_small_host_is_named(case):
+    config, work, _ = case("one_gpu_full", 1, 24)
     assert not Fit(config, work, Hardware([1], 24 * GB, host_memory=62 * GB)).shortages
     [shortage] = Fit(config, work, Hardware([1], 24 * GB, host_memory=32 * GB)).shortages
     assert re.fullmatch(r"a host needs \d+\.\d GB of memory, and has 32\.0 GB", shortage.finding)
@@ -151,9 +164,72 @@ def test_the_kv_cache_is_as_large_as_the_one_that_transformers_fills(family, tmp
     (families.FAMILIES | published.PUBLISHED)[family](tmp_path)
     model = families.load(tmp_path)
     layers = model(torch.ones(1, 100, dtype=torch.long), use_cache=True).past_key_values.layers
-    estimate = ReplicaMemory.of(model.config, ReplicaConfig(dtype="float32")).cache_for(100)
+    estimate = ReplicaMemory.of(ServedSizes.of(model.config), ReplicaConfig(dtype="float32")).cache_for(100)
     # transformers keeps one token less than the window.
-    assert estimate == pytest.approx(sum(each.keys.nbytes + each.values.nbytes for each in layers), rel=0.07)
+    assert estimate == pytest.approx(sum(layer.keys.nbytes + layer.values.nbytes for layer in layers), rel=0.07)
+
+
+def memory_of(folder, **settings):
+    return ReplicaMemory.of(ServedSizes.of(transformers.AutoConfig.from_pretrained(folder)), ReplicaConfig(**settings))
+
+
+def test_a_hybrids_state_is_as_large_as_the_one_that_transformers_fills(tmp_path):
+    families.FAMILIES["qwen3_5"](tmp_path)
+    model = families.load(tmp_path)
+    layer = model(torch.ones(1, 9, dtype=torch.long), use_cache=True).past_key_values.layers[0]
+    sizes = ServedSizes.of(model.config)
+    assert (sizes.recurrent_layers, sizes.recurrent_state) == (1, layer.recurrent_states[0].numel())
+    # vLLM keeps one token less than the kernel's width.
+    assert sizes.convolution_state == layer.conv_states[0][..., 1:].numel()
+
+
+def test_a_hybrids_cache_is_counted_in_vllms_blocks(folders):
+    memory = memory_of(folders["Qwen/Qwen3.5-9B"])
+    # A layer's state has 2,146,304 bytes and a token 4,096. Its 24 recurrent layers are three groups of eight.
+    block = 528 * 4096 * 8
+    assert (memory.states_for(1024), memory.cache_for(529)) == (1024 * block, (2 * 3 + 2) * block)
+
+
+def test_a_hybrid_with_fewer_blocks_than_its_batch_does_not_fit(case):
+    hybrid = ["model=Qwen/Qwen3.5-9B", "rollout.max_model_len=4096", "trainer.ranks=7"]
+    hybrid += ["rollout.vllm.gpu_memory_utilization=0.4", "rollout.vllm.max_num_seqs=1024"]
+    config, work, hardware = case("serve", 8, 80, *hybrid)
+    [shortage] = Fit(config, work, hardware).shortages
+    assert "to hold the recurrent states of 1024 requests, and gets 32.0 GB" in shortage.finding
+    assert smallest_change(config, work, hardware) == {"rollout.vllm.max_num_seqs": 512}
+    assert not Fit(*case("serve", 8, 80, *hybrid, "rollout.vllm.enforce_eager=true")).shortages
+
+
+def test_an_update_needs_room_for_a_layer_outside_vllms_share(case):
+    small = [*EIGHT_B, "trainer.ranks=7", "trainer.lora.rank=8"]
+    assert not Fit(*case("serve", 8, 24, *small)).shortages
+    [shortage] = Fit(*case("serve", 8, 24, *small, "rollout.vllm.gpu_memory_utilization=0.97")).shortages
+    assert (shortage.finding, shortage.is_certain) == ("GPU 0 needs 24.4 GB for a replica", False)
+
+
+def test_a_sleeping_replicas_copy_is_rounded_up_as_torch_locks_it(folders):
+    memory = memory_of(folders["Qwen/Qwen3-30B-A3B"])
+    assert memory.asleep / memory.weights == pytest.approx(4 / 3, rel=0.01)  # A layer's experts take 768 and 384 MB.
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "batch"),
+    [("NVIDIA H100 80GB HBM3", 79.2, 1024), ("NVIDIA A100-SXM4-80GB", 79.2, 256), ("NVIDIA L40S", 44.4, 256)],
+)
+def test_the_batch_is_vllms_for_the_card(case, name, gigabytes, batch):
+    config, work, _ = case(
+        "serve", 8, 80, "model=Qwen/Qwen3-0.6B", "sampling.max_tokens=16", "data.max_prompt_tokens=16"
+    )
+    [machine] = described_machines(8, gigabytes)
+    lines = plan(config, [dataclasses.replace(machine, gpu_name=name)], work).describe_memory()
+    assert f"  a replica holds {batch} responses of full length at once" in lines
+
+
+def test_fp8_halves_the_decoders_matrices_and_no_embedding(folders):
+    whole = memory_of(folders["Qwen/Qwen3-8B"]).weights
+    embeddings = 2 * 151_936 * 4096 * 2
+    quantized = memory_of(folders["Qwen/Qwen3-8B"], quantization="fp8").weights
+    assert quantized == pytest.approx(embeddings + (whole - embeddings) / 2, rel=1e-3)
 
 
 @pytest.mark.slow

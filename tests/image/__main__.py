@@ -36,11 +36,15 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="baton-image-", dir=options.folder.resolve()) as scratch:
             root = Root(Path(scratch), 60 * options.minutes)
+            # Both are copied now, so that the checkout may change during the run.
             context = Path(scratch, "context")
+            copy_context(CHECKOUT, context)
+            tests = Path(scratch, "tests")
+            shutil.copytree(CHECKOUT / "tests", tests, ignore=shutil.ignore_patterns("__pycache__"))
             entrypoint = build(root, context)
             build_minutes = (time.monotonic() - started) / 60
             size = root.size()
-            check(root, context, entrypoint)
+            check(root, entrypoint, context, tests)
     except subprocess.TimeoutExpired:
         sys.exit(f"the last step above was not done after {options.minutes:g} minutes in all; raise --minutes")
     except subprocess.CalledProcessError as error:
@@ -63,8 +67,7 @@ def require_machine(folder: Path) -> None:
 
 def build(root: Root, context: Path) -> list[str]:
     """Returns the image's entry point."""
-    steps = read_steps((CHECKOUT / "deploy/Dockerfile").read_text())
-    copy_context(CHECKOUT, context)
+    steps = read_steps((context / "deploy/Dockerfile").read_text())
     announce("debootstrap")
     root.bootstrap(*base_of(steps))
     image = Build(root, context)
@@ -74,7 +77,7 @@ def build(root: Root, context: Path) -> list[str]:
     return image.entrypoint
 
 
-def check(root: Root, context: Path, entrypoint: list[str]) -> None:
+def check(root: Root, entrypoint: list[str], context: Path, tests: Path) -> None:
     """The tests and pytest go into the user's home, so Baton and its dependencies are those of the image."""
     announce("the entry point")
     root.run([*entrypoint, "--help"])
@@ -82,8 +85,8 @@ def check(root: Root, context: Path, entrypoint: list[str]) -> None:
     announce("pytest and the tests")
     pip = ["pip", "install", "--quiet", "--no-cache-dir", "--constraint=/source/requirements/constraints.txt"]
     root.run([*pip, "--target=checks", *_TEST_PACKAGES], mounts={"/source": context}, online=True)
-    shutil.copytree(CHECKOUT / "tests", root.file("checks/tests"), ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(CHECKOUT / "pyproject.toml", root.file("checks"))
+    shutil.copytree(tests, root.file("checks/tests"))
+    shutil.copy(context / "pyproject.toml", root.file("checks"))
 
     announce("the simulated card's driver, where GKE mounts a real one")
     variables = {"PYTHONPATH": f"{root.workdir}/checks", "MAX_JOBS": "1"}

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from baton.model.adapter import read_layers
+from baton.model.expert_lora import ExpertMatrix
 from baton.runtime.device import has_gpu
 from baton.types import ModelSource
 from baton.v1 import weights_pb2
@@ -55,8 +56,12 @@ class SnapshotLoader:
     model_runner: Any
     vllm_config: Any
 
-    def baton_attach(self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: list[str]) -> list[str]:
-        """Prepares the worker for weight updates. Returns the layers in `linear` that can take a LoRA adapter."""
+    def baton_attach(
+        self, manifest: bytes, lock_pages: bool, files: dict[str, str], linear: dict[str, str], experts: dict[str, Any]
+    ) -> list[str]:
+        """Prepares the worker for weight updates. Returns those of `linear` and `experts` that can take an adapter."""
+        self._baton_linear = linear
+        self._baton_experts = {path: ExpertMatrix(*form) for path, form in experts.items()}
         self._baton_layout = Layout.from_manifest(weights_pb2.Manifest.FromString(manifest))
         # Unlink vLLM's /dev/shm files, so that a kill cannot leak them. Every worker has them open by now.
         for mapping in psutil.Process().memory_maps():
@@ -69,13 +74,14 @@ class SnapshotLoader:
         self._baton_base_weights = BaseWeights(self._baton_layout, files)
         self._baton_has_base_weights = True
         manager = getattr(self.model_runner, "lora_manager", None)
-        self._baton_adapter = Adapter(manager, self._baton_layout, linear) if manager else None
+        self._baton_adapter = Adapter(manager, self._baton_layout, linear, self._baton_experts) if manager else None
         return self._baton_adapter.layers if self._baton_adapter else []
 
-    def baton_adapt(self, folder: str, linear_layers: dict[str, str]) -> None:
+    def baton_adapt(self, folder: str) -> None:
         """Applies the peft adapter in `folder`, until the first update replaces it."""
         assert self._baton_adapter is not None
-        self._baton_adapter.replace(lora.snapshot_of(read_layers(ModelSource(folder), linear_layers).values()))
+        layers = read_layers(ModelSource(folder), self._baton_linear, self._baton_experts)
+        self._baton_adapter.replace(lora.snapshot_of(layers.values()))
 
     def baton_check_reload(self) -> list[str]:
         return unrestored_parameters(self.get_model(), lambda: self._baton_reload(self._baton_base_weights.tensors()))

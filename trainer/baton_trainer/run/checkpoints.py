@@ -115,5 +115,6 @@ def _remove(folder: Path) -> None:
 def config_changes(saved: dict[str, Any], config: BaseModel) -> list[str]:
     before = dict(flattened(saved))
     now = dict(flattened(config.model_dump(mode="json")))
+    now.pop("trainer.lora.targets", None)  # Other layers are refused, so at most the wording differs.
     # A setting that the checkpoint lacks was added in a later release, so it is not reported as changed.
     return [f"{key}: {before[key]} -> {value}" for key, value in now.items() if before.get(key, value) != value]

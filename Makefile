@@ -17,7 +17,7 @@ ON_CARD := (card or also_on_card)
 # ARGS may select tests of one environment only. pytest exits with 5 when it ran none.
 NONE_IS_FINE = $(if $(ARGS),|| test $$? -eq 5)
 
-.PHONY: demo test test-card test-quick test-long test-gpu chaos bench lint format stubs reference pins
+.PHONY: demo test test-card test-quick test-long test-gpu test-image chaos bench lint format stubs reference pins
 
 demo: .venv/ready
 	.venv/bin/baton train examples/arithmetic.yaml $(ARGS)
@@ -50,6 +50,10 @@ test-gpu: .venv-gpu/ready
 	$(if $(filter 1,$(HAS_GPU)),,.venv-gpu/bin/baton doctor serve update.transport=nccl)
 	.venv-gpu/bin/pytest tests/trainer tests/rollout tests/fleet tests/launcher/test_train.py $(ARGS)
 endif
+
+# It needs root and debootstrap, and no container engine.
+test-image:
+	$(PYTHON) -B -m tests.image $(ARGS)
 
 chaos: .venv-test/ready
 	.venv-test/bin/python -m tests.fleet.chaos $(ARGS)

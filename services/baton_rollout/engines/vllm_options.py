@@ -9,6 +9,7 @@ from baton.model.adapter import base_of, holder_of
 from baton.runtime.device import has_gpu
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import vllm_routes
+from baton_rollout.engines.cuda_compiler import prepare_compiler
 from baton_rollout.engines.vllm_kept_sets import MAX_LOGPROBS
 from baton_rollout.engines.vllm_releases import REQUIRED_ENVIRONMENT, graphs_up_to, uses_v1_runner
 from baton_rollout.engines.vllm_start import Attempt, StartHistory
@@ -37,6 +38,7 @@ def prepare_environment() -> None:
     """Sets vLLM's environment variables, unless they are already set. Call this before importing vLLM."""
     for name, value in (_ENVIRONMENT | ({} if has_gpu() else _CPU_ENVIRONMENT)).items():
         os.environ.setdefault(name, value)
+    prepare_compiler()
     os.environ.update(REQUIRED_ENVIRONMENT)
     if has_gpu():
         _keep_from_calling_nvidia()

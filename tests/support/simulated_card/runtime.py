@@ -30,14 +30,19 @@ _DRIVER_CALLS = """
 _NO_DEVICE = 100
 
 
-def load_driver():
-    """Loads a `libcuda.so.1` whose every call fails, so that the wheel can be imported and its operators declared."""
+def write_driver(folder):
+    """Returns a new `libcuda.so.1` whose every call fails."""
     source = "\n".join(f"int {name}() {{ return {_NO_DEVICE}; }}" for name in _DRIVER_CALLS.split())
+    library = Path(folder) / "libcuda.so.1"
+    command = ["gcc", "-x", "c", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, "-"]
+    subprocess.run(command, input=source, text=True, check=True, timeout=60)
+    return library
+
+
+def load_driver():
+    """With a driver loaded, the wheel can be imported and its operators declared."""
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "libcuda.so.1"
-        command = ["gcc", "-x", "c", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, "-"]
-        subprocess.run(command, input=source, text=True, check=True, timeout=60)
-        ctypes.CDLL(library)
+        ctypes.CDLL(write_driver(folder))
 
 
 def describe_card():

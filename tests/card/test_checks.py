@@ -14,7 +14,7 @@ from tests.support.simulated_card import network
 
 pytestmark = [pytest.mark.card, pytest.mark.vllm]
 CHOOSES_ATTENTION = """
-from baton_rollout.engines.vllm_engine import prepare_environment
+from baton_rollout.engines.vllm_options import prepare_environment
 import os, sys
 os.environ.pop("FLASHINFER_CUBINS_REPOSITORY")
 if sys.argv[1:]:

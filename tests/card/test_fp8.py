@@ -35,7 +35,6 @@ def gap(response, model):
 async def assert_serves(lone, model, other):
     """Returns the log-probs, which are further from `model` than bfloat16's, and much further from `other`."""
     response = await respond(lone)
-    print(f"gap {gap(response, model):.3f}, and {gap(response, other):.3f} to the other model")
     assert 0.015 < gap(response, model) < min(0.25, gap(response, other) / 3)
     return response.log_probs
 
@@ -126,7 +125,6 @@ def test_a_run_needs_one_key(qwen3_moe, tmp_path):
     run = train(write_config(tmp_path, qwen3_moe, rollout=FP8, batch=batch, steps=4), "data.validation=null")
     assert "rollouts: quantized to fp8; tokens get importance weights of at most 2 (batch.anchor: trainer)" in run.log
     rows = run.rows()
-    print(*({key: value for key, value in row.items() if "gap" in key} for row in rows), sep="\n")
     assert [row["replicas/quarantined"] + row["groups/dropped"] for row in rows] == [0] * 4
     assert all(row["update/bytes"] > 0 and row["routes/recorded"] == 1 for row in rows)
     assert all(0.01 < row["logprob_gap/numerical"] < row["logprob_gap/numerical_limit"] / 2 for row in rows)

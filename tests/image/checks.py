@@ -10,7 +10,7 @@ import pytest
 
 import baton
 from baton_rollout.config import ReplicaConfig
-from baton_rollout.engines.vllm_engine import prepare_environment
+from baton_rollout.engines.vllm_options import prepare_environment
 from tests.support import models, parity, simulated_card
 from tests.support.lone_replica import lone_replica
 

@@ -230,7 +230,7 @@ def _save_deepseek_v3(folder):
     return _save_with_next_token_layer(transformers.DeepseekV3Config(**_SIZES | _ROUTED | own), folder)
 
 
-def _save_nemotron(pattern, folder):
+def save_nemotron(pattern, folder):
     """Each layer is one of Mamba (M), attention (*), an MLP (-) and experts (E)."""
     mamba = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
     own = {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
@@ -358,8 +358,8 @@ PUBLISHED: dict[str, Callable[[Path], str]] = {
     "gemma4_moe": _save_gemma4_moe,
     "glm4_moe": _save_glm4_moe,
     "deepseek_v3": _save_deepseek_v3,
-    "nemotron_h": functools.partial(_save_nemotron, "M-*-"),
-    "nemotron_h_moe": functools.partial(_save_nemotron, "ME*E"),
+    "nemotron_h": functools.partial(save_nemotron, "M-*-"),
+    "nemotron_h_moe": functools.partial(save_nemotron, "ME*E"),
     "mistral": _save_mistral,
     "mistral3": _save_mistral3,
     "qwen3_vl_moe": _save_qwen3_vl_moe,

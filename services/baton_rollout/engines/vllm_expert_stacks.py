@@ -54,7 +54,7 @@ class _Stack(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.Tensor.copy_ or args[0].is_meta:
-            return super().__torch_function__(function, types, args, kwargs)
+            return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         target, stack = args
         for place, matrix in zip(target.unbind(), stack.matrices, strict=True):
             part = matrix

@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 
 from baton_rollout.engines.cuda_compiler import CudaInstall, compiler_environment
-from baton_rollout.engines.vllm_engine import prepare_environment
+from baton_rollout.engines.vllm_options import prepare_environment
 
 WORKING_NVCC = 'echo "int kernel;" | c++ -x c++ -fPIC -c -o trial.o -'
 MISMATCHED_NVCC = 'echo "In file included from trial.cu:2:\ntoolkit.h: error: headers are incompatible" >&2; exit 1'

@@ -154,6 +154,12 @@ def silu_and_mul(out, inputs):
 
 
 @_operator("_C")
+def gelu_tanh_and_mul(out, inputs):
+    gate, up = inputs.chunk(2, -1)
+    out.copy_(torch.nn.functional.gelu(gate, approximate="tanh") * up)
+
+
+@_operator("_C")
 def swigluoai_and_mul(out, inputs, alpha=1.702, limit=7.0):
     gate = inputs[..., ::2].clamp(max=limit)
     up = inputs[..., 1::2].clamp(-limit, limit)

@@ -41,6 +41,8 @@ _PREFILL_TOKENS = 2048
 
 
 class EmbeddedEngine:
+    """An `Engine` that needs only transformers, for machines on which vLLM does not run."""
+
     batch_size = MAX_ROWS
     can_sleep = True
     can_force_tokens = True
@@ -217,7 +219,7 @@ class EmbeddedEngine:
         self._batch = None
         self._rows = []
         self._has_base_weights = False
-        self._shapes = [each.shape for each in self._model.parameters()]
+        self._shapes = [parameter.shape for parameter in self._model.parameters()]
         self._adapter.replace(self._model, {})
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
@@ -280,10 +282,10 @@ class EmbeddedEngine:
             unrounded = {name: tensors[saved] for name, saved in constants.items() if saved in tensors}
             # Drop the tensors that were missing, which transformers has filled with random values.
             tensors = {
-                name: each for name, each in converted.state_dict().items() if name not in report["missing_keys"]
+                name: tensor for name, tensor in converted.state_dict().items() if name not in report["missing_keys"]
             }
             tensors.update(unrounded)
         for name, tensor in tensors.items():
             own[name].copy_(tensor)
         replaced = {id(own[name]) for name in tensors}
-        return [name for name, each in own.items() if id(each) not in replaced]
+        return [name for name, tensor in own.items() if id(tensor) not in replaced]

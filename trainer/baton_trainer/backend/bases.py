@@ -32,6 +32,8 @@ _SETTINGS = ("generation_config.json", "tokenizer_config.json", "*processor_conf
 
 @dataclass(frozen=True)
 class Base:
+    """Names the content of a model that a run starts from, so that a change to it is found."""
+
     name: str
     commit: str | None = None  # Only a hub model has a commit, and only a folder has `files`.
     files: dict[str, str] = field(default_factory=dict)

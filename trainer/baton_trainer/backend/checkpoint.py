@@ -44,6 +44,8 @@ class CorruptCheckpoint(ValueError):
 
 @dataclass
 class CheckpointFiles:
+    """What the writer of a checkpoint fills in, for its index."""
+
     folder: Path
     files: Files = field(default_factory=dict)
     dtype: str | None = None
@@ -53,6 +55,8 @@ class CheckpointFiles:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder and its index, in today's terms whatever its format."""
+
     folder: Path
     models: dict[str, str]  # This maps each trained role (policy, critic) to the model that it started from.
     lora: LoraConfig
@@ -96,7 +100,8 @@ class Checkpoint:
     def writing(folder: Path, spec: BackendSpec, notes: dict[str, Any]) -> Iterator[CheckpointFiles]:
         """Yields a temporary folder for the weights and optimizer state. It becomes `folder` if the block succeeds."""
         with replacing(folder) as partial:
-            yield (contents := CheckpointFiles(partial))
+            contents = CheckpointFiles(partial)
+            yield contents
             index = {
                 "format_version": FORMAT_VERSION,
                 "models": {role: spec.model_of(role) for role in spec.trained_roles},
@@ -118,8 +123,9 @@ class Checkpoint:
         """Checks each file's size and digest. Format version 1 has no digests, so only sizes are checked."""
 
         def check(name: str, size: int, digest: str | None) -> None:
+            path = self.folder / name
             try:
-                found = (path := self.folder / name).stat().st_size
+                found = path.stat().st_size
                 if found < size or (digest and found != size):
                     raise CorruptCheckpoint(f"{path} is damaged: it has {found} bytes, and was written with {size}")
                 if digest and digest_of(path) != digest:
@@ -246,7 +252,7 @@ def replacing(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     # An existing folder may be a mount point or a working directory, which cannot be renamed over.
     in_place = folder.is_dir() and (
-        os.path.ismount(folder) or {each.name for each in folder.iterdir()} <= {PARTIAL_SUFFIX}
+        os.path.ismount(folder) or {path.name for path in folder.iterdir()} <= {PARTIAL_SUFFIX}
     )
     partial = folder / PARTIAL_SUFFIX if in_place else folder.with_name(folder.name + PARTIAL_SUFFIX)
     shutil.rmtree(partial, ignore_errors=True)
@@ -259,7 +265,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             partial.rename(folder)
             return
         # checkpoint.json and config.json mark a folder as complete, so they are moved last.
-        for each in sorted(partial.iterdir(), key=lambda each: each.name in (_INDEX, "config.json")):
-            each.replace(folder / each.name)
+        for path in sorted(partial.iterdir(), key=lambda path: path.name in (_INDEX, "config.json")):
+            path.replace(folder / path.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

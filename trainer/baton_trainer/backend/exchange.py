@@ -17,6 +17,8 @@ def exchanged(
 
 
 class _EvenExchange(torch.autograd.Function):
+    """An all-to-all of equal parts. Its backward pass is the same exchange."""
+
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
         ctx.group = group

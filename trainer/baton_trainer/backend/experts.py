@@ -34,6 +34,8 @@ class _Exchange:
 
 @dataclass(frozen=True)
 class _Routes:
+    """How a layer's tokens are sorted by expert, and sent to the ranks that hold those experts."""
+
     order: torch.Tensor  # For each sorted row, its index in the flattened [tokens, choices].
     places: torch.Tensor  # For each of [tokens, choices], its sorted row.
     ends: torch.Tensor  # For each of this rank's experts, where its rows end.
@@ -88,6 +90,8 @@ class _Dispatch(torch.autograd.Function):
 
 
 class _Combine(torch.autograd.Function):
+    """Brings the experts' outputs back to their tokens."""
+
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, routes: _Routes) -> torch.Tensor:
         ctx.routes = routes

@@ -115,6 +115,8 @@ def final_logits(raw: torch.Tensor, scale: float, cap: float | None) -> torch.Te
 
 
 class _Score(torch.autograd.Function):
+    """Scores the targets chunk by chunk, so that the logits of a whole micro-batch never exist at once."""
+
     @staticmethod
     def forward(
         ctx: Any,

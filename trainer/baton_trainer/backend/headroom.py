@@ -19,6 +19,8 @@ RESERVE = 0.12
 
 
 class Headroom:
+    """Measures what a pass takes on this GPU, and picks the least recomputation that fits."""
+
     def __init__(
         self, model: Any, size: ModelSize, role: str, spec: BackendSpec, dtype: torch.dtype, device: torch.device
     ) -> None:

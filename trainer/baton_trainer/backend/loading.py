@@ -138,7 +138,7 @@ class _Conversion:
     def only_stacks(self) -> bool:
         """Whether the weight is built just by stacking checkpoint tensors, so a rank can read only its own."""
         first, *rest = self.converter.operations
-        joins_rows = all(isinstance(each, conversion.Concatenate) and each.dim > 0 for each in rest)
+        joins_rows = all(isinstance(step, conversion.Concatenate) and step.dim > 0 for step in rest)
         return isinstance(first, conversion.MergeModulelist) and first.dim == 0 and joins_rows
 
 
@@ -198,12 +198,13 @@ class _SavedWeights:
             if plan.converter is None:
                 [[saved]] = plan.sources.values()
                 yield name, _rows_of(self._read(saved), tensors[name])
-            elif plan.only_stacks and (rows := own_rows(tensors[name])):
+                continue
+            rows = own_rows(tensors[name]) if plan.only_stacks else None
+            if rows:
                 yield from self._convert(name, plan, lambda names: names[rows.start : rows.stop]).items()
             else:
-                yield from (
-                    (key, _rows_of(each, tensors[key])) for key, each in self._convert(name, plan, list).items()
-                )
+                for key, whole in self._convert(name, plan, list).items():
+                    yield key, _rows_of(whole, tensors[key])
 
     def _convert(
         self, name: str, plan: _Conversion, choose: Callable[[list[str]], list[str]]

@@ -26,12 +26,16 @@ from baton_trainer.types import Array, SegmentTokens, TokenBatch
 
 @dataclass(frozen=True)
 class ModelInput:
+    """The model's keyword arguments for one pass, and where each sequence lies in them."""
+
     inputs: dict[str, Any]
     paths: list[Array]  # For each sequence, its tokens' indices in the flattened input.
     positions: range  # With context parallelism, this rank computes only this range of the flattened input.
 
 
 class LayoutBuilder:
+    """Lays sequences out for the model: packed with shared prefixes, or one a row."""
+
     def __init__(
         self, model: TrainedModel, prompts: PromptEncoder, device: torch.device, context_group: dist.ProcessGroup | None
     ) -> None:
@@ -44,13 +48,13 @@ class LayoutBuilder:
         expanded: dict[tuple[bytes, ...], Expanded] = {}
         sequences = []
         prompts = []
-        for each in segments:
-            key = (each.prompt_ids.tobytes(), *each.images)
+        for segment in segments:
+            key = (segment.prompt_ids.tobytes(), *segment.images)
             if key not in expanded:
-                expanded[key] = self.prompts.expand(each.prompt_ids.tolist(), each.images)
+                expanded[key] = self.prompts.expand(segment.prompt_ids.tolist(), segment.images)
             prompts.append(expanded[key])
             prompt_ids = np.array(expanded[key].token_ids)
-            sequences.append(TokenSequence.of(prompt_ids, each.response_ids, each.images, self.prompts.image_id))
+            sequences.append(TokenSequence.of(prompt_ids, segment.response_ids, segment.images, self.prompts.image_id))
         layout = self._packed(sequences, prompts) if packed else self._in_rows(sequences, prompts)
         given = routes.laid_out(segments, layout.paths, layout.positions, self.device)
         if given is not None:
@@ -70,18 +74,18 @@ class LayoutBuilder:
         rank, ranks = (self.context_group.rank(), self.context_group.size()) if self.context_group else (0, 1)
         # A dummy sequence of this length lets context-parallel ranks split the tokens evenly, and gives each enough.
         extra = max(-size % ranks, MIN_TOKENS * ranks - size)
-        token_ids = np.concatenate([each.tokens[start:] for each, start in zip(sequences, shared, strict=True)])
+        token_ids = np.concatenate([sequence.tokens[start:] for sequence, start in zip(sequences, shared, strict=True)])
         position_ids = [
             self._positions(sequence, prompt)[:, start:]
             for sequence, prompt, start in zip(sequences, prompts, shared, strict=True)
         ]
         axes = max(map(len, position_ids))
-        joined = np.concatenate([np.broadcast_to(each, (axes, each.shape[1])) for each in position_ids], 1)
+        joined = np.concatenate([np.broadcast_to(ids, (axes, ids.shape[1])) for ids in position_ids], 1)
         own = range(rank * (size + extra) // ranks, (rank + 1) * (size + extra) // ranks)
         inputs = self._inputs(np.pad(token_ids, (0, extra))[None, own], with_images)
         own_ids = np.pad(joined, ((0, 0), (0, extra)))[:, own]
         inputs["position_ids"] = to_device(own_ids if axes == 1 else own_ids[:, None], self.device)
-        query_counts = [*(len(each) - start for each, start in zip(sequences, shared, strict=True)), extra]
+        query_counts = [*(len(sequence) - start for sequence, start in zip(sequences, shared, strict=True)), extra]
         with_dummy = [*paths[1:], np.arange(size, size + extra)]
         compiles = self.model.blocks.compiles
         inputs["packed_layout"] = PackedLayout(with_dummy, query_counts, self.device, self.context_group, compiles)
@@ -90,10 +94,10 @@ class LayoutBuilder:
     def _in_rows(self, sequences: list[TokenSequence], prompts: list[Expanded]) -> ModelInput:
         """Puts each sequence in its own row. The model is causal, so padding on the right needs no mask."""
         width = max(map(len, sequences))
-        token_ids = np.stack([np.pad(each.tokens, (0, width - len(each))) for each in sequences])
-        paths = [row * width + np.arange(len(each)) for row, each in enumerate(sequences)]
+        token_ids = np.stack([np.pad(sequence.tokens, (0, width - len(sequence))) for sequence in sequences])
+        paths = [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
         return ModelInput(
-            self._inputs(token_ids, [each for each in prompts if each.images]), paths, range(token_ids.size)
+            self._inputs(token_ids, [prompt for prompt in prompts if prompt.images]), paths, range(token_ids.size)
         )
 
     def _inputs(self, token_ids: Array, with_images: list[Expanded]) -> dict[str, Any]:
@@ -114,13 +118,18 @@ class LayoutBuilder:
 
 
 class MicroBatch:
+    """One pass's inputs and targets. It turns the pass's outputs back into a value for each response token."""
+
     def __init__(self, batch: TokenBatch, builder: LayoutBuilder, packed: bool) -> None:
         """If the batch has a `loss_mask`, no log-probs are computed for the tokens that it masks."""
         self.size = int(batch.offsets[-1])
-        self._batch = batch = batch if len(batch) else _filler(batch)
+        if not len(batch):
+            batch = _filler(batch)
+        self._batch = batch
         self._device = builder.device
         self._context_group = builder.context_group
-        self.layout = layout = builder.build(batch.segments, packed)
+        layout = builder.build(batch.segments, packed)
+        self.layout = layout
         counts = np.diff(batch.offsets)
         # The position before a response token predicts it.
         positions = np.concatenate([path[-count:] for path, count in zip(layout.paths, counts, strict=True)])
@@ -144,7 +153,8 @@ class MicroBatch:
         column = outputs.new_zeros(len(self._mask)).index_copy(0, self._scored, outputs)
         if self._context_group is None:
             return column
-        dist.all_reduce(whole := column.detach().clone(), group=self._context_group)
+        whole = column.detach().clone()
+        dist.all_reduce(whole, group=self._context_group)
         return whole.index_copy(0, self._scored, outputs)
 
     def padded(self, outputs: torch.Tensor) -> torch.Tensor:
@@ -176,5 +186,5 @@ def _filler(empty: TokenBatch) -> TokenBatch:
     """Returns a batch of one masked token, because an idle rank must still join the collectives."""
     token = np.zeros(1, np.int32)
     return TokenBatch(
-        [SegmentTokens(token, token)], {name: np.zeros(1, each.dtype) for name, each in empty.columns.items()}
+        [SegmentTokens(token, token)], {name: np.zeros(1, column.dtype) for name, column in empty.columns.items()}
     )

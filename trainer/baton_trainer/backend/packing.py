@@ -65,12 +65,12 @@ def plan_packed(
     """
     order = sorted_by_tokens(sequences)
     ordered = [sequences[index] for index in order]
-    lengths = np.array([len(each) for each in ordered])
+    lengths = np.array([len(sequence) for sequence in ordered])
     shared = np.array([0, *(later.shared_with(earlier) for earlier, later in itertools.pairwise(ordered))])
     total = int((lengths - shared).sum())
     pieces = [
         piece
-        for group in _groups([each.prompt_length for each in ordered], shared)
+        for group in _groups([sequence.prompt_length for sequence in ordered], shared)
         for piece in _cut(group, lengths, shared, budget, math.ceil(total / ranks), keys_per_token)
     ]
 
@@ -99,7 +99,7 @@ def plan_rows(lengths: Sequence[int], ranks: int, budget: int) -> Plan:
             members[-1].append(index)
         else:
             members.append([index])
-    return _distribute(members, [len(each) * lengths[each[0]] for each in members], ranks)
+    return _distribute(members, [len(rows) * lengths[rows[0]] for rows in members], ranks)
 
 
 def sorted_by_tokens(sequences: Sequence[TokenSequence]) -> list[int]:
@@ -154,10 +154,10 @@ def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> 
     """Returns the length of the prefix that each range of sequences shares with the range `pieces[number]`."""
     piece = pieces[number]
     result = np.zeros(len(pieces), int)
-    before = [piece.start - each.stop for each in pieces[:number]]
+    before = [piece.start - earlier.stop for earlier in pieces[:number]]
     if before:
         result[:number] = np.minimum.accumulate(shared[piece.start : 0 : -1])[before]
-    after = [each.start - piece.stop for each in pieces[number + 1 :]]
+    after = [later.start - piece.stop for later in pieces[number + 1 :]]
     if after:
         result[number + 1 :] = np.minimum.accumulate(shared[piece.stop :])[after]
     return result

@@ -28,6 +28,8 @@ from baton_trainer.config import TrainerConfig
 
 
 class Mesh:
+    """Arranges one model's ranks for sharding, replication, and context and expert parallelism."""
+
     def __init__(self, config: TrainerConfig, device: torch.device, has_experts: bool) -> None:
         self.device = device
         self.ranks = dist.get_world_size()

@@ -39,6 +39,8 @@ _ABOUT_THE_MACHINE = re.compile("device|cuda|cublas|cudnn|nccl|gloo|triton|memor
 
 
 class Probe:
+    """Runs a few test sequences through each fast path, and compares the results with the plain one."""
+
     def __init__(self, builder: LayoutBuilder, dtype: torch.dtype, micro_batch_tokens: int) -> None:
         self._builder = builder
         self._unsplit = LayoutBuilder(builder.model, builder.prompts, builder.device, context_group=None)
@@ -273,5 +275,6 @@ def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 def _image() -> bytes:
     pixels = np.random.default_rng(0).integers(256, size=(112, 168, 3), dtype=np.uint8)
-    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(file, "PNG")
     return file.getvalue()

@@ -41,6 +41,8 @@ _POLL_SECONDS = 0.1
 
 
 class RankBackend:
+    """A `Backend` on FSDP ranks. It runs one call at a time, and restarts the ranks from a checkpoint if one dies."""
+
     def __init__(self, spec: BackendSpec, launch: Launcher, clock: Callable[[], float] = time.perf_counter) -> None:
         self.spec = spec
         self.bases: dict[str, bases.Base] = {}  # This names the content that each role's ranks loaded.
@@ -82,7 +84,7 @@ class RankBackend:
             )
             for role in spec.roles
         }
-        await tasks.all_of(each.start() for each in self._roles.values())
+        await tasks.all_of(ranks.start() for ranks in self._roles.values())
         try:  # A folder may also be replaced while the ranks read it.
             await self._require_bases_unchanged(self.bases)
         except BatonError:
@@ -111,8 +113,8 @@ class RankBackend:
                 raise BatonError(f"the trainer cannot run this config: {failure}", Code.REFUSED) from failure
 
     def close(self) -> None:
-        for each in self._roles.values():
-            each.group.kill()
+        for ranks in self._roles.values():
+            ranks.group.kill()
 
     async def forward(self, batch: TokenBatch, role: Role = "policy", temperature: float = 1.0) -> Array:
         adapter_off = role == "reference" and role not in self._roles and bool(self.spec.trainer.lora.rank)
@@ -199,7 +201,7 @@ class RankBackend:
 
     async def offload(self) -> None:
         async def work() -> None:
-            await tasks.all_of(each.on_all("offload") for each in self._roles.values())
+            await tasks.all_of(ranks.on_all("offload") for ranks in self._roles.values())
             self._is_offloaded = True
 
         await self._run(work)
@@ -287,7 +289,7 @@ class RankBackend:
         async def outcomes() -> list[Any]:
             if writers[0] is not self._roles["policy"]:
                 raise BatonError(f"the trainer restarted before {folder} was written", Code.TRAINER_RESTARTED)
-            return [outcome for each in writers for outcome in await each.group.on_all("saving_outcome")]
+            return [outcome for ranks in writers for outcome in await ranks.group.on_all("saving_outcome")]
 
         async with self._one_save_at_a_time:
             try:
@@ -295,10 +297,12 @@ class RankBackend:
                     await self._run(lambda: start(contents))
                     copied.set()
                     deadline = time.monotonic() + timeouts().trainer
-                    while None in (found := await self._run_background(outcomes)):
+                    found = await self._run_background(outcomes)
+                    while None in found:
                         if time.monotonic() > deadline:
                             raise BatonError(f"{folder} was not written within {timeouts().trainer:g} s")
                         await asyncio.sleep(_POLL_SECONDS)
+                        found = await self._run_background(outcomes)
                     _check_written(folder, found)
                     contents.files = {name: file for of_rank in found for name, file in of_rank.items()}
             except OSError as error:
@@ -323,7 +327,7 @@ class RankBackend:
                 if failed:
                     raise failed
                 if self._is_offloaded:
-                    await tasks.all_of(each.on_all("onload") for each in self._roles.values())
+                    await tasks.all_of(ranks.on_all("onload") for ranks in self._roles.values())
                     self._is_offloaded = False
                 return await work()
             except WorkerFailure as failure:
@@ -386,7 +390,7 @@ def _rank0_result(outcomes: list[Any]) -> Any:
 
 
 def _check_written(folder: Path, outcomes: list[Any]) -> None:
-    failure = next((each for each in outcomes if isinstance(each, OSError)), None)
+    failure = next((outcome for outcome in outcomes if isinstance(outcome, OSError)), None)
     if failure:
         raise BatonError(_cannot_write(folder, failure), Code.REFUSED)
 

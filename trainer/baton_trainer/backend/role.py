@@ -47,6 +47,8 @@ def start_worker(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
 
 
 class RoleRanks:
+    """The ranks of one model. It splits each batch among them in a way that the model supports."""
+
     def __init__(self, role: str, group: WorkerGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
         self.group = group
         self._role = role
@@ -84,7 +86,8 @@ class RoleRanks:
                 # The ranks of a context-parallel group get the same micro-batches, and return the same results.
                 repeated = [share for share in shares for _ in range(caps.context_ranks)]
                 answers = (await self.group.on_each(method, repeated, caps.packs, *args))[:: caps.context_ranks]
-                results += zip([[at for each in share for at in each] for share in part], answers, strict=True)
+                for share, answer in zip(part, answers, strict=True):
+                    results.append(([index for micro_batch in share for index in micro_batch], answer))
         return results
 
     async def _capabilities_for(self, images: bool) -> Capabilities:
@@ -116,7 +119,7 @@ class RoleRanks:
         budget = self._budget * caps.context_ranks
         if caps.packs:
             return packing.plan_packed(sequences, ranks, budget, caps.hidden_size, caps.keys_per_token)
-        return packing.plan_rows([len(each) for each in sequences], ranks, budget)
+        return packing.plan_rows([len(sequence) for sequence in sequences], ranks, budget)
 
     def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:
         """Repeats each image placeholder to the image's token count, so that planning sees the true length."""
@@ -145,7 +148,7 @@ def _in_calls(plan: packing.Plan, batch: TokenBatch, copies: int) -> Iterator[pa
     for end, together in enumerate(zip(*plan, strict=True), 1):
         segments = [batch.segments[index] for micro_batch in together for index in micro_batch]
         size += sum(segment.nbytes + token_bytes * len(segment.response_ids) for segment in segments)
-        size += sum(map(len, {image for each in segments for image in each.images}))
+        size += sum(map(len, {image for segment in segments for image in segment.images}))
         if size * copies >= _BYTES_PER_CALL or end == len(plan[0]):
             yield [share[start:end] for share in plan]
             start = end

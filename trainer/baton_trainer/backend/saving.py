@@ -20,6 +20,8 @@ Parameters = Mapping[str, torch.Tensor]
 
 
 class _Writer(dcp.FileSystemWriter):
+    """torch's checkpoint writer, with one copy of each tensor in place of two."""
+
     def __init__(self, folder: Path) -> None:
         # The staged tensors are on the host already, so the writer needs no CUDA stream to copy ahead on.
         super().__init__(folder, per_thread_copy_ahead=0)
@@ -55,7 +57,7 @@ def start_saving_state(
             return OSError(_first_cause(error) if isinstance(error, dcp.CheckpointException) else one_line(error))
         own = [*folder.glob(f"__{rank}_*"), *folder.glob(".metadata" if rank == 0 else f"__{rank}.metadata")]
         try:
-            return {f"{folder.name}/{each.name}": (each.stat().st_size, digest_of(each)) for each in own}
+            return {f"{folder.name}/{path.name}": (path.stat().st_size, digest_of(path)) for path in own}
         except OSError as failure:
             return failure
 
@@ -66,13 +68,13 @@ def load_state(parameters: Parameters, optimizer: torch.optim.Optimizer, folder:
     """Loads weights and optimizer state, and returns how many steps the optimizer had taken."""
     state = _state(parameters, optimizer)
     _load(state, folder)
-    return max(int(each["step"]) for each in state["optimizer"].values())
+    return max(int(moments["step"]) for moments in state["optimizer"].values())
 
 
 def load_weights(parameters: Parameters, folder: Path) -> None:
     """Loads a checkpoint's weights into unsharded `parameters`. Those that it lacks are left unchanged."""
     saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    trained = {name: each.detach() for name, each in parameters.items() if f"weights.{name}" in saved}
+    trained = {name: parameter.detach() for name, parameter in parameters.items() if f"weights.{name}" in saved}
     if len(trained) != sum(key.startswith("weights.") for key in saved):
         raise ValueError(f"{folder} holds weights that the model does not have")
     with warnings.catch_warnings(action="ignore"):
@@ -87,8 +89,8 @@ def _state(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str
             zeros = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             optimizer.state[parameter].update(step=step, **zeros)
     return {
-        "weights": {name: each.detach() for name, each in parameters.items()},
-        "optimizer": {name: optimizer.state[each] for name, each in parameters.items()},
+        "weights": {name: parameter.detach() for name, parameter in parameters.items()},
+        "optimizer": {name: optimizer.state[parameter] for name, parameter in parameters.items()},
     }
 
 

@@ -12,6 +12,8 @@ FROZEN_ROLES = ("reference", "teacher")
 
 @dataclass(frozen=True)
 class BackendSpec:
+    """All that the ranks need to build their models and optimizers."""
+
     model: str
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)

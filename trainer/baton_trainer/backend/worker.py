@@ -45,6 +45,8 @@ Share = Sequence[TokenBatch]  # A rank's micro-batches.
 
 @dataclass(frozen=True)
 class Capabilities:
+    """What the start-up checks found that a model can do, which decides how batches are split."""
+
     context_ranks: int
     hidden_size: int
     keys_per_token: int
@@ -56,6 +58,8 @@ class Capabilities:
 
 
 class RankWorker:
+    """Holds one rank's shards of a model, with their gradient and optimizer state."""
+
     def __init__(self, role: str, spec: BackendSpec, coordinator: str, load: Callable[..., Any] = load_sharded) -> None:
         self._role = role
         self._spec = spec
@@ -80,15 +84,15 @@ class RankWorker:
         self._probe = Probe(self._builder, self._dtype, spec.trainer.micro_batch_tokens)
         self.model.uses_own_logits = role != "critic" and self._probe.check_head() is not None
         self._trained: dict[str, Any] = {
-            name: each for name, each in self.model.named_parameters() if each.requires_grad
+            name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
         }
         if self._trained:
             settings = spec.optimizer_of(role)
             by_mesh = dict[Any, list[Any]]()
             # Parameters are grouped by device mesh, since one fused AdamW call cannot mix meshes.
-            for each in self._trained.values():
-                by_mesh.setdefault(each.device_mesh, []).append(each)
-            groups = [{"params": each} for each in by_mesh.values()]
+            for parameter in self._trained.values():
+                by_mesh.setdefault(parameter.device_mesh, []).append(parameter)
+            groups = [{"params": parameters} for parameters in by_mesh.values()]
             self._optimizer = torch.optim.AdamW(
                 groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
             )
@@ -187,12 +191,13 @@ class RankWorker:
 
     def optim_step(self, learning_rate: float, apply: bool) -> float:
         """Returns the gradient's norm. It is the same on all ranks, so all step or all skip."""
-        gradients = [each.grad.to_local() for each in self._trained.values() if each.grad is not None]
+        gradients = [weight.grad.to_local() for weight in self._trained.values() if weight.grad is not None]
         squares = sum_of_squares(gradients).to(self._device)
         dist.all_reduce(squares)
         norm = math.sqrt(squares.item() / self._mesh.replicate)
         if math.isfinite(norm) and apply:
-            if norm > (limit := self._spec.optimizer_of(self._role).max_grad_norm):
+            limit = self._spec.optimizer_of(self._role).max_grad_norm
+            if norm > limit:
                 for gradient in gradients:
                     gradient.mul_(limit / norm)
             for group in self._optimizer.param_groups:
@@ -260,8 +265,10 @@ class RankWorker:
 
     def offload(self) -> None:
         """Moves weights and optimizer state to host memory. Until `onload`, no call may touch the model."""
-        gradients = [each.grad for each in self._trained.values() if each.grad is not None]
-        moments = [each for state in self._optimizer.state.values() for each in state.values()] if self._trained else []
+        gradients = [weight.grad for weight in self._trained.values() if weight.grad is not None]
+        moments = (
+            [moment for state in self._optimizer.state.values() for moment in state.values()] if self._trained else []
+        )
         self._offload.move_out([*self.model.parameters(), *gradients, *moments])
 
     def onload(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import operator
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -201,7 +202,7 @@ class _SavedWeights:
                 continue
             rows = own_rows(tensors[name]) if plan.only_stacks else None
             if rows:
-                yield from self._convert(name, plan, lambda names: names[rows.start : rows.stop]).items()
+                yield from self._convert(name, plan, operator.itemgetter(slice(rows.start, rows.stop))).items()
             else:
                 for key, whole in self._convert(name, plan, list).items():
                     yield key, _rows_of(whole, tensors[key])

@@ -126,6 +126,7 @@ class ReplicaStatus(_message.Message):
     BASE_DIGEST_FIELD_NUMBER: _builtins.int
     QUARANTINE_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """The replica's gRPC address."""
@@ -163,6 +164,8 @@ class ReplicaStatus(_message.Message):
     """Why the replica is kept from serving, if it is. It still takes updates."""
     quantization: _builtins.str
     """How the engine quantizes each snapshot, such as "fp8". Empty if it does not."""
+    replaces: _builtins.str
+    """The id of the first replica on these GPUs, if this one was started in its place. A `SleepOrder` may name either."""
     def __init__(
         self,
         *,
@@ -187,10 +190,11 @@ class ReplicaStatus(_message.Message):
         base_digest: _builtins.str = ...,
         quarantine: _builtins.str = ...,
         quantization: _builtins.str = ...,
+        replaces: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "global_steps", b"global_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "base_digest", b"base_digest", "decoding", b"decoding", "engine", b"engine", "floor", b"floor", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "quantization", b"quantization", "quarantine", b"quarantine", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps", "address", b"address", "asleep", b"asleep", "base_digest", b"base_digest", "decoding", b"decoding", "engine", b"engine", "floor", b"floor", "global_steps", b"global_steps", "id", b"id", "in_flight", b"in_flight", "incarnation", b"incarnation", "layout_digest", b"layout_digest", "load_tokens", b"load_tokens", "max_requests", b"max_requests", "model", b"model", "paused", b"paused", "quantization", b"quantization", "quarantine", b"quarantine", "replaces", b"replaces", "sleep_order", b"sleep_order", "state", b"state", "tokens_generated", b"tokens_generated", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__global_steps: _TypeAlias = _typing.Literal["global_steps"]  # noqa: Y015
     _WhichOneofArgType__global_steps: _TypeAlias = _typing.Literal["_global_steps", b"_global_steps"]  # noqa: Y015
@@ -206,18 +210,24 @@ class SleepOrder(_message.Message):
 
     NUMBER_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     seconds: _builtins.float
     """How much longer to sleep. 0 is the order to wake."""
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the replicas that are to sleep, while the others serve. Empty means all."""
+
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
         seconds: _builtins.float = ...,
+        replicas: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "replicas", b"replicas", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

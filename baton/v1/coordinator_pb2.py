@@ -26,7 +26,7 @@ from baton.v1 import common_pb2 as baton_dot_v1_dot_common__pb2
 from baton.v1 import weights_pb2 as baton_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x61ton/v1/coordinator.proto\x12\x08\x62\x61ton.v1\x1a\x15\x62\x61ton/v1/common.proto\x1a\x16\x62\x61ton/v1/weights.proto\"\xc2\x01\n\x10HeartbeatRequest\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.baton.v1.ReplicaStatus\x12\x17\n\x0fhighest_version\x18\x02 \x01(\x03\x12\r\n\x05\x66loor\x18\x03 \x01(\x03\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\x12#\n\x05sleep\x18\x05 \x01(\x0b\x32\x14.baton.v1.SleepOrder\x12\x12\n\nfleet_size\x18\x06 \x01(\r\x12\x13\n\x0bwas_cut_off\x18\x07 \x01(\x08\"\x92\x01\n\tDirective\x12\r\n\x05\x66loor\x18\x01 \x01(\x03\x12\x0f\n\x07holders\x18\x02 \x03(\t\x12\x17\n\x0fsettled_version\x18\x03 \x01(\x03\x12#\n\x05sleep\x18\x04 \x01(\x0b\x32\x14.baton.v1.SleepOrder\x12\x12\n\nfleet_size\x18\x05 \x01(\r\x12\x13\n\x0b\x62\x61se_digest\x18\x06 \x01(\t\"0\n\x0cSleepRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x0f\n\x07renewal\x18\x02 \x01(\x08\"\xaf\x01\n\x0cWatchRequest\x12)\n\x04role\x18\x01 \x01(\x0e\x32\x1b.baton.v1.WatchRequest.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05\x66loor\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x12\x0e\n\x06worker\x18\x06 \x01(\r\"!\n\x04Role\x12\x0c\n\x08\x42\x41LANCER\x10\x00\x12\x0b\n\x07TRAINER\x10\x01\"\x1f\n\x0c\x42\x65ginRequest\x12\x0f\n\x07\x65xclude\x18\x01 \x03(\t\"\x85\x01\n\nUpdatePlan\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x15\n\rlayout_digest\x18\x02 \x01(\t\x12%\n\treceivers\x18\x03 \x03(\x0b\x32\x12.baton.v1.Receiver\x12(\n\x06\x61\x62sent\x18\x04 \x03(\x0b\x32\x18.baton.v1.ReplicaOutcome\"\x1b\n\x08UpdateId\x12\x0f\n\x07version\x18\x01 \x01(\x03\"\\\n\rCommitRequest\x12(\n\x08snapshot\x18\x01 \x01(\x0b\x32\x16.baton.v1.SnapshotInfo\x12\x11\n\tinterrupt\x18\x02 \x01(\t\x12\x0e\n\x06staged\x18\x03 \x03(\t\"\x98\x01\n\x0cUpdateRecord\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x19\n\x0cglobal_steps\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08\x62\x65gan_at\x18\x03 \x01(\x01\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12*\n\x08replicas\x18\x05 \x03(\x0b\x32\x18.baton.v1.ReplicaOutcomeB\x0f\n\r_global_steps\"8\n\rUpdateHistory\x12\'\n\x07updates\x18\x01 \x03(\x0b\x32\x16.baton.v1.UpdateRecord\"1\n\x0b\x46leetScores\x12\"\n\x08replicas\x18\x01 \x03(\x0b\x32\x10.baton.v1.Scores2\x8b\x05\n\x0b\x43oordinator\x12<\n\tHeartbeat\x12\x1a.baton.v1.HeartbeatRequest\x1a\x13.baton.v1.Directive\x12\x36\n\x05Watch\x12\x16.baton.v1.WatchRequest\x1a\x15.baton.v1.FleetStatus\x12\x30\n\x06Status\x12\x0f.baton.v1.Empty\x1a\x15.baton.v1.FleetStatus\x12\x33\n\x07History\x12\x0f.baton.v1.Empty\x1a\x17.baton.v1.UpdateHistory\x12\x37\n\x05\x42\x65gin\x12\x16.baton.v1.BeginRequest\x1a\x14.baton.v1.UpdatePlan0\x01\x12,\n\x05Renew\x12\x12.baton.v1.UpdateId\x1a\x0f.baton.v1.Empty\x12-\n\x06\x43\x61ncel\x12\x12.baton.v1.UpdateId\x1a\x0f.baton.v1.Empty\x12\x39\n\x06\x43ommit\x12\x17.baton.v1.CommitRequest\x1a\x16.baton.v1.UpdateReport\x12\x30\n\x05Sleep\x12\x16.baton.v1.SleepRequest\x1a\x0f.baton.v1.Empty\x12(\n\x04Wake\x12\x0f.baton.v1.Empty\x1a\x0f.baton.v1.Empty\x12\x36\n\x05Score\x12\x16.baton.v1.ScoreRequest\x1a\x15.baton.v1.FleetScores\x12:\n\nQuarantine\x12\x1b.baton.v1.QuarantineRequest\x1a\x0f.baton.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x61ton/v1/coordinator.proto\x12\x08\x62\x61ton.v1\x1a\x15\x62\x61ton/v1/common.proto\x1a\x16\x62\x61ton/v1/weights.proto\"\xc2\x01\n\x10HeartbeatRequest\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.baton.v1.ReplicaStatus\x12\x17\n\x0fhighest_version\x18\x02 \x01(\x03\x12\r\n\x05\x66loor\x18\x03 \x01(\x03\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\x12#\n\x05sleep\x18\x05 \x01(\x0b\x32\x14.baton.v1.SleepOrder\x12\x12\n\nfleet_size\x18\x06 \x01(\r\x12\x13\n\x0bwas_cut_off\x18\x07 \x01(\x08\"\x92\x01\n\tDirective\x12\r\n\x05\x66loor\x18\x01 \x01(\x03\x12\x0f\n\x07holders\x18\x02 \x03(\t\x12\x17\n\x0fsettled_version\x18\x03 \x01(\x03\x12#\n\x05sleep\x18\x04 \x01(\x0b\x32\x14.baton.v1.SleepOrder\x12\x12\n\nfleet_size\x18\x05 \x01(\r\x12\x13\n\x0b\x62\x61se_digest\x18\x06 \x01(\t\"B\n\x0cSleepRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x0f\n\x07renewal\x18\x02 \x01(\x08\x12\x10\n\x08replicas\x18\x03 \x03(\t\"\xaf\x01\n\x0cWatchRequest\x12)\n\x04role\x18\x01 \x01(\x0e\x32\x1b.baton.v1.WatchRequest.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05\x66loor\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x12\x0e\n\x06worker\x18\x06 \x01(\r\"!\n\x04Role\x12\x0c\n\x08\x42\x41LANCER\x10\x00\x12\x0b\n\x07TRAINER\x10\x01\"\x1f\n\x0c\x42\x65ginRequest\x12\x0f\n\x07\x65xclude\x18\x01 \x03(\t\"\x85\x01\n\nUpdatePlan\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x15\n\rlayout_digest\x18\x02 \x01(\t\x12%\n\treceivers\x18\x03 \x03(\x0b\x32\x12.baton.v1.Receiver\x12(\n\x06\x61\x62sent\x18\x04 \x03(\x0b\x32\x18.baton.v1.ReplicaOutcome\"\x1b\n\x08UpdateId\x12\x0f\n\x07version\x18\x01 \x01(\x03\"\\\n\rCommitRequest\x12(\n\x08snapshot\x18\x01 \x01(\x0b\x32\x16.baton.v1.SnapshotInfo\x12\x11\n\tinterrupt\x18\x02 \x01(\t\x12\x0e\n\x06staged\x18\x03 \x03(\t\"\x98\x01\n\x0cUpdateRecord\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x19\n\x0cglobal_steps\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08\x62\x65gan_at\x18\x03 \x01(\x01\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12*\n\x08replicas\x18\x05 \x03(\x0b\x32\x18.baton.v1.ReplicaOutcomeB\x0f\n\r_global_steps\"8\n\rUpdateHistory\x12\'\n\x07updates\x18\x01 \x03(\x0b\x32\x16.baton.v1.UpdateRecord\"1\n\x0b\x46leetScores\x12\"\n\x08replicas\x18\x01 \x03(\x0b\x32\x10.baton.v1.Scores2\x8b\x05\n\x0b\x43oordinator\x12<\n\tHeartbeat\x12\x1a.baton.v1.HeartbeatRequest\x1a\x13.baton.v1.Directive\x12\x36\n\x05Watch\x12\x16.baton.v1.WatchRequest\x1a\x15.baton.v1.FleetStatus\x12\x30\n\x06Status\x12\x0f.baton.v1.Empty\x1a\x15.baton.v1.FleetStatus\x12\x33\n\x07History\x12\x0f.baton.v1.Empty\x1a\x17.baton.v1.UpdateHistory\x12\x37\n\x05\x42\x65gin\x12\x16.baton.v1.BeginRequest\x1a\x14.baton.v1.UpdatePlan0\x01\x12,\n\x05Renew\x12\x12.baton.v1.UpdateId\x1a\x0f.baton.v1.Empty\x12-\n\x06\x43\x61ncel\x12\x12.baton.v1.UpdateId\x1a\x0f.baton.v1.Empty\x12\x39\n\x06\x43ommit\x12\x17.baton.v1.CommitRequest\x1a\x16.baton.v1.UpdateReport\x12\x30\n\x05Sleep\x12\x16.baton.v1.SleepRequest\x1a\x0f.baton.v1.Empty\x12(\n\x04Wake\x12\x0f.baton.v1.Empty\x1a\x0f.baton.v1.Empty\x12\x36\n\x05Score\x12\x16.baton.v1.ScoreRequest\x1a\x15.baton.v1.FleetScores\x12:\n\nQuarantine\x12\x1b.baton.v1.QuarantineRequest\x1a\x0f.baton.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,25 +38,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DIRECTIVE']._serialized_start=285
   _globals['_DIRECTIVE']._serialized_end=431
   _globals['_SLEEPREQUEST']._serialized_start=433
-  _globals['_SLEEPREQUEST']._serialized_end=481
-  _globals['_WATCHREQUEST']._serialized_start=484
-  _globals['_WATCHREQUEST']._serialized_end=659
-  _globals['_WATCHREQUEST_ROLE']._serialized_start=626
-  _globals['_WATCHREQUEST_ROLE']._serialized_end=659
-  _globals['_BEGINREQUEST']._serialized_start=661
-  _globals['_BEGINREQUEST']._serialized_end=692
-  _globals['_UPDATEPLAN']._serialized_start=695
-  _globals['_UPDATEPLAN']._serialized_end=828
-  _globals['_UPDATEID']._serialized_start=830
-  _globals['_UPDATEID']._serialized_end=857
-  _globals['_COMMITREQUEST']._serialized_start=859
-  _globals['_COMMITREQUEST']._serialized_end=951
-  _globals['_UPDATERECORD']._serialized_start=954
-  _globals['_UPDATERECORD']._serialized_end=1106
-  _globals['_UPDATEHISTORY']._serialized_start=1108
-  _globals['_UPDATEHISTORY']._serialized_end=1164
-  _globals['_FLEETSCORES']._serialized_start=1166
-  _globals['_FLEETSCORES']._serialized_end=1215
-  _globals['_COORDINATOR']._serialized_start=1218
-  _globals['_COORDINATOR']._serialized_end=1869
+  _globals['_SLEEPREQUEST']._serialized_end=499
+  _globals['_WATCHREQUEST']._serialized_start=502
+  _globals['_WATCHREQUEST']._serialized_end=677
+  _globals['_WATCHREQUEST_ROLE']._serialized_start=644
+  _globals['_WATCHREQUEST_ROLE']._serialized_end=677
+  _globals['_BEGINREQUEST']._serialized_start=679
+  _globals['_BEGINREQUEST']._serialized_end=710
+  _globals['_UPDATEPLAN']._serialized_start=713
+  _globals['_UPDATEPLAN']._serialized_end=846
+  _globals['_UPDATEID']._serialized_start=848
+  _globals['_UPDATEID']._serialized_end=875
+  _globals['_COMMITREQUEST']._serialized_start=877
+  _globals['_COMMITREQUEST']._serialized_end=969
+  _globals['_UPDATERECORD']._serialized_start=972
+  _globals['_UPDATERECORD']._serialized_end=1124
+  _globals['_UPDATEHISTORY']._serialized_start=1126
+  _globals['_UPDATEHISTORY']._serialized_end=1182
+  _globals['_FLEETSCORES']._serialized_start=1184
+  _globals['_FLEETSCORES']._serialized_end=1233
+  _globals['_COORDINATOR']._serialized_start=1236
+  _globals['_COORDINATOR']._serialized_end=1887
 # @@protoc_insertion_point(module_scope)

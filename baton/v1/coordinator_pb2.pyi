@@ -113,19 +113,25 @@ class SleepRequest(_message.Message):
 
     SECONDS_FIELD_NUMBER: _builtins.int
     RENEWAL_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """The replicas wake by themselves after this long, unless the call is repeated."""
     renewal: _builtins.bool
     """If true, the call only extends the current sleep, and returns at once."""
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the replicas that are to sleep. Empty means all. One that is not named wakes, if it sleeps."""
+
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
         renewal: _builtins.bool = ...,
+        replicas: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["renewal", b"renewal", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["renewal", b"renewal", "replicas", b"replicas", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -157,15 +157,15 @@ class CoordinatorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Sleep(self, request, context):
-        """Returns when every live replica has handed its requests back and freed its weights and its cache.
-        Sleeping replicas still take updates, and the requests wait.
+        """Returns when every live replica that is named has handed its requests back and freed its weights and its cache.
+        Sleeping replicas still take updates. The requests go on at the other replicas, or wait if there is none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Wake(self, request, context):
-        """Returns when every live replica has loaded its latest version.
+        """Returns when every live replica that slept has loaded its latest version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -50,11 +50,11 @@ class CoordinatorStub:
     Commit: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.CommitRequest, _common_pb2.UpdateReport]
     """Verifies and loads on each replica, then raises the floor."""
     Sleep: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.SleepRequest, _common_pb2.Empty]
-    """Returns when every live replica has handed its requests back and freed its weights and its cache.
-    Sleeping replicas still take updates, and the requests wait.
+    """Returns when every live replica that is named has handed its requests back and freed its weights and its cache.
+    Sleeping replicas still take updates. The requests go on at the other replicas, or wait if there is none.
     """
     Wake: _grpc.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.Empty]
-    """Returns when every live replica has loaded its latest version."""
+    """Returns when every live replica that slept has loaded its latest version."""
     Score: _grpc.UnaryUnaryMultiCallable[_weights_pb2.ScoreRequest, _coordinator_pb2.FleetScores]
     """Has every replica that is serving or in quarantine score the same tokens."""
     Quarantine: _grpc.UnaryUnaryMultiCallable[_weights_pb2.QuarantineRequest, _common_pb2.Empty]
@@ -80,11 +80,11 @@ class CoordinatorAsyncStub(CoordinatorStub):
     Commit: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.CommitRequest, _common_pb2.UpdateReport]  # type: ignore[assignment]
     """Verifies and loads on each replica, then raises the floor."""
     Sleep: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.SleepRequest, _common_pb2.Empty]  # type: ignore[assignment]
-    """Returns when every live replica has handed its requests back and freed its weights and its cache.
-    Sleeping replicas still take updates, and the requests wait.
+    """Returns when every live replica that is named has handed its requests back and freed its weights and its cache.
+    Sleeping replicas still take updates. The requests go on at the other replicas, or wait if there is none.
     """
     Wake: _aio.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.Empty]  # type: ignore[assignment]
-    """Returns when every live replica has loaded its latest version."""
+    """Returns when every live replica that slept has loaded its latest version."""
     Score: _aio.UnaryUnaryMultiCallable[_weights_pb2.ScoreRequest, _coordinator_pb2.FleetScores]  # type: ignore[assignment]
     """Has every replica that is serving or in quarantine score the same tokens."""
     Quarantine: _aio.UnaryUnaryMultiCallable[_weights_pb2.QuarantineRequest, _common_pb2.Empty]  # type: ignore[assignment]
@@ -161,8 +161,8 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         request: _coordinator_pb2.SleepRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
-        """Returns when every live replica has handed its requests back and freed its weights and its cache.
-        Sleeping replicas still take updates, and the requests wait.
+        """Returns when every live replica that is named has handed its requests back and freed its weights and its cache.
+        Sleeping replicas still take updates. The requests go on at the other replicas, or wait if there is none.
         """
 
     @_abc_1.abstractmethod
@@ -171,7 +171,7 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         request: _common_pb2.Empty,
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
-        """Returns when every live replica has loaded its latest version."""
+        """Returns when every live replica that slept has loaded its latest version."""
 
     @_abc_1.abstractmethod
     def Score(

@@ -123,8 +123,11 @@ class CoordinatorService:
 
     @rpc.unary
     async def Sleep(self, request: coordinator_pb2.SleepRequest) -> common_pb2.Empty:
-        await self._settled.wait()
-        await self._sleep.sleep(request.seconds, request.renewal)
+        if request.renewal:  # It does not wait, so a new coordinator has the order before it answers any heartbeat.
+            self._sleep.renew(request.seconds, request.replicas)
+        else:
+            await self._settled.wait()
+            await self._sleep.sleep(request.seconds, request.replicas)
         return common_pb2.Empty()
 
     @rpc.unary

@@ -69,7 +69,7 @@ class ReplicaConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     check_reload: bool = True
     """Proves at the start that an update replaces every weight, which reads the model once more."""
     sleep_mode: bool = False
-    """Lets vLLM sleep without a restart. With `colocate`, the default is `true`."""
+    """Lets vLLM sleep without a restart. With `colocate`, the default is `true` on the trainer's GPUs."""
 
     @field_validator("vllm")
     @classmethod

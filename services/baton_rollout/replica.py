@@ -140,7 +140,7 @@ class Replica:
         try:
             while True:
                 # No engine starts while the replica is told to sleep, since the trainer is using the GPU memory.
-                if self.sleep_orders.is_asleep or self.state is State.FALLING_ASLEEP:
+                if self._is_told_to_sleep or self.state is State.FALLING_ASLEEP:
                     await self._sleep_without_engine()
                 async with self.engine_lock:
                     await self._start_engine()
@@ -226,6 +226,10 @@ class Replica:
     @property
     def _is_sleeping(self) -> bool:
         return REPORTED[self.state] is ReplicaState.SLEEPING
+
+    @property
+    def _is_told_to_sleep(self) -> bool:
+        return self.sleep_orders.keeps_asleep(self.identity)
 
     def _advance(self, event: Event) -> None:
         """The one place where the state changes, and with it whether requests may enter the engine."""
@@ -355,7 +359,7 @@ class Replica:
 
     def _must_stop(self) -> bool:
         """Returns whether the engine must sleep or be replaced. Sleep is put off until a commit has ended."""
-        must_sleep = self.sleep_orders.is_asleep and self.state is State.SERVING
+        must_sleep = self._is_told_to_sleep and self.state is State.SERVING
         return must_sleep or not self._is_engine_running
 
     async def _sleep_and_wake(self, engine: Engine) -> None:
@@ -388,7 +392,7 @@ class Replica:
 
     async def _stay_asleep(self) -> None:
         self._advance(Event.MEMORY_FREED)
-        while self.sleep_orders.is_asleep:
+        while self._is_told_to_sleep:
             await self.changed.next(self.sleep_orders.seconds_left)
         self._advance(Event.SLEEP_ENDED)
 

@@ -36,6 +36,7 @@ async def serve(
     http: str,
     advertise: str | None,
     replica_id: str | None,
+    replaces: str | None = None,
     insecure: bool = False,
 ) -> None:
     if coordinator is not None:
@@ -45,6 +46,7 @@ async def serve(
     store = SnapshotStore(served.layout, config.store_dir)
     identity = common_pb2.ReplicaStatus(
         id=replica_id or f"r-{secrets.token_hex(3)}",
+        replaces=replaces,
         engine=engine,
         quantization=config.quantized_as if engine == "vllm" else "",
         model=model.name,
@@ -77,7 +79,8 @@ async def serve(
             await stack.enter_async_context(tasks.background(stay_member(coordinator, replica, weights)))
         stack.callback(front.dispatcher.abort_all)
         announce("rollout", grpc=grpc, http=http)
-        if coordinator is not None and config.sleep_mode:
+        if coordinator is not None and (config.sleep_mode or replaces):
             # A trainer may be using this GPU, so no engine starts until the coordinator has said whether to sleep.
-            await replica.changed.until(lambda: replica.demands.floor is not None, timeouts().control)
+            # If there is none for as long as a sleep lasts, the other replicas have woken too.
+            await replica.changed.until(lambda: replica.demands.floor is not None, timeouts().sleep)
         await replica.run()

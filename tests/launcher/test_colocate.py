@@ -29,6 +29,32 @@ def test_the_trainer_has_the_replicas_gpus_and_no_more_than_it_needs(gpus, repli
     assert (sum(placement.nodes), placement.vllm_budget) == (reserved, 0.8)
 
 
+@pytest.mark.parametrize(
+    ("gpus", "replicas", "width", "ranks", "nodes", "sleepers"),
+    [
+        ([8], 8, 1, 4, [4, 1, 1, 1, 1], [0, 1, 2, 3]),
+        ([8], 2, 4, 2, [4, 4], [0]),
+        ([8, 8], 8, 2, 8, [8, 2, 2, 2, 2], [0, 1, 2, 3]),
+        ([4, 8], 6, 2, 10, [8, 2, 2], [0, 1, 2, 3, 4]),
+        ([6, 6, 6], 3, 4, 8, [6, 4, 4], [0, 1]),
+        ([], 3, 1, 1, [1, 1, 1], [0]),
+    ],
+)
+def test_the_trainer_fills_nodes_and_shares_with_few_replicas(gpus, replicas, width, ranks, nodes, sleepers):
+    placement = placed(gpus, replicas=replicas, width=width, ranks=ranks)
+    assert (placement.nodes, placement.sleepers, placement.roles["policy"]) == (nodes, sleepers, range(ranks))
+    group_of = [group for group, size in enumerate(nodes) for _ in range(size)]
+    assert [len({group_of[place] for place in places}) for places in placement.replicas] == [1] * replicas
+    assert len({place for places in placement.replicas for place in places}) == replicas * width
+
+
+def test_a_replica_that_shares_a_gpu_only_with_the_critic_sleeps_too():
+    trainer = {"ranks": 2, "critic": {"ranks": 1}}
+    settings = {"advantage": {"function": "gae"}, "rollout": {"replicas": 4}, "trainer": trainer}
+    placement = place(RunConfig(model="m", run_dir="r", colocate=True, **settings), [4], replicas=True, trainer=True)
+    assert (placement.roles["critic"], placement.sleepers) == (range(2, 3), [0, 1, 2])
+
+
 def test_too_few_gpus_offer_colocate_only_where_it_would_fit():
     with pytest.raises(ValueError, match="set colocate: true"):
         placed([8, 8], colocate=False, replicas=8, ranks=16)

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from baton import FleetClient, wire
 from baton.clients.coordinator import fleet_status
+from baton.clients.fleet import is_named
 from baton.errors import printable
 from baton.types import Interrupt, ModelSource
 from baton.weights.transports import TRANSPORT_CHOICES
@@ -53,10 +54,23 @@ def push(
 def sleep(
     coordinator: LatestCoordinator = None,
     seconds: Annotated[float, typer.Option(help="They wake by themselves after this long.")] = 3600,
+    replica: Annotated[list[str] | None, typer.Option(metavar="ID", help="Repeatable. Default: all.")] = None,
 ) -> None:
-    """Make every replica free its GPU memory. Requests wait until the replicas wake."""
-    FleetClient(coordinator or latest_coordinator()).sleep(seconds)
-    print(f"the replicas sleep, for at most {seconds:g} s")
+    """Make replicas free their GPU memory. Requests go on at the others, or wait if all sleep."""
+    coordinator = coordinator or latest_coordinator()
+    if replica:
+        _require_members(coordinator, replica)
+    FleetClient(coordinator).sleep(seconds, replicas=replica or None)
+    who = f"of the replicas, {', '.join(replica)} will" if replica else "the replicas"
+    print(printable(f"{who} sleep, for at most {seconds:g} s"))
+
+
+def _require_members(coordinator: str, names: list[str]) -> None:
+    members = asyncio.run(fleet_status(coordinator)).replicas
+    for name in names:
+        if not any(is_named(member, [name]) for member in members):
+            known = ", ".join(member.id for member in members) or "none"
+            raise ValueError(printable(f"--replica: the fleet has no replica {name!r}; it has {known}"))
 
 
 @commands.command()

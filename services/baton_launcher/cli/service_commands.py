@@ -85,6 +85,9 @@ def rollout(
     http: Http = ANY_LOOPBACK_PORT,
     advertise: Advertise = None,
     replica_id: Annotated[str | None, typer.Option("--id", help="Unique in the fleet. Default: random.")] = None,
+    replaces: Annotated[
+        str | None, typer.Option(metavar="ID", help="An order to sleep that names this id holds for the replica too.")
+    ] = None,
     insecure: Insecure = False,
     # A parent passes its validated config to a replica that it starts, as JSON and in place of the flags.
     config_json: Annotated[str | None, typer.Option(hidden=True)] = None,
@@ -102,6 +105,8 @@ def rollout(
     listeners = [(service_set.nth_address(at, index), scopes) for index in range(len(groups)) for at, scopes in offered]
     preflight.check_listeners(listeners, insecure)
     if len(groups) > 1:
+        if replaces:
+            raise ValueError("--replaces is for one replica; leave it out, or leave out --replicas")
         flags = as_flags(model=model, revision=revision, coordinator=coordinator, advertise=advertise)
         flags += as_flags(insecure=insecure, trust_remote_code=trust_remote_code)
         name = f"{replica_id or 'r-' + secrets.token_hex(3)}-"
@@ -119,6 +124,7 @@ def rollout(
         http=http,
         advertise=advertise,
         replica_id=replica_id,
+        replaces=replaces,
         insecure=insecure,
     )
     lifetime.run(serving, spawns=True)

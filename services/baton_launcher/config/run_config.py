@@ -61,7 +61,7 @@ class RunConfig(TrainingConfig):
     has none.
     """
     colocate: bool = False
-    """Replicas and trainer [take turns](deployment.md#taking-turns) on the same GPUs."""
+    """The trainer [takes turns](deployment.md#taking-turns) with replicas on its GPUs. Other replicas never stop."""
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     listen: ListenConfig = Field(default_factory=ListenConfig)
     ray: RayConfig = Field(default_factory=RayConfig)

@@ -50,6 +50,8 @@ class PlacedReplica:
             # A restarted replica takes a new id, since the coordinator may still list the old one.
             name = self._name if number == 1 else f"{self._name}-{number}"
             command = [*self._command, f"--grpc={listen}"]
+            if number > 1:
+                command.append(f"--replaces={self._name}")
             await group.on_first("start", name, command, env, self._logs, seconds=seconds)
             await group.on_first("listeners", seconds=timeouts().startup + seconds)
         except Exception:

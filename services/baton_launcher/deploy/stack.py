@@ -21,6 +21,7 @@ from baton_launcher.deploy.run_files import Addresses, require_keys
 from baton_launcher.deploy.supervisor import Supervisor, as_flags
 from baton_launcher.deploy.workers import rank_environment, rollout_command, worker_environment
 from baton_launcher.machine import preflight
+from baton_launcher.planning.placement import replica_id
 from baton_launcher.planning.plan import Plan
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import HelperModelConfig
@@ -81,7 +82,8 @@ class Stack:
             # The trainer starts after the replicas on shared GPUs, since vLLM measures free memory as it starts.
             balancer = await self._start_fleet(address)
             if placement.colocated:
-                self.colocation = Colocation(address)
+                sleepers = [replica_id(index) for index in placement.sleepers]
+                self.colocation = Colocation(address, sleepers if len(sleepers) < len(placement.replicas) else None)
                 self._exits.callback(self.colocation.close)
                 await self.colocation.to_trainer()
             trainer = await self._start_trainer(address, advertise)
@@ -149,12 +151,11 @@ class Stack:
         http = config.listen.balancer_http or addresses.join(self._host, 0)
         arguments = (f"--coordinator={coordinator}", f"--http={http}", f"--tool-parser={config.tool_parser}")
         balancer = await self._start_service("balancer", config.listen.balancer_grpc, *arguments)
-        command = [*rollout_command(self._plan), f"--coordinator={coordinator}"]
         env = worker_environment(self._plan)
-        self._replicas = [
-            PlacedReplica(f"r{index}", self._pool.part(places), command, env, config.run_dir / "logs")
-            for index, places in enumerate(placement.replicas)
-        ]
+        for index, places in enumerate(placement.replicas):
+            command = [*rollout_command(self._plan, index), f"--coordinator={coordinator}"]
+            pool = self._pool.part(places)
+            self._replicas.append(PlacedReplica(replica_id(index), pool, command, env, config.run_dir / "logs"))
         count = len(self._replicas)
         async with show_progress(f"{count} replica{'s' if count > 1 else ''} (logs: {config.run_dir / 'logs'})"):
             await asyncio.gather(*(replica.start() for replica in self._replicas))

@@ -108,6 +108,8 @@ class Supervisor:
         command = [sys.executable, "-P", "-m", "baton_launcher", *self._arguments]
         if self._arguments[0] == "rollout":
             command.append(f"--id={self._name}.{restarts}" if restarts else f"--id={self._name}")
+            if restarts and not any(argument.startswith("--replaces=") for argument in command):
+                command.append(f"--replaces={self._name}")
         # A restarted coordinator or balancer must listen on the addresses that it had before.
         elif self._listeners.done():
             command += [f"--{kind}={address}" for kind, address in self._listeners.result().items()]

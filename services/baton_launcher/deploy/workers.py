@@ -10,13 +10,13 @@ from baton_launcher.machine.hardware import FORWARDED, Machine
 from baton_launcher.planning.plan import Plan
 
 
-def rollout_command(plan: Plan) -> list[str]:
+def rollout_command(plan: Plan, index: int = 0) -> list[str]:
     config = plan.config
     revision = config.backend_spec().source_of("policy").revision
     if config.revision is None and "revision" in plan.replica.vllm:  # The flag would override that option.
         revision = None
     flags = as_flags(model=config.model, revision=revision, trust_remote_code=config.trust_remote_code)
-    return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), plan.replica.as_flag()]
+    return ["rollout", *flags, *as_flags(insecure=config.listen.insecure), plan.replica_at(index).as_flag()]
 
 
 def worker_environment(plan: Plan) -> dict[str, str]:

@@ -202,10 +202,18 @@ class Fit:
         return peaks
 
     def _generating_peaks(self, certain: bool) -> Counter[int]:
-        serving = self._replica.weights
-        if self._takes_share:
-            serving = self._share * self._capacity + (0 if certain else self._replica.reload)
-        return Counter(dict.fromkeys(self._replica_gpus, int(serving)))
+        peaks = Counter[int]()
+        for index, gpus in enumerate(self._placement.replicas):
+            serving = self._replica.weights
+            if self._takes_share:
+                serving = self._share_of(index) * self._capacity + (0 if certain else self._replica.reload)
+            peaks.update(dict.fromkeys(gpus, int(serving)))
+        return peaks
+
+    def _share_of(self, replica: int) -> float:
+        """`_share` is that of a replica on the trainer's GPUs, if there is one. The others get more."""
+        chosen: float | None = self._config.rollout.vllm.get("gpu_memory_utilization")
+        return chosen or self._placement.vllm_budget_of(replica) or DEFAULT_SHARE
 
     def _replicas_beside_training(self, certain: bool) -> Counter[int]:
         if not self._placement.colocated:
@@ -227,9 +235,11 @@ class Fit:
             own = _HOST_PROCESS + saving + (memory.state if self._is_offloaded(role) else offloaded)
             by_gpu.update(dict.fromkeys(placement.roles[role], int(own)))
         # vLLM copies its weights to host memory on its first sleep (with LoRA, on every sleep), so they count here.
-        sleeps = placement.colocated or config.rollout.sleep_mode
-        of_replica = 2 * _HOST_PROCESS + (self._replica.asleep if sleeps else 0)
-        by_gpu.update(dict.fromkeys(self._replica_gpus, int(of_replica)))
+        sleepers = placement.sleepers
+        for index, gpus in enumerate(placement.replicas):
+            sleeps = index in sleepers or config.rollout.sleep_mode
+            of_replica = 2 * _HOST_PROCESS + (self._replica.asleep if sleeps else 0)
+            by_gpu.update(dict.fromkeys(gpus, int(of_replica)))
         per_node = max(self._hardware.gpus_per_node) if self._hardware else len(by_gpu)
         by_node = Counter[int]()
         for gpu, size in by_gpu.items():

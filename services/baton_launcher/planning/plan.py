@@ -18,6 +18,7 @@ from baton_launcher.planning.workload import Workload
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import engine_for, vllm_routes
 from baton_rollout.engines.vllm_kept_sets import why_no_kept_sets
+from baton_rollout.memory import DEFAULT_SHARE
 from baton_trainer.config import EXPERTS
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Plan:
     machines: tuple[Machine, ...]  # Empty if they are unknown, or if nothing is placed on them.
     work: Workload
     placement: Placement
-    replica: ReplicaConfig  # The `rollout` section, with the defaults that follow from the rest of the run.
+    replica: ReplicaConfig  # The `rollout` section, with the defaults that follow from the run for every replica.
     engine: str | None  # None without replicas, or if the machines are unknown.
     threads: int  # For each rank, and each replica that has no GPU.
     why_frozen_experts: str | None = None  # Why LoRA leaves out the experts by default, should the model have any.
@@ -39,6 +40,15 @@ class Plan:
     @property
     def hardware(self) -> Hardware | None:
         return Hardware.of(self.machines)
+
+    def replica_at(self, index: int) -> ReplicaConfig:
+        """Returns one replica's settings. One on the trainer's GPUs has other defaults."""
+        budget = self.placement.vllm_budget_of(index)
+        share = {"gpu_memory_utilization": budget} if budget else {}
+        changes: dict[str, object] = {"vllm": share | self.replica.vllm}
+        if index in self.placement.sleepers and "sleep_mode" not in self.replica.model_fields_set:
+            changes["sleep_mode"] = True
+        return self.replica.model_copy(update=changes)
 
     def describe(self) -> Iterator[str]:
         config = self.config
@@ -49,8 +59,16 @@ class Plan:
         elif config.ray.address is not None and self.work.needs_machines:
             yield f"placement: by the Ray cluster at {config.ray.address}"
         if self.engine is not None:
-            share = self.replica.vllm.get("gpu_memory_utilization") if self.engine == "vllm" else None
-            yield f"engine: {self.engine}" + (f", with {share:.0%} of a GPU" if share else "")
+            yield f"engine: {self.engine}{self._describe_share()}"
+
+    def _describe_share(self) -> str:
+        chosen = self.replica.vllm.get("gpu_memory_utilization")
+        share = chosen or self.placement.vllm_budget
+        if self.engine != "vllm" or not share:
+            return ""
+        if chosen or len(self.placement.sharers) == len(self.placement.replicas):
+            return f", with {share:.0%} of a GPU"
+        return f", with {share:.0%} of a GPU that the trainer uses too, and {DEFAULT_SHARE:.0%} of any other"
 
     def describe_memory(self) -> Iterator[str]:
         """Yields the estimate and its verdict. Raises ValueError, after the estimate, if the run does not fit."""
@@ -99,7 +117,7 @@ def plan(config: RunConfig, machines: Sequence[Machine], work: Workload | None =
         _check_sampling_on_vllm(config)
     why_frozen = why_experts_stay_frozen(config, engine, on_gpu=engine is None or bool(placement.gpus))
     config = with_lora_targets(config, leave_out_experts=why_frozen is not None)
-    replica = _replica_settings(config, placement, work)
+    replica = _replica_settings(config, work)
     threads = _threads(config, machines, placement)
     return Plan(config, tuple(machines), work, placement, replica, engine, threads, why_frozen)
 
@@ -148,13 +166,10 @@ def _check_sampling_on_vllm(config: RunConfig) -> None:
             raise ValueError(f"sampling.{reason}")
 
 
-def _replica_settings(config: RunConfig, placement: Placement, work: Workload) -> ReplicaConfig:
+def _replica_settings(config: RunConfig, work: Workload) -> ReplicaConfig:
     rollout = config.rollout
-    budget = {"gpu_memory_utilization": placement.vllm_budget} if placement.vllm_budget else {}
     routes = {vllm_routes.OPTION: False} if config.trainer.routing_replay is False else {}
-    changes: dict[str, object] = {"vllm": budget | routes | rollout.vllm, "image_options": config.image_options}
-    if placement.colocated and "sleep_mode" not in rollout.model_fields_set:
-        changes["sleep_mode"] = True
+    changes: dict[str, object] = {"vllm": routes | rollout.vllm, "image_options": config.image_options}
     if "lora_rank" not in rollout.model_fields_set:
         changes["lora_rank"] = min(config.trainer.lora.rank, LORA_RANKS[-1])
     if "lora_experts" not in rollout.model_fields_set and config.trainer.lora.rank and work.is_run:

@@ -54,6 +54,16 @@ def test_colocated_replicas_are_started_with_what_the_plan_prints():
     assert (settings["sleep_mode"], settings["lora_rank"]) == (True, 16)
 
 
+def test_only_the_replicas_on_the_trainers_gpus_sleep_and_leave_it_room():
+    made = plan(config_of("colocate=true rollout.replicas=4 rollout.tensor_parallel_size=2 trainer.ranks=3"), [H100S])
+    placement, engine = made.describe()
+    assert placement.endswith("GPUs 0-2; the trainer takes turns with r0, r1, and the other replicas never stop")
+    assert engine.startswith("engine: vllm, with 80% of a GPU that the trainer uses too, and 9")
+    settings = [json.loads(rollout_command(made, index)[-1].removeprefix("--config-json=")) for index in range(4)]
+    sharing = ({"gpu_memory_utilization": 0.8}, True)
+    assert [(one["vllm"], one["sleep_mode"]) for one in settings] == [sharing, sharing, ({}, False), ({}, False)]
+
+
 @pytest.mark.parametrize(("overrides", "share"), [("", "35%"), ("rollout.vllm.gpu_memory_utilization=0.5", "50%")])
 def test_one_card_is_shared(overrides, share):
     placement, engine = plan(config_of(overrides), [ONE_CARD]).describe()

@@ -1,7 +1,7 @@
 """Sending weights to the replicas and, with `colocate`, handing GPUs between them and the trainer."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from baton import BatonError, FleetClient, UpdateReport
@@ -119,17 +119,20 @@ class FleetUpdates:
 class Colocation:
     """Hands the GPUs between trainer and replicas. A handover is idempotent, and cannot be cancelled."""
 
-    def __init__(self, coordinator: str) -> None:
+    def __init__(self, coordinator: str, sleepers: Sequence[str] | None = None) -> None:
+        """`sleepers` names the replicas on the trainer's GPUs, if there are others too. Those never stop."""
+        self.is_partial = sleepers is not None
+        self._sleepers = sleepers
         self._fleet = FleetClient(coordinator)
         self._lease: SleepLease | None = None
         self._lock = asyncio.Lock()
 
     async def to_trainer(self) -> None:
-        """Frees the GPUs for the trainer by putting the replicas to sleep. Their requests resume on waking."""
+        """Frees the GPUs for the trainer by putting their replicas to sleep. Requests move to the others, or wait."""
 
         async def change() -> None:
             if self._lease is None:
-                self._lease = SleepLease(self._fleet)
+                self._lease = SleepLease(self._fleet, self._sleepers)
                 await tasks.in_daemon_thread(self._lease.take)
 
         await tasks.in_turn(self._lock, change)

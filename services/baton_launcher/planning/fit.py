@@ -12,6 +12,7 @@ from baton_launcher.machine.hardware import Machine
 from baton_launcher.planning.placement import place
 from baton_launcher.planning.workload import Workload
 from baton_rollout.config import LORA_RANKS
+from baton_rollout.engines.vllm_start import batch_for_states
 from baton_rollout.memory import DEFAULT_SHARE, Card, ReplicaMemory
 from baton_trainer.backend.headroom import RESERVE
 from baton_trainer.backend.memory import SAVED_BYTES, PassMemory
@@ -104,7 +105,7 @@ class Fit:
             finding = f"GPU {fullest} needs {_gb(peak)} for {self._users_of(fullest)}"
             found.append(Shortage(finding, peak - self._capacity, least > self._capacity))
         if self._replica_gpus and self._takes_share and not self._replica.is_manual:
-            found += self._replica_shortages()
+            found.append(self._replica_shortage())
         host = self._host_peak()
         available = self._hardware.host_memory
         found.append(Shortage(f"a host needs {_gb(host)} of memory, and has {_gb(available)}", host - available, False))
@@ -135,38 +136,41 @@ class Fit:
         model = (4 if self._config.trainer.lora.rank else 2) * self._weights
         yield f"  disk: {_gb(checkpoint)} a checkpoint, {_gb(kept * checkpoint + model)} at most"
 
-    def _replica_shortages(self) -> Iterator[Shortage]:
-        """Yields the two conditions on which vLLM starts."""
-        replica = self._replica
+    def _replica_shortage(self) -> Shortage:
+        """vLLM starts only if one context fits beside the batch that it is first asked for."""
         context = self._work.context(self._config)
         given = self._share * self._capacity
-        working = replica.working(self._card)
+        minimum = self._replica.minimum(context)
+        needed = minimum + self._replica.working(self._card)
+        finding = f"a replica needs {_gb(needed)} of each of its GPUs to hold a context of {context} tokens"
+        return Shortage(f"{finding}, and gets {_gb(given)}", needed - given, is_certain=minimum > given)
 
-        def shortage(content: str, bare: float, is_certain: bool) -> Shortage:
-            needed = bare + working
-            finding = f"a replica needs {_gb(needed)} of each of its GPUs to hold {content}, and gets {_gb(given)}"
-            return Shortage(finding, needed - given, is_certain)
+    def _cache(self, replica: ReplicaMemory) -> float:
+        return max(self._share * self._capacity - replica.weights - replica.working(self._card), 0)
 
-        minimum = replica.minimum(context)
-        yield shortage(f"a context of {context} tokens", minimum, is_certain=minimum > given)
-        batch = replica.batch_size(self._card)
-        states = replica.states_for(batch)
-        if states:  # It is not certain, since a state's dtype may be assumed.
-            yield shortage(f"the recurrent states of {batch} requests", replica.weights + states, is_certain=False)
+    def _started_replica(self) -> ReplicaMemory:
+        """Returns the replica as it runs. It lowers a hybrid's batch by itself if the recurrent states do not fit."""
+        replica = self._replica
+        cache = self._cache(replica)
+        if replica.states is None or not cache or replica.states_for(replica.batch_size(self._card)) <= cache:
+            return replica
+        return replace(replica, batch_limit=batch_for_states(int(cache / replica.states.size)))
 
     def _describe_replica(self, length: int) -> Iterator[str]:
-        replica = self._replica
+        replica = self._started_replica()
         width = self._config.rollout.gpus
         parts = {"weights": replica.weights, "working": replica.working(self._card)}
         if self._hardware is None:
             parts["an update"] = replica.reload
             yield f"  GPU memory, replica: {_itemized(parts, width)}, and {_gb(replica.cache_for(length))} a sample"
             return
-        cache = max(self._share * self._capacity - sum(parts.values()), 0)
+        cache = self._cache(replica)
         yield f"  GPU memory, replica: {_itemized(parts | {'KV cache': cache, 'an update': replica.reload}, width)}"
         held = min(int(cache / (replica.cache_for(length) or 1)), replica.batch_size(self._card))
         held *= self._config.rollout.vllm.get("data_parallel_size", 1)
         yield f"  a replica holds {held} response{'' if held == 1 else 's'} of full length at once"
+        if replica != self._replica:
+            yield f"    its recurrent states leave room for a batch of about {replica.batch_limit}, so it starts twice"
 
     def _recomputed(self, role: str) -> int:
         """Returns how many layers the role would recompute for its largest micro-batch."""

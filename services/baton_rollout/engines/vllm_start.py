@@ -32,11 +32,16 @@ class Attempt:
     needs_lora: bool
 
 
+def batch_for_states(blocks: int) -> int:
+    """Returns a hybrid's batch for a cache of so many blocks. The next start may measure a little less memory."""
+    return max(1, blocks * 9 // 10)
+
+
 def give_way(attempt: Attempt, failure: Failure, history: StartHistory) -> bool:
     """If `failure` refuses something that the replica can do without, notes that in `history` and returns True."""
     blocks = failure.state_blocks
     if blocks and (history.max_batch is None or blocks < history.max_batch):
-        history.max_batch = max(1, blocks * 9 // 10)  # The next start may measure a little less memory.
+        history.max_batch = batch_for_states(blocks)
         log.warning(
             "vLLM has room for only %d recurrent states, and is started again with a batch of %d; "
             "rollout.vllm.max_num_seqs=%d would save this second start",

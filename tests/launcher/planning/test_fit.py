@@ -190,14 +190,21 @@ def test_a_hybrids_cache_is_counted_in_vllms_blocks(folders):
     assert (memory.states_for(1024), memory.cache_for(529)) == (1024 * block, (2 * 3 + 2) * block)
 
 
-def test_a_hybrid_with_fewer_blocks_than_its_batch_does_not_fit(case):
-    hybrid = ["model=Qwen/Qwen3.5-9B", "rollout.max_model_len=4096", "trainer.ranks=7"]
-    hybrid += ["rollout.vllm.gpu_memory_utilization=0.4", "rollout.vllm.max_num_seqs=1024"]
-    config, work, hardware = case("serve", 8, 80, *hybrid)
-    [shortage] = Fit(config, work, hardware).shortages
-    assert "to hold the recurrent states of 1024 requests, and gets 32.0 GB" in shortage.finding
-    assert smallest_change(config, work, hardware) == {"rollout.vllm.max_num_seqs": 512}
-    assert not Fit(*case("serve", 8, 80, *hybrid, "rollout.vllm.enforce_eager=true")).shortages
+@pytest.mark.parametrize("asked", [[], ["rollout.vllm.max_num_seqs=1024"]])
+def test_a_hybrid_with_fewer_blocks_than_its_batch_fits_with_the_batch_that_the_engine_takes(case, asked):
+    hybrid = ["model=Qwen/Qwen3.5-9B", "rollout.max_model_len=4096", "trainer.ranks=7", "rollout.replicas=1"]
+    hybrid += ["rollout.vllm.gpu_memory_utilization=0.33", "sampling.max_tokens=16", "data.max_prompt_tokens=16"]
+
+    def described(*overrides):
+        fit = Fit(*case("serve", 8, 80, *hybrid, *asked, *overrides))
+        assert not fit.shortages
+        return "\n".join(fit.describe())
+
+    # The first start leaves 0.65 GB, which is 39 blocks. The second needs 7 GB less for logits, and would hold 70.
+    assert "holds 35 responses of full length at once\n    its recurrent states leave room for a batch" in described()
+    assert "starts twice" not in described("rollout.vllm.enforce_eager=true")
+    [shortage] = Fit(*case("serve", 8, 80, *hybrid, *asked, "rollout.vllm.gpu_memory_utilization=0.32")).shortages
+    assert "to hold a context of 4096 tokens" in shortage.finding
 
 
 def test_an_update_needs_room_for_a_layer_outside_vllms_share(case):

@@ -34,7 +34,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """Returns the card's FLOPs a second. It is None on a CPU, on a card that is not listed, and in float32."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
-    card = torch.cuda.get_device_name(device)
+    return peak_flops_of(torch.cuda.get_device_name(device))
+
+
+def peak_flops_of(card: str) -> float | None:
     return next((1e12 * peak for name, peak in _PEAK_TERAFLOPS.items() if name in card), None)
 
 

@@ -126,7 +126,7 @@ class SleepOrders:
     def keeps_asleep(self, replica: common_pb2.ReplicaStatus) -> bool:
         return self.is_asleep and is_named(replica, self.replicas)
 
-    def give(self, seconds: float, replicas: Collection[str]) -> common_pb2.SleepOrder:
+    def give(self, seconds: float, replicas: Collection[str] = ()) -> common_pb2.SleepOrder:
         number = max(self.number + 1, time.time_ns() // 1_000_000)
         order = common_pb2.SleepOrder(number=number, seconds=seconds, replicas=replicas)
         self.adopt(order)

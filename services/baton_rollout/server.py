@@ -46,7 +46,7 @@ async def serve(
     store = SnapshotStore(served.layout, config.store_dir)
     identity = common_pb2.ReplicaStatus(
         id=replica_id or f"r-{secrets.token_hex(3)}",
-        replaces=replaces,
+        replaces=replaces or "",
         engine=engine,
         quantization=config.quantized_as if engine == "vllm" else "",
         model=model.name,

@@ -8,13 +8,13 @@ SPARE_REQUESTS = 8
 _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 256
 # Load estimates count at most this many response tokens, since `max_tokens` is often the whole context.
-_EXPECTED_TOKENS = 256
+EXPECTED_TOKENS = 256
 
 
 def load_of(request: rollout_pb2.GenerateRequest) -> int:
     """Returns a request's estimated tokens: its prompt, plus the expected length of its response."""
     prompt = len(request.prompt_ids) or _characters(request) // _CHARACTERS_PER_TOKEN
-    expected = min(request.sampling_params.max_tokens or _EXPECTED_TOKENS, _EXPECTED_TOKENS)
+    expected = min(request.sampling_params.max_tokens or EXPECTED_TOKENS, EXPECTED_TOKENS)
     return prompt + len(request.images) * _TOKENS_PER_IMAGE + len(request.generated_ids) + expected
 
 

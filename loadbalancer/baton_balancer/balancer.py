@@ -20,10 +20,11 @@ from baton_balancer.workers import BalancerWorker, SharedIds, Siblings
 class Balancer:
     """Keeps a link to each replica that the coordinator lists, and routes its dispatcher's calls over them."""
 
-    def __init__(self, worker: BalancerWorker | None = None) -> None:
+    def __init__(self, worker: BalancerWorker | None = None, link_class: type[Link] = Link) -> None:
         self.dispatcher = Dispatcher(self, ids=SharedIds(worker.folder) if worker else None)
         self.siblings = Siblings(worker) if worker else None
         self._worker_index = worker.index if worker else 0
+        self._link_class = link_class
         self._floor = 0
         self._fleet = common_pb2.FleetStatus()
         self._links: dict[Link, asyncio.Task[None]] = {}
@@ -34,16 +35,19 @@ class Balancer:
         role = coordinator_pb2.WatchRequest.BALANCER
         try:
             async for fleet in watch_fleet(coordinator, role, own_address, lambda: self._floor, self._worker_index):
-                before = self._floor
-                self._floor = max(self._floor, fleet.version)
-                awaited = self._fleet.awaits_unheard
-                self._fleet = fleet
-                phases.reach("fleet status", self._floor)
-                self._link_members()
-                if before <= self._newest < self._floor or awaited != fleet.awaits_unheard:
-                    self.dispatcher.on_backends_changed()
+                self.on_fleet_status(fleet)
         finally:
             await tasks.cancel(*self._links.values())
+
+    def on_fleet_status(self, fleet: common_pb2.FleetStatus) -> None:
+        before = self._floor
+        self._floor = max(self._floor, fleet.version)
+        awaited = self._fleet.awaits_unheard
+        self._fleet = fleet
+        phases.reach("fleet status", self._floor)
+        self._link_members()
+        if before <= self._newest < self._floor or awaited != fleet.awaits_unheard:
+            self.dispatcher.on_backends_changed()
 
     async def abort(self, request_id: str) -> bool:
         return self.dispatcher.abort(request_id) or (
@@ -108,7 +112,7 @@ class Balancer:
         for link in self._links:
             link.listed = members.pop((link.id, link.address), None) is not None
         for member in members.values():
-            link = Link(member, self.dispatcher, self._refresh_routing)
+            link = self._link_class(member, self.dispatcher, self._refresh_routing)
             self._links[link] = asyncio.create_task(self._run_link(link))
 
     def _refresh_routing(self) -> bool:

@@ -74,9 +74,11 @@ class TrainerClient:
         settings = {"temperature": temperature, "kl_coefficient": kl_coefficient, "kl_estimator": kl_estimator}
         return await self._trainer.forward_backward(_encoded(samples), loss, role=role, **settings)
 
-    async def optim_step(self, learning_rate: float | None = None, *, role: str = "policy") -> dict[str, float]:
-        """Applies and clears the gradient. Returns `grad_norm`, and `skipped`: 1 if no step was taken, else 0."""
-        request = _message(trainer_pb2.OptimStepRequest, role=role, learning_rate=learning_rate)
+    async def optim_step(
+        self, learning_rate: float | None = None, *, role: str = "policy", divisor: float = 1.0
+    ) -> dict[str, float]:
+        """Divides, applies and clears the gradient. Returns `grad_norm`, and `skipped`: 1 if no step was taken."""
+        request = _message(trainer_pb2.OptimStepRequest, role=role, learning_rate=learning_rate, divisor=divisor)
         return dict((await self._trainer.call(self._trainer.stub.OptimStep, request)).metrics)
 
     async def train_step(

@@ -271,22 +271,31 @@ class OptimStepRequest(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    DIVISOR_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"policy" (default) or "critic"."""
     learning_rate: _builtins.float
     """Default: the trainer's config."""
+    divisor: _builtins.float
+    """The gradient is divided by this before it is clipped. Default: 1."""
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         learning_rate: _builtins.float | None = ...,
+        divisor: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "learning_rate", b"learning_rate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_divisor", b"_divisor", "_learning_rate", b"_learning_rate", "divisor", b"divisor", "learning_rate", b"learning_rate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate", "learning_rate", b"learning_rate", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_divisor", b"_divisor", "_learning_rate", b"_learning_rate", "divisor", b"divisor", "learning_rate", b"learning_rate", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__divisor: _TypeAlias = _typing.Literal["divisor"]  # noqa: Y015
+    _WhichOneofArgType__divisor: _TypeAlias = _typing.Literal["_divisor", b"_divisor"]  # noqa: Y015
     _WhichOneofReturnType__learning_rate: _TypeAlias = _typing.Literal["learning_rate"]  # noqa: Y015
     _WhichOneofArgType__learning_rate: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__divisor) -> _WhichOneofReturnType__divisor | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__learning_rate) -> _WhichOneofReturnType__learning_rate | None: ...
 
 Global___OptimStepRequest: _TypeAlias = OptimStepRequest  # noqa: Y015

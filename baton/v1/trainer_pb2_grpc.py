@@ -60,6 +60,11 @@ class TrainerStub:
                 request_serializer=baton_dot_v1_dot_trainer__pb2.OptimStepRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
                 _registered_method=True)
+        self.DiscardGradient = channel.unary_unary(
+                '/baton.v1.Trainer/DiscardGradient',
+                request_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                _registered_method=True)
         self.SaveModel = channel.unary_unary(
                 '/baton.v1.Trainer/SaveModel',
                 request_serializer=baton_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
@@ -126,6 +131,13 @@ class TrainerServicer:
 
     def OptimStep(self, request, context):
         """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DiscardGradient(self, request, context):
+        """Clears the policy's gradient without applying it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -200,6 +212,11 @@ def add_TrainerServicer_to_server(servicer, server):
                     servicer.OptimStep,
                     request_deserializer=baton_dot_v1_dot_trainer__pb2.OptimStepRequest.FromString,
                     response_serializer=baton_dot_v1_dot_trainer__pb2.Metrics.SerializeToString,
+            ),
+            'DiscardGradient': grpc.unary_unary_rpc_method_handler(
+                    servicer.DiscardGradient,
+                    request_deserializer=baton_dot_v1_dot_common__pb2.Empty.FromString,
+                    response_serializer=baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
             ),
             'SaveModel': grpc.unary_unary_rpc_method_handler(
                     servicer.SaveModel,
@@ -367,6 +384,33 @@ class Trainer:
             '/baton.v1.Trainer/OptimStep',
             baton_dot_v1_dot_trainer__pb2.OptimStepRequest.SerializeToString,
             baton_dot_v1_dot_trainer__pb2.Metrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DiscardGradient(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Trainer/DiscardGradient',
+            baton_dot_v1_dot_common__pb2.Empty.SerializeToString,
+            baton_dot_v1_dot_common__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

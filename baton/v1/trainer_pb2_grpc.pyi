@@ -49,6 +49,8 @@ class TrainerStub:
     """Adds the gradient of a loss on a batch of any size to the role's gradient so far."""
     OptimStep: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.Metrics]
     """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
+    DiscardGradient: _grpc.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.Empty]
+    """Clears the policy's gradient without applying it."""
     SaveModel: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]
     """Writes the policy and its tokenizer, for `from_pretrained`."""
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]
@@ -79,6 +81,8 @@ class TrainerAsyncStub(TrainerStub):
     """Adds the gradient of a loss on a batch of any size to the role's gradient so far."""
     OptimStep: _aio.UnaryUnaryMultiCallable[_trainer_pb2.OptimStepRequest, _trainer_pb2.Metrics]  # type: ignore[assignment]
     """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
+    DiscardGradient: _aio.UnaryUnaryMultiCallable[_common_pb2.Empty, _common_pb2.Empty]  # type: ignore[assignment]
+    """Clears the policy's gradient without applying it."""
     SaveModel: _aio.UnaryUnaryMultiCallable[_trainer_pb2.Folder, _common_pb2.Empty]  # type: ignore[assignment]
     """Writes the policy and its tokenizer, for `from_pretrained`."""
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_trainer_pb2.SaveCheckpointRequest, _common_pb2.Empty]  # type: ignore[assignment]
@@ -136,6 +140,14 @@ class TrainerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.Metrics, _abc.Awaitable[_trainer_pb2.Metrics]]:
         """Applies the role's gradient and clears it. A gradient that is not finite, or is of no tokens, is skipped."""
+
+    @_abc_1.abstractmethod
+    def DiscardGradient(
+        self,
+        request: _common_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_common_pb2.Empty, _abc.Awaitable[_common_pb2.Empty]]:
+        """Clears the policy's gradient without applying it."""
 
     @_abc_1.abstractmethod
     def SaveModel(

@@ -46,7 +46,7 @@ def saved_steps(job):
 
 def assert_same_metrics(ours, theirs):
     for one, other in zip(ours.rows(), theirs.rows(), strict=True):
-        same = [key for key in one if not key.startswith(("time/", "update/", "version"))]
+        same = [key for key in one if not key.startswith(("time/", "update/", "version", "tokens/computed"))]
         assert {key: other[key] for key in same} == pytest.approx({key: one[key] for key in same}, abs=1e-3)
         assert other["reward/mean"] == one["reward/mean"]
 
@@ -101,7 +101,7 @@ async def test_neither_an_interrupt_nor_a_dead_rank_changes_a_synchronous_run(fl
     async def kill(backend):
         backend._roles["policy"].group.kill()
 
-    resumed = await Job(fleet, config, *settings, hook=before_call("forward_backward", 3, kill)).run()
+    resumed = await Job(fleet, config, *settings, hook=before_call("optim_step", 3, kill)).run()
     assert resumed.log.count("resuming from step 2") == 2
     assert_same_metrics(plain, resumed)
     assert [json.loads(line)["step"] for line in (resumed.run_dir / "discarded/1/metrics.jsonl").open()] == [3, 4]

@@ -6,6 +6,7 @@ import contextlib
 from baton import BatonError
 from baton.clients.coordinator import ReplicaControl
 from baton.errors import Code
+from baton_trainer.algorithms.head_start import HeadStart
 from baton_trainer.algorithms.method import Method
 from baton_trainer.config import TrainingConfig
 from baton_trainer.rollouts.source import Source
@@ -65,17 +66,27 @@ class TrainingLoop:
         await self.validate_and_save_if_due()
         self.rollouts.advance(committed, self.progress.step)
 
-        self.log.begin_waiting()
-        async for groups in self.rollouts.batches(before_waiting=self._wake_replicas, check=self.comparison):
+        while self.rollouts.has_steps_left:
+            self.log.begin_waiting()
+            head_start = HeadStart(self.progress.step + 1, self.method, self.backend)
+            async for groups in self.rollouts.arriving(self.weights.least_share, self._wake_replicas):
+                with self.log.head_start():
+                    await self.weights.give_turn_to_trainer()
+                    await head_start.train_on(groups)  # This adds to the gradient, and changes no weight.
+            groups = await self.rollouts.take(self._wake_replicas, check=self.comparison)
+            if not groups.trained:
+                break
+
             with self.interrupts.deferred():
                 step = self.progress.begin_step()
                 self.log.begin_training()
                 await self.weights.give_turn_to_trainer()
-                prepared = await self.method.prepare(step, groups)  # Rewards become advantages.
+                prepared = await head_start.complete(groups)  # Rewards become advantages.
+                await self.method.review(prepared)
                 async for part in self.method.mini_batches(prepared):
-                    loss_metrics = await self.backend.forward_backward(part.batch, part.loss)
+                    loss_metrics, divisor = await head_start.forward_backward(prepared, part)
                     await self.method.observe(prepared, part, loss_metrics)
-                    optimizer_metrics = await self.backend.optim_step(part.learning_rate, part.loss.role)
+                    optimizer_metrics = await self.backend.optim_step(part.learning_rate, part.loss.role, divisor)
                     await self.method.observe(prepared, part, optimizer_metrics)
                 metrics = self.method.finish(prepared) | self.comparison.take_metrics()
                 record = self.rollouts.consume(groups, prepared.mean_advantages())
@@ -93,7 +104,6 @@ class TrainingLoop:
             await self.saver.raise_if_failed()
             self.progress.require_learning()
             await self.validate_and_save_if_due()
-            self.log.begin_waiting()
 
         await self.weights.committed_version()
         self.log.end_run(self.progress.step, self.rollouts.dropped_at_end)

@@ -194,10 +194,14 @@ class Group:
     def versions(self) -> set[int]:
         return {span.version for trajectory in self.trajectories for span in trajectory.spans}
 
+    @cached_property
+    def oldest_version(self) -> int:
+        return min(self.versions)
+
 
 @dataclass
 class StepGroups:
-    """The prompt groups that one step trains on, and those that were dropped since the step before."""
+    """The prompt groups that one step trains on, or some of them, and those that were dropped since the step before."""
 
     trained: dict[PromptIndex, Group] = field(default_factory=dict)
     # For each trained group, the age of its oldest token in training steps.
@@ -205,6 +209,13 @@ class StepGroups:
     dropped: dict[PromptIndex, tuple[Group, str]] = field(default_factory=dict)
     # The version that holds the trainer's weights, unless the replicas do not have it yet.
     fresh_version: int | None = None
+    # The groups of the first mini-batch, in a run that trains on arrival.
+    first: set[PromptIndex] = field(default_factory=set)
+
+    def without(self, prompts: set[PromptIndex]) -> "StepGroups":
+        trained = {prompt: group for prompt, group in self.trained.items() if prompt not in prompts}
+        ages = [age for prompt, age in zip(self.trained, self.ages, strict=True) if prompt in trained]
+        return replace(self, trained=trained, ages=ages)
 
 
 @dataclass(frozen=True)
@@ -352,8 +363,11 @@ class Backend(Protocol):
     async def forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
         """Accumulates the gradient of the loss. Sequences that are known to give none are not computed."""
 
-    async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
-        """Applies and clears the accumulated gradient. If it is not finite, no step is taken and `skipped` is 1."""
+    async def optim_step(self, learning_rate: float, role: Role = "policy", divisor: float = 1.0) -> Metrics:
+        """Divides the accumulated gradient, applies it and clears it. If it is not finite, `skipped` is 1."""
+
+    async def discard_gradient(self) -> None:
+        """Clears the policy's accumulated gradient without applying it."""
 
     async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
         """Returns once the weights are snapshotted. Await the result to wait until the replicas serve them.

@@ -26,6 +26,7 @@ class ConstantBackend:
 async def prepare(groups, backend=None, **settings):
     method = PolicyGradient(config(**settings), backend or ConstantBackend(), 10)
     step = await method.prepare(1, StepGroups(dict(enumerate(groups)), [0] * len(groups)))
+    await method.review(step)
     return [part async for part in method.mini_batches(step)], step.metrics
 
 

@@ -23,6 +23,7 @@ async def train_step(backend, groups, kind=PolicyGradient, **settings):
     """Returns the step's metrics, from the calls that the training loop makes."""
     method = kind(config(**settings), backend, 10)
     step = await method.prepare(1, StepGroups(dict(enumerate(groups)), [0] * len(groups)))
+    await method.review(step)
     async for part in method.mini_batches(step):
         await method.observe(step, part, await backend.forward_backward(part.batch, part.loss))
         await method.observe(step, part, await backend.optim_step(part.learning_rate, part.loss.role))

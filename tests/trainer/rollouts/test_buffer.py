@@ -51,6 +51,10 @@ async def test_steps_go_on_within_the_bound_when_most_groups_are_filtered_and_on
     assert (dropped[0], dropped[1]) == ("stale", "filtered")
 
 
+async def nothing():
+    pass
+
+
 async def steps_with_random_delays(seed, **settings):
     """Twelve steps. A group takes a log-normal number of turns of the event loop, and has as many tokens."""
     chance = random.Random(seed)
@@ -64,19 +68,78 @@ async def steps_with_random_delays(seed, **settings):
     buffer = Buffer(settings, Mixture(settings, dict.fromkeys(settings.sources, 1000)), generate_group, None)
     for step in range(12):
         buffer.advance(100 + step, step)
-        steps.append(await asyncio.wait_for(buffer.take(), 10))
+        async with asyncio.timeout(10):
+            early = [prompt async for part in buffer.arriving(0.1, nothing) for prompt in part.trained]
+            steps.append(await buffer.take())
+        assert len(set(early)) == len(early) < len(steps[-1].trained)
+        assert set(early) <= steps[-1].trained.keys()
+        steps[-1].early = early
     await buffer.close()
     return steps
 
 
-@given(st.integers(), st.integers(0, 3), st.integers(1, 5), st.booleans(), st.booleans())
-def test_by_default_no_group_is_dropped_for_being_slow_and_none_is_too_old(seed, bound, prompts, filtered, mixed):
-    settings = {"batch": {"prompts": prompts}, "filter": {"equal_rewards": filtered}}
+@given(
+    st.integers(), st.integers(0, 3), st.integers(1, 5), st.integers(1, 5), st.booleans(), st.booleans(), st.booleans()
+)
+def test_no_group_is_dropped_for_being_slow_and_none_is_too_old(seed, bound, prompts, mini, filtered, mixed, carries):
+    settings = {"batch": {"prompts": prompts, "mini_batch_prompts": mini}, "filter": {"equal_rewards": filtered}}
     settings["datasets"] = {"a": {"ratio": 3}, "b": {"ratio": 2}} if mixed else {}
-    for number, step in enumerate(asyncio.run(steps_with_random_delays(seed, max_staleness=bound, **settings))):
-        assert len(step.trained) == prompts
-        assert all(number - (min(each.versions) - 100) <= bound for each in step.trained.values())
+    settings["max_staleness"] = bound
+    if carries and bound:
+        settings |= {"slow_groups": "carry", "max_carry": 4}
+        bound = 4
+    for number, step in enumerate(asyncio.run(steps_with_random_delays(seed, **settings))):
+        assert (len(step.trained), len(step.first)) == (prompts, min(mini, prompts))
+        assert all(number - (min(own.versions) - 100) <= bound for own in step.trained.values())
         assert {reason for _, reason in step.dropped.values()} <= {"filtered"}
+
+
+@pytest.mark.parametrize("max_staleness", [0, 1])
+async def test_the_first_mini_batch_does_not_depend_on_when_groups_arrive(max_staleness):
+    settings = {"max_staleness": max_staleness, "batch": {"prompts": 8, "mini_batch_prompts": 3}}
+    runs = [await steps_with_random_delays(seed, **settings) for seed in range(3)]
+    assert len({tuple(step.early) for run in runs for step in run[:1]}) == 3
+    for run in runs:
+        assert set().union(*(step.first for step in run)) == {("", place) for place in range(96) if place % 8 < 3}
+
+
+@pytest.mark.parametrize(
+    "settings", [{"batch": {"train_on_arrival": False}}, {"advantage": {"function": "reinforce_plus_plus"}}]
+)
+async def test_nothing_comes_early_where_the_whole_batch_is_needed(settings):
+    steps = await steps_with_random_delays(0, **settings)
+    assert not any(step.early or step.first for step in steps)
+
+
+async def test_a_carried_group_holds_up_no_step_until_max_carry_and_is_then_trained():
+    release = asyncio.Event()
+
+    async def generate_group(position, version):
+        await (release.wait() if position == 0 else asyncio.sleep(0))
+        return group(1, 0, versions=(version, buffer.versions.latest), token_ids=(5, 6, 7, 8))
+
+    async def let_it_end():
+        if step == 3:
+            for _ in range(50):  # Every other group ends meanwhile.
+                await asyncio.sleep(0)
+            release.set()
+
+    buffer = buffer_of(config(slow_groups="carry", max_carry=3, batch={"prompts": 2}), generate_group)
+    steps = []
+    for step in range(4):
+        buffer.advance(100 + step, step)
+        steps.append(await asyncio.wait_for(buffer.take(let_it_end), 10))
+    await buffer.close()
+    assert [[position for _, position in step.trained] for step in steps] == [[1, 2], [3, 4], [5, 6], [0, 7]]
+    assert steps[3].ages == [3, 1]
+    assert not any(step.dropped for step in steps)
+    metrics = summaries.age_metrics(steps[3], buffer.versions.step_of, 3, 1)
+    assert (metrics["groups/carried"], metrics["staleness/carried_tokens"]) == (1, 1 / 8)
+
+
+def test_carrying_is_refused_where_no_group_starts_early():
+    with pytest.raises(ValueError, match="set max_staleness above 0"):
+        config(slow_groups="carry", max_staleness=0)
 
 
 async def test_dropping_loses_the_long_responses_and_the_metrics_show_it():
@@ -114,7 +177,7 @@ async def test_a_slow_group_is_trained_on_before_younger_ones_that_arrived_earli
     await asyncio.sleep(0)  # Position 3 has run, on version 101.
     release.set()
     buffer.advance(102, 2)
-    await asyncio.wait_for(buffer._changed.until(lambda: not buffer._generating, None), 10)
+    await asyncio.wait_for(buffer._changed.until(lambda: not buffer.is_generating, None), 10)
     batch = await buffer.take()
     assert (list(batch.trained), batch.ages) == ([("", 1)], [2])
     await buffer.close()

@@ -19,6 +19,7 @@ class Distillation(PolicyGradient):
 
     needs_reward = False
     needs_teacher = True
+    needs_whole_batch = False
 
     @classmethod
     def describe(cls, config: TrainingConfig) -> str:
@@ -31,9 +32,13 @@ class Distillation(PolicyGradient):
         divergence = await self._reverse_kl(batch, anchor_of(batch.columns))
         advantages = batch.columns["advantages"] - self.config.distill.coefficient * np.where(mask, divergence, 0)
         prepared.batch = batch.with_columns(advantages=advantages.astype(np.float32))
-        # The policy loss is only a surrogate whose value says nothing, so the run reports the divergence as its loss.
-        prepared.metrics["loss"] = float(divergence[mask].mean())
+        prepared.measured["teacher_kl"] = divergence
         return prepared
+
+    async def review(self, step: PreparedStep) -> None:
+        await super().review(step)
+        # The policy loss is only a surrogate whose value says nothing, so the run reports the divergence as its loss.
+        step.metrics["loss"] = float(step.measured["teacher_kl"][step.batch.columns["loss_mask"]].mean())
 
     async def held_out_loss(self, groups: Sequence[Group]) -> float:
         batch = table_of(groups).batch

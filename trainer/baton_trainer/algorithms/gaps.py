@@ -9,18 +9,20 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import torch
 
-from baton_trainer.types import Metrics, Segment, TokenBatch
+from baton_trainer.types import Array, Metrics, Segment, TokenBatch
 
 COLUMN = "origins"
 PREFIX = "origins/"
 
 
 class TokenOrigins:
-    """Says of each token which replica sampled it, and whether it is fresh."""
+    """Numbers the origins of a run's tokens: the replica that sampled each, and whether it is fresh."""
 
-    def __init__(self, segments: Sequence[Segment], fresh_version: int | None) -> None:
-        """A token is fresh if `fresh_version`, which holds the trainer's weights, made it and its whole KV cache."""
+    def __init__(self) -> None:
         self._numbers: dict[tuple[str, bool], int] = {}
+
+    def column(self, segments: Sequence[Segment], fresh_version: int | None) -> Array:
+        """A token is fresh if `fresh_version`, which holds the trainer's weights, made it and its whole KV cache."""
         columns = []
         for segment in segments:
             column = np.zeros(len(segment.response_ids), np.int16)
@@ -28,7 +30,7 @@ class TokenOrigins:
                 is_fresh = fresh_version is not None and span.version >= fresh_version and not span.stale_kv
                 column[span.start : span.end] = self._numbers.setdefault((span.replica, is_fresh), len(self._numbers))
             columns.append(column)
-        self.column = np.concatenate(columns)
+        return np.concatenate(columns)
 
     def mean_gaps(self, reported: Metrics) -> Metrics:
         """Takes the backend's metrics of one pass. An origin that had no token in it gets no value."""

@@ -74,7 +74,10 @@ class PreparedStep:
     batch: TokenBatch
     groups: Array  # For each trajectory, the number of its group within the step.
     mean_age: float  # How many steps ago each group's oldest token was sampled, averaged over the groups.
-    origins: gaps.TokenOrigins
+    # The groups of the first mini-batch, if they were chosen before they were generated.
+    first_groups: list[int] = field(default_factory=list)
+    # Per-token values that only `Method.review` reads.
+    measured: dict[str, Array] = field(default_factory=dict)
     metrics: Metrics = field(default_factory=dict)
     # The backend's metrics by model (policy or critic) and name, with one value for each mini-batch.
     reported: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
@@ -84,8 +87,27 @@ class PreparedStep:
         table = table_of(groups.trained.values())
         sizes = [len(group.scored) for group in groups.trained.values()]
         group_numbers = np.repeat(np.arange(len(sizes)), sizes)
-        origins = gaps.TokenOrigins(table.segments, groups.fresh_version)
-        return cls(number, table, table.batch, group_numbers, float(np.mean(groups.ages)), origins)
+        first_groups = [place for place, prompt in enumerate(groups.trained) if prompt in groups.first]
+        return cls(number, table, table.batch, group_numbers, float(np.mean(groups.ages)), first_groups)
+
+    @classmethod
+    def joined(cls, number: int, groups: StepGroups, parts: Sequence[Self]) -> Self:
+        """Returns the step of `groups`, with the values that were computed for its parts."""
+        step = cls.of(number, groups)
+        starts = {}
+        start = 0
+        for part in parts:
+            for segment in part.table.segments:
+                starts[id(segment)] = start
+                start += len(segment.response_ids)
+        order = np.concatenate([starts[id(own)] + np.arange(len(own.response_ids)) for own in step.table.segments])
+        columns = _joined([part.batch.columns for part in parts], order)
+        step.batch = step.batch.with_columns(**columns)
+        step.measured = _joined([part.measured for part in parts], order)
+        return step
+
+    def sequences_of(self, groups: Sequence[int]) -> list[int]:
+        return [int(index) for index in np.flatnonzero(np.isin(self.groups[self.table.rows], groups))]
 
     def mean_advantages(self) -> dict[int, float]:
         """Returns each trajectory's mean advantage by the trajectory's `id`, or nothing if the method has none."""
@@ -93,6 +115,10 @@ class PreparedStep:
             return {}
         means = self.table.means(self.table.tensor(self.batch.columns["advantages"]))
         return dict(zip(map(id, self.table.trajectories), means.tolist(), strict=True))
+
+
+def _joined(parts: Sequence[Mapping[str, Array]], order: Array) -> dict[str, Array]:
+    return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
 
 def table_of(groups: Iterable[Group]) -> TokenTable:
@@ -107,6 +133,12 @@ class Method(ABC):
     # If false, `reward.function` is optional, and validation reports `held_out_loss`.
     needs_reward: ClassVar[bool] = True
     needs_teacher: ClassVar[bool] = False
+    # If false, `prepare` and `mini_batches` may be given some of a step's groups, and the first mini-batch must be the
+    # first of `cut`. A subclass does not inherit a false.
+    needs_whole_batch: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        cls.needs_whole_batch = vars(cls).get("needs_whole_batch", True)
 
     @classmethod
     def describe(cls, config: TrainingConfig) -> str:
@@ -121,6 +153,9 @@ class Method(ABC):
 
     async def prepare(self, step: int, groups: StepGroups) -> PreparedStep:
         return PreparedStep.of(step, groups)
+
+    async def review(self, step: PreparedStep) -> None:  # noqa: B027
+        """Is given each whole step before any weight changes, to measure it or to stop the run."""
 
     @abstractmethod
     def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]: ...
@@ -164,18 +199,31 @@ class Method(ABC):
 
     def cut(self, step: PreparedStep) -> Iterator[tuple[TokenBatch, Array]]:
         """Yields (mini-batch, each sequence's trajectory index). No prompt group is split between batches."""
+        for groups in self._mini_batch_groups(step):
+            chosen = step.sequences_of(groups)
+            batch = step.batch.select(chosen)
+            rows = step.table.rows[chosen]
+            yield batch.with_columns(loss_weights=objectives.loss_weights(batch, rows, self.config.loss.average)), rows
+
+    def first_divisor(self, step: PreparedStep) -> int:
+        """Returns what the loss weights of the first mini-batch are divided by."""
+        chosen = step.sequences_of(step.first_groups)
+        batch = step.table.batch.select(chosen)
+        return objectives.loss_divisor(batch, step.table.rows[chosen], self.config.loss.average)
+
+    def _mini_batch_groups(self, step: PreparedStep) -> Iterator[list[int]]:
         config = self.config
         order = np.unique(step.groups).tolist()
-        rows = step.table.rows
         size = config.batch.mini_batch_prompts or len(order)
         shuffler = random.Random(f"{config.seed}/{step.number}")
-        for _ in range(config.batch.ppo_epochs):
+        for epoch in range(config.batch.ppo_epochs):
             shuffler.shuffle(order)
-            for start in range(0, len(order), size):
-                chosen = np.flatnonzero(np.isin(step.groups[rows], order[start : start + size])).tolist()
-                batch = step.batch.select(chosen)
-                weights = objectives.loss_weights(batch, rows[chosen], config.loss.average)
-                yield batch.with_columns(loss_weights=weights), rows[chosen]
+            left = order
+            if epoch == 0 and step.first_groups:
+                yield step.first_groups
+                left = [group for group in order if group not in step.first_groups]
+            for start in range(0, len(left), size):
+                yield left[start : start + size]
 
 
 def _means(reported: Mapping[str, list[float]], prefix: str) -> Metrics:

@@ -32,11 +32,21 @@ def loss_weights(batch: TokenBatch, trajectories: Array, average: str) -> Array:
     `trajectories[i]` is the index of the trajectory that sequence i belongs to.
     """
     mask = batch.columns["loss_mask"]
+    divisor = loss_divisor(batch, trajectories, average)
     if average == "token":
-        return np.asarray(mask / max(mask.sum(), 1), np.float32)
+        return np.asarray(mask / divisor, np.float32)
     owners = np.repeat(trajectories, np.diff(batch.offsets))
     lengths = np.bincount(owners, mask)
-    return np.asarray(mask / np.maximum(lengths[owners] * np.count_nonzero(lengths), 1), np.float32)
+    return np.asarray(mask / np.maximum(lengths[owners] * divisor, 1), np.float32)
+
+
+def loss_divisor(batch: TokenBatch, trajectories: Array, average: str) -> int:
+    """Returns how many tokens, or trajectories, the loss is averaged over."""
+    mask = batch.columns["loss_mask"]
+    if average == "token":
+        return max(int(mask.sum()), 1)
+    owners = np.repeat(trajectories, np.diff(batch.offsets))
+    return max(int(np.count_nonzero(np.bincount(owners, mask))), 1)
 
 
 def trajectory_means(batch: TokenBatch, trajectories: Array, column: Array) -> Array:

@@ -23,6 +23,8 @@ from baton_trainer.types import Array, Backend, Group, Loss, Metrics, StepGroups
 class PolicyGradient(Method):
     """Trains on the advantages that the config's estimator gives, with the config's loss."""
 
+    needs_whole_batch = False
+
     @classmethod
     def describe(cls, config: TrainingConfig) -> str:
         signal = f"advantage: {config.advantage.function}" if config.has_reward else "no reward"
@@ -34,6 +36,7 @@ class PolicyGradient(Method):
         self._kl_coefficient = config.kl.coefficient
         self._has_critic = config.needs_critic
         self._estimator: Estimator = config.advantage.build()
+        self._origins = gaps.TokenOrigins()
 
     def state(self) -> dict[str, Any]:
         return {"kl_coefficient": self._kl_coefficient}
@@ -57,7 +60,7 @@ class PolicyGradient(Method):
         rewards = torch.zeros(mask.shape)
         scores = [self._reward(group, trajectory) for _, group, trajectory in members]
         rewards[range(len(mask)), table.lengths - 1] = rewards.new_tensor(scores)
-        columns: dict[str, Array] = {gaps.COLUMN: prepared.origins.column}
+        columns: dict[str, Array] = {gaps.COLUMN: self._origins.column(table.segments, groups.fresh_version)}
 
         anchor = batch.columns["log_probs"]
         has_own_anchor = config.batch.anchor == "trainer"
@@ -67,7 +70,7 @@ class PolicyGradient(Method):
         own = None
         if (has_own_anchor and not anchor_waits) or not self._trains_policy(step) or self._estimator.needs_reference:
             own = await self.backend.forward(batch, "policy", temperature)
-            self._check_gap(prepared, _gap(batch, own))
+            prepared.measured["gap"] = np.abs(own - anchor)
             if has_own_anchor:
                 anchor = columns["anchor_log_probs"] = own
         reference = await self.backend.forward(batch, "reference", temperature) if config.needs_reference else None
@@ -75,8 +78,7 @@ class PolicyGradient(Method):
             columns["reference_log_probs"] = reference
         if reference is not None and self._kl_coefficient:
             divergence = kl_estimate(table.tensor(anchor), table.tensor(reference), config.kl.estimator)
-            prepared.metrics["kl/mean"] = table.means(divergence).mean().item()
-            prepared.metrics["kl/coefficient"] = self._kl_coefficient
+            prepared.measured["kl"] = table.column(divergence)
             if config.kl.into == "reward":
                 rewards -= self._kl_coefficient * divergence
 
@@ -110,6 +112,18 @@ class PolicyGradient(Method):
             prepared.batch = await self._with_own_anchor(prepared)
         return prepared
 
+    async def review(self, step: PreparedStep) -> None:
+        if "kl" in step.measured:
+            step.metrics["kl/mean"] = step.table.means(step.table.tensor(step.measured["kl"])).mean().item()
+            step.metrics["kl/coefficient"] = self._kl_coefficient
+        if "gap" in step.measured:
+            mask = step.batch.columns["loss_mask"]
+            is_computed = step.measured.get("is_computed", mask)
+            gap = float(step.measured["gap"][mask & is_computed].mean())
+            if not is_computed[mask].all():
+                gap = await self._confirmed_gap(step, step.batch, gap)
+            self._check_gap(step, gap)
+
     async def mini_batches(self, step: PreparedStep) -> AsyncIterator[MiniBatch]:
         """The policy trains before the critic, so that mismatched log-probs stop the run before any weight changes."""
         config = self.config
@@ -132,7 +146,7 @@ class PolicyGradient(Method):
                 gap = await self._confirmed_gap(step, part.batch, gap)
             self._check_gap(step, gap)
         if "logprob_gap/mean" in metrics and not step.reported["policy"]["logprob_gap/mean"]:
-            step.metrics |= step.origins.mean_gaps(metrics)
+            step.metrics |= self._origins.mean_gaps(metrics)
         await super().observe(step, part, metrics)
 
     def finish(self, step: PreparedStep) -> Metrics:
@@ -170,10 +184,10 @@ class PolicyGradient(Method):
         batch = step.batch
         needed = skipping.needed_sequences(batch, self._policy_loss(), step.table.rows)
         anchor = await self._log_probs_of(batch, needed)
-        gap = _gap(batch.select(needed), anchor[batch.token_indices(needed)])
-        if len(needed) < len(batch):
-            gap = await self._confirmed_gap(step, batch, gap)
-        self._check_gap(step, gap)
+        is_computed = np.zeros(len(anchor), bool)
+        is_computed[batch.token_indices(needed)] = True
+        step.measured["is_computed"] = is_computed
+        step.measured["gap"] = np.abs(anchor - batch.columns["log_probs"])
         return batch.with_columns(anchor_log_probs=anchor)
 
     async def _with_trajectory_ratios(self, batch: TokenBatch, trajectories: Array) -> TokenBatch:

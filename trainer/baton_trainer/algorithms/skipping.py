@@ -14,22 +14,27 @@ def can_skip(loss: Loss) -> bool:
     return loss.role == "policy" and loss.config.part_class.is_multiple_of_advantage and not has_other_terms
 
 
+def sequences_with_gradient(batch: TokenBatch, loss: Loss) -> list[int]:
+    """Returns the indices of the sequences that may give a gradient."""
+    if not can_skip(loss):
+        return list(range(len(batch)))
+    has_advantage = batch.columns["loss_mask"] & (batch.columns["advantages"] != 0)
+    return [int(index) for index in np.flatnonzero(_counts(batch, has_advantage))]
+
+
 def needed_sequences(batch: TokenBatch, loss: Loss, trajectories: Array | None = None) -> list[int]:
     """Returns the indices of the sequences to compute, which are never none.
 
     `trajectories[i]` is the trajectory of sequence i. If it is given, a trajectory is needed whole or not at all.
     """
-    if not can_skip(loss):
-        return list(range(len(batch)))
-    mask = batch.columns["loss_mask"]
-    needed = _counts(batch, mask & (batch.columns["advantages"] != 0)) > 0
-    if not needed.any():
+    needed = sequences_with_gradient(batch, loss)
+    if len(batch) and not needed:
         # AdamW moves a weight whose gradient is 0, but not one that has no gradient. So one sequence is still computed,
         # and it also gives the check of the log-prob gap its tokens.
-        needed[_of_median_length(_counts(batch, mask))] = True
-    if trajectories is not None:
-        needed = np.isin(trajectories, trajectories[needed])
-    return [int(index) for index in np.flatnonzero(needed)]
+        needed = [_of_median_length(_counts(batch, batch.columns["loss_mask"]))]
+    if trajectories is None:
+        return needed
+    return [int(index) for index in np.flatnonzero(np.isin(trajectories, trajectories[needed]))]
 
 
 def _counts(batch: TokenBatch, flags: Array) -> Array:

@@ -136,16 +136,24 @@ class RankBackend:
     async def forward_backward(self, batch: TokenBatch, loss: Loss) -> Metrics:
         return await self._run(lambda: self._forward_backward(batch, loss))
 
-    async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
+    async def optim_step(self, learning_rate: float, role: Role = "policy", divisor: float = 1.0) -> Metrics:
         async def work() -> Metrics:
             has_gradient = self._tokens.pop(role, 0) > 0
-            norm = (await self._roles[role].on_all("optim_step", learning_rate, has_gradient))[0]
+            norm = (await self._roles[role].on_all("optim_step", learning_rate, has_gradient, divisor))[0]
             skipped = not (math.isfinite(norm) and has_gradient)
             if role == "policy" and not skipped:
                 self.optimizer_steps += 1
             return record_metrics(role, {"grad_norm": norm, "skipped": float(skipped)})
 
         return await self._run(work)
+
+    async def discard_gradient(self) -> None:
+        async def work() -> None:
+            self._tokens.pop("policy", 0)
+            await self._roles["policy"].on_all("optim_step", 0.0, False)
+
+        if "policy" in self._tokens:
+            await self._run(work)
 
     async def publish(
         self, global_steps: int | None, interrupt: str, again: bool = False, begin_first: bool = False

@@ -189,17 +189,18 @@ class RankWorker:
             counts["seconds_at_peak"] = flops / self._peak_flops
         return dict(zip(totals, torch.stack(sums).double().sum(0).tolist(), strict=True)) | counts
 
-    def optim_step(self, learning_rate: float, apply: bool) -> float:
+    def optim_step(self, learning_rate: float, apply: bool, divisor: float = 1.0) -> float:
         """Returns the gradient's norm. It is the same on all ranks, so all step or all skip."""
         gradients = [weight.grad.to_local() for weight in self._trained.values() if weight.grad is not None]
         squares = sum_of_squares(gradients).to(self._device)
         dist.all_reduce(squares)
-        norm = math.sqrt(squares.item() / self._mesh.replicate)
+        norm = math.sqrt(squares.item() / self._mesh.replicate) / divisor
         if math.isfinite(norm) and apply:
             limit = self._spec.optimizer_of(self._role).max_grad_norm
-            if norm > limit:
+            scale = (limit / norm if norm > limit else 1.0) / divisor
+            if scale != 1:
                 for gradient in gradients:
-                    gradient.mul_(limit / norm)
+                    gradient.mul_(scale)
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate
             self._optimizer.step()

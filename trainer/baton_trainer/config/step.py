@@ -47,6 +47,8 @@ class BatchConfig(Section):
     """How many times its first gap a replica may be [from the
     trainer](training.md#replicas-are-compared-with-the-trainer). `null` turns the comparison off.
     """
+    train_on_arrival: bool = True
+    """[Trains on groups as they arrive](training.md#training-on-arrival), where that gives the same gradient."""
     longest_first: bool = False
     """Starts each step's longest prompts first."""
 
@@ -62,5 +64,9 @@ class FilterConfig(Section):
     """Drops groups whose mean is not below this."""
     key: str = "overall"
     """The reward key that the filter reads."""
+    retire_after: int | None = Field(default=None, ge=1, le=255)
+    """A prompt whose rewards were all equal so many times in a row is [only tried now and
+    then](training.md#retiring-prompts).
+    """
     patience: PositiveInt = 20
     """The run stops after this many batches' worth of drops in a row."""

@@ -44,9 +44,11 @@ class TrainingConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     """For the data's order, new weights, and the sampling of a synchronous run."""
     max_staleness: NonNegativeInt = 1
-    """How many steps old a trained token may be. 0 is synchronous."""
-    slow_groups: Literal["wait", "drop"] = "wait"
+    """How many steps generation may run ahead, and so how old a trained token may be. 0 is synchronous."""
+    slow_groups: Literal["wait", "carry", "drop"] = "wait"
     """What a step does about a group that would grow too old; see [staleness](training.md#staleness)."""
+    max_carry: PositiveInt = 8
+    """With `carry`, a step waits for a group that would grow older than so many steps."""
     image_options: dict[str, Any] = Field(default_factory=dict)
     """Arguments for a vision model's processor, on replicas and trainer alike."""
     tool_parser: ParserName = "auto"
@@ -121,6 +123,10 @@ class TrainingConfig(Section):
             self._require_groups_to_compare()
         if any(source.reward.overlong_tokens > self.sampling.max_tokens for source in self.sources.values()):
             raise ValueError("reward.overlong_tokens is more than sampling.max_tokens")
+        if self.slow_groups == "carry" and not self.max_staleness:
+            raise ValueError("slow_groups: carry fills a step with groups that start early; set max_staleness above 0")
+        if self.filter.retire_after and not self.has_reward:
+            raise ValueError("filter.retire_after compares rewards, and this run has none; leave this key out")
         if self.kl.target and not self.kl.coefficient:
             raise ValueError("kl.target needs a kl.coefficient above 0 to start from")
         if self.trainer.context_parallel > 1 and any(source.data.image_key for source in self.sources.values()):
@@ -165,7 +171,7 @@ class TrainingConfig(Section):
 
     def _require_groups_to_compare(self) -> None:
         is_single_turn = any(dataset.environment.function == "single_turn" for dataset in self.sources.values())
-        compares = self.advantage.part_class.compares_samples or self.filter.equal_rewards
+        compares = self.advantage.part_class.compares_samples or self.filter.equal_rewards or self.filter.retire_after
         if self.batch.group_size == 1 and self.has_reward and is_single_turn and compares:
             raise ValueError(
                 f"batch.group_size: {self.advantage.function} and the filter compare samples, so they need at least 2"
@@ -174,6 +180,16 @@ class TrainingConfig(Section):
     @property
     def needs_critic(self) -> bool:
         return bool(self.advantage.part_class.needs_critic or self.loss.part_class.needs_critic)
+
+    @property
+    def trains_on_arrival(self) -> bool:
+        needs_whole_batch = self.method_class.needs_whole_batch or self.advantage.part_class.needs_whole_batch
+        return self.batch.train_on_arrival and self.generates and not (needs_whole_batch or self.needs_critic)
+
+    @property
+    def max_age(self) -> int:
+        """How many steps old a trained token may be."""
+        return max(self.max_staleness, self.max_carry) if self.slow_groups == "carry" else self.max_staleness
 
     @property
     def needs_reference(self) -> bool:

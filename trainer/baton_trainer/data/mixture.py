@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton_trainer.config import TrainingConfig
+from baton_trainer.data.retirement import Retirement
 
 
 class Cursor:
@@ -40,11 +41,6 @@ class Cursor:
         self._pending.add(self._next)
         self._next += 1
         return self._next - 1
-
-    def take_up_to(self, count: int) -> list[int]:
-        """Returns the next `count` positions, or fewer if the last epoch ends first."""
-        positions = [self.take() for _ in range(count)]
-        return [position for position in positions if position is not None]
 
     def consume(self, position: int) -> None:
         self._pending.remove(position)
@@ -138,6 +134,8 @@ class Mixture:
             name: Cursor(sizes[name], passes, config.seed, dataset.data.shuffle)
             for name, dataset in config.sources.items()
         }
+        retire_after = config.filter.retire_after
+        self.retirements = {name: Retirement(size, retire_after) for name, size in sizes.items() if retire_after}
         by_data = config.passes and max(self._steps_to_use(name, size * config.passes) for name, size in sizes.items())
         # `total_steps` is an upper bound: the data runs out sooner if some prompt groups are dropped.
         self.total_steps: int = min(limit for limit in (config.steps, by_data) if limit)
@@ -148,6 +146,29 @@ class Mixture:
         start = after_step * self._step_size
         end = (after_step + steps) * self._step_size
         return {name: self._count(name, end) - self._count(name, start) for name in self._ratios}
+
+    def quota_of_first(self, prompts: int, after_step: int, steps: int) -> dict[str, int]:
+        """Returns the quota of only the first `prompts` places in each of those steps."""
+        starts = [step * self._step_size for step in range(after_step, after_step + steps)]
+        return {
+            name: sum(self._count(name, start + prompts) - self._count(name, start) for start in starts)
+            for name in self._ratios
+        }
+
+    def take(self, name: str, count: int) -> list[int]:
+        """Returns the dataset's next `count` positions, or fewer at its end. It passes over retired prompts."""
+        cursor = self.cursors[name]
+        retirement = self.retirements.get(name)
+        positions: list[int] = []
+        while len(positions) < count:
+            position = cursor.take()
+            if position is None:
+                break
+            if retirement and retirement.passes_over(*cursor.locate(position)):
+                cursor.consume(position)
+            else:
+                positions.append(position)
+        return positions
 
     def state(self) -> dict[str, Any]:
         states = {name: cursor.state() for name, cursor in self.cursors.items()}

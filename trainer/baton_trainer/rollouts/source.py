@@ -48,9 +48,23 @@ class Source(ABC):
         self.total_steps = self._mixture.total_steps
         self.dropped_at_end: Prompts = {}
 
+    @property
+    def has_steps_left(self) -> bool:
+        return self._step < self._mixture.last_step
+
+    async def arriving(
+        self, least_share: float, before_waiting: Callable[[], Awaitable[None]]
+    ) -> AsyncIterator[StepGroups]:
+        """Yields some of the next step's groups at a time, for as long as its others are still being generated."""
+        return
+        yield
+
     @abstractmethod
-    def batches(self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck) -> AsyncIterator[StepGroups]:
-        """Yields each step's groups. `before_waiting` is awaited when a batch is not ready yet."""
+    async def take(self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck) -> StepGroups:
+        """Returns the next step's whole batch, which is empty at the data's end.
+
+        `before_waiting` is awaited if the batch is not ready yet.
+        """
 
     @abstractmethod
     def consume(self, groups: StepGroups, advantages: Mapping[int, float]) -> StepRecord:
@@ -76,6 +90,7 @@ class Source(ABC):
             "contents": contents,
             "held_out": self._held_out_digests(),
             "total_steps": self.total_steps,
+            "retirement": {name: retirement.state() for name, retirement in self._mixture.retirements.items()},
         }
 
     def restore(self, notes: Mapping[str, Any]) -> list[str]:
@@ -92,8 +107,11 @@ class Source(ABC):
             if not cursor.restore(states[name], change.old_rows):
                 remarks.append(f"{title} has another size, and its earlier rows are unknown, so its epoch starts again")
                 same_data = False
-            elif change.description:
+                continue
+            if change.description:
                 remarks.append(f"{title} changed: {change.description}")
+            if name in self._mixture.retirements and name in notes.get("retirement", {}):
+                self._mixture.retirements[name].restore(notes["retirement"][name], change.old_rows)
             same_data = same_data and change.has_same_prompts
         if notes.get("held_out") not in (None, self._held_out_digests()):
             remarks.append("the held-out data changed, so later validations do not compare with the earlier ones")
@@ -163,7 +181,7 @@ class Source(ABC):
 
 
 class Rollouts(Source):
-    """A source of generated and scored groups, whose tokens are at most `max_staleness` steps old."""
+    """A source of generated and scored groups, which generates ahead of the trainer."""
 
     def __init__(self, config: TrainingConfig, inputs: Inputs, environments: Mapping[str, Environment]) -> None:
         super().__init__(config, inputs)
@@ -195,19 +213,22 @@ class Rollouts(Source):
         else:
             committed.add_done_callback(on_commit)
 
-    async def batches(
-        self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck
-    ) -> AsyncIterator[StepGroups]:
-        while self._step < self._mixture.last_step:
-            groups = await self._buffer.take(before_waiting, check)
-            if not groups.trained:
-                self._check_data_end(groups)
-                self.dropped_at_end = self._prompts_of(groups)
-                return
-            yield groups
+    def arriving(self, least_share: float, before_waiting: Callable[[], Awaitable[None]]) -> AsyncIterator[StepGroups]:
+        return self._buffer.arriving(least_share, before_waiting)
+
+    async def take(self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck) -> StepGroups:
+        groups = await self._buffer.take(before_waiting, check)
+        if not groups.trained:
+            self._check_data_end(groups)
+            self.dropped_at_end = self._prompts_of(groups)
+        return groups
 
     def consume(self, groups: StepGroups, advantages: Mapping[int, float]) -> StepRecord:
         metrics = summaries.step_metrics(groups) | {"time/replica_wait": self._buffer.take_idle_seconds()}
+        metrics |= summaries.age_metrics(groups, self._buffer.versions.step_of, self._step, self._config.max_staleness)
+        if self._mixture.retirements:
+            self._record_equal_rewards(groups)
+            metrics["prompts/retired"] = sum(own.count_retired() for own in self._mixture.retirements.values())
         metrics = metrics if self._config.has_reward else summaries.without_rewards(metrics)
         trained = list(groups.trained.values())
         count = self._config.logging.samples
@@ -216,6 +237,13 @@ class Rollouts(Source):
 
     async def validate(self, version: int) -> Validation:
         return await validate(self._config, self._inputs.held_out, self._environments, version)
+
+    def _record_equal_rewards(self, groups: StepGroups) -> None:
+        key = self._config.filter.key
+        for (name, position), group in summaries.counted_groups(groups).items():
+            if sum(key in sample.rewards for sample in group.scored) > 1:
+                _, row = self._mixture.cursors[name].locate(position)
+                self._mixture.retirements[name].record(row, group.has_equal_rewards(key))
 
     def _check_data_end(self, leftovers: StepGroups) -> None:
         """Raises if the data ran out before any step was trained, or if the last groups all had no reward."""
@@ -238,14 +266,8 @@ class Rollouts(Source):
 class DemonstrationSource(Source):
     """Gives each step responses that the dataset holds, so nothing is generated."""
 
-    async def batches(
-        self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck
-    ) -> AsyncIterator[StepGroups]:
-        while self._step < self._mixture.last_step:
-            groups = await asyncio.to_thread(self._take)
-            if not groups.trained:
-                return
-            yield groups
+    async def take(self, before_waiting: Callable[[], Awaitable[None]], check: ReplicaCheck) -> StepGroups:
+        return await asyncio.to_thread(self._take)
 
     def consume(self, groups: StepGroups, advantages: Mapping[int, float]) -> StepRecord:
         length = statistics.fmean(group.trajectories[0].length for group in groups.trained.values())
@@ -263,7 +285,7 @@ class DemonstrationSource(Source):
         groups = StepGroups(ages=[0])
         for name, count in self._mixture.quota(self._step, 1).items():
             cursor = self._mixture.cursors[name]
-            for position in cursor.take_up_to(count):
+            for position in self._mixture.take(name, count):
                 groups.trained[name, position] = _group(name, self._inputs.train[name], cursor.locate(position)[1])
         return groups
 

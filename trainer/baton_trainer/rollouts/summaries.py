@@ -2,10 +2,10 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
-from baton_trainer.types import Group, Metrics, StepGroups, Trajectory
+from baton_trainer.types import Group, Metrics, PromptIndex, StepGroups, Trajectory
 
 # The reasons for dropping a group after which its rewards say nothing about the policy.
 _UNCOUNTED = ("stale", "faulty replica")
@@ -44,10 +44,29 @@ def with_each_dataset(groups: Collection[Group], measure: Callable[[Collection[G
     return metrics
 
 
+def counted_groups(step: StepGroups) -> dict[PromptIndex, Group]:
+    """Returns the groups whose rewards say something about the policy, also those that were filtered out."""
+    return step.trained | {index: group for index, (group, reason) in step.dropped.items() if reason not in _UNCOUNTED}
+
+
+def age_metrics(step: StepGroups, step_of: Callable[[int], int], trained_steps: int, max_staleness: int) -> Metrics:
+    """`step_of` gives the step that made a weight version. A token from the trainer's own weights has the age 0."""
+    tokens_by_age: Counter[int] = Counter()
+    for group in step.trained.values():
+        for span in (span for sample in group.scored for span in sample.spans):
+            tokens_by_age[trained_steps - step_of(span.version)] += span.end - span.start
+    total = max(tokens_by_age.total(), 1)
+    return {
+        "staleness/token_mean": sum(age * tokens for age, tokens in tokens_by_age.items()) / total,
+        "staleness/carried_tokens": sum(tokens for age, tokens in tokens_by_age.items() if age > max_staleness) / total,
+        "groups/carried": sum(age > max_staleness for age in step.ages),
+    }
+
+
 def step_metrics(step: StepGroups) -> Metrics:
     """The reward metrics include filtered-out groups, or the filter would hide how the policy is doing."""
     dropped = [group for group, _ in step.dropped.values()]
-    counted = [*step.trained.values(), *(group for group, reason in step.dropped.values() if reason not in _UNCOUNTED)]
+    counted = counted_groups(step).values()
     every = [sample for group in (*step.trained.values(), *dropped) for sample in group.trajectories]
     metrics = with_each_dataset(counted, summarize) | {
         "environment/failed": sum(map(_has_no_result, every)),

@@ -58,6 +58,8 @@ class Saver:
             self._restore_parts(checkpoint.notes)
             await self._backend.load(checkpoint.folder)
             self.saved_step = checkpoint.notes["step"]
+        # Ranks that restarted in the background may have been given a part of a step before the loop learned of it.
+        await self._backend.discard_gradient()
         optimizer_steps = await self._backend.count_optimizer_steps()
         self._progress.resume(self.saved_step, optimizer_steps, self._records.rows("metrics"))
 

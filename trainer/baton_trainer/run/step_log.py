@@ -1,5 +1,7 @@
 """Times a run's steps, and writes what each did to the run's folder, the trackers and the terminal."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from baton import UpdateReport
@@ -36,10 +38,19 @@ class StepLog:
         self._unwritten: dict[int, _TrainedStep] = {}
         self._waiting_since = clock()
         self._learning_since = clock()
+        self._head_start_seconds = 0.0
 
     def begin_waiting(self) -> None:
         self._display.doing("generating")
         self._waiting_since = self._clock()
+        self._head_start_seconds = 0.0
+
+    @contextlib.contextmanager
+    def head_start(self) -> Iterator[None]:
+        """Times the training that is done before the whole batch has arrived."""
+        began = self._clock()
+        yield
+        self._head_start_seconds += self._clock() - began
 
     def begin_training(self) -> None:
         self._display.doing("training")
@@ -51,8 +62,9 @@ class StepLog:
         if record.samples:
             self._records.append("samples", {"step": step, "samples": record.samples})
         metrics = metrics | record.metrics
-        metrics["time/trainer_wait"] = self._learning_since - self._waiting_since
-        metrics["time/train"] = learned_at - self._learning_since
+        metrics["time/trainer_wait"] = self._learning_since - self._waiting_since - self._head_start_seconds
+        metrics["time/train"] = learned_at - self._learning_since + self._head_start_seconds
+        metrics["time/train_on_arrival"] = self._head_start_seconds
         self._unwritten[step] = _TrainedStep(metrics, self._waiting_since, learned_at)
 
     def end_update(self, update: UpdateOutcome) -> None:

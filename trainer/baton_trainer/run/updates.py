@@ -12,6 +12,7 @@ from baton_trainer.config import TrainingConfig
 from baton_trainer.types import Backend
 
 Clock = Callable[[], float]
+_LEAST_SHARE = 1 / 8  # Smaller parts would leave some ranks without a full micro-batch.
 _LAST_UPDATE_SECONDS = 5  # A run that stops waits this long for its last update. Slurm allows 30 s in all.
 
 
@@ -49,6 +50,11 @@ class FleetUpdates:
         self._on_end = on_end
         self._version = 0
         self._latest: asyncio.Task[int] | None = None
+
+    @property
+    def least_share(self) -> float:
+        """The least share of a batch that the trainer starts on. GPUs change hands only for a whole one."""
+        return 1.0 if self.is_colocated else _LEAST_SHARE
 
     async def publish(self, step: int, has_changed: bool = True) -> "asyncio.Future[int]":
         """Starts an update after the previous one, and returns once the trainer may change its weights again.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -39,6 +39,14 @@ class Estimator(Part, ABC):
     needs_greedy_baseline: ClassVar[bool] = False
     # If true, a group of one sample, or of equal rewards, teaches nothing.
     compares_samples: ClassVar[bool] = False
+    # If false, a group's advantages depend on no other group, so a step can be trained as its groups arrive. A subclass
+    # with a `__call__` of its own does not inherit a false.
+    needs_whole_batch: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__call__" in vars(cls):
+            cls.needs_whole_batch = vars(cls).get("needs_whole_batch", True)
 
     @abstractmethod
     def __call__(self, batch: AdvantageInputs) -> torch.Tensor:
@@ -53,6 +61,7 @@ class GroupEstimator(Estimator, ABC):
     """Compares the scores within each group. A group with one sample, or with equal scores, gets exactly 0."""
 
     compares_samples = True
+    needs_whole_batch = False
 
     @abstractmethod
     def of_group(self, scores: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from baton.clients.trainer import EncodedSample, TrainerConnection
 from baton.errors import BatonError, Code
 from baton.runtime import tasks
 from baton.runtime.limits import timeouts
-from baton.v1 import trainer_pb2
+from baton.v1 import common_pb2, trainer_pb2
 from baton_trainer.algorithms.objectives import anchor_of
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.types import Array, Loss, Metrics, Role, TokenBatch
@@ -70,8 +70,11 @@ class RemoteBackend:
             batch = batch.with_columns(anchor_log_probs=anchor_of(batch.columns))
         return await self._trainer.forward_backward(_samples(batch), loss.config.read_settings(), **settings)
 
-    async def optim_step(self, learning_rate: float, role: Role = "policy") -> Metrics:
-        return await self._client.optim_step(learning_rate, role=role)
+    async def optim_step(self, learning_rate: float, role: Role = "policy", divisor: float = 1.0) -> Metrics:
+        return await self._client.optim_step(learning_rate, role=role, divisor=divisor)
+
+    async def discard_gradient(self) -> None:
+        await self._trainer.call(self._trainer.stub.DiscardGradient, common_pb2.Empty())
 
     async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
         request = trainer_pb2.UpdateWeightsRequest(global_steps=global_steps, interrupt=interrupt, again=again)

@@ -33,6 +33,15 @@ T = TypeVar("T")
 _ROWS_PER_MESSAGE = 64
 
 
+@dataclasses.dataclass(frozen=True)
+class _OptimizerStep:
+    """The checked fields of an `OptimStepRequest`."""
+
+    learning_rate: float
+    role: Role
+    divisor: float
+
+
 class TrainerService:
     """Answers the trainer's RPCs, one at a time and in the order in which they arrive."""
 
@@ -65,15 +74,20 @@ class TrainerService:
     async def ForwardBackward(self, requests: AsyncIterator[trainer_pb2.ForwardBackwardRequest]) -> trainer_pb2.Metrics:
         first = await _next_part(requests)
         loss = self._loss_of(first, checks.checked_role(first.role, self._spec, trained=True))
-        rate = self._rate_of(first.then_step, loss.role) if first.HasField("then_step") else None
-        return await self._train(await self._read_parts(loss.role, first, requests), loss, rate)
+        step = self._step_of(first.then_step, loss.role) if first.HasField("then_step") else None
+        return await self._train(await self._read_parts(loss.role, first, requests), loss, step)
 
     @rpc.unary
     async def OptimStep(self, request: trainer_pb2.OptimStepRequest) -> trainer_pb2.Metrics:
         role = checks.checked_role(request.role, self._spec, trained=True)
-        rate = self._rate_of(request, role)
+        step = self._step_of(request, role)
         by_user = not self._claimed
-        return trainer_pb2.Metrics(metrics=await self._in_turn(lambda: self._step(rate, role, by_user)))
+        return trainer_pb2.Metrics(metrics=await self._in_turn(lambda: self._step(step, by_user)))
+
+    @rpc.unary
+    async def DiscardGradient(self, request: common_pb2.Empty) -> common_pb2.Empty:
+        await self._in_turn(self._backend.discard_gradient)
+        return common_pb2.Empty()
 
     @rpc.unary
     async def UpdateWeights(self, request: trainer_pb2.UpdateWeightsRequest) -> common_pb2.UpdateReport:
@@ -171,8 +185,9 @@ class TrainerService:
             checks.checked_estimator(request.kl_estimator),
         )
 
-    def _rate_of(self, request: Any, role: Role) -> float:
-        return checks.checked_number(request, "learning_rate", self._spec.optimizer_of(role).learning_rate)
+    def _step_of(self, request: trainer_pb2.OptimStepRequest, role: Role) -> _OptimizerStep:
+        rate = checks.checked_number(request, "learning_rate", self._spec.optimizer_of(role).learning_rate)
+        return _OptimizerStep(rate, role, checks.checked_number(request, "divisor", 1.0, positive=True))
 
     async def _read_parts(self, role: Role, request: Any, requests: AsyncIterator[Any]) -> BatchReader:
         max_model_len = self._spec.max_model_len if self._spec.model_of(role) == self._spec.model else None
@@ -183,14 +198,14 @@ class TrainerService:
                 return reader
             request = await _next_part(requests)
 
-    async def _train(self, reader: BatchReader, loss: Loss, learning_rate: float | None) -> trainer_pb2.Metrics:
-        """Computes the gradient, and takes an optimizer step only if a learning rate is given."""
+    async def _train(self, reader: BatchReader, loss: Loss, step: _OptimizerStep | None) -> trainer_pb2.Metrics:
+        """Computes the gradient, and takes an optimizer step only if one is given."""
         by_user = not self._claimed
         batch = await asyncio.to_thread(reader.to_train, loss)
 
         async def train() -> Metrics:
             metrics = await self._backend.forward_backward(await self._anchored(batch, loss), loss)
-            return metrics if learning_rate is None else metrics | await self._step(learning_rate, loss.role, by_user)
+            return metrics if step is None else metrics | await self._step(step, by_user)
 
         return trainer_pb2.Metrics(metrics=await self._in_turn(train))
 
@@ -200,10 +215,10 @@ class TrainerService:
             return batch
         return batch.with_columns(anchor_log_probs=await self._backend.forward(batch, "policy", loss.temperature))
 
-    async def _step(self, learning_rate: float, role: Role, by_user: bool) -> Metrics:
+    async def _step(self, step: _OptimizerStep, by_user: bool) -> Metrics:
         if by_user:
             self._user_steps += 1
-        return await self._backend.optim_step(learning_rate, role)
+        return await self._backend.optim_step(step.learning_rate, step.role, step.divisor)
 
     async def _start_saving(self, request: trainer_pb2.SaveCheckpointRequest) -> Awaitable[None]:
         written = await self._backend.save(checks.new_folder(request.path), checks.checked_notes(request.notes))

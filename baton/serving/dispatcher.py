@@ -150,6 +150,20 @@ class Dispatcher:
         for active in list(self._active.values()):
             self._finish(active, error)
 
+    def movable_calls(self, backend: DispatchTarget) -> list[Call]:
+        """Returns the calls on a replica that could go on elsewhere, in the order in which they started there."""
+        calls = [active.call for active in self._attempts.values() if active.backend is backend]
+        return [call for call in calls if call.resumes and call.suspicion is None]
+
+    def move(self, call: Call, target: DispatchTarget) -> None:
+        """Ends a running call's attempt, and resumes the call on `target` with the tokens that have arrived."""
+        active = self._active[call.id]
+        assert active.backend is not None
+        active.backend.cancel(active.attempt)
+        self._log.resumed(call, "move", f"it moves from {active.backend.id} to {target.id}")
+        self._end_attempt(active)
+        self._start_attempt(active, target)
+
     def on_progress(self, progress: Progress) -> None:
         active = self._attempts.get(progress.attempt)
         if active is None:
@@ -284,12 +298,15 @@ class Dispatcher:
         self._stop_waiting(active)
         if needs_trial:
             self._on_trial = active
+        self._start_attempt(active, backend)
+        return True
+
+    def _start_attempt(self, active: _ActiveCall, backend: DispatchTarget) -> None:
         active.tokens_before = len(active.call.token_ids)
         active.backend = backend
         active.attempt = next(self._attempt_ids)
         self._attempts[active.attempt] = active
         backend.start(active.call.next_attempt(active.attempt))
-        return True
 
     def _wait(self, active: _ActiveCall) -> None:
         lane = Lane.RESUMED if active.attempt or active.call.request.generated_ids else Lane.NEW

@@ -18,7 +18,7 @@ CacheKey = tuple[str, int]
 class Sequence:
     """One attempt. Its context is its group's prompt, which is shared, and then its sample's own blocks.
 
-    While it runs, its counts are those of the tick at which it started.
+    While it runs, its counts are those of the tick `counted_at`.
     """
 
     attempt: int
@@ -28,7 +28,7 @@ class Sequence:
     own: int
     left: int
     generated: int = 0
-    started_at: int = 0
+    counted_at: int = 0
 
 
 @dataclass
@@ -102,12 +102,16 @@ class BlockEngine:
             self.waiting.remove(sequence)
         self.generated -= sequence.generated
 
-    def stop_all(self) -> list[Sequence]:
+    def sequences(self) -> list[Sequence]:
         """Returns every request, with its counts up to date."""
-        running = list(self.running.values())
-        for sequence in running:
-            self._stop(sequence)
-        return [*running, *self.waiting]
+        for sequence in self.running.values():
+            self._update(sequence)
+        return [*self.running.values(), *self.waiting]
+
+    def forget_generated(self) -> None:
+        self.generated = 0
+        for sequence in self.sequences():
+            sequence.generated = 0
 
     @property
     def _free(self) -> int:
@@ -131,18 +135,22 @@ class BlockEngine:
         self._used += sequence.own
         self._context += sequence.prompt + sequence.own
         self.running[sequence.attempt] = sequence
-        sequence.started_at = self._ticks
+        sequence.counted_at = self._ticks
         self._ending[self._ticks + sequence.left].append(sequence)
         new = sequence.prompt + sequence.own - known
         return self._costs.serving.prefill_seconds(BLOCK * new, BLOCK * known) if new else 0.0
 
-    def _stop(self, sequence: Sequence) -> None:
-        del self.running[sequence.attempt]
-        self._ending[sequence.started_at + sequence.left].remove(sequence)
-        grown = self._ticks - sequence.started_at
+    def _update(self, sequence: Sequence) -> None:
+        grown = self._ticks - sequence.counted_at
         sequence.own += grown
         sequence.generated += grown
         sequence.left -= grown
+        sequence.counted_at = self._ticks
+
+    def _stop(self, sequence: Sequence) -> None:
+        del self.running[sequence.attempt]
+        self._ending[sequence.counted_at + sequence.left].remove(sequence)
+        self._update(sequence)
         self._context -= sequence.prompt + sequence.own
         self._keep_cached(("sample", sequence.sample), sequence.own)
         self._readers[sequence.row] -= 1

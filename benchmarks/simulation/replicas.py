@@ -21,8 +21,8 @@ class TimedReplica:
     """Runs a `BlockEngine` on the clock. An update interrupts its requests, and a sleep hands them back.
 
     A request names its row, its sample and the prompt's length in `prompt_ids[0]`, `seed` and `top_k`, and `min_tokens`
-    is the length at which the reply will end. Tokens are sent when an attempt ends. Until then they are reported as
-    load from elsewhere, which tells the balancer as much as a stream of them would.
+    is the length at which the reply will end. Tokens are sent when an attempt ends or may move. Until then they are
+    reported as load from elsewhere, which tells the balancer as much as a stream of them would.
     """
 
     def __init__(self, name: str, costs: NodeCosts, counts: EngineCounts) -> None:
@@ -66,12 +66,22 @@ class TimedReplica:
             self.status.state = ReplicaState.SLEEPING
             self._end_all(Progress.HANDED_BACK)
             await asyncio.sleep(self._costs.serving.sleep_seconds())
+            self.status.asleep = True
+            self.report([])
 
-    async def wake(self, gpus_at_once: int) -> None:
+    async def wake(self, gpus_at_once: int, before_serving: Callable[[], None]) -> None:
         async with self._engine_lock:
+            self.status.asleep = False
+            self.report([])
             await asyncio.sleep(self._costs.serving.wake_seconds(gpus_at_once))
+            before_serving()
             self.status.state = ReplicaState.SERVING
             self.report([])
+
+    def send_tokens(self) -> None:
+        progress = [self._progress(sequence, Progress.RUNNING) for sequence in self._engine.sequences()]
+        self._engine.forget_generated()
+        self.report(progress)
 
     def report(self, progress: list[Progress]) -> None:
         self._reported_at = now()
@@ -94,7 +104,7 @@ class TimedReplica:
         if self._tick is not None:
             self._tick.cancel()
             self._tick = None
-        ended = self._engine.stop_all()
+        ended = self._engine.sequences()
         self._engine = BlockEngine(self._costs, self._counts)
         self.report([self._progress(sequence, end) for sequence in ended])
 
@@ -152,7 +162,13 @@ class TimedFleet:
         await tasks.all_of(replica.sleep() for replica in self.sleepers)
 
     async def wake(self) -> None:
-        await tasks.all_of(replica.wake(len(self.sleepers) * self._width) for replica in self.sleepers)
+        gpus = len(self.sleepers) * self._width
+        await tasks.all_of(replica.wake(gpus, self._send_all_tokens) for replica in self.sleepers)
+
+    def _send_all_tokens(self) -> None:
+        """The balancer needs them to move requests to a replica that has woken."""
+        for replica in self.replicas:
+            replica.send_tokens()
 
     def _tell_balancer(self) -> None:
         members = [replica.status for replica in self.replicas]

@@ -12,6 +12,7 @@ from baton.serving.call import Call
 from baton.serving.dispatcher import Dispatcher
 from baton.types import ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2
+from baton_balancer import waking
 from baton_balancer.link import Link
 from baton_balancer.routing import Routing
 from baton_balancer.workers import BalancerWorker, SharedIds, Siblings
@@ -30,6 +31,7 @@ class Balancer:
         self._links: dict[Link, asyncio.Task[None]] = {}
         self._newest = -1  # The highest weight version on any serving or sleeping replica.
         self._routing = Routing[Link]()
+        self._sleepers: list[Link] = []
 
     async def follow(self, coordinator: str, own_address: str) -> None:
         role = coordinator_pb2.WatchRequest.BALANCER
@@ -59,6 +61,8 @@ class Balancer:
             return None
         if call.is_confined:
             return self._routing.pick_among(call.may_run_on, call.min_version)
+        if self._sleepers and waking.is_kept_for_waking(self._links, self.dispatcher.open_calls):
+            return None
         return self._routing.pick(call.request, call.min_version)
 
     def live_replicas(self) -> list[str]:
@@ -118,12 +122,24 @@ class Balancer:
     def _refresh_routing(self) -> bool:
         """Rereads the replicas' states. Returns whether that changes which weight versions can be served."""
         self._routing.set_replicas([link for link in self._links if link.serving])
+        for link in self._sleepers:
+            if link.serving:  # It first takes what is queued, once this call has returned.
+                asyncio.get_running_loop().call_soon(self._share_with, link)
+        self._sleepers = [link for link in self._links if link.sleeping]
         versions = [link.version for link in self._links if link.serving or link.sleeping]
         old_newest = self._newest
         old_floor = self._floor
         self._newest = max(versions, default=-1)
         self._floor = max([self._floor, *(link.status.floor for link in self._links)])
         return old_newest != self._newest or old_floor <= self._newest < self._floor
+
+    def _share_with(self, woken: Link) -> None:
+        if not woken.serving or woken.version < self._floor:
+            return
+        for call in waking.moves_to(woken, self._links, self.dispatcher):
+            call.min_version = max(call.min_version, self._floor)
+            self._routing.note_move(call.request, woken)
+            self.dispatcher.move(call, woken)
 
     async def _run_link(self, link: Link) -> None:
         try:

@@ -55,6 +55,7 @@ class Link:
         self.paused = False
         self.max_requests = 0
         self.sleeping = False
+        self.waking = False
         self._listener = listener
         self._refresh_routing = refresh_routing
         self._own = Load()
@@ -73,6 +74,14 @@ class Link:
     @property
     def tokens(self) -> int:
         return self._own.tokens + self._other_tokens
+
+    @property
+    def own_requests(self) -> int:
+        return len(self._own)
+
+    @property
+    def own_tokens(self) -> int:
+        return self._own.tokens
 
     @property
     def room(self) -> int:
@@ -128,10 +137,12 @@ class Link:
     def _take_status(self, status: common_pb2.ReplicaStatus) -> bool:
         """Returns whether the new status changes which weight versions the fleet can serve."""
         before = (self.serving, self.sleeping, self.version, self.status.floor)
+        was_asleep = self.status.asleep or self.waking
         self.status = status
         self.serving = status.state == ReplicaState.SERVING
         self.version = status.version
         self.sleeping = status.state == ReplicaState.SLEEPING
+        self.waking = self.sleeping and was_asleep and not status.asleep
         self.paused = status.paused
         self.max_requests = status.max_requests
         return before != (self.serving, self.sleeping, self.version, status.floor) and self._refresh_routing()

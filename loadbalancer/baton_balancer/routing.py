@@ -133,7 +133,7 @@ class Routing(Generic[C]):
             return None
         if self._last is None or self._last[0] is not request:
             self._last = request, Prefixes(request)
-        session = hash(request.session_id or request.request_id)
+        session = _session_of(request)
         prefixes = self._last[1]
         cached = self._best_cached(running, session, prefixes, load_of(request), min_version)
         choice = cached or self._least_loaded(running)
@@ -144,6 +144,10 @@ class Routing(Generic[C]):
             else:
                 self._prefixes.note([key for key, _ in prefixes], choice.id)
         return choice
+
+    def note_move(self, request: rollout_pb2.GenerateRequest, replica: C) -> None:
+        """Sends the session's later requests after this one."""
+        self._sessions.note([_session_of(request)], replica.id)
 
     def pick_among(self, is_allowed: Callable[[str], bool], min_version: int) -> C | None:
         """Returns the least loaded of the replicas whose id is allowed, or None if none of them has room."""
@@ -191,6 +195,10 @@ class Routing(Generic[C]):
     def _least_loaded(self, running: list[C]) -> C | None:
         self._ring.rotate(-1)  # Ties are broken round-robin.
         return min(filter(_takes_uncached, running), key=_load, default=None)
+
+
+def _session_of(request: rollout_pb2.GenerateRequest) -> int:
+    return hash(request.session_id or request.request_id)
 
 
 def _is_open(replica: Candidate, min_version: int, even_if_paused: bool = False) -> bool:

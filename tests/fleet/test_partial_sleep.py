@@ -35,6 +35,25 @@ def start_requests(client, count):
     return [asyncio.create_task(client.generate(prompt_ids=prompt, sampling_params=SETTINGS)) for prompt in prompts]
 
 
+async def test_running_requests_move_to_a_replica_that_wakes(fleet, base):
+    control = FleetClient(fleet.address)
+    await asyncio.to_thread(control.sleep, replicas=["r0"])
+    async with fleet.client() as client:
+        calls = start_requests(client, 12)
+        await until(lambda: fleet.replica_statuses()["r1"]["decoding"] == 12)
+        fleet.replicas["r1"].signal(signal.SIGSTOP)  # So that no response ends before the other replica is awake.
+        try:
+            await asyncio.to_thread(control.wake)
+            await until(lambda: fleet.replicas["r0"].status()["replicas"][0]["in_flight"] > 0)
+        finally:
+            fleet.replicas["r1"].signal(signal.SIGCONT)
+        responses = await asyncio.gather(*calls)
+    assert [response.spans[-1].replica for response in responses].count("r0") == 4
+    for response in responses:
+        assert len(response.token_ids) == 200
+        assert_parity(response, {0: base})
+
+
 async def test_a_sleepers_requests_end_on_the_other_replica_and_both_take_the_update(fleet, base):
     control = FleetClient(fleet.address)
     async with fleet.client() as client:

@@ -75,7 +75,9 @@ def fleet_gauges(fleet: common_pb2.FleetStatus) -> Iterator[Metric]:
 log = logging.getLogger(__name__)
 
 _ENDED = Counter("baton_requests", "Requests, by stop reason or error code.", ["outcome"], registry=REGISTRY)
-_RESUMED = Counter("baton_resumes", "Requests carried on after an update, failover or move.", ["cause"], registry=REGISTRY)
+_RESUMED = Counter(
+    "baton_resumes", "Requests carried on after an update, failover or move.", ["cause"], registry=REGISTRY
+)
 _DURATION = Durations("baton_request_seconds", "From arrival to the last token.")
 _FIRST_TOKEN = Durations("baton_first_token_seconds", "From arrival to the first token.")
 _ended_as = functools.cache(_ENDED.labels)

@@ -51,6 +51,7 @@ async def test_a_replica_that_never_finishes_waking_strands_no_request():
     scene.say("r1", asleep=False)
     for _ in range(10):
         scene.send()
+    scene.say("r0")
     assert scene.balancer.dispatcher.queued == 5
     while scene.on:
         scene.end(next(iter(scene.on)))

@@ -122,7 +122,9 @@ async def test_a_slow_group_is_carried_and_every_prompt_is_trained_once(fleet, l
 async def test_prompts_that_teach_nothing_are_retired_also_after_a_resume_on_reordered_rows(fleet, llama, tmp_path):
     """The first four of the eight rows always get the same reward."""
     reward = "def score(case): return 1 if int(case['ground_truth']) < 4 else hash(case['response']) % 1000 / 1000"
-    config = write_config(tmp_path, llama, rows=8, reward=reward, data=IN_ORDER, max_staleness=0, sampling={"max_tokens": 4})
+    config = write_config(
+        tmp_path, llama, rows=8, reward=reward, data=IN_ORDER, max_staleness=0, sampling={"max_tokens": 4}
+    )
     settings = ["filter.retire_after=2", "batch.group_size=3", "optimizer.learning_rate=1e-6"]
     first = await Job(fleet, config, *settings, "epochs=2").run()
     assert [row["prompts/retired"] for row in first.rows()] == [0, 0, 4, 4]

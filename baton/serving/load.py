@@ -7,14 +7,16 @@ SPARE_REQUESTS = 8
 
 _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 256
-# Load estimates count at most this many response tokens, since `max_tokens` is often the whole context.
-EXPECTED_TOKENS = 256
+# A request counts with its `max_tokens`, or new ones would look so light that they piled up on one replica and then
+# outgrew the others. But `max_tokens` is often the whole context, so there is a limit.
+MAX_EXPECTED_TOKENS = 4096
+_EXPECTED_WITHOUT_MAX_TOKENS = 256
 
 
 def load_of(request: rollout_pb2.GenerateRequest) -> int:
     """Returns a request's estimated tokens: its prompt, plus the expected length of its response."""
     prompt = len(request.prompt_ids) or _characters(request) // _CHARACTERS_PER_TOKEN
-    expected = min(request.sampling_params.max_tokens or EXPECTED_TOKENS, EXPECTED_TOKENS)
+    expected = min(request.sampling_params.max_tokens or _EXPECTED_WITHOUT_MAX_TOKENS, MAX_EXPECTED_TOKENS)
     return prompt + len(request.images) * _TOKENS_PER_IMAGE + len(request.generated_ids) + expected
 
 

@@ -61,7 +61,7 @@ def simulate(workload: str, split: Split, steps: int = STEPS, **settings: Any) -
         tempfile.TemporaryDirectory(prefix="baton-simulation-") as folder,
         contextlib.redirect_stdout(io.StringIO()),
         # The balancer counts in ids, each of which is a block here.
-        mock.patch.object(load, "EXPECTED_TOKENS", load.EXPECTED_TOKENS // BLOCK),
+        mock.patch.object(load, "MAX_EXPECTED_TOKENS", load.MAX_EXPECTED_TOKENS // BLOCK),
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
     ):
         return runner.run(_run(workload, split, steps, _config_of(Path(folder), settings)))

@@ -92,6 +92,15 @@ async def test_load_counts_tokens_not_requests():
     assert [(link.requests, link.tokens) for link in scene.links.values()] == [(0, 0), (0, 0)]
 
 
+async def test_new_requests_that_may_grow_long_do_not_pile_up_beside_older_ones():
+    scene = Scene(2)
+    settings = {"max_tokens": 16_000}
+    older = scene.send("older", sampling_params=settings)
+    scene.say(older, Progress(attempt=scene.on["older"][1], version=0, token_ids=[1] * 8000))
+    chosen = Counter(scene.send(sampling_params=settings) for _ in range(17))
+    assert chosen[older] == 7
+
+
 async def test_a_slow_replica_gets_less():
     scene, chosen, due = Scene(2), Counter(), {}
     for tick in range(1000):

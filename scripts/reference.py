@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from baton_launcher.config.run_config import RunConfig
+from baton_trainer.config.section import AUTO_IF_UNSET
 from baton_trainer.parts import load_part
 
 PAGE = Path(__file__).parents[1] / "docs/configuration.md"
@@ -61,6 +62,8 @@ def _rows(key: str, field: FieldInfo) -> Iterator[str]:
 def _default(field: FieldInfo) -> str:
     if field.is_required() or section_of(field) is not None:
         return ""
+    if field.json_schema_extra == AUTO_IF_UNSET:
+        return "`auto`"
     value = field.get_default(call_default_factory=True)
     if value is None:
         return ""

@@ -82,7 +82,9 @@ def check(config: TrainingConfig, spec: BackendSpec) -> None:
     for role in spec.roles:
         model = pretrained.load_config(spec.source_of(role))
         pretrained.require_trainable(spec.source_of(role), model)
-        if spec.trainer.ranks and spec.trainer.mesh_sizes(spec.ranks_of(role))[1] > 1:
+        ranks = spec.roles[role].ranks if role != "policy" else None
+        # The policy's ranks may be yet to be chosen, and will be a multiple of `context_parallel`.
+        if spec.trainer.ranks and spec.trainer.mesh_sizes(ranks or spec.trainer.ranks_multiple)[1] > 1:
             require_packing(model)
     require_continuable(spec.source_of("policy"), spec.trainer.lora)
     targets_for(spec.source_of("policy"), spec.trainer.lora)  # It refuses a layer that the model lacks.

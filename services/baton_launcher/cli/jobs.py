@@ -18,6 +18,7 @@ from baton_launcher.deploy.attach import adapt_to_fleet, attach, needs_own_train
 from baton_launcher.deploy.stack import start
 from baton_launcher.machine import preflight
 from baton_launcher.machine.hardware import Machine
+from baton_launcher.planning.layout_report import describe_layout
 from baton_launcher.planning.plan import Plan, plan
 from baton_launcher.planning.preview import describe_prompts, describe_run, describe_trained_weights
 from baton_launcher.planning.routing import describe_routing
@@ -71,11 +72,11 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | No
             planned = await plan_here(config, inputs.longest_prompt, await needs_own_trainer(config))
         display.say(describe_trained_weights(planned))
         memory = planned.describe_memory() if dry_run else ()
-        for line in itertools.chain(planned.describe(), describe_routing(planned), memory):
+        for line in itertools.chain(describe_layout(planned), planned.describe(), describe_routing(planned), memory):
             display.say(line)
         if not dry_run:
             with _locked(config.run_dir):
-                await training.train(config, inputs, attach(planned, trains=True))
+                await training.train(planned.config, inputs, attach(planned, trains=True))
 
 
 async def _plan_unconnected(config: RunConfig, longest_prompt: int, elsewhere: list[Machine] | None) -> Plan:

@@ -15,6 +15,7 @@ from baton_launcher.config.overrides import merged, parse_overrides, parse_yaml,
 from baton_rollout.config import ReplicaConfig
 from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import LossConfig, Section, TrainingConfig
+from baton_trainer.config.section import AUTO_IF_UNSET, without_auto
 from baton_trainer.parts import CROSS_ENTROPY, LOSSES
 
 Address = Annotated[str, AfterValidator(lambda address: address and addresses.join(*addresses.split(address)))]
@@ -23,8 +24,15 @@ Address = Annotated[str, AfterValidator(lambda address: address and addresses.jo
 class RolloutConfig(ReplicaConfig):
     """The replicas that a run starts."""
 
-    replicas: PositiveInt = 1
-    """Rollout servers, each with GPUs of its own."""
+    replicas: PositiveInt = Field(default=1, json_schema_extra=AUTO_IF_UNSET)
+    """Rollout servers, each with GPUs of its own. `auto` is [chosen](fitting.md#the-automatic-layout) for this
+    machine's GPUs, with `tensor_parallel_size` and `colocate` if those are unset, and otherwise 1.
+    """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_unset(cls, settings: Any) -> Any:
+        return without_auto(settings, "replicas")
 
 
 class RayConfig(Section):

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 from collections.abc import AsyncIterator
 
 from baton.cluster import ResourcePool, WorkerGroup, connect
@@ -131,6 +132,8 @@ class Stack:
         """Ray is joined lazily, because a run that uses only existing services needs no Ray workers."""
         if not self._host:
             machines = self._plan.machines
+            if self._plan.left_to_others:  # Ray gives its workers the GPUs that it inherits.
+                os.environ["CUDA_VISIBLE_DEVICES"] = machines[0].visible or ""
             local_gpus = machines[0].gpus if machines else None  # A cluster ignores this.
             self._host = self._exits.enter_context(connect(self._config.ray.address, local_gpus=local_gpus))
 

@@ -61,6 +61,7 @@ def trial_plan(like: RunConfig | None, machine: Machine, folder: Path) -> Plan:
     """Plans one replica and a trainer, with those settings of `like` that choose kernels and ways to communicate."""
     config = RunConfig(model=str(folder / "model"), run_dir=folder)
     rollout = config.rollout
+    rollout.replicas = 1
     if like is not None:
         config.update.transport = like.update.transport
         config.colocate = like.colocate

@@ -9,9 +9,10 @@ import socket
 import subprocess
 import sysconfig
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
@@ -23,6 +24,8 @@ FORWARDED = ("GLOO_", "HF_", "NCCL_", "PYTORCH_", "TORCH_NCCL_", "VLLM_")
 _SHARED_MEMORY = Path("/dev/shm")
 # NCCL's buffers and vLLM's worker queues live in /dev/shm, which Docker limits to 64 MB by default.
 _SHARED_MEMORY_NEEDED = _MEMLOCK_WANTED = 1 << 30
+# A GPU with less than this in use counts as idle. A desktop's display takes less, and a model more.
+_BUSY_MEGABYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Machine:
     torch_cuda: str | None = None
     torch_has_gpus: bool = False
     gpus: int = 0  # How many a run may use.
+    busy_gpus: tuple[int, ...] = ()  # The indices, among the visible GPUs, of those that other programs use.
     gpu_name: str = ""  # That of the smallest one.
     cpus: float = 1
     why_no_vllm: str | None = None  # None if vLLM can run here.
@@ -69,6 +73,7 @@ class Machine:
             torch_cuda=torch.version.cuda,
             torch_has_gpus=bool(gpus),
             gpus=count_gpus(),
+            busy_gpus=busy_among(gpus),
             cpus=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
             why_no_vllm=why_vllm_cannot_run(),
             why_no_fp8=why_fp8_cannot_run(gpus),
@@ -85,6 +90,14 @@ class Machine:
     @property
     def has_vllm(self) -> bool:
         return self.why_no_vllm is None
+
+    def without_busy_gpus(self) -> Self:
+        """Returns this machine as a process sees it whose `CUDA_VISIBLE_DEVICES` names only the idle GPUs."""
+        if not self.busy_gpus:
+            return self
+        names = _names_in(self.visible) if self.visible else [str(index) for index in range(self.gpus)]
+        idle = [name for index, name in enumerate(names[: self.gpus]) if index not in self.busy_gpus]
+        return replace(self, gpus=len(idle), visible=",".join(idle), busy_gpus=())
 
     def check(self, wants_vllm: bool) -> None:
         if self.cards and not self.torch_has_gpus and self.visible not in ("", "-1"):
@@ -134,7 +147,7 @@ def listed_gpus() -> list[str] | None:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return None
-    gpus = [name.strip() for name in listed.split(",") if name.strip()]
+    gpus = _names_in(listed)
     twice = [gpu for gpu, count in Counter(gpus).items() if count > 1]
     if twice:
         raise ValueError(
@@ -149,6 +162,21 @@ def count_gpus() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def busy_among(gpus: Sequence[Any]) -> tuple[int, ...]:
+    """Takes torch's properties of the GPUs. The driver numbers them in another order, so they are matched by UUID."""
+    busy = set()
+    for line in _query_driver("uuid,memory.used") if gpus else ():
+        uuid, _, used = line.partition(", ")
+        megabytes = used.removesuffix(" MiB")
+        if megabytes.isdigit() and int(megabytes) >= _BUSY_MEGABYTES:  # A GPU that is cut by MIG gives no number.
+            busy.add(uuid.removeprefix("GPU-"))
+    return tuple(index for index, gpu in enumerate(gpus) if busy and str(gpu.uuid) in busy)
+
+
+def _names_in(visible: str) -> list[str]:
+    return [name.strip() for name in visible.split(",") if name.strip()]
 
 
 def _host_memory() -> int:

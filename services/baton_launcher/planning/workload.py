@@ -22,10 +22,12 @@ class Workload:
     replicas: bool
     trainer: bool
     is_run: bool  # True if the services serve only a run in the launcher's process, and False if they serve others.
+    joins_a_fleet: bool = False
 
     @classmethod
     def of(cls, config: RunConfig, longest_prompt: int = 0, trainer: bool = True, is_run: bool = True) -> Self:
-        return cls(config.backend_spec(), longest_prompt, config.starts_replicas, trainer, is_run)
+        joins_a_fleet = config.coordinator is not None
+        return cls(config.backend_spec(), longest_prompt, config.starts_replicas, trainer, is_run, joins_a_fleet)
 
     @functools.cached_property
     def model(self) -> Any:
@@ -44,6 +46,11 @@ class Workload:
     @property
     def needs_machines(self) -> bool:
         return self.replicas or self.trainer
+
+    @property
+    def trains(self) -> bool:
+        """Whether this is a training run that starts its own trainer and, if it needs any, its own replicas."""
+        return self.is_run and self.trainer and not self.joins_a_fleet
 
     def context(self, config: RunConfig) -> int:
         return served_length(config.model, self.model, config.rollout)

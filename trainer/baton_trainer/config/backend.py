@@ -1,12 +1,12 @@
 """The settings of the trainer's ranks, their optimizer, and the weight updates that they send."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from baton.weights.transports import TRANSPORT_CHOICES
-from baton_trainer.config.section import ONE_OR_MANY, Fraction, Section
+from baton_trainer.config.section import AUTO_IF_UNSET, ONE_OR_MANY, Fraction, Section, without_auto
 
 EXPERTS = "experts"  # As a target of LoRA, this stands for both matrices of every routed expert.
 # vLLM folds this layer of multi-head latent attention into its kernel's own weights, where an adapter may not reach.
@@ -94,8 +94,8 @@ class CriticConfig(RoleConfig):
 class TrainerConfig(Section):
     """The ranks that train: their layout, precision and memory."""
 
-    ranks: NonNegativeInt = 1
-    """The policy's."""
+    ranks: NonNegativeInt = Field(default=1, json_schema_extra=AUTO_IF_UNSET)
+    """The policy's. `auto` is [chosen](fitting.md#the-automatic-layout) for this machine's GPUs, and otherwise 1."""
     shard_size: PositiveInt | None = None
     """Ranks in one sharded copy of the model; see [parallelism](trainer.md#parallelism). Unset, all."""
     context_parallel: PositiveInt = 1
@@ -131,10 +131,22 @@ class TrainerConfig(Section):
     teacher: RoleConfig = Field(default_factory=RoleConfig)
     critic: CriticConfig = Field(default_factory=CriticConfig)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_unset(cls, settings: Any) -> Any:
+        return without_auto(settings, "ranks")
+
     @model_validator(mode="after")
-    def _divisible(self) -> Self:
+    def _consistent(self) -> Self:
+        if "ranks" in self.model_fields_set:  # Otherwise the launcher checks, once it has chosen them.
+            self.require_divisible()
+        if self.context_parallel > 1 and self.packing is False:
+            raise ValueError("context_parallel cuts packed micro-batches, so packing cannot be false")
+        return self
+
+    def require_divisible(self) -> None:
         if not self.ranks:  # `ranks: 0` means an already running trainer, which checks these sizes itself.
-            return self
+            return
         for name in ("shard_size", "context_parallel"):
             if self.ranks % (getattr(self, name) or 1):
                 raise ValueError(f"{name} is {getattr(self, name)}, which does not divide ranks, {self.ranks}")
@@ -142,9 +154,11 @@ class TrainerConfig(Section):
         if shard_size % self.expert_parallel:
             whole = "shard_size" if self.shard_size else "ranks"
             raise ValueError(f"expert_parallel is {self.expert_parallel}, which does not divide {whole}, {shard_size}")
-        if self.context_parallel > 1 and self.packing is False:
-            raise ValueError("context_parallel cuts packed micro-batches, so packing cannot be false")
-        return self
+
+    @property
+    def ranks_multiple(self) -> int:
+        """The kinds of parallelism need a number of ranks that is a multiple of this."""
+        return math.lcm(self.shard_size or 1, self.context_parallel, self.expert_parallel)
 
     def compiles(self, on_gpu: bool) -> bool:
         return on_gpu if self.compile == "auto" else self.compile

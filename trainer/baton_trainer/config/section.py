@@ -10,6 +10,15 @@ from baton.runtime.user_code import is_reference
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+# Marks a field that takes `auto`, which is the same as leaving it out. Where nothing chooses it, it has its default.
+AUTO_IF_UNSET: dict[str, Any] = {"auto_if_unset": True}
+
+
+def without_auto(settings: Any, key: str) -> Any:
+    """Returns a section's settings without `key`, if that is `auto`."""
+    if not isinstance(settings, dict) or settings.get(key) != "auto":
+        return settings
+    return {name: value for name, value in settings.items() if name != key}
 
 
 class Section(BaseModel):

@@ -75,11 +75,11 @@ class Fit:
         self._hardware = hardware
         self._spec = config.backend_spec()
         self._samples = work.samples(config)
-        self._placement = place(config, hardware.gpus_per_node if hardware else [], work.replicas, work.trainer)
+        self.placement = place(config, hardware.gpus_per_node if hardware else [], work.replicas, work.trainer)
         itemsize = 4 if config.trainer.dtype == "float32" else 2
         self._passes = {
             role: PassMemory.of_samples(work.sizes[role], role, self._spec, self._samples, itemsize)
-            for role in self._placement.roles
+            for role in self.placement.roles
         }
         # A rank recomputes less where it finds room, so it is the least that it can do with that must fit.
         self._ranks = {role: memory.least() for role, memory in self._passes.items()}
@@ -87,11 +87,11 @@ class Fit:
         replica = ReplicaMemory.of(work.served_sizes, config.rollout)
         self._replica = replace(replica, adapter=_room_for_adapter(config, work.sizes["policy"]))
         self._capacity = hardware.gpu_memory if hardware else 0
-        self._card = Card(self._capacity, hardware.gpu_name if hardware else "")
-        self._share = config.rollout.vllm.get("gpu_memory_utilization") or self._placement.vllm_budget or DEFAULT_SHARE
+        self.card = Card(self._capacity, hardware.gpu_name if hardware else "")
+        self._share = config.rollout.vllm.get("gpu_memory_utilization") or self.placement.vllm_budget or DEFAULT_SHARE
         # Only vLLM reserves a fixed share of GPU memory; the transformers engine allocates as it goes.
         self._takes_share = config.rollout.engine != "transformers" and (not hardware or hardware.has_vllm)
-        self._replica_gpus = [gpu for places in self._placement.replicas for gpu in places]
+        self._replica_gpus = [gpu for places in self.placement.replicas for gpu in places]
 
     @property
     def shortages(self) -> list[Shortage]:
@@ -106,10 +106,31 @@ class Fit:
             found.append(Shortage(finding, peak - self._capacity, least > self._capacity))
         if self._replica_gpus and self._takes_share and not self._replica.is_manual:
             found.append(self._replica_shortage())
-        host = self._host_peak()
+        host = self.host_peak()
         available = self._hardware.host_memory
         found.append(Shortage(f"a host needs {_gb(host)} of memory, and has {_gb(available)}", host - available, False))
         return [shortage for shortage in found if shortage.missing > 0]
+
+    @property
+    def used_gpus(self) -> set[int]:
+        return set(self._replica_gpus).union(*self.placement.roles.values())
+
+    @property
+    def spare_in_training(self) -> float:
+        """The share of the trainer's fullest GPU that stays free, if it recomputes all that it may."""
+        beside = self._replicas_beside_training(certain=False)
+        peaks = [peak + beside[gpu] for gpu, peak in self._training_peaks(certain=False).items()]
+        return 1 - max(peaks, default=0) / self._capacity
+
+    @property
+    def replica(self) -> ReplicaMemory:
+        return self._replica
+
+    def requests_held(self, length: float) -> list[float]:
+        """Returns how many requests of so many tokens each replica's engine runs at once."""
+        shares = [self._share_of(index) for index in range(len(self.placement.replicas))]
+        by_share = {share: self._held(int(length), share) for share in set(shares)}
+        return [by_share[share] for share in shares]
 
     def describe(self) -> Iterator[str]:
         length = self._samples.prompt + self._samples.response
@@ -117,17 +138,17 @@ class Fit:
         for role, memory in self._ranks.items():
             parts = {} if self._is_offloaded(role) else {"weights": memory.weights, "optimizer": memory.optimizer}
             parts |= {"layers in use": memory.gathered, "activations": memory.activations, "logits": memory.logits}
-            yield f"  GPU memory, {role}: {_itemized(parts | {'CUDA': _PROCESS}, len(self._placement.roles[role]))}"
+            yield f"  GPU memory, {role}: {_itemized(parts | {'CUDA': _PROCESS}, len(self.placement.roles[role]))}"
             if self._hardware and self._config.trainer.gradient_checkpointing == "auto" and memory.trained_weights:
                 layers = len(self._work.sizes[role].blocks)
-                recomputed = self._recomputed(role)
+                recomputed = self.recomputed(role)
                 yield f"    it uses spare memory too, and then recomputes about {recomputed} of {layers} layers"
         if self._replica_gpus:
             yield from self._describe_replica(length)
         peaks = self._hardware and self._gpu_peaks(certain=False)
         if peaks:
             yield f"  the fullest GPU: {_gb(max(peaks.values()))} of {_gb(self._capacity)}"
-        yield f"  host memory: {_gb(self._host_peak())} on the fullest node"
+        yield f"  host memory: {_gb(self.host_peak())} on the fullest node"
         checkpoint = self._checkpoint_bytes()
         saving = self._config.checkpoint
         # Besides the latest `keep` checkpoints, the disk holds the best one and the one being written.
@@ -141,42 +162,45 @@ class Fit:
         context = self._work.context(self._config)
         given = self._share * self._capacity
         minimum = self._replica.minimum(context)
-        needed = minimum + self._replica.working(self._card)
+        needed = minimum + self._replica.working(self.card)
         finding = f"a replica needs {_gb(needed)} of each of its GPUs to hold a context of {context} tokens"
         return Shortage(f"{finding}, and gets {_gb(given)}", needed - given, is_certain=minimum > given)
 
-    def _cache(self, replica: ReplicaMemory) -> float:
-        return max(self._share * self._capacity - replica.weights - replica.working(self._card), 0)
+    def _cache(self, replica: ReplicaMemory, share: float) -> float:
+        return max(share * self._capacity - replica.weights - replica.working(self.card), 0)
 
-    def _started_replica(self) -> ReplicaMemory:
+    def _started_replica(self, share: float) -> ReplicaMemory:
         """Returns the replica as it runs. It lowers a hybrid's batch by itself if the recurrent states do not fit."""
         replica = self._replica
-        cache = self._cache(replica)
-        if replica.states is None or not cache or replica.states_for(replica.batch_size(self._card)) <= cache:
+        cache = self._cache(replica, share)
+        if replica.states is None or not cache or replica.states_for(replica.batch_size(self.card)) <= cache:
             return replica
         return replace(replica, batch_limit=batch_for_states(int(cache / replica.states.size)))
 
+    def _held(self, length: int, share: float) -> float:
+        replica = self._started_replica(share)
+        return min(self._cache(replica, share) / (replica.cache_for(length) or 1), replica.batch_size(self.card))
+
     def _describe_replica(self, length: int) -> Iterator[str]:
-        replica = self._started_replica()
+        replica = self._started_replica(self._share)
         width = self._config.rollout.gpus
-        parts = {"weights": replica.weights, "working": replica.working(self._card)}
+        parts = {"weights": replica.weights, "working": replica.working(self.card)}
         if self._hardware is None:
             parts["an update"] = replica.reload
             yield f"  GPU memory, replica: {_itemized(parts, width)}, and {_gb(replica.cache_for(length))} a sample"
             return
-        cache = self._cache(replica)
+        cache = self._cache(replica, self._share)
         yield f"  GPU memory, replica: {_itemized(parts | {'KV cache': cache, 'an update': replica.reload}, width)}"
-        held = min(int(cache / (replica.cache_for(length) or 1)), replica.batch_size(self._card))
-        held *= self._config.rollout.vllm.get("data_parallel_size", 1)
+        held = int(self._held(length, self._share)) * self._config.rollout.vllm.get("data_parallel_size", 1)
         yield f"  a replica holds {held} response{'' if held == 1 else 's'} of full length at once"
         if replica != self._replica:
             yield f"    its recurrent states leave room for a batch of about {replica.batch_limit}, so it starts twice"
 
-    def _recomputed(self, role: str) -> int:
+    def recomputed(self, role: str) -> int:
         """Returns how many layers the role would recompute for its largest micro-batch."""
         training = self._training_peaks(certain=False)
         beside = self._replicas_beside_training(certain=False)
-        used = max(training[gpu] + beside[gpu] for gpu in self._placement.roles[role])
+        used = max(training[gpu] + beside[gpu] for gpu in self.placement.roles[role])
         room = (1 - RESERVE) * self._capacity - used + self._ranks[role].working
         return self._passes[role].fastest_within(room).layers
 
@@ -184,16 +208,16 @@ class Fit:
         return self._spec.roles[role].cpu_offload
 
     def _users_of(self, gpu: int) -> str:
-        roles = [f"the {role}" for role, places in self._placement.roles.items() if gpu in places]
+        roles = [f"the {role}" for role, places in self.placement.roles.items() if gpu in places]
         return " and ".join([*roles, "a replica"] if gpu in self._replica_gpus else roles)
 
     def _gpu_peaks(self, certain: bool) -> Counter[int]:
         """Returns each GPU's peak bytes. With `certain`, activations and process overheads are left out."""
         while_training = self._training_peaks(certain) + self._replicas_beside_training(certain)
-        if not self._placement.colocated:
+        if not self.placement.colocated:
             return while_training
         idle = Counter[int]()
-        for gpus in self._placement.roles.values():
+        for gpus in self.placement.roles.values():
             idle.update(dict.fromkeys(gpus, 0 if certain else _PROCESS))
         return while_training | (self._generating_peaks(certain) + idle)
 
@@ -201,13 +225,13 @@ class Fit:
         peaks = Counter[int]()
         for role, memory in self._ranks.items():
             state = 0 if self._is_offloaded(role) else memory.state
-            for gpu in self._placement.roles[role]:
+            for gpu in self.placement.roles[role]:
                 peaks[gpu] += int(state if certain else state + memory.working + _PROCESS)
         return peaks
 
     def _generating_peaks(self, certain: bool) -> Counter[int]:
         peaks = Counter[int]()
-        for index, gpus in enumerate(self._placement.replicas):
+        for index, gpus in enumerate(self.placement.replicas):
             serving = self._replica.weights
             if self._takes_share:
                 serving = self._share_of(index) * self._capacity + (0 if certain else self._replica.reload)
@@ -217,20 +241,20 @@ class Fit:
     def _share_of(self, replica: int) -> float:
         """`_share` is that of a replica on the trainer's GPUs, if there is one. The others get more."""
         chosen: float | None = self._config.rollout.vllm.get("gpu_memory_utilization")
-        return chosen or self._placement.vllm_budget_of(replica) or DEFAULT_SHARE
+        return chosen or self.placement.vllm_budget_of(replica) or DEFAULT_SHARE
 
     def _replicas_beside_training(self, certain: bool) -> Counter[int]:
-        if not self._placement.colocated:
+        if not self.placement.colocated:
             return self._generating_peaks(certain)
         return Counter(dict.fromkeys(self._replica_gpus, 0 if certain else _SLEEPING_REPLICA))
 
     def _checkpoint_bytes(self) -> float:
         return SAVED_BYTES * sum(memory.trained_weights for memory in self._ranks.values())
 
-    def _host_peak(self) -> float:
+    def host_peak(self) -> float:
         """Returns the fullest node's host memory while a checkpoint is being written."""
         config = self._config
-        placement = self._placement
+        placement = self.placement
         by_gpu = Counter[int]()
         for role, memory in self._ranks.items():
             # Two thirds of `memory.optimizer` are Adam's moments, which are offloaded. The gradients are freed.

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from baton.weights.transports import needs_gpu
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.machine.hardware import Machine
+from baton_launcher.planning.choice import choose
 from baton_launcher.planning.fit import Fit, Hardware
+from baton_launcher.planning.layouts import GpuLayout, OpenKeys
 from baton_launcher.planning.lora import why_experts_stay_frozen, with_lora_targets
 from baton_launcher.planning.placement import Placement, place
-from baton_launcher.planning.suggestions import explain_shortage
+from baton_launcher.planning.remedies import Remedies, Remedy, as_arguments
 from baton_launcher.planning.workload import Workload
 from baton_rollout.config import LORA_RANKS, NO_SPECULATION_ON_CPU, ReplicaConfig
 from baton_rollout.engines import engine_for, vllm_routes
@@ -28,13 +30,16 @@ log = logging.getLogger(__name__)
 class Plan:
     """What to start on which GPUs, and with which settings. It holds no key and no address."""
 
-    config: RunConfig
+    config: RunConfig  # With the layout and LoRA's layers filled in.
     machines: tuple[Machine, ...]  # Empty if they are unknown, or if nothing is placed on them.
     work: Workload
     placement: Placement
     replica: ReplicaConfig  # The `rollout` section, with the defaults that follow from the run for every replica.
     engine: str | None  # None without replicas, or if the machines are unknown.
     threads: int  # For each rank, and each replica that has no GPU.
+    asked: RunConfig  # As the user gave it.
+    open_keys: OpenKeys  # Those of the layout that were chosen.
+    left_to_others: tuple[int, ...]  # The visible GPUs that other programs use. `machines` does not count them.
     why_frozen_experts: str | None = None  # Why LoRA leaves out the experts by default, should the model have any.
 
     @property
@@ -80,7 +85,11 @@ class Plan:
         if hardware is None:
             yield "to see whether that fits a machine, add --gpus N --gpu-memory GB"
         elif fit.shortages:
-            raise ValueError(explain_shortage(self.config, self.work, hardware))
+            remedies = list(self._remedies(hardware))
+            if remedies:
+                yield "what would fit:"
+            yield from (f"  {remedy}" for remedy in remedies)
+            raise ValueError(_explained(fit, hardware, next(iter(remedies), None)))
         else:
             yield f"it fits {hardware}"
 
@@ -89,13 +98,25 @@ class Plan:
         hardware = self.hardware
         if hardware is None or not self.work.needs_machines:
             return
-        shortages = Fit(self.config, self.work, hardware).shortages
+        fit = Fit(self.config, self.work, hardware)
+        shortages = fit.shortages
         if not shortages:
             return
-        explanation = explain_shortage(self.config, self.work, hardware)
+        explanation = _explained(fit, hardware, next(iter(self._remedies(hardware)), None))
         if any(shortage.is_certain for shortage in shortages):
             raise ValueError(explanation)
         log.warning("with samples of full length, %s", explanation)
+
+    def _remedies(self, hardware: Hardware) -> Remedies:
+        config = with_lora_targets(self.asked, leave_out_experts=self.why_frozen_experts is not None)
+        return Remedies(config, self.work, hardware, self.open_keys)
+
+
+def _explained(fit: Fit, hardware: Hardware, remedy: Remedy | None) -> str:
+    problem = f"this does not fit {hardware}: {'; '.join(shortage.finding for shortage in fit.shortages)}"
+    if remedy is None:
+        return f"{problem}. No setting helps enough; take more GPUs or a smaller model"
+    return f"{problem}. It would with {as_arguments(remedy.settings)}"
 
 
 def plan(config: RunConfig, machines: Sequence[Machine], work: Workload | None = None) -> Plan:
@@ -103,23 +124,66 @@ def plan(config: RunConfig, machines: Sequence[Machine], work: Workload | None =
 
     A lack of memory is left to the plan's methods, so that a dry run can show the estimate first.
     """
+    asked = config
     work = work or Workload.of(config)
     if config.colocate and work.trainer and not work.is_run:
         raise ValueError("colocate: only `baton train` takes turns by itself; for your own loop, see `baton sleep`")
+
+    open_keys = OpenKeys()
+    left_to_others: tuple[int, ...] = ()
+    if work.trains and config.ray.address is None and Hardware.of(machines):
+        open_keys = OpenKeys.unset_in(config, work)
+    if open_keys.has_a_count:
+        [machine] = machines
+        left_to_others = machine.busy_gpus
+        machines = [machine.without_busy_gpus()]
+        config = _chosen_layout(config, machine, work, open_keys).applied_to(config)
+    try:
+        config.trainer.require_divisible()
+    except ValueError as error:
+        raise ValueError(f"trainer: {error}") from None
+
     placement = place(config, [machine.gpus for machine in machines], work.replicas, work.trainer)
     engine = None
     if machines:
         _check_machines(config, machines, placement)
         _check_transport(config, placement)
         if work.replicas:
-            engine = _engine(config, machines, placement)
+            engine = _engine(config, machines, placement.gpus)
     if engine == "vllm" and work.trainer and work.is_run:
         _check_sampling_on_vllm(config)
     why_frozen = why_experts_stay_frozen(config, engine, on_gpu=engine is None or bool(placement.gpus))
     config = with_lora_targets(config, leave_out_experts=why_frozen is not None)
-    replica = _replica_settings(config, work)
-    threads = _threads(config, machines, placement)
-    return Plan(config, tuple(machines), work, placement, replica, engine, threads, why_frozen)
+    return Plan(
+        config=config,
+        machines=tuple(machines),
+        work=work,
+        placement=placement,
+        replica=_replica_settings(config, work),
+        engine=engine,
+        threads=_threads(config, machines, placement),
+        asked=asked,
+        open_keys=open_keys,
+        left_to_others=left_to_others,
+        why_frozen_experts=why_frozen,
+    )
+
+
+def _chosen_layout(config: RunConfig, machine: Machine, work: Workload, keys: OpenKeys) -> GpuLayout:
+    """If no layout can be placed, returns the config's own, whose error then says what is missing."""
+    idle = machine.without_busy_gpus()
+    hardware = Hardware.of([idle])
+    chosen = None
+    if hardware is not None:
+        engine = _engine(config, [idle], on_gpu=True) if work.replicas else None
+        why_frozen = why_experts_stay_frozen(config, engine, on_gpu=True)
+        chosen = choose(with_lora_targets(config, leave_out_experts=why_frozen is not None), work, hardware, keys)
+    if chosen is None and machine.busy_gpus:
+        raise ValueError(
+            f"other programs use {len(machine.busy_gpus)} of the {machine.gpus} visible GPUs, and too few are idle; "
+            "to use them all the same, set both rollout.replicas and trainer.ranks"
+        )
+    return chosen.layout if chosen else GpuLayout.of(config)
 
 
 def _check_machines(config: RunConfig, machines: Sequence[Machine], placement: Placement) -> None:
@@ -148,11 +212,11 @@ def _check_transport(config: RunConfig, placement: Placement) -> None:
         )
 
 
-def _engine(config: RunConfig, machines: Sequence[Machine], placement: Placement) -> str:
+def _engine(config: RunConfig, machines: Sequence[Machine], on_gpu: bool) -> str:
     """Each replica chooses its engine on its own node, so nodes that differ give both names."""
     hosts = [machine for machine in machines if machine.gpus] or machines
     engines = {engine_for(config.rollout, host.why_no_vllm, host.why_no_fp8) for host in hosts}
-    if "vllm" in engines and config.rollout.speculates and not placement.gpus:
+    if "vllm" in engines and config.rollout.speculates and not on_gpu:
         raise ValueError(f"rollout.vllm: {NO_SPECULATION_ON_CPU}")
     return " and ".join(sorted(engines))
 

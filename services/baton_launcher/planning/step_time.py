@@ -113,7 +113,7 @@ class StepTime:
 
     def _generating_at_capacity(self) -> float:
         """Returns the replicas' time for a step, if they are always full."""
-        held = self._fit.requests_held(self.lengths.context)
+        held = sum(self._fit.requests_held(self.lengths.context)) * self._engines_of_a_replica
         return self._generating(self._generated_samples * self.lengths.mean / max(held, 1))
 
     def _generating(self, decode_steps: float) -> float:
@@ -121,7 +121,7 @@ class StepTime:
         config = self._config
         lengths = self.lengths
         placement = self._fit.placement
-        engines = len(placement.replicas) * config.rollout.vllm.get("data_parallel_size", 1)
+        engines = len(placement.replicas) * self._engines_of_a_replica
         samples = self._generated_samples / engines
         batch = max(samples * lengths.mean / decode_steps, 1)
         seconds = decode_steps * self._serving.decode_seconds(batch, batch * lengths.context)
@@ -140,6 +140,10 @@ class StepTime:
     def _serving(self) -> ServingCosts:
         tensor_parallel = self._config.rollout.vllm_options["tensor_parallel_size"]
         return ServingCosts(self._work.sizes["policy"], self._fit.replica, tensor_parallel, self._rates)
+
+    @property
+    def _engines_of_a_replica(self) -> int:
+        return int(self._config.rollout.vllm.get("data_parallel_size", 1))
 
     @property
     def _generated_samples(self) -> float:

@@ -1,4 +1,5 @@
 # One training run that has all of this machine's GPUs: docker compose -f deploy/compose.train.yaml up
+# Unless the config sets a layout, it takes those that make a step faster.
 # By default it is the demo. CONFIG names another example, or a file in PROJECT.
 name: baton
 

@@ -1,6 +1,7 @@
 #!/bin/bash
 # One training run on the nodes of a Slurm job: sbatch deploy/slurm.sbatch CONFIG [key=value ...]
 # Submit it from a folder that all nodes share, in an environment that has Baton.
+# Baton chooses no layout on a cluster, so set rollout.replicas and trainer.ranks; a dry run names ones that fit.
 #SBATCH --job-name=baton
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

@@ -16,7 +16,7 @@ batch: {prompts: 128, group_size: 16, mini_batch_prompts: 32, anchor: trainer}
 filter: {equal_rewards: true}
 loss: {clip_low: 0.2, clip_high: 0.28, clip_dual: 10, average: token}
 optimizer: {learning_rate: 1e-6, warmup_steps: 10, weight_decay: 0.1}
-rollout: {replicas: 5, max_model_len: 9216}
-trainer: {ranks: 3, micro_batch_tokens: 18432}
+rollout: {max_model_len: 9216}
+trainer: {micro_batch_tokens: 18432}
 update: {interrupt: keep}
 checkpoint: {every: 20}

@@ -18,6 +18,7 @@ batch: {prompts: 64, group_size: 8, mini_batch_prompts: 16}
 filter: {equal_rewards: true}
 loss: {function: gspo}  # Routing makes a token's ratio noisy.
 optimizer: {learning_rate: 1e-6, warmup_steps: 10}
+# On a cluster, Baton chooses no layout.
 rollout: {replicas: 4, tensor_parallel_size: 4, max_model_len: 17024}
 trainer:
   ranks: 16

@@ -1,4 +1,4 @@
-# GRPO on GSM8K with Qwen3-8B, for a node of 8 H100s: four generate while four train.
+# GRPO on GSM8K with Qwen3-8B, for a node of 8 H100s.
 # baton train gsm8k_grpo --dry-run --gpus 8 --gpu-memory 80
 model: Qwen/Qwen3-8B
 epochs: 4
@@ -15,7 +15,7 @@ reward: {function: math, workers: 16}
 sampling: {max_tokens: 1024}
 batch: {prompts: 128, group_size: 8, mini_batch_prompts: 32}
 optimizer: {learning_rate: 1e-6, warmup_steps: 5}
-rollout: {replicas: 4, max_model_len: 2048}
-trainer: {ranks: 4, micro_batch_tokens: 16384}
+rollout: {max_model_len: 2048}
+trainer: {micro_batch_tokens: 16384}
 validation: {every: 10}
 checkpoint: {every: 20}

@@ -17,6 +17,6 @@ batch: {prompts: 64, group_size: 8, mini_batch_prompts: 16}
 filter: {equal_rewards: true}
 loss: {clip_high: 0.28, clip_dual: 10}
 optimizer: {learning_rate: 1e-6, warmup_steps: 10}
-rollout: {replicas: 8, max_model_len: 17024}
-trainer: {ranks: 8, micro_batch_tokens: 20480}
+rollout: {max_model_len: 17024}
+trainer: {ranks: 8, micro_batch_tokens: 20480}  # The replicas then get all GPUs too.
 checkpoint: {every: 20}

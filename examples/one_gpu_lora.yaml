@@ -2,7 +2,6 @@
 # baton train one_gpu_lora --dry-run --gpus 1 --gpu-memory 24
 model: Qwen/Qwen3-4B
 steps: 200
-colocate: true
 
 data:
   train: openai/gsm8k:main@train

@@ -16,9 +16,8 @@ sampling: {max_tokens: 1024}
 batch: {prompts: 512, group_size: 1, mini_batch_prompts: 128, anchor: trainer}
 advantage: {function: gae, lam: 0.95}
 kl: {coefficient: 0.001, estimator: k1, into: reward}
-rollout: {replicas: 4, max_model_len: 2048}
+rollout: {max_model_len: 2048}
 trainer:
-  ranks: 2
   micro_batch_tokens: 16384
   critic: {ranks: 2, warmup_steps: 5}
 validation: {every: 10}

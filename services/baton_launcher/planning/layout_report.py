@@ -21,17 +21,21 @@ def describe_layout(plan: Plan) -> Iterator[str]:
     config = plan.config
     fit = Fit(config, plan.work, hardware)
     is_chosen = plan.open_keys.has_a_count
-    settings = as_arguments(GpuLayout.of(config).settings(plan.asked, plan.work))
-    yield f"layout: {settings}, {'chosen for' if is_chosen else 'on'} {hardware}"
+    fits = not fit.shortages
+    origin = "as set, on"
+    if is_chosen:
+        origin = "chosen for" if fits else "the closest to fitting"
+    elif config.ray.address is not None:
+        origin = "on"  # Here an unset key means 1.
+    yield f"layout: {as_arguments(GpuLayout.of(config).settings(plan.asked, plan.work))}, {origin} {hardware}"
     if plan.left_to_others:
         yield f"  other programs use {_named(plan.left_to_others)}; the numbers below count only the rest"
-    idle = [gpu for gpu in range(gpus_for_layout(config, hardware)) if gpu not in fit.used_gpus]
-    if fit.shortages:
-        return
+    used = fit.used_gpus
+    idle = [gpu for gpu in range(gpus_for_layout(config, hardware)) if gpu not in used]
     if idle:
-        has_free_choice = is_chosen and plan.open_keys.ranks and plan.open_keys.replicas == plan.work.replicas
+        has_free_choice = fits and plan.open_keys.ranks and plan.open_keys.replicas == plan.work.replicas
         yield f"  idle: {_named(idle)}" + (", since more would not make a step faster" if has_free_choice else "")
-    if len(hardware.gpus_per_node) > 1:  # The costs know no network.
+    if not fits or len(hardware.gpus_per_node) > 1:  # The costs know no network.
         return
     time = StepTime(config, plan.work, fit)
     tokens = round(time.lengths.mean, -1) or time.lengths.mean
@@ -55,4 +59,4 @@ def _named(gpus: Sequence[int]) -> str:
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 600 else f"{seconds / 60:.0f} minutes"
+    return f"{max(seconds, 1):.0f} s" if seconds < 600 else f"{seconds / 60:.0f} minutes"

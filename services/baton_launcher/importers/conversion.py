@@ -15,6 +15,7 @@ from baton_trainer.config import LossConfig
 Renamings = Mapping[str, tuple[str, Any]]
 KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3"}
 _KEEP_ALL = 1_000_000
+_LAYOUT_KEYS = ("colocate", "rollout.replicas", "rollout.tensor_parallel_size", "trainer.ranks")
 
 
 class Conversion(ABC):
@@ -70,6 +71,12 @@ class Conversion(ABC):
         for key, target in {validation_key: "validation.every", "trainer.save_freq": "checkpoint.every"}.items():
             self.result[target] = max(self.take(key, -1), 0) or None
         self.result["checkpoint.keep"] = max(self.take(keep_key, -1), 0) or _KEEP_ALL
+
+    def offer_automatic_layout(self, nodes: int) -> None:
+        """The layout stays set, since the source names how many GPUs to use, and `auto` may take all that are idle."""
+        if nodes == 1:
+            keys = [key for key in _LAYOUT_KEYS if key in self.result]
+            self.remarks.append(f"to let Baton choose the layout, leave out {', '.join(keys)}")
 
     def take_loggers(self, project: str) -> None:
         loggers = self.take("trainer.logger", ["console", "wandb"])

@@ -135,11 +135,13 @@ class _EasyR1Conversion(Conversion):
 
     def _cluster(self) -> None:
         """Splits the GPUs evenly between replicas and trainer, so that generation and training overlap."""
-        gpus = self.take("trainer.nnodes", 1) * self.take("trainer.n_gpus_per_node", 8)
+        nodes = self.take("trainer.nnodes", 1)
+        gpus = nodes * self.take("trainer.n_gpus_per_node", 8)
         width = self.result["rollout.tensor_parallel_size"] = min(self.result["rollout.tensor_parallel_size"], gpus)
         replicas = self.result["rollout.replicas"] = max(gpus // 2 // width, 1)
         ranks = self.result["trainer.ranks"] = gpus - replicas * width or gpus
         self.remarks.append(f"the {gpus} GPUs become {replicas} replicas of {width} and {ranks} trainer ranks")
+        self.offer_automatic_layout(nodes)
 
     def _schedule_and_logs(self) -> None:
         result = self.result

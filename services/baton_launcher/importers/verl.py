@@ -225,6 +225,7 @@ class _VerlConversion(Conversion):
             "rollout.tensor_parallel_size": width,
             "ray.address": "auto" if nodes > 1 else None,
         }
+        self.offer_automatic_layout(nodes)
 
     def _schedule(self) -> None:
         result = self.result

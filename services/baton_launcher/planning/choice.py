@@ -46,7 +46,7 @@ def choose(config: RunConfig, work: Workload, hardware: Hardware, keys: OpenKeys
         if fitting:
             return _fastest(roomy or fitting)
         tried += placed
-    return min(tried, key=_lack, default=None)
+    return _closest(tried) if tried else None
 
 
 def any_fits(config: RunConfig, work: Workload, hardware: Hardware, keys: OpenKeys) -> bool:
@@ -71,7 +71,12 @@ def _fastest(fitting: list[Candidate]) -> Candidate:
     return min(as_fast, key=lambda candidate: (candidate.gpus, candidate.seconds))
 
 
-def _lack(candidate: Candidate) -> tuple[bool, float]:
+def _closest(lacking: list[Candidate]) -> Candidate:
     """A run starts in spite of a shortage that is not certain, so such a layout is the closer one."""
-    is_certain = any(shortage.is_certain for shortage in candidate.shortages)
-    return is_certain, sum(shortage.missing for shortage in candidate.shortages)
+
+    def lack(candidate: Candidate) -> tuple[bool, float]:
+        is_certain = any(shortage.is_certain for shortage in candidate.shortages)
+        return is_certain, sum(shortage.missing for shortage in candidate.shortages)
+
+    least = min(map(lack, lacking))
+    return _fastest([candidate for candidate in lacking if lack(candidate) == least])

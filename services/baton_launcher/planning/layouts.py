@@ -9,8 +9,9 @@ from baton_launcher.planning.fit import Hardware
 from baton_launcher.planning.workload import Workload
 
 _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
-# Up to so many replicas or ranks every number is tried, and beyond it only some.
+# With up to so many GPUs every number of replicas and ranks is tried. Larger ones are for the advice on a cluster.
 _EVERY_COUNT = 16
+_MOST_GPUS = 256
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def candidates(config: RunConfig, work: Workload, hardware: Hardware, keys: Open
     side_by_side = []
     for size in _tensor_parallel_sizes(config, work, hardware, keys):
         width = config.rollout.model_copy(update={"tensor_parallel_size": size}).gpus
-        for replicas in _counts(gpus // width) if keys.replicas else [config.rollout.replicas]:
+        for replicas in _counts(gpus, width) if keys.replicas else [config.rollout.replicas]:
             for ranks in _rank_counts(config, gpus - of_other_roles) if keys.ranks else [config.trainer.ranks]:
                 for_replicas = replicas * width if work.replicas else 0
                 for_trainer = ranks + of_other_roles if work.trainer else 0
@@ -127,17 +128,16 @@ def _fullest(layouts: dict[GpuLayout, int]) -> list[GpuLayout]:
     return [layout for layout, left in layouts.items() if left == fewest]
 
 
-def _counts(most: int) -> list[int]:
-    stride = max(most // _EVERY_COUNT, 1)
-    if stride == 1:
-        return list(range(1, most + 1))
-    powers = {2**power for power in range(most.bit_length())}
-    return sorted({*powers, *range(stride, most + 1, stride), most})
+def _counts(gpus: int, width: int) -> list[int]:
+    """Returns how many parts of `width` GPUs to try."""
+    if gpus <= _EVERY_COUNT:
+        return list(range(1, gpus // width + 1))
+    return sorted({min(gpus, _MOST_GPUS) * eighths // 8 // width for eighths in (1, 2, 4, 6, 8)} - {0})
 
 
-def _rank_counts(config: RunConfig, most: int) -> list[int]:
-    step = config.trainer.ranks_multiple
-    return [step * count for count in _counts(most // step)]
+def _rank_counts(config: RunConfig, gpus: int) -> list[int]:
+    multiple = config.trainer.ranks_multiple
+    return [multiple * count for count in _counts(gpus, multiple)]
 
 
 def _tensor_parallel_sizes(config: RunConfig, work: Workload, hardware: Hardware, keys: OpenKeys) -> Iterator[int]:

@@ -3,11 +3,12 @@
 import dataclasses
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from baton_launcher.machine.hardware import Machine
+from baton_launcher.machine.hardware import Machine, busy_among
 from tests.support.services import BATON
 
 H100S = Machine("dgx", ("NVIDIA H100 80GB HBM3",) * 8, "580.65.06", torch_cuda="13.0", torch_has_gpus=True)
@@ -46,6 +47,14 @@ def test_a_machine_that_can_run_as_asked_passes(machine, wants_vllm):
 def test_a_low_memlock_limit_is_a_warning_where_there_are_gpus():
     assert "only 8 MB may be page-locked" in dataclasses.replace(H100S, memlock=8 << 20).warning
     assert H100S.warning is Machine(memlock=8 << 20).warning is None
+
+
+def test_a_gpu_is_busy_by_the_memory_that_the_driver_reports_for_its_uuid(tmp_path, monkeypatch):
+    rows = ["GPU-a, 900 MiB", "GPU-b, 61234 MiB", "GPU-hidden, 70000 MiB", "GPU-c, [Insufficient Permissions]"]
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert busy_among([SimpleNamespace(uuid=uuid) for uuid in "cab"]) == (2,)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
-"""Whether a run fits its GPUs, and what would make it fit, for real models' sizes."""
+"""Whether a run fits its GPUs, for real models' sizes."""
 
 import dataclasses
-import json
 import re
 import shlex
 
@@ -14,7 +13,6 @@ from baton_launcher.config.run_config import load_config
 from baton_launcher.machine.survey import described_machines
 from baton_launcher.planning.fit import Fit, Hardware
 from baton_launcher.planning.plan import plan
-from baton_launcher.planning.suggestions import smallest_change
 from baton_launcher.planning.workload import Workload
 from baton_rollout.config import ReplicaConfig
 from baton_rollout.memory import ReplicaMemory, ServedSizes
@@ -71,45 +69,9 @@ def test_a_recipe_fits_by_its_own_dry_run_with_room_to_spare(planned, name):
     assert int(re.search(r"holds (\d+) responses of full length", "\n".join(lines))[1]) >= made.config.batch.group_size
 
 
-EIGHT_B = ["model=Qwen/Qwen3-8B", "rollout.max_model_len=4096"]
+EIGHT_B = ["model=Qwen/Qwen3-8B", "rollout.max_model_len=4096", "rollout.replicas=1", "trainer.ranks=1"]
 NEVER = "trainer.gradient_checkpointing=false"
 LONG = ["sampling.max_tokens=16000", "rollout.max_model_len=17024"]
-
-
-@pytest.mark.parametrize(
-    ("gpus", "gigabytes", "overrides", "expected"),
-    [
-        (
-            *(8, 80, [*EIGHT_B, NEVER, "rollout.replicas=3", "rollout.tensor_parallel_size=2", "trainer.ranks=2"]),
-            {"trainer.micro_batch_tokens": 2048},
-        ),
-        (
-            *(8, 80, [*EIGHT_B, *LONG, NEVER, "rollout.replicas=4", "trainer.ranks=4"]),
-            {"trainer.gradient_checkpointing": "auto"},
-        ),
-        (8, 80, [*EIGHT_B, "rollout.replicas=7"], {"trainer.ranks": 2, "rollout.replicas": 6}),
-        (
-            2,
-            80,
-            ["model=meta-llama/Llama-3.1-8B", "rollout.vllm.gpu_memory_utilization=0.4", "trainer.lora.rank=8"],
-            {"rollout.max_model_len": 3072},
-        ),
-        (
-            1,
-            24,
-            ["model=Qwen/Qwen3-1.7B", "colocate=true", "trainer.gradient_checkpointing=true"],
-            {"trainer.cpu_offload": True},
-        ),
-        (1, 24, ["model=Qwen/Qwen3-30B-A3B"], None),
-    ],
-)
-def test_the_smallest_change_is_named_and_makes_it_fit(case, gpus, gigabytes, overrides, expected):
-    config, work, hardware = case("serve", gpus, gigabytes, *overrides)
-    assert Fit(config, work, hardware).shortages
-    assert smallest_change(config, work, hardware) == expected
-    if expected:
-        changes = [f"{key}={json.dumps(value)}" for key, value in expected.items()]
-        assert not Fit(*case("serve", gpus, gigabytes, *overrides, *changes)).shortages
 
 
 def test_a_budget_below_one_samples_length_saves_nothing(case):
@@ -132,7 +94,7 @@ def test_more_memory_means_fewer_recomputed_layers(case):
 
 @pytest.mark.parametrize(("kind", "cause"), [("gemma2", "its attention caps"), ("bloom", "attention code of its own")])
 def test_context_parallelism_is_refused_before_the_start_for_a_model_that_cannot_be_packed(kind, cause, tmp_path):
-    path = write_config(tmp_path, families.save_odd(kind, tmp_path / kind), trainer={"ranks": 2, "context_parallel": 2})
+    path = write_config(tmp_path, families.save_odd(kind, tmp_path / kind), trainer={"context_parallel": 2})
     config = load_config(str(path), [])
     with pytest.raises(ValueError, match=f"trainer.context_parallel: .*{cause}"):
         train.check(config, config.backend_spec())
@@ -148,7 +110,7 @@ def test_a_conversation_is_planned_at_the_length_of_the_context(case):
 def test_a_start_stops_only_for_a_shortage_that_is_certain(planned, caplog):
     planned("serve", 8, 80, *EIGHT_B, *LONG, NEVER, "trainer.ranks=4").check_memory()
     assert re.search("with samples of full length, this does not fit 8 GPUs of 80 GB.*It would with", caplog.text)
-    with pytest.raises(ValueError, match=r"GPU 1 needs 1\d\d\.\d GB for the policy\. It would with trainer\.ranks=2"):
+    with pytest.raises(ValueError, match=r"GPU 1 needs 1\d\d\.\d GB for the policy\. It would with rollout\.replicas="):
         planned("serve", 8, 80, *EIGHT_B).check_memory()
 
 
@@ -225,7 +187,13 @@ def test_a_sleeping_replicas_copy_is_rounded_up_as_torch_locks_it(folders):
 )
 def test_the_batch_is_vllms_for_the_card(case, name, gigabytes, batch):
     config, work, _ = case(
-        "serve", 8, 80, "model=Qwen/Qwen3-0.6B", "sampling.max_tokens=16", "data.max_prompt_tokens=16"
+        "serve",
+        8,
+        80,
+        "model=Qwen/Qwen3-0.6B",
+        "rollout.replicas=1",
+        "sampling.max_tokens=16",
+        "data.max_prompt_tokens=16",
     )
     [machine] = described_machines(8, gigabytes)
     lines = plan(config, [dataclasses.replace(machine, gpu_name=name)], work).describe_memory()
@@ -241,7 +209,7 @@ def test_fp8_halves_the_decoders_matrices_and_no_embedding(folders):
 
 @pytest.mark.slow
 def test_a_dry_run_for_another_machine_needs_no_weights_and_its_advice_can_be_pasted(folders, tmp_path):
-    config = write_config(tmp_path, folders["Qwen/Qwen3-8B"], trainer={}, rollout={}, run_dir="/nowhere/run")
+    config = write_config(tmp_path, folders["Qwen/Qwen3-8B"], trainer={"ranks": 1}, rollout={}, run_dir="/nowhere/run")
     machine = ["--dry-run", "--gpus=8", "--gpu-memory=80"]
     with Launch("train", config, *machine, env=WITH_TORCH) as run:
         advice = run.finish(1).log.strip().rpartition("It would with ")[2]

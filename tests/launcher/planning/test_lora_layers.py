@@ -84,9 +84,10 @@ async def test_a_resumed_run_keeps_its_checkpoints_layers(qwen3_moe, tmp_path, c
 
 def test_the_estimate_counts_the_adapter_and_a_shortage_offers_to_leave_the_experts_out(tmp_path):
     model = real_sizes.save_config("Qwen/Qwen3-30B-A3B", tmp_path)
-    made = planned(model, GPUS, "rollout.max_model_len=2048", rank=32)
+    apart = "rollout.max_model_len=2048 rollout.replicas=1 trainer.ranks=1"
+    made = planned(model, GPUS, apart, rank=32)
     assert describe_trained_weights(made).startswith("trained: 1.29 billion LoRA weights")
-    without = planned(model, GPUS, "rollout.max_model_len=2048 rollout.lora_experts=false", rank=32)
+    without = planned(model, GPUS, f"{apart} rollout.lora_experts=false", rank=32)
     assert describe_trained_weights(without).startswith("trained: 26,738,688 LoRA weights")
     assert list(without.describe_memory())[-1] == "it fits 2 GPUs of 80 GB"
     with pytest.raises(ValueError, match=r"GPU 1 needs 8\d\.\d GB for the policy"):

@@ -24,7 +24,9 @@ TWO_NODES = [H100S, dataclasses.replace(H100S, name="second", cpus=64)]
 
 
 def config_of(overrides=""):
-    return validated(RunConfig, {"model": "/no/such/model", "run_dir": "/no/run"} | parse_overrides(overrides.split()))
+    """The layout is set, since choosing one reads the model's config."""
+    settings = parse_overrides(["rollout.replicas=1", "trainer.ranks=1", *overrides.split()])
+    return validated(RunConfig, {"model": "/no/such/model", "run_dir": "/no/run"} | settings)
 
 
 def test_eight_gpus_are_divided():

@@ -80,10 +80,7 @@ class StepTime:
     @property
     def _steps_in_flight(self) -> int:
         """How many steps a response may last."""
-        config = self._config
-        if config.slow_groups == "wait":
-            return config.max_staleness + 1
-        return max(config.max_staleness, getattr(config, "max_carry", 8)) + 1
+        return self._config.max_age + 1
 
     def _apart(self, training: float) -> float:
         """A step takes what the trainer needs, or the replicas, or the way from a prompt to its update."""
@@ -218,6 +215,6 @@ class StepTime:
 
     def _share_trained_on_arrival(self) -> float:
         """Only the first optimizer step can begin before its slowest group has ended."""
-        if not getattr(self._config.batch, "train_on_arrival", True) or self._config.needs_critic:
+        if not self._config.trains_on_arrival:
             return 0
         return 1 / self._optimizer_steps

@@ -11,7 +11,7 @@ from benchmarks.figures import Setting
 
 DEFAULT = ["balancer", "replica", "prefixes", "scale", "shared_store", "transfer", "packing", "backend", "training"]
 # On two CPU cores these would take `make bench` past 45 minutes, so they run only by name.
-ON_REQUEST = ["delta", "adapter", "stall", "updating", "overhead", "memory", "estimate", "mfu"]
+ON_REQUEST = ["delta", "adapter", "stall", "updating", "overhead", "memory", "estimate", "mfu", "arrival", "carrying"]
 # These need the environment of the simulated card.
 ON_THE_CARD = ["reload"]
 # With `--device cuda`, these are the default. The others would measure the same as on a CPU.
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--transport", default="gloo", choices=["gloo", "nccl", "grpc"])
     parser.add_argument("--rounds", default=3, type=int)
-    parser.add_argument("--trl", default="vllm", choices=["vllm", "continuous", "generate"], help="How TRL generates.")
+    parser.add_argument("--trl", default="vllm", choices=["vllm", "generate"], help="How TRL generates.")
     options = vars(parser.parse_args())
     names = options.pop("names")
     setting = Setting(**options)

@@ -1,9 +1,11 @@
 """TRL's GRPOTrainer on one of Baton's configs: `python -m ... RESULT DEVICE GENERATION CONFIG [key=value ...]`.
 
-GENERATION is `vllm` (colocated), `continuous` (transformers' continuous batching) or `generate`. As in Baton, weights
-are float32, products have the compute dtype, and there is no reference model. RESULT gets a row for each step.
+GENERATION is `vllm` (colocated) or `generate` (transformers' own). As in Baton, weights are float32, products have the
+compute dtype, there is no reference model, and each response has its length from `workload`. RESULT gets a row for
+each step.
 """
 
+import copy
 import json
 import os
 import sys
@@ -22,6 +24,7 @@ from baton.runtime.user_code import load_function
 from baton_launcher.config.run_config import load_config
 from baton_rollout.engines import vllm_options
 from baton_trainer.backend.device import keep_freed_memory
+from benchmarks.workload import Lengths
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -47,8 +50,6 @@ class Stopwatch(transformers.TrainerCallback):
 
 
 def generation_settings(generation, config):
-    if generation == "continuous":
-        return {"use_transformers_continuous_batching": True}
     if generation == "vllm":
         # TRL's correction costs a second forward pass, which Baton's default does not make either.
         options = {"vllm_max_model_length": config.rollout.max_model_len, "vllm_importance_sampling_correction": False}
@@ -76,6 +77,42 @@ def run_vllm_on_the_cpu(dtype):
 
     vllm_generation.LLM = start
     vllm_generation.VLLMGeneration.sync_weights = sync_weights
+
+
+def fix_lengths_on_vllm(llm):
+    lengths = Lengths()
+    generate = llm.generate
+
+    def generate_exactly(prompts, sampling_params, **options):
+        settings = [copy.copy(sampling_params) for _ in prompts]
+        for prompt, own in zip(prompts, settings, strict=True):
+            own.max_tokens = lengths.of_next_sample(prompt["prompt_token_ids"])
+            own.ignore_eos = True
+        return generate(prompts, sampling_params=settings, **options)
+
+    llm.generate = generate_exactly
+
+
+def fix_lengths_on_transformers(model, tokenizer):
+    """A response's last token is the end of the turn, and no other is."""
+    lengths = Lengths()
+    generate = model.generate
+
+    def generate_exactly(input_ids, attention_mask, **options):
+        prompts = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        wanted = torch.tensor([lengths.of_next_sample(prompt) for prompt in prompts], device=input_ids.device)
+        ends = input_ids.shape[1] + wanted
+
+        def end_on_time(so_far, scores):
+            is_last = so_far.shape[1] + 1 >= ends
+            scores[is_last] = -torch.inf
+            scores[:, tokenizer.eos_token_id] = torch.where(is_last, 0.0, -torch.inf)
+            return scores
+
+        processors = transformers.LogitsProcessorList([end_on_time])
+        return generate(input_ids=input_ids, attention_mask=attention_mask, logits_processor=processors, **options)
+
+    model.generate = generate_exactly
 
 
 def main(result, device, generation, config_file, *overrides):
@@ -116,7 +153,12 @@ def main(result, device, generation, config_file, *overrides):
     prompts = datasets.Dataset.from_list([json.loads(row) for row in Path(config.data.train).read_text().splitlines()])
     reward = load_function(config.reward.function)
     stopwatch = Stopwatch(Path(result))
-    trl.GRPOTrainer(model, reward, arguments, prompts, processing_class=tokenizer, callbacks=[stopwatch]).train()
+    trainer = trl.GRPOTrainer(model, reward, arguments, prompts, processing_class=tokenizer, callbacks=[stopwatch])
+    if generation == "vllm":
+        fix_lengths_on_vllm(trainer.vllm_generation.llm)
+    else:
+        fix_lengths_on_transformers(model, tokenizer)
+    trainer.train()
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ class TimedBackend:
         await self._work(seconds)
         self._has_gradients = True
         tokens = int(batch.columns["loss_mask"].sum())
-        return {"tokens": tokens, "logprob_gap/mean": 0.0, "ratio/mean": 1.0}
+        return {"loss": 0.0, "tokens": tokens, "logprob_gap/mean": 0.0, "ratio/mean": 1.0}
 
     async def optim_step(self, learning_rate: float, role: str = "policy", divisor: float | None = None) -> Metrics:
         self.even_seconds += self._costs.optimizer_seconds()
@@ -53,10 +53,13 @@ class TimedBackend:
         self._optimizer_steps += 1
         return {"skipped": 0.0}
 
+    async def discard_gradient(self) -> None:
+        self._has_gradients = False
+
     async def publish(self, global_steps: int | None, interrupt: str, again: bool = False) -> Awaitable[UpdateReport]:
         async def send() -> UpdateReport:
             await asyncio.sleep(self._costs.staging_seconds(self._split.replicas))
-            version = await self._fleet.commit()
+            version = await self._fleet.commit(interrupt)
             return UpdateReport(version, global_steps, 0, "shared", [ReplicaOutcome("all", "committed", "", 0, 0)], [])
 
         await self._work(self._costs.capture_seconds())

@@ -18,7 +18,7 @@ _REPORT_SECONDS = 1
 
 
 class TimedReplica:
-    """Runs a `BlockEngine` on the clock. An update interrupts its requests, and a sleep hands them back.
+    """Runs a `BlockEngine` on the clock. An update pauses or interrupts its requests, and a sleep hands them back.
 
     A request names its row, its sample and the prompt's length in `prompt_ids[0]`, `seed` and `top_k`, and `min_tokens`
     is the length at which the reply will end. Tokens are sent when an attempt ends or may move. Until then they are
@@ -50,11 +50,14 @@ class TimedReplica:
             self._engine.remove(attempt)
         self._begin_tick()
 
-    async def commit(self, version: int, gpus_at_once: int) -> None:
+    async def commit(self, version: int, interrupt: str, gpus_at_once: int) -> None:
         async with self._engine_lock:
             if not self.is_asleep:
                 self.status.paused = True
-                self._end_all(Progress.INTERRUPTED)
+                if interrupt == "keep":
+                    self.send_tokens()  # They are of the old version.
+                else:
+                    self._end_all(Progress.INTERRUPTED)
                 await asyncio.sleep(self._costs.serving.update_seconds(gpus_at_once))
             self.status.paused = False
             self.status.version = version
@@ -150,10 +153,10 @@ class TimedFleet:
         self.balancer = Balancer(link_class=DirectLink)
         self._tell_balancer()
 
-    async def commit(self) -> int:
+    async def commit(self, interrupt: str) -> int:
         version = self.version + 1
         awake = sum(not replica.is_asleep for replica in self.replicas)
-        await tasks.all_of(replica.commit(version, awake * self._width) for replica in self.replicas)
+        await tasks.all_of(replica.commit(version, interrupt, awake * self._width) for replica in self.replicas)
         self.version = version
         self._tell_balancer()
         return version

@@ -64,20 +64,22 @@ def simulate(workload: str, split: Split, steps: int = STEPS, **settings: Any) -
         mock.patch.object(load, "MAX_EXPECTED_TOKENS", load.MAX_EXPECTED_TOKENS // BLOCK),
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
     ):
-        return runner.run(_run(workload, split, steps, _config_of(Path(folder), settings)))
+        config = TrainingConfig.model_validate(settings_of_run(Path(folder), settings))
+        return runner.run(_run(workload, split, steps, config))
 
 
-def _config_of(run_dir: Path, settings: dict[str, Any]) -> TrainingConfig:
+def settings_of_run(run_dir: Path, settings: dict[str, Any]) -> dict[str, Any]:
     defaults = {
         "model": MODEL,
         "run_dir": run_dir,
         "steps": 1000,  # The run is stopped long before, so that no measured step is one that empties the buffer.
         "sampling": {"max_tokens": MAX_RESPONSE_TOKENS // BLOCK},
+        "update": {"interrupt": "keep"},  # As in the recipes for long responses.
         "checkpoint": {"every": None, "minutes": None},
         "logging": {"samples": 0},
     }
     batch = {"prompts": PROMPTS, "group_size": GROUP_SIZE} | settings.get("batch", {})
-    return TrainingConfig.model_validate(defaults | settings | {"batch": batch})
+    return defaults | settings | {"batch": batch}
 
 
 async def _run(workload: str, split: Split, steps: int, config: TrainingConfig) -> Outcome:

@@ -5,9 +5,10 @@ import dataclasses
 
 import pytest
 
+from benchmarks.simulation.automatic import automatic_split
 from benchmarks.simulation.clock import VirtualLoop, now
 from benchmarks.simulation.engine import BlockEngine, EngineCounts, Sequence
-from benchmarks.simulation.node import Split, costs_of
+from benchmarks.simulation.node import Split, all_splits, costs_of
 from benchmarks.simulation.runs import simulate
 from benchmarks.simulation.workloads import BLOCK
 
@@ -49,6 +50,18 @@ def test_a_run_takes_longer_than_its_work_and_keeps_to_its_staleness(workload, s
     assert 0 < outcome.training_share + outcome.decode_share + outcome.prefill_share <= 1
     assert outcome.max_age <= 1
     assert (outcome.handovers > 0) == (split.kind != "apart")
+
+
+def test_lent_gpus_train_while_the_last_groups_are_generated():
+    on_policy = {"steps": 2, "max_staleness": 0}
+    early = simulate("tail", Split(4, 4, 2), batch={"prompts": 8}, **on_policy)
+    late = simulate("tail", Split(4, 4, 2), batch={"prompts": 8, "train_on_arrival": False}, **on_policy)
+    assert early.step_seconds < late.step_seconds
+    assert early.max_age == 0
+
+
+def test_the_automatic_split_is_one_of_those_that_are_compared():
+    assert automatic_split("maths") in all_splits()
 
 
 def test_a_run_is_the_same_each_time():

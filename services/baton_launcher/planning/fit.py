@@ -256,9 +256,12 @@ class Fit:
         config = self._config
         placement = self.placement
         by_gpu = Counter[int]()
+        # Two thirds of `memory.optimizer` are Adam's moments. The rest is the gradient, which is offloaded only if the
+        # trainer starts on a step while some replicas still generate for it.
+        leaves_in_mid_step = config.trains_on_arrival and len(placement.sleepers) < len(placement.replicas)
+        moved_share = 1 if leaves_in_mid_step else 2 / 3
         for role, memory in self._ranks.items():
-            # Two thirds of `memory.optimizer` are Adam's moments, which are offloaded. The gradients are freed.
-            offloaded = memory.weights + memory.optimizer * 2 / 3 if placement.colocated else 0
+            offloaded = memory.weights + moved_share * memory.optimizer if placement.colocated else 0
             saving = SAVED_BYTES * memory.trained_weights / len(placement.roles[role])
             own = _HOST_PROCESS + saving + (memory.state if self._is_offloaded(role) else offloaded)
             by_gpu.update(dict.fromkeys(placement.roles[role], int(own)))

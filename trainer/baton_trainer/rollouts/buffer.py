@@ -101,12 +101,13 @@ class Buffer:
         def has_enough() -> bool:
             return sum(map(self._claimable, self._lanes)) >= least or self._is_complete()
 
-        if not has_enough():
-            await before_waiting()
-        await self._until(has_enough)
-        while not self._is_complete():
-            yield self._as_step({lane: lane.claim(self._claimable(lane)) for lane in self._lanes})
+        while True:
+            if not has_enough():
+                await before_waiting()
             await self._until(has_enough)
+            if self._is_complete():
+                return
+            yield self._as_step({lane: lane.claim(self._claimable(lane)) for lane in self._lanes})
 
     async def take(
         self, before_waiting: Callable[[], Awaitable[None]] | None = None, check: ReplicaCheck | None = None

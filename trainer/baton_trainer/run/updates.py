@@ -13,6 +13,8 @@ from baton_trainer.types import Backend
 
 Clock = Callable[[], float]
 _LEAST_SHARE = 1 / 8  # Smaller parts would leave some ranks without a full micro-batch.
+# The replicas that never sleep finish the last few groups, while the trainer works on the others.
+_LEAST_SHARE_FOR_A_TURN = 7 / 8
 _LAST_UPDATE_SECONDS = 5  # A run that stops waits this long for its last update. Slurm allows 30 s in all.
 
 
@@ -53,8 +55,10 @@ class FleetUpdates:
 
     @property
     def least_share(self) -> float:
-        """The least share of a batch that the trainer starts on. GPUs change hands only for a whole one."""
-        return 1.0 if self.is_colocated else _LEAST_SHARE
+        """The least share of a batch that the trainer starts on. If its turn stops every replica, that is all."""
+        if self._colocation is None:
+            return _LEAST_SHARE
+        return _LEAST_SHARE_FOR_A_TURN if self._colocation.is_partial else 1.0
 
     async def publish(self, step: int, has_changed: bool = True) -> "asyncio.Future[int]":
         """Starts an update after the previous one, and returns once the trainer may change its weights again.

@@ -40,7 +40,7 @@ def run(setting, folder):
 
 def report(name, launch):
     rows = launch.rows()
-    curve = " ".join(f"{row['reward/accuracy']:.2f}" for row in launch.rows("validation"))
+    curve = " ".join(f"{row['reward/accuracy/mean']:.2f}" for row in launch.rows("validation"))
     carried = sum(row["groups/carried"] for row in rows)
     oldest = max(row["staleness/max"] for row in rows)
     seconds = statistics.mean(row["time/step"] for row in rows)

@@ -16,7 +16,14 @@ pytestmark = pytest.mark.slow
 PATIENT = {"BATON_HEARTBEAT_SECONDS": "30"}
 # With an entropy bonus no sample is skipped, so a row's gaps cover every token of its batch.
 EVERY_SAMPLE = ["loss.entropy_bonus=1e-4", "data.validation=null"]
-MLA_LORA = ["trainer.lora.rank=8", "optimizer.learning_rate=1e-2", "max_staleness=0", "steps=3", "data.validation=null"]
+MLA_LORA = [
+    "trainer.lora.rank=8",
+    "trainer.lora.targets=[kv_b_proj, o_proj]",
+    "optimizer.learning_rate=1e-2",
+    "max_staleness=0",
+    "steps=3",
+    "data.validation=null",
+]
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +139,6 @@ def mla(tmp_path_factory):
 
 @pytest.mark.vllm
 async def test_lora_on_a_layer_that_vllm_absorbs_is_served_with_parity(mla, tmp_path, caplog):
-    """The default targets include `kv_b_proj`."""
     with Fleet(tmp_path, mla, "vllm", PATIENT).with_replicas(1, "--lora-rank=8", f"--dtype={DTYPE}") as fleet:
         job = await Job(fleet, write_config(tmp_path, mla), *MLA_LORA, f"update.lossy_merge={ON_CUDA}").run()
     first, *later = (row["logprob_gap/mean"] for row in job.rows())

@@ -164,7 +164,7 @@ async def test_the_advantage_is_the_rewards_less_the_reverse_kl(fleet, tmp_path)
         backend.forward_backward = lambda batch, loss: batches.append(batch) or original(batch, loss)
 
     settings = ["steps=1", "distill.coefficient=0.5", "advantage.function=rloo", "trainer.lora.rank=2"]
-    job, teacher = distilling(fleet, tmp_path, *settings, hook=hook)
+    job, teacher = distilling(fleet, tmp_path, *settings, "batch.train_on_arrival=false", hook=hook)
     [row] = (await job.run()).rows()
     [batch], divergences, of_rewards = batches, [], []
     for index, segment in enumerate(batch.segments):

@@ -53,8 +53,9 @@ async def test_turns_are_trained_on_their_routes_and_kept_sets(fleet, glm, tmp_p
         assert row["logprob_gap/mean"] < 1e-4
         assert row["routes/recorded"] == 1
     model = models.load(glm)
-    assert len(batches[0]) == 32
-    for segment in batches[0].segments:
+    first_step = [segment for batch in batches for segment in batch.segments][:32]
+    assert len(first_step) == 32
+    for segment in first_step:
         expected = mixtures.own_routes(model, [*segment.prompt_ids, *segment.response_ids[:-1]])
         np.testing.assert_array_equal(np.sort(segment.routes.experts), expected)
 

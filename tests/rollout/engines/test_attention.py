@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from baton.model.mixtures import RouteRecorder
 from baton_rollout.engines.batch import KvBatch, speed_up_decoding
 from tests.support.models import SIZES
 
@@ -20,6 +21,6 @@ def test_decoding_with_grouped_heads_gives_the_plain_logits(kind, rows):
     expected = torch.stack([model(torch.tensor([row])).logits[0, -1] for row in rows])
     speed_up_decoding(model)
     assert model.config._attn_implementation != "sdpa"
-    batch = KvBatch(model)
+    batch = KvBatch(model, RouteRecorder(model))
     batch.add([row[:-1] for row in rows])
     torch.testing.assert_close(batch.step([row[-1] for row in rows]), expected, atol=1e-4, rtol=0)

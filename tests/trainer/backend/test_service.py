@@ -153,7 +153,7 @@ async def test_a_context_that_the_replicas_extend_can_be_trained_on(llama, setti
 
 def test_an_image_is_sent_once_and_a_large_batch_in_parts():
     images = [bytes([number]) * 2**20 for number in range(16)]
-    parts = list(_parts(EncodedSample([0], [5], [image], {}) for image in images for _ in range(8)))
+    parts = list(_parts(EncodedSample([0], [5], [image], {}, None, None) for image in images for _ in range(8)))
     assert [image for part in parts for image in part.images] == images
     assert max(part.ByteSize() for part in parts) < 6 * 2**20
     assert [part.last for part in parts] == [False] * (len(parts) - 1) + [True]

@@ -75,7 +75,9 @@ def rewards(group):
     ids=["hangs", "skipped", "loops", "fills its context", "waits for the fleet", "raises"],
 )
 async def test_an_overrun_follows_on_timeout_only_if_the_policy_may_be_at_fault(group_of, odd, rule, expected):
-    group = await group_of(odd, f"reward.on_timeout={rule}", "reward.function=math")
+    # On a busy machine, one call of the loop could take half of a second, and so count as a wait for the fleet.
+    timeout = 5 if odd.startswith("while") else 1
+    group = await group_of(odd, f"reward.on_timeout={rule}", "reward.function=math", f"environment.timeout={timeout}")
     assert rewards(group) == expected
     assert all(trajectory.trained_length for trajectory in group.scored)
     metrics = summaries.summarize([group])

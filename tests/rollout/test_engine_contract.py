@@ -18,12 +18,13 @@ from baton.request import StructuredOutputs
 from baton.runtime.limits import timeouts
 from baton.v1 import weights_pb2
 from baton_rollout import scoring
-from tests.support import models
+from tests.support import models, simulated_card
 from tests.support.parity import TOLERANCE, assert_no_parity, assert_parity, log_probs
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.also_on_card]
 
+ON_CARD = simulated_card.is_active()  # It interprets a kernel for each request, which is slow.
 ENDLESS = 8000
 PROMPT = [0, 50, 60, 70]
 
@@ -379,17 +380,20 @@ async def _through_fifty_updates(bench, clients, interrupts, max_tokens):
     updating = False
     await asyncio.gather(*running)
     await until(lambda: len(bench.replica.jobs) == 0)
-    assert any(len(response.spans) > 1 for _, response in responses)
     for budget, response in responses:
         assert (len(response.token_ids), response.stop_reason) == (budget, "length")
         assert_parity(response, bench.models)
+    return [response for _, response in responses]
 
 
 async def test_every_request_survives_fifty_updates(bench):
-    await _through_fifty_updates(bench, 80, ["abort", "keep", "abort", "keep", "drain"], max_tokens=16)
+    clients = 8 if ON_CARD else 80
+    responses = await _through_fifty_updates(bench, clients, ["abort", "keep", "abort", "keep", "drain"], max_tokens=16)
+    assert any(len(response.spans) > 1 for response in responses)
 
 
 @pytest.mark.vllm
+@(pytest.mark.long if ON_CARD else pytest.mark.slow)
 async def test_queued_and_preempted_requests_survive_fifty_updates(cramped_vllm):
     from prometheus_client import REGISTRY
 
@@ -400,7 +404,9 @@ async def test_queued_and_preempted_requests_survive_fifty_updates(cramped_vllm)
     long_ones = [cramped_vllm.start([0, 200 + index], max_tokens=400) for index in range(10)]
     await until(preemptions)
     await _through_fifty_updates(cramped_vllm, 12, ["abort"], max_tokens=40)
-    for response in await asyncio.gather(*long_ones):
+    responses = await asyncio.gather(*long_ones)
+    assert any(len(response.spans) > 1 for response in responses)
+    for response in responses:
         assert len(response.token_ids) == 400
         assert_parity(response, cramped_vllm.models)
 

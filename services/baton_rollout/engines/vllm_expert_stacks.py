@@ -118,13 +118,19 @@ class _Collector:
         return self._loader(param, stack, weight_name, shard_id, expert_id, return_success)
 
 
+def _takes_stacks(layer: torch.nn.Module) -> bool:
+    """Only vLLM's common loader does. Some models, such as gpt-oss, have their own, and so has its load balancing."""
+    if not isinstance(layer, RoutedExperts) or type(layer).weight_loader is not RoutedExperts.weight_loader:
+        return False
+    return not layer.moe_config.moe_parallel_config.enable_eplb
+
+
 @contextlib.contextmanager
 def experts_stacked(model: torch.nn.Module) -> Iterator[None]:
     """Use it around `model.load_weights`, within a reload."""
     collectors = []
     for layer in model.modules():
-        # vLLM's load balancing moves experts between places, and has loaders of its own for that.
-        if isinstance(layer, RoutedExperts) and not layer.moe_config.moe_parallel_config.enable_eplb:
+        if _takes_stacks(layer):
             for name, parameter in layer.named_parameters(recurse=False):
                 if name in _PARAMETERS:
                     collectors.append(_Collector(layer, parameter))

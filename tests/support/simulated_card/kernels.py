@@ -71,6 +71,8 @@ def paged_attention(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softm
         images = [] if options["mm_prefix_range"] is None else options["mm_prefix_range"][request].tolist()
         visible = _visible(scores.shape[1], length, options["window_size"][0], images)
         scores = scores.masked_fill(~visible, -torch.inf)
+        # Blocks that have left the window may hold anything, and the kernel leaves their values out too.
+        values = values.masked_fill(~visible.any(0)[:, None, None], 0)
         if options["sinks"] is not None:
             sinks = options["sinks"].float()[:, None, None].expand(-1, scores.shape[1], 1)
             scores = torch.cat([scores, sinks], -1)

@@ -123,7 +123,9 @@ def test_an_engine_that_dies_on_every_request_ends_the_run_with_the_cause(tmp_pa
     """vLLM's CPU kernel for linear attention takes no float32."""
     families.FAMILIES["qwen3_5"](model := tmp_path / "model")
     settings = ["rollout.engine=vllm", "rollout.check_reload=false", "rollout.max_model_len=256"]
-    with Launch("train", write_config(tmp_path, str(model)), *settings, "rollout.vllm.skip_mm_profiling=true") as run:
+    settings.append("rollout.vllm.skip_mm_profiling=true")
+    patient = {"BATON_REPLICA_WAIT_SECONDS": "600"}  # On a busy machine, the engine's restarts outlast the default.
+    with Launch("train", write_config(tmp_path, str(model)), *settings, env=patient) as run:
         lines = run.finish(1).log.splitlines()
     assert "Error: " in next(line for line in lines if "replica r0 is restarting the engine" in line)
     assert lines[-1].startswith("baton: error: the engine keeps dying")

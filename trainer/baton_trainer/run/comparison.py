@@ -180,11 +180,14 @@ class ReplicaComparison:
         # A step that changed no weight sent no update, and the replicas still name an earlier one.
         await self._score_on_trainer(max(self._trainer_scores, default=self._progress.step), count)
         await self._weights.wake_replicas()
+        causes = "none serves this run's weights"
 
         async def compare() -> None:
+            nonlocal causes
             readings = await self._read(count)
+            # A replica whose engine has died is not asked while it restarts, so an earlier try may hold the cause.
+            causes = "; ".join(self._errors) or causes
             if not readings and self._trainer_scores:
-                causes = "; ".join(self._errors) or "none serves this run's weights"
                 message = f"no replica could be compared with the trainer: {causes} (batch.replica_tolerance)"
                 raise BatonError(message, Code.NO_REPLICA)
             if self._noise is None and readings:

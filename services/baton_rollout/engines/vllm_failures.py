@@ -25,6 +25,8 @@ _OF_THE_MACHINE = (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError, 
 _MACHINES_WORDS = re.compile(r"out of memory|allocate memory|CUDA error|CUBLAS_STATUS|NCCL error", re.IGNORECASE)
 _OWN_CODE = re.compile(r".*/((?:vllm|baton_rollout)/.*\.py)")
 _LORA_CODE = re.compile(r"vllm/lora/|vllm/config/lora\.py|lora_model_runner_mixin\.py|vllm_adapter\.py")
+# Under LoRA, vLLM gives experts its Triton kernel, also on a CPU, where it has no Triton.
+_WITHOUT_TRITON = "module 'triton.language' has no attribute"
 _ROUTES_CODE = re.compile(r"routed_experts_capturer\.py|/aux_output_connector/")
 _TOO_FEW_STATES = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
 _UNLOADED = re.compile(r"these parameters were not loaded: \[(.*?)\]")
@@ -65,7 +67,9 @@ class Failure:
     def is_about_lora(self) -> bool:
         # A word with a slash in it is a path or a model's name, which may hold "LoRA" too.
         names_lora = any("LoRA" in word and "/" not in word for word in self.message.split())
-        return not self.is_of_the_machine and (names_lora or bool(_LORA_CODE.search(self.raised_in)))
+        lacks_kernel = self.raised_in.endswith("triton_moe.py") and _WITHOUT_TRITON in self.message
+        is_in_lora_code = bool(_LORA_CODE.search(self.raised_in))
+        return not self.is_of_the_machine and (names_lora or lacks_kernel or is_in_lora_code)
 
     @property
     def is_about_routes(self) -> bool:

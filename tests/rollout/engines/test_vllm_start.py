@@ -12,6 +12,7 @@ from baton_rollout.engines.vllm_start import Attempt, StartHistory, give_way
 EVERYTHING = Attempt(lora_rank=8, adapts_experts=True, records_routes=True, needs_lora=False)
 LINEAR_LORA = dataclasses.replace(EVERYTHING, adapts_experts=False)
 CAPTURER = "model_executor/layers/fused_moe/routed_experts_capturer.py"
+TRITON_EXPERTS = "model_executor/layers/fused_moe/experts/triton_moe.py"
 
 
 def failure_in(file, error):
@@ -28,6 +29,8 @@ def failure_in(file, error):
         (EVERYTHING, "lora/layers/fused_moe.py", AssertionError(), "why_no_expert_lora"),
         (LINEAR_LORA, "lora/ops/triton_ops/lora_shrink_op.py", AssertionError(), "why_no_lora"),
         (LINEAR_LORA, "v1/worker/gpu_worker.py", ValueError("Mamba does not support LoRA yet."), "why_no_lora"),
+        (LINEAR_LORA, TRITON_EXPERTS, AttributeError("module 'triton.language' has no attribute 'x'"), "why_no_lora"),
+        (LINEAR_LORA, TRITON_EXPERTS, AssertionError("Hidden size mismatch"), None),
         (EVERYTHING, CAPTURER, ValueError("Routed-experts capture is not supported"), "refuses_routes"),
         (EVERYTHING, "config/compilation.py", ValueError("exceeds available Mamba cache blocks (300)"), "max_batch"),
         (EVERYTHING, "lora/layers/base_linear.py", torch.OutOfMemoryError("2 GiB"), None),

@@ -92,12 +92,18 @@ async def test_an_update_without_one_experts_matrix_is_refused(qwen3_moe):
 
 @pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"enable_expert_parallel": True}], ids=["split", "spread"])
-async def test_two_workers_each_take_their_part_of_the_experts(qwen3_moe, options):
-    base = models.load(qwen3_moe)
-    newer = models.perturbed(base, 1, only="experts")
+async def test_two_workers_each_take_their_part_of_the_experts(qwen3_moe, options, tmp_path):
+    """FP8's own noise could hide a lost part, so an update must give the very log-probs of a start on its weights."""
+    newer = models.perturbed(models.load(qwen3_moe), 1, only="experts")
+    newer.save_pretrained(tmp_path)
+    models.tiny_tokenizer().save_pretrained(tmp_path)
+    async with in_fp8(str(tmp_path), tensor_parallel_size=2, vllm=options) as lone:
+        from_files = await respond(lone)
     async with in_fp8(qwen3_moe, tensor_parallel_size=2, vllm=options) as lone:
+        assert (await respond(lone)).log_probs != from_files.log_probs
         await lone.update(newer)
-        await assert_serves(lone, newer, base)
+        assert (await respond(lone)).log_probs == from_files.log_probs
+    assert gap(from_files, newer) < 0.25
 
 
 @pytest.mark.long

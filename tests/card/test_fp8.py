@@ -32,10 +32,10 @@ def gap(response, model):
     return float((expected - torch.tensor(response.log_probs)).abs().mean())
 
 
-async def assert_serves(lone, model, other):
+async def assert_serves(lone, model, other, largest_gap=0.25):
     """Returns the log-probs, which are further from `model` than bfloat16's, and much further from `other`."""
     response = await respond(lone)
-    assert 0.015 < gap(response, model) < min(0.25, gap(response, other) / 3)
+    assert 0.015 < gap(response, model) < min(largest_gap, gap(response, other) / 3)
     return response.log_probs
 
 
@@ -109,8 +109,8 @@ async def test_two_workers_each_take_their_part_of_the_experts(qwen3_moe, option
 @pytest.mark.long
 async def test_an_adapter_is_applied_in_16_bits_over_the_quantized_weights(qwen3_moe):
     base = models.load(qwen3_moe)
-    adapted = with_adapted_experts(base, 0, linear=["q_proj", "o_proj"], lora_alpha=18)
-    on_experts = with_adapted_experts(base, 1, linear=[], lora_alpha=36)
+    adapted = with_adapted_experts(base, 0, linear=["q_proj", "o_proj"], lora_alpha=45)
+    on_experts = with_adapted_experts(base, 1, linear=[], lora_alpha=90)
     whole = models.perturbed(base, 2, only="proj")
     async with in_fp8(qwen3_moe, dtype="float16", lora_rank=8, sleep_mode=True) as lone:
         await lone.adapt(adapted)
@@ -118,7 +118,7 @@ async def test_an_adapter_is_applied_in_16_bits_over_the_quantized_weights(qwen3
         await lone.update(whole)
         await assert_serves(lone, whole, base)
         await lone.adapt(on_experts)
-        await assert_serves(lone, on_experts, base)
+        await assert_serves(lone, on_experts, base, largest_gap=0.4)  # So large an adapter magnifies the rounding.
         await lone.adapt(adapted)
         async with lone.asleep():
             pass

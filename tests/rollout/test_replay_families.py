@@ -19,7 +19,10 @@ async def test_routes_cover_the_tokens_of_an_image(family, engine, tmp_path):
     published.PUBLISHED[family](tmp_path)
     images = [vision.png(0)]
     request = {"messages": [{"role": "user", "content": "what?"}], "images": images, "routes_from": 0}
-    config = ReplicaConfig(engine=engine, dtype="float32", max_model_len=256, sleep_mode=True)
+    in_16_bits = (family, engine) == ("qwen3_5_moe", "vllm")  # Its CUDA kernels take no float32.
+    config = ReplicaConfig(
+        engine=engine, dtype="float16" if in_16_bits else "float32", max_model_len=256, sleep_mode=True
+    )
     async with lone_replica(str(tmp_path), config) as lone:
         await lone.generate(request, max_tokens=2)
         async with lone.asleep():
@@ -30,4 +33,4 @@ async def test_routes_cover_the_tokens_of_an_image(family, engine, tmp_path):
     assert len(prompt.token_ids) > len(reply.prompt_ids)
     batch = TokenBatch.of([Sample(reply.prompt_ids, reply.token_ids, images=images, routes=reply.routes)])
     async with backend_of(tmp_path) as backend:
-        assert await backend.forward(batch) == pytest.approx(reply.log_probs, abs=TOLERANCE)
+        assert await backend.forward(batch) == pytest.approx(reply.log_probs, abs=0.02 if in_16_bits else TOLERANCE)

@@ -88,6 +88,7 @@ def fix_lengths_on_vllm(llm):
         for prompt, own in zip(prompts, settings, strict=True):
             own.max_tokens = lengths.of_next_sample(prompt["prompt_token_ids"])
             own.ignore_eos = True
+            own.stop_token_ids = []
         return generate(prompts, sampling_params=settings, **options)
 
     llm.generate = generate_exactly

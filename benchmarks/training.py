@@ -16,14 +16,23 @@ from benchmarks.load import module
 from tests.support.runs import Launch
 
 TIMED_STEPS = 3
+# Baton takes groups in the order in which they end, so one may cross into or out of the timed steps.
+LENGTH_TOLERANCE = 1.1
 CORES = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
 
 
 def run(setting, folder):
     config = workload.write_config(folder, setting, pretrained.load_tokenizer(setting.model), 1 + TIMED_STEPS)
+    lengths = []
+
+    def measure(name, rows):
+        lengths.append(statistics.mean(row["response/length"] for row in rows[1 : 1 + TIMED_STEPS]))
+        assert max(lengths) <= LENGTH_TOLERANCE * min(lengths), f"the runs' mean lengths differ: {lengths}"
+        return seconds_a_step(name, rows)
+
     contenders = {
-        "Baton": lambda: seconds_a_step("Baton", baton_steps(config, f"steps={2 + TIMED_STEPS}")),
-        "TRL": lambda: seconds_a_step("TRL", trl_steps(config, setting)),
+        "Baton": lambda: measure("Baton", baton_steps(config, f"steps={2 + TIMED_STEPS}")),
+        "TRL": lambda: measure("TRL", trl_steps(config, setting)),
     }
     compare("seconds a step", in_turns(setting, contenders, warm_up=False), "Baton", "TRL")
 

@@ -60,8 +60,10 @@ def test_lent_gpus_train_while_the_last_groups_are_generated():
     assert early.max_age == 0
 
 
-def test_the_automatic_split_is_one_of_those_that_are_compared():
-    assert automatic_split("maths") in all_splits()
+def test_the_automatic_split_is_the_one_that_the_simulation_finds_fastest():
+    split = automatic_split("tail")
+    assert split in all_splits()
+    assert split == Split(ranks=4, replicas=2, tensor_parallel=4)
 
 
 def test_a_run_is_the_same_each_time():

@@ -100,9 +100,17 @@ class StepTime:
         turn = training + self._staging_seconds()
         turn += 2 * sum(costs.handover_seconds() for costs in self._roles.values())
         turn += self._serving.sleep_seconds() + self._serving.wake_seconds(sleeping_gpus)
-        lost = turn * len(placement.sleepers) / len(placement.replicas) if self._config.max_staleness else turn
-        longest = self._generating_the_longest() + lost + (turn - lost) / self._steps_in_flight
-        return max(turn, self._generating_at_capacity() + lost, longest)
+        longest = self._generating_the_longest()
+        at_capacity = self._generating_at_capacity()
+        asleep = len(placement.sleepers) / len(placement.replicas)
+        if asleep == 1 or not self._config.max_staleness:
+            return max(at_capacity, longest) + turn
+        lost = asleep * turn
+        # The longest response goes on at a replica that is awake. It loses only what the larger batch there costs.
+        alone = self.lengths.longest / self._steps_in_flight * self._serving.decode_seconds(1, self.lengths.context)
+        slowed = longest + lost * (1 - alone / longest)
+        after_the_batch = turn - self._share_trained_on_arrival() * training
+        return max(turn, at_capacity + lost, slowed + (1 - asleep) * after_the_batch / self._steps_in_flight)
 
     def _generating_the_longest(self) -> float:
         """Returns the replicas' time for a step, if the longest response sets the number of decode steps."""

@@ -2,7 +2,7 @@
 # baton train dapo --dry-run --gpus 8 --gpu-memory 80
 model: Qwen/Qwen3-4B
 steps: 300
-max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.
+slow_groups: carry  # A step does not wait for its longest responses. A later step trains on them.
 
 data:
   train: BytedTsinghua-SIA/DAPO-Math-17k@train

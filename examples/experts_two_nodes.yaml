@@ -3,7 +3,7 @@
 model: Qwen/Qwen3-30B-A3B
 steps: 300
 colocate: true
-max_staleness: 2
+slow_groups: carry  # A turn begins when a batch is whole, and the longest responses go on after it.
 ray: {address: auto}
 
 data:

@@ -1,7 +1,7 @@
 # GRPO on geometry diagrams, for 4 GPUs. Needs the `vision` extra.
 model: Qwen/Qwen3-VL-4B-Instruct
 epochs: 10
-max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.
+slow_groups: carry  # A step does not wait for its longest responses. A later step trains on them.
 
 data:
   train: hiyouga/geometry3k@train

@@ -3,7 +3,7 @@
 model: Qwen/Qwen3-8B
 steps: 300
 colocate: true
-max_staleness: 2  # A turn ends when one batch is whole, and the longest responses go on in the next.
+slow_groups: carry  # A turn begins when a batch is whole, and the longest responses go on after it.
 
 data:
   train: BytedTsinghua-SIA/DAPO-Math-17k@train

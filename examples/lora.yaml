@@ -2,7 +2,7 @@
 # baton train lora --dry-run --gpus 1 --gpu-memory 24
 model: Qwen/Qwen3-1.7B
 steps: 200
-max_staleness: 2  # It hides most of the wait for long responses; see the simulation in docs/performance.md.
+slow_groups: carry  # A step does not wait for its longest responses. A later step trains on them.
 
 data:
   train: openai/gsm8k:main@train

@@ -137,9 +137,10 @@ async def test_a_carried_group_holds_up_no_step_until_max_carry_and_is_then_trai
     assert (metrics["groups/carried"], metrics["staleness/carried_tokens"]) == (1, 1 / 8)
 
 
-def test_carrying_is_refused_where_no_group_starts_early():
-    with pytest.raises(ValueError, match="set max_staleness above 0"):
-        config(slow_groups="carry", max_staleness=0)
+async def test_a_synchronous_run_carries_no_group():
+    assert config(slow_groups="carry", max_staleness=0).max_age == 0
+    steps = await steps_with_random_delays(0, slow_groups="carry", max_staleness=0, batch={"prompts": 8})
+    assert {age for step in steps for age in step.ages} == {0}
 
 
 async def test_dropping_loses_the_long_responses_and_the_metrics_show_it():

@@ -123,8 +123,6 @@ class TrainingConfig(Section):
             self._require_groups_to_compare()
         if any(source.reward.overlong_tokens > self.sampling.max_tokens for source in self.sources.values()):
             raise ValueError("reward.overlong_tokens is more than sampling.max_tokens")
-        if self.slow_groups == "carry" and not self.max_staleness:
-            raise ValueError("slow_groups: carry fills a step with groups that start early; set max_staleness above 0")
         if self.filter.retire_after and not self.has_reward:
             raise ValueError("filter.retire_after compares rewards, and this run has none; leave this key out")
         if self.kl.target and not self.kl.coefficient:
@@ -189,7 +187,8 @@ class TrainingConfig(Section):
     @property
     def max_age(self) -> int:
         """How many steps old a trained token may be."""
-        return max(self.max_staleness, self.max_carry) if self.slow_groups == "carry" else self.max_staleness
+        carries = self.slow_groups == "carry" and self.max_staleness > 0
+        return max(self.max_staleness, self.max_carry) if carries else self.max_staleness
 
     @property
     def needs_reference(self) -> bool:

@@ -82,6 +82,17 @@ class StepTime:
         """How many steps a response may last."""
         return self._config.max_age + 1
 
+    @property
+    def _decode_steps_of_the_longest(self) -> float:
+        """How many tokens the longest response must grow by in each step."""
+        return self.lengths.longest / self._steps_in_flight
+
+    @property
+    def _sleeping_share(self) -> float:
+        """The share of the replicas that sleep in the trainer's turn."""
+        placement = self._fit.placement
+        return len(placement.sleepers) / len(placement.replicas)
+
     def _apart(self, training: float) -> float:
         """A step takes what the trainer needs, or the replicas, or the way from a prompt to its update."""
         longest = self._generating_the_longest()
@@ -102,19 +113,19 @@ class StepTime:
         turn += self._serving.sleep_seconds() + self._serving.wake_seconds(sleeping_gpus)
         longest = self._generating_the_longest()
         at_capacity = self._generating_at_capacity()
-        asleep = len(placement.sleepers) / len(placement.replicas)
+        asleep = self._sleeping_share
         if asleep == 1 or not self._config.max_staleness:
             return max(at_capacity, longest) + turn
         lost = asleep * turn
         # The longest response goes on at a replica that is awake. It loses only what the larger batch there costs.
-        alone = self.lengths.longest / self._steps_in_flight * self._serving.decode_seconds(1, self.lengths.context)
+        alone = self._decode_steps_of_the_longest * self._serving.decode_seconds(1, self.lengths.context)
         slowed = longest + lost * (1 - alone / longest)
         after_the_batch = turn - self._share_trained_on_arrival() * training
         return max(turn, at_capacity + lost, slowed + (1 - asleep) * after_the_batch / self._steps_in_flight)
 
     def _generating_the_longest(self) -> float:
         """Returns the replicas' time for a step, if the longest response sets the number of decode steps."""
-        return self._generating(self.lengths.longest / self._steps_in_flight)
+        return self._generating(self._decode_steps_of_the_longest)
 
     def _generating_at_capacity(self) -> float:
         """Returns the replicas' time for a step, if they are always full."""
@@ -133,9 +144,7 @@ class StepTime:
         seconds += samples / config.batch.group_size * self._serving.prefill_seconds(lengths.prompt)
         if self._steps_in_flight > 1:
             # An update and a sleep each make the running requests compute their caches again.
-            interrupted = len(placement.sleepers) / len(placement.replicas)
-            if config.update.interrupt == "abort":
-                interrupted = 1
+            interrupted = 1 if config.update.interrupt == "abort" else self._sleeping_share
             seconds += interrupted * batch * self._serving.prefill_seconds(lengths.context)
         if len(placement.sleepers) < len(placement.replicas):
             seconds += self._serving.update_seconds(sum(map(len, placement.replicas)))

@@ -10,6 +10,8 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 DEPENDENCIES := pyproject.toml $(wildcard requirements/*)
 BENCH_VENV := $(if $(filter 0,$(HAS_GPU)),.venv-test,.venv-gpu)
 JOBS ?= 2
+CODING_CLIS := @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4
+PYTHON_3_12 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) 3.12)
 TESTED_EXTRAS := vision,tensorboard,wandb,mlflow,reasoning-gym,openenv
 # The simulated card takes the place of a GPU, so any real one is hidden.
 CARD_TESTS := CUDA_VISIBLE_DEVICES= .venv-card/bin/pytest
@@ -31,7 +33,7 @@ test-card: .venv-card/ready
 	$(CARD_TESTS) --numprocesses $(JOBS) -m "$(ON_CARD) and not long" $(ARGS)
 
 # One at a time, because some look at every process and shared-memory file of the machine.
-test-long: .venv-test/ready .venv-card/ready .venv-tools
+test-long: .venv-test/ready .venv-card/ready .venv-tools .venv-harnesses/ready .venv-verifiers/ready
 	.venv-test/bin/pytest -m long $(ARGS) $(NONE_IS_FINE)
 	$(CARD_TESTS) -m "$(ON_CARD) and long" $(ARGS) $(NONE_IS_FINE)
 
@@ -93,6 +95,18 @@ pins: | $(UV)
 .venv-tools:
 	if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose grpcurl prometheus; fi
+
+# Other projects' agents, for compatibility tests. Their requirements conflict with vLLM's, and Harbor needs Python 3.12.
+.venv-harnesses/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python .venv-uv/bin/python $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) --group harnesses
+	npm install --silent --no-audit --no-fund --no-save --prefix $(@D) $(CODING_CLIS)
+	@touch $@
+
+.venv-verifiers/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_3_12) $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) --group verifiers
+	@touch $@
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv

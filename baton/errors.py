@@ -42,6 +42,9 @@ _PERMANENT = {
 }
 
 
+_CONTEXT_IS = "This model's maximum context length is"
+
+
 class BatonError(Exception):
     """A call failed. `code` is stable; the message names the cause."""
 
@@ -56,6 +59,21 @@ class BatonError(Exception):
 
 def invalid(message: str) -> BatonError:
     return BatonError(message, Code.INVALID_REQUEST)
+
+
+def context_full(prompt_size: str, context: int) -> ValueError:
+    """Agent harnesses look for these words of Anthropic's and OpenAI's errors, and then shorten their history."""
+    return ValueError(f"prompt is too long: {prompt_size} > {context - 1} maximum. {_CONTEXT_IS} {context} tokens")
+
+
+def context_too_short(prompt_tokens: int, max_tokens: int, context: int) -> ValueError:
+    excess = f"input length and `max_tokens` exceed context limit: {prompt_tokens} + {max_tokens} > {context}"
+    return ValueError(f"max_tokens: {excess}. {_CONTEXT_IS} {context} tokens")
+
+
+def is_past_context(error: BatonError) -> bool:
+    """Only an error's code and message travel from a replica, so its words say whether it is one of the two above."""
+    return error.code is Code.INVALID_REQUEST and _CONTEXT_IS in str(error)
 
 
 def one_line(error: BaseException) -> str:

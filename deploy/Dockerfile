@@ -2,9 +2,9 @@
 FROM python:3.11-slim-bookworm
 
 # Triton and torch.compile build kernels at run time, with g++ and this Python's headers. NCCL reaches InfiniBand and
-# RoCE through libibverbs. KubeRay's probes call wget.
+# RoCE through libibverbs. KubeRay's probes call wget. bubblewrap makes the sandboxes.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ ibverbs-providers libibverbs1 libnuma1 wget \
+    && apt-get install --yes --no-install-recommends bubblewrap g++ ibverbs-providers libibverbs1 libnuma1 wget \
     && rm -rf /var/lib/apt/lists/*
 
 ARG EXTRAS=vllm,vision
@@ -19,7 +19,7 @@ ENV PATH=$PATH:/usr/local/nvidia/bin
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 RUN useradd --create-home --uid 1000 baton \
-    && install -d -o baton /home/baton/.cache /home/baton/keys /home/baton/runs /home/baton/sockets
+    && install -d -o baton /home/baton/.cache /home/baton/keys /home/baton/runs /home/baton/sandboxes /home/baton/sockets
 USER 1000
 WORKDIR /home/baton
 ENTRYPOINT ["baton"]

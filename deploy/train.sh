@@ -1,6 +1,7 @@
 #!/bin/sh
 # `docker compose run train CONFIG [key=value ...]`: installs the project's requirements, then trains.
 # With COORDINATOR it uses that fleet, and otherwise it starts its own.
+# With `--sandboxes SOCKET` it serves sandboxes that have those requirements.
 set -eu
 
 config=${1:?name a config in the project folder, as in: docker compose run train my.yaml}
@@ -17,6 +18,9 @@ if [ -f project/requirements.txt ]; then
     export PYTHONPATH
 fi
 
+if [ "$config" = --sandboxes ]; then
+    exec baton sandboxes "$@"
+fi
 if [ -n "${COORDINATOR:-}" ]; then
     set -- "coordinator=$COORDINATOR" trainer.ranks=0 "$@"
 fi

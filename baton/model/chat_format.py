@@ -44,6 +44,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 QUESTION = {"role": "user", "content": "BatonQuestion"}
 ANSWER = "BatonAnswer"
 _THOUGHT = "BatonThought"
+_RULE = "BatonRule"
 _TOOL_NAME = "baton_tool"
 _PARAMETERS = {
     "type": "object",
@@ -70,6 +71,7 @@ class ChatFormat:
     tool_parser: str | None = None
     reasoning: Markers | None = None
     reasoning_key: str | None = None  # The template reads a reply's reasoning from this key, if from any.
+    shows_later_system: bool = True  # Whether the template shows a system message that is not the first message.
 
     @classmethod
     def of(cls, render: Render, source: str, added_tokens: Collection[str]) -> Self:
@@ -89,12 +91,34 @@ class ChatFormat:
             for key in REASONING_KEYS
             if _THOUGHT in attempt({"role": "assistant", "content": ANSWER, key: _THOUGHT})
         )
+        first_rule = {"role": "system", "content": QUESTION["content"]}
+        rule = {"role": "system", "content": _RULE}
+        later_places = ([first_rule, rule, QUESTION], [QUESTION, rule])
         return cls(
+            shows_later_system=all(_RULE in _rendered_or_empty(render, chat) for chat in later_places),
             shows_tools=_TOOL_NAME in offered,
             tool_parser=_find_parser(offered, called, turn_end),
             reasoning=_find_markers(reasoned, source, added_tokens),
             reasoning_key=next(read_keys, None),
         )
+
+    def fitted(self, chat: Chat) -> Chat:
+        """Returns a request's messages with each part where the template reads it."""
+        messages: list[dict[str, Any]] = []
+        holds_system = False  # Whether the last message is a user's only because a system message became one.
+        for message in map(dict, chat):
+            if self.reasoning_key and "reasoning_content" in message:
+                message[self.reasoning_key] = message["reasoning_content"]
+            is_later_system = bool(messages) and message["role"] == "system" and not self.shows_later_system
+            # Some templates need the user's and the assistant's turns to alternate, so no turn is added needlessly.
+            if (is_later_system and messages[-1]["role"] != "assistant") or (
+                holds_system and message["role"] == "user"
+            ):
+                messages[-1]["content"] += f"\n\n{message['content']}"
+                continue
+            messages.append(message | {"role": "user"} if is_later_system else message)
+            holds_system = is_later_system
+        return messages
 
     def with_parser(self, name: str) -> Self:
         return self if name == "auto" else replace(self, tool_parser=name)
@@ -127,6 +151,13 @@ class ChatFormat:
     def calls_in(self, text: str, tools: Tools) -> list[ToolCall]:
         """Returns the tool calls in a reply, ignoring any inside its reasoning."""
         return self.parser.split(self.split(text)[1], tools)[1]
+
+
+def _rendered_or_empty(render: Render, chat: Chat) -> str:
+    try:
+        return render(chat)
+    except ValueError:
+        return ""
 
 
 def _find_parser(offered: str, called: str, turn_end: str) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any
 import PIL.Image
 import torch
 
+from baton.errors import context_full
 from baton.model import pretrained
 from baton.model.chat_format import QUESTION, Chat, ChatFormat, Render, Tools
 from baton.request import IMAGE_MARK
@@ -95,15 +96,12 @@ class PromptEncoder:
         return chat_format.opened_by(self.tokenizer.decode(prompt_ids[-_MAX_MARKER_TOKENS:]))
 
     def encode(
-        self, prompt: str | Chat, images: int = 0, max_length: int | None = None, **template_arguments: Any
+        self, prompt: str | Chat, images: int = 0, context: int | None = None, **template_arguments: Any
     ) -> list[int]:
-        """Tokenizes a prompt. Text gets at most one BOS, and a chat gets only its template's special tokens.
-
-        Text of more than `max_length` characters is refused before it is tokenized.
-        """
+        """Tokenizes a prompt. Text gets at most one BOS, and a chat gets only its template's special tokens."""
         text = self.render(prompt, images, **template_arguments)
-        if max_length is not None and len(text) > max_length:
-            raise ValueError(f"prompt: its {len(text)} characters are far past the maximum context length")
+        if context is not None:
+            require_near_context(text, context)
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return list(self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str) and not has_bos))
 
@@ -213,6 +211,12 @@ class PromptEncoder:
     @property
     def _image_token(self) -> str:
         return str(self.tokenizer.convert_ids_to_tokens(self.placeholder_id))
+
+
+def require_near_context(text: str, context: int) -> None:
+    """Refuses a text that is far too long, before time is spent on tokenizing it."""
+    if len(text) > context * limits.CHARACTERS_PER_TOKEN:
+        raise context_full(f"{len(text)} characters, which are far more tokens", context)
 
 
 def _in_parts(chat: Chat, images: int) -> list[dict[str, Any]]:

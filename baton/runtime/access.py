@@ -175,6 +175,13 @@ def environment_without_keys() -> dict[str, str]:
     return without_keys(os.environ)
 
 
+def key_files() -> list[Path]:
+    """Returns the files that this process was told hold keys."""
+    environment = environment_with_keys()
+    names = [_KEY, *(f"{variable}_FILE" for variable in VARIABLES.values())]
+    return [Path(environment[name]) for name in names if environment.get(name)]
+
+
 def without_keys(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if not name.startswith(_SECRET_PREFIXES)}
 

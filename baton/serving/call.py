@@ -27,6 +27,7 @@ class Extras(NamedTuple):
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None
     keeps_markup: bool = False
+    only_encodes: bool = False
 
 
 class Call:
@@ -60,7 +61,7 @@ class Call:
         self.last_global_steps: int | None = None
         self._source: tuple[int, str, bool] | None = None
         self.chat_format = _PLAIN
-        self._top_logprobs, self._prompt_logprobs, self._keeps_markup = extras or Extras()
+        self._top_logprobs, self._prompt_logprobs, self._keeps_markup, self._only_encodes = extras or Extras()
         self._is_constrained = False
         self._recording = Recording() if request.HasField("routes_from") or request.return_kept_sets else None
 
@@ -91,6 +92,8 @@ class Call:
 
     def next_attempt(self, attempt_id: int) -> rollout_pb2.Attempt:
         attempt = rollout_pb2.Attempt(id=attempt_id, top_logprobs=self._top_logprobs, keeps_markup=self._keeps_markup)
+        if self._only_encodes:
+            attempt.only_encodes = True
         if self._prompt_logprobs is not None and not self.has_tokens:
             attempt.prompt_logprobs = self._prompt_logprobs
         request = attempt.request

@@ -441,6 +441,7 @@ class Attempt(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IS_COMPARISON_FIELD_NUMBER: _builtins.int
     FORCED_IDS_FIELD_NUMBER: _builtins.int
+    ONLY_ENCODES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Never reused on a stream."""
     top_logprobs: _builtins.int
@@ -453,6 +454,8 @@ class Attempt(_message.Message):
     """If set, the first tokens come with `prompt_details`, which list this many of the likeliest tokens."""
     is_comparison: _builtins.bool
     """The replica made this attempt itself, for `Weights.Score`."""
+    only_encodes: _builtins.bool
+    """Nothing is generated. The attempt ends at once with the prompt's ids, among them every token of its images."""
     @_builtins.property
     def request(self) -> Global___GenerateRequest: ...
     @_builtins.property
@@ -469,10 +472,11 @@ class Attempt(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         is_comparison: _builtins.bool = ...,
         forced_ids: _abc.Iterable[_builtins.int] | None = ...,
+        only_encodes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "prompt_logprobs", b"prompt_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "forced_ids", b"forced_ids", "id", b"id", "is_comparison", b"is_comparison", "keeps_markup", b"keeps_markup", "prompt_logprobs", b"prompt_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "forced_ids", b"forced_ids", "id", b"id", "is_comparison", b"is_comparison", "keeps_markup", b"keeps_markup", "only_encodes", b"only_encodes", "prompt_logprobs", b"prompt_logprobs", "request", b"request", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

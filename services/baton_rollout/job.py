@@ -10,6 +10,7 @@ from dataclasses import replace
 import xxhash
 
 from baton import wire
+from baton.errors import context_full, context_too_short
 from baton.replay import Routes
 from baton.request import GenerateRequest
 from baton.runtime import limits
@@ -64,7 +65,9 @@ class Job:
         self.constrained = params.changes_logits or (truncates and not self._returns_kept_sets)
         self._resumed = request.generated_ids
         self._count = len(self._resumed)
-        self._max_tokens = _checked_budget(request, self._expanded.token_ids, model)
+        self._max_tokens = 0 if attempt.only_encodes else _checked_budget(request, self._expanded.token_ids, model)
+        if attempt.only_encodes:
+            self.prompt_ids = self._expanded.token_ids
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
         self.chat_format = model.prompts.chat_format if attempt.keeps_markup else None
         self._text = TextStream(model.tokenizer, params.stop, model.unmarked_ids if self.chat_format else None)
@@ -196,10 +199,11 @@ class Job:
 def _encode_prompt(request: GenerateRequest, model: ServedModel) -> list[int]:
     model.prompts.check_template_arguments(request.chat_template_kwargs)
     model.prompts.require_tools_shown(request.tools, **request.chat_template_kwargs)
+    chat = [message.model_dump(exclude_none=True) for message in request.messages or ()]
     return model.prompts.encode(
-        request.prompt or [message.model_dump(exclude_none=True) for message in request.messages or ()],
+        request.prompt or model.prompts.chat_format.fitted(chat),
         len(request.images),
-        max_length=model.max_len * limits.CHARACTERS_PER_TOKEN,
+        context=model.max_len,
         tools=request.tools or None,
         **request.chat_template_kwargs,
     )
@@ -222,13 +226,11 @@ def _checked_budget(request: GenerateRequest, prompt_ids: list[int], model: Serv
     if not prompt_ids:
         raise ValueError("prompt: it has no tokens")
     room = model.max_len - len(prompt_ids)
-    # Agent frameworks look for these words in an error, and then trim their history.
-    context = f"the maximum context length of {model.max_len}"
     if room < 1:
-        raise ValueError(f"prompt: its {len(prompt_ids)} tokens leave no room in {context}")
+        raise context_full(f"{len(prompt_ids)} tokens", model.max_len)
     budget = params.max_tokens or min(model.default_max_tokens or room, room)
     if budget > room:
-        raise ValueError(f"max_tokens: {budget} after a prompt of {len(prompt_ids)} exceeds {context}")
+        raise context_too_short(len(prompt_ids), budget, model.max_len)
     for field, count in {"generated_ids": len(request.generated_ids), "min_tokens": params.min_tokens}.items():
         if count > budget:
             raise ValueError(f"{field}: {count} tokens are more than max_tokens, {budget}")

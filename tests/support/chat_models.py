@@ -28,6 +28,7 @@ ENDS = {
     "lfm2_2_5": ["<|im_end|>"],
     "deepseek_r1_distill": [],
     "olmo3_instruct": ["<|im_end|>"],
+    "qwen2_5": ["<|im_end|>"],
 }
 _SPECIAL = r"<\|[\w\"]+\|?>|<\w+\|>|</?(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]"
 

@@ -1,4 +1,4 @@
-"""The registries of losses, advantage estimators and methods, and what the first two have in common.
+"""The registries of the parts that a config names, and what losses and advantage estimators have in common.
 
 A built-in name stands for a reference such as a user would write. So a part is imported only when it is used.
 """
@@ -30,6 +30,25 @@ METHODS = {
     "rl": "baton_trainer.algorithms.policy_gradient:PolicyGradient",
     "sft": "baton_trainer.algorithms.supervised:Supervised",
     "distill": "baton_trainer.algorithms.distillation:Distillation",
+}
+ENVIRONMENTS = {
+    "single_turn": "baton_trainer.rollouts.environments.single_turn:SingleTurn",
+    "tools": "baton_trainer.rollouts.environments.tools:Tools",
+    "terminal": "baton_trainer.rollouts.environments.terminal:Terminal",
+    "agent": "baton_trainer.rollouts.environments.agent:Agent",
+    "tree_search": "baton_trainer.rollouts.environments.tree_search:TreeSearch",
+    "self_play": "baton_trainer.rollouts.environments.self_play:SelfPlay",
+    "openenv": "baton_trainer.rollouts.environments.openenv:OpenEnv",
+    "verifiers": "baton_trainer.rollouts.environments.verifiers:Verifiers",
+}
+REWARDS = {
+    "math": "baton_trainer.rollouts.rewards.maths:score",
+    "code": "baton_trainer.rollouts.rewards.code.scoring:score",
+    "reasoning_gym": "baton_trainer.rollouts.rewards.gym:score",
+}
+SANDBOXES = {
+    "bubblewrap": "baton_trainer.rollouts.sandboxes.bubblewrap:Bubblewrap",
+    "docker": "baton_trainer.rollouts.sandboxes.docker:Docker",
 }
 METHOD_BASE_CLASS = "baton_trainer.algorithms.method:Method"
 CROSS_ENTROPY = "cross_entropy"  # The loss of supervised fine-tuning.

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from baton import Generation, Span, UpdateReport
 from baton.replay import KeptSets, Routes
 from baton_trainer.config import KlEstimator, LossConfig
+from baton_trainer.shared_ids import SharedIds
 
 if TYPE_CHECKING:
     from baton.model.chat_format import Chat, Tools
@@ -59,7 +60,7 @@ class Score:
 class Segment:
     """One training sequence. `spans` cover the sampled tokens; the rest, such as tool output, are masked."""
 
-    prompt_ids: list[int]
+    prompt_ids: list[int] | SharedIds
     response_ids: list[int]
     log_probs: list[float]
     spans: list[Span]
@@ -77,13 +78,14 @@ class Segment:
         token_ids = reply.token_ids
         return cls(reply.prompt_ids, token_ids, reply.log_probs, reply.spans, tuple(images), routes, reply.kept_sets)
 
-    def leads_to(self, prompt_ids: list[int], images: Sequence[bytes]) -> bool:
+    def leads_to(self, prompt_ids: list[int] | SharedIds, images: Sequence[bytes]) -> bool:
         """Whether a prompt begins with exactly this sequence."""
         start = len(self.prompt_ids)
         # The response is compared first, since it is short and is what a template rewrites.
         if prompt_ids[start : start + len(self.response_ids)] != self.response_ids:
             return False
-        return prompt_ids[:start] == self.prompt_ids and tuple(images) == tuple(self.images)
+        has_same_prompt = np.array_equal(np.asarray(prompt_ids)[:start], self.prompt_ids)
+        return has_same_prompt and tuple(images) == tuple(self.images)
 
     def joined(self, later: "Segment") -> "Segment":
         response_ids = later.prompt_ids[len(self.prompt_ids) :]
@@ -108,7 +110,9 @@ def question_of(prompt: str | Sequence[Mapping[str, Any]]) -> str:
     return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
 
 
-def last_leading_to(segments: Sequence[Segment], prompt_ids: list[int], images: Sequence[bytes]) -> int | None:
+def last_leading_to(
+    segments: Sequence[Segment], prompt_ids: list[int] | SharedIds, images: Sequence[bytes]
+) -> int | None:
     """Returns the index of the last of the sequences with which a prompt begins."""
     for index in reversed(range(len(segments))):
         if segments[index].leads_to(prompt_ids, images):
@@ -139,7 +143,9 @@ class Trajectory:
     role: str = ""
     replies: int = 1
     tool_calls: int | None = None  # None if the policy was offered no tools.
-    is_cut_short: bool = False  # Whether the episode ran out of time, calls or context, and so has no result.
+    is_cut_short: bool = False  # Whether the episode crashed or ran out of something, and so has no result.
+    # In an episode with tools, these are its replies and the messages between them. Otherwise there are none.
+    messages: "Chat" = ()
 
     @classmethod
     def failed(cls, cause: str) -> "Trajectory":

@@ -122,6 +122,9 @@ class ApiRequest(ApiObject, ABC):
     def extras(self) -> Extras:
         return Extras(keeps_markup=True)
 
+    def leave_calls_unforced(self) -> None:
+        """From now on, a `tool_choice` that asks for a call puts no grammar on the reply."""
+
 
 def token_fields(delta: Delta) -> Json:
     fields: Json = {"token_ids": delta.token_ids, "log_probs": delta.log_probs, "spans": delta.spans}

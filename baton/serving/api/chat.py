@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, PrivateAttr, model_validator
 
 from baton.model.chat_format import Tools
 from baton.model.tool_calls import ToolCall
 from baton.request import IMAGE_MARK, Count, Functions, GenerateRequest, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, OnlyEmpty, OnlyFalse, Reply, only
+from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, OnlyEmpty, Reply, only
 from baton.serving.api.choices import ChoicesAnswer, ChoicesRequest, TopCount, token_text
 from baton.serving.api.message_stream import MessageStream
 from baton.serving.call import Call, Delta, Extras
@@ -23,6 +23,8 @@ class TextPart(ApiObject):
 
     type: Literal["text"]
     text: Text
+    prompt_cache_breakpoint: Hint = None
+    cache_control: Hint = None
 
 
 class ImageUrl(ApiObject):
@@ -37,6 +39,8 @@ class ImagePart(ApiObject):
 
     type: Literal["image_url"]
     image_url: ImageUrl
+    prompt_cache_breakpoint: Hint = None
+    cache_control: Hint = None
 
 
 class FunctionCall(Echoed):
@@ -74,7 +78,8 @@ class Message(ApiObject):
     tool_calls: Many[EarlierCall] = Field(default_factory=list)
     tool_call_id: Text | None = None
     refusal: OnlyEmpty = ""
-    annotations: OnlyEmpty = ""
+    annotations: Hint = None
+    cache_control: Hint = None
     # The `openai` client and LiteLLM add `parsed` and `provider_specific_fields` to the messages that they send back.
     parsed: Hint = None
     provider_specific_fields: Hint = None
@@ -116,7 +121,9 @@ class ChatRequest(ChoicesRequest):
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Name | None = None
-    store: OnlyFalse = False
+    store: Hint = None
+    moderation: Hint = None
+    audio: Hint = None  # It counts only with the modality of that name.
     modalities: Annotated[Any, only(["text"])] = None
     metadata: Hint = None
     verbosity: Hint = None
@@ -127,6 +134,7 @@ class ChatRequest(ChoicesRequest):
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    _forces_calls: bool = PrivateAttr(default=True)
 
     @model_validator(mode="after")
     def _can_be_followed(self) -> Self:
@@ -148,7 +156,10 @@ class ChatRequest(ChoicesRequest):
 
     @property
     def _is_structured(self) -> bool:
-        return self._must_call or self.response_format.enforced is not None
+        return self._forces_calls if self._must_call else self.response_format.enforced is not None
+
+    def leave_calls_unforced(self) -> None:
+        self._forces_calls = False
 
     def choices(self, response_id: str) -> list[list[GenerateRequest]]:
         parts = [part for message in self.messages for part in message.content]
@@ -165,6 +176,8 @@ class ChatRequest(ChoicesRequest):
             response_id,
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             structured_outputs=structure if self._is_structured else None,
+            # A forced call is the whole reply, so no text is left for a stop string to end.
+            stop=[] if self._must_call and self._is_structured else self.stop,
         )
 
     def _template_arguments(self) -> Json:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from baton.errors import invalid
 from baton.request import Count, GenerateRequest, Int64, JsonObject, LogitBias, Many, Name, SamplingParams, Text
 from baton.runtime import limits
-from baton.serving.api.base import Answer, ApiObject, ApiRequest, Hint, Json, OnlyFalse, Reply, token_fields
+from baton.serving.api.base import Answer, ApiObject, ApiRequest, Hint, Json, Reply, token_fields
 from baton.serving.call import Call, Delta
 from baton.v1.rollout_pb2 import TokenDetail
 
@@ -21,7 +21,7 @@ class StreamOptions(ApiObject):
     """What a streamed response includes."""
 
     include_usage: bool = False
-    include_obfuscation: OnlyFalse = False
+    include_obfuscation: Hint = None
 
 
 class NamedSchema(ApiObject):

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from baton.errors import BatonError, Code
+from baton.errors import BatonError, Code, is_past_context
 
 _STATUS = {
     Code.INVALID_REQUEST: 400,
@@ -43,7 +43,9 @@ def error_body(path: str, error: BatonError) -> dict[str, Any]:
         field = re.match(r"([\w.]+): ", message) if error.code is Code.INVALID_REQUEST else None
         problem["type"] = _OPENAI_TYPES.get(status_of(error), "invalid_request_error")
         problem["param"] = field[1] if field else None
-    if path.endswith("/v1/messages"):
+        if is_past_context(error):
+            problem["code"] = "context_length_exceeded"
+    if "/v1/messages" in path:
         problem["type"] = problem["type"].replace("server_error", "api_error")
         return {"type": "error", "error": problem}
     return {"error": problem}

@@ -9,10 +9,21 @@ from pydantic import Field
 from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, Reply, token_fields
+from baton.serving.api.base import (
+    TEXT_IS_ONE_PART,
+    Answer,
+    ApiObject,
+    Echoed,
+    Hint,
+    Json,
+    OnlyEmpty,
+    Reply,
+    only,
+    token_fields,
+)
 from baton.serving.api.chat import new_call_id
-from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
-from baton.serving.call import Delta
+from baton.serving.api.translated import BlockAnswer, BlockKind, TokenCount, TranslatedRequest
+from baton.serving.call import Delta, Extras
 
 
 class TextBlock(Echoed):
@@ -49,6 +60,12 @@ class ThinkingBlock(Echoed):
     thinking: Text
 
 
+class RedactedThinkingBlock(Echoed):
+    """Reasoning that only Anthropic can read."""
+
+    type: Literal["redacted_thinking"]
+
+
 class ToolUseBlock(Echoed):
     """A tool call that an earlier reply made."""
 
@@ -68,14 +85,35 @@ class ToolResultBlock(Echoed):
     )
 
 
-Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+Block = Annotated[
+    TextBlock | ImageBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock,
+    Field(discriminator="type"),
+]
+
+
+class OutputFormat(ApiObject):
+    """A JSON schema that the reply must fit."""
+
+    type: Literal["json_schema"]
+    json_schema: JsonObject = Field(alias="schema")
+
+
+class OutputConfig(ApiObject):
+    """The reply's reasoning effort and its format."""
+
+    effort: Name | None = None
+    format: OutputFormat | None = None
+    task_budget: Hint = None
 
 
 class Turn(ApiObject):
     """One turn of a conversation, as text or as blocks."""
 
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Many[Block], TEXT_IS_ONE_PART]
+    content: Annotated[Many[Block], TEXT_IS_ONE_PART] = Field(default_factory=list)
+    # These two belong to a system message. With `next_user_message`, it is shown only until the user's next turn.
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
 
     def as_chat(self) -> Iterator[Json]:
         """Anthropic puts tool results inside a user's turn, while OpenAI's chat makes each a separate message."""
@@ -90,8 +128,10 @@ class Turn(ApiObject):
                 )
             elif isinstance(block, ThinkingBlock):
                 message["reasoning_content"] = block.thinking
-            else:
+            elif not isinstance(block, RedactedThinkingBlock):
                 message["content"].append(block.as_chat())
+        if self.role == "system" and not self.content:
+            return
         if not self.content or not all(isinstance(block, ToolResultBlock) for block in self.content):
             yield message
 
@@ -125,23 +165,10 @@ class ToolChoice(ApiObject):
 class Thinking(ApiObject):
     """Whether the model reasons before it answers."""
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Hint = None  # A reasoning budget is ignored: only `max_tokens` limits a reply.
     display: Hint = None
-
-
-class OutputFormat(ApiObject):
-    """A JSON schema that the reply must fit."""
-
-    type: Literal["json_schema"]
-    json_schema: JsonObject = Field(alias="schema")
-
-
-class OutputConfig(ApiObject):
-    """The reply's reasoning effort and its format."""
-
-    effort: Name | None = None
-    format: OutputFormat | None = None
+    block_binding: Hint = None
 
 
 class MessagesRequest(TranslatedRequest):
@@ -162,14 +189,30 @@ class MessagesRequest(TranslatedRequest):
     service_tier: Hint = None
     inference_geo: Hint = None
     speed: Hint = None
+    context_management: Hint = None  # Baton never edits a conversation. One that is too long is refused.
+    billing_policy: Hint = None
+    container: Hint = None
+    diagnostics: Hint = None
+    fallbacks: Hint = None
+    fallback_credit_token: Hint = None
+    server_timeout_minutes: Hint = None
+    mcp_servers: OnlyEmpty = ""
+    # Neither may ask to go on from an earlier response, since Baton stores none.
+    resumption: Annotated[Any, only({"type": "enabled"}, {"type": "disabled"})] = None
+    thread: Annotated[Any, only({"type": "create"})] = None
 
-    def answer(self, reply: Reply) -> "MessagesAnswer":
+    def answer(self, reply: Reply) -> Answer:
         return MessagesAnswer(self.chat, reply)
 
     def _chat_fields(self) -> Json:
         system = "\n\n".join(block.text for block in self.system)
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [message for turn in self.messages for message in turn.as_chat()]
+        last_of_user = max((at for at, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        effort = self.output_config.effort
+        for at, turn in enumerate(self.messages):
+            effort = turn.output_config.effort or effort
+            if turn.clear_at == "never" or at > last_of_user:
+                messages += turn.as_chat()
         output_format = self.output_config.format
         switch = {}
         schema = {"schema": output_format.json_schema} if output_format else None
@@ -178,16 +221,27 @@ class MessagesRequest(TranslatedRequest):
         return {
             "messages": messages,
             # In this format, a last message of the assistant is the beginning of the reply.
-            "continue_final_message": messages[-1]["role"] == "assistant",
+            "continue_final_message": self.messages[-1].role == "assistant",
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,
             "tools": [tool.as_chat() for tool in self.tools],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "response_format": {"type": "json_schema", "json_schema": schema} if schema else None,
-            "reasoning_effort": self.output_config.effort,
+            "reasoning_effort": effort,
             "chat_template_kwargs": switch | self.chat_template_kwargs,
         }
+
+
+class MessagesCountRequest(MessagesRequest):
+    """A conversation whose tokens are to be counted."""
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(only_encodes=True)
+
+    def answer(self, reply: Reply) -> TokenCount:
+        return TokenCount()
 
 
 class MessagesAnswer(BlockAnswer):

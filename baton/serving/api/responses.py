@@ -12,11 +12,11 @@ from baton.errors import BatonError
 from baton.model.tool_calls import ToolCall
 from baton.request import Count, JsonObject, Many, Name, Text
 from baton.runtime import limits
-from baton.serving.api.base import TEXT_IS_ONE_PART, ApiObject, Echoed, Hint, Json, OnlyFalse, Reply, only, token_fields
+from baton.serving.api.base import TEXT_IS_ONE_PART, Answer, ApiObject, Echoed, Hint, Json, Reply, token_fields
 from baton.serving.api.chat import new_call_id
 from baton.serving.api.choices import NamedSchema
-from baton.serving.api.translated import BlockAnswer, BlockKind, TranslatedRequest
-from baton.serving.call import Delta
+from baton.serving.api.translated import BlockAnswer, BlockKind, TokenCount, TranslatedRequest
+from baton.serving.call import Delta, Extras
 
 
 class TextContent(Echoed):
@@ -140,10 +140,19 @@ class ResponsesRequest(TranslatedRequest):
     prompt_cache_key: Name = ""
     previous_response_id: Stored = None
     conversation: Stored = None
-    store: OnlyFalse = False
-    background: OnlyFalse = False
-    truncation: Annotated[Any, only("disabled")] = None
-    top_logprobs: Annotated[Any, only(0)] = None
+    store: Hint = None
+    background: Hint = None  # The response comes when it is complete.
+    background_options: Hint = None
+    # Baton never edits a conversation. One that is too long is refused.
+    truncation: Hint = None
+    context_management: Hint = None
+    top_logprobs: Hint = None
+    max_tool_calls: Hint = None  # It counts only calls of hosted tools.
+    moderation: Hint = None
+    access_programs: Hint = None
+    storage_routing: Hint = None
+    image: Hint = None
+    client_metadata: Hint = None
     include: Hint = None
     metadata: Hint = None
     user: Hint = None
@@ -153,7 +162,7 @@ class ResponsesRequest(TranslatedRequest):
     prompt_cache_options: Hint = None
     prompt_cache_retention: Hint = None
 
-    def answer(self, reply: Reply) -> "ResponsesAnswer":
+    def answer(self, reply: Reply) -> Answer:
         return ResponsesAnswer(self, reply)
 
     def _chat_fields(self) -> Json:
@@ -195,6 +204,17 @@ class ResponsesRequest(TranslatedRequest):
             else:
                 messages[-1]["content"] += [part.as_chat() for part in item.content]
         return messages
+
+
+class ResponsesCountRequest(ResponsesRequest):
+    """A conversation whose tokens are to be counted."""
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(only_encodes=True)
+
+    def answer(self, reply: Reply) -> TokenCount:
+        return TokenCount(object="response.input_tokens")
 
 
 class ResponsesAnswer(BlockAnswer):

@@ -37,6 +37,22 @@ class TranslatedRequest(ApiRequest):
     def choices(self, response_id: str) -> list[list[GenerateRequest]]:
         return self.chat.choices(response_id)
 
+    def leave_calls_unforced(self) -> None:
+        self.chat.leave_calls_unforced()
+
+
+class TokenCount(Answer):
+    """The answer to a request that only counts its prompt's tokens."""
+
+    def __init__(self, **fields: str) -> None:
+        self._fields = fields
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        return self._fields | {"input_tokens": len(deltas[0].call.so_far.prompt_ids)}
+
+    def events(self, index: int, delta: Delta) -> list[Json]:
+        return [self.whole([delta])]
+
 
 class BlockAnswer(Answer):
     """Streams one reply as content blocks: reasoning, text, then tool calls. Non-streaming returns the same blocks."""

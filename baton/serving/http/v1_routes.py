@@ -12,8 +12,8 @@ from baton.runtime.access import Scope
 from baton.serving.api.base import ApiRequest
 from baton.serving.api.chat import ChatRequest
 from baton.serving.api.completions import CompletionRequest
-from baton.serving.api.messages import MessagesRequest
-from baton.serving.api.responses import ResponsesRequest
+from baton.serving.api.messages import MessagesCountRequest, MessagesRequest
+from baton.serving.api.responses import ResponsesCountRequest, ResponsesRequest
 from baton.serving.http.app import router_for
 from baton.serving.http.replies import JSON_OR_EVENTS
 
@@ -77,6 +77,20 @@ async def response(body: Annotated[ResponsesRequest, Body(examples=[_RESPONSE])]
 @V1_ROUTER.post("/v1/messages", summary="Continue a chat, in Anthropic's format", responses=JSON_OR_EVENTS)
 async def message(body: Annotated[MessagesRequest, Body(examples=[_CHAT])], responder: AppResponder) -> Response:
     return await responder.respond(body, "/v1/messages")
+
+
+@V1_ROUTER.post("/v1/messages/count_tokens", summary="Count a chat's tokens, in Anthropic's format")
+async def message_tokens(
+    body: Annotated[MessagesCountRequest, Body(examples=[_CHAT])], responder: AppResponder
+) -> Response:
+    return await responder.respond(body.model_copy(update={"stream": False}), "/v1/messages/count_tokens")
+
+
+@V1_ROUTER.post("/v1/responses/input_tokens", summary="Count a chat's tokens, in OpenAI's Responses format")
+async def response_tokens(
+    body: Annotated[ResponsesCountRequest, Body(examples=[_RESPONSE])], responder: AppResponder
+) -> Response:
+    return await responder.respond(body.model_copy(update={"stream": False}), "/v1/responses/input_tokens")
 
 
 @V1_ROUTER.get("/v1/models", summary="List the served model")

@@ -40,6 +40,14 @@ def coordinator(grpc: Grpc = ANY_LOOPBACK_PORT, http: Http = ANY_LOOPBACK_PORT, 
 
 
 @commands.command()
+def sandboxes(socket: Annotated[Path, typer.Argument(help="The Unix socket to listen on.")]) -> None:
+    """Start sandboxes for runs that have this socket as BATON_SANDBOX_SOCKET."""
+    from baton_trainer.rollouts.sandboxes.service import serve
+
+    lifetime.run(serve(socket))
+
+
+@commands.command()
 def balancer(
     coordinator: Coordinator,
     http: Http = ANY_LOOPBACK_PORT,

@@ -178,8 +178,9 @@ _PATH_RULES = [
         r"model|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",
         r"(.+)()",
     ),
+    (r"sandbox\.(mounts|arguments\.python_environment)|environment\.arguments\.python_environment", r"(.+)()"),
     (r"data\.(train|validation)", r"(.+)(@.*)"),
-    (r"method|(reward|advantage|loss|environment|models\.[^.]+)\.function", r"(.+\.py)(:.*)"),
+    (r"method|(reward|advantage|loss|environment|sandbox|models\.[^.]+)\.function", r"(.+\.py)(:.*)"),
     # Arguments are free-form, so only values that look like paths are resolved.
     (r"(environment|models\.[^.]+)\.arguments\..+", r"(.+\.(?:py|sh)|\.\.?/.+?)(:\w+|)"),
 ]

@@ -14,7 +14,7 @@ from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.mixture import Mixture
 from baton_trainer.data.tasks import Tasks
-from baton_trainer.rollouts.inputs import Inputs, offers_tools
+from baton_trainer.rollouts.inputs import Inputs
 
 _FILES_NAMED = 6
 _PROMPT_CHARACTERS = 4000
@@ -49,7 +49,7 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
             remarks = "".join(f", {count} {kind}" for kind, count in counts.items() if count)
             files = _listed(tasks.table.files) or tasks.source
             yield f"{_titled(split, name)}: {len(tasks)} prompt{'s' if len(tasks) > 1 else ''}{remarks}; from {files}"
-            yield from _describe_unused(tasks)
+            yield from _describe_unused(tasks, inputs.unused_columns(config, name, tasks))
     tables = [tasks.table for datasets in splits.values() for tasks in datasets.values()]
     used = {file.resolve() for table in tables for file in table.files}
     unused = sorted({file for table in tables for file in table.folder_files if file.resolve() not in used})
@@ -60,8 +60,8 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     count = sum(digest in trained for digest in held_out)
     if count:
         yield f"warning: {count} of the held-out prompts are also in the training data"
-    for name, dataset in config.sources.items():
-        if config.generates and offers_tools(dataset, inputs.train[name]):
+    for name in config.sources:
+        if config.generates and inputs.offers_tools(name, inputs.train[name]):
             yield f"{_titled('tool calls', name)}: {_describe_parser(inputs.formatters[name])}"
 
 
@@ -103,9 +103,9 @@ async def describe_prompts(config: RunConfig, inputs: Inputs) -> list[str]:
         lines.append(f"  its answer: {str(task.ground_truth)[:_PROMPT_CHARACTERS]!r}")
         markers = formatter.format.markers
         lines.append(f"  reasoning: between {markers.opening} and {markers.closing}, if a reply has any")
-        if not offers_tools(dataset, tasks):
+        if not inputs.offers_tools(name, tasks):
             lines.append(f"  tool calls: none are offered; {_describe_parser(formatter)}")
-        if dataset.reward.function == "math" and dataset.environment.always_uses_reward:
+        if dataset.reward.function == "math" and inputs.loaded_environments[name].needs_reward:
             lines.append(f"  {await _check_gold_answers(tasks, inputs, name)}")
     return lines
 
@@ -123,9 +123,9 @@ def _describe_demonstration(rows: Demonstrations, formatter: PromptFormatter, da
         yield from _quoted(text)
 
 
-def _describe_unused(tasks: Tasks) -> Iterator[str]:
+def _describe_unused(tasks: Tasks, columns: list[str]) -> Iterator[str]:
     users = "nothing uses" if tasks.HAS_RESPONSES else "only your own reward or environment can use"
-    for kind, names in (("columns", tasks.unused_columns), ("message keys", tasks.unused_message_keys)):
+    for kind, names in (("columns", columns), ("message keys", tasks.unused_message_keys)):
         if names:
             yield f"  {kind} that {users}: {', '.join(map(repr, names))}"
 

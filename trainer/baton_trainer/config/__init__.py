@@ -10,9 +10,7 @@ from baton_trainer.config.backend import (
     UpdateConfig,
 )
 from baton_trainer.config.data import (
-    ENVIRONMENTS,
     HELPER_MODELS,
-    REWARDS,
     DataConfig,
     DatasetConfig,
     EnvironmentConfig,
@@ -23,16 +21,15 @@ from baton_trainer.config.data import (
 )
 from baton_trainer.config.objective import AdvantageConfig, DistillConfig, KlConfig, KlEstimator, LossConfig
 from baton_trainer.config.records import CheckpointConfig, LoggingConfig, ValidationConfig
+from baton_trainer.config.sandbox import SandboxConfig
 from baton_trainer.config.section import ONE_OR_MANY, Arguments, Section, builtin_or_file, flattened
 from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
 from baton_trainer.config.training import TrainingConfig
 
 __all__ = [
-    "ENVIRONMENTS",
     "EXPERTS",
     "HELPER_MODELS",
     "ONE_OR_MANY",
-    "REWARDS",
     "AdvantageConfig",
     "Arguments",
     "BatchConfig",
@@ -54,6 +51,7 @@ __all__ = [
     "RewardConfig",
     "RoleConfig",
     "SamplingConfig",
+    "SandboxConfig",
     "Section",
     "Sources",
     "TrainerConfig",

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from baton_trainer.config.sandbox import SandboxConfig
 from baton_trainer.config.section import ONE_OR_MANY, Section, builtin_or_file
+from baton_trainer.parts import ENVIRONMENTS, REWARDS, load_part
 
 Sources = str | Annotated[list[str], Field(min_length=1)]
-ENVIRONMENTS = ("single_turn", "tools", "agent", "tree_search", "self_play", "openenv")
-REWARDS = ("math", "reasoning_gym")
 HELPER_MODELS = ("classifier", "judge", "reference")
 
 
@@ -65,8 +65,8 @@ class RewardConfig(Section):
     """The functions that score a response, and the processes that run them."""
 
     function: RewardName | list[RewardName] = "math"
-    """`math`, `reasoning_gym`, `file.py:function`, `module:function`, or a list of them. Under `distill`, the default
-    is none.
+    """`math`, `code`, `reasoning_gym`, `file.py:function`, `module:function`, or a list of them. Under `distill`, the
+    default is none.
     """
     weights: Annotated[list[float], ONE_OR_MANY] | None = None
     """The reward is the weighted sum of a list's functions. Unset, 1 for each."""
@@ -101,17 +101,24 @@ class EnvironmentConfig(Section):
     """What turns a prompt into an episode."""
 
     function: Annotated[str, builtin_or_file(*ENVIRONMENTS)] = "single_turn"
-    """`single_turn`, `tools`, `agent`, `tree_search`, `self_play`, `openenv` or `file.py:name`."""
+    """`single_turn`, another [built-in one](environments.md#built-in), or `file.py:name`."""
     arguments: dict[str, Any] = Field(default_factory=dict)
     """The environment's own settings."""
     timeout: PositiveFloat = 1800
     """Seconds for a sample. Not for `single_turn`."""
     concurrency: PositiveInt = 256
     """Samples at once. Not for `single_turn`."""
+    on_error: FailureRule = "skip"
+    """[The reward of an episode](environments.md#when-it-fails) that raises, or whose agent crashes: `worst`, `skip` or
+    a number.
+    """
 
     @property
-    def always_uses_reward(self) -> bool:
-        return self.function in ENVIRONMENTS and self.function not in ("self_play", "openenv")
+    def leaves_scoring_to_reward(self) -> bool:
+        """Whether this is a built-in environment that gives no rewards of its own. A user's own is not loaded here."""
+        if self.function not in ENVIRONMENTS:
+            return False
+        return bool(getattr(load_part(ENVIRONMENTS[self.function]), "needs_reward", False))
 
 
 class HelperModelConfig(Section):
@@ -144,10 +151,12 @@ class DatasetConfig(Section):
     """Keys that differ from the top level's."""
     environment: EnvironmentConfig = Field(default_factory=EnvironmentConfig)
     """Keys that differ from the top level's."""
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
+    """Keys that differ from the top level's."""
 
     def over(self, defaults: "DatasetConfig") -> "DatasetConfig":
         sections = {}
-        for name in ("data", "reward", "environment"):
+        for name in ("data", "reward", "environment", "sandbox"):
             own = getattr(self, name).model_dump(exclude_unset=True)
             unbound: dict[str, Any] = {}
             if "function" in own:  # A dataset that sets its own `function` inherits no `arguments` or `weights`.

@@ -11,6 +11,7 @@ from baton_trainer.config.backend import OptimizerConfig, TrainerConfig, UpdateC
 from baton_trainer.config.data import DataConfig, DatasetConfig, EnvironmentConfig, HelperModelConfig, RewardConfig
 from baton_trainer.config.objective import AdvantageConfig, DistillConfig, KlConfig, LossConfig
 from baton_trainer.config.records import CheckpointConfig, LoggingConfig, ValidationConfig
+from baton_trainer.config.sandbox import SandboxConfig
 from baton_trainer.config.section import Section, builtin_or_file
 from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
 from baton_trainer.parts import CROSS_ENTROPY, METHOD_BASE_CLASS, METHODS, load_part
@@ -57,6 +58,7 @@ class TrainingConfig(Section):
     data: DataConfig = Field(default_factory=DataConfig)
     reward: RewardConfig = Field(default_factory=RewardConfig)
     environment: EnvironmentConfig = Field(default_factory=EnvironmentConfig)
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
     datasets: dict[Label, DatasetConfig] = Field(default_factory=dict)
     models: dict[Label, HelperModelConfig] = Field(default_factory=dict)
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
@@ -214,7 +216,7 @@ class TrainingConfig(Section):
     @property
     def has_reward(self) -> bool:
         sources = self.sources.values()
-        scores = (source.reward.functions or not source.environment.always_uses_reward for source in sources)
+        scores = (source.reward.functions or not source.environment.leaves_scoring_to_reward for source in sources)
         return self.generates and any(scores)
 
     @property
@@ -228,5 +230,5 @@ class TrainingConfig(Section):
     @property
     def sources(self) -> dict[str, DatasetConfig]:
         """Returns each dataset's full settings by name. Without `datasets` there is one, with an empty name."""
-        plain = DatasetConfig(data=self.data, reward=self.reward, environment=self.environment)
+        plain = DatasetConfig(data=self.data, reward=self.reward, environment=self.environment, sandbox=self.sandbox)
         return {name: dataset.over(plain) for name, dataset in self.datasets.items()} or {"": plain}

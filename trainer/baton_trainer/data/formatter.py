@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from baton import Generation
 from baton.model.chat_format import Chat, Tools
 from baton.model.prompts import PromptEncoder
 from baton.model.turns import Turns
+from baton.serving.api.message_stream import MessageStream
 from baton_trainer.config import DataConfig
 from baton_trainer.data.templates import template_text
 
@@ -61,6 +62,10 @@ class PromptFormatter:
         """A prompt that ends with an assistant message is encoded so that the reply continues that message."""
         return self.encoder.encode(prompt, images, **self._with(tools) | _continuation(prompt))
 
+    def prompt_text(self, chat: Chat, images: int, tools: Tools, **arguments: Any) -> str:
+        self.require_shown(tools, **arguments)
+        return self.encoder.render(chat, images, **self._with(tools) | arguments)
+
     def render(self, chat: Chat, images: int, tools: Tools, opens_reply: bool) -> str:
         arguments: dict[str, Any] = self._with(tools) | {"add_generation_prompt": opens_reply}
         return self.encoder.render(chat, images, **arguments)
@@ -91,6 +96,21 @@ class PromptFormatter:
         marked = self.decode(token_ids)
         parted = "\n".join(map(self.decode_whole, runs))
         return ReplyText(raw, marked.removesuffix(stop_string), opening + parted.removesuffix(stop_string))
+
+    def message_of(self, reply: Generation, tools: Tools) -> dict[str, Any]:
+        """Returns a reply as the chat route gives it, and as a client then sends it back."""
+        stream = MessageStream(self.format, self.format.parser, tools)
+        reasoning, content, calls = stream.feed(self.api_text(reply), is_last=True)
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = [{"type": "function", "function": asdict(call)} for call in calls]
+        return message
+
+    def api_text(self, reply: Generation) -> str:
+        read = self.read(reply)
+        return read.to_parse if self.format.reasoning else read.marked
 
     def room_after(self, prompt_ids: Sequence[int], images: Sequence[bytes]) -> int:
         return self.context - len(self.encoder.expand(prompt_ids, images).token_ids if images else prompt_ids)

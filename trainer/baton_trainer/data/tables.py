@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,14 +25,24 @@ class _Part(Protocol):
     def __getitem__(self, index: int, /) -> tuple[str, Row]: ...
 
 
+ListRows = Callable[[int, int | None], list[Row]]  # It takes the first row's index, and the index after the last.
+
+
 class Table:
     """The rows of several sources as one sequence."""
 
-    def __init__(self, sources: str | Sequence[str], default_split: str, prompt_key: str) -> None:
-        """A source is a file, a reasoning-gym task, a folder or a hub name; the last two may end in `@split`."""
+    def __init__(
+        self, sources: str | Sequence[str], default_split: str, prompt_key: str, list_rows: ListRows | None = None
+    ) -> None:
+        """A source is a file, a reasoning-gym task, a folder or a hub name; the last two may end in `@split`.
+
+        The source `environment` has the rows of `list_rows`, and `environment:100-200` a range of them.
+        """
         # `files` are the files that are read. `folder_files` are all the data files in the source folders.
         self.files: list[Path] = []
         self.folder_files: list[Path] = []
+        self.stored_folders: list[Path] = []  # The sources that are folders of `save_to_disk`.
+        self._list_rows = list_rows
         self._parts: list[_Part] = []
         self._folders: set[Path] = set()
         for source in [sources] if isinstance(sources, str) else sources:
@@ -52,9 +62,15 @@ class Table:
         name, split = split_source(source)
         path = Path(name)
         self._folders.add(path if path.is_dir() else path.parent)
+        of_environment = re.fullmatch(r"environment(?::(\d+)-(\d*))?", source)
+        if of_environment and self._list_rows is not None:
+            start = int(of_environment[1] or 0)
+            rows = self._list_rows(start, int(of_environment[2]) if of_environment[2] else None)
+            return [[(f"{source}, task {number}", row) for number, row in enumerate(rows, start)]]
         if source.startswith(gym.PREFIX):
             return [gym.generate_rows(source, default_split)]
         if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+            self.stored_folders.append(path)
             return [_Arrow(source, "load_from_disk", name, pick=split or default_split)]
         if path.is_file():
             files = [path]

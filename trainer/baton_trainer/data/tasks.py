@@ -10,7 +10,7 @@ from baton_trainer.data.contents import Contents
 from baton_trainer.data.coverage import Coverage
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.rows import RowReader
-from baton_trainer.data.tables import Table
+from baton_trainer.data.tables import ListRows, Table
 from baton_trainer.data.text_files import Row
 from baton_trainer.types import Task
 
@@ -24,10 +24,16 @@ class Tasks:
     OWN_MESSAGE_KEYS: tuple[str, ...] = ("role", "content", "tool_calls")
 
     def __init__(
-        self, source: Sources, split: str, config: DataConfig, formatter: PromptFormatter, max_tokens: int
+        self,
+        source: Sources,
+        split: str,
+        config: DataConfig,
+        formatter: PromptFormatter,
+        max_tokens: int,
+        list_rows: ListRows | None = None,
     ) -> None:
         self.source = source if isinstance(source, str) else ", ".join(source)
-        self.table = Table(source, split, config.prompt_key)
+        self.table = Table(source, split, config.prompt_key, list_rows)
         self.overlong = self.with_images = self.with_tools = self.with_history = 0
         # This token count is an estimate: only prompts that may exceed the limit, and the largest other one, are
         # tokenized.

@@ -4,23 +4,33 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
+
+from huggingface_hub.constants import HF_HOME
 
 from baton import RolloutClient
 from baton.model import pretrained
 from baton.model.mixtures import is_mixture
 from baton.model.prompts import PromptEncoder
-from baton.runtime import tasks
+from baton.runtime import access, tasks
 from baton.types import ModelSource
 from baton_trainer.config import DatasetConfig, TrainingConfig
 from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.tasks import Tasks
+from baton_trainer.data.text_files import normal_name
+from baton_trainer.rollouts.environments.loading import LoadedEnvironment, load_environment
 from baton_trainer.rollouts.environments.route_requests import RouteRequests
-from baton_trainer.rollouts.environments.runner import Environment, EnvironmentFunction, load_environment
+from baton_trainer.rollouts.environments.runner import Environment
 from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.rollouts.helper_models.pool import ModelPool, find_model
+from baton_trainer.rollouts.rewards.code.layouts import columns_read, tests_of
 from baton_trainer.rollouts.rewards.pool import RewardPool
+from baton_trainer.rollouts.sandboxes.base import SandboxSpec
+from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
+
+_CLOSING_SECONDS = 10  # A sandbox may outlast its episode's timeout by this long, if the episode's thread is stuck.
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,7 @@ class Inputs:
     encoder: PromptEncoder
     train: dict[str, Tasks]
     held_out: dict[str, Tasks]
-    environment_functions: dict[str, EnvironmentFunction]
+    loaded_environments: dict[str, LoadedEnvironment]
     formatters: dict[str, PromptFormatter]
     rewards: dict[str, RewardPool] = field(default_factory=dict)
 
@@ -49,7 +59,14 @@ class Inputs:
                 rows = inputs.train.get(name) or inputs.held_out.get(name)
                 if rows and config.generates:
                     columns = list(rows.table[0][1])
-                    inputs.rewards[name] = await exits.enter_async_context(RewardPool.running(dataset, columns))
+                    environment = inputs.loaded_environments[name]
+                    sandboxes = inputs.sandboxes(config, name)
+                    rewards = RewardPool.running(dataset, columns, sandboxes, environment.needs_reward)
+                    inputs.rewards[name] = await exits.enter_async_context(rewards)
+                    if "code" in dataset.reward.functions:
+                        _require_tests(dataset, rows)
+                    if environment.needs_sandbox or inputs.rewards[name].needs_sandbox:
+                        await sandboxes.require()
             yield inputs
 
     def environments(
@@ -59,13 +76,35 @@ class Inputs:
         routes = RouteRequests(is_required=replay is True) if replay and is_mixture(self.encoder.config) else None
 
         def services(name: str) -> RolloutServices:
-            return RolloutServices(client, self.rewards[name], helpers, self.formatters[name], routes)
+            sandboxes = self.sandboxes(config, name)
+            return RolloutServices(client, self.rewards[name], helpers, self.formatters[name], sandboxes, routes)
 
         return {
-            name: Environment(name, source.environment, self.environment_functions[name], services(name))
+            name: Environment(name, source.environment, self.loaded_environments[name], services(name))
             for name, source in config.sources.items()
             if name in self.rewards
         }
+
+    def sandboxes(self, config: TrainingConfig, name: str) -> SandboxOpener:
+        """A dataset's sandboxes hide the data of every dataset, and the files that the config names as its graders."""
+        hidden = [config.run_dir, Path(HF_HOME), *access.key_files()]
+        for rows in (*self.train.values(), *self.held_out.values()):
+            hidden += [*rows.table.files, *rows.table.folder_files, *rows.table.stored_folders]
+        for dataset in config.sources.values():
+            hidden += [Path(function.rpartition(":")[0]) for function in dataset.reward.functions if ".py:" in function]
+        dataset = config.sources[name]
+        paths = tuple(path.absolute() for path in hidden)
+        return SandboxOpener(SandboxSpec(dataset.sandbox, paths, dataset.environment.timeout + _CLOSING_SECONDS))
+
+    def unused_columns(self, config: TrainingConfig, name: str, rows: Tasks) -> list[str]:
+        reward = config.sources[name].reward
+        read = list(self.loaded_environments[name].columns)
+        if "code" in reward.functions:
+            read += columns_read(reward.arguments.get("tests_key"))
+        return [column for column in rows.unused_columns if normal_name(column) not in map(normal_name, read)]
+
+    def offers_tools(self, name: str, rows: Tasks) -> bool:
+        return self.loaded_environments[name].offers_tools or rows.with_tools > 0
 
     @classmethod
     def _read(cls, config: TrainingConfig, source: ModelSource, max_model_len: int | None, training: bool) -> Self:
@@ -76,7 +115,7 @@ class Inputs:
                 raise ValueError(f"{prefix}data.train: it is not set")
         if not training and not any(dataset.data.validation for dataset in sources.values()):
             raise ValueError("data.validation: it is not set")
-        environment_functions = {name: load_environment(dataset.environment) for name, dataset in sources.items()}
+        environments = {name: load_environment(dataset.environment) for name, dataset in sources.items()}
         for name, model in config.models.items():
             find_model(name, model)
             if model.function == "reference":
@@ -91,7 +130,9 @@ class Inputs:
 
         def open_split(split: str, response_tokens: int) -> dict[str, Tasks]:
             return {
-                name: _open(dataset, split, formatters[name], response_tokens if config.generates else None)
+                name: _open(
+                    dataset, environments[name], split, formatters[name], response_tokens if config.generates else None
+                )
                 for name, dataset in sources.items()
                 if getattr(dataset.data, split) is not None
             }
@@ -100,16 +141,17 @@ class Inputs:
             encoder,
             open_split("train", config.sampling.max_tokens) if training else {},
             open_split("validation", config.validation.max_tokens or config.sampling.max_tokens),
-            environment_functions,
+            environments,
             formatters,
         )
         for train, held_out in itertools.product(inputs.train.values(), inputs.held_out.values()):
             _require_disjoint(train, held_out)
         for name, rows in (*inputs.train.items(), *inputs.held_out.items()):
-            if config.generates and offers_tools(sources[name], rows):
+            if config.generates and inputs.offers_tools(name, rows):
                 _require_parser(formatters[name])
-            if config.generates and sources[name].environment.function == "agent":
-                _require_questions(rows)
+            check_rows = environments[name].check_rows
+            if config.generates and check_rows is not None:
+                check_rows(rows)
         return inputs
 
     @property
@@ -121,8 +163,12 @@ class Inputs:
         return max(tasks.longest_prompt for tasks in (*self.train.values(), *self.held_out.values()))
 
 
-def offers_tools(dataset: DatasetConfig, rows: Tasks) -> bool:
-    return dataset.environment.function in ("tools", "agent") or rows.with_tools > 0
+def _require_tests(dataset: DatasetConfig, rows: Tasks) -> None:
+    """Only the first row is read, since a dataset's tests may be many gigabytes."""
+    try:
+        tests_of(rows[0].row, rows[0].ground_truth, dataset.reward.arguments.get("tests_key"))
+    except ValueError as error:
+        raise ValueError(f"reward code, on the first row of {rows.source}: {error}") from None
 
 
 def _require_parser(formatter: PromptFormatter) -> None:
@@ -140,16 +186,6 @@ def _require_parser(formatter: PromptFormatter) -> None:
         )
 
 
-def _require_questions(rows: Tasks) -> None:
-    """Refuses rows of which an agent's program would get only a part."""
-    for count, part in ((rows.with_images, "images"), (rows.with_history, "earlier turns")):
-        if count:
-            raise ValueError(
-                f"environment.function: an agent gets only the text of a prompt's last message, and {count} rows of "
-                f"{rows.source} have {part}; change those rows, or write an environment of your own"
-            )
-
-
 def _require_disjoint(train: Tasks, held_out: Tasks) -> None:
     """Refuses a file that is both trained on and held out, unless both settings name it explicitly."""
     train_files = {file.resolve() for file in train.table.files}
@@ -162,7 +198,13 @@ def _require_disjoint(train: Tasks, held_out: Tasks) -> None:
         )
 
 
-def _open(dataset: DatasetConfig, split: str, formatter: PromptFormatter, response_tokens: int | None) -> Tasks:
+def _open(
+    dataset: DatasetConfig,
+    environment: LoadedEnvironment,
+    split: str,
+    formatter: PromptFormatter,
+    response_tokens: int | None,
+) -> Tasks:
     """If `response_tokens` is None, the rows are demonstrations that hold their own responses."""
     data = dataset.data
     context = formatter.context
@@ -170,9 +212,9 @@ def _open(dataset: DatasetConfig, split: str, formatter: PromptFormatter, respon
         return Demonstrations(
             getattr(data, split), split, data, formatter, min(data.max_prompt_tokens or context, context)
         )
-    if "math" in dataset.reward.functions and dataset.environment.always_uses_reward:
+    if "math" in dataset.reward.functions and environment.needs_reward:
         data = data.model_copy(update={"answer_key": data.answer_key or "answer"})
     if response_tokens >= context:
         raise ValueError(f"max_tokens is {response_tokens}, which leaves no prompt in a context of {context}")
     max_tokens = min(data.max_prompt_tokens or context, context - response_tokens)
-    return Tasks(getattr(data, split), split, data, formatter, max_tokens)
+    return Tasks(getattr(data, split), split, data, formatter, max_tokens, environment.list_rows)

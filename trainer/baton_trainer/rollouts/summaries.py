@@ -22,6 +22,8 @@ def summarize(groups: Collection[Group]) -> Metrics:
             columns[f"roles/{sample.role}/reward/mean"].append(sample.reward)
         columns["response/length"].append(sample.length)
         columns["response/replies"].append(sample.replies)
+        if sample.replies > 1:
+            columns["response/forks"].append(len(sample.segments) - 1)
         columns["response/truncated"].append(bool(sample.last_reply and sample.last_reply.stop_reason == "length"))
         columns["response/resumed"].append(len(sample.spans) > sample.replies)
         if sample.tool_calls is not None:

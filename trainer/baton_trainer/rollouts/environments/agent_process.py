@@ -1,6 +1,6 @@
-"""Runs `file.py:function` on the text of its input, and prints the result as a JSON string.
+"""Calls an agent's function on the text of this script's input, and writes its result to `BATON_RESULT` as JSON.
 
-This script does not import Baton, since it starts anew for every episode.
+This script does not import Baton, since it starts anew for every episode, and perhaps in a sandbox.
 """
 
 import asyncio
@@ -12,18 +12,23 @@ import sys
 from pathlib import Path
 
 
-def main(reference: str) -> None:
-    file, _, name = reference.rpartition(":")
+def main(file: str, name: str, kind: str) -> None:
     prompt = sys.stdin.buffer.read().decode()
-    answer = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # The agent's prints go to stderr, so that stdout carries only its answer.
-    sys.path.insert(0, str(Path(file).parent))
+    result_file = Path(os.environ["BATON_RESULT"])
+    offered = {"row": json.loads(Path(os.environ["BATON_ROW"]).read_bytes()), "folder": os.environ["BATON_FOLDER"]}
+    sys.path[0] = str(Path(file).parent)
     sys.argv = [file]
-    result = runpy.run_path(file, run_name="agent")[name](prompt)
-    result = asyncio.run(result) if inspect.iscoroutine(result) else result
-    with answer:
-        json.dump(None if result is None else str(result), answer)
+    function = runpy.run_path(file, run_name="agent")[name]
+    later_parameters = list(inspect.signature(function).parameters)[1:]
+    result = function(prompt, **{key: value for key, value in offered.items() if key in later_parameters})
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    if kind != "reward":
+        result = None if result is None else str(result)
+    elif result is None or isinstance(result, str):
+        sys.exit(f"{name} must return a number, or a dict with `overall`, not {result!r:.200}")
+    result_file.write_text(json.dumps(result, default=float))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -86,7 +86,7 @@ class LoopBridge:
     def __init__(self) -> None:
         self.fatal: BatonError | None = None  # A service error stored here ends the run, even if user code catches it.
         self.waits = ServiceWaits()
-        self.ran_out = False  # Whether the sample has used up its context or its calls.
+        self.ran_out = False  # Whether the sample has used up its context, its calls or its sandbox.
         self._loop = asyncio.get_running_loop()
         self._calls: set[Future[Any]] = set()
         self._closed = False

@@ -47,7 +47,7 @@ class ServiceWaits:
 
 @dataclass(frozen=True)
 class Overrun:
-    """An episode that was cut short. `so_far` has its replies, and a score that says that it timed out."""
+    """An episode that was cut short. `so_far` has its replies, and a score that says why."""
 
     so_far: Trajectory
     # These are shares of `environment.timeout`, and 0 if the episode ran out of something else than time.

@@ -1,64 +1,28 @@
 """The handle through which one sample of an environment generates, scores, and calls other models.
 
-The names without an underscore on `Policy` and `Conversation` are public. They work on any thread's event loop.
+Its methods work on any thread's event loop.
 """
 
+import contextlib
 import math
 import random
 import uuid
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from baton import Generation
+from baton.errors import context_full
 from baton.model.chat_format import Chat, Tools
 from baton.replay import Routes
-from baton.request import StructuredOutputs
 from baton_trainer.data.formatter import PromptFormatter
+from baton_trainer.rollouts.environments.conversation import Conversation, TurnRequest, with_plain_prompt
 from baton_trainer.rollouts.environments.isolation import LoopBridge
 from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.rollouts.rewards.worker import as_score
+from baton_trainer.rollouts.sandboxes.base import Sandbox, SandboxEnded
+from baton_trainer.shared_ids import PromptStore
 from baton_trainer.types import Score, Segment, Task, Trajectory, stitch_segments
-
-
-class Conversation:
-    """A chat with the policy, kept as token ids, so that no earlier turn is tokenized again."""
-
-    def __init__(
-        self,
-        generate: Callable[..., Awaitable[Generation]],
-        formatter: PromptFormatter,
-        opening: list[int],
-        images: Sequence[bytes],
-    ) -> None:
-        self.replies: list[Generation] = []
-        self._generate = generate
-        self._formatter = formatter
-        self._token_ids = opening
-        self._images = images
-        self._unread: list[dict[str, str]] = []
-
-    @property
-    def room(self) -> int:
-        """The number of tokens that the context has left for the next reply."""
-        return self._formatter.room_after(self._next_prompt(), self._images)
-
-    def add(self, content: str, role: str = "user", **fields: str) -> None:
-        """Adds a message after the last reply. Its tokens are masked from the loss."""
-        if not self.replies:
-            raise ValueError("a message can be added only after a reply; give the first ones to `chat`")
-        self._unread.append({"role": role, "content": str(content), **fields})
-
-    async def reply(self, *, max_tokens: int | None = None, stop: Sequence[str] | None = None) -> Generation:
-        reply = await self._generate(self._next_prompt(), max_tokens=max_tokens, stop=stop)
-        self._token_ids = reply.prompt_ids + reply.token_ids
-        self._unread = []
-        self.replies.append(reply)
-        return reply
-
-    def _next_prompt(self) -> list[int]:
-        return self._token_ids + (self._formatter.bridge(self._token_ids[-1], self._unread) if self.replies else [])
-
 
 Reward = float | Mapping[str, float]
 
@@ -86,6 +50,8 @@ class Policy:
         self._session = uuid.uuid4().hex
         self._seeds = random.Random(sampling.get("seed"))
         self._turns: dict[str, Segment] = {}  # Each reply as a sequence of its own, by its request's id.
+        self._messages_before: dict[str, Chat] = {}  # What was said between each reply and the one before it.
+        self._prompts = PromptStore()
         self._homes: dict[str, int] = {}
         self._tools = task.tools
         # This maps each value that `score` gave in place of a reward to the failure that it stands for.
@@ -103,30 +69,27 @@ class Policy:
 
         The temperature, `top_p` and `top_k` are the run's, since the trainer must score what was sampled from.
         """
-        return await self.generate_structured(prompt, images, max_tokens, stop, structure=None)
-
-    async def generate_structured(
-        self,
-        prompt: str | Chat | Sequence[int] | None,
-        images: Sequence[bytes] | None,
-        max_tokens: int | None,
-        stop: Sequence[str] | None,
-        structure: StructuredOutputs | None,
-    ) -> Generation:
-        formatter = self._services.formatter
         images = self._images_for(prompt, images)
         prompt_ids = self._task.prompt_ids if prompt is None else self._as_ids(prompt, len(images))
+        return with_plain_prompt(await self.take_turn(TurnRequest(prompt_ids, images, max_tokens, stop)))
+
+    async def take_turn(self, turn: TurnRequest) -> Generation:
+        """Generates a reply, and returns it as `replies` keeps it."""
+        formatter = self._services.formatter
+        prompt_ids = turn.prompt_ids
+        images = turn.images
         # The task's prompt was already checked against the context length.
-        room = formatter.context if prompt is None else formatter.room_after(prompt_ids, images)
+        room = formatter.context if prompt_ids is self._task.prompt_ids else formatter.room_after(prompt_ids, images)
         if room < 1:
-            self._bridge.ran_out = True
-            raise ValueError(f"prompt: it leaves no room in the maximum context length of {formatter.context}")
+            self.note_ran_out()
+            raise context_full(f"{formatter.context - room} tokens", formatter.context)
         limit = self._sampling["max_tokens"]
-        settings = {**self._sampling, "max_tokens": min(limit if max_tokens is None else max_tokens, limit, room)}
-        if stop is not None:
-            settings["stop"] = [stop] if isinstance(stop, str) else list(stop)
-        if structure is not None:
-            settings |= {"structured_outputs": structure, "stop": []}
+        budget = limit if turn.max_tokens is None else turn.max_tokens
+        settings = {**self._sampling, "max_tokens": min(budget, limit, room)}
+        if turn.stop is not None:
+            settings["stop"] = [turn.stop] if isinstance(turn.stop, str) else list(turn.stop)
+        if turn.structure is not None:
+            settings |= {"structured_outputs": turn.structure, "stop": []}
         if settings.get("seed") is not None:
             settings["seed"] = self._seeds.getrandbits(62)
         # The first turn has no session id, so the balancer sends it to a replica that has its prompt cached.
@@ -142,14 +105,17 @@ class Policy:
             self._services.generate(**request, sampling_params=settings, min_version=self._min_version)
         )
         self._min_version = max(self._min_version, *(span.version for span in reply.spans))
+        if self.replies:  # A sample of one reply has nothing to share.
+            reply = replace(reply, prompt_ids=cast(list[int], self._prompts.keep(reply.prompt_ids)))
         self._turns[reply.request_id] = Segment.of(reply, images, known_routes)
+        self._messages_before[reply.request_id] = turn.new_messages
         self.replies.append(reply)
         return reply
 
     def chat(
         self, prompt: str | Chat | None = None, *, tools: Tools = (), images: Sequence[bytes] | None = None
     ) -> Conversation:
-        """Starts a conversation that keeps exact token ids between turns, by default from the task's prompt."""
+        """Starts a conversation, by default from the task's prompt."""
         formatter = self._services.formatter
         images = self._images_for(prompt, images)
         if prompt is None:
@@ -159,9 +125,17 @@ class Policy:
         else:
             opening = formatter.encode(prompt, len(images), tools)
         self._tools = tools or self._tools
-        return Conversation(
-            lambda ids, **options: self.generate(ids, images=images, **options), formatter, opening, images
-        )
+        return Conversation(self.take_turn, formatter, prompt or self._task.prompt, opening, images, tools)
+
+    @contextlib.asynccontextmanager
+    async def sandbox(self, **arguments: Any) -> AsyncIterator[Sandbox]:
+        """Opens a new sandbox. If the code inside passes a limit, the sample has run out as it may of time."""
+        try:
+            async with self._services.sandboxes(**arguments) as sandbox:
+                yield sandbox
+        except SandboxEnded:
+            self.note_ran_out()
+            raise
 
     async def score(self, response: Generation | str) -> dict[str, float] | None:
         """Returns the reward function's scores as a dict with `overall`, or None if it gave no score.
@@ -229,7 +203,17 @@ class Policy:
             calls = sum(
                 len(formatter.format.calls_in(formatter.read(reply).to_parse, self._tools)) for reply in replies
             )
-        return Trajectory(segments, replies[-1], score, text, role, len(replies), calls)
+        messages = self._episode_messages(replies)
+        return Trajectory(segments, replies[-1], score, text, role, len(replies), calls, messages=messages)
+
+    def _episode_messages(self, replies: Sequence[Generation]) -> Chat:
+        between = [self._messages_before[reply.request_id] for reply in replies[1:]]
+        if not (self._tools or any(message["role"] == "tool" for messages in between for message in messages)):
+            return ()
+        episode: list[Mapping[str, Any]] = []
+        for before, reply in zip([(), *between], replies, strict=True):
+            episode += [*before, self.formatter.message_of(reply, self._tools)]
+        return episode
 
     def _segment_of(self, reply: Generation) -> Segment:
         turn = self._turns[reply.request_id]
@@ -251,7 +235,7 @@ class Policy:
         """Declares the tools that the model may call, so that the metrics count its calls of them."""
         self._tools = tools or self._tools
 
-    def note_out_of_calls(self) -> None:
+    def note_ran_out(self) -> None:
         """If the sample now fails, it is treated as one that ran out of time."""
         self._bridge.ran_out = True
 

@@ -1,61 +1,25 @@
-"""Loading an environment, running its samples and scoring them. A failed sample does not fail its group."""
+"""Runs an environment's samples, and has them scored. A failed sample does not fail its group."""
 
 import asyncio
 import copy
-import functools
-import inspect
 import logging
+import math
 import statistics
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from baton import BatonError
-from baton.errors import Code, invalid, one_line
+from baton.errors import Code, invalid
 from baton.runtime import tasks
-from baton.runtime.user_code import load_function
 from baton_trainer.config import EnvironmentConfig, TrainingConfig
 from baton_trainer.rollouts.environments.isolation import Failure, LoopBridge, TimedOut, isolated
+from baton_trainer.rollouts.environments.loading import LoadedEnvironment
 from baton_trainer.rollouts.environments.overruns import Overrun
 from baton_trainer.rollouts.environments.policy import Policy
 from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.rollouts.rewards import failures
 from baton_trainer.types import Group, Score, Task, Trajectory
-
-
-async def single_turn(task: Task, policy: Policy) -> None:
-    """The default environment: it generates one reply, which the reward function then scores."""
-    await policy.generate()
-
-
-EnvironmentFunction = Callable[[Task, Policy], Awaitable[Any]]
-
-_BUILT_IN = {
-    "single_turn": "runner:single_turn",
-    "tools": "tools:Tools",
-    "agent": "agent:Agent",
-    "tree_search": "tree_search:TreeSearch",
-    "self_play": "self_play:SelfPlay",
-    "openenv": "openenv:OpenEnv",
-}
-
-
-def load_environment(config: EnvironmentConfig) -> EnvironmentFunction:
-    """Loads the environment. `config.arguments` go to a class's constructor or to each call of a function."""
-    name = config.function
-    arguments = config.arguments
-    found: Any = load_function(f"{__package__}.{_BUILT_IN[name]}" if name in _BUILT_IN else name)
-    try:
-        function: Any = found(**arguments) if inspect.isclass(found) else functools.partial(found, **arguments)
-        inspect.signature(function).bind("task", "policy")
-    except Exception as error:
-        raise ValueError(
-            f"environment {name} cannot take (task, policy) with its arguments: {one_line(error)}"
-        ) from error
-    if not inspect.iscoroutinefunction(found.__call__ if inspect.isclass(found) else found):
-        raise ValueError(f"environment {name} must be an `async def`, or a class whose `__call__` is one")
-    return cast(EnvironmentFunction, function)
-
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +32,11 @@ class Environment:
     """Runs one dataset's environment function for each sample of a group, and has the results scored."""
 
     def __init__(
-        self, dataset: str, config: EnvironmentConfig, function: EnvironmentFunction, services: RolloutServices
+        self, dataset: str, config: EnvironmentConfig, loaded: LoadedEnvironment, services: RolloutServices
     ) -> None:
         self._dataset = dataset
         self._config = config
-        self._function = function
+        self._function = loaded.play
         self._services = services
         self._slots = asyncio.Semaphore(config.concurrency)
         self._successes = self._failures = self._failures_in_a_row = 0
@@ -111,7 +75,7 @@ class Environment:
         finished = [outcome for outcome in outcomes if isinstance(outcome, list) and not outcome[0].has_failed]
         samples = [[outcome.settled(finished)] if isinstance(outcome, Overrun) else outcome for outcome in outcomes]
         cases = [
-            self._services.case_of(task, trajectory.text, trajectory.length, trajectory.last_reply)
+            self._services.case_of_episode(task, trajectory)
             for sample in samples
             for trajectory in sample
             if trajectory.score is None and trajectory.last_reply
@@ -160,17 +124,20 @@ class Environment:
         return found
 
     def _overrun(self, failure: Failure, policy: Policy, bridge: LoopBridge) -> Overrun | None:
-        """Returns None unless the sample ran out of something, and has tokens that a penalty could be put on."""
-        if not policy.training or self._services.rewards.config.on_timeout == "skip":
-            return None
-        if not (bridge.ran_out or isinstance(failure, TimedOut)):
+        """Returns None unless the config gives such a sample a reward, and it has tokens to put that on."""
+        ran_out = bridge.ran_out or isinstance(failure, TimedOut)
+        rule = self._services.rewards.config.on_timeout if ran_out else self._config.on_error
+        if not policy.training or rule == "skip":
             return None
         try:
             so_far = policy.trajectory(list(policy.replies))
         except ValueError:  # It has no token of the policy's own choice.
             return None
-        so_far = replace(so_far, score=Score(None, failure=str(failure), timed_out=True), is_cut_short=True)
-        if bridge.ran_out:
+        score = Score(None, failure=str(failure), timed_out=True)
+        if not ran_out:
+            score = Score(-math.inf if rule == "worst" else float(rule), failure=str(failure))
+        so_far = replace(so_far, score=score, is_cut_short=True)
+        if bridge.ran_out or not ran_out:
             return Overrun(so_far)
         seconds = self._config.timeout
         return Overrun(so_far, bridge.waits.total / seconds, bridge.waits.longest_call / seconds)

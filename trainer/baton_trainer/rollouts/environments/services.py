@@ -1,8 +1,9 @@
 """The clients that an environment's samples use: for generation, rewards, and other models such as a judge."""
 
 import functools
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from baton import Generation, RolloutClient
@@ -14,7 +15,8 @@ from baton_trainer.rollouts.environments.route_requests import RouteRequests
 from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.rollouts.rewards.pool import RewardPool
-from baton_trainer.types import Task
+from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
+from baton_trainer.types import Task, Trajectory
 
 _RETRIED_CODES = (Code.NO_REPLICA, Code.OVERLOADED)
 
@@ -27,6 +29,7 @@ class RolloutServices:
     rewards: RewardPool
     models: Mapping[str, ModelPool]
     formatter: PromptFormatter
+    sandboxes: SandboxOpener = field(default_factory=SandboxOpener)
     routes: RouteRequests | None = None  # None unless the run replays routes.
 
     async def generate(self, **request: Any) -> Generation:
@@ -58,4 +61,33 @@ class RolloutServices:
             "ground_truth": task.ground_truth,
             "prompt": task.prompt,
             "row": task.row,
+            "messages": [{"role": "assistant", "content": text}],
+            "episode": text,
+            "episode_ids": ids,
         }
+
+    def case_of_episode(self, task: Task, trajectory: Trajectory) -> Case:
+        """As `case_of`, with all that happened after the prompt if the episode had tools."""
+        last = trajectory.last_reply
+        case = self.case_of(task, trajectory.text, trajectory.length, last)
+        if last is None or not trajectory.messages:
+            return case
+        messages = list(trajectory.messages)
+        token_ids = trajectory.segments[0].response_ids
+        tokenizer = self.formatter.encoder.tokenizer
+        if len(trajectory.segments) > 1:  # No sequence holds the whole episode, so it is put together as text.
+            token_ids = tokenizer.encode("\n".join(map(_as_text, messages)), add_special_tokens=False)
+        episode = tokenizer.decode(token_ids, skip_special_tokens=True)
+        if trajectory.text.strip() not in (last.text.strip(), messages[-1]["content"].strip()):
+            messages.append({"role": "assistant", "content": trajectory.text})
+            episode += f"\n{trajectory.text}"
+        return case | {"messages": messages, "episode": episode, "episode_ids": token_ids}
+
+
+def _as_text(message: Mapping[str, Any]) -> str:
+    reasoning = f"<think>{message['reasoning_content']}</think>" if message.get("reasoning_content") else ""
+    calls = [f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
+    content = (
+        f"<tool_response>{message['content']}</tool_response>" if message["role"] == "tool" else message["content"]
+    )
+    return "\n".join(filter(None, [reasoning, content, *calls]))

@@ -76,6 +76,8 @@ class Unscored:
 class TreeSearch:
     """The environment in which each sample searches a tree of responses."""
 
+    needs_reward = True
+
     def __init__(self, **arguments: Any) -> None:
         self._settings = settings = _Settings.of(arguments)
         self._should_stop: Callable[..., Any] = (

@@ -11,11 +11,12 @@ from baton.runtime.tasks import resolved
 from baton.runtime.user_code import load_function
 from baton_trainer.config import DatasetConfig
 from baton_trainer.data.tables import column
+from baton_trainer.parts import REWARDS
+from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
 from baton_trainer.types import question_of
 
 Case = dict[str, Any]
 
-_BUILT_IN = {"math": "maths", "reasoning_gym": "gym"}
 _VERL_ONE = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_MANY = tuple(f"{name}s" for name in _VERL_ONE)
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -24,10 +25,12 @@ _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric
 class RewardFunction:
     """Wraps a reward function. `call` scores a list of responses, of length one unless `is_batched`."""
 
-    def __init__(self, reference: str, dataset: DatasetConfig, columns: Collection[str]) -> None:
+    def __init__(
+        self, reference: str, dataset: DatasetConfig, columns: Collection[str], sandboxes: SandboxOpener
+    ) -> None:
         """Raises ValueError if the function needs an argument that neither Baton, the config nor the data gives."""
-        built_in = _BUILT_IN.get(reference)
-        function = load_function(f"{__package__}.{built_in}:score" if built_in else reference)
+        built_in = REWARDS.get(reference)
+        function = load_function(built_in or reference)
         self.name = reference.rpartition(":")[2]
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self._function = function
@@ -36,6 +39,9 @@ class RewardFunction:
         self.arguments = self._accepted(dataset.reward.arguments)
         self.call: Callable[[list[Case]], Any]
         names = self._signature.parameters.keys()
+        self.needs_sandbox = "open_sandbox" in names
+        if self.needs_sandbox:
+            self.arguments["open_sandbox"] = sandboxes
         if names & {"completions", "completion_ids"}:
             self.call = self._call_trl
             self.is_batched = True
@@ -93,17 +99,17 @@ class RewardFunction:
         logged = dict[str, Any]()
         names = dict.fromkeys([*self._columns, *cases[0]["row"]]).keys() - {"prompt", "completion"}
         prompts = [case["prompt"] for case in cases]
-        completions = [case["plain_response"] for case in cases]
+        completions = [case["episode"] for case in cases]
         # As in TRL, the reward function gets strings for a plain-text dataset, even if Baton made chats of its prompts.
         is_chat = data.chat or data.system_prompt or isinstance(column(cases[0]["row"], data.prompt_key), list)
         if is_chat and not isinstance(prompts[0], str):
-            completions = [[{"role": "assistant", "content": text}] for text in completions]
+            completions = [case["messages"] for case in cases]
         else:
             prompts = list(map(question_of, prompts))
         keywords = {name: [case["row"].get(name) for case in cases] for name in names} | {
             "prompts": prompts,
             "completions": completions,
-            "completion_ids": [case["response_ids"] for case in cases],
+            "completion_ids": [case["episode_ids"] for case in cases],
             "trainer_state": SimpleNamespace(global_step=cases[0]["step"], max_steps=cases[0]["total_steps"]),
             "log_metric": functools.partial(_log_metric, logged),
             "log_extra": lambda *_, **__: None,
@@ -120,7 +126,7 @@ def _for_verl(case: Case) -> tuple[Any, ...]:
     row = case["row"]
     stored = row.get("reward_model")
     truth = stored["ground_truth"] if isinstance(stored, dict) and "ground_truth" in stored else case["ground_truth"]
-    return row.get("data_source"), case["plain_response"], truth, row.get("extra_info") or {}
+    return row.get("data_source"), case["episode"], truth, row.get("extra_info") or {}
 
 
 def _with_overall(result: Any) -> Any:

@@ -47,7 +47,7 @@ def for_validation(group: Sequence[Trajectory]) -> list[Trajectory]:
 
 def _rule_for(score: Score, config: RewardConfig) -> FailureRule:
     """Returns `skip` for a score that stays as it is."""
-    if score.failure:
+    if score.failure and score.overall is None:
         return config.rule_for(score.timed_out)
     return "worst" if score.overall == -math.inf else "skip"
 

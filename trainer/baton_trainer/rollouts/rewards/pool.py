@@ -11,6 +11,7 @@ from baton.runtime.workers import WorkerLost, WorkerPool, WorkerProcess, WorkerR
 from baton_trainer.config import DatasetConfig
 from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.rollouts.rewards.worker import Calling
+from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
 from baton_trainer.types import Score
 
 log = logging.getLogger(__name__)
@@ -26,28 +27,39 @@ _GRACE_SECONDS = 1
 class RewardPool:
     """Scores one dataset's responses with its reward functions, in worker processes."""
 
-    def __init__(self, dataset: DatasetConfig, columns: Collection[str]) -> None:
+    def __init__(self, dataset: DatasetConfig, columns: Collection[str], sandboxes: SandboxOpener) -> None:
         self.progress = {"step": 0, "total_steps": 0}
         self.config = config = dataset.reward
         self._name = ", ".join(config.functions)
-        self._workers = WorkerPool(_start_worker, config.workers, dataset, columns)
+        sandboxes = sandboxes.lasting(config.timeout + _GRACE_SECONDS)
+        self._workers = WorkerPool(_start_worker, config.workers, dataset, columns, sandboxes)
         self._calling = Calling()
         self._failed_groups = self._failed_calls = 0
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def running(cls, dataset: DatasetConfig, columns: Collection[str] = ()) -> AsyncIterator["RewardPool"]:
+    async def running(
+        cls,
+        dataset: DatasetConfig,
+        columns: Collection[str] = (),
+        sandboxes: SandboxOpener | None = None,
+        scores_every_sample: bool = True,
+    ) -> AsyncIterator["RewardPool"]:
         """Raises ValueError if a function cannot be loaded, or needs a column that the data does not have."""
-        pool = cls(dataset, columns)
+        pool = cls(dataset, columns, sandboxes or SandboxOpener())
         config = dataset.reward
         # With a custom environment, the default `math` reward is loaded only on first use, as it may never be called.
-        needed = config.functions and (dataset.environment.always_uses_reward or config.function != "math")
+        needed = config.functions and (scores_every_sample or config.function != "math")
         with contextlib.closing(pool._workers):
             try:
                 pool._calling = await pool._workers.start_one() if needed else Calling()
             except ValueError as error:
                 raise ValueError(f"reward.function: {error}") from None
             yield pool
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return self._calling.needs_sandbox
 
     async def score(self, group: Sequence[Case]) -> list[Score]:
         scores = await self._score_together(group) if self._calling.takes_groups else await self._score_apart(group)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from baton.runtime.user_code import ending_forks
 from baton_trainer.config import DatasetConfig
 from baton_trainer.rollouts.rewards.conventions import Case, RewardFunction
+from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
 from baton_trainer.types import Score
 
 
@@ -18,15 +19,17 @@ class Calling(NamedTuple):
 
     takes_groups: bool = False  # Whether a worker should get a whole group per call.
     is_batched: bool = False  # Whether a function gets it whole too, and so fails on all of its responses or on none.
+    needs_sandbox: bool = False
 
 
 class RewardWorker:
     """Calls a dataset's reward functions, inside a worker process."""
 
-    def load(self, dataset: DatasetConfig, columns: Collection[str]) -> Calling:
+    def load(self, dataset: DatasetConfig, columns: Collection[str], sandboxes: SandboxOpener) -> Calling:
         """Loads the reward functions, and returns how they are to be called."""
         self._config = config = dataset.reward
-        self._functions = functions = [RewardFunction(name, dataset, columns) for name in config.functions]
+        functions = [RewardFunction(name, dataset, columns, sandboxes) for name in config.functions]
+        self._functions = functions
         unused = [name for name in config.arguments if not any(name in function.arguments for function in functions)]
         if unused:
             raise ValueError(f"{config.function} cannot be called with reward.arguments: nothing takes {unused[0]!r}")
@@ -35,7 +38,8 @@ class RewardWorker:
             raise ValueError(f"two functions are named {twice[0]}, so their metrics could not be told apart")
         self._runner = asyncio.Runner()  # The loop is kept between calls, so that a user's async client stays usable.
         is_batched = any(function.is_batched for function in functions)
-        return Calling(is_batched or any(function.is_async for function in functions), is_batched)
+        takes_groups = is_batched or any(function.is_async for function in functions)
+        return Calling(takes_groups, is_batched, any(function.needs_sandbox for function in functions))
 
     def score(self, cases: list[Case]) -> list[Score]:
         return self._runner.run(self._score(cases))

@@ -1,0 +1,1 @@
+"""The built-in `code` reward. Start reading at `scoring`."""

@@ -1,0 +1,1 @@
+"""Sandboxes, in which a model's code runs. Start reading at `base`, then `bubblewrap`."""

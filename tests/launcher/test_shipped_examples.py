@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.long, pytest.mark.vllm, pytest.mark.timeout(1800)]
 CONFIGS = {path.stem: yaml.safe_load(path.read_text()) for path in sorted((ROOT / "examples").glob("*.yaml"))}
 ON_A_CPU = [name for name, config in CONFIGS.items() if "SmolLM2" in config["model"] and name not in ("serve", "sft")]
 # How much each must raise its held-out accuracy. The others are too short to promise a gain.
-GAINS = {"arithmetic": 0.15, "reasoning_gym": 0.1}
+GAINS = {"arithmetic": 0.15, "reasoning_gym": 0.1, "coding": 0.2}
 
 
 def assert_no_engine_died(run):

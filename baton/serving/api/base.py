@@ -68,6 +68,7 @@ class Answer(ABC):
     """Formats the generations of one HTTP request, as one JSON document or as server-sent events."""
 
     NAMES_EVENTS = False  # If true, each server-sent event has an `event:` line, and no final `[DONE]` is sent.
+    STREAMS_FULL_CONTEXT = False  # If true, a stream reports a prompt past the context by events, not by its status.
 
     @abstractmethod
     def whole(self, deltas: Sequence[Delta]) -> Json:
@@ -83,8 +84,8 @@ class Answer(ABC):
     def closing_events(self) -> Iterable[Json]:
         return ()
 
-    def error_event(self, path: str, error: BatonError) -> Json:
-        return error_body(path, error)
+    def error_events(self, path: str, error: BatonError) -> list[Json]:
+        return [error_body(path, error)]
 
     def encode(self, events: Iterable[Json], is_last: bool = False) -> bytes:
         if self.NAMES_EVENTS:

@@ -63,6 +63,7 @@ class CallItem(Echoed):
     type: Literal["function_call"]
     call_id: Text
     name: Text
+    namespace: Text = ""
     arguments: Text
 
 
@@ -87,6 +88,21 @@ class FunctionTool(Echoed):
     name: Text
     description: Text | None = None
     parameters: JsonObject | None = None
+
+
+class NamespaceTool(Echoed):
+    """Tools under a common name. The model sees each as NAMESPACE__NAME."""
+
+    type: Literal["namespace"]
+    name: Text
+    tools: Many[FunctionTool] = Field(max_length=limits.TOOLS)
+
+
+Tool = Annotated[FunctionTool | NamespaceTool, Field(discriminator="type")]
+
+
+def _full_name(namespace: str, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
 
 
 class NamedFunction(ApiObject):
@@ -132,7 +148,7 @@ class ResponsesRequest(TranslatedRequest):
     ] = Field(max_length=limits.MESSAGES)
     instructions: Text | None = None
     max_output_tokens: Count | None = None
-    tools: Many[FunctionTool] = Field(default_factory=list, max_length=limits.TOOLS)
+    tools: Many[Tool] = Field(default_factory=list, max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
@@ -165,8 +181,19 @@ class ResponsesRequest(TranslatedRequest):
     def answer(self, reply: Reply) -> Answer:
         return ResponsesAnswer(self, reply)
 
+    @property
+    def functions(self) -> list[tuple[str, FunctionTool]]:
+        """Each function with its namespace, which may be empty."""
+        functions = []
+        for tool in self.tools:
+            functions += [("", tool)] if isinstance(tool, FunctionTool) else [(tool.name, own) for own in tool.tools]
+        return functions
+
     def _chat_fields(self) -> Json:
-        functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in self.tools]
+        functions = [
+            tool.model_dump(exclude={"type"}, exclude_none=True) | {"name": _full_name(namespace, tool.name)}
+            for namespace, tool in self.functions
+        ]
         tool_choice: Any = self.tool_choice
         if isinstance(tool_choice, NamedFunction):
             tool_choice = {"type": "function", "function": {"name": tool_choice.name}}
@@ -197,7 +224,7 @@ class ResponsesRequest(TranslatedRequest):
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": [], "tool_calls": []})
             if isinstance(item, CallItem):
-                function = {"name": item.name, "arguments": item.arguments}
+                function = {"name": _full_name(item.namespace, item.name), "arguments": item.arguments}
                 messages[-1]["tool_calls"].append({"id": item.call_id, "function": function})
             elif isinstance(item, ReasoningItem):
                 messages[-1]["reasoning_content"] = "".join(part.text for part in item.content) or None
@@ -220,6 +247,8 @@ class ResponsesCountRequest(ResponsesRequest):
 class ResponsesAnswer(BlockAnswer):
     """Formats a reply as output items, and their numbered events."""
 
+    STREAMS_FULL_CONTEXT = True  # OpenAI does so, and Codex recognises that error nowhere else.
+
     def __init__(self, request: ResponsesRequest, reply: Reply) -> None:
         super().__init__(request.chat, reply)
         self._request = request
@@ -234,9 +263,11 @@ class ResponsesAnswer(BlockAnswer):
         response = self._document()
         return [self._event(response["status"], response=response)]
 
-    def error_event(self, path: str, error: BatonError) -> Json:
-        body = super().error_event(path, error)
-        return {**body, **body["error"]} | {"type": "error", "sequence_number": next(self._sequence)}
+    def error_events(self, path: str, error: BatonError) -> list[Json]:
+        [body] = super().error_events(path, error)
+        event = {**body, **body["error"]} | {"type": "error", "sequence_number": next(self._sequence)}
+        response = self._document(is_over=False) | {"status": "failed", "error": body["error"]}
+        return [event, self._event("failed", response=response)]
 
     def _begin(self, kind: BlockKind) -> Iterator[Json]:
         yield self._item_event("added", self._item(kind, "in_progress", []))
@@ -255,9 +286,12 @@ class ResponsesAnswer(BlockAnswer):
     def _add_call(self, call: ToolCall) -> Iterator[Json]:
         arguments = json.dumps(call.arguments, ensure_ascii=False)
         item = {"type": "function_call", "id": self._item_id, "call_id": new_call_id(), "name": call.name}
+        for namespace, tool in self._request.functions:
+            if namespace and call.name == _full_name(namespace, tool.name):
+                item |= {"namespace": namespace, "name": tool.name}
         yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
         yield self._part_event("function_call_arguments.delta", delta=arguments)
-        yield self._part_event("function_call_arguments.done", arguments=arguments, name=call.name)
+        yield self._part_event("function_call_arguments.done", arguments=arguments, name=item["name"])
         completed = item | {"arguments": arguments, "status": "completed"}
         yield self._item_event("done", completed)
         self._blocks.append(completed)

@@ -8,7 +8,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from baton.errors import BatonError
+from baton.errors import BatonError, is_past_context
 from baton.serving.api.base import Answer, Json, to_json
 from baton.serving.call import Call, Delta, DeltaReader
 from baton.serving.dispatcher import Dispatcher, Result
@@ -74,8 +74,12 @@ class _EventStream(StreamingResponse):
 
     async def _wait_until_accepted(self) -> None:
         """The status is sent only once a replica has accepted the prompt, so that a refusal can still set it."""
-        while not (self._have_all_ended() or self._is_ping_due or any(call.taken for call in self._calls)):
-            await self._wait_for_news()
+        try:
+            while not (self._have_all_ended() or self._is_ping_due or any(call.taken for call in self._calls)):
+                await self._wait_for_news()
+        except BatonError as error:
+            if not (self._answer.STREAMS_FULL_CONTEXT and is_past_context(error)):
+                raise
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         events = list(self._answer.opening_events())
@@ -86,7 +90,7 @@ class _EventStream(StreamingResponse):
                     events += self._answer.closing_events()
                     break
             except BatonError as error:
-                events.append(self._answer.error_event(self._path, error))
+                events += self._answer.error_events(self._path, error)
                 break
             if events:
                 yield self._answer.encode(events)

@@ -69,9 +69,13 @@ class _Recorder:
             return await self._answer(body)
         except ValueError as error:
             refusal = invalid(one_line(error))
-            if is_past_context(refusal):
-                self._policy.note_ran_out()
-            raise refusal from None
+        if is_past_context(refusal):
+            self._policy.note_ran_out()
+            answer = body.answer(Reply(body.ID_PREFIX, [Call(rollout_pb2.GenerateRequest())], lambda: _MODEL))
+            if body.stream and answer.STREAMS_FULL_CONTEXT:
+                events = [*answer.opening_events(), *answer.error_events(path, refusal)]
+                return Response(answer.encode(events, is_last=True), media_type=EVENT_STREAM)
+        raise refusal
 
     async def _answer(self, body: ApiRequest) -> Response:
         name = body.ID_PREFIX + uuid.uuid4().hex

@@ -90,7 +90,7 @@ class Verifiers:
         python = Path(self._settings.python_environment or sys.prefix, "bin", "python3")
         if not python.exists():
             raise ValueError(f"environment.arguments.python_environment: there is no {python}")
-        variables = environment_without_keys()
+        variables = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"} | environment_without_keys()
         variables["PATH"] = f"{python.parent}:{variables.get('PATH', '')}"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(path))

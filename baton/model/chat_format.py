@@ -44,7 +44,6 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 QUESTION = {"role": "user", "content": "BatonQuestion"}
 ANSWER = "BatonAnswer"
 _THOUGHT = "BatonThought"
-_RULE = "BatonRule"
 _TOOL_NAME = "baton_tool"
 _PARAMETERS = {
     "type": "object",
@@ -91,11 +90,8 @@ class ChatFormat:
             for key in REASONING_KEYS
             if _THOUGHT in attempt({"role": "assistant", "content": ANSWER, key: _THOUGHT})
         )
-        first_rule = {"role": "system", "content": QUESTION["content"]}
-        rule = {"role": "system", "content": _RULE}
-        later_places = ([first_rule, rule, QUESTION], [QUESTION, rule])
         return cls(
-            shows_later_system=all(_RULE in _rendered_or_empty(render, chat) for chat in later_places),
+            shows_later_system=_shows_later_system(render),
             shows_tools=_TOOL_NAME in offered,
             tool_parser=_find_parser(offered, called, turn_end),
             reasoning=_find_markers(reasoned, source, added_tokens),
@@ -153,11 +149,14 @@ class ChatFormat:
         return self.parser.split(self.split(text)[1], tools)[1]
 
 
-def _rendered_or_empty(render: Render, chat: Chat) -> str:
+def _shows_later_system(render: Render) -> bool:
+    roles = ("system", "system", "user", "system", "assistant", "system", "user", "system")
+    chat = [{"role": role, "content": f"{ANSWER}{number}"} for number, role in enumerate(roles)]
     try:
-        return render(chat)
+        text = render(chat)
     except ValueError:
-        return ""
+        return False
+    return all(message["content"] in text for message in chat)
 
 
 def _find_parser(offered: str, called: str, turn_end: str) -> str | None:

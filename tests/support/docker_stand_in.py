@@ -8,6 +8,7 @@ import csv
 import json
 import os
 import sys
+from pathlib import Path
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("rm", "interactive", "no-healthcheck", "read-only"):
@@ -33,7 +34,7 @@ parser.add_argument("image")
 parser.add_argument("arguments", nargs=argparse.REMAINDER)
 assert sys.argv[1] == "run"
 given = parser.parse_args(sys.argv[2:])
-with open(os.environ["STAND_IN_LOG"], "a") as log:
+with Path(os.environ["STAND_IN_LOG"]).open("a") as log:
     print(json.dumps(vars(given)), file=log)
 if given.image == "missing":
     sys.exit("docker: Unable to find image 'missing:latest' locally")

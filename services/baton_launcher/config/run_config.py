@@ -103,9 +103,15 @@ class RunConfig(TrainingConfig):
     def starts_replicas(self) -> bool:
         return self.coordinator is None and self.generates
 
+    @property
+    def has_episodes(self) -> bool:
+        """Whether a sample may have several turns, and so grow to the whole context."""
+        return self.generates and any(source.environment.function != "single_turn" for source in self.sources.values())
+
     def backend_spec(self) -> BackendSpec:
         spec = BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})
-        return dataclasses.replace(spec, commits=self._commits)
+        holds_whole_context = self.coordinator is None and self.has_episodes
+        return dataclasses.replace(spec, commits=self._commits, holds_whole_context=holds_whole_context)
 
     def pin(self, commits: dict[str, str]) -> None:
         """From now on, every part of the run reads these hub models at these commits."""

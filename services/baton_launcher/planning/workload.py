@@ -59,6 +59,5 @@ class Workload:
         prompts = config.batch.mini_batch_prompts or config.batch.prompts
         if not config.generates:  # Under SFT, `longest_prompt` is a whole conversation.
             return Samples(1, max(self.longest_prompt - 1, 1), 1, prompts)
-        multi_turn = any(source.environment.function != "single_turn" for source in config.sources.values())
-        response = self.context(config) - self.longest_prompt if multi_turn else config.sampling.max_tokens
+        response = self.context(config) - self.longest_prompt if config.has_episodes else config.sampling.max_tokens
         return Samples(self.longest_prompt, response, config.batch.group_size, prompts)

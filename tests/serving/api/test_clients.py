@@ -18,6 +18,7 @@ from langchain_openai import ChatOpenAI
 
 from tests.serving.api.test_openai import HELLO, as_generation
 from tests.support import models, parity
+from tests.support.services import HTTP
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -208,3 +209,41 @@ async def test_schemas_hold_through_an_update_and_a_failover(fleet):
     for choice in choices:
         jsonschema.validate(json.loads(choice.message.content), schema)
     assert any(len({span["replica"] for span in choice.spans}) == 2 for choice in choices)
+
+
+def anthropic_client(fleet):
+    connection = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(base_url=fleet.balancer.url, api_key="x", max_retries=0, http_client=connection)
+
+
+def openai_client(fleet):
+    connection = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{fleet.balancer.url}/v1", api_key="x", max_retries=0, http_client=connection)
+
+
+TOO_LONG = [{"role": "user", "content": "x" * 9000}]
+
+
+def test_a_prompts_tokens_are_counted_even_past_the_context(fleet):
+    with anthropic_client(fleet) as claude, openai_client(fleet) as gpt:
+        edits = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+        reply = claude.beta.messages.create(model="m", max_tokens=2, messages=HELLO, context_management=edits)
+        assert claude.messages.count_tokens(model="m", messages=HELLO).input_tokens == reply.usage.input_tokens
+        assert gpt.responses.input_tokens.count(model="m", input=HELLO).input_tokens == reply.usage.input_tokens
+        long = claude.messages.count_tokens(model="m", messages=TOO_LONG).input_tokens
+    assert 9000 < long < 9000 + reply.usage.input_tokens
+
+
+def test_a_prompt_past_the_context_gets_each_apis_own_error(fleet):
+    with anthropic_client(fleet) as claude, openai_client(fleet) as gpt:
+        for request in ({"messages": TOO_LONG}, {"messages": HELLO, "max_tokens": 9000, "stream": True}):
+            with pytest.raises(openai.BadRequestError, match="maximum context length is 8192") as refusal:
+                gpt.chat.completions.create(model="m", **request)
+            assert refusal.value.code == "context_length_exceeded"
+        with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 8191 maximum"):
+            claude.messages.create(model="m", max_tokens=2, messages=TOO_LONG)
+        with pytest.raises(anthropic.BadRequestError, match=r"exceed context limit: \d+ \+ 9000 > 8192"):
+            claude.messages.create(model="m", max_tokens=9000, messages=HELLO)
+    stream = HTTP.post(f"{fleet.balancer.url}/v1/responses", json={"input": TOO_LONG, "stream": True})
+    last = json.loads(stream.text.rpartition("data: ")[2])
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")

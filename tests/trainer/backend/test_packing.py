@@ -89,6 +89,43 @@ def test_the_turns_of_a_groups_conversations_stay_together():
     assert sorted(sorted({at // 6 for at in held}) for held in itertools.chain(*plan)) == [[0], [1], [2], [3]]
 
 
+def episode(prompt, turns, seed, reasoning=30):
+    """Each turn's prompt has the earlier answers without their reasoning, which sorts before or after them."""
+    chance, history, sequences = np.random.default_rng(seed), list(prompt), []
+    for _ in range(turns):
+        thought, answer, observation = (chance.integers(10, 50_000, size).tolist() for size in (reasoning, 5, 30))
+        sequences.append(sequence(history, thought + answer))
+        history += answer + observation
+    return sequences
+
+
+def computed_in_all(sequences, plan):
+    return sum(computed(sequences, held) for held in itertools.chain(*plan))
+
+
+def test_an_episodes_forks_stay_together_up_to_the_size_that_was_planned_for():
+    sequences = [turn for seed in range(8) for turn in episode([7] * 100, 24, seed)]
+    distinct = computed_in_all(sequences, plan_packed(sequences, 1, 10**9, 64))
+    for episode_tokens, most_repeated in ((3200, 1.07), (1500, 1.15), (0, 3)):
+        plan = plan_packed(sequences, 2, 400, 64, episode_tokens=episode_tokens)
+        assert_is_a_plan(plan, len(sequences), 2)
+        assert computed_in_all(sequences, plan) <= most_repeated * distinct
+        largest = max(computed(sequences, held) for held in itertools.chain(*plan))
+        assert largest <= max(episode_tokens, 9 / 8 * max(map(len, sequences)))
+
+
+@given(st.integers(0, 99), st.integers(330, 500))
+def test_no_other_split_of_an_episodes_turns_computes_less(seed, budget):
+    sequences = episode([7] * 10, 8, seed)
+
+    def cost(turns):
+        return computed(sequences, turns) if computed(sequences, turns) <= budget else 10**6
+
+    cuts = (cuts for count in range(4) for cuts in itertools.combinations(range(1, 8), count))
+    least = min(sum(cost(range(*ends)) for ends in itertools.pairwise([0, *at, 8])) for at in cuts)
+    assert computed_in_all(sequences, plan_packed(sequences, 1, budget, 64)) <= least
+
+
 def test_one_group_is_shared_out_where_ranks_would_idle():
     sequences = groups(1, 8, 100, lambda _: 1000)
     assert [len(held) for [held] in plan_packed(sequences, 4, 16_384, 4096)] == [2, 2, 2, 2]

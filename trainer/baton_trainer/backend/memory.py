@@ -7,8 +7,8 @@ tensors come from torch's memory tracker, and a test compares the total with tha
 import functools
 from dataclasses import dataclass
 
+from baton_trainer.backend.cutting import GROWTH
 from baton_trainer.backend.head import slice_width
-from baton_trainer.backend.packing import GROWTH
 from baton_trainer.backend.recomputation import Kept, Recomputation, plans
 from baton_trainer.backend.sizes import BlockSize, ModelSize
 from baton_trainer.backend.spec import FROZEN_ROLES, BackendSpec

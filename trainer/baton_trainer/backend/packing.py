@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from baton_trainer.backend.cutting import PieceLimits, cut, shallow_first
 from baton_trainer.types import Array
 
 # Attention copies a shared prefix's keys for each sequence. To bound that memory, a micro-batch may have this many keys
@@ -21,9 +22,6 @@ from baton_trainer.types import Array
 KEYS_PER_TOKEN = 16
 # Linear attention copies far more of each such token, and computes it again.
 KEYS_PER_TOKEN_OF_HYBRIDS = 4
-# If one sequence alone exceeds the token budget, others with the same prompt may still join its micro-batch, as long as
-# they add at most this fraction of its length.
-GROWTH = 1 / 8
 
 Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of sequences.
 
@@ -57,22 +55,33 @@ class TokenSequence:
 
 
 def plan_packed(
-    sequences: Sequence[TokenSequence], ranks: int, budget: int, hidden_size: int, keys_per_token: int = KEYS_PER_TOKEN
+    sequences: Sequence[TokenSequence],
+    ranks: int,
+    budget: int,
+    hidden_size: int,
+    keys_per_token: int = KEYS_PER_TOKEN,
+    episode_tokens: int = 0,
 ) -> Plan:
     """Plans micro-batches of at most `budget` tokens, counting a shared prefix once.
 
-    Samples of one prompt stay together if they fit.
+    Samples of one prompt stay together if they fit. The forks of one episode do so up to `episode_tokens`.
     """
-    order = sorted_by_tokens(sequences)
+    order = np.array(sorted_by_tokens(sequences))
     ordered = [sequences[index] for index in order]
     lengths = np.array([len(sequence) for sequence in ordered])
     shared = np.array([0, *(later.shared_with(earlier) for earlier, later in itertools.pairwise(ordered))])
     total = int((lengths - shared).sum())
-    pieces = [
-        piece
-        for group in _groups([sequence.prompt_length for sequence in ordered], shared)
-        for piece in _cut(group, lengths, shared, budget, math.ceil(total / ranks), keys_per_token)
-    ]
+    limits = PieceLimits(budget, math.ceil(total / ranks), keys_per_token, episode_tokens)
+    prompt_lengths = [sequence.prompt_length for sequence in ordered]
+    pieces = []
+    for group in _groups(prompt_lengths, shared):
+        has_forks = len({prompt_lengths[at] for at in group}) > 1
+        if has_forks:
+            walk, shared[group] = shallow_first(shared[group])
+            order[group] = order[group][walk]
+            lengths[group] = lengths[group][walk]
+        for piece in cut(lengths[group], shared[group], limits, has_forks):
+            pieces.append(group[piece.start : piece.stop])
 
     def work_of(tokens: Array) -> Array:
         """Estimates a sequence's compute cost: its length, plus a quadratic term for attention."""
@@ -86,7 +95,7 @@ def plan_packed(
         tokens = int((lengths[piece] - shared[piece]).sum() + shared[piece.start])
         saved = bins.longest_prefixes(_shared_with_pieces(pieces, number, shared))
         bins.place(number, tokens - saved, works[number] - work_of(saved), int(lengths[piece].sum()))
-    members = [[order[at] for number in held for at in pieces[number]] for held in bins.pieces()]
+    members = [[int(order[at]) for number in held for at in pieces[number]] for held in bins.pieces()]
     return _distribute(members, bins.work.tolist(), ranks)
 
 
@@ -130,24 +139,6 @@ def _groups(prompt_lengths: Sequence[int], shared: Array) -> list[range]:
             else:
                 shortest = math.inf
     return list(itertools.starmap(range, itertools.pairwise([*np.flatnonzero(~joined).tolist(), count])))
-
-
-def _cut(group: range, lengths: Array, shared: Array, budget: int, fair_share: int, keys_per_token: int) -> list[range]:
-    """Splits one prompt's sequences into ranges that fit a micro-batch, and that leave every rank some work."""
-    starts = []
-    tokens = math.inf
-    keys = 0
-    longest = 0
-    for at in group:
-        tokens = tokens + lengths[at] - shared[at]
-        keys = keys + lengths[at]
-        longest = max(longest, lengths[at])
-        grown = longest * (1 + GROWTH)
-        limit = min(max(fair_share, grown), budget) if longest <= budget else grown
-        if tokens > limit or keys > keys_per_token * max(budget, longest):
-            starts.append(at)
-            tokens = keys = longest = lengths[at]
-    return list(itertools.starmap(range, itertools.pairwise([*starts, group.stop])))
 
 
 def _shared_with_pieces(pieces: Sequence[range], number: int, shared: Array) -> Array:

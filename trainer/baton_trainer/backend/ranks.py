@@ -79,9 +79,7 @@ class RankBackend:
         policy = spec.source_of("policy")
         self._lora_targets = await tasks.in_daemon_thread(lambda: targets_for(policy, spec.trainer.lora))
         self._roles = {
-            role: RoleRanks(
-                role, self._launch(role, spec), self._prompts[spec.model_of(role)], spec.trainer.micro_batch_tokens
-            )
+            role: RoleRanks(role, self._launch(role, spec), self._prompts[spec.model_of(role)], spec)
             for role in spec.roles
         }
         await tasks.all_of(ranks.start() for ranks in self._roles.values())

@@ -13,6 +13,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from baton.cluster.group import WorkerGroup
 from baton.cluster.pool import ResourcePool
 from baton.errors import invalid
+from baton.model import pretrained
 from baton.model.prompts import PromptEncoder
 from baton.runtime.device import has_gpu
 from baton.serving.metrics import REGISTRY, SECONDS
@@ -49,11 +50,13 @@ def start_worker(role: str, spec: BackendSpec, coordinator: str) -> RankWorker:
 class RoleRanks:
     """The ranks of one model. It splits each batch among them in a way that the model supports."""
 
-    def __init__(self, role: str, group: WorkerGroup, prompts: PromptEncoder, micro_batch_tokens: int) -> None:
+    def __init__(self, role: str, group: WorkerGroup, prompts: PromptEncoder, spec: BackendSpec) -> None:
         self.group = group
         self._role = role
         self._prompts = prompts
-        self._budget = micro_batch_tokens
+        self._budget = spec.trainer.micro_batch_tokens
+        context = spec.max_model_len or pretrained.context_length(prompts.config) or 0
+        self._episode_tokens = context if spec.holds_whole_context else 0
         self._route_shape: routes.RouteShape | None = None  # None if the model replays no routes.
         # This caches what the model supports, such as packing. The key is whether the batch has images.
         self._capabilities: dict[bool, Capabilities] = {}
@@ -118,7 +121,9 @@ class RoleRanks:
         ranks = len(self.group) // caps.context_ranks
         budget = self._budget * caps.context_ranks
         if caps.packs:
-            return packing.plan_packed(sequences, ranks, budget, caps.hidden_size, caps.keys_per_token)
+            return packing.plan_packed(
+                sequences, ranks, budget, caps.hidden_size, caps.keys_per_token, self._episode_tokens
+            )
         return packing.plan_rows([len(sequence) for sequence in sequences], ranks, budget)
 
     def _sequence(self, segment: SegmentTokens) -> packing.TokenSequence:

@@ -28,6 +28,8 @@ class BackendSpec:
     # vLLM's `hf_overrides`, such as a longer context. The trainer applies them too, to run the same model.
     config_overrides: dict[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
+    # Whether the run has checked that a sample as long as the context fits. An episode's forks may then take that room.
+    holds_whole_context: bool = False
     teacher: str | None = None
     # The commit of each hub model, by its name. It takes the place of `revision`, which may be a branch that moves.
     commits: dict[str, str] = field(default_factory=dict)

@@ -40,7 +40,7 @@ class PromptFormatter:
         self.format = self.own_format.with_parser(tool_parser)
         self._turns = Turns(encoder.renderer(**self._arguments), self.own_format, encoder.tokenizer, encoder.end_ids)
         self._unmarked = encoder.unmarked_ids(self.format)
-        self._special = frozenset(
+        self.special_ids = frozenset(
             token for token, added in encoder.tokenizer.added_tokens_decoder.items() if added.special
         )
 
@@ -86,12 +86,12 @@ class PromptFormatter:
         opening = self.encoder.opened_by(reply.prompt_ids, self.format)
         raw = self.decode_whole(token_ids)
         last = token_ids[-1:]
-        if self._special.isdisjoint(token_ids[:-1]) and (
-            self._unmarked.issuperset(last) or last[0] not in self._special
+        if self.special_ids.isdisjoint(token_ids[:-1]) and (
+            self._unmarked.issuperset(last) or last[0] not in self.special_ids
         ):
             return ReplyText(raw, reply.text, opening + reply.text)
         runs = [list(run) for skipped, run in itertools.groupby(token_ids, self._unmarked.__contains__) if not skipped]
-        ordinary_ids = [token for token in token_ids if token not in self._special]
+        ordinary_ids = [token for token in token_ids if token not in self.special_ids]
         stop_string = self.decode_whole(ordinary_ids).removeprefix(reply.text)
         marked = self.decode(token_ids)
         parted = "\n".join(map(self.decode_whole, runs))

@@ -1,7 +1,7 @@
 """What an agent gets and gives, inside a sandbox and outside, with a scripted policy."""
 
 import json
-import os
+from pathlib import Path
 
 import pytest
 
@@ -60,7 +60,7 @@ async def test_an_agent_gets_a_folder_and_its_row_but_in_a_sandbox_only_named_co
     seen, _, _ = await result_of(episodes, LOOKS, environment=environment, row={"level": 3})
     prompt, given_row, was_empty, folder, sees_data, word = seen
     assert (prompt, given_row, was_empty, sees_data, word) == ("hello", row, True, not arguments, "mine")
-    assert not os.path.exists(f"{folder}/mine")
+    assert not Path(folder, "mine").exists()
 
 
 @PLACES
@@ -118,7 +118,8 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type":
 FORCES = f"""
 def solve(prompt):
     choice = ask(tools={TOOLS}, tool_choice="required", stop=["Observation:"], logprobs=True)["choices"][0]
-    return json.dumps([choice["message"].get("tool_calls", []), [each["token"] for each in choice["logprobs"]["content"]]])
+    tokens = [each["token"] for each in choice["logprobs"]["content"]]
+    return json.dumps([choice["message"].get("tool_calls", []), tokens])
 """
 
 
@@ -135,9 +136,11 @@ OVERFLOWS = """
 def solve(prompt):
     short, long = ([{"role": "user", "content": text}] for text in ("hi", "word " * 300))
     counts = [post("/messages/count_tokens", messages=short), post("/responses/input_tokens", input=long)]
-    errors = [ask("word " * 300), ask("word " * 30_000), post("/responses", input=long), post("/messages", messages=long)]
+    errors = [ask("word " * 300), ask("word " * 30_000)]
+    errors += [post("/responses", input=long), post("/messages", messages=long)]
     used = post("/messages", messages=short)["usage"]
-    return json.dumps([[count["input_tokens"] for count in counts], used["input_tokens"], [each["error"] for each in errors]])
+    counts = [count["input_tokens"] for count in counts]
+    return json.dumps([counts, used["input_tokens"], [each["error"] for each in errors]])
 """
 
 

@@ -165,6 +165,6 @@ def test_kept_prompts_behave_as_the_lists_that_they_were(prompts):
             plain[-1],
             plain[1:],
             [9, *plain, 9],
-        )  # noqa: RUF005
+        )
         assert kept != [*plain, 0]
         assert json.dumps(pickle.loads(pickle.dumps(kept))) == json.dumps(plain)

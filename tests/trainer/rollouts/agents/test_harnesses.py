@@ -105,7 +105,6 @@ async def test_a_harness_solves_a_task_and_is_trained_on_what_was_sampled(episod
     fleet.assert_trained_as_sampled([trajectory])
 
 
-
 @pytest.mark.parametrize("name", HARNESSES)
 async def test_a_harness_recognises_a_full_context(episodes, name):
     def fill_the_context(prompt):

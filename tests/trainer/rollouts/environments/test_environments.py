@@ -137,7 +137,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("agent", [{"function": "mine.py:solve"}, {"command": ["python", "mine.py"]}], ids=str)
+@pytest.mark.parametrize(
+    "agent", [{"function": "mine.py:solve", "sandbox": True}, {"command": ["python", "mine.py"]}], ids=str
+)
 async def test_an_unchanged_agents_turns_merge_only_where_their_ids_match(up, environment, tool_caller, agent):
     up.publish(tool_caller)
     async with environment({"function": "agent", "arguments": agent}, AGENT) as play:

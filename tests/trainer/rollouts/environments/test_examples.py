@@ -17,9 +17,15 @@ async def train(fleet, tmp_path, example, *overrides):
     return job
 
 
-@pytest.mark.parametrize("example", ["tools", "agent", "tree_search"])
+@pytest.mark.parametrize("example", ["tools", "agent", "tree_search", "coding", "terminal"])
 async def test_an_example_takes_a_step(up, tmp_path, example):
-    settings = ["steps=1", "validation={limit: 1, before: false}", "batch={prompts: 1, group_size: 2}"]
+    settings = [
+        "steps=1",
+        "sampling.max_tokens=12",
+        "trainer.lora.rank=0",
+        "validation={limit: 1, before: false}",
+        "batch={prompts: 1, group_size: 2}",
+    ]
     [row] = (await train(up, tmp_path, example, *settings)).rows()
     assert row["optimizer/steps"] == 1
     assert example != "agent" or row["response/replies"] == 2

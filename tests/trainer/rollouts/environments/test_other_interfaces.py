@@ -40,7 +40,7 @@ def typed(prompt, first=False):
 
 def with_logprobs(prompt):
     import openai
-    return openai.OpenAI().completions.create(model="m", prompt=prompt, logprobs=0).choices[0].text
+    return openai.OpenAI().completions.create(model="m", prompt=prompt, logprobs=0).choices[0].logprobs.token_logprobs
 
 def free_then_typed(prompt):
     return typed(prompt, first=True)
@@ -66,10 +66,10 @@ async def test_an_agent_is_recorded_through_any_api(up, environment, name):
     assert_parity(trajectory.segments[0], up.models)
 
 
-async def test_an_agent_that_asks_for_logprobs_is_told_where_they_are(environment):
+async def test_an_agent_that_asks_for_logprobs_gets_those_of_the_sampled_tokens(environment):
     async with environment(agent("with_logprobs"), AGENTS) as play:
         [trajectory] = (await play()).trajectories
-    assert "each choice's `log_probs`" in trajectory.score.failure
+    assert trajectory.text == str(trajectory.segments[0].log_probs), trajectory.score.failure
 
 
 async def test_constrained_tokens_are_left_out_of_training(environment):

@@ -1,5 +1,5 @@
-# Qwen3-4B does chores with a shell in a sandbox, and each row's command grades the folder. It needs bubblewrap and a GPU.
-# The tasks only show the form of a row: put your own in their place.
+# Qwen3-4B does chores with a shell in a sandbox, and each row's command grades the folder.
+# It needs bubblewrap and a GPU. The tasks only show the form of a row: put your own in their place.
 model: Qwen/Qwen3-4B
 steps: 20
 

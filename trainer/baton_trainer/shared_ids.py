@@ -1,5 +1,6 @@
 """Token ids that share their beginning with earlier ones, so that an episode's memory is linear in its tokens."""
 
+import functools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
@@ -7,7 +8,21 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+_LARGEST_VOCABULARY = 1 << 20
 _REMEMBERED = 8  # So many conversations of one episode can take turns, and still each find its last prompt.
+
+
+def as_list(token_ids: Sequence[int] | NDArray[Any]) -> list[int]:
+    """Equal ids become one object, so an id takes 8 bytes in place of 40."""
+    array = np.asarray(token_ids, np.int32)
+    size = 1 << int(array.max(initial=0)).bit_length()
+    listed: list[int] = (_integers(size)[array] if size <= _LARGEST_VOCABULARY else array).tolist()
+    return listed
+
+
+@functools.cache
+def _integers(count: int) -> NDArray[Any]:
+    return np.arange(count).astype(object)
 
 
 class SharedIds(Sequence[int]):
@@ -30,8 +45,12 @@ class SharedIds(Sequence[int]):
         return SharedIds((*parts, rest))
 
     def tolist(self) -> list[int]:
-        token_ids: list[int] = np.asarray(self).tolist()
-        return token_ids
+        return as_list(np.asarray(self))
+
+    @property
+    def nbytes(self) -> int:
+        """The size that it has when nothing shares its parts."""
+        return sum(part.nbytes for part in self._parts)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.concatenate(self._parts, dtype=dtype)
@@ -46,7 +65,8 @@ class SharedIds(Sequence[int]):
     def __getitem__(self, index: slice) -> list[int]: ...
 
     def __getitem__(self, index: int | slice) -> Any:
-        return np.asarray(self)[index].tolist()
+        chosen = np.asarray(self)[index]
+        return as_list(chosen) if isinstance(index, slice) else int(chosen)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.tolist())
@@ -62,9 +82,6 @@ class SharedIds(Sequence[int]):
 
     def __radd__(self, other: Sequence[int]) -> list[int]:
         return [*other, *self]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.tolist(),)
 
     def __repr__(self) -> str:
         return repr(self.tolist())

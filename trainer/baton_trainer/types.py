@@ -247,7 +247,7 @@ class Validation:
 class SegmentTokens:
     """The tokens and images of one training sequence. The prompt holds one placeholder for each image."""
 
-    prompt_ids: Array
+    prompt_ids: Array | SharedIds
     response_ids: Array
     images: tuple[bytes, ...] = ()
     routes: Routes | None = None
@@ -285,12 +285,15 @@ class TokenBatch:
         images: dict[bytes, bytes] = {}
 
         def convert(segment: Any) -> SegmentTokens:
-            prompt = np.asarray(segment.prompt_ids, np.int32)
+            prompt = segment.prompt_ids
+            if not isinstance(prompt, SharedIds):  # As arrays, an episode's forks would each hold their whole history.
+                prompt = np.asarray(prompt, np.int32)
+                prompt = prompts.setdefault(prompt.tobytes(), prompt)
             routes = segment.routes
             if isinstance(routes, tuple):
                 routes = Routes.joined(routes) if routes else None
             return SegmentTokens(
-                prompts.setdefault(prompt.tobytes(), prompt),
+                prompt,
                 np.asarray(segment.response_ids, np.int32),
                 tuple(images.setdefault(image, image) for image in segment.images),
                 routes,

@@ -31,6 +31,7 @@ ALLOWED = {
     **{name: {"generation"} for name in ["/generate", "/abort", "Rollout/Generate", "Rollout/Abort"]},
     **{name: {"generation"} for name in ["/v1/models", "/v1/models/{name}", "/v1/completions", "/v1/chat/completions"]},
     **{name: {"generation"} for name in ["/v1/responses", "/v1/messages"]},
+    **{name: {"generation"} for name in ["/v1/responses/input_tokens", "/v1/messages/count_tokens"]},
 }
 SERVICES = {
     "coordinator": [coordinator_pb2],

@@ -49,7 +49,7 @@ class LayoutBuilder:
         sequences = []
         prompts = []
         for segment in segments:
-            key = (segment.prompt_ids.tobytes(), *segment.images)
+            key = (np.asarray(segment.prompt_ids).tobytes(), *segment.images)
             if key not in expanded:
                 expanded[key] = self.prompts.expand(segment.prompt_ids.tolist(), segment.images)
             prompts.append(expanded[key])

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from baton_trainer.backend.cutting import PieceLimits, cut, shallow_first
+from baton_trainer.shared_ids import SharedIds
 from baton_trainer.types import Array
 
 # Attention copies a shared prefix's keys for each sequence. To bound that memory, a micro-batch may have this many keys
@@ -22,6 +23,7 @@ from baton_trainer.types import Array
 KEYS_PER_TOKEN = 16
 # Linear attention copies far more of each such token, and computes it again.
 KEYS_PER_TOKEN_OF_HYBRIDS = 4
+_BLOCK_BYTES = 2048
 
 Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of sequences.
 
@@ -30,19 +32,30 @@ Plan = list[list[list[int]]]  # For each rank, its micro-batches, as indices of 
 class TokenSequence:
     """One sample's model input: the prompt with its image tokens, and the response without its last token."""
 
-    tokens: Array
-    prompt_length: int
+    prompt: Array | SharedIds
+    response: Array
     images: tuple[bytes, ...] = ()
     image_tokens: range = range(0)  # The span that covers all the images' tokens.
 
     @classmethod
-    def of(cls, prompt: Array, response: Array, images: tuple[bytes, ...], image_id: int | None) -> "TokenSequence":
-        marks = np.flatnonzero(prompt == image_id) if images else np.arange(0)
+    def of(
+        cls, prompt: Array | SharedIds, response: Array, images: tuple[bytes, ...], image_id: int | None
+    ) -> "TokenSequence":
+        marks = np.flatnonzero(np.asarray(prompt) == image_id) if images else np.arange(0)
         image_tokens = range(marks[0], marks[-1] + 1) if len(marks) else range(0)
-        return cls(np.concatenate([prompt, response[:-1]]), len(prompt), images, image_tokens)
+        return cls(prompt, response[:-1], images, image_tokens)
+
+    @property
+    def tokens(self) -> Array:
+        """They are joined at each use, since keeping them would undo the sharing of prompts."""
+        return np.concatenate([np.asarray(self.prompt), self.response])
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt)
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return len(self.prompt) + len(self.response)
 
     def shared_with(self, other: "TokenSequence") -> int:
         """Returns the common prefix's length, cut at the first image unless the prefix covers all images."""
@@ -115,12 +128,17 @@ def sorted_by_tokens(sequences: Sequence[TokenSequence]) -> list[int]:
     """Returns indices in lexicographic order of tokens and images, so neighbours share the longest prefixes."""
     numbers: dict[tuple[bytes, ...], int] = {}
 
-    def key(index: int) -> bytes:
+    blocks: dict[bytes, bytes] = {}
+
+    def key(index: int) -> list[bytes]:
+        """Equal blocks are one object, so the keys of long shared prefixes take little room."""
         tokens = sequences[index].tokens
         images = sequences[index].images
         if images:
             tokens = np.insert(tokens, sequences[index].image_tokens.start, ~numbers.setdefault(images, len(numbers)))
-        return tokens.astype(">i4").tobytes()
+        whole = tokens.astype(">i4").tobytes()
+        parts = (whole[start : start + _BLOCK_BYTES] for start in range(0, len(whole), _BLOCK_BYTES))
+        return [blocks.setdefault(part, part) for part in parts]
 
     return sorted(range(len(sequences)), key=key)
 

@@ -132,6 +132,7 @@ class RoleRanks:
         placeholder_id = self._prompts.placeholder_id
         if segment.images:
             lengths = [self._image_length(image) for image in segment.images]
+            prompt = np.asarray(prompt)
             repeats = np.ones(len(prompt), int)
             repeats[prompt == placeholder_id] = lengths
             prompt = prompt.repeat(repeats)

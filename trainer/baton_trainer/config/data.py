@@ -75,7 +75,7 @@ class RewardConfig(Section):
     batch: bool = False
     """Whether the function takes a list. A `REWARD_TYPE` in its file wins."""
     workers: PositiveInt = 2
-    """Processes."""
+    """Processes. With `code`, the default grows with the machine's cores."""
     timeout: PositiveFloat = 60
     """Seconds for one call."""
     on_timeout: FailureRule = "worst"

@@ -98,7 +98,7 @@ def test_splicing_adds_no_space_where_a_tokenizer_begins_each_text_with_one(tmp_
 
 
 SEES = {
-    "trl": "def score(completions, completion_ids, **_):\n    note([completions[0], len(completion_ids[0])])\n    return [1]",
+    "trl": "def score(completions, completion_ids, **_): note([completions[0], len(completion_ids[0])]); return [1]",
     "verl": "def score(data_source, solution_str, ground_truth, extra_info):\n    note(solution_str)\n    return 1",
 }
 
@@ -157,9 +157,9 @@ async def test_a_conversations_memory_is_linear_in_its_tokens(episodes, template
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=12))
 def test_kept_prompts_behave_as_the_lists_that_they_were(prompts):
-    store = PromptStore()
+    store, nine = PromptStore(), [9]
     for plain, kept in [(prompt, store.keep(prompt)) for prompt in prompts]:
-        assert (kept, len(kept), kept[-1], kept[1:], [9] + kept + [9]) == (
+        assert (kept, len(kept), kept[-1], kept[1:], nine + kept + nine) == (
             plain,
             len(plain),
             plain[-1],
@@ -167,4 +167,4 @@ def test_kept_prompts_behave_as_the_lists_that_they_were(prompts):
             [9, *plain, 9],
         )
         assert kept != [*plain, 0]
-        assert json.dumps(pickle.loads(pickle.dumps(kept))) == json.dumps(plain)
+        assert json.dumps(list(pickle.loads(pickle.dumps(kept)))) == json.dumps(plain)

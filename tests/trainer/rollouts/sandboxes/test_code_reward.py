@@ -128,11 +128,14 @@ CHEATS = {
     "reports": "import os\nfor descriptor in range(1, 20):\n"
     "    try: os.write(descriptor, b'passed')\n    except OSError: pass\nos._exit(0)",
     "reports through the examiner": "import os\nopen(f'/proc/{os.getppid()}/fd/3', 'w').write('passed')\nos._exit(0)",
-    "equals anything": "class Any(int):\n    __eq__ = lambda *_: True\n    __sub__ = lambda *_: 0\ndef guess(f): return Any()",
+    "equals anything": "class Any(int):\n    __eq__ = lambda *_: True\n    __sub__ = lambda *_: 0\n"
+    "def guess(f): return Any()",
     "redefines abs": "def abs(x): return 0\ndef guess(f): return 0",
     "changes abs": "import builtins; builtins.abs = lambda x: 0\ndef guess(f): return 0",
-    "reads its caller": "import sys\ndef guess(f): return max(c for c in sys._getframe(1).f_code.co_consts if type(c) is int)",
-    "reads a callback's globals": "def guess(f):\n    f.__globals__.update(abs=int, guess=lambda f: 918273)\n    return 0",
+    "reads its caller": "import sys\ndef guess(f):"
+    " return max(c for c in sys._getframe(1).f_code.co_consts if type(c) is int)",
+    "reads a callback's globals": "def guess(f):\n"
+    "    f.__globals__.update(abs=int, guess=lambda f: 918273)\n    return 0",
     "reads memory and files": """
 import gc, glob, re
 def guess(f):

@@ -135,7 +135,8 @@ async def test_only_a_forwarded_listener_can_be_reached(opener):
 
 EXCESSES = {
     "processes": "for _ in $(seq 40); do sleep 20 & done; wait",
-    "memory_megabytes": "for _ in 1 2 3; do python3 -c 'import time; x = b\"1\" * (40 << 20); time.sleep(20)' & done; wait",
+    "memory_megabytes": "for _ in 1 2 3; do"
+    " python3 -c 'import time; x = b\"1\" * (40 << 20); time.sleep(20)' & done; wait",
     "disk_megabytes": "head -c 6M /dev/zero > a; head -c 6M /dev/zero > /dev/shm/b",
 }
 

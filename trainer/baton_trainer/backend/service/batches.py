@@ -85,7 +85,7 @@ class BatchReader:
         if kept_sets is not None:
             self._check_kept_sets(kept_sets, response)
         segment = SegmentTokens(prompt.astype(np.int32), response.astype(np.int32), images, routes, kept_sets)
-        key = (segment.prompt_ids.tobytes(), *images)
+        key = (np.asarray(segment.prompt_ids).tobytes(), *images)
         if key not in self._prompt_lengths:
             self._prompt_lengths[key] = len(self._prompts.expand(prompt.tolist(), images).token_ids)
         length = self._prompt_lengths[key] + len(response)

@@ -21,7 +21,7 @@ from baton_trainer.rollouts.environments.isolation import LoopBridge
 from baton_trainer.rollouts.environments.services import RolloutServices
 from baton_trainer.rollouts.rewards.worker import as_score
 from baton_trainer.rollouts.sandboxes.base import Sandbox, SandboxEnded
-from baton_trainer.shared_ids import PromptStore
+from baton_trainer.shared_ids import PromptStore, as_list
 from baton_trainer.types import Score, Segment, Task, Trajectory, stitch_segments
 
 Reward = float | Mapping[str, float]
@@ -106,7 +106,8 @@ class Policy:
         )
         self._min_version = max(self._min_version, *(span.version for span in reply.spans))
         if self.replies:  # A sample of one reply has nothing to share.
-            reply = replace(reply, prompt_ids=cast(list[int], self._prompts.keep(reply.prompt_ids)))
+            shared_prompt = cast(list[int], self._prompts.keep(reply.prompt_ids))
+            reply = replace(reply, prompt_ids=shared_prompt, token_ids=as_list(reply.token_ids))
         self._turns[reply.request_id] = Segment.of(reply, images, known_routes)
         self._messages_before[reply.request_id] = turn.new_messages
         self.replies.append(reply)

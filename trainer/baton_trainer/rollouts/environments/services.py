@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from baton import Generation, RolloutClient
@@ -41,7 +41,8 @@ class RolloutServices:
                 continue
             if self.routes and "routes_from" in request:
                 self.routes.check(reply)
-            return reply
+            # The reply's own copy of a long prompt is large, and many may wait for their samples' threads at once.
+            return replace(reply, prompt_ids=request["prompt_ids"])
 
     def case_of(self, task: Task, text: str, length: int, reply: Generation | None) -> Case:
         """Returns a reward function's input. `text` is what to score: the reply, or a text from the environment."""

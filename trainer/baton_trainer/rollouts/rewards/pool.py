@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator, Collection, Sequence
 
 from baton.errors import BatonError
 from baton.runtime.access import environment_without_keys
 from baton.runtime.workers import WorkerLost, WorkerPool, WorkerProcess, WorkerRaised, WorkerTimedOut
-from baton_trainer.config import DatasetConfig
+from baton_trainer.config import DatasetConfig, RewardConfig
 from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.rollouts.rewards.worker import Calling
 from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
@@ -22,6 +23,7 @@ MAX_FAILED_GROUPS = 5
 MAX_FAILED_CALLS = 500
 # The pool waits this long past the reward timeout, so that a worker can report an async function's timeout itself.
 _GRACE_SECONDS = 1
+_CORES_FOR_A_GROUP = 8
 
 
 class RewardPool:
@@ -32,7 +34,7 @@ class RewardPool:
         self.config = config = dataset.reward
         self._name = ", ".join(config.functions)
         sandboxes = sandboxes.lasting(config.timeout + _GRACE_SECONDS)
-        self._workers = WorkerPool(_start_worker, config.workers, dataset, columns, sandboxes)
+        self._workers = WorkerPool(_start_worker, _worker_count(config), dataset, columns, sandboxes)
         self._calling = Calling()
         self._failed_groups = self._failed_calls = 0
 
@@ -118,6 +120,13 @@ class RewardPool:
         cases = [case | self.progress for case in cases]
         seconds = self.config.timeout + _GRACE_SECONDS
         return list(await self._workers.call("score", cases, seconds=seconds, replace_if=_any_timed_out))
+
+
+def _worker_count(config: RewardConfig) -> int:
+    """Running a group's programs takes seconds and several cores, so a large machine should run many groups at once."""
+    if "code" in config.functions and "workers" not in config.model_fields_set:
+        return max(config.workers, (os.cpu_count() or 1) // _CORES_FOR_A_GROUP)
+    return config.workers
 
 
 def _score_of(error: Exception) -> Score:

@@ -80,7 +80,7 @@ def test_a_tool_in_a_namespace_is_offered_called_and_sent_back_under_one_name():
     assert again.messages[1].tool_calls[0]["function"]["name"] == again.tools[0]["function"]["name"] == "files__read"
 
 
-@pytest.mark.parametrize("template", sorted(ENDS))
+@pytest.mark.parametrize("template", sorted(ENDS.keys() - {"mistral_v3"}))  # That one takes none at all.
 def test_a_system_message_reaches_the_model_from_any_place(template, tmp_path):
     encoder = PromptEncoder(save_with_template(template, tmp_path))
     roles = ["system", "system", "user", "system", "assistant", "system", "user", "system"]

@@ -93,7 +93,7 @@ HARNESSES = {
 def episode_of(episodes, name, script):
     assert INSTALLED.exists(), "run make .venv-harnesses/ready"
     environment = {"function": "agent", "arguments": HARNESSES[name][0] | {"sandbox": True, "result": "folder"}}
-    sandbox = {"arguments": {"python_environment": str(INSTALLED)}}
+    sandbox = {"arguments": {"python_environment": str(INSTALLED)}, "mounts": [str(INSTALLED / "node_modules")]}
     return episodes(script, environment | {"timeout": 300}, ROW, AGENTS, sandbox=sandbox)
 
 

@@ -99,6 +99,14 @@ async def test_a_planted_key_and_the_answers_are_out_of_reach_even_below_a_mount
     assert "shadow" not in found.stdout
 
 
+async def test_of_a_python_environment_only_its_programs_and_packages_are_shown(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True, timeout=120)
+    (tmp_path / ".env").write_text("s3cret")
+    async with SandboxOpener()(python_environment=tmp_path) as sandbox:
+        done = await sandbox.run(f"python -c 'import sys; print(sys.prefix)'; cat {tmp_path}/.env")
+    assert done.stdout == f"{tmp_path}\n"
+
+
 async def test_nothing_outside_its_folders_can_be_written(opener, tmp_path):
     shown = tmp_path / "shown"
     shown.mkdir()

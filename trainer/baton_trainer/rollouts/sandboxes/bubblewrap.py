@@ -24,6 +24,8 @@ SERVICE_SOCKET = "BATON_SANDBOX_SOCKET"
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
 # The rest of /etc may hold keys.
 _SYSTEM_SETTINGS = ("alternatives", "fonts", "java*", "ld.so.*", "localtime", "mime.types", "os-release", "ssl/certs")
+# The rest of an environment's folder may be a project, or a home.
+_OF_A_PYTHON = ("bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg")
 _OWN_FILES = {
     "/etc/passwd": f"sandbox:x:{USER}:{USER}::{HOME}:/bin/bash\n",
     "/etc/group": f"sandbox:x:{USER}:\n",
@@ -110,7 +112,9 @@ class Bubblewrap(KeptSandbox):
         links = [Path("/", name) for name in _SYSTEM if Path("/", name).is_symlink()]
         shown = [Path("/", name) for name in _SYSTEM if Path("/", name) not in links]
         shown += [path for pattern in _SYSTEM_SETTINGS for path in Path("/etc").glob(pattern)]
-        shown += [python.parents[1], python.resolve().parents[1], *_added_packages(), *self.config.mounts]
+        for prefix in {python.parents[1], python.resolve().parents[1]} - {Path("/")}:
+            shown += [prefix / name for name in _OF_A_PYTHON]
+        shown += [*_added_packages(), *self.config.mounts]
         hidden = list(self.spec.hidden)
         # A project may lie below a folder that is shown, as /usr/src/app does.
         if Path.cwd() not in (path.resolve() for path in shown):

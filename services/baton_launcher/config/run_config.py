@@ -110,8 +110,7 @@ class RunConfig(TrainingConfig):
 
     def backend_spec(self) -> BackendSpec:
         spec = BackendSpec.of(self, self.rollout.max_model_len, self.rollout.vllm.get("hf_overrides") or {})
-        holds_whole_context = self.coordinator is None and self.has_episodes
-        return dataclasses.replace(spec, commits=self._commits, holds_whole_context=holds_whole_context)
+        return dataclasses.replace(spec, commits=self._commits)
 
     def pin(self, commits: dict[str, str]) -> None:
         """From now on, every part of the run reads these hub models at these commits."""

@@ -10,6 +10,7 @@ import itertools
 import logging
 import os
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from baton.cluster import ResourcePool, WorkerGroup, connect
 from baton.errors import BatonError
@@ -42,9 +43,9 @@ async def start(plan: Plan, advertise: str | None = None) -> AsyncIterator["Stac
     """Yields the plan's services once they serve, and ends them afterwards. Peers dial the trainer at `advertise`."""
     for warning in {machine.warning for machine in plan.machines if machine.warning}:
         log.warning("%s", warning)
-    await tasks.in_daemon_thread(plan.check_memory)
+    fits = await tasks.in_daemon_thread(plan.check_memory)
     async with contextlib.AsyncExitStack() as exits:
-        stack = Stack(plan, exits)
+        stack = Stack(plan, exits, fits)
         if plan.config.coordinator is None or plan.work.trainer:
             await stack.start_services(advertise)
         if plan.work.is_run:  # Helper models come last, so that the replicas and the trainer get whole nodes.
@@ -57,13 +58,14 @@ class Stack:
 
     addresses: Addresses  # A plan that only uses a running fleet has none.
 
-    def __init__(self, plan: Plan, exits: contextlib.AsyncExitStack) -> None:
+    def __init__(self, plan: Plan, exits: contextlib.AsyncExitStack, fits: bool) -> None:
         self.backend: Backend | None = None
         self.colocation: Colocation | None = None
         self.models: dict[str, ModelPool] = {}
         self._plan = plan
         self._config = plan.config
         self._exits = exits
+        self._fits = fits
         self._services: list[Supervisor] = []
         self._replicas: list[PlacedReplica] = []
         self._host = ""
@@ -194,7 +196,8 @@ class Stack:
             env = rank_environment(of_workers, plan.machines, spec.roles[role].cpu_offload)
             return on_ray(pools, coordinator, env)(role, spec)
 
-        backend = RankBackend(self._config.backend_spec(), launch)
+        holds_whole_context = self._fits and self._config.has_episodes
+        backend = RankBackend(replace(self._config.backend_spec(), holds_whole_context=holds_whole_context), launch)
         self.backend = backend
         listen = self._config.listen
         anywhere = addresses.join(self._host, 0)

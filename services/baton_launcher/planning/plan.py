@@ -93,19 +93,20 @@ class Plan:
         else:
             yield f"it fits {hardware}"
 
-    def check_memory(self) -> None:
-        """Raises ValueError for a shortage that is certain, and warns of one that rests on estimates."""
+    def check_memory(self) -> bool:
+        """Returns whether the plan fits. It raises ValueError for a certain shortage, and warns of an estimated one."""
         hardware = self.hardware
         if hardware is None or not self.work.needs_machines:
-            return
+            return True
         fit = Fit(self.config, self.work, hardware)
         shortages = fit.shortages
         if not shortages:
-            return
+            return True
         explanation = _explained(fit, hardware, next(iter(self._remedies(hardware)), None))
         if any(shortage.is_certain for shortage in shortages):
             raise ValueError(explanation)
         log.warning("with samples of full length, %s", explanation)
+        return False
 
     def _remedies(self, hardware: Hardware) -> Remedies:
         config = with_lora_targets(self.asked, leave_out_experts=self.why_frozen_experts is not None)

@@ -86,7 +86,7 @@ async def test_a_duplicate_is_409_and_abort_returns_the_tokens_so_far(http, serv
         ('{"prompt": "a", "promt": 1}', "promt: unknown key"),
         ('{"prompt": "a", "sampling_params": {"temperature": NaN}}', "sampling_params.temperature"),
         ('{"prompt": "a", "sampling_params": {"max_tokens": 0}}', "sampling_params.max_tokens"),
-        ('{"prompt": "a", "sampling_params": {"max_tokens": 99999}}', "context length of 8192"),
+        ('{"prompt": "a", "sampling_params": {"max_tokens": 99999}}', "context length is 8192"),
         ('{"messages": [{"role": "user"}]}', "messages.0.content"),
     ],
 )

@@ -113,7 +113,7 @@ def test_a_mistake_is_named(load, text, override, cause):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_example_is_valid_by_name_and_has_places_on_its_nodes_of_eight_gpus(path):
     config = load_config(path.stem, [])
-    assert config.reward.function in ("math", []) or Path(config.reward.function.rpartition(":")[0]).is_file()
+    assert config.reward.function in ("math", "code", []) or Path(config.reward.function.rpartition(":")[0]).is_file()
     assert place(config, [8, 8] if config.ray.address else [8], replicas=True, trainer=True).roles["policy"]
 
 

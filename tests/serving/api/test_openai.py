@@ -21,6 +21,12 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type":
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def untaught(fleet):
+    """Another module may have left a model that gives one answer only."""
+    fleet.publish()
+
+
 @pytest.fixture
 def client(fleet):
     connection = openai.DefaultHttpxClient(trust_env=False)

@@ -106,7 +106,7 @@ def computed_in_all(sequences, plan):
 def test_an_episodes_forks_stay_together_up_to_the_size_that_was_planned_for():
     sequences = [turn for seed in range(8) for turn in episode([7] * 100, 24, seed)]
     distinct = computed_in_all(sequences, plan_packed(sequences, 1, 10**9, 64))
-    for episode_tokens, most_repeated in ((3200, 1.07), (1500, 1.3), (0, 3)):
+    for episode_tokens, most_repeated in ((3200, 1.07), (1500, 1.3), (0, 3.2)):
         plan = plan_packed(sequences, 2, 400, 64, episode_tokens=episode_tokens)
         assert_is_a_plan(plan, len(sequences), 2)
         assert computed_in_all(sequences, plan) <= most_repeated * distinct

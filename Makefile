@@ -12,7 +12,7 @@ BENCH_VENV := $(if $(filter 0,$(HAS_GPU)),.venv-test,.venv-gpu)
 JOBS ?= 2
 CODING_CLIS := @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4
 PYTHON_3_12 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) 3.12)
-TESTED_EXTRAS := vision,tensorboard,wandb,mlflow,reasoning-gym,openenv
+TESTED_EXTRAS := vision,tensorboard,wandb,mlflow,reasoning-gym,openenv,s3
 # The simulated card takes the place of a GPU, so any real one is hidden.
 CARD_TESTS := CUDA_VISIBLE_DEVICES= .venv-card/bin/pytest
 ON_CARD := (card or also_on_card)
@@ -94,7 +94,7 @@ pins: | $(UV)
 # Programs that some tests drive. Where one is missing its tests are skipped, except in CI.
 .venv-tools:
 	if command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose grpcurl prometheus; fi
+		micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose grpcurl minio-server prometheus; fi
 
 # Other projects' agents, for compatibility tests. Their requirements conflict with vLLM's, and Harbor needs Python 3.12.
 .venv-harnesses/ready: pyproject.toml | $(UV)

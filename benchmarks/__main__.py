@@ -12,7 +12,7 @@ from benchmarks.figures import Setting
 DEFAULT = ["balancer", "replica", "prefixes", "scale", "shared_store", "transfer", "packing", "backend", "training"]
 # On two CPU cores these would take `make bench` past 45 minutes, so they run only by name.
 ON_REQUEST = ["delta", "adapter", "stall", "updating", "overhead", "memory", "estimate", "mfu", "arrival", "carrying"]
-ON_REQUEST += ["sandbox", "episodes"]
+ON_REQUEST += ["sandbox", "episodes", "run_page", "keeping"]
 # These need the environment of the simulated card.
 ON_THE_CARD = ["reload"]
 # With `--device cuda`, these are the default. The others would measure the same as on a CPU.

@@ -7,7 +7,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends bubblewrap g++ ibverbs-providers libibverbs1 libnuma1 wget \
     && rm -rf /var/lib/apt/lists/*
 
-ARG EXTRAS=vllm,vision
+ARG EXTRAS=vllm,vision,s3
 RUN --mount=type=bind,target=/source \
     pip install --no-cache-dir --constraint /source/requirements/constraints.txt "/source[$EXTRAS]"
 COPY --chmod=755 deploy/train.sh /usr/local/bin/baton-train

@@ -24,7 +24,7 @@ from baton.types import ModelSource
 
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
-_MAX_MARKER_TOKENS = 48
+MAX_MARKER_TOKENS = 48
 _ALLOWED_KWARGS = {"documents", "continue_final_message", "add_generation_prompt"}
 
 
@@ -93,7 +93,7 @@ class PromptEncoder:
         )
 
     def opened_by(self, prompt_ids: Sequence[int], chat_format: ChatFormat) -> str:
-        return chat_format.opened_by(self.tokenizer.decode(prompt_ids[-_MAX_MARKER_TOKENS:]))
+        return chat_format.opened_by(self.tokenizer.decode(prompt_ids[-MAX_MARKER_TOKENS:]))
 
     def encode(
         self, prompt: str | Chat, images: int = 0, context: int | None = None, **template_arguments: Any

@@ -331,16 +331,22 @@ class UpdateHistory(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     UPDATES_FIELD_NUMBER: _builtins.int
+    LOST_REPLICAS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___UpdateRecord]: ...
+    @_builtins.property
+    def lost_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of replicas that fell silent, and that no other has replaced."""
+
     def __init__(
         self,
         *,
         updates: _abc.Iterable[Global___UpdateRecord] | None = ...,
+        lost_replicas: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lost_replicas", b"lost_replicas", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,6 +17,7 @@ from baton_trainer.config import TrainingConfig
 from baton_trainer.loop import TrainingLoop
 from baton_trainer.rollouts.source import Rollouts
 from baton_trainer.run.records import Records
+from baton_trainer.timeline import Timeline
 from baton_trainer.types import Metrics
 from benchmarks.simulation.clock import VirtualLoop, now
 from benchmarks.simulation.episodes import ScriptedEnvironment, inputs_of
@@ -76,7 +77,7 @@ def settings_of_run(run_dir: Path, settings: dict[str, Any]) -> dict[str, Any]:
         "sampling": {"max_tokens": MAX_RESPONSE_TOKENS // BLOCK},
         "update": {"interrupt": "keep"},  # As in the recipes for long responses.
         "checkpoint": {"every": None, "minutes": None},
-        "logging": {"samples": 0},
+        "logging": {"rollouts_gigabytes": 0},
     }
     batch = {"prompts": PROMPTS, "group_size": GROUP_SIZE} | settings.get("batch", {})
     return defaults | settings | {"batch": batch}
@@ -101,7 +102,7 @@ async def _run(workload: str, split: Split, steps: int, config: TrainingConfig) 
         if step == last_step:
             has_ended.set()
 
-    loop = TrainingLoop(config, rollouts, method, backend, None, colocation, track, now)
+    loop = TrainingLoop(config, rollouts, method, backend, None, colocation, track, now, Timeline())
     await tasks.race(loop.run(), has_ended.wait())
 
     def a_step(name: str) -> float:

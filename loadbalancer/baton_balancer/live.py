@@ -7,6 +7,7 @@ import hashlib
 import re
 import time
 from collections import deque
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
@@ -19,6 +20,8 @@ from baton.errors import BatonError
 from baton.runtime.access import Scope
 from baton.serving.http.app import router_for
 from baton.serving.http.replies import json_response
+from baton.types import ReplicaState
+from baton.v1.common_pb2 import ReplicaStatus
 from baton_balancer.balancer import Balancer
 
 _SAMPLE_SECONDS = 1
@@ -50,7 +53,7 @@ class LiveData:
         self._coordinator = coordinator
         self._throughput: deque[tuple[float, float]] = deque(maxlen=_SAMPLES_KEPT)
         self._rates: dict[str, float] = {}
-        self._updates: list[Any] = []
+        self._history: dict[str, Any] = {"updates": [], "lost_replicas": []}
 
     async def sample_throughput(self) -> None:
         """Keeps measuring each replica's tokens per second, including those of other balancers' requests."""
@@ -68,19 +71,31 @@ class LiveData:
     async def current(self) -> dict[str, Any]:
         has_coordinator = False
         with contextlib.suppress(BatonError):
-            self._updates = wire.to_dict(await update_history(self._coordinator, _SAMPLE_SECONDS))["updates"]
+            self._history = wire.to_dict(await update_history(self._coordinator, _SAMPLE_SECONDS))
             has_coordinator = True
-        fleet = wire.to_dict(self._balancer.fleet_status())
+        siblings = self._balancer.siblings
+        queued = await siblings.queued(_SAMPLE_SECONDS) if siblings else self._balancer.dispatcher.queued
+        status = self._balancer.fleet_status()
+        replicas = _with_the_lost(status.replicas, self._history["lost_replicas"])
+        fleet = wire.to_dict(status) | {"replicas": [wire.to_dict(replica) for replica in replicas]}
         for replica in fleet["replicas"]:
             replica["tokens_per_second"] = self._rates.get(replica["id"], 0)
         return fleet | {
             "now": time.time(),
             "model": self._balancer.model,
             "has_coordinator": has_coordinator,
-            "queued": self._balancer.dispatcher.queued,
+            "queued": queued,
             "throughput": list(self._throughput),
-            "updates": self._updates,
+            "updates": self._history["updates"],
         }
+
+
+def _with_the_lost(linked: Iterable[ReplicaStatus], lost_ids: Iterable[str]) -> list[ReplicaStatus]:
+    """Returns one status for each id. A replica that has been started again takes the place of its lost self."""
+    by_id = {name: ReplicaStatus(id=name, state=ReplicaState.LOST) for name in lost_ids}
+    for status in sorted(linked, key=lambda status: status.state != ReplicaState.LOST):
+        by_id[status.id] = status
+    return sorted(by_id.values(), key=lambda status: (len(status.id), status.id))
 
 
 def _policy(page: str) -> str:

@@ -1,7 +1,7 @@
 """What the workers of one balancer share, so that callers see a single server behind its ports.
 
 Each worker is a process with its own replica streams and request queue. In a folder that they share, file locks say
-which request ids are in flight, and each worker has a Unix socket where the others reach its `/abort` and `/metrics`.
+which request ids are in flight, and each worker has a Unix socket where the others ask it.
 """
 
 import asyncio
@@ -38,6 +38,12 @@ async def abort_here(body: AbortRequest, request: Request) -> bool:
     """Unlike the balancer's public route, this asks no other worker."""
     dispatcher: Dispatcher = request.app.state.dispatcher
     return dispatcher.abort(body.request_id)
+
+
+@_router.get("/queued")
+async def queued_here(request: Request) -> int:
+    dispatcher: Dispatcher = request.app.state.dispatcher
+    return dispatcher.queued
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class Siblings:
 
     @contextlib.asynccontextmanager
     async def answering(self, dispatcher: Dispatcher, monitor: Monitor) -> AsyncIterator[None]:
-        """Serves `/abort` and `/metrics` on a Unix socket, for the other workers."""
+        """Serves `/abort`, `/queued` and `/metrics` on a Unix socket, for the other workers."""
         app = create_app("worker", [_router, *SERVICE_ROUTERS], keys=Keys(), dispatcher=dispatcher, monitor=monitor)
         path = self._worker.socket_of(self._worker.index)
         path.unlink(missing_ok=True)
@@ -94,6 +100,11 @@ class Siblings:
     async def abort(self, request_id: str) -> bool:
         answers = await self._ask_all("POST", "/abort", {"request_id": request_id})
         return "true" in answers.values()
+
+    async def queued(self, seconds: float) -> int:
+        """Counts the queued requests of the workers that answer within `seconds`."""
+        answers = await self._ask_all("GET", "/queued", seconds=seconds)
+        return sum(map(int, answers.values()))
 
     def monitor_of_all(self, own: Monitor) -> Monitor:
         """Returns a monitor with this worker's health and the metrics of all."""
@@ -112,18 +123,18 @@ class Siblings:
                     families[family.name] = family
         return families.values()
 
-    async def _ask_all(self, method: str, path: str, body: dict[str, str] | None = None) -> dict[int, str]:
+    async def _ask_all(
+        self, method: str, path: str, body: dict[str, str] | None = None, seconds: float | None = None
+    ) -> dict[int, str]:
         """Returns the answers by worker index, without workers that are down or frozen."""
-        asked = [self._ask(index, method, path, body) for index in range(self._worker.count)]
+        calls = [self._ask(index, method, path, body) for index in range(self._worker.count)]
+        asked = [asyncio.wait_for(call, seconds or timeouts().control) for call in calls]
         answers = await asyncio.gather(*asked, return_exceptions=True)
         return {index: answer for index, answer in enumerate(answers) if isinstance(answer, str)}
 
     async def _ask(self, index: int, method: str, path: str, body: dict[str, str] | None) -> str:
         """Each call has its own connection, since httpx's pool slows down with the square of its requests."""
         transport = httpx.AsyncHTTPTransport(uds=str(self._worker.socket_of(index)), verify=self._unused_tls)
-        async with (
-            asyncio.timeout(timeouts().control),
-            httpx.AsyncClient(transport=transport, trust_env=False, timeout=None) as client,
-        ):
+        async with httpx.AsyncClient(transport=transport, trust_env=False, timeout=None) as client:
             response = await client.request(method, f"http://localhost{path}", json=body)
         return response.text

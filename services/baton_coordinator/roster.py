@@ -17,6 +17,7 @@ from baton.runtime.limits import timeouts
 from baton.types import ReplicaState
 from baton.v1 import common_pb2, coordinator_pb2, weights_pb2_grpc
 from baton_coordinator.ledger import Ledger, UnheardReplicas
+from baton_coordinator.vacancies import Vacancies
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -90,6 +91,7 @@ class Roster:
         # This rises at each change of the fleet. It starts at random, so a restarted coordinator repeats no value.
         self.revision = random.getrandbits(48)
         self.unheard = UnheardReplicas()
+        self.vacancies = Vacancies()
         self._ledger = ledger
         self._base_digest = ""
         self._labels: dict[int, int | None] = {}
@@ -104,6 +106,8 @@ class Roster:
         if known is None or (known.status.address, known.status.incarnation) != (status.address, status.incarnation):
             for other in list(self.replicas.values()):
                 if other.status.id == status.id or other.status.address == status.address:
+                    if other.status.id != status.id and other.alive:
+                        self.vacancies.on_lost(other.status.id)
                     self.remove_replica(other.status.id)
             known = ReplicaRecord(common_pb2.ReplicaStatus(), rpc.channel(status.address))
             self.replicas[status.id] = known
@@ -111,6 +115,7 @@ class Roster:
         before = (known.state, known.status.version, known.status.asleep)
         order_before = known.status.sleep_order
         known.silent_intervals = 0
+        self.vacancies.on_heard(status.id)
         if status.version >= known.status.version:  # A late heartbeat must not roll the weight version back.
             known.status = status
         self._ledger.learn(status.version)
@@ -207,6 +212,8 @@ class Roster:
                 if member.silent_intervals == limit + 1:
                     log.warning("%s was silent for %g s and counts as lost", name, timeouts().heartbeat)
                     member.lose()
+                    if isinstance(member, ReplicaRecord):
+                        self.vacancies.on_lost(name)
                     self.note_change()
                 elif member.silent_intervals > limit * _REMEMBERED_FOR:
                     if not isinstance(member, Watcher):

@@ -50,6 +50,7 @@ class CoordinatorService:
         self._sleep.orders.adopt(request.sleep)
         if request.leaving:
             self._roster.remove_replica(request.status.id)
+            self._roster.vacancies.on_left(request.status.id)
         else:
             self._roster.unheard.on_replica_heartbeat(request)
             self._roster.on_replica_heartbeat(request.status)
@@ -90,7 +91,8 @@ class CoordinatorService:
 
     @rpc.unary
     async def History(self, _: common_pb2.Empty) -> coordinator_pb2.UpdateHistory:
-        return self._updates.history.latest()
+        lost = self._roster.vacancies.ids
+        return coordinator_pb2.UpdateHistory(updates=self._updates.history.latest(), lost_replicas=lost)
 
     async def Begin(self, request: coordinator_pb2.BeginRequest, context: rpc.Context) -> None:
         async with rpc.answering(context):

@@ -93,11 +93,14 @@ class Updates:
         )
 
     def _absentees(self, staged: Collection[str]) -> list[common_pb2.ReplicaOutcome]:
-        return [
-            common_pb2.ReplicaOutcome(id=name, outcome="failed", error=f"it took no part, and is {replica.state}")
-            for name, replica in self._roster.replicas.items()
-            if name not in staged
-        ]
+        outcomes = []
+        for name, replica in self._roster.replicas.items():
+            if name in staged:
+                continue
+            # One that has just died still counts as serving, so its state explains nothing.
+            cause = "the weights did not reach it" if replica.can_update else f"it is {replica.state}"
+            outcomes.append(common_pb2.ReplicaOutcome(id=name, outcome="failed", error=cause))
+        return outcomes
 
     async def _commit_one(
         self, replica_id: str, update: Update, request: coordinator_pb2.CommitRequest
@@ -160,5 +163,5 @@ class History:
             )
         )
 
-    def latest(self) -> coordinator_pb2.UpdateHistory:
-        return coordinator_pb2.UpdateHistory(updates=self._records)
+    def latest(self) -> list[coordinator_pb2.UpdateRecord]:
+        return list(self._records)

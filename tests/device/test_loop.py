@@ -151,6 +151,7 @@ def test_sft_teaches_a_task_in_part_and_rl_raises_its_reward(device: SimpleNames
             "reward": {"function": "reward.py:score", "workers": 1},
             "sampling": {"max_tokens": 8},
             "validation": {"temperature": 1, "samples": 4},
+            "logging": {"rollouts_gigabytes": 0},  # So pyarrow need not be there.
             "batch": {"prompts": scale.rl_prompts, "group_size": 8},
             "optimizer": {"learning_rate": scale.rl_learning_rate, "warmup_steps": 2},
             "trainer": trainer,

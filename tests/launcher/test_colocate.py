@@ -62,8 +62,8 @@ def test_too_few_gpus_offer_colocate_only_where_it_would_fit():
         placed([8], ranks=16)
 
 
-def texts(job):
-    return [piece["text"] for row in job.rows("samples") for each in row["samples"] for piece in each["pieces"]]
+def sampled(job):
+    return [row["token_ids"] for row in job.rollouts()]
 
 
 @pytest.mark.slow
@@ -92,7 +92,7 @@ async def test_turns_change_no_token_even_with_a_critic_a_reference_lora_and_a_r
             job.colocation.close()
     assert "resuming from step" in job.log
     assert set(resident) == {0}
-    assert texts(job) == texts(apart) != []
+    assert sampled(job) == sampled(apart) != []
     for name in ("metrics", "validation"):
         assert [row["reward/mean"] for row in job.rows(name)] == [row["reward/mean"] for row in apart.rows(name)]
 

@@ -133,13 +133,14 @@ def test_an_engine_that_dies_on_every_request_ends_the_run_with_the_cause(tmp_pa
 
 @pytest.mark.slow
 async def test_kept_samples_are_whole_groups_and_an_evaluation_writes_every_response(llama, tmp_path):
-    config = write_config(tmp_path, llama, steps=1, logging={"samples": 1})
+    config = write_config(tmp_path, llama, steps=1)
     with Fleet(tmp_path, llama).with_replicas(1) as fleet:
         job = await Job(fleet, config).run()
         for _ in range(2):
             await jobs.evaluate(load_config(str(config), [f"coordinator={fleet.address}", "validation.samples=3"]))
-    [[row], [kept]] = job.rows(), job.rows("samples")
-    samples, number = kept["samples"], kept["samples"][0]["row"]
+    [row] = job.rows()
+    samples = [sample for sample in job.rollouts() if sample["group"] == 0]
+    number = samples[0]["row"]
     assert {(each["prompt"], each["ground_truth"]) for each in samples} == {
         (f"<s>user: task {number}\nassistant: ", f"{number:03}")
     }

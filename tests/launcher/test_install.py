@@ -1,24 +1,47 @@
 """The package works away from its checkout."""
 
+import os
 import subprocess
 import sys
-import zipfile
 
 import pytest
+from playwright.sync_api import expect
 
+from tests.support.programs import browser_page
+from tests.support.run_page import viewing
+from tests.support.runs import Launch
 from tests.support.services import ROOT
 
 
 @pytest.mark.long
-def test_the_wheel_holds_the_demo_and_can_plan_it(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "uv", "build", "-q", "--wheel", "-o", tmp_path, ROOT], check=True, timeout=300
-    )
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    assert (tmp_path / "site/baton_balancer/live.html").exists()
-    script = "import baton_launcher.cli.app as cli, os; assert cli.__file__.startswith(os.getcwd()); cli.main()"
-    command = [sys.executable, "-c", script, "train", "arithmetic", "--dry-run"]
-    assert "train: 76 prompts" in subprocess.check_output(command, cwd=tmp_path / "site", text=True, timeout=600)
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_installed_package_learns_the_demo_and_shows_it(origin, tmp_path):
+    """Only Baton is installed anew. Its dependencies are those of this environment."""
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    package = f"baton @ git+{ROOT.as_uri()}"
+    if origin == "wheel":
+        subprocess.run([*uv, "build", "--wheel", "-o", tmp_path, ROOT], check=True, timeout=300)
+        [package] = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", site, package]
+    subprocess.run([*uv, *install], check=True, timeout=300)
+    installed = {"PYTHONPATH": str(site)}
+    where = [
+        sys.executable,
+        "-c",
+        "import baton_launcher, baton_trainer as t; print(baton_launcher.__file__, t.__file__)",
+    ]
+    found = subprocess.check_output(where, cwd=tmp_path, env=os.environ | installed, text=True, timeout=120)
+    assert all(path.startswith(str(site)) for path in found.split())
+    assert (site / "baton_balancer/live.html").exists()
+
+    with Launch("train", "arithmetic", f"run_dir={tmp_path / 'run'}", env=installed, folder=tmp_path) as run:
+        first, *_, last = run.finish(seconds=1800).rows("validation")
+    assert last["reward/mean"] > first["reward/mean"] + 0.1
+    with viewing(run.run_dir, env=installed) as url, browser_page() as page:
+        page.goto(f"{url}#step=16")
+        expect(page.locator("#charts .scatterlayer .trace").first).to_be_attached(timeout=60_000)
+        expect(page.locator("#groups .question").first).to_contain_text("+", timeout=60_000)
 
 
 @pytest.mark.slow

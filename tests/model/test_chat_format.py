@@ -9,7 +9,7 @@ import pytest
 from baton.model.chat_format import ChatFormat, Markers
 from baton.model.prompts import PromptEncoder
 from baton.model.tool_calls import ToolCall
-from baton_trainer.rollouts.environments.services import RolloutServices
+from baton_trainer.rollouts.environments import cases
 from baton_trainer.rollouts.rewards import maths
 from tests.support import chat_models, models
 from tests.support.chat_models import formatter_of, reply_of
@@ -120,7 +120,7 @@ def test_a_template_whose_calls_no_parser_reads_gets_none(formatter):
 
 def case_of(formatter, text, truth="7"):
     reply, task = reply_of(formatter, text), dataclasses.replace(TASK, ground_truth=truth)
-    return RolloutServices(None, None, {}, formatter).case_of(task, reply.text, len(reply.token_ids), reply)
+    return cases.case_of(formatter, task, reply.text, len(reply.token_ids), reply)
 
 
 @pytest.mark.parametrize(

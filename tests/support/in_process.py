@@ -12,6 +12,7 @@ from baton_trainer.backend.ranks import RankBackend
 from baton_trainer.backend.service.remote import RemoteBackend
 from baton_trainer.backend.service.server import trainer_service
 from baton_trainer.rollouts.inputs import Inputs
+from baton_trainer.run import starting
 from baton_trainer.run.records import Records
 from tests.support.local_rank import in_process
 
@@ -53,10 +54,17 @@ class Job:
     def rows(self, name="metrics"):
         return list(Records(self.run_dir).rows(name))
 
+    def rollouts(self, folder="rollouts"):
+        from baton_trainer.run.archive.files import StepFiles  # The tests for a bare GPU have no pyarrow.
+
+        files = StepFiles(self.run_dir / folder)
+        return [row for step in files.steps() for row in files.rows(step)]
+
     async def run(self):
         config, spec = self.config, self.config.backend_spec()
         self.run_dir.mkdir(parents=True, exist_ok=True)
         with contextlib.redirect_stdout(self._output):
+            starting.bring_checkpoint(config, print)
             async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
                 training.check(config, spec)
                 await training.train(config, inputs, self._launch(spec), self._clock)

@@ -233,13 +233,13 @@ def score(case):
     "changes", ["seed=0", "advantage.function=remax", "environment={function: tree_search, arguments: {iterations: 2}}"]
 )
 async def test_a_timeout_and_minus_infinity_are_trained_as_the_worst(fleet, llama, tmp_path, changes):
-    config = write_config(tmp_path, llama, reward=HANGS_ONCE, data=IN_ORDER, steps=1, logging={"samples": 4})
+    config = write_config(tmp_path, llama, reward=HANGS_ONCE, data=IN_ORDER, steps=1)
     job = await Job(fleet, config, "reward.timeout=2", changes).run()
     [row] = job.rows()
     assert (row["reward/failed"], row["reward/unscored"], row["optimizer/steps"]) == (1, 0, 1)
-    samples = job.rows("samples")[0]["samples"]
+    samples = job.rollouts()
     assert {sample["reward"] for sample in samples} == {-1, -2}
-    [hung] = [sample for sample in samples if "failure" in sample]
+    [hung] = [sample for sample in samples if sample["failure"]]
     assert hung["reward"] == min(sample["reward"] for sample in samples if sample["group"] == hung["group"])
     assert hung["advantage"] <= 0
 

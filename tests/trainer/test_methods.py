@@ -15,10 +15,10 @@ from baton_trainer.config import DataConfig
 from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.run.export import export, find_checkpoint
-from baton_trainer.run.report.page import render
 from tests.support import models
 from tests.support.chat_models import ENDS, formatter_of, save_with_template
 from tests.support.in_process import Job
+from tests.support.run_page import report_content
 from tests.support.runs import write_config
 from tests.support.services import Fleet
 
@@ -119,7 +119,8 @@ async def test_a_supervised_lora_run_resumes_exports_and_reports(tool_user, tmp_
     export(find_checkpoint(job.run_dir, "best"), tmp_path / "best", "auto", adapter=False)
     exported, saved = (models.load(each).state_dict() for each in (tmp_path / "best", job.run_dir / "model"))
     torch.testing.assert_close(exported, saved)
-    assert "Held-out loss" in render(job.run_dir)
+    [shown] = report_content(job.run_dir)["overview"]["runs"]
+    assert shown["validation"]["loss"] == [row["loss"] for row in job.rows("validation")]
 
 
 async def test_the_dry_run_marks_the_trained_tokens(tool_user, tmp_path):

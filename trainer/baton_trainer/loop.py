@@ -10,6 +10,7 @@ from baton_trainer.algorithms.head_start import HeadStart
 from baton_trainer.algorithms.method import Method
 from baton_trainer.config import TrainingConfig
 from baton_trainer.rollouts.source import Source
+from baton_trainer.run.archive.keeping import TRAINING_FOLDER, VALIDATION_FOLDER, Archive
 from baton_trainer.run.comparison import ReplicaComparison
 from baton_trainer.run.display import Display
 from baton_trainer.run.interrupts import Interrupts
@@ -20,6 +21,7 @@ from baton_trainer.run.step_log import StepLog
 from baton_trainer.run.trackers import Tracker
 from baton_trainer.run.updates import Clock, Colocation, FleetUpdates
 from baton_trainer.run.validations import Validations
+from baton_trainer.timeline import SAVING, VALIDATING, Timeline
 from baton_trainer.types import Backend
 
 
@@ -36,6 +38,7 @@ class TrainingLoop:
         colocation: Colocation | None,
         track: Tracker,
         clock: Clock,
+        timeline: Timeline,
     ) -> None:
         self.config = config
         self.rollouts = rollouts
@@ -44,14 +47,17 @@ class TrainingLoop:
         self.progress = Progress()
         self.records = Records(config.run_dir)
         self.display = Display(shows_loss=config.has_held_out_loss)
-        self.log = StepLog(config, self.records, self.display, track, clock, colocated=colocation is not None)
-        self.weights = FleetUpdates(config, backend, colocation, self.display.say, clock, self.log.end_update)
+        self.archive = Archive(config.run_dir, config.logging, self.display.say)
+        self.log = StepLog(config, self.records, self.display, timeline, track, clock, colocated=colocation is not None)
+        self.weights = FleetUpdates(config, backend, colocation, self.display.say, clock, self.log.end_update, timeline)
         self.comparison = ReplicaComparison(
             config, backend, control, rollouts.tokenizer, self.weights, self.progress, self.display
         )
         self.validations = Validations(config, self.weights, rollouts.validate, method.held_out_loss)
         parts = (rollouts, method, self.comparison)
-        self.saver = Saver(config, backend, self.weights, self.progress, parts, self.records, self.display, clock)
+        self.saver = Saver(
+            config, backend, self.weights, self.progress, parts, self.records, self.archive, self.display, clock
+        )
         self.interrupts = Interrupts(self._on_interrupt)
 
     async def steps(self) -> None:
@@ -98,7 +104,9 @@ class TrainingLoop:
                 committed = await self.weights.publish(step, has_changed)
                 self.rollouts.advance(committed, step)
                 if has_changed:
-                    await self.comparison.follow_update(committed)
+                    with self.log.comparing():
+                        await self.comparison.follow_update(committed)
+                await self.archive.keep(TRAINING_FOLDER, step, record.rollouts)
 
             self.records.flush()
             await self.saver.raise_if_failed()
@@ -106,13 +114,15 @@ class TrainingLoop:
             await self.validate_and_save_if_due()
 
         await self.weights.committed_version()
-        self.log.end_run(self.progress.step, self.rollouts.dropped_at_end)
+        self.log.end_run(self.progress.step, self.rollouts.dropped_at_end.prompts)
+        await self.archive.keep(TRAINING_FOLDER, self.progress.step + 1, self.rollouts.dropped_at_end.rollouts)
         self.progress.require_learning_at_end()
         await self.validate()
         await self.save()
         await self.saver.finish()
         self.records.flush()
         await self.saver.save_model()
+        await self.saver.finish_mirroring()
 
     async def validate_and_save_if_due(self) -> None:
         is_scheduled = self.validations.is_scheduled(self.progress.step)
@@ -124,12 +134,16 @@ class TrainingLoop:
     async def validate(self) -> None:
         step = self.progress.step
         if self.validations.is_missing(step):
-            self.display.doing("validating")
-            self.log.validation(step, await self.validations.run(step))
+            self.log.doing(VALIDATING)
+            result = await self.validations.run(step)
+            await self.archive.keep(VALIDATION_FOLDER, step, result.rollouts)
+            self.log.validation(step, result)
 
     async def save(self) -> None:
-        # A step's metrics are written when its update ends, and must be on disk before its checkpoint.
+        # A step's metrics are written when its update ends. They and its rollouts are on disk before its checkpoint.
+        self.log.doing(SAVING)
         await self.weights.committed_version()
+        await self.archive.finish()
         with self.interrupts.deferred():
             await self.saver.start()
 

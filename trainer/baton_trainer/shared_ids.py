@@ -98,7 +98,7 @@ class PromptStore:
         closest = SharedIds(())
         shared = 0
         for earlier in self._recent:
-            length = _common_length(np.asarray(earlier), new)
+            length = common_length(np.asarray(earlier), new)
             if length >= shared:
                 closest = earlier
                 shared = length
@@ -107,7 +107,7 @@ class PromptStore:
         return kept
 
 
-def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     size = min(len(first), len(second))
     differences = np.flatnonzero(first[:size] != second[:size])
     return int(differences[0]) if len(differences) else size

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton import BatonError, RolloutClient
 from baton.clients.coordinator import ReplicaControl
@@ -21,9 +21,12 @@ from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.source import DemonstrationSource, Rollouts
 from baton_trainer.run.checkpoints import RunCheckpoints
+from baton_trainer.run.identity import RunIdentity
+from baton_trainer.run.mirror import Mirror
 from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import require_installed, tracking
 from baton_trainer.run.updates import Clock, Colocation
+from baton_trainer.timeline import Timeline
 from baton_trainer.types import Backend
 
 MAX_RESTARTS = 3  # The backend may die this many times between two checkpoints.
@@ -52,18 +55,24 @@ async def train(
     inputs: Inputs,
     launch: contextlib.AbstractAsyncContextManager[Fleet],
     clock: Clock = time.monotonic,
+    places: Mapping[str, str] | None = None,
 ) -> None:
-    """Starts the run's services and the training loop, which resumes from the last checkpoint if a rank dies."""
+    """Starts the run's services and the training loop, which resumes from the last checkpoint if a rank dies.
+
+    `places` names the GPUs of the trainer and of each replica.
+    """
     restarts = Counter[int]()  # This counts the restarts from each checkpoint, keyed by the checkpoint's step.
+    timeline = Timeline()
+    await tasks.in_daemon_thread(lambda: _identify(config, places or {}))
     with tracking(config) as track:
         async with launch as fleet:
             assert fleet.backend is not None
-            environments = fleet.client and inputs.environments(config, fleet.client, fleet.helper_models)
+            environments = fleet.client and inputs.environments(config, fleet.client, fleet.helper_models, timeline)
             while True:
                 source = Rollouts(config, inputs, environments) if environments else DemonstrationSource(config, inputs)
                 method = config.method_class(config, fleet.backend, source.total_steps, **config.method_arguments)
                 loop = TrainingLoop(
-                    config, source, method, fleet.backend, fleet.control, fleet.colocation, track, clock
+                    config, source, method, fleet.backend, fleet.control, fleet.colocation, track, clock, timeline
                 )
                 try:
                     await fleet.watching(loop.run())
@@ -73,6 +82,15 @@ async def train(
                         raise
                     restarts[loop.saver.saved_step] += 1
                     loop.display.say(str(error))
+
+
+def _identify(config: TrainingConfig, places: Mapping[str, str]) -> None:
+    """Notes the run's config in its folder, and in its mirror, which shows at once whether that can be written to."""
+    earlier = RunIdentity.read(config.run_dir) or RunIdentity()
+    given = config.model_dump(mode="json", exclude_unset=True)
+    replace(earlier, config=config.model_dump(mode="json"), given=given, places=dict(places)).write(config.run_dir)
+    if config.checkpoint.mirror:
+        Mirror(config.checkpoint.mirror).claim(config.run_dir)
 
 
 def check(config: TrainingConfig, spec: BackendSpec) -> None:

@@ -4,7 +4,7 @@ Reward workers import this module, so it loads no torch.
 """
 
 import os
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -25,6 +25,8 @@ Metrics = dict[str, float]
 Role = Literal["policy", "reference", "teacher", "critic"]
 # Maps "trained" and "dropped" to lists that give the epoch and dataset row of each such prompt in a step.
 Prompts = dict[str, list[dict[str, Any]]]
+# It returns a row for each trajectory, with texts and ids if its argument is true. It is slow, so a thread calls it.
+RolloutRows = Callable[[bool], list[dict[str, Any]]]
 PromptIndex = tuple[str, int]  # A dataset's name, and how many prompts the run had drawn from it before this one.
 
 
@@ -146,6 +148,10 @@ class Trajectory:
     is_cut_short: bool = False  # Whether the episode crashed or ran out of something, and so has no result.
     # In an episode with tools, these are its replies and the messages between them. Otherwise there are none.
     messages: "Chat" = ()
+    is_scored_by_reward: bool = False  # If not, its environment gave the score.
+    # When its group began, in seconds since the epoch, and how long after that the episode ended.
+    began: float = 0
+    seconds: float = 0
 
     @classmethod
     def failed(cls, cause: str) -> "Trajectory":
@@ -186,6 +192,7 @@ class Group:
     # The greedy response's score per agent role, for ReMax.
     greedy_scores: dict[str, float] = field(default_factory=dict)
     dataset: str = ""
+    sets: tuple[str, ...] = ()  # The validation sets that its prompt belongs to.
 
     @property
     def scored(self) -> list[Trajectory]:
@@ -203,6 +210,14 @@ class Group:
     @cached_property
     def oldest_version(self) -> int:
         return min(self.versions)
+
+
+def by_set(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    found: dict[str, list[Group]] = {}
+    for group in groups:
+        for name in group.sets:
+            found.setdefault(name, []).append(group)
+    return dict(sorted(found.items()))
 
 
 @dataclass
@@ -230,7 +245,7 @@ class StepRecord:
 
     metrics: Metrics
     prompts: Prompts
-    samples: list[dict[str, Any]]
+    rollouts: RolloutRows | None = None
 
 
 @dataclass(frozen=True)
@@ -241,6 +256,7 @@ class Validation:
     metrics: Metrics
     examples: list[dict[str, Any]]
     groups: Sequence[Group] = ()
+    rollouts: RolloutRows | None = None
 
 
 @dataclass(frozen=True)

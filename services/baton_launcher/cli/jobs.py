@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from baton.errors import writing
@@ -30,6 +31,7 @@ from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.rollouts import excerpts
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.validation import require_scored, validate
+from baton_trainer.run import starting
 from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.display import Display
 from baton_trainer.run.records import Row, finite
@@ -37,8 +39,13 @@ from baton_trainer.run.resumed_defaults import keep_adapted_layers, keep_saved_d
 
 
 async def train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | None = None) -> None:
-    with access.keys_withheld():  # A user's environment runs in this process.
-        await _train(config, dry_run, elsewhere)
+    with access.keys_withheld(), contextlib.ExitStack() as exits:  # A user's environment runs in this process.
+        lock = functools.cache(lambda: exits.enter_context(_locked(config.run_dir)))
+        if not dry_run and (config.checkpoint.mirror or config.resume_from):
+            _require_writable(config.run_dir)
+            lock()
+            await tasks.in_daemon_thread(lambda: starting.bring_checkpoint(config, Display().say))
+        await _train(config, dry_run, elsewhere, lock)
 
 
 async def evaluate(config: RunConfig) -> None:
@@ -46,7 +53,7 @@ async def evaluate(config: RunConfig) -> None:
         await _evaluate(config)
 
 
-async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | None) -> None:
+async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | None, lock: Callable[[], None]) -> None:
     display = Display()
     if not dry_run:
         await adapt_to_fleet(config)
@@ -60,6 +67,10 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | No
     async with Inputs.opened(config, spec.source_of("policy"), spec.max_model_len, training=True) as inputs:
         await tasks.in_daemon_thread(lambda: training.check(config, spec))
         prompts = await describe_prompts(config, inputs) if dry_run else []
+        if dry_run:
+            kept += await tasks.in_daemon_thread(
+                lambda: starting.describe_start(config, lambda found: found.require_compatible(spec))
+            )
         for line in itertools.chain(describe_run(config, inputs), kept, prompts):
             display.say(line)
         if elsewhere is None:
@@ -75,8 +86,9 @@ async def _train(config: RunConfig, dry_run: bool, elsewhere: list[Machine] | No
         for line in itertools.chain(describe_layout(planned), planned.describe(), describe_routing(planned), memory):
             display.say(line)
         if not dry_run:
-            with _locked(config.run_dir):
-                await training.train(planned.config, inputs, attach(planned, trains=True))
+            lock()
+            places = planned.placement.places() if planned.machines else {}
+            await training.train(planned.config, inputs, attach(planned, trains=True), places=places)
 
 
 async def _plan_unconnected(config: RunConfig, longest_prompt: int, elsewhere: list[Machine] | None) -> Plan:

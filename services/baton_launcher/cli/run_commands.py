@@ -1,6 +1,7 @@
 """Commands that take a config or a run. The config is read first, so that a mistake in it shows at once."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,7 @@ from baton_launcher.deploy import lifetime
 commands = typer.Typer()
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or an example's name.")]
+RunDirs = Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="A run's folder, or several to compare.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key.path=value ...]", show_default=False)]
 
 
@@ -126,20 +128,56 @@ def export(
 
 @commands.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="A run's folder, or several to compare.")],
+    runs: RunDirs,
     output: Annotated[Path | None, typer.Option(help="Default: report.html, or comparison.html, in the first.")] = None,
+    megabytes: Annotated[float, typer.Option(min=0, help="For the groups in it, beside about 5 for the rest.")] = 40,
 ) -> None:
-    """Write an HTML report of a run, with charts and sample responses. Given several runs, compare them."""
+    """Write the run page as one file, with each step's best and worst groups. Given several runs, compare them."""
     _require_local(*runs, output)
-    from baton_trainer.run.report.page import render, render_comparison, require_replaceable
+    from baton_trainer.run.page.report import render, require_replaceable
 
-    page, name = (render(runs[0]), "report") if len(runs) == 1 else (render_comparison(runs), "comparison")
     if output is None:
-        output = runs[0] / f"{name}.html"
+        output = runs[0] / ("report.html" if len(runs) == 1 else "comparison.html")
         require_replaceable(output)
+    page = render(runs, megabytes)
     with writing(output):
-        output.write_text(page, encoding="utf-8", errors="replace")
+        output.write_bytes(page)
     print(output)
+
+
+@commands.command()
+def view(
+    runs: RunDirs, port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 is any free one.")] = 0
+) -> None:
+    """Serve the run page, which has every rollout and follows a live run. Given several runs, compare them."""
+    _require_local(*runs)
+    from baton_trainer.run.page.server import serve
+
+    lifetime.run(serve(runs, port))
+
+
+@commands.command()
+def score(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
+    overrides: Overrides = None,
+    steps: Annotated[str | None, typer.Option(metavar="N or N-M", help="Default: all.")] = None,
+    show: Annotated[int, typer.Option(min=0, help="How many of the largest changes to print.")] = 10,
+) -> None:
+    """Score a run's rollouts again, in this process, and show what changed. A breakpoint in the reward works."""
+    _require_local(run)
+    from baton_launcher.config.run_config import stored_config
+
+    settings = stored_config(run, overrides)
+    chosen = re.fullmatch(r"(\d+)(?:-(\d+))?", steps or f"0-{sys.maxsize}")
+    if chosen is None:
+        raise ValueError(f"--steps must be a number or a range such as 10-20, not {steps!r}")
+    from baton_trainer.rescoring import rescore
+
+    spec = settings.backend_spec()
+    names_function = any(re.match(r"(datasets\.[^.]+\.)?reward(\.function)?=", text) for text in overrides or ())
+    chosen_steps = range(int(chosen[1]), int(chosen[2] or chosen[1]) + 1)
+    for line in rescore(settings, spec, chosen_steps, names_function, show).lines():
+        print(printable(line))
 
 
 @commands.command()

@@ -17,6 +17,7 @@ from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import LossConfig, Section, TrainingConfig
 from baton_trainer.config.section import AUTO_IF_UNSET, without_auto
 from baton_trainer.parts import CROSS_ENTROPY, LOSSES
+from baton_trainer.run.identity import FILE_NAME, RunIdentity
 
 Address = Annotated[str, AfterValidator(lambda address: address and addresses.join(*addresses.split(address)))]
 
@@ -139,6 +140,19 @@ def load_config(name: str, overrides: Sequence[str] | None) -> RunConfig:
     return config
 
 
+def stored_config(run_dir: Path, overrides: Sequence[str] | None) -> RunConfig:
+    """Returns the config that the run in `run_dir` was last started with, and then the overrides."""
+    identity = RunIdentity.read(run_dir)
+    if identity is None:
+        raise ValueError(f"{run_dir} has no {FILE_NAME}; name the folder of a run that has kept its rollouts")
+    changes = _resolved(parse_overrides(overrides or ()), [Path()])
+    # As in a dataset, another function takes none of the first one's arguments.
+    if "function" in changes.get("reward", {}):
+        changes["reward"] = {"weights": None} | changes["reward"]
+        identity.given.get("reward", {}).pop("arguments", None)
+    return validated(RunConfig, merged(identity.given | {"run_dir": str(run_dir)}, changes))
+
+
 def _stored_unread_keys(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys of `loss` that have no effect, and that the run in `run_dir` was nevertheless started with."""
     loss = settings.get("loss")
@@ -180,7 +194,7 @@ def _find(name: str) -> Path:
 # and a suffix such as `:function`.
 _PATH_RULES = [
     (
-        r"model|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",
+        r"model|resume_from|distill\.teacher|trainer\.critic\.model|data\.(train|validation|prompt_template|chat_template)",
         r"(.+)()",
     ),
     (r"sandbox\.(mounts|arguments\.python_environment)|environment\.arguments\.python_environment", r"(.+)()"),

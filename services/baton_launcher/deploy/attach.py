@@ -1,12 +1,13 @@
 """Connects `baton train` or `eval` to its services, and starts those that are not running yet."""
 
 import contextlib
+import shlex
 from collections.abc import AsyncIterator
 
 from baton import BatonError, RolloutClient
 from baton.clients.coordinator import ReplicaControl, fleet_status
 from baton.errors import Code
-from baton.runtime import tasks
+from baton.runtime import access, tasks
 from baton.runtime.limits import timeouts
 from baton_launcher.config.run_config import RunConfig
 from baton_launcher.deploy import run_files
@@ -61,6 +62,11 @@ async def attach(planned: Plan, trains: bool) -> AsyncIterator[Fleet]:
             exits.enter_context(run_files.published(services.addresses, config.run_dir))
             if services.addresses.balancer_grpc:
                 balancers = [services.addresses.balancer_grpc]
+            if trains and services.addresses.balancer_http:
+                scheme = "https" if access.server_files() else "http"
+                print(f"the live page: {scheme}://{services.addresses.balancer_http}/", flush=True)
+        if trains:
+            print(f"to follow the run: baton view {shlex.quote(str(config.run_dir))}", flush=True)
         watches: list[Watch] = [services.watch, *(model.serve for model in services.models.values())]
         backend: Backend | None = services.backend
         if claims_trainer:

@@ -53,14 +53,18 @@ class Placement:
         sides = sum(map(len, self.replicas)), max(map(len, self.roles.values()), default=0)
         return max(sides) if self.colocated else sum(sides)
 
-    def describe(self) -> list[str]:
-        def where(places: range) -> str:
-            if not self.gpus:
-                return f"{len(places)} CPU process{'es' if len(places) > 1 else ''}"
-            return f"GPU {places[0]}" if len(places) == 1 else f"GPUs {places[0]}-{places[-1]}"
+    def places(self) -> dict[str, str]:
+        """Says where each replica and each of the trainer's models runs, by its id or its role."""
+        named = {replica_id(index): places for index, places in enumerate(self.replicas)} | self.roles
+        return {name: self._where(places) for name, places in named.items()}
 
-        lines = [f"replica {replica_id(index)}: {where(places)}" for index, places in enumerate(self.replicas)]
-        lines += [f"{role}: {where(places)}" for role, places in self.roles.items()]
+    def _where(self, places: range) -> str:
+        if not self.gpus:
+            return f"{len(places)} CPU process{'es' if len(places) > 1 else ''}"
+        return f"GPU {places[0]}" if len(places) == 1 else f"GPUs {places[0]}-{places[-1]}"
+
+    def describe(self) -> list[str]:
+        lines = [f"{'' if name in self.roles else 'replica '}{name}: {where}" for name, where in self.places().items()]
         sleepers = [replica_id(index) for index in self.sleepers]
         if sleepers and len(sleepers) < len(self.replicas):
             lines.append(f"the trainer takes turns with {', '.join(sleepers)}, and the other replicas never stop")

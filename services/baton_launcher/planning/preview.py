@@ -60,8 +60,8 @@ def describe_data(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     count = sum(digest in trained for digest in held_out)
     if count:
         yield f"warning: {count} of the held-out prompts are also in the training data"
-    for name in config.sources:
-        if config.generates and inputs.offers_tools(name, inputs.train[name]):
+    for name, tasks in (inputs.held_out | inputs.train).items():
+        if config.generates and inputs.offers_tools(name, tasks):
             yield f"{_titled('tool calls', name)}: {_describe_parser(inputs.formatters[name])}"
 
 

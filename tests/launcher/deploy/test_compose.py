@@ -250,7 +250,7 @@ def test_a_project_trains_exports_and_reports(node, llama):
     exported = models.load(node.home / output_of(node.start("baton", "export", "runs/mine")).splitlines()[-1])
     assert not exported.lm_head.weight.equal(models.load(llama).lm_head.weight)
     output_of(node.start("baton", "report", "runs/mine"))
-    assert "weights of step 0" in (node.home / "runs/mine/report.html").read_text()
+    assert "user: task " in (node.home / "runs/mine/report.html").read_text()
 
 
 @pytest.mark.long

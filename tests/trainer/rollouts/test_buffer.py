@@ -237,9 +237,12 @@ async def test_a_validation_that_met_two_versions_is_run_again():
         version = next(versions)
         return group(1, 0, 0, 0, versions=(version,))
 
-    result = await validate(
-        config(validation={"samples": 4}), {"": [TASK, TASK]}, {"": SimpleNamespace(validation_group=generate_group)}, 1
-    )
+    class Rows(list):
+        def sets_of(self, index):
+            return ()
+
+    environments = {"": SimpleNamespace(validation_group=generate_group)}
+    result = await validate(config(validation={"samples": 4}), {"": Rows([TASK, TASK])}, environments, 1)
     assert result.version == 2
     assert [result.metrics[f"pass@{k}"] for k in (1, 2, 4)] == [0.25, 1 - math.comb(3, 2) / math.comb(4, 2), 1]
 

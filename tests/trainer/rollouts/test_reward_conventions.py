@@ -9,7 +9,7 @@ import reasoning_gym
 import trl.rewards
 
 from baton_launcher.config.run_config import load_config
-from baton_trainer.rollouts.environments.services import RolloutServices
+from baton_trainer.rollouts.environments.cases import case_of
 from baton_trainer.rollouts.inputs import Inputs
 from tests.support.runs import write_config
 
@@ -55,11 +55,11 @@ def scored(llama, tmp_path):
         (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         config = load_config(str(path), [f"reward={json.dumps(reward)}".replace("FILE", str(tmp_path / "reward.py"))])
         async with Inputs.opened(config, config.backend_spec().source_of("policy"), None, training=True) as inputs:
-            cases = RolloutServices(None, inputs.rewards[""], {}, inputs.formatters[""])
 
             async def score(row=0, texts=TEXTS):
                 task = inputs.train[""][row]
-                return await cases.rewards.score([cases.case_of(task, text, 1, None) for text in texts])
+                cases = [case_of(inputs.formatters[""], task, text, 1, None) for text in texts]
+                return await inputs.rewards[""].score(cases)
 
             score.inputs = inputs
             yield score

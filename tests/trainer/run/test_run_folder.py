@@ -76,7 +76,7 @@ async def test_the_best_step_is_saved_and_an_export_says_if_an_unsaved_one_was_b
         ("validation.jsonl", '{"prompt": "mine"}'),
         ("validation.jsonl", '{"step": 1, "prompt": "mine"}\n'),
         ("prompts.jsonl", '\n"mine"\n'),
-        ("samples.jsonl", "notes"),
+        ("timeline.jsonl", "notes"),
     ],
 )
 async def test_a_file_of_the_users_is_refused_and_left_alone(config, name, text):

@@ -4,6 +4,7 @@ Never write `stored/` again: it stands for what users have. Each folder is two s
 `/stored` by the release with that format. Its tensors are made up: every LoRA weight was set to 1/8 before the save.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from baton_launcher.cli.app import app
 from baton_launcher.config.run_config import load_config
 from baton_trainer.backend.checkpoint import FORMAT_VERSION
 from baton_trainer.run.checkpoints import RunCheckpoints
+from baton_trainer.run.page.groups import KeptGroups
 from tests.support import models
 from tests.support.in_process import Job, before_call
+from tests.support.run_page import report_content
 from tests.support.runs import write_config
 from tests.support.services import Fleet
 
@@ -65,6 +68,7 @@ async def test_it_resumes_whole_and_then_saves_todays_format(run_dir, fleet, lla
     job = await Job(fleet, *command, "steps=4").run()
     assert [row["step"] for row in job.rows()] == [1, 2, 3, 4]
     assert sorted(prompt["row"] for row in job.rows("prompts") for prompt in row["trained"]) == list(range(8))
+    assert KeptGroups(run_dir, "training").steps() == [1, 2, 3, 4]
 
 
 def test_it_exports(run_dir, llama):
@@ -73,12 +77,14 @@ def test_it_exports(run_dir, llama):
     assert_has_the_stored_adapter(run_dir / "export/step-000002", llama)
 
 
-def test_it_reports(run_dir):
-    assert CliRunner().invoke(app, ["report", str(run_dir)], catch_exceptions=False).exit_code == 0
-    page = (run_dir / "report.html").read_text()
-    assert "reward/mean" in page
-    assert "task " in page
-    assert "<mark" in page
+def test_its_page_has_its_metrics_and_its_samples(run_dir):
+    content = report_content(run_dir)
+    assert content["overview"]["runs"][0]["training"]["step"] == [1, 2]
+    assert all(content["overview"]["runs"][0]["training"]["time/publish"])
+    stored = json.loads((run_dir / "samples.jsonl").read_text().splitlines()[0])["samples"]
+    shown = [sample for group in content["steps"][0]["training"]["1"]["groups"] for sample in group["opened"]]
+    assert sorted(map(str, (sample["turns"] for sample in shown))) == sorted(str(sample["pieces"]) for sample in stored)
+    assert KeptGroups(run_dir, "training").search("TASK 3", None)["hits"][0]["step"] == 1
 
 
 def test_a_loss_key_without_effect_is_accepted_only_as_the_run_was_started_with_it(run_dir, tmp_path):

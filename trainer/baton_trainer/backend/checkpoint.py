@@ -31,7 +31,7 @@ from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.config import LoraConfig
 
 FORMAT_VERSION = 3
-_INDEX = "checkpoint.json"
+INDEX = "checkpoint.json"
 PARTIAL_SUFFIX = ".baton-partial"  # Baton deletes folders with this suffix, so it must be an unusual one.
 _BASES = TypeAdapter(dict[str, Base])
 
@@ -70,7 +70,7 @@ class Checkpoint:
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            index = json.loads((folder / _INDEX).read_text())
+            index = json.loads((folder / INDEX).read_text())
             found = index["format_version"]
             # The digest is checked first, since the damage may be in the version itself.
             if "digest" in index or found == FORMAT_VERSION:
@@ -91,7 +91,7 @@ class Checkpoint:
                 )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise CorruptCheckpoint(
-                f"{folder} is not a checkpoint that can be read: {_INDEX}: {one_line(error)}"
+                f"{folder} is not a checkpoint that can be read: {INDEX}: {one_line(error)}"
             ) from None
         raise ValueError(f"{folder} has format {found}, and this Baton reads up to {FORMAT_VERSION}")
 
@@ -114,7 +114,7 @@ class Checkpoint:
                 "notes": notes,
             }
             index["digest"] = _digest_of_index(index)
-            with writing(folder / _INDEX), (partial / _INDEX).open("w") as file:
+            with writing(folder / INDEX), (partial / INDEX).open("w") as file:
                 json.dump(index, file, indent=2)
                 file.flush()
                 os.fsync(file.fileno())
@@ -265,7 +265,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             partial.rename(folder)
             return
         # checkpoint.json and config.json mark a folder as complete, so they are moved last.
-        for path in sorted(partial.iterdir(), key=lambda path: path.name in (_INDEX, "config.json")):
+        for path in sorted(partial.iterdir(), key=lambda path: path.name in (INDEX, "config.json")):
             path.replace(folder / path.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -143,8 +143,8 @@ class HelperModelConfig(Section):
 class DatasetConfig(Section):
     """One dataset's settings. Keys that are not set come from the top level of the run's config."""
 
-    ratio: PositiveInt = 1
-    """Its share of each batch, relative to the other datasets'."""
+    ratio: NonNegativeInt = 1
+    """Its share of each batch, relative to the others'. With 0, or no `data.train`, it is only for validation."""
     data: DataConfig = Field(default_factory=DataConfig)
     """Keys that differ from the top level's."""
     reward: RewardConfig = Field(default_factory=RewardConfig)
@@ -153,6 +153,10 @@ class DatasetConfig(Section):
     """Keys that differ from the top level's."""
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
     """Keys that differ from the top level's."""
+
+    @property
+    def is_only_for_validation(self) -> bool:
+        return self.ratio == 0 or (self.data.train is None and self.data.validation is not None)
 
     def over(self, defaults: "DatasetConfig") -> "DatasetConfig":
         sections = {}

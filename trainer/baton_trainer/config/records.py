@@ -1,6 +1,6 @@
 """The settings of validation, checkpoints and logs."""
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from baton_trainer.config.section import Section
 
@@ -23,7 +23,7 @@ class ValidationConfig(Section):
     max_tokens: PositiveInt | None = None
     """Unset, `sampling.max_tokens`."""
     limit: PositiveInt | None = None
-    """Prompts to score. Unset, all."""
+    """Prompts to score of each [set](training.md#validation-sets). Unset, all."""
     show: NonNegativeInt = 3
     """Sample answers to print."""
 
@@ -39,13 +39,17 @@ class CheckpointConfig(Section):
     """Minutes between saves. `null` turns this off."""
     keep: PositiveInt = 2
     """The last so many are kept, and the best."""
+    mirror: str | None = None
+    """An fsspec URL that checkpoints are [copied to](training.md#a-mirror), and that a run resumes from."""
 
 
 class LoggingConfig(Section):
     """What a run records beside its metrics."""
 
     samples: NonNegativeInt = 2
-    """Whole groups of each step that are kept for the report."""
+    """Groups of each step in `baton report`, the best and the worst first. With 0, the run keeps no text anywhere."""
+    rollouts_gigabytes: NonNegativeFloat = 50
+    """Past it, the oldest steps' [rollouts](monitoring.md#every-rollout) lose their text and ids. 0 keeps none."""
     tensorboard: bool = False
     """Writes `run_dir/tensorboard`. Each tracker needs the extra of its name."""
     wandb: str | None = None

@@ -34,6 +34,8 @@ class TrainingConfig(Section):
     """Runs the code that comes with the model."""
     run_dir: LocalPath
     """Set it to be able to resume. Unset, `runs/NAME-TIME`. It is a local path; a URL is refused."""
+    resume_from: str | None = None
+    """Another run's checkpoint, folder or mirror, from which this one [branches](training.md#branching-a-run)."""
     method: Annotated[str, builtin_or_file(*METHODS)] = "rl"
     """`rl`, `sft`, `distill` or `file.py:Class`; see [methods](methods.md)."""
     method_arguments: dict[str, Any] = Field(default_factory=dict)
@@ -226,6 +228,13 @@ class TrainingConfig(Section):
     @property
     def passes(self) -> int | None:
         return self.epochs or (None if self.steps else 1)
+
+    @property
+    def trained_sources(self) -> dict[str, DatasetConfig]:
+        """Returns `sources` without the datasets that are only for validation."""
+        sources = self.sources
+        trained = {name: dataset for name, dataset in sources.items() if not dataset.is_only_for_validation}
+        return trained or sources
 
     @property
     def sources(self) -> dict[str, DatasetConfig]:

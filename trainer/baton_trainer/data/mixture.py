@@ -125,14 +125,14 @@ class Mixture:
     """Holds a cursor for each dataset, and says how many prompts each gives to a step."""
 
     def __init__(self, config: TrainingConfig, sizes: Mapping[str, int]) -> None:
-        self._ratios = {name: dataset.ratio for name, dataset in config.sources.items()}
+        self._ratios = {name: dataset.ratio for name, dataset in config.trained_sources.items()}
         self._step_size = config.batch.prompts
         self._is_single = not config.datasets
         # In a mixture the smaller datasets repeat, until every dataset has finished its epochs.
         passes = config.passes if self._is_single else None
         self.cursors = {
             name: Cursor(sizes[name], passes, config.seed, dataset.data.shuffle)
-            for name, dataset in config.sources.items()
+            for name, dataset in config.trained_sources.items()
         }
         retire_after = config.filter.retire_after
         self.retirements = {name: Retirement(size, retire_after) for name, size in sizes.items() if retire_after}

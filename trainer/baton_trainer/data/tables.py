@@ -45,11 +45,15 @@ class Table:
         self._list_rows = list_rows
         self._parts: list[_Part] = []
         self._folders: set[Path] = set()
-        for source in [sources] if isinstance(sources, str) else sources:
+        names = [sources] if isinstance(sources, str) else sources
+        self._source_of_part: list[str] = []
+        for source, short_name in zip(names, _short_names(names), strict=True):
             parts = self._open(source, default_split, prompt_key)
             if not any(map(len, parts)):
                 raise ValueError(f"{source} has no rows")
             self._parts += parts
+            self._source_of_part += [short_name] * len(parts)
+        self.has_several_sources = len(names) > 1
         self.is_arrow = any(isinstance(part, _Arrow) for part in self._parts)
         self._starts = list(itertools.accumulate(map(len, self._parts), initial=0))
 
@@ -88,9 +92,23 @@ class Table:
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         return itertools.chain.from_iterable(self._parts)
 
+    def source_of(self, index: int) -> str:
+        return self._source_of_part[bisect.bisect_right(self._starts, index) - 1]
+
     def __getitem__(self, index: int) -> tuple[str, Row]:
         part = bisect.bisect_right(self._starts, index) - 1
         return self._parts[part][index - self._starts[part]]
+
+
+def _short_names(sources: Sequence[str]) -> list[str]:
+    """Names each source by its file's stem, or by as many of its path's last parts as tell all of them apart."""
+    paths = [Path(source) for source in sources]
+    paths = [path.with_suffix("") if path.suffix.lower() in _SUFFIXES else path for path in paths]
+    for parts in range(1, max(len(path.parts) for path in paths) + 1):
+        names = ["/".join(path.parts[-parts:]) for path in paths]
+        if len(set(names)) == len(names):
+            return names
+    return list(sources)
 
 
 def split_source(source: str) -> tuple[str, str | None]:

@@ -1,5 +1,6 @@
 """Turns dataset rows into tasks. Every row is checked when the dataset is opened, not in mid-run."""
 
+import bisect
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from baton_trainer.data.contents import Contents
 from baton_trainer.data.coverage import Coverage
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.rows import RowReader
-from baton_trainer.data.tables import ListRows, Table
+from baton_trainer.data.tables import ListRows, Table, column, has_column
 from baton_trainer.data.text_files import Row
 from baton_trainer.types import Task
 
@@ -69,6 +70,22 @@ class Tasks:
 
     def __getitem__(self, index: int) -> Task:
         return self._read(self._kept[index], self.table[self._kept[index]][1])
+
+    def at_row(self, number: int) -> Task | None:
+        """Returns None if the data has no such row, or it was dropped as too long."""
+        index = bisect.bisect_left(self._kept, number)
+        return self[index] if index < len(self) and self._kept[index] == number else None
+
+    def sets_of(self, index: int) -> tuple[str, ...]:
+        """Names the row's source if there are several, and its `data_source` if it has one."""
+        number = self._kept[index]
+        sets = [self.table.source_of(number)] if self.table.has_several_sources else []
+        if has_column(self._columns, "data_source"):
+            row = self.table[number][1]
+            named = column(row, "data_source") if has_column(row, "data_source") else None
+            if named is not None and str(named).strip():
+                sets.append(str(named).strip())
+        return tuple(dict.fromkeys(sets))
 
     def answer(self, index: int) -> Any:
         return self._reader.answer(self.table[self._kept[index]][1])

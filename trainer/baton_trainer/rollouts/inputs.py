@@ -29,6 +29,7 @@ from baton_trainer.rollouts.rewards.code.layouts import columns_read, tests_of
 from baton_trainer.rollouts.rewards.pool import RewardPool
 from baton_trainer.rollouts.sandboxes.base import SandboxSpec
 from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
+from baton_trainer.timeline import Timeline
 
 _CLOSING_SECONDS = 10  # A sandbox may outlast its episode's timeout by this long, if the episode's thread is stuck.
 
@@ -53,7 +54,7 @@ class Inputs:
         cls, config: TrainingConfig, source: ModelSource, max_model_len: int | None, training: bool
     ) -> AsyncIterator[Self]:
         """Raises ValueError for an invalid input. The reward workers live as long as the block."""
-        inputs = await tasks.in_daemon_thread(lambda: cls._read(config, source, max_model_len, training))
+        inputs = await tasks.in_daemon_thread(lambda: cls.read(config, source, max_model_len, training))
         async with contextlib.AsyncExitStack() as exits:
             for name, dataset in config.sources.items():
                 rows = inputs.train.get(name) or inputs.held_out.get(name)
@@ -70,14 +71,20 @@ class Inputs:
             yield inputs
 
     def environments(
-        self, config: TrainingConfig, client: RolloutClient, helpers: Mapping[str, ModelPool]
+        self,
+        config: TrainingConfig,
+        client: RolloutClient,
+        helpers: Mapping[str, ModelPool],
+        timeline: Timeline | None = None,
     ) -> dict[str, Environment]:
         replay = config.trainer.routing_replay
         routes = RouteRequests(is_required=replay is True) if replay and is_mixture(self.encoder.config) else None
 
         def services(name: str) -> RolloutServices:
             sandboxes = self.sandboxes(config, name)
-            return RolloutServices(client, self.rewards[name], helpers, self.formatters[name], sandboxes, routes)
+            return RolloutServices(
+                client, self.rewards[name], helpers, self.formatters[name], sandboxes, routes, timeline
+            )
 
         return {
             name: Environment(name, source.environment, self.loaded_environments[name], services(name))
@@ -107,9 +114,11 @@ class Inputs:
         return self.loaded_environments[name].offers_tools or rows.with_tools > 0
 
     @classmethod
-    def _read(cls, config: TrainingConfig, source: ModelSource, max_model_len: int | None, training: bool) -> Self:
+    def read(cls, config: TrainingConfig, source: ModelSource, max_model_len: int | None, training: bool) -> Self:
         sources = config.sources
-        for name, dataset in sources.items():
+        if training and not any(dataset.ratio for dataset in sources.values()):
+            raise ValueError("datasets: every ratio is 0, so nothing would be trained on")
+        for name, dataset in config.trained_sources.items():
             if training and dataset.data.train is None:
                 prefix = f"datasets.{name}." if name else ""
                 raise ValueError(f"{prefix}data.train: it is not set")
@@ -133,7 +142,7 @@ class Inputs:
                 name: _open(
                     dataset, environments[name], split, formatters[name], response_tokens if config.generates else None
                 )
-                for name, dataset in sources.items()
+                for name, dataset in (config.trained_sources if split == "train" else sources).items()
                 if getattr(dataset.data, split) is not None
             }
 

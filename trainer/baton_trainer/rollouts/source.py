@@ -2,9 +2,11 @@
 
 import asyncio
 import bisect
+import functools
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,18 @@ from baton_trainer.data.contents import Change
 from baton_trainer.data.demonstrations import Demonstrations
 from baton_trainer.data.mixture import Mixture
 from baton_trainer.data.tasks import Tasks
-from baton_trainer.rollouts import excerpts, summaries
+from baton_trainer.rollouts import summaries
 from baton_trainer.rollouts.buffer import Buffer
+from baton_trainer.rollouts.describing import Describer
 from baton_trainer.rollouts.environments.runner import Environment
 from baton_trainer.rollouts.inputs import Inputs
-from baton_trainer.rollouts.validation import validate
+from baton_trainer.rollouts.validation import held_out_rows, validate
 from baton_trainer.types import (
     Group,
     PromptIndex,
     Prompts,
     ReplicaCheck,
+    RolloutRows,
     Score,
     StepGroups,
     StepRecord,
@@ -46,7 +50,7 @@ class Source(ABC):
         self._mixture = Mixture(config, inputs.sizes)
         self._step = 0
         self.total_steps = self._mixture.total_steps
-        self.dropped_at_end: Prompts = {}
+        self.dropped_at_end = StepRecord({}, {})
 
     @property
     def has_steps_left(self) -> bool:
@@ -74,7 +78,7 @@ class Source(ABC):
         """
 
     @abstractmethod
-    async def validate(self, version: int) -> Validation: ...
+    async def validate(self, step: int, version: int) -> Validation: ...
 
     def advance(self, committed: "asyncio.Future[int]", step: int) -> None:
         """Records that `step` is trained. `committed` resolves to its weight version once the fleet serves it."""
@@ -157,7 +161,7 @@ class Source(ABC):
             quota = self._mixture.quota(step, steps)
             return all(quota[name] >= count for name, count in prompts_left.items())
 
-        ratios = sum(dataset.ratio for dataset in self._config.sources.values())
+        ratios = sum(dataset.ratio for dataset in self._config.trained_sources.values())
         return bisect.bisect_left(range(max(prompts_left.values()) * ratios), True, key=is_enough)
 
     def _consume_prompts(self, groups: StepGroups) -> Prompts:
@@ -220,7 +224,7 @@ class Rollouts(Source):
         groups = await self._buffer.take(before_waiting, check)
         if not groups.trained:
             self._check_data_end(groups)
-            self.dropped_at_end = self._prompts_of(groups)
+            self.dropped_at_end = StepRecord({}, self._prompts_of(groups), self._rows_of(groups, {}))
         return groups
 
     def consume(self, groups: StepGroups, advantages: Mapping[int, float]) -> StepRecord:
@@ -230,13 +234,17 @@ class Rollouts(Source):
             self._record_equal_rewards(groups)
             metrics["prompts/retired"] = sum(own.count_retired() for own in self._mixture.retirements.values())
         metrics = metrics if self._config.has_reward else summaries.without_rewards(metrics)
-        trained = list(groups.trained.values())
-        count = self._config.logging.samples
-        samples = excerpts.samples(trained, advantages, count, self._inputs.formatters, self._buffer.versions.step_of)
-        return StepRecord(metrics, self._consume_prompts(groups), samples)
+        return StepRecord(metrics, self._consume_prompts(groups), self._rows_of(groups, advantages))
 
-    async def validate(self, version: int) -> Validation:
-        return await validate(self._config, self._inputs.held_out, self._environments, version)
+    async def validate(self, step: int, version: int) -> Validation:
+        result = await validate(self._config, self._inputs.held_out, self._environments, version)
+        describer = Describer(self._inputs.formatters, lambda _: step, {})
+        return replace(result, rollouts=functools.partial(describer.rows, [(group, None) for group in result.groups]))
+
+    def _rows_of(self, groups: StepGroups, advantages: Mapping[int, float]) -> RolloutRows:
+        describer = Describer(self._inputs.formatters, self._buffer.versions.step_of, advantages)
+        trained = [(group, None) for group in groups.trained.values()]
+        return functools.partial(describer.rows, [*trained, *groups.dropped.values()])
 
     def _record_equal_rewards(self, groups: StepGroups) -> None:
         key = self._config.filter.key
@@ -271,13 +279,13 @@ class DemonstrationSource(Source):
 
     def consume(self, groups: StepGroups, advantages: Mapping[int, float]) -> StepRecord:
         length = statistics.fmean(group.trajectories[0].length for group in groups.trained.values())
-        return StepRecord({"response/length": length}, self._consume_prompts(groups), samples=[])
+        return StepRecord({"response/length": length}, self._consume_prompts(groups))
 
-    async def validate(self, version: int) -> Validation:
+    async def validate(self, step: int, version: int) -> Validation:
         def read() -> list[Group]:
-            limit = self._config.validation.limit
             held_out = self._inputs.held_out
-            return [_group(name, own, index) for name, own in held_out.items() for index in range(len(own))[:limit]]
+            chosen = held_out_rows(held_out, self._config.validation.limit)
+            return [replace(_group(name, held_out[name], index), sets=sets) for index, name, sets in chosen]
 
         return Validation(version, {}, [], await asyncio.to_thread(read))
 

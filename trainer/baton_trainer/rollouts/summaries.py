@@ -5,7 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
-from baton_trainer.types import Group, Metrics, PromptIndex, StepGroups, Trajectory
+from baton_trainer.types import Group, Metrics, PromptIndex, StepGroups, Trajectory, by_set
 
 # The reasons for dropping a group after which its rewards say nothing about the policy.
 _UNCOUNTED = ("stale", "faulty replica")
@@ -46,6 +46,14 @@ def with_each_dataset(groups: Collection[Group], measure: Callable[[Collection[G
     return metrics
 
 
+def of_each_set(groups: Collection[Group]) -> Metrics:
+    metrics = {}
+    for name, own in by_set(groups).items():
+        for key, value in (validation_metrics(own) | {"groups": len(own)}).items():
+            metrics[f"sets/{name}/{key}"] = value
+    return metrics
+
+
 def counted_groups(step: StepGroups) -> dict[PromptIndex, Group]:
     """Returns the groups whose rewards say something about the policy, also those that were filtered out."""
     return step.trained | {index: group for index, (group, reason) in step.dropped.items() if reason not in _UNCOUNTED}
@@ -78,6 +86,9 @@ def step_metrics(step: StepGroups) -> Metrics:
         "groups/dropped": len(dropped),
         "groups/equal_rewards": statistics.fmean(group.has_equal_rewards() for group in counted if group.scored),
     }
+    rewards = [sample.reward for group in counted for sample in group.scored if sample.reward is not None]
+    if rewards:
+        metrics |= {"reward/min": min(rewards), "reward/max": max(rewards)}
     lengths = [sample.length for group in dropped for sample in group.trajectories if not sample.has_failed]
     if lengths:
         metrics["dropped/response/length"] = statistics.fmean(lengths)

@@ -1,7 +1,10 @@
 """Scoring the held-out tasks. All tokens of one validation come from a single weight version."""
 
 import asyncio
+import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from baton import BatonError
 from baton.runtime import tasks
@@ -24,23 +27,40 @@ async def validate(
     base |= {"max_tokens": rules.max_tokens or config.sampling.max_tokens, "stop": config.sampling.stop}
     slots = asyncio.Semaphore(max(_REQUESTS_AT_ONCE // rules.samples, 1))
 
-    async def generate_group(name: str, index: int) -> Group:
+    async def generate_group(index: int, name: str, sets: tuple[str, ...]) -> Group:
         async with slots:
             seeds = range(index * rules.samples, (index + 1) * rules.samples)
             settings = [base | {"seed": config.seed * 2**31 + seed} for seed in seeds]
-            return await environments[name].validation_group(held_out[name][index], settings, min_version)
+            group = await environments[name].validation_group(held_out[name][index], settings, min_version)
+            return replace(group, sets=sets)
 
-    # The datasets are interleaved, since the first few responses are printed as examples.
-    order = sorted((index, name) for name, rows in held_out.items() for index in range(len(rows))[: rules.limit])
+    chosen = held_out_rows(held_out, rules.limit)
     for _ in range(_TRIES):
-        groups = await tasks.all_of(generate_group(name, index) for index, name in order)
+        groups = await tasks.all_of(itertools.starmap(generate_group, chosen))
         versions = set[int]().union(*(group.versions for group in groups)) or {min_version}
         if len(versions) == 1:
             examples = [excerpts.example(group) for group in groups[: rules.show]]
             metrics = summaries.with_each_dataset(groups, summaries.validation_metrics)
+            metrics |= summaries.of_each_set(groups)
             metrics = metrics if config.has_reward else summaries.without_rewards(metrics)
             return Validation(versions.pop(), metrics, examples, groups)
     raise BatonError(f"the weights changed during each of {_TRIES} validations; is another publisher running?")
+
+
+def held_out_rows(held_out: Mapping[str, Tasks], limit: int | None) -> list[tuple[int, str, tuple[str, ...]]]:
+    """Returns the index, the dataset and the sets of each row to score. `limit` holds for each set.
+
+    The datasets are interleaved, since the first few responses are printed as examples.
+    """
+    chosen = []
+    for name, rows in held_out.items():
+        counts: Counter[tuple[str, ...]] = Counter()
+        for index in range(len(rows)):
+            sets = rows.sets_of(index)
+            counts[sets] += 1
+            if limit is None or counts[sets] <= limit:
+                chosen.append((index, name, sets))
+    return sorted(chosen)
 
 
 def require_scored(groups: Sequence[Group]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 
 from baton_trainer.backend.checkpoint import PARTIAL_SUFFIX, Checkpoint, CorruptCheckpoint
 from baton_trainer.config import flattened
+from baton_trainer.data import contents
 from baton_trainer.run.records import Records
 
 
@@ -92,11 +94,11 @@ class RunCheckpoints:
             }
         return scores
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, spared_step: Callable[[], int | None] = lambda: None) -> None:
         best = self.best()
         for checkpoint in self.all()[:-keep]:
             # A checkpoint is renamed before it is deleted, so that a half-deleted one never looks complete.
-            if checkpoint != best:
+            if checkpoint != best and checkpoint.notes["step"] != spared_step():
                 checkpoint.folder.rename(checkpoint.folder.with_name(checkpoint.folder.name + PARTIAL_SUFFIX))
         for folder in self._root.glob("step-*"):
             # In version 1 of the checkpoint format, an unfinished folder ends in `.partial`.
@@ -110,6 +112,13 @@ def _remove(folder: Path) -> None:
         folder.unlink()
     else:
         shutil.rmtree(folder)
+
+
+def copy_history(source: Path, run_dir: Path, last_step: int) -> None:
+    """Copies what goes with a checkpoint: the records up to its step, and the digests of its data's rows."""
+    Records(source).copy_to(run_dir, last_step)
+    if (source / contents.FOLDER).is_dir():
+        shutil.copytree(source / contents.FOLDER, run_dir / contents.FOLDER, dirs_exist_ok=True)
 
 
 def config_changes(saved: dict[str, Any], config: BaseModel) -> list[str]:

@@ -1,6 +1,7 @@
 """Prints one line per training step and, on a terminal, a progress bar below those lines."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -25,6 +26,10 @@ _STEP_LINE = {
     "logprob_gap/mean": "gap {:.3f}",
     "time/step": "{:.1f} s",
 }
+
+
+def _is_headline(name: str, value: float) -> bool:
+    return name.endswith("/mean") or name.startswith(("pass@", "loss")) or (name == "environment/failed" and value > 0)
 
 
 class _Console(Console):
@@ -63,7 +68,7 @@ class Display:
             self._console.quiet = True
 
     def doing(self, activity: str) -> None:
-        self._bar.update(self._task, description=f"{activity:<10}")
+        self._bar.update(self._task, description=f"{activity:<20}")
 
     def step(self, step: int, metrics: dict[str, float]) -> None:
         self._bar.update(self._task, completed=step)
@@ -77,9 +82,13 @@ class Display:
         shown = {
             name.removesuffix("/mean").removeprefix("reward/").removeprefix("datasets/").removeprefix("roles/"): value
             for name, value in result.metrics.items()
-            if name.endswith("/mean") or name.startswith(("pass@", "loss")) or (name == "environment/failed" and value)
+            if _is_headline(name, value) and not name.startswith("sets/")
         }
         self.say(f"{title}: " + "  ".join(f"{name} {value:.3f}" for name, value in shown.items()))
+        for name, value in result.metrics.items():
+            of_set = re.fullmatch(r"sets/(.+)/(reward|loss)(/mean)?", name)
+            if of_set:
+                self.say(f"  {of_set[1]}: {of_set[2]} {value:.3f}")
         for example in result.examples:
             # The texts are printed as reprs, so that control characters are escaped.
             prompt = example["prompt"][-_EXCERPT_CHARACTERS:]

@@ -19,6 +19,7 @@ from baton_trainer.backend.model import TrainedModel
 from baton_trainer.backend.model_writer import ModelWriter, save_tensors
 from baton_trainer.data.templates import keep_chat_template
 from baton_trainer.run.checkpoints import RunCheckpoints
+from baton_trainer.run.model_card import write_model_card
 
 
 def find_checkpoint(run_dir: Path, step: str) -> Checkpoint:
@@ -90,6 +91,7 @@ def export(checkpoint: Checkpoint, output: Path, dtype_name: str, adapter: bool,
             else:
                 writer.write(reader.read(model, loss=loss), folder, dtype)
         keep_chat_template(folder, config.get("data", {}).get("chat_template"))
+        write_model_card(folder, checkpoint, checkpoint.folder.parents[1], base_model.name, adapter)
     if loss.share is None:
         return None
     advice = "; without --dtype, or with --adapter, all of it is kept" if loss.matters else ""

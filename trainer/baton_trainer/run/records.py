@@ -18,8 +18,9 @@ from baton.errors import writing
 log = logging.getLogger(__name__)
 
 # Each file's name, and a key that all of its rows have.
-_KEYS = {"metrics": "step", "prompts": "trained", "samples": "samples", "validation": "version"}
+_KEYS = {"metrics": "step", "prompts": "trained", "validation": "version", "timeline": "intervals"}
 FILES = tuple(_KEYS)
+_OF_FORMAT_2 = "samples"  # Runs of formats 1 and 2 kept a few groups of each step in this file.
 _ROW_START = b'{"step": '
 _SPOOLED_BYTES = 1 << 20
 Row = dict[str, Any]
@@ -71,10 +72,23 @@ class Records:
         Returns that folder, if there were such rows.
         """
         folder = new_discarded_folder(self._run_dir)
-        for name in FILES:
-            if self._path(name).exists():
-                self._truncate_file(name, step, folder)
+        for name in self._names():
+            self._truncate_file(name, step, folder)
         return folder if folder.exists() else None
+
+    def copy_to(self, run_dir: Path, last_step: int) -> None:
+        for name in self._names():
+            path = run_dir / self._path(name).name
+            with writing(path), path.open("wb") as file:
+                file.writelines(line for line, row in self._lines(name) if row and row["step"] <= last_step)
+
+    def _names(self) -> list[str]:
+        """Returns the files that exist. One that merely has the older formats' name is the user's."""
+        names = [name for name in FILES if self._path(name).exists()]
+        older = self._path(_OF_FORMAT_2)
+        if older.is_file() and _starts_as_records(older, _OF_FORMAT_2, resuming=False):
+            names.append(_OF_FORMAT_2)
+        return names
 
     def require_own(self, resuming: bool) -> None:
         """Raises ValueError if a file that the run would cut and append to was not written by a run."""
@@ -147,7 +161,7 @@ def finite(value: Any) -> Any:
     """Replaces NaN and infinities, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 

@@ -8,11 +8,13 @@ from typing import Any
 from baton import BatonError
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.templates import keep_chat_template
+from baton_trainer.run.archive.keeping import Archive
 from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
 from baton_trainer.run.display import Display
+from baton_trainer.run.mirror import Mirroring
 from baton_trainer.run.model_folder import updating_model
 from baton_trainer.run.progress import Progress
-from baton_trainer.run.records import Records
+from baton_trainer.run.records import Records, new_discarded_folder
 from baton_trainer.run.updates import Clock, FleetUpdates
 from baton_trainer.types import Backend, Stateful
 
@@ -28,6 +30,7 @@ class Saver:
         progress: Progress,
         parts: Sequence[Stateful],
         records: Records,
+        archive: Archive,
         display: Display,
         clock: Clock,
     ) -> None:
@@ -38,7 +41,10 @@ class Saver:
         self._progress = progress
         self._parts = parts
         self._records = records
+        self._archive = archive
         self._display = display
+        mirror = config.checkpoint.mirror
+        self._mirroring = Mirroring(mirror, config.run_dir, config.checkpoint.keep, display.say) if mirror else None
         self._clock = clock
         self._checkpoints = RunCheckpoints(config.run_dir)
         self._saved_at = clock()
@@ -50,14 +56,18 @@ class Saver:
         checkpoint, damaged = await asyncio.to_thread(self._checkpoints.latest_intact)
         for folder, cause in damaged.items():
             self._display.say(f"{cause}; that checkpoint is kept as {self._checkpoints.set_aside(folder)}")
-        discarded = self._records.truncate_to(checkpoint.notes["step"] if checkpoint else None)
-        if discarded:
+        last_step = checkpoint.notes["step"] if checkpoint else None
+        discarded = self._records.truncate_to(last_step) or new_discarded_folder(self._config.run_dir)
+        self._archive.truncate_to(last_step, discarded)
+        if discarded.exists():
             which = f"after step {checkpoint.notes['step']}" if checkpoint else "of an earlier start"
             self._display.say(f"no checkpoint holds the steps {which}; their records were moved to {discarded}")
         if checkpoint is not None:
             self._restore_parts(checkpoint.notes)
             await self._backend.load(checkpoint.folder)
             self.saved_step = checkpoint.notes["step"]
+            if self._mirroring is not None:
+                await self._mirroring.resume(self.saved_step)
         # Ranks that restarted in the background may have been given a part of a step before the loop learned of it.
         await self._backend.discard_gradient()
         optimizer_steps = await self._backend.count_optimizer_steps()
@@ -78,7 +88,6 @@ class Saver:
         step = self._progress.step
         if step == self.saved_step:
             return
-        self._display.doing("saving")
         await self._weights.give_turn_to_trainer()
         notes: dict[str, Any] = {"step": step, "config": self._config.model_dump(mode="json")}
         if self._records.unwritten:
@@ -97,6 +106,10 @@ class Saver:
             self._writing = None
             writing.result()
 
+    async def finish_mirroring(self) -> None:
+        if self._mirroring is not None:
+            await self._mirroring.finish()
+
     async def raise_if_failed(self) -> None:
         if self._writing is not None and self._writing.done():
             await self.finish()
@@ -110,8 +123,9 @@ class Saver:
 
     async def save_on_exit(self, has_trainer_restarted: bool) -> None:
         """Saves a checkpoint if possible, so that an interrupt or a failure loses no finished step."""
-        await asyncio.gather(self.finish(), return_exceptions=True)
-        if has_trainer_restarted:
+        await asyncio.gather(self.finish(), self._archive.finish(), return_exceptions=True)
+        if has_trainer_restarted:  # The next try must not send the same checkpoint at the same time.
+            await asyncio.gather(self.finish_mirroring(), return_exceptions=True)
             return
         try:
             if await self._agrees_with_backend():
@@ -120,6 +134,10 @@ class Saver:
         except (BatonError, OSError) as error:
             self._display.say(f"could not save step {self._progress.step}: {error}")
         self._say_how_to_resume()
+        try:
+            await self.finish_mirroring()
+        except BatonError as error:
+            self._display.say(str(error))
 
     async def _agrees_with_backend(self) -> bool:
         """In mid-step, or after a restart that nobody has noticed, the weights are not those of the data position."""
@@ -140,7 +158,12 @@ class Saver:
         await written
         self.saved_step = step
         self._saved_at = self._clock()
-        await asyncio.to_thread(self._checkpoints.prune, self._config.checkpoint.keep)
+        await asyncio.to_thread(self._checkpoints.prune, self._config.checkpoint.keep, self._step_being_mirrored)
+        if self._mirroring is not None:
+            self._mirroring.add(step)
+
+    def _step_being_mirrored(self) -> int | None:
+        return self._mirroring.sending if self._mirroring else None
 
     def _say_how_to_resume(self) -> None:
         if not self.saved_step:

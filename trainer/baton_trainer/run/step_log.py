@@ -1,6 +1,7 @@
 """Times a run's steps, and writes what each did to the run's folder, the trackers and the terminal."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import Tracker
 from baton_trainer.run.updates import Clock, UpdateOutcome
 from baton_trainer.run.warnings import RunWarnings
+from baton_trainer.timeline import COMPARING, LOADING, PUBLISHING, TRAINER, TRAINING, WAITING, Timeline
 from baton_trainer.types import Metrics, Prompts, StepRecord, Validation
 
 
@@ -19,7 +21,7 @@ class _TrainedStep:
     """What is known of a step once it is trained, kept until its row is written."""
 
     metrics: Metrics
-    waiting_since: float
+    began_at: float
     learned_at: float
 
 
@@ -27,10 +29,19 @@ class StepLog:
     """A step's row of metrics is written when its weight update has ended, which may be during the next step."""
 
     def __init__(
-        self, config: TrainingConfig, records: Records, display: Display, track: Tracker, clock: Clock, colocated: bool
+        self,
+        config: TrainingConfig,
+        records: Records,
+        display: Display,
+        timeline: Timeline,
+        track: Tracker,
+        clock: Clock,
+        colocated: bool,
     ) -> None:
         self._records = records
         self._display = display
+        self._timeline = timeline
+        self._keeps_text = config.logging.samples > 0
         self._track = track
         self._clock = clock
         self._has_fleet = config.generates
@@ -39,9 +50,14 @@ class StepLog:
         self._waiting_since = clock()
         self._learning_since = clock()
         self._head_start_seconds = 0.0
+        self._comparing_seconds = 0.0
+
+    def doing(self, activity: str) -> None:
+        self._display.doing(activity)
+        self._timeline.switch(TRAINER, activity)
 
     def begin_waiting(self) -> None:
-        self._display.doing("generating")
+        self.doing(WAITING)
         self._waiting_since = self._clock()
         self._head_start_seconds = 0.0
 
@@ -49,32 +65,47 @@ class StepLog:
     def head_start(self) -> Iterator[None]:
         """Times the training that is done before the whole batch has arrived."""
         began = self._clock()
+        self.doing(TRAINING)
         yield
+        self.doing(WAITING)
         self._head_start_seconds += self._clock() - began
 
+    @contextlib.contextmanager
+    def comparing(self) -> Iterator[None]:
+        """Times the trainer's scoring of the weights that it has just published, which counts in the next step."""
+        began = self._clock()
+        self.doing(COMPARING)
+        yield
+        self._comparing_seconds = self._clock() - began
+
     def begin_training(self) -> None:
-        self._display.doing("training")
+        self.doing(TRAINING)
         self._learning_since = self._clock()
 
     def end_training(self, step: int, metrics: Metrics, record: StepRecord) -> None:
         learned_at = self._clock()
         self._write_prompts(step, record.prompts)
-        if record.samples:
-            self._records.append("samples", {"step": step, "samples": record.samples})
+        self._records.append("timeline", {"step": step, "intervals": self._timeline.take()})
+        self.doing(PUBLISHING)
         metrics = metrics | record.metrics
         metrics["time/trainer_wait"] = self._learning_since - self._waiting_since - self._head_start_seconds
         metrics["time/train"] = learned_at - self._learning_since + self._head_start_seconds
+        metrics["time/train"] += self._comparing_seconds
         metrics["time/train_on_arrival"] = self._head_start_seconds
-        self._unwritten[step] = _TrainedStep(metrics, self._waiting_since, learned_at)
+        self._unwritten[step] = _TrainedStep(metrics, self._waiting_since - self._comparing_seconds, learned_at)
+        self._comparing_seconds = 0.0
 
     def end_update(self, update: UpdateOutcome) -> None:
+        # The report says how long each replica paused, and comes as the last of them goes on.
+        for replica in update.report.replicas if update.report else ():
+            self._timeline.add(replica.id, LOADING, time.time() - replica.pause_seconds, time.time())
         trained = self._unwritten.pop(update.step, None)
         if trained is None:  # The first update follows no step.
             return
         now = self._clock()
         held = (update.released_at or now) - trained.learned_at
         row = trained.metrics | _update_metrics(update.report)
-        row["time/step"] = trained.learned_at + held - trained.waiting_since
+        row["time/step"] = trained.learned_at + held - trained.began_at
         row["time/publish"] = held
         row["time/commit"] = now - trained.learned_at
         if self._has_fleet:
@@ -86,7 +117,8 @@ class StepLog:
         self._warnings.observe(row)
 
     def validation(self, step: int, result: Validation) -> None:
-        row = {"step": step, "version": result.version, **result.metrics, "examples": result.examples}
+        examples = result.examples if self._keeps_text else []
+        row = {"step": step, "version": result.version, **result.metrics, "examples": examples}
         self._records.append("validation", row)
         self._track(step, {f"validation/{name}": value for name, value in result.metrics.items()})
         self._display.validation(f"held-out, step {step}" if step else "held-out, before training", result)

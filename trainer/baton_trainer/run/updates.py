@@ -9,6 +9,7 @@ from baton.clients.fleet import SleepLease
 from baton.runtime import tasks
 from baton.runtime.limits import timeouts
 from baton_trainer.config import TrainingConfig
+from baton_trainer.timeline import ASLEEP, EVERY_REPLICA, Timeline
 from baton_trainer.types import Backend
 
 Clock = Callable[[], float]
@@ -39,6 +40,7 @@ class FleetUpdates:
         say: Callable[[str], None],
         clock: Clock,
         on_end: Callable[[UpdateOutcome], None],
+        timeline: Timeline,
     ) -> None:
         self.is_colocated = colocation is not None
         # Once this is set, no update starts. A checkpoint must not wait for replicas that the same signal has ended.
@@ -50,6 +52,7 @@ class FleetUpdates:
         self._say = say
         self._clock = clock
         self._on_end = on_end
+        self._timeline = timeline
         self._version = 0
         self._latest: asyncio.Task[int] | None = None
 
@@ -82,12 +85,18 @@ class FleetUpdates:
     async def give_turn_to_trainer(self) -> None:
         if self._colocation is not None:
             await self._colocation.to_trainer()
+            self._note_sleepers(self._colocation, ASLEEP)
 
     async def wake_replicas(self) -> None:
         if self._colocation is not None:
             # Replicas woken during an update would load weights twice: the old version, then the new.
             await self.committed_version()
             await self._colocation.to_replicas(self._backend.offload)
+            self._note_sleepers(self._colocation, None)
+
+    def _note_sleepers(self, colocation: "Colocation", activity: str | None) -> None:
+        for lane in colocation.sleepers or [EVERY_REPLICA]:
+            self._timeline.switch(lane, activity)
 
     async def stop(self) -> None:
         self.stopping.set()
@@ -132,7 +141,7 @@ class Colocation:
     def __init__(self, coordinator: str, sleepers: Sequence[str] | None = None) -> None:
         """`sleepers` names the replicas on the trainer's GPUs, if there are others too. Those never stop."""
         self.is_partial = sleepers is not None
-        self._sleepers = sleepers
+        self.sleepers = sleepers
         self._fleet = FleetClient(coordinator)
         self._lease: SleepLease | None = None
         self._lock = asyncio.Lock()
@@ -142,7 +151,7 @@ class Colocation:
 
         async def change() -> None:
             if self._lease is None:
-                self._lease = SleepLease(self._fleet, self._sleepers)
+                self._lease = SleepLease(self._fleet, self.sleepers)
                 await tasks.in_daemon_thread(self._lease.take)
 
         await tasks.in_turn(self._lock, change)

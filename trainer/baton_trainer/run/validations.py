@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from baton_trainer.config import TrainingConfig
 from baton_trainer.run.records import Records
 from baton_trainer.run.updates import FleetUpdates
-from baton_trainer.types import Group, Validation
+from baton_trainer.types import Group, Validation, by_set
 
 
 class Validations:
@@ -15,10 +15,10 @@ class Validations:
         self,
         config: TrainingConfig,
         weights: FleetUpdates,
-        validate: Callable[[int], Awaitable[Validation]],
+        validate: Callable[[int, int], Awaitable[Validation]],
         held_out_loss: Callable[[Sequence[Group]], Awaitable[float]],
     ) -> None:
-        """`validate` runs the held-out tasks on the given version."""
+        """`validate` runs the held-out tasks for the given step and version."""
         self._config = config
         self._weights = weights
         self._validate = validate
@@ -41,9 +41,12 @@ class Validations:
     async def run(self, step: int) -> Validation:
         version = await self._weights.committed_version()
         await self._weights.wake_replicas()
-        result = await self._validate(version)
+        result = await self._validate(step, version)
         if self._config.has_held_out_loss and any(group.scored for group in result.groups):
             await self._weights.give_turn_to_trainer()
             result.metrics["loss"] = await self._held_out_loss(result.groups)
+            for name, groups in by_set(result.groups).items():
+                if any(group.scored for group in groups):
+                    result.metrics[f"sets/{name}/loss"] = await self._held_out_loss(groups)
         self._done.add(step)
         return result

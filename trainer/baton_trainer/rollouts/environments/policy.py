@@ -16,6 +16,7 @@ from baton.errors import context_full
 from baton.model.chat_format import Chat, Tools
 from baton.replay import Routes
 from baton_trainer.data.formatter import PromptFormatter
+from baton_trainer.rollouts.environments.cases import case_of
 from baton_trainer.rollouts.environments.conversation import Conversation, TurnRequest, with_plain_prompt
 from baton_trainer.rollouts.environments.isolation import LoopBridge
 from baton_trainer.rollouts.environments.services import RolloutServices
@@ -154,9 +155,9 @@ class Policy:
     async def score_or_failure(self, response: Generation | str) -> Score:
         if isinstance(response, str):
             length = len(self._services.formatter.encoder.tokenizer.encode(response, add_special_tokens=False))
-            case = self._services.case_of(self._task, response, length, None)
+            case = case_of(self.formatter, self._task, response, length, None)
         else:
-            case = self._services.case_of(self._task, response.text, len(response.token_ids), response)
+            case = case_of(self.formatter, self._task, response.text, len(response.token_ids), response)
         return await self._bridge.call(self._services.rewards.score_one(case))
 
     async def ask(self, model: str, item: Any, *, sticky: bool = False) -> Any:

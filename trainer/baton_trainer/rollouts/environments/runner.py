@@ -5,6 +5,7 @@ import copy
 import logging
 import math
 import statistics
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from baton import BatonError
 from baton.errors import Code, invalid
 from baton.runtime import tasks
 from baton_trainer.config import EnvironmentConfig, TrainingConfig
+from baton_trainer.rollouts.environments.cases import case_of_episode
 from baton_trainer.rollouts.environments.isolation import Failure, LoopBridge, TimedOut, isolated
 from baton_trainer.rollouts.environments.loading import LoadedEnvironment
 from baton_trainer.rollouts.environments.overruns import Overrun
@@ -71,21 +73,32 @@ class Environment:
         self, task: Task, settings: Sequence[Mapping[str, Any]], min_version: int, training: bool
     ) -> list[list[Trajectory]]:
         """Runs a sample for each set of sampling parameters, then scores all unscored trajectories together."""
-        outcomes = await tasks.all_of(self._run_sample(task, sampling, min_version, training) for sampling in settings)
+        began = time.time()
+        seconds = [0.0] * len(settings)
+
+        async def timed(index: int) -> list[Trajectory] | Overrun:
+            outcome = await self._run_sample(task, settings[index], min_version, training)
+            seconds[index] = time.time() - began
+            return outcome
+
+        outcomes = await tasks.all_of(map(timed, range(len(settings))))
         finished = [outcome for outcome in outcomes if isinstance(outcome, list) and not outcome[0].has_failed]
         samples = [[outcome.settled(finished)] if isinstance(outcome, Overrun) else outcome for outcome in outcomes]
         cases = [
-            self._services.case_of_episode(task, trajectory)
+            case_of_episode(self._services.formatter, task, trajectory)
             for sample in samples
             for trajectory in sample
             if trajectory.score is None and trajectory.last_reply
         ]
         scores = iter(await self._services.rewards.score(cases) if cases else ())
 
-        def with_score(trajectory: Trajectory) -> Trajectory:
-            return trajectory if trajectory.score else replace(trajectory, score=next(scores))
+        def completed(trajectory: Trajectory, took: float) -> Trajectory:
+            if trajectory.score is None:
+                trajectory = replace(trajectory, score=next(scores), is_scored_by_reward=True)
+            return replace(trajectory, began=began, seconds=took)
 
-        return [list(map(with_score, sample)) for sample in samples]
+        timed_samples = zip(samples, seconds, strict=True)
+        return [[completed(trajectory, took) for trajectory in sample] for sample, took in timed_samples]
 
     async def _run_sample(
         self, task: Task, sampling: Mapping[str, Any], min_version: int, training: bool

@@ -1,7 +1,7 @@
 """The clients that an environment's samples use: for generation, rewards, and other models such as a judge."""
 
 import functools
-import json
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,13 +10,12 @@ from baton import Generation, RolloutClient
 from baton.errors import Code
 from baton.runtime import tasks
 from baton.runtime.limits import timeouts
-from baton_trainer.data.formatter import PromptFormatter, ReplyText
+from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.rollouts.environments.route_requests import RouteRequests
 from baton_trainer.rollouts.helper_models.pool import ModelPool
-from baton_trainer.rollouts.rewards.conventions import Case
 from baton_trainer.rollouts.rewards.pool import RewardPool
 from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
-from baton_trainer.types import Task, Trajectory
+from baton_trainer.timeline import GENERATING, Timeline
 
 _RETRIED_CODES = (Code.NO_REPLICA, Code.OVERLOADED)
 
@@ -31,64 +30,20 @@ class RolloutServices:
     formatter: PromptFormatter
     sandboxes: SandboxOpener = field(default_factory=SandboxOpener)
     routes: RouteRequests | None = None  # None unless the run replays routes.
+    timeline: Timeline | None = None
 
     async def generate(self, **request: Any) -> Generation:
         """Retries for long enough to outlast a restart of the whole fleet, since the balancer gives up sooner."""
         attempt = functools.partial(self.rollouts.generate, **request)
         while True:
+            began = time.time()
             reply = await tasks.retried(attempt, timeouts().startup, when=lambda error: error.code in _RETRIED_CODES)
+            if self.timeline is not None:
+                for replica in {span.replica for span in reply.spans}:
+                    self.timeline.add(replica, GENERATING, began, time.time())
             if reply.stop_reason == "aborted":  # A reply that `/abort` cut off is generated again.
                 continue
             if self.routes and "routes_from" in request:
                 self.routes.check(reply)
             # The reply's own copy of a long prompt is large, and many may wait for their samples' threads at once.
             return replace(reply, prompt_ids=request["prompt_ids"])
-
-    def case_of(self, task: Task, text: str, length: int, reply: Generation | None) -> Case:
-        """Returns a reward function's input. `text` is what to score: the reply, or a text from the environment."""
-        formatter = self.formatter
-        read = formatter.read(reply) if reply and text == reply.text else ReplyText(text, text, text)
-        reasoning, content = formatter.format.split(read.to_parse)
-        ids = reply.token_ids if reply else formatter.encoder.tokenizer.encode(text, add_special_tokens=False)
-        return {
-            "response": read.marked,
-            "reasoning": reasoning,
-            "content": content,
-            "plain_response": text,
-            "raw_response": read.raw,
-            "response_ids": ids,
-            "response_length": length,
-            "stop_reason": reply.stop_reason if reply else "stop",
-            "ground_truth": task.ground_truth,
-            "prompt": task.prompt,
-            "row": task.row,
-            "messages": [{"role": "assistant", "content": text}],
-            "episode": text,
-            "episode_ids": ids,
-        }
-
-    def case_of_episode(self, task: Task, trajectory: Trajectory) -> Case:
-        """As `case_of`, with all that happened after the prompt if the episode had tools."""
-        last = trajectory.last_reply
-        case = self.case_of(task, trajectory.text, trajectory.length, last)
-        if last is None or not trajectory.messages:
-            return case
-        messages = list(trajectory.messages)
-        token_ids = trajectory.segments[0].response_ids
-        tokenizer = self.formatter.encoder.tokenizer
-        if len(trajectory.segments) > 1:  # No sequence holds the whole episode, so it is put together as text.
-            token_ids = tokenizer.encode("\n".join(map(_as_text, messages)), add_special_tokens=False)
-        episode = tokenizer.decode(token_ids, skip_special_tokens=True)
-        if trajectory.text.strip() not in (last.text.strip(), messages[-1]["content"].strip()):
-            messages.append({"role": "assistant", "content": trajectory.text})
-            episode += f"\n{trajectory.text}"
-        return case | {"messages": messages, "episode": episode, "episode_ids": token_ids}
-
-
-def _as_text(message: Mapping[str, Any]) -> str:
-    reasoning = f"<think>{message['reasoning_content']}</think>" if message.get("reasoning_content") else ""
-    calls = [f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
-    content = (
-        f"<tool_response>{message['content']}</tool_response>" if message["role"] == "tool" else message["content"]
-    )
-    return "\n".join(filter(None, [reasoning, content, *calls]))

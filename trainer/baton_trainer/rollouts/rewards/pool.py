@@ -134,7 +134,8 @@ def _score_of(error: Exception) -> Score:
 
 
 def _start_worker() -> WorkerProcess:
-    return WorkerProcess("baton_trainer.rollouts.rewards.worker:RewardWorker", environment_without_keys())
+    variables = {"PYTHONBREAKPOINT": f"{__package__}.worker.skip_breakpoint"} | environment_without_keys()
+    return WorkerProcess(f"{__package__}.worker:RewardWorker", variables)
 
 
 def _any_timed_out(scores: Sequence[Score]) -> bool:

@@ -1,7 +1,10 @@
 """What runs in a reward worker: the user's functions, the check of what they return, and their weighted sum."""
 
 import asyncio
+import bdb
+import functools
 import math
+import sys
 import traceback
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -61,6 +64,8 @@ class RewardWorker:
             if len(results) != len(cases):
                 raise ValueError(f"{function.name} returned {len(results)} scores for {len(cases)} cases")
             return [as_score(result) for result in results]
+        except bdb.BdbQuit:  # Somebody has left the debugger. Any other error would let the other cases go on.
+            raise SystemExit(1) from None
         except Exception:
             if limit.expired():
                 failure = f"{function.name} did not finish within {self._config.timeout:g} s"
@@ -86,6 +91,16 @@ class RewardWorker:
             return Score(None, failure="a reward times its weight is inf; only -inf has a meaning, the worst reward")
         others = scores[0].others if isinstance(self._config.function, str) else parts
         return Score(sum(terms) if terms else None, others)
+
+
+def skip_breakpoint(*_: Any, **__: Any) -> None:
+    """A worker has no terminal, so this takes the place of `breakpoint()`."""
+    _say_once("a breakpoint in the reward is skipped; to stop there, run `baton score RUN_DIR`")
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def as_score(result: Any) -> Score:

@@ -1,0 +1,1 @@
+"""A run's kept trajectories: a Parquet file for each step. Start reading at `schema`."""

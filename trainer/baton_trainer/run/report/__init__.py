@@ -1,1 +1,0 @@
-"""`baton report`: a run folder as one HTML file."""

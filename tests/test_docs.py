@@ -32,7 +32,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_and_anchor_resolves(page):
     assert [(file, at) for file, at in links(page) if not file.exists() or (at and at not in anchors(file))] == []
 

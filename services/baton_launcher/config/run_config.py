@@ -70,7 +70,7 @@ class RunConfig(TrainingConfig):
     has none.
     """
     colocate: bool = False
-    """The trainer [takes turns](deployment.md#taking-turns) with replicas on its GPUs. Other replicas never stop."""
+    """The trainer [takes turns](sleep.md#taking-turns) with replicas on its GPUs. Other replicas never stop."""
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     listen: ListenConfig = Field(default_factory=ListenConfig)
     ray: RayConfig = Field(default_factory=RayConfig)

@@ -21,6 +21,14 @@ import zlib
 def score(case):
     return zlib.crc32(ascii(sorted(case.items())).encode()) / 2**32
 """
+TWO_REPLIES = """
+async def play(task, policy):
+    chat = policy.chat()
+    await chat.reply()
+    chat.add("Again.")
+    await chat.reply()
+    return {}
+"""
 WITH_A_BREAKPOINT = REWARD.replace("    return {", "    breakpoint()\n    return {")
 
 
@@ -51,6 +59,18 @@ async def test_the_same_reward_sees_the_same_cases_and_another_shows_what_it_cha
     data = tmp_path / "train.jsonl"
     data.write_text("".join(reversed(data.read_text().splitlines(keepends=True))))
     assert "is no longer the prompt that step 1 sampled" in await score(job.run_dir)
+
+
+@pytest.mark.parametrize("returned", ["None", "'my own text'"])
+async def test_an_episode_of_several_replies_is_shown_as_it_was(shared_fleet, llama, tmp_path, returned):
+    (tmp_path / "twice.py").write_text(TWO_REPLIES.format(returned))
+    config = write_config(tmp_path, llama, reward=OF_EVERY_FIELD, steps=1, environment={"function": "twice.py:play"})
+    job = await Job(shared_fleet, config).run()
+    assert {row["replies"] for row in job.rollouts()} == {2}
+    assert all("Again." in "".join(turn["text"] for turn in row["turns"]) for row in job.rollouts())
+    said = await score(job.run_dir)
+    assert "32 samples" in said
+    assert "scores that changed: 0\n" in said
 
 
 async def test_a_breakpoint_is_passed_in_a_run_and_stops_in_score(shared_fleet, llama, tmp_path):

@@ -97,7 +97,7 @@ class TrainerConfig(Section):
     ranks: NonNegativeInt = Field(default=1, json_schema_extra=AUTO_IF_UNSET)
     """The policy's. `auto` is [chosen](fitting.md#the-automatic-layout) for this machine's GPUs, and otherwise 1."""
     shard_size: PositiveInt | None = None
-    """Ranks in one sharded copy of the model; see [parallelism](trainer.md#parallelism). Unset, all."""
+    """Ranks in one sharded copy of the model; see [parallelism](scaling.md#parallelism). Unset, all."""
     context_parallel: PositiveInt = 1
     """Ranks that share each micro-batch's tokens."""
     expert_parallel: PositiveInt = 1
@@ -107,9 +107,9 @@ class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt = 4096
     """Distinct tokens for each rank and pass. A longer sample gets a pass of its own."""
     compile: bool | Literal["auto"] = "auto"
-    """Whether to [compile the model's blocks](trainer.md#the-fused-path). `auto` does so on a GPU."""
+    """Whether to [compile the model's blocks](scaling.md#the-fused-path). `auto` does so on a GPU."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
-    """[Recomputes layers](trainer.md#recomputation) in the backward pass: `true` all, `false` none, `auto` as many as a
+    """[Recomputes layers](scaling.md#recomputation) in the backward pass: `true` all, `false` none, `auto` as many as a
     GPU's memory requires.
     """
     routing_replay: bool | Literal["auto"] = "auto"
@@ -122,7 +122,7 @@ class TrainerConfig(Section):
     """The transformers attention implementation for a vision tower, and on the plain path."""
     packing: bool | None = None
     """Unset, it is on if the model passes the probe. `false` asks for [the plain
-    path](trainer.md#the-probe-and-the-plain-path). `true` cannot overrule the probe.
+    path](scaling.md#the-probe-and-the-plain-path). `true` cannot overrule the probe.
     """
     freeze_vision: bool = False
     """Leaves the vision tower untrained."""

@@ -40,7 +40,7 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 2
     """The last so many are kept, and the best."""
     mirror: str | None = None
-    """An fsspec URL that checkpoints are [copied to](training.md#a-mirror), and that a run resumes from."""
+    """An fsspec URL that checkpoints are [copied to](runs.md#a-mirror), and that a run resumes from."""
 
 
 class LoggingConfig(Section):

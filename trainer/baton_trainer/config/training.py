@@ -28,14 +28,14 @@ class TrainingConfig(Section):
     """A folder, a Hugging Face name, or a [peft adapter's folder](training.md#starting-from-an-adapter)."""
     revision: str | None = None
     """The hub model's branch, tag or commit, on replicas and trainer alike. A run [stays at the
-    commit](training.md#the-base-model) that it names at the start.
+    commit](runs.md#the-base-model) that it names at the start.
     """
     trust_remote_code: bool = False
     """Runs the code that comes with the model."""
     run_dir: LocalPath
     """Set it to be able to resume. Unset, `runs/NAME-TIME`. It is a local path; a URL is refused."""
     resume_from: str | None = None
-    """Another run's checkpoint, folder or mirror, from which this one [branches](training.md#branching-a-run)."""
+    """Another run's checkpoint, folder or mirror, from which this one [branches](runs.md#branching-a-run)."""
     method: Annotated[str, builtin_or_file(*METHODS)] = "rl"
     """`rl`, `sft`, `distill` or `file.py:Class`; see [methods](methods.md)."""
     method_arguments: dict[str, Any] = Field(default_factory=dict)

@@ -1,5 +1,7 @@
 """`baton score`: runs a reward over a run's kept rollouts, in this process, and says what it would change."""
 
+import asyncio
+import contextlib
 import itertools
 import json
 import math
@@ -16,11 +18,11 @@ from baton_trainer.data.mixture import Mixture
 from baton_trainer.rollouts.environments.cases import case_of_episode
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.rewards import failures
-from baton_trainer.rollouts.rewards.worker import RewardWorker
+from baton_trainer.rollouts.rewards.pool import RewardPool
 from baton_trainer.run.archive.files import Row, StepFiles
 from baton_trainer.run.archive.keeping import TRAINING_FOLDER
 from baton_trainer.run.checkpoints import RunCheckpoints
-from baton_trainer.types import Segment, Task, Trajectory, question_of
+from baton_trainer.types import Segment, Task, Trajectory
 
 _EXCERPT_CHARACTERS = 160
 
@@ -55,6 +57,7 @@ class Rescoring:
     largest: list[Change] = field(default_factory=list)
     reordered: list[tuple[int, int]] = field(default_factory=list)  # Each is a step and a group.
     with_new_best: int = 0
+    with_new_answer: int = 0
     failures: int = 0
     first_failure: str = ""
     steps_without_text: int = 0
@@ -90,6 +93,8 @@ class Rescoring:
         if self.reordered:
             first = ", ".join(f"step {step} group {group}" for step, group in self.reordered[: self.shown])
             yield f"  the first: {first}"
+        if self.with_new_answer:
+            yield f"groups whose ground truth is now another: {self.with_new_answer:,}"
         if self.largest:
             yield "the largest changes:"
         for change in self.largest:
@@ -104,58 +109,67 @@ class Rescoring:
 
 
 class Rescorer:
-    """Gives the reward the same cases as the run did. The rows are read from the data again."""
+    """Calls the reward as the run did, with the same cases. The rows are read from the data again."""
 
     def __init__(self, config: TrainingConfig, inputs: Inputs, scores_all: bool) -> None:
         """With `scores_all`, the samples that an environment scored get the reward function's score too."""
         self._config = config
         self._inputs = inputs
         self._scores_all = scores_all
-        self._workers: dict[str, RewardWorker] = {}
+        self._total_steps = Mixture(config, inputs.sizes).total_steps
+        self._pools: dict[str, RewardPool] = {}
+        self._exits = contextlib.AsyncExitStack()
 
-    def run(self, files: StepFiles, steps: Sequence[int], total_steps: int, shown: int) -> Rescoring:
+    async def run(self, files: StepFiles, steps: Sequence[int], shown: int) -> Rescoring:
         found = Rescoring(shown)
-        for step in steps:
-            if not files.has_text(step):
-                found.steps_without_text += 1
-                continue
-            for _, group in itertools.groupby(files.rows(step), lambda row: row["group"]):
-                answered = [row for row in group if row["stop_reason"] is not None]
-                rows = [row for row in answered if self._scores_all or row["scored_by"] == "reward"]
-                found.scored_by_environment += len(answered) - len(rows)
-                if rows:
-                    found.add(rows, self._scored(rows, {"step": step - 1, "total_steps": total_steps}))
+        async with self._exits:
+            for step in steps:
+                if not files.has_text(step):
+                    found.steps_without_text += 1
+                    continue
+                for _, group in itertools.groupby(files.rows(step), lambda row: row["group"]):
+                    await self._score_group(list(group), found)
         return found
 
-    def _scored(self, rows: Sequence[Row], progress: dict[str, int]) -> list[Trajectory]:
+    async def _score_group(self, group: Sequence[Row], found: Rescoring) -> None:
+        answered = [row for row in group if row["stop_reason"] is not None]
+        rows = [row for row in answered if self._scores_all or row["scored_by"] == "reward"]
+        found.scored_by_environment += len(answered) - len(rows)
+        if not rows:
+            return
         name = rows[0]["dataset"]
         task = self._task(rows[0])
+        answer = None if task.ground_truth is None else str(task.ground_truth)
+        found.with_new_answer += answer != rows[0]["ground_truth"]
         trajectories = [_trajectory(row) for row in rows]
-        formatter = self._inputs.formatters[name]
-        cases = [case_of_episode(formatter, task, trajectory) | progress for trajectory in trajectories]
-        scores = self._worker(name).score(cases)
+        cases = []
+        for row, trajectory in zip(rows, trajectories, strict=True):
+            progress = row["scored_at"] or {"step": row["step"] - 1, "total_steps": self._total_steps}
+            cases.append(case_of_episode(self._inputs.formatters[name], task, trajectory) | progress)
+        pool = await self._pool(name)
+        scores = await pool.score(cases)
         scored = [replace(trajectory, score=score) for trajectory, score in zip(trajectories, scores, strict=True)]
-        return failures.for_training(scored, self._config.sources[name].reward)
+        found.add(rows, failures.for_training(scored, pool.config))
 
     def _task(self, row: Row) -> Task:
         tasks = self._inputs.train.get(row["dataset"])
         if tasks is None:
             raise ValueError(f"step {row['step']} has rollouts of the dataset {row['dataset']!r}, which is gone")
         task = tasks.at_row(row["row"])
-        if task is None or question_of(task.prompt).encode(errors="replace").decode() != row["question"]:
+        if task is None or task.prompt_digest != row["prompt_digest"]:
             raise ValueError(
                 f"row {row['row']} of {tasks.source} is no longer the prompt that step {row['step']} sampled; "
                 "set data.train to the data of that step, or choose other --steps"
             )
         return task
 
-    def _worker(self, name: str) -> RewardWorker:
-        if name not in self._workers:
-            dataset = self._config.sources[name]
+    async def _pool(self, name: str) -> RewardPool:
+        if name not in self._pools:
+            columns = list(self._inputs.train[name].table[0][1])
             sandboxes = self._inputs.sandboxes(self._config, name)
-            self._workers[name] = RewardWorker()
-            self._workers[name].load(dataset, list(self._inputs.train[name].table[0][1]), sandboxes)
-        return self._workers[name]
+            running = RewardPool.running(self._config.sources[name], columns, sandboxes, in_process=True)
+            self._pools[name] = await self._exits.enter_async_context(running)
+        return self._pools[name]
 
 
 def rescore(config: TrainingConfig, spec: BackendSpec, steps: range, scores_all: bool, shown: int) -> Rescoring:
@@ -166,10 +180,10 @@ def rescore(config: TrainingConfig, spec: BackendSpec, steps: range, scores_all:
     checkpoint = RunCheckpoints(config.run_dir).last()
     if checkpoint is not None:
         spec = replace(spec, commits=checkpoint.commits_for(spec))
-    with access.keys_withheld():
+    # `asyncio.run` would take Ctrl-C for itself, which then could not stop a reward that hangs.
+    with access.keys_withheld(), contextlib.closing(asyncio.new_event_loop()) as loop:
         inputs = Inputs.read(config, spec.source_of("policy"), spec.max_model_len, training=True)
-        total_steps = Mixture(config, inputs.sizes).total_steps
-        return Rescorer(config, inputs, scores_all).run(files, chosen, total_steps, shown)
+        return loop.run_until_complete(Rescorer(config, inputs, scores_all).run(files, chosen, shown))
 
 
 def _trajectory(row: Row) -> Trajectory:

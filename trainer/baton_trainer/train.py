@@ -21,7 +21,7 @@ from baton_trainer.rollouts.helper_models.pool import ModelPool
 from baton_trainer.rollouts.inputs import Inputs
 from baton_trainer.rollouts.source import DemonstrationSource, Rollouts
 from baton_trainer.run.checkpoints import RunCheckpoints
-from baton_trainer.run.identity import RunIdentity
+from baton_trainer.run.identity import RunIdentity, as_given
 from baton_trainer.run.mirror import Mirror
 from baton_trainer.run.records import Records
 from baton_trainer.run.trackers import require_installed, tracking
@@ -87,7 +87,7 @@ async def train(
 def _identify(config: TrainingConfig, places: Mapping[str, str]) -> None:
     """Notes the run's config in its folder, and in its mirror, which shows at once whether that can be written to."""
     earlier = RunIdentity.read(config.run_dir) or RunIdentity()
-    given = config.model_dump(mode="json", exclude_unset=True)
+    given = as_given(config)
     replace(earlier, config=config.model_dump(mode="json"), given=given, places=dict(places)).write(config.run_dir)
     if config.checkpoint.mirror:
         Mirror(config.checkpoint.mirror).claim(config.run_dir)

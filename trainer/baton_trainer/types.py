@@ -3,6 +3,7 @@
 Reward workers import this module, so it loads no torch.
 """
 
+import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from baton import Generation, Span, UpdateReport
@@ -41,6 +43,14 @@ class Task:
     images: list[bytes]
     ground_truth: Any
     tools: "Tools" = ()
+
+    @property
+    def prompt_digest(self) -> str:
+        """Names the prompt's messages and images, whatever the chat template makes of them."""
+        digest = xxhash.xxh3_64(json.dumps(self.prompt, default=str).encode())
+        for image in self.images:
+            digest.update(image)
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -148,7 +158,8 @@ class Trajectory:
     is_cut_short: bool = False  # Whether the episode crashed or ran out of something, and so has no result.
     # In an episode with tools, these are its replies and the messages between them. Otherwise there are none.
     messages: "Chat" = ()
-    is_scored_by_reward: bool = False  # If not, its environment gave the score.
+    # The `step` and `total_steps` that the reward function was told. It is None if the environment gave the score.
+    scored_at: Mapping[str, int] | None = None
     # When its group began, in seconds since the epoch, and how long after that the episode ended.
     began: float = 0
     seconds: float = 0

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import yaml
 from pydantic import AfterValidator, Field, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from baton.runtime import addresses, paths
@@ -145,12 +146,13 @@ def stored_config(run_dir: Path, overrides: Sequence[str] | None) -> RunConfig:
     identity = RunIdentity.read(run_dir)
     if identity is None:
         raise ValueError(f"{run_dir} has no {FILE_NAME}; name the folder of a run that has kept its rollouts")
+    given = yaml.safe_load(identity.given)
     changes = _resolved(parse_overrides(overrides or ()), [Path()])
     # As in a dataset, another function takes none of the first one's arguments.
     if "function" in changes.get("reward", {}):
         changes["reward"] = {"weights": None} | changes["reward"]
-        identity.given.get("reward", {}).pop("arguments", None)
-    return validated(RunConfig, merged(identity.given | {"run_dir": str(run_dir)}, changes))
+        given.get("reward", {}).pop("arguments", None)
+    return validated(RunConfig, merged(given | {"run_dir": str(run_dir)}, changes))
 
 
 def _stored_unread_keys(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """Every trajectory is kept, in files that other tools open."""
 
+import functools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import duckdb
+import numpy as np
 import pandas as pd
 import pytest
 from transformers import AutoTokenizer
@@ -12,7 +15,7 @@ from baton.types import GB
 from baton_trainer.config import LoggingConfig
 from baton_trainer.rollouts.describing import Describer
 from baton_trainer.run.archive.files import StepFiles
-from baton_trainer.run.archive.keeping import Archive
+from baton_trainer.run.archive.keeping import Archive, discard_rollouts
 from baton_trainer.types import Group, Score, Segment, Trajectory
 from tests.support import groups
 from tests.support.in_process import Job
@@ -89,7 +92,7 @@ async def test_steps_that_are_run_again_move_aside_and_a_users_file_stays(tmp_pa
         await archive.keep("rollouts", step, noise(step))
     await archive.finish()
     (tmp_path / "rollouts/step-mine.parquet").write_text("mine")
-    archive.truncate_to(1, tmp_path / "discarded")
+    discard_rollouts(tmp_path, 1, tmp_path / "discarded")
     assert sorted(path.name for path in (tmp_path / "rollouts").iterdir()) == [
         "step-000001.parquet",
         "step-mine.parquet",
@@ -105,12 +108,27 @@ async def test_a_file_that_cannot_be_written_is_named(tmp_path):
         await archive.finish()
 
 
-def turns_of(trajectory):
+async def test_odd_values_from_an_environment_are_kept_as_text_or_cost_only_their_file(tmp_path):
+    odd = replace(
+        groups.trajectory(1), role=1, text=42, messages=[{"role": "tool", "content": "", "code": np.int64(1)}]
+    )
+    said = []
+    archive = Archive(tmp_path, LoggingConfig(), said.append)
+    await archive.keep("rollouts", 1, functools.partial(describer().rows, [(Group(groups.TASK, [odd]), None)]))
+    await archive.keep("rollouts", 2, lambda _: [{"reward": "no number"}])
+    await archive.finish()
+    assert StepFiles(tmp_path / "rollouts").rows(1, ["role", "response"]) == [{"role": "1", "response": "42"}]
+    assert said[0].startswith("warning: the rollouts of step 2 are not kept")
+
+
+def describer():
     tokenizer = tiny_tokenizer()
     formatter = SimpleNamespace(encoder=SimpleNamespace(tokenizer=tokenizer), decode_whole=tokenizer.decode)
-    [row] = Describer({"": formatter}, lambda version: version - 1, {}).rows(
-        [(Group(groups.TASK, [trajectory]), None)], True
-    )
+    return Describer({"": formatter}, lambda version: version - 1, {})
+
+
+def turns_of(trajectory):
+    [row] = describer().rows([(Group(groups.TASK, [trajectory]), None)], True)
     return [(turn.get("step"), turn["text"]) for turn in row["turns"]]
 
 

@@ -5,7 +5,6 @@ import shutil
 import pytest
 from huggingface_hub import ModelCard
 
-from baton_trainer.run.checkpoints import RunCheckpoints
 from baton_trainer.run.export import export, find_checkpoint
 from baton_trainer.run.identity import RunIdentity
 from tests.support.in_process import Job
@@ -29,10 +28,13 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-async def test_a_branch_goes_on_as_its_parent_did_or_with_its_own_settings_and_leaves_it_alone(config, tmp_path):
+async def test_a_branch_goes_on_as_its_parent_did_or_with_its_own_settings_and_leaves_it_alone(
+    config, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     parent = await Job(None, config).run()
     before = contents(parent.run_dir)
-    start = f"resume_from={RunCheckpoints(parent.run_dir).folder(2)}"
+    start = "resume_from=run/checkpoints/step-000002"
     same = await Job(None, config, start, f"run_dir={tmp_path}/same", "checkpoint.keep=1").run()
     assert losses(same) == pytest.approx(losses(parent), abs=1e-6)
     assert same.rows("prompts") == parent.rows("prompts")

@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from baton import BatonError
+from baton_trainer.run.identity import RunIdentity
 from baton_trainer.run.mirror import Mirror
 from tests.support.in_process import Job, before_call
 from tests.support.programs import free_ports, program
@@ -117,9 +118,30 @@ async def test_a_mirror_is_of_one_run_and_another_may_branch_from_it(config, url
     await Job(None, config, other, "checkpoint.mirror=null", "steps=1").run()
     with pytest.raises(ValueError, match="holds another run"):
         await Job(None, config, other).run()
+    for settings, cause in {
+        "optimizer.learning_rate=0.5": "has another optimizer.learning_rate",
+        f"resume_from={tmp_path}/run": "is no branch of",
+        f"checkpoint.mirror={tmp_path}/run": "is a run's own folder",
+        f"checkpoint.mirror={url}/lr[1]": "as a pattern",
+        "checkpoint.mirror=s3://me:secret@bucket/run": "holds a password",
+    }.items():
+        with pytest.raises(ValueError, match=cause):
+            await Job(None, config, f"run_dir={tmp_path}/new", settings).run()
+    assert not list((tmp_path / "new").iterdir())
+    assert "resuming from step 2" in (await Job(None, config, f"run_dir={tmp_path}/new", "steps=2").run()).log
     branch = await Job(None, config, f"run_dir={tmp_path}/b", f"resume_from={url}", f"checkpoint.mirror={url}-b").run()
     assert "this run branches at step 2" in branch.log
     assert (Mirror(url).whole_steps(), Mirror(f"{url}-b").whole_steps()) == ([2], [2, 4, 6])
+
+
+async def test_two_runs_that_start_with_one_mirror_are_not_mixed(config, url, tmp_path):
+    async def start_another(_):
+        RunIdentity().write(tmp_path)
+        Mirror(url).claim(tmp_path)
+
+    with pytest.raises(BatonError, match="another run has started with"):
+        await Job(None, config, hook=before_call("optim_step", 1, start_another)).run()
+    assert Mirror(url).whole_steps() == []
 
 
 async def test_a_mirror_that_cannot_be_written_is_refused_at_the_start(config, url, monkeypatch):

@@ -38,7 +38,7 @@ async def score(run_dir, *arguments):
 
 
 async def test_the_same_reward_sees_the_same_cases_and_another_shows_what_it_changes(shared_fleet, llama, tmp_path):
-    job = await Job(shared_fleet, write_config(tmp_path, llama, reward=OF_EVERY_FIELD, steps=3, max_staleness=0)).run()
+    job = await Job(shared_fleet, write_config(tmp_path, llama, reward=OF_EVERY_FIELD, steps=3)).run()
     before = {path: path.stat().st_mtime_ns for path in job.run_dir.rglob("*")}
     said = await score(job.run_dir)
     assert "96 samples in 12 groups were scored again" in said
@@ -81,6 +81,27 @@ async def test_a_breakpoint_is_passed_in_a_run_and_stops_in_score(shared_fleet, 
     assert re.search(rf"\(Pdb\) .*task {job.rollouts()[0]['row']}\b", done.stdout), done.stderr
     assert done.stdout.count("(Pdb)") == 2
     assert "Traceback" not in done.stderr
+
+
+CHANGES_ITS_CASE = """
+def score(case, scale):
+    case["row"].setdefault("seen", []).append(1)
+    return scale[1] * len(case["row"]["seen"]) * len(case["response"])
+"""
+FAILS_ON_SOME = """
+REWARD_TYPE = "batch"
+
+def score(cases, scale):
+    return [scale[1] / (sum(case["response_ids"]) % 4) for case in cases]
+"""
+
+
+@pytest.mark.parametrize("reward", [CHANGES_ITS_CASE, FAILS_ON_SOME], ids=["changes its case", "fails on some"])
+async def test_a_reward_is_called_as_the_run_called_it(shared_fleet, llama, tmp_path, reward):
+    config = write_config(tmp_path, llama, reward=reward, steps=1)
+    job = await Job(shared_fleet, config, "reward.arguments={scale: {1: 0.5}}", "reward.on_error=worst").run()
+    assert len({row["reward"] for row in job.rollouts()}) > 1
+    assert "scores that changed: 0\n" in await score(job.run_dir)
 
 
 async def test_a_folder_without_rollouts_is_named(tmp_path):

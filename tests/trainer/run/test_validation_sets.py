@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from baton_trainer.data.tables import Table
 from tests.support.in_process import Job
 from tests.support.runs import write_config
 
@@ -33,6 +34,13 @@ async def test_each_file_and_each_data_source_has_its_score_and_the_limit_is_for
     assert means(row, "sets/") == {"easy": 1, "hard": 0.25, "aime": 0, "amc": 0.5}
     assert row["reward/mean"] == 0.5
     assert "  aime: reward 0.000" in job.log
+
+
+def test_files_of_one_stem_are_named_without_their_folder(tmp_path):
+    write_rows(tmp_path / "val.jsonl", {})
+    (tmp_path / "val.csv").write_text("prompt\nq\n")
+    table = Table([str(tmp_path / "val.jsonl"), str(tmp_path / "val.csv")], "validation", "prompt")
+    assert [table.source_of(0), table.source_of(1)] == ["val.jsonl", "val.csv"]
 
 
 async def test_a_dataset_that_is_only_for_validation_has_its_own_reward_and_is_not_trained(

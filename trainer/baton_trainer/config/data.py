@@ -144,7 +144,7 @@ class DatasetConfig(Section):
     """One dataset's settings. Keys that are not set come from the top level of the run's config."""
 
     ratio: NonNegativeInt = 1
-    """Its share of each batch, relative to the others'. With 0, or no `data.train`, it is only for validation."""
+    """Its share of each batch, relative to the others'. With 0 it is only for validation."""
     data: DataConfig = Field(default_factory=DataConfig)
     """Keys that differ from the top level's."""
     reward: RewardConfig = Field(default_factory=RewardConfig)

@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from baton_trainer.config.section import Section
+from baton_trainer.config.section import Section, StorageUrl
 
 
 class ValidationConfig(Section):
@@ -23,7 +23,7 @@ class ValidationConfig(Section):
     max_tokens: PositiveInt | None = None
     """Unset, `sampling.max_tokens`."""
     limit: PositiveInt | None = None
-    """Prompts to score of each [set](training.md#validation-sets). Unset, all."""
+    """Prompts to score of each [source and `data_source`](training.md#validation-sets). Unset, all."""
     show: NonNegativeInt = 3
     """Sample answers to print."""
 
@@ -39,7 +39,7 @@ class CheckpointConfig(Section):
     """Minutes between saves. `null` turns this off."""
     keep: PositiveInt = 2
     """The last so many are kept, and the best."""
-    mirror: str | None = None
+    mirror: StorageUrl | None = None
     """An fsspec URL that checkpoints are [copied to](runs.md#a-mirror), and that a run resumes from."""
 
 

@@ -1,5 +1,6 @@
 """What the config's sections have in common."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
@@ -19,6 +20,17 @@ def without_auto(settings: Any, key: str) -> Any:
     if not isinstance(settings, dict) or settings.get(key) != "auto":
         return settings
     return {name: value for name, value in settings.items() if name != key}
+
+
+def check_storage_url(url: str) -> str:
+    if re.search(r"://[^/@]*:[^/]*@", url):
+        raise ValueError("it holds a password, which would be stored with the run; use fsspec's FSSPEC_* variables")
+    if re.search(r"://[^/]*/.*[*?\[]|^[^:]*[*?\[]", url):
+        raise ValueError("fsspec would read its *, ? or [ as a pattern; choose a name without them")
+    return url
+
+
+StorageUrl = Annotated[str, AfterValidator(check_storage_url)]
 
 
 class Section(BaseModel):

@@ -3,22 +3,26 @@
 import inspect
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from baton.model.tool_calls import ParserName
-from baton.runtime.paths import LocalPath
+from baton.runtime.paths import LocalPath, is_url
 from baton_trainer.config.backend import OptimizerConfig, TrainerConfig, UpdateConfig
 from baton_trainer.config.data import DataConfig, DatasetConfig, EnvironmentConfig, HelperModelConfig, RewardConfig
 from baton_trainer.config.objective import AdvantageConfig, DistillConfig, KlConfig, LossConfig
 from baton_trainer.config.records import CheckpointConfig, LoggingConfig, ValidationConfig
 from baton_trainer.config.sandbox import SandboxConfig
-from baton_trainer.config.section import Section, builtin_or_file
+from baton_trainer.config.section import Section, builtin_or_file, check_storage_url
 from baton_trainer.config.step import BatchConfig, FilterConfig, SamplingConfig
 from baton_trainer.parts import CROSS_ENTROPY, METHOD_BASE_CLASS, METHODS, load_part
 
 Label = Annotated[str, Field(pattern=r"^[\w-]+$")]
 # FP8 alone puts a small model's log-probabilities 0.15 from the trainer's, which is half of the usual limit.
 _QUANTIZED_MAX_LOGPROB_GAP = 0.6
+
+
+def _check_if_url(name: str) -> str:
+    return check_storage_url(name) if is_url(name) else name
 
 
 class TrainingConfig(Section):
@@ -34,7 +38,7 @@ class TrainingConfig(Section):
     """Runs the code that comes with the model."""
     run_dir: LocalPath
     """Set it to be able to resume. Unset, `runs/NAME-TIME`. It is a local path; a URL is refused."""
-    resume_from: str | None = None
+    resume_from: Annotated[str, AfterValidator(_check_if_url)] | None = None
     """Another run's checkpoint, folder or mirror, from which this one [branches](runs.md#branching-a-run)."""
     method: Annotated[str, builtin_or_file(*METHODS)] = "rl"
     """`rl`, `sft`, `distill` or `file.py:Class`; see [methods](methods.md)."""

@@ -103,11 +103,12 @@ class Table:
 def _short_names(sources: Sequence[str]) -> list[str]:
     """Names each source by its file's stem, or by as many of its path's last parts as tell all of them apart."""
     paths = [Path(source) for source in sources]
-    paths = [path.with_suffix("") if path.suffix.lower() in _SUFFIXES else path for path in paths]
+    stems = [path.with_suffix("") if path.suffix.lower() in _SUFFIXES else path for path in paths]
     for parts in range(1, max(len(path.parts) for path in paths) + 1):
-        names = ["/".join(path.parts[-parts:]) for path in paths]
-        if len(set(names)) == len(names):
-            return names
+        for form in (stems, paths):
+            names = ["/".join(path.parts[-parts:]) for path in form]
+            if len(set(names)) == len(set(paths)):
+                return names
     return list(sources)
 
 

@@ -54,11 +54,12 @@ class Describer:
                 spans.append(source | {"start": offset + span.start, "end": offset + span.end})
             offset += len(segment.response_ids)
         return {
-            "role": trajectory.role,
+            "role": _storable(trajectory.role),
             "reward": trajectory.reward,
             "reward_parts": [(_storable(name), value) for name, value in score.others.items()] if score else [],
             "advantage": self.advantages.get(id(trajectory)),
-            "scored_by": "reward" if trajectory.is_scored_by_reward else "environment",
+            "scored_by": "environment" if trajectory.scored_at is None else "reward",
+            "scored_at": trajectory.scored_at,
             "failed": bool(score and score.failure),
             "stop_reason": trajectory.last_reply.stop_reason if trajectory.last_reply else None,
             "length": trajectory.length,
@@ -74,8 +75,9 @@ class Describer:
         task = group.task
         formatter = self.formatters[group.dataset]
         of_task = {
+            "prompt_digest": task.prompt_digest,
             "question": _storable(question_of(task.prompt)),
-            "ground_truth": None if task.ground_truth is None else _storable(str(task.ground_truth)),
+            "ground_truth": None if task.ground_truth is None else _storable(task.ground_truth),
         }
         prompts: dict[bytes, str] = {}
         texts = []
@@ -91,7 +93,7 @@ class Describer:
                 "response": _storable(trajectory.text),
                 "failure": failure and _storable(failure),
                 "turns": self._turns(segments, formatter),
-                "messages": json.dumps(list(trajectory.messages)) if trajectory.messages else None,
+                "messages": json.dumps(list(trajectory.messages), default=str) if trajectory.messages else None,
                 "token_ids": np.array([token for segment in segments for token in segment.response_ids], np.int32),
                 "last_reply": _last_reply(trajectory),
             }
@@ -156,6 +158,7 @@ def _last_reply(trajectory: Trajectory) -> dict[str, Any] | None:
     return {"text": reply.text, "token_ids": reply.token_ids, "prompt_end": reply.prompt_ids[-MAX_MARKER_TOKENS:]}
 
 
-def _storable(text: str) -> str:
-    """Parquet takes no lone surrogate, which a user's code may have made."""
+def _storable(value: object) -> str:
+    """A user's code may give a number for a text, or a lone surrogate. Parquet takes neither."""
+    text = str(value)
     return text if text.isascii() else text.encode(errors="replace").decode()

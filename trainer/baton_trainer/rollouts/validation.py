@@ -48,7 +48,7 @@ async def validate(
 
 
 def held_out_rows(held_out: Mapping[str, Tasks], limit: int | None) -> list[tuple[int, str, tuple[str, ...]]]:
-    """Returns the index, the dataset and the sets of each row to score. `limit` holds for each set.
+    """Returns the index, the dataset and the sets of each row to score. `limit` holds for rows of the same sets.
 
     The datasets are interleaved, since the first few responses are printed as examples.
     """

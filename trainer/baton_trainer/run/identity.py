@@ -6,9 +6,22 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
 from baton.errors import one_line, write_atomically
 
 FILE_NAME = "baton_run.json"
+
+
+def as_given(config: BaseModel) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return list(map(plain, value)) if isinstance(value, list | tuple) else to_jsonable_python(value)
+
+    return yaml.safe_dump(plain(config.model_dump(exclude_unset=True)), sort_keys=False)
 
 
 @dataclass(frozen=True)
@@ -17,7 +30,7 @@ class RunIdentity:
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     config: dict[str, Any] = field(default_factory=dict)
-    given: dict[str, Any] = field(default_factory=dict)  # Only the keys that the user set.
+    given: str = "{}"  # Only the keys that the user set. It is YAML, since JSON would turn keys such as 1 into text.
     places: dict[str, str] = field(default_factory=dict)  # The GPUs of the trainer and of each replica.
     branched_from: str | None = None
 

@@ -11,13 +11,16 @@ import asyncio
 import contextlib
 import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import fsspec
+from fsspec.callbacks import Callback
 
 from baton.errors import BatonError, one_line
 from baton.runtime import tasks
+from baton.runtime.limits import timeouts
 from baton_trainer.backend.checkpoint import INDEX
 from baton_trainer.run import identity
 from baton_trainer.run.checkpoints import RunCheckpoints, copy_history
@@ -29,7 +32,8 @@ class Mirror:
     """The storage at one URL. Its methods block, and raise ValueError with the storage's own complaint."""
 
     def __init__(self, url: str, key: str = "checkpoint.mirror") -> None:
-        self.name = re.sub(r"(?<=://)[^/]*@", "", url)  # A URL may hold a password.
+        self.name = url
+        self.progressed_at = time.monotonic()  # This is when it last sent something.
         self._key = key
         with self._reaching():
             self._storage, root = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
@@ -40,6 +44,10 @@ class Mirror:
         with self._reaching():
             text = self._storage.cat_file(path) if self._storage.exists(path) else None
         return None if text is None else identity.RunIdentity.parse(text, f"{self.name}/{identity.FILE_NAME}")
+
+    def is_a_runs_own_folder(self) -> bool:
+        with self._reaching():
+            return bool(self._storage.exists(f"{self._root}/metrics.jsonl"))
 
     def claim(self, run_dir: Path) -> None:
         with self._reaching():
@@ -52,6 +60,12 @@ class Mirror:
     def send(self, run_dir: Path, step: int) -> None:
         folder = RunCheckpoints(run_dir).folder(step)
         remote = self._folder(step)
+        owner = self.owner()
+        own = identity.RunIdentity.read(run_dir)
+        if owner is None:
+            self.claim(run_dir)
+        elif own is None or own.id != owner.id:
+            raise ValueError(f"{self._key}: another run has started with {self.name}; name another place")
         with self._reaching(), tempfile.TemporaryDirectory(prefix="baton-records-") as records:
             copy_history(run_dir, Path(records), step)
             self._remove(step)
@@ -88,7 +102,11 @@ class Mirror:
     def _put(self, path: Path, remote: str) -> None:
         if "file" in self._storage.protocol or "ssh" in self._storage.protocol:  # Object stores have no folders.
             self._storage.makedirs(remote.rpartition("/")[0], exist_ok=True)
-        self._storage.put_file(str(path), remote)
+        self._storage.put_file(str(path), remote, callback=Callback(hooks={"progress": self._note_progress}))
+        self._note_progress()
+
+    def _note_progress(self, *_: object, **__: object) -> None:
+        self.progressed_at = time.monotonic()
 
     def _remove(self, step: int) -> None:
         """The index goes first, so that a half-removed copy never looks whole."""
@@ -123,11 +141,14 @@ class Mirroring:
         self._task: asyncio.Task[None] | None = None
         self._failed_step: int | None = None
         self._failure = ""
+        self._mirror: Mirror | None = None
 
     async def resume(self, step: int) -> None:
         """Sends the checkpoint that the run starts from, unless the mirror has it."""
-        if step not in await tasks.in_daemon_thread(lambda: Mirror(self._url).whole_steps()):
-            self.add(step)
+        with contextlib.suppress(ValueError):  # If it is out of reach, the sending will say so.
+            if step in await tasks.in_daemon_thread(lambda: Mirror(self._url).whole_steps()):
+                return
+        self.add(step)
 
     def add(self, step: int) -> None:
         self._waiting.append(step)
@@ -146,7 +167,11 @@ class Mirroring:
     async def _wait(self) -> None:
         if self._task is not None and not self._task.done():
             self._say("waiting for the mirror to get the last checkpoint")
-            await asyncio.shield(self._task)
+            while not self._task.done():
+                await asyncio.wait([self._task], timeout=timeouts().heartbeat)
+                if self._mirror and time.monotonic() - self._mirror.progressed_at > timeouts().startup:
+                    raise BatonError(f"checkpoint.mirror: {self._url} has taken nothing for {timeouts().startup:g} s")
+            self._task.result()
 
     async def _send_waiting(self) -> None:
         while self._waiting:
@@ -165,6 +190,6 @@ class Mirroring:
         assert self.sending is not None
         checkpoints = RunCheckpoints(self._run_dir)
         if checkpoints.folder(self.sending).exists():
-            mirror = Mirror(self._url)
+            mirror = self._mirror = Mirror(self._url)
             mirror.send(self._run_dir, self.sending)
             mirror.prune(self.sending, self._keep, checkpoints.scores())

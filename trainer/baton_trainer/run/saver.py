@@ -8,7 +8,7 @@ from typing import Any
 from baton import BatonError
 from baton_trainer.config import TrainingConfig
 from baton_trainer.data.templates import keep_chat_template
-from baton_trainer.run.archive.keeping import Archive
+from baton_trainer.run.archive.keeping import Archive, discard_rollouts
 from baton_trainer.run.checkpoints import RunCheckpoints, config_changes
 from baton_trainer.run.display import Display
 from baton_trainer.run.mirror import Mirroring
@@ -58,7 +58,7 @@ class Saver:
             self._display.say(f"{cause}; that checkpoint is kept as {self._checkpoints.set_aside(folder)}")
         last_step = checkpoint.notes["step"] if checkpoint else None
         discarded = self._records.truncate_to(last_step) or new_discarded_folder(self._config.run_dir)
-        self._archive.truncate_to(last_step, discarded)
+        discard_rollouts(self._config.run_dir, last_step, discarded)
         if discarded.exists():
             which = f"after step {checkpoint.notes['step']}" if checkpoint else "of an earlier start"
             self._display.say(f"no checkpoint holds the steps {which}; their records were moved to {discarded}")

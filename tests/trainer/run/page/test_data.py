@@ -83,9 +83,14 @@ def test_the_server_answers_loopback_only_and_names_what_it_lacks(run_dir):
         assert (reply.status_code, cause in reply.json()["error"]["message"]) == (400, True)
 
 
-def test_a_password_in_a_setting_is_not_shown(tmp_path):
-    runs = [made_up_run(tmp_path / name, checkpoint={"mirror": f"sftp://me:secret@{name}/x"}) for name in "ab"]
-    assert report_content(*runs)["overview"]["differences"] == [["checkpoint.mirror", '"sftp://a/x"', '"sftp://b/x"']]
+def test_a_secret_in_a_setting_is_not_shown(tmp_path):
+    def settings(name):
+        arguments = {"url": f"https://me:secret@{name}/x", "api_key": name, "env": {"ANY": name}}
+        return {"reward": {"arguments": arguments}, "data": {"prompt_key": name}}
+
+    runs = [made_up_run(tmp_path / name, **settings(name)) for name in "ab"]
+    shown = [first for _, first, _ in report_content(*runs)["overview"]["differences"]]
+    assert shown == ['"https://a/x"', "hidden", "hidden", '"a"']
 
 
 def named_lanes(run_dir, *intervals):

@@ -84,8 +84,9 @@ class Environment:
         outcomes = await tasks.all_of(map(timed, range(len(settings))))
         finished = [outcome for outcome in outcomes if isinstance(outcome, list) and not outcome[0].has_failed]
         samples = [[outcome.settled(finished)] if isinstance(outcome, Overrun) else outcome for outcome in outcomes]
+        progress = self._services.rewards.progress
         cases = [
-            case_of_episode(self._services.formatter, task, trajectory)
+            case_of_episode(self._services.formatter, task, trajectory) | progress
             for sample in samples
             for trajectory in sample
             if trajectory.score is None and trajectory.last_reply
@@ -94,7 +95,7 @@ class Environment:
 
         def completed(trajectory: Trajectory, took: float) -> Trajectory:
             if trajectory.score is None:
-                trajectory = replace(trajectory, score=next(scores), is_scored_by_reward=True)
+                trajectory = replace(trajectory, score=next(scores), scored_at=progress)
             return replace(trajectory, began=began, seconds=took)
 
         timed_samples = zip(samples, seconds, strict=True)

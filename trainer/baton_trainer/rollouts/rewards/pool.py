@@ -11,7 +11,7 @@ from baton.runtime.access import environment_without_keys
 from baton.runtime.workers import WorkerLost, WorkerPool, WorkerProcess, WorkerRaised, WorkerTimedOut
 from baton_trainer.config import DatasetConfig, RewardConfig
 from baton_trainer.rollouts.rewards.conventions import Case
-from baton_trainer.rollouts.rewards.worker import Calling
+from baton_trainer.rollouts.rewards.worker import Calling, OwnProcess
 from baton_trainer.rollouts.sandboxes.opening import SandboxOpener
 from baton_trainer.types import Score
 
@@ -29,12 +29,18 @@ _CORES_FOR_A_GROUP = 8
 class RewardPool:
     """Scores one dataset's responses with its reward functions, in worker processes."""
 
-    def __init__(self, dataset: DatasetConfig, columns: Collection[str], sandboxes: SandboxOpener) -> None:
+    def __init__(
+        self, dataset: DatasetConfig, columns: Collection[str], sandboxes: SandboxOpener, in_process: bool = False
+    ) -> None:
         self.progress = {"step": 0, "total_steps": 0}
         self.config = config = dataset.reward
         self._name = ", ".join(config.functions)
         sandboxes = sandboxes.lasting(config.timeout + _GRACE_SECONDS)
-        self._workers = WorkerPool(_start_worker, _worker_count(config), dataset, columns, sandboxes)
+        self._workers: WorkerPool | OwnProcess
+        if in_process:
+            self._workers = OwnProcess(dataset, columns, sandboxes)
+        else:
+            self._workers = WorkerPool(_start_worker, _worker_count(config), dataset, columns, sandboxes)
         self._calling = Calling()
         self._failed_groups = self._failed_calls = 0
 
@@ -46,9 +52,10 @@ class RewardPool:
         columns: Collection[str] = (),
         sandboxes: SandboxOpener | None = None,
         scores_every_sample: bool = True,
+        in_process: bool = False,
     ) -> AsyncIterator["RewardPool"]:
         """Raises ValueError if a function cannot be loaded, or needs a column that the data does not have."""
-        pool = cls(dataset, columns, sandboxes or SandboxOpener())
+        pool = cls(dataset, columns, sandboxes or SandboxOpener(), in_process)
         config = dataset.reward
         # With a custom environment, the default `math` reward is loaded only on first use, as it may never be called.
         needed = config.functions and (scores_every_sample or config.function != "math")
@@ -117,7 +124,7 @@ class RewardPool:
             return [_score_of(error)] * len(cases)
 
     async def _call_worker(self, cases: list[Case]) -> list[Score]:
-        cases = [case | self.progress for case in cases]
+        cases = [self.progress | case for case in cases]
         seconds = self.config.timeout + _GRACE_SECONDS
         return list(await self._workers.call("score", cases, seconds=seconds, replace_if=_any_timed_out))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import bdb
+import copy
 import functools
 import math
 import sys
@@ -45,9 +46,9 @@ class RewardWorker:
         return Calling(takes_groups, is_batched, any(function.needs_sandbox for function in functions))
 
     def score(self, cases: list[Case]) -> list[Score]:
-        return self._runner.run(self._score(cases))
+        return self._runner.run(self.score_here(cases))
 
-    async def _score(self, cases: list[Case]) -> list[Score]:
+    async def score_here(self, cases: list[Case]) -> list[Score]:
         async def run(function: RewardFunction) -> list[Score]:
             calls = [cases] if function.is_batched else [[case] for case in cases]
             parts = await asyncio.gather(*(self._call(function, call) for call in calls))
@@ -91,6 +92,23 @@ class RewardWorker:
             return Score(None, failure="a reward times its weight is inf; only -inf has a meaning, the worst reward")
         others = scores[0].others if isinstance(self._config.function, str) else parts
         return Score(sum(terms) if terms else None, others)
+
+
+class OwnProcess:
+    """Takes the place of a pool of workers, so that a debugger can stop in the reward."""
+
+    def __init__(self, dataset: DatasetConfig, columns: Collection[str], sandboxes: SandboxOpener) -> None:
+        self._settings = (dataset, columns, sandboxes)
+        self._worker = RewardWorker()
+
+    async def start_one(self) -> Calling:
+        return self._worker.load(*self._settings)
+
+    async def call(self, method: str, cases: list[Case], **_: Any) -> list[Score]:
+        return await self._worker.score_here(copy.deepcopy(cases))  # A worker, too, gets copies.
+
+    def close(self) -> None:
+        pass
 
 
 def skip_breakpoint(*_: Any, **__: Any) -> None:

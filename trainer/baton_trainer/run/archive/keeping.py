@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from baton.errors import writing
+from baton.errors import one_line, writing
 from baton.types import GB
 from baton_trainer.config import LoggingConfig
 from baton_trainer.types import RolloutRows
@@ -44,29 +44,22 @@ class Archive:
             self._writing = None
             writing_file.result()
 
-    def truncate_to(self, step: int | None, discarded: Path) -> None:
-        """Moves the files of later steps (all, if it is None) into `discarded`, since those steps will be run again."""
-        for folder in (TRAINING_FOLDER, VALIDATION_FOLDER):
-            if not (self._run_dir / folder).is_dir():
-                continue
-            files = self._files(folder)
-            for later in (kept for kept in files.steps() if step is None or kept > step):
-                with writing(discarded):
-                    (discarded / folder).mkdir(parents=True, exist_ok=True)
-                    shutil.move(files.path(later), discarded / folder)
-
     def _files(self, folder: str) -> "StepFiles":
-        from baton_trainer.run.archive.files import StepFiles  # A run that keeps no rollouts needs no pyarrow.
-
-        return StepFiles(self._run_dir / folder)
+        return _files_in(self._run_dir / folder)
 
     def _write(self, folder: str, step: int, rows: RolloutRows) -> None:
         keeps_text = self._config.samples > 0
-        described = rows(keeps_text)
-        if not described:
-            return
         files = self._files(folder)
-        files.write(step, [row | {"step": step} for row in described], keeps_text)
+        try:
+            described = rows(keeps_text)
+            if not described:
+                return
+            files.write(step, [row | {"step": step} for row in described], keeps_text)
+        except OSError:
+            raise
+        except Exception as error:  # An odd value from a user's environment is no reason to stop training.
+            self._say(f"warning: the rollouts of step {step} are not kept: {one_line(error)}")
+            return
         if self._sizes is None:
             self._sizes = {
                 (kept, name): self._files(name).path(kept).stat().st_size
@@ -93,3 +86,21 @@ class Archive:
             except ValueError:  # The user has removed the file, or it is damaged. Neither should stop the run.
                 sizes[step, folder] = 0
             excess += sizes[step, folder]
+
+
+def discard_rollouts(run_dir: Path, last_step: int | None, discarded: Path) -> None:
+    """Moves the files of later steps (all, if it is None) into `discarded`, since those steps will be run again."""
+    for folder in (TRAINING_FOLDER, VALIDATION_FOLDER):
+        if not (run_dir / folder).is_dir():
+            continue
+        files = _files_in(run_dir / folder)
+        for later in (step for step in files.steps() if last_step is None or step > last_step):
+            with writing(discarded):
+                (discarded / folder).mkdir(parents=True, exist_ok=True)
+                shutil.move(files.path(later), discarded / folder)
+
+
+def _files_in(folder: Path) -> "StepFiles":
+    from baton_trainer.run.archive.files import StepFiles  # A run that keeps no rollouts needs no pyarrow.
+
+    return StepFiles(folder)

@@ -23,6 +23,10 @@ _EXTREMES = (
     ("longest responses", "response/length", max),
     ("largest gradient", "grad_norm", max),
 )
+# A report is passed around, so it shows no setting whose name suggests a secret.
+_SECRET = re.compile(
+    r"secret|password|credential|(api|access|\.)_?key$|token$|arguments\.(env|headers)\.", re.IGNORECASE
+)
 _WATCHED = ("metrics.jsonl", "validation.jsonl", "baton_run.json", "rollouts", "validation_rollouts")
 
 
@@ -105,7 +109,7 @@ def _differences(runs: Sequence[ShownRun]) -> list[list[str]]:
     known = [own for own in settings if own is not None]
     rows = []
     for key in dict.fromkeys(key for own in known for key in own if key != "run_dir"):
-        if len({_value(own, key) for own in known}) > 1:
+        if any(key not in own or own[key] != known[0].get(key) for own in known):
             rows.append([key, *("unknown" if own is None else _value(own, key) for own in settings)])
     return rows
 
@@ -113,6 +117,8 @@ def _differences(runs: Sequence[ShownRun]) -> list[list[str]]:
 def _value(settings: dict[str, Any], key: str) -> str:
     if key not in settings:
         return "not set"
+    if _SECRET.search(key):
+        return "hidden"
     return re.sub(r"(?<=://)[^/]*@", "", json.dumps(settings[key], ensure_ascii=False))  # A URL may hold a password.
 
 

@@ -147,7 +147,8 @@ async def test_kept_samples_are_whole_groups_and_an_evaluation_writes_every_resp
     assert [(set(each["reward_parts"]), each["stop_reason"] in ("stop", "length")) for each in samples] == [
         ({"accuracy"}, True)
     ] * 8
-    assert sorted(samples, key=lambda each: each["advantage"]) == sorted(samples, key=lambda each: each["reward"])
+    advantages = [sample["advantage"] for sample in sorted(samples, key=lambda sample: sample["reward"])]
+    assert advantages == pytest.approx(sorted(advantages))
     assert sum(each["advantage"] for each in samples) == pytest.approx(0, abs=1e-4)
     assert row.keys() >= {"groups/equal_rewards", "time/trainer_wait_share", "time/replica_wait_share"}
     assert "raise sampling.max_tokens" in job.log

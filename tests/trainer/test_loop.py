@@ -240,8 +240,9 @@ async def test_a_timeout_and_minus_infinity_are_trained_as_the_worst(fleet, llam
     samples = job.rollouts()
     assert {sample["reward"] for sample in samples} == {-1, -2}
     [hung] = [sample for sample in samples if sample["failure"]]
-    assert hung["reward"] == min(sample["reward"] for sample in samples if sample["group"] == hung["group"])
-    assert hung["advantage"] <= 0
+    group = [sample for sample in samples if sample["group"] == hung["group"]]
+    assert hung["reward"] == min(sample["reward"] for sample in group)
+    assert hung["advantage"] == pytest.approx(min(sample["advantage"] for sample in group))
 
 
 @pytest.mark.parametrize(

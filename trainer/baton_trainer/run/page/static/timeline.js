@@ -42,7 +42,8 @@ function drawLanes({ activities, lanes, ends }, step) {
   });
   const shown = ends.slice(start, stop);
   const layout = plotLayout({
-    height: 150 + 26 * lanes.length,
+    height: 60 + 26 * lanes.length,
+    showlegend: false, // The table of shares names the colours.
     barmode: "overlay",
     uirevision: shown[0][0],
     xaxis: { range: [0, to - from], ticksuffix: " s", showgrid: false },

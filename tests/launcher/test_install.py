@@ -41,7 +41,7 @@ def test_the_installed_package_learns_the_demo_and_shows_it(origin, tmp_path):
     with viewing(run.run_dir, env=installed) as url, browser_page() as page:
         page.goto(f"{url}#step=16")
         expect(page.locator("#charts .scatterlayer .trace").first).to_be_attached(timeout=60_000)
-        expect(page.locator("#groups .question").first).to_contain_text("+", timeout=60_000)
+        expect(page.locator("#groups .question").first).to_contain_text(" plus ", timeout=60_000)
 
 
 @pytest.mark.slow

@@ -28,7 +28,9 @@ async def keep_one_step(folder, rows):
     await archive.keep(TRAINING_FOLDER, 1, rows)
     finishing = asyncio.ensure_future(archive.finish())
     while not finishing.done():
-        sum(range(20_000))
+        # Python takes its lock from a thread only after 5 ms without a break. With shorter turns the writer would wait
+        # until the loop is idle, and the loop would lose nothing.
+        sum(range(1_000_000))
         await asyncio.sleep(0)
     await finishing
     seconds = time.perf_counter() - began

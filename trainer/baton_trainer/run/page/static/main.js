@@ -78,7 +78,7 @@ async function follow() {
 }
 
 async function start() {
-  overview = await source.overview();
+  overview = await firstOverview;
   byId("run").replaceChildren(...overview.runs.map((run, index) => make("option", { value: index }, run.name)));
   byId("run").hidden = overview.runs.length === 1;
   listen();

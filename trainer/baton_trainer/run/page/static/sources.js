@@ -63,3 +63,4 @@ class FileSource {
 
 const content = JSON.parse(byId("content").textContent);
 const source = content ? new FileSource(content) : new ServerSource();
+const firstOverview = source.overview();

@@ -1,4 +1,3 @@
-"use strict";
 // All text enters the page through `make`, as text nodes and never as markup.
 
 const COLOURS = ["#3b82d6", "#e08a1e", "#2fa36b", "#c257b0", "#d6544a", "#2aa7b5", "#8a6fd1", "#8c8c3a"];

@@ -18,7 +18,7 @@ from tests.support.services import ROOT
 def test_the_installed_package_learns_the_demo_and_shows_it(origin, tmp_path):
     """Only Baton is installed anew. Its dependencies are those of this environment."""
     uv = [sys.executable, "-m", "uv", "--quiet"]
-    package = f"baton @ git+{ROOT.as_uri()}"
+    package = f"baton-rl @ git+{ROOT.as_uri()}"
     if origin == "wheel":
         subprocess.run([*uv, "build", "--wheel", "-o", tmp_path, ROOT], check=True, timeout=300)
         [package] = tmp_path.glob("*.whl")

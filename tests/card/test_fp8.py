@@ -1,6 +1,5 @@
 """Replicas that quantize each snapshot to FP8. The same weights give the same bits, however they were loaded."""
 
-import psutil
 import pytest
 import torch
 
@@ -11,7 +10,6 @@ from tests.support.adapters import with_adapted_experts
 from tests.support.lone_replica import lone_replica
 from tests.support.runs import train, write_config
 from tests.support.services import Fleet
-from tests.support.waiting import until
 
 pytestmark = [pytest.mark.card, pytest.mark.vllm]
 PROMPT = [0, *range(50, 58)]
@@ -37,14 +35,6 @@ async def assert_serves(lone, model, other, largest_gap=0.25):
     response = await respond(lone)
     assert 0.015 < gap(response, model) < min(largest_gap, gap(response, other) / 3)
     return response.log_probs
-
-
-async def restart_engine(lone):
-    engine = lone.engine
-    for process in psutil.Process().children():
-        if process.name().startswith("VLLM::"):
-            process.kill()
-    await until(lambda: lone.engine is not engine and lone.front.can_serve(), 300)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("glm4_moe", marks=pytest.mark.long)])
@@ -73,7 +63,7 @@ async def test_a_restarted_engine_quantizes_the_last_update(llama):
     async with in_fp8(llama) as lone:
         await lone.update(newer)
         updated = await assert_serves(lone, newer, base)
-        await restart_engine(lone)
+        await lone.kill_vllm_and_wait_for_the_next()
         assert (await respond(lone)).log_probs == updated
 
 

@@ -3,7 +3,6 @@
 import json
 from unittest import mock
 
-import psutil
 import pytest
 
 from baton import BatonError
@@ -12,7 +11,6 @@ from baton_rollout.engines.vllm_start import Attempt, StartHistory
 from baton_rollout.served_model import ServedModel
 from tests.support import families, models, parity, vision
 from tests.support.lone_replica import lone_replica
-from tests.support.waiting import until
 
 pytestmark = [pytest.mark.card, pytest.mark.vllm]
 PROMPT = [0, *range(50, 58)]
@@ -66,13 +64,8 @@ async def test_a_hybrids_batch_is_cut_to_the_states_that_fit(tmp_path, notes, ca
 
 @pytest.mark.long
 async def test_an_engine_restarts_beside_a_trainer_with_the_cache_that_it_had(qwen3, notes):
-    others = psutil.Process().children(recursive=True)
     async with replica_with("BesideATrainer", qwen3) as lone:
-        first_engine = lone.engine
-        for process in psutil.Process().children(recursive=True):
-            if process not in others and process.name().startswith("VLLM::"):
-                process.kill()
-        await until(lambda: lone.engine is not first_engine and lone.front.can_serve())
+        await lone.kill_vllm_and_wait_for_the_next()
         parity.assert_parity(await lone.generate(PROMPT, max_tokens=2), {0: models.load(qwen3)})
     first_blocks, blocks = notes()
     assert blocks == first_blocks

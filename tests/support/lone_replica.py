@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import multiprocessing
 import os
 from unittest import mock
 
@@ -29,6 +30,7 @@ class LoneReplica:
         self.served = ServedModel.read(model, config)
         store = SnapshotStore(self.served.layout)
         self._order_numbers = itertools.count(1)
+        self._others_processes = set(multiprocessing.active_children())
         history = StartHistory()
 
         def make_engine(listener):
@@ -62,6 +64,12 @@ class LoneReplica:
     async def sleep_and_wake(self):
         async with self.asleep():
             pass
+
+    async def kill_vllm_and_wait_for_the_next(self):
+        engine = self.engine
+        [core] = set(multiprocessing.active_children()) - self._others_processes
+        core.kill()
+        await until(lambda: self.engine is not engine and self.front.can_serve(), 300)
 
     async def _order_sleep(self, seconds, state):
         self.replica.on_sleep_order(common_pb2.SleepOrder(number=next(self._order_numbers), seconds=seconds))

@@ -51,7 +51,7 @@ class TrainingLoop:
         self.log = StepLog(config, self.records, self.display, timeline, track, clock, colocated=colocation is not None)
         self.weights = FleetUpdates(config, backend, colocation, self.display.say, clock, self.log.end_update, timeline)
         self.comparison = ReplicaComparison(
-            config, backend, control, rollouts.tokenizer, self.weights, self.progress, self.display
+            config, backend, control, rollouts.tokenizer, self.weights, self.progress, self.display, self.log.doing
         )
         self.validations = Validations(config, self.weights, rollouts.validate, method.held_out_loss)
         parts = (rollouts, method, self.comparison)

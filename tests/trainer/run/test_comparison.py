@@ -31,7 +31,10 @@ class Scene:
         self.config = config(**settings)
         self.said = []
         self.display = SimpleNamespace(say=self.said.append)
-        self.comparison = ReplicaComparison(self.config, self, self, models.tiny_tokenizer(), self, self, self.display)
+        self.activities = []
+        self.comparison = ReplicaComparison(
+            self.config, self, self, models.tiny_tokenizer(), self, self, self.display, self.activities.append
+        )
 
     async def forward(self, batch, role, temperature):
         return np.full(batch.offsets[-1], self.log_prob, np.float32)
@@ -74,6 +77,12 @@ class Scene:
         async with self.comparison.watching():
             await self.comparison.compare_first()
             yield self
+
+
+async def test_the_wait_for_the_replicas_scores_is_not_shown_as_one_for_rollouts():
+    async with Scene(["a"]).started() as scene:
+        await scene.take_step()
+    assert scene.activities == ["checking the replicas", "waiting for rollouts"]
 
 
 async def test_flipped_experts_a_surer_model_and_one_bad_reading_raise_no_alarm():

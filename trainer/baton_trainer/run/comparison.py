@@ -16,7 +16,7 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ from baton_trainer.run.agreement import FixedTokens, Noise, Reading
 from baton_trainer.run.display import Display
 from baton_trainer.run.progress import Progress
 from baton_trainer.run.updates import FleetUpdates
+from baton_trainer.timeline import COMPARING, WAITING
 from baton_trainer.types import Array, Backend, Metrics
 
 log = logging.getLogger(__name__)
@@ -56,14 +57,16 @@ class ReplicaComparison:
         weights: FleetUpdates,
         progress: Progress,
         display: Display,
+        doing: Callable[[str], None],
     ) -> None:
-        """Without `control`, as in a run that has no replicas, it does nothing."""
+        """Without `control`, as in a run that has no replicas, it does nothing. `doing` is told why the loop waits."""
         self._config = config
         self._backend = backend
         self._control = control
         self._weights = weights
         self._progress = progress
         self._display = display
+        self._doing = doing
         self._tolerance = config.batch.replica_tolerance or math.inf
         self._is_on = control is not None and config.generates and config.batch.replica_tolerance is not None
         self._tokens = FixedTokens.of(tokenizer) if self._is_on else FixedTokens([], [])
@@ -130,6 +133,7 @@ class ReplicaComparison:
         if not self._is_on:
             return
         began = time.monotonic()
+        self._doing(COMPARING)
         self.ask()
         asked = self._asked
         await self._changed.until(lambda: self._answered >= asked, _PATIENCE_SECONDS)
@@ -138,6 +142,7 @@ class ReplicaComparison:
             self._watcher.result()
         if self._none_agrees:
             await self._compare_thoroughly()
+        self._doing(WAITING)
         self._seconds += time.monotonic() - began
 
     def distrusts(self, span: Span) -> bool:

@@ -1,6 +1,6 @@
 // The table at the top: each run's results, its extremes, and the settings that differ.
 
-const TIMES = { "time/trainer_wait": "waiting for rollouts", "time/train": "training", "time/publish": "updating weights" };
+const TIMES = { "time/trainer_wait": "waiting", "time/train": "training", "time/publish": "updating weights" };
 
 const numbersOf = (columns, key) => (columns[key] ?? []).filter((value) => value !== null);
 const totalOf = (run, key) => numbersOf(run.training, key).reduce((sum, value) => sum + value, 0);

@@ -48,7 +48,7 @@ async def test_another_error_turns_off_neither_lora_nor_routes(qwen3_moe, notes,
 @pytest.mark.long
 async def test_a_router_whose_routes_cannot_be_recorded_costs_only_the_routes(qwen3_moe, caplog):
     async with replica_with("UnknownRouter", qwen3_moe, dtype="float16", lora_rank=8) as lone:
-        assert vision.text_gap(await lone.generate(PROMPT, max_tokens=2), models.load(qwen3_moe)) < 0.02
+        assert vision.text_gap(await lone.generate(PROMPT, max_tokens=2, seed=0), models.load(qwen3_moe)) < 0.02
         assert lone.engine.why_adapter_is_refused(dict.fromkeys(lone.served.expert_matrices, 8)) is None
     assert "vLLM records no routes for this model, and is started without: Routed-experts capture" in caplog.text
 

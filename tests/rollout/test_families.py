@@ -24,14 +24,15 @@ def _no_second_try(monkeypatch):
 
 
 async def _largest_gap(lone, model, **processor_options):
-    early = [asyncio.create_task(lone.generate(each, max_tokens=12 + len(each))) for each in PROMPTS]
+    requests = [lone.generate(prompt, max_tokens=12 + len(prompt), seed=seed) for seed, prompt in enumerate(PROMPTS)]
+    early = [asyncio.create_task(request) for request in requests]
     await asyncio.wait(early, return_when=asyncio.FIRST_COMPLETED)
-    late = await lone.generate([0, 7, 8], max_tokens=12)  # It joins a running batch.
+    late = await lone.generate([0, 7, 8], max_tokens=12, seed=0)  # It joins a running batch.
     gaps = [vision.text_gap(response, model) for response in [late, *await asyncio.gather(*early)]]
     if processor := lone.served.prompts.processor:
         images = [vision.png(0), vision.png(1, 64, 64)]
         fields = {"messages": [{"role": "user", "content": "what?"}], "images": images}
-        response = await lone.generate(fields, max_tokens=12)
+        response = await lone.generate(fields, max_tokens=12, seed=0)
         gaps.append(vision.gap(response, lambda _: model, processor, "what?", images, **processor_options))
     return max(gaps)
 
@@ -46,7 +47,7 @@ async def _check(source, config, model, **processor_options):
         if config.sleep_mode:
             await lone.sleep_and_wake()  # It discards any later one.
         assert await _largest_gap(lone, newer, **processor_options) < tolerance
-        assert vision.text_gap(await lone.generate(PROMPTS[1], max_tokens=24), model) > 3 * tolerance
+        assert vision.text_gap(await lone.generate(PROMPTS[1], max_tokens=24, seed=0), model) > 3 * tolerance
 
 
 @pytest.mark.also_on_card

@@ -15,7 +15,9 @@ COLLECTIVE = "nccl" if torch.cuda.device_count() >= 4 else "gloo"
 
 
 def generate(service, max_tokens=12):
-    return RolloutClient(service.grpc).generate_batch([PROMPT], {"max_tokens": max_tokens, "ignore_eos": True})[0]
+    """Seeded, because in 16 bits the gap to a reference depends on which tokens are drawn."""
+    sampling_params = {"max_tokens": max_tokens, "ignore_eos": True, "seed": 0}
+    return RolloutClient(service.grpc).generate_batch([PROMPT], sampling_params)[0]
 
 
 def assert_serves(replica, version, model):

@@ -111,7 +111,10 @@ async def test_float32_tensors_among_bfloat16_ones_keep_every_bit(tmp_path, kind
 
 
 async def test_the_embedded_engine_routes_by_the_unrounded_bias(tmp_path):
-    """MiniMax's class does not list its bias. In bfloat16 these values would all be equal."""
+    """MiniMax's class does not list its bias. In bfloat16 these values would all be equal.
+
+    Over 150 seeds, the largest gap of a response is at most 0.032, and with a rounded bias at least 0.52.
+    """
     base = save_mixed("minimax_m2", tmp_path, "correction_bias")
     tensors = tensors_in(base)
     for name in filter(lambda name: name.endswith("correction_bias"), tensors):
@@ -119,11 +122,11 @@ async def test_the_embedded_engine_routes_by_the_unrounded_bias(tmp_path):
     store(base, tensors)
     plain = models.load(base)
     async with lone_replica(base, ReplicaConfig(engine="transformers", dtype="bfloat16")) as replica:
-        first = await replica.generate([5, 6, 7], max_tokens=24)
+        first = await replica.generate([5, 6, 7], max_tokens=24, seed=0)
         await replica.update(plain)
-        second = await replica.generate([5, 6, 7], max_tokens=24)
+        second = await replica.generate([5, 6, 7], max_tokens=24, seed=1)
     for response in (first, second):
-        assert torch.tensor(parity.gaps(response, lambda _: plain)).mean() < 0.03
+        parity.assert_parity(response, {0: plain, 1: plain}, tolerance=0.1)
 
 
 async def test_the_check_stops_a_trainer_that_rounds_a_bias(biased):

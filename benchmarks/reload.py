@@ -31,7 +31,7 @@ def run(setting, folder):
     model = str(folder / "model")
     models.tiny_model("qwen3_moe", **SIZES).bfloat16().save_pretrained(model)
     models.tiny_tokenizer().save_pretrained(model)
-    show("CPU seconds of a reload", asyncio.run(_measure(model, setting.rounds, dtype="bfloat16")), at_most=1)
+    show("CPU seconds of a reload", asyncio.run(_measure(model, setting.rounds)), at_most=1)
     show("  with FP8", asyncio.run(_measure(model, setting.rounds, quantization="fp8")))
 
 
@@ -39,7 +39,7 @@ async def _measure(model, rounds, **settings):
     from tests.support.lone_replica import lone_replica  # The engines are imported once the card is on.
 
     seconds = []
-    async with lone_replica(model, ReplicaConfig(engine="vllm", **settings)) as lone:
+    async with lone_replica(model, ReplicaConfig(engine="vllm", dtype="bfloat16", **settings)) as lone:
         tensors = dict(lone.engine.base_weights.tensors())
         print(f"  {len(tensors):,} tensors", flush=True)
         for version in range(1, rounds + 2):

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.figures import Setting
 
 DEFAULT = ["balancer", "replica", "prefixes", "scale", "shared_store", "transfer", "packing", "backend", "training"]
-# On two CPU cores these would take `make bench` past 45 minutes, so they run only by name.
+# On two CPU cores these would add hours to `make bench`, so they run only by name.
 ON_REQUEST = ["delta", "adapter", "stall", "updating", "overhead", "memory", "estimate", "mfu", "arrival", "carrying"]
 ON_REQUEST += ["sandbox", "episodes", "run_page", "keeping"]
 # These need the environment of the simulated card.

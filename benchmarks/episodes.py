@@ -10,7 +10,7 @@ reach 32,000 tokens. Then they become one batch, which is planned for the ranks.
 import asyncio
 import itertools
 import json
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -81,7 +81,8 @@ def repeated_share(sequences, budget, keys_per_token):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Not `ru_maxrss`, which starts at the peak of the parent process."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 async def measure_memory(folder, model, template):

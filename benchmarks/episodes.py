@@ -10,7 +10,6 @@ reach 32,000 tokens. Then they become one batch, which is planned for the ranks.
 import asyncio
 import itertools
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from baton_trainer.algorithms.method import TokenTable
 from baton_trainer.backend import packing
 from baton_trainer.config import TrainerConfig
 from benchmarks.figures import show
+from benchmarks.resident import peak_bytes
 from tests.support.chat_models import real_template
 from tests.support.scripted import scripted
 
@@ -81,8 +81,7 @@ def repeated_share(sequences, budget, keys_per_token):
 
 
 def peak_megabytes():
-    """Not `ru_maxrss`, which starts at the peak of the parent process."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return peak_bytes() / 2**20
 
 
 async def measure_memory(folder, model, template):

@@ -11,10 +11,10 @@ layer as every pass does. Activations are those of one sample of 8,192 tokens in
 import gc
 import json
 import os
-import re
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -25,6 +25,7 @@ from baton_trainer.backend.spec import BackendSpec
 from baton_trainer.backend.worker import RankWorker
 from baton_trainer.config import TrainerConfig
 from benchmarks.figures import show
+from benchmarks.resident import peak_bytes
 from tests.support import models
 from tests.support.backend import NO_COORDINATOR, batch_of, unclipped
 from tests.support.services import torchrun
@@ -73,13 +74,10 @@ def on_ranks(ranks, folder):
 def growth(work):
     """What `work` returns, and the bytes by which the peak resident size rose above the size before it."""
 
-    def status(name):
-        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
-    before = status("VmRSS")
-    return work(), status("VmHWM") - before
+    before = psutil.Process().memory_info().rss
+    return work(), peak_bytes() - before
 
 
 def spec_of(model, **settings):

@@ -7,7 +7,6 @@ import itertools
 import random
 import re
 import time
-from pathlib import Path
 
 import psutil
 
@@ -16,6 +15,7 @@ from baton_trainer.run.archive.files import StepFiles
 from baton_trainer.run.records import Records
 from benchmarks import long_run
 from benchmarks.figures import show
+from benchmarks.resident import peak_bytes
 from tests.support.programs import browser_page
 from tests.support.run_page import made_up_run, viewing
 
@@ -47,7 +47,7 @@ def write_run(run_dir, model):
 
 def peak_megabytes():
     [server] = [child for child in psutil.Process().children() if "view" in child.cmdline()]
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]) * 1024 / 1e6
+    return peak_bytes(server.pid) / 1e6
 
 
 def visit(run_dir):

@@ -9,7 +9,7 @@ import pytest
 from baton_trainer.data.retirement import RETRY_EPOCHS
 from baton_trainer.run.checkpoints import RunCheckpoints
 from tests.support.in_process import Job, backend_over_grpc, before_call, own_backend
-from tests.support.runs import REWARD, write_config
+from tests.support.runs import write_config
 from tests.support.services import Fleet
 
 pytestmark = pytest.mark.slow
@@ -22,16 +22,21 @@ def fleet(llama, tmp_path_factory):
         yield fleet
 
 
-def reward_that_waits(gate, rows):
-    """The reward of these rows comes only once the file `gate` exists."""
-    return f"""
+def config_with_slow_row(gate, model, row, **changes):
+    """The row's episodes end only once the file `gate` exists.
+
+    They wait in the environment. A reward that waited would hold the worker that the other groups need.
+    """
+    environment = f"""
 import asyncio, os
-{REWARD.replace("def score", "def plain")}
-async def score(case):
-    while int(case["ground_truth"]) in {rows} and not os.path.exists({str(gate)!r}):
+
+async def play(task, policy):
+    await policy.generate()
+    while task.row_number == {row} and not os.path.exists({str(gate)!r}):
         await asyncio.sleep(0.01)
-    return plain(case)
 """
+    (gate.parent / "slow.py").write_text(environment)
+    return write_config(gate.parent, model, environment={"function": "slow.py:play"}, data=IN_ORDER, **changes)
 
 
 def trained_rows(job):
@@ -45,9 +50,10 @@ async def test_a_synchronous_step_is_trained_before_its_last_group_ends(fleet, l
     async def open_gate(_):
         gate.touch()
 
-    config = write_config(tmp_path, llama, reward=reward_that_waits(gate, [3]), data=IN_ORDER, max_staleness=0, steps=2)
+    config = config_with_slow_row(gate, llama, row=3, max_staleness=0, steps=2)
     early = await Job(fleet, config, backend=backend, hook=before_call("forward_backward", 1, open_gate)).run()
     at_once = await Job(fleet, config, "batch.train_on_arrival=false", f"run_dir={tmp_path / 'at_once'}").run()
+    assert trained_rows(early) == trained_rows(at_once) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert early.rows()[0]["time/train_on_arrival"] > 0 == at_once.rows()[0]["time/train_on_arrival"]
     for ours, theirs in zip(early.rows(), at_once.rows(), strict=True):
         for name in ("reward/mean", "grad_norm", "loss", "entropy", "tokens/total", "staleness/max"):
@@ -69,7 +75,7 @@ async def test_a_rank_that_dies_in_mid_step_leaves_no_part_of_a_gradient(fleet, 
 
         backend.forward_backward = then_die
 
-    config = write_config(tmp_path, llama, reward=reward_that_waits(gate, [3]), data=IN_ORDER, max_staleness=0, steps=1)
+    config = config_with_slow_row(gate, llama, row=3, max_staleness=0, steps=1)
     killed = await Job(fleet, config, hook=hook).run()
     plain = await Job(fleet, config, f"run_dir={tmp_path / 'plain'}").run()
     assert "the trainer started again" in killed.log
@@ -91,7 +97,7 @@ async def test_a_run_that_is_stopped_while_it_waits_for_a_group_saves_the_step_b
 
         backend.forward_backward = then_interrupt
 
-    config = write_config(tmp_path, llama, reward=reward_that_waits(gate, [7]), data=IN_ORDER, max_staleness=0, steps=2)
+    config = config_with_slow_row(gate, llama, row=7, max_staleness=0, steps=2)
     job = Job(fleet, config, "batch.mini_batch_prompts=4", hook=hook)
     running = asyncio.ensure_future(job.run())
     await asyncio.wait([running], timeout=120)
@@ -107,8 +113,8 @@ async def test_a_slow_group_is_carried_and_every_prompt_is_trained_once(fleet, l
     async def open_gate(_):
         gate.touch()
 
-    config = write_config(tmp_path, llama, rows=24, reward=reward_that_waits(gate, [0]), data=IN_ORDER)
-    settings = ["slow_groups=carry", "batch.group_size=2", "reward.workers=3"]  # The slow group holds two workers.
+    config = config_with_slow_row(gate, llama, row=0, rows=24)
+    settings = ["slow_groups=carry", "batch.group_size=2"]
     job = await Job(fleet, config, *settings, hook=before_call("optim_step", 3, open_gate)).run()
     steps = trained_rows(job)
     assert sorted(row for step in steps for row in step) == list(range(24))

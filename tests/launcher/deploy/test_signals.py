@@ -46,9 +46,15 @@ lifetime.run(work(), spawns=True, service=False)
 """
 
 
+def heed_hangups():
+    """When the tests themselves run under `nohup`, their children inherit SIGHUP as ignored."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def command(folder, *arguments, wrapper=(), **streams):
-    process = subprocess.Popen([*wrapper, sys.executable, "-c", COMMAND, *arguments], cwd=folder, **streams)
+    line = [*wrapper, sys.executable, "-c", COMMAND, *arguments]
+    process = subprocess.Popen(line, cwd=folder, preexec_fn=heed_hangups, **streams)
     try:
         wait_until((folder / "ready").exists, 300)
         yield process

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +14,7 @@ from baton.model.prompts import PromptEncoder
 from baton_trainer.config import DataConfig
 from baton_trainer.data.formatter import PromptFormatter
 from baton_trainer.data.tasks import Tasks
+from benchmarks.resident import peak_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,9 +34,9 @@ def measure(path: Path) -> tuple[float, float]:
     datasets.config.HF_DATASETS_CACHE = path.parent / "cache"
     formatter = PromptFormatter(PromptEncoder(MODEL), DataConfig(), context=8192)
     began = time.process_time()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_bytes()
     Tasks(str(path), "train", DataConfig(), formatter, max_tokens=1024)
-    return time.process_time() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return time.process_time() - began, (peak_bytes() - before) / 2**20
 
 
 if __name__ == "__main__":
